@@ -1,0 +1,24 @@
+# What every target of ours is compiled with.
+add_library(torchd_options INTERFACE)
+target_include_directories(torchd_options INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_features(torchd_options INTERFACE cxx_std_20)
+
+function(torchd_configure name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  target_sources(${name} PRIVATE ${ARG_SOURCES})
+  target_link_libraries(${name} PUBLIC torchd_options ${ARG_DEPS})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+endfunction()
+
+# torchd_library(NAME SOURCES file... DEPS target...)
+function(torchd_library name)
+  add_library(${name} STATIC)
+  torchd_configure(${name} ${ARGN})
+endfunction()
+
+# torchd_executable(NAME SOURCES file... DEPS target...)
+function(torchd_executable name)
+  add_executable(${name})
+  torchd_configure(${name} ${ARGN})
+  target_compile_definitions(${name} PRIVATE TORCHD_VERSION="${PROJECT_VERSION}")
+endfunction()

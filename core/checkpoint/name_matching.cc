@@ -1,0 +1,88 @@
+#include "core/checkpoint/name_matching.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+
+namespace torchd {
+namespace {
+
+constexpr int kMaxWrappers = 3;
+
+bool AllDistinct(const std::vector<std::string>& names) {
+  return absl::flat_hash_set<std::string_view>(names.begin(), names.end()).size() == names.size();
+}
+
+// Drops `segment` wherever it stands.
+Spelling WithoutSegment(Spelling spelling, std::string_view segment) {
+  bool found = false;
+  for (std::string& name : spelling.names) {
+    std::string dotted = absl::StrCat(".", name);
+    while (absl::StrReplaceAll({{absl::StrCat(".", segment), "."}}, &dotted) > 0) found = true;
+    name = dotted.substr(1);
+  }
+  if (found) spelling.dropped.emplace_back(segment);
+  return spelling;
+}
+
+// The wrapper that the names start with, or "".
+std::string LeadingWrapper(const std::vector<std::string>& names, bool any_common_prefix) {
+  if (names.empty()) return "";
+  const std::string prefix = names[0].substr(0, names[0].find('.') + 1);
+  const auto has = [](std::string_view start) {
+    return [start](const std::string& name) { return name.starts_with(start); };
+  };
+  if (any_common_prefix && !prefix.empty() && std::ranges::all_of(names, has(prefix)))
+    return prefix;
+  for (const std::string_view known : {"module.", "model."}) {
+    if (std::ranges::any_of(names, has(known))) return std::string(known);
+  }
+  return "";
+}
+
+}  // namespace
+
+std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_common_prefix) {
+  std::vector<Spelling> spellings = {{.names = names}};
+  const auto offer = [&](const Spelling& spelling) {
+    if (std::ranges::count(spellings, spelling.names, &Spelling::names) == 0 &&
+        AllDistinct(spelling.names)) {
+      spellings.push_back(spelling);
+    }
+  };
+  Spelling spelling = WithoutSegment(spellings[0], "_orig_mod.");
+  for (int layer = 0; layer <= kMaxWrappers; ++layer) {
+    offer(spelling);
+    offer(WithoutSegment(spelling, "module."));
+    const std::string wrapper = LeadingWrapper(spelling.names, any_common_prefix);
+    if (wrapper.empty()) break;
+    for (std::string& name : spelling.names) {
+      if (name.starts_with(wrapper)) name.erase(0, wrapper.size());
+    }
+    spelling.dropped.push_back(wrapper);
+  }
+  return spellings;
+}
+
+std::string ModernName(const std::string& name) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRenames = {{
+      {"LayerNorm.gamma", "LayerNorm.weight"},
+      {"LayerNorm.beta", "LayerNorm.bias"},
+      {"weight_g", "parametrizations.weight.original0"},
+      {"weight_v", "parametrizations.weight.original1"},
+  }};
+  for (const auto& [old_end, new_end] : kRenames) {
+    if (name == old_end || absl::EndsWith(name, absl::StrCat(".", old_end))) {
+      return absl::StrCat(name.substr(0, name.size() - old_end.size()), new_end);
+    }
+  }
+  return name;
+}
+
+}  // namespace torchd

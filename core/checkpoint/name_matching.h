@@ -1,0 +1,23 @@
+// The ways in which savers and wrappers change a state dict's names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace torchd {
+
+// One way to read a list of names. It changes every name alike, and merges no two.
+struct Spelling {
+  std::vector<std::string> names;
+  std::vector<std::string> dropped;  // what was taken out, such as "module."
+};
+
+// The names as they are, then without each further layer of wrapper: torch.compile's,
+// DataParallel's and Lightning's. With `any_common_prefix`, a prefix that all names share counts as
+// a wrapper too.
+std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_common_prefix);
+
+// Today's name for an old LayerNorm or weight-norm name; any other name as it is.
+std::string ModernName(const std::string& name);
+
+}  // namespace torchd

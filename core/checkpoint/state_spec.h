@@ -1,0 +1,24 @@
+// What a module's state dict holds, which checkpoints are fitted against.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/format/dtype.h"
+
+namespace torchd {
+
+struct TensorSpec {
+  std::string name;
+  TensorType type;
+  bool is_parameter = true;
+  bool has_infinity = false;           // in the module's own weights
+  std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
+};
+
+struct StateSpec {
+  std::vector<TensorSpec> tensors;
+  std::string fixed_reason;  // why no checkpoint can replace the weights; empty if one can
+};
+
+}  // namespace torchd

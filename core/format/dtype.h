@@ -1,0 +1,75 @@
+// Element types and shapes, as safetensors names them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace torchd {
+
+// In the order of the safetensors reference, which its writer sorts by.
+enum class DType : uint8_t {
+  kBool,
+  kF4,
+  kF6E2M3,
+  kF6E3M2,
+  kU8,
+  kI8,
+  kF8E5M2,
+  kF8E4M3,
+  kF8E8M0,
+  kF8E4M3Fnuz,
+  kF8E5M2Fnuz,
+  kI16,
+  kU16,
+  kF16,
+  kBF16,
+  kI32,
+  kU32,
+  kF32,
+  kC64,
+  kF64,
+  kI64,
+  kU64,
+};
+inline constexpr int kDTypeCount = static_cast<int>(DType::kU64) + 1;
+
+enum class DTypeClass : uint8_t { kBool, kUnsigned, kSigned, kFloat, kComplex };
+
+std::string_view Name(DType dtype);
+int BitWidth(DType dtype);
+DTypeClass ClassOf(DType dtype);
+
+// Takes exactly the names that Name() gives.
+std::optional<DType> DTypeFromName(std::string_view name);
+
+// Also takes what people type: "float32", "torch.int64", "fp16", in any letter case.
+absl::StatusOr<DType> ParseDType(std::string_view text);
+
+using Shape = std::vector<int64_t>;
+inline constexpr size_t kMaxRank = 64;
+
+// The bytes that a tensor takes. Refuses negative dimensions, overflow, and a count of sub-byte
+// elements that leaves a byte part-filled.
+absl::StatusOr<uint64_t> ByteSize(DType dtype, std::span<const int64_t> shape);
+
+// "[2,3]"
+std::string Describe(std::span<const int64_t> shape);
+
+// A dtype and a shape. Shapes count elements, so F4's last dimension is twice LibTorch's.
+struct TensorType {
+  DType dtype = DType::kF32;
+  Shape shape;
+
+  bool operator==(const TensorType&) const = default;
+};
+
+// "F32[2,3]"
+std::string Describe(const TensorType& type);
+
+}  // namespace torchd

@@ -1,0 +1,77 @@
+#include "core/format/file_kind.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+
+namespace torchd {
+namespace {
+
+std::string ReadRange(const ByteSource& source, uint64_t offset, uint64_t size) {
+  std::string bytes(size, '\0');
+  return source.ReadAt(offset, bytes).ok() ? bytes : "";
+}
+
+// A zip's directory of names is at its end, and PyTorch writes the telling ones last.
+FileKind GuessZip(const ByteSource& source) {
+  const uint64_t size = std::min<uint64_t>(source.size(), kChunkSize);
+  const std::string tail = ReadRange(source, source.size() - size, size);
+  if (!absl::StrContains(tail, "PK\x05\x06")) return FileKind::kCutOffZip;
+  if (absl::StrContains(tail, "/archive_format")) return FileKind::kTorchExport;
+  if (absl::StrContains(tail, "/constants.pkl")) return FileKind::kTorchScript;
+  if (absl::StrContains(tail, "/data.pkl") || absl::StrContains(tail, "/.data/serialization_id")) {
+    return FileKind::kTorchSave;
+  }
+  return FileKind::kOtherZip;
+}
+
+}  // namespace
+
+FileKind GuessFileKind(const ByteSource& source) {
+  if (source.size() == 0) return FileKind::kEmpty;
+  const std::string head = ReadRange(source, 0, std::min<uint64_t>(source.size(), 256));
+  // A safetensors length can start like any magic number, but no other kind has these zeros.
+  if (head.size() > 8 && head.substr(4, 4) == std::string(4, '\0') &&
+      absl::StripLeadingAsciiWhitespace(std::string_view(head).substr(8)).starts_with('{')) {
+    return FileKind::kSafetensors;
+  }
+  if (head.starts_with("PK\x03\x04")) return GuessZip(source);
+  if (head.starts_with("\x80\x02\x8a\x0a")) return FileKind::kTorchSave;
+  if (head.starts_with("version https://git-lfs")) return FileKind::kLfsPointer;
+  if (absl::StrContains(head, '\0')) return FileKind::kUnknown;
+  const std::string_view text = absl::StripLeadingAsciiWhitespace(head);
+  if (text.starts_with('<')) return FileKind::kHtml;
+  return text.starts_with('{') || text.starts_with('[') ? FileKind::kJson : FileKind::kUnknown;
+}
+
+std::string_view Describe(FileKind kind) {
+  switch (kind) {
+    case FileKind::kEmpty:
+      return "empty";
+    case FileKind::kSafetensors:
+      return "a safetensors checkpoint, which holds weights but no code";
+    case FileKind::kTorchScript:
+      return "a TorchScript module";
+    case FileKind::kTorchSave:
+      return "a torch.save file (a pickled state dict or model)";
+    case FileKind::kTorchExport:
+      return "a torch.export archive";
+    case FileKind::kOtherZip:
+      return "a zip archive that PyTorch did not write";
+    case FileKind::kCutOffZip:
+      return "a zip archive that is truncated or still being written";
+    case FileKind::kLfsPointer:
+      return "a Git LFS pointer (fetch the real file with `git lfs pull`)";
+    case FileKind::kHtml:
+      return "an HTML or XML page (perhaps a failed download)";
+    case FileKind::kJson:
+      return "JSON text";
+    case FileKind::kUnknown:
+      break;
+  }
+  return "of an unknown format";
+}
+
+}  // namespace torchd

@@ -1,0 +1,31 @@
+// Recognises the files that people mistake for a module or a checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/format/byte_source.h"
+
+namespace torchd {
+
+enum class FileKind : uint8_t {
+  kUnknown,
+  kEmpty,
+  kSafetensors,
+  kTorchScript,
+  kTorchSave,
+  kTorchExport,
+  kOtherZip,
+  kCutOffZip,
+  kLfsPointer,
+  kHtml,
+  kJson,
+};
+
+// A guess from the first and last bytes; it does not validate.
+FileKind GuessFileKind(const ByteSource& source);
+
+// "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+std::string_view Describe(FileKind kind);
+
+}  // namespace torchd

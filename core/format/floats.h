@@ -1,0 +1,25 @@
+// Floating-point elements of every width, without LibTorch.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/format/dtype.h"
+
+namespace torchd {
+
+// The value of one element. REQUIRES: `dtype` is of class kFloat.
+double DecodeFloat(DType dtype, uint64_t bits);
+
+// The nearest element, ties to even; nothing if `dtype` cannot hold `value`.
+// REQUIRES: `dtype` is of class kFloat.
+std::optional<uint64_t> EncodeFloat(DType dtype, double value);
+
+// In order of gravity.
+enum class Finiteness : uint8_t { kFinite, kHasInfinity, kHasNan };
+
+// Looks at every element of a tensor's data. Integer types are finite.
+Finiteness ScanFiniteness(DType dtype, std::string_view data);
+
+}  // namespace torchd

@@ -1,0 +1,38 @@
+// The safetensors header: a little-endian u64 N, then N bytes of JSON. The data follows it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+#include "core/format/dtype.h"
+
+namespace torchd {
+
+using Metadata = std::map<std::string, std::string>;
+
+struct SafetensorsEntry {
+  std::string name;
+  TensorType type;
+  uint64_t offset = 0;  // from the start of the file
+  uint64_t size = 0;
+};
+
+struct SafetensorsHeader {
+  std::vector<SafetensorsEntry> entries;  // in the order of their data
+  Metadata metadata;
+};
+
+// Reads the header and checks that its entries tile the rest of the file exactly. A file of another
+// kind is named for what it is.
+absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source);
+
+// Orders and places `header`'s entries as the reference writer does, and returns the bytes that go
+// before their data.
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header);
+
+}  // namespace torchd

@@ -1,0 +1,32 @@
+// SHA-256 digests, as 64 lower-case hex digits.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+
+struct evp_md_ctx_st;
+
+namespace torchd {
+
+class Sha256 {
+ public:
+  Sha256();
+
+  void Update(std::string_view bytes);
+
+  // REQUIRES: called once, after the last Update.
+  std::string Finish();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+std::string Sha256Of(std::string_view bytes);
+absl::StatusOr<std::string> Sha256Of(const ByteSource& source);
+
+}  // namespace torchd

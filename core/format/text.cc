@@ -1,0 +1,127 @@
+#include "core/format/text.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxQuotedBytes = 200;
+
+// The length of the printable character that starts `text`, or 0.
+size_t PrintableLength(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t code = lead & (0x7fU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    const auto byte = static_cast<unsigned char>(next);
+    if ((byte & 0xc0U) != 0x80) return 0;
+    code = (code << 6U) | (byte & 0x3fU);
+  }
+  // The bounds exclude overlong forms, and for two bytes the C1 controls too.
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code >= kSmallest[length] && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const bool same = absl::ascii_tolower(letter) == absl::ascii_tolower(b[j - 1]);
+      const size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (same ? 0 : 1)});
+      diagonal = std::exchange(row[j], best);
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t length = PrintableLength(text);
+    if (length > 0) {
+      result.append(text.substr(0, length));
+    } else if (text[0] == '\n') {
+      result.append("\\n");
+    } else {
+      absl::StrAppendFormat(&result, "\\x%02x", static_cast<unsigned char>(text[0]));
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return result;
+}
+
+std::string Quote(std::string_view name) {
+  return absl::StrCat("'", Printable(name.substr(0, kMaxQuotedBytes)),
+                      name.size() > kMaxQuotedBytes ? "...'" : "'");
+}
+
+std::string QuoteList(std::span<const std::string> names, size_t limit) {
+  if (names.empty()) return "none";
+  std::string result;
+  for (const std::string& name : names.first(std::min(limit, names.size()))) {
+    absl::StrAppend(&result, result.empty() ? "" : ", ", Quote(name));
+  }
+  if (names.size() > limit) absl::StrAppend(&result, " and ", names.size() - limit, " more");
+  return result;
+}
+
+std::string DidYouMean(std::string_view name, std::span<const std::string> candidates) {
+  if (name.size() > kMaxQuotedBytes) return "";
+  const std::string* nearest = nullptr;
+  size_t bound = std::max<size_t>(name.size() / 3, name.size() > 3 ? 2 : 1) + 1;
+  for (const std::string& candidate : candidates) {
+    if (candidate.size() > name.size() + bound) continue;
+    if (const size_t distance = EditDistance(name, candidate); distance < bound) {
+      bound = distance;
+      nearest = &candidate;
+    }
+  }
+  return nearest == nullptr ? "" : absl::StrCat(" (did you mean ", Quote(*nearest), "?)");
+}
+
+std::string HumanBytes(uint64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return absl::StrFormat("%.1f %s", value, kUnits[unit]);
+}
+
+bool MatchesPattern(std::string_view pattern, std::string_view text) {
+  size_t star = pattern.find('*');
+  if (star == std::string_view::npos) return pattern == text;
+  if (!text.starts_with(pattern.substr(0, star))) return false;
+  text.remove_prefix(star);
+  pattern.remove_prefix(star + 1);
+  while ((star = pattern.find('*')) != std::string_view::npos) {
+    const size_t found = text.find(pattern.substr(0, star));
+    if (found == std::string_view::npos) return false;
+    text.remove_prefix(found + star);
+    pattern.remove_prefix(star + 1);
+  }
+  return text.ends_with(pattern);
+}
+
+absl::Status Annotate(const absl::Status& status, std::string_view context) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+}  // namespace torchd

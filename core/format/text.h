@@ -1,0 +1,34 @@
+// Helpers for error messages, which often hold names that users chose.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace torchd {
+
+// `text` as valid UTF-8 on one line: control characters and stray bytes become escapes.
+std::string Printable(std::string_view text);
+
+// Printable(name) in single quotes, shortened if it is very long.
+std::string Quote(std::string_view name);
+
+// "'a', 'b' and 3 more", or "none".
+std::string QuoteList(std::span<const std::string> names, size_t limit = 8);
+
+// " (did you mean 'x'?)" for the candidate nearest to `name`; empty if none is near.
+std::string DidYouMean(std::string_view name, std::span<const std::string> candidates);
+
+// "512 B", "1.5 MiB".
+std::string HumanBytes(uint64_t bytes);
+
+// Whether `text` matches `pattern`, in which '*' stands for any run of characters.
+bool MatchesPattern(std::string_view pattern, std::string_view text);
+
+// `status` with "`context`: " before its message. OK stays OK.
+absl::Status Annotate(const absl::Status& status, std::string_view context);
+
+}  // namespace torchd

@@ -1,0 +1,63 @@
+// Runnable code, in three stages: a Module, that module Prepared with weights, and Replicas of
+// that. No method throws.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/checkpoint/checkpoint.h"
+#include "core/checkpoint/state_spec.h"
+#include "core/module/signature.h"
+#include "core/module/value.h"
+
+namespace torchd {
+
+// A deep clone: no write through it reaches anything else. Used by one thread at a time.
+class Replica {
+ public:
+  virtual ~Replica() = default;
+
+  // The model may write to `inputs`, and the outputs may be views of its state.
+  // REQUIRES: `inputs` fit the method's signature.
+  virtual absl::StatusOr<Values> Run(std::string_view method, const Values& inputs) = 0;
+
+  // Whether a run, even a failed one, has left it different from a fresh clone.
+  virtual bool Modified() const = 0;
+};
+
+// Immutable and thread-safe. Holds the one resident copy of the weights.
+// REQUIRES: it outlives its replicas, and any output that is a view of their state.
+class PreparedModule {
+ public:
+  virtual ~PreparedModule() = default;
+
+  virtual absl::StatusOr<std::unique_ptr<Replica>> Clone() const = 0;
+
+  virtual size_t weight_bytes() const = 0;
+};
+
+// Immutable and thread-safe. Holds no parameters, so versions can share it.
+// REQUIRES: it outlives what it prepares.
+class Module {
+ public:
+  virtual ~Module() = default;
+
+  virtual const StateSpec& state_spec() const = 0;
+  virtual const std::vector<Signature>& signatures() const = 0;
+
+  // `weights` have the spec's names and types. They may leave out a buffer, which then has the
+  // module's own value, and a tensor that a tied one fills. Later writes to them have no effect.
+  virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(
+      const StateDict& weights) const = 0;
+};
+
+struct LoadedModule {
+  std::shared_ptr<const Module> module;
+  StateDict own_weights;  // those that came in the module's file
+};
+
+}  // namespace torchd

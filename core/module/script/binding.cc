@@ -1,0 +1,326 @@
+#include "core/module/script/binding.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "ATen/core/jit_type.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/tensor/convert.h"
+
+namespace torchd {
+namespace {
+
+using c10::IValue;
+using c10::TypeKind;
+using c10::TypePtr;
+
+// The result's name is empty until it needs one: a dict's keys stand alone, but "output.0" does
+// not.
+std::string OrOutput(const std::string& name) { return name.empty() ? "output" : name; }
+std::string ByKey(const std::string& name, std::string_view key) {
+  return name.empty() ? std::string(key) : absl::StrCat(name, ".", key);
+}
+std::string ByIndex(const std::string& name, size_t index) {
+  return absl::StrCat(OrOutput(name), ".", index);
+}
+
+std::string MemberName(const std::string& name, const c10::TupleType& tuple, size_t index) {
+  return tuple.schema() ? ByKey(name, tuple.schema()->arguments()[index].name())
+                        : ByIndex(name, index);
+}
+
+std::span<const c10::Argument> ArgumentsAfterSelf(const c10::FunctionSchema& schema) {
+  return std::span(schema.arguments()).subspan(1);
+}
+
+std::optional<ValueType> LeafType(const c10::Type& type) {
+  switch (type.kind()) {
+    case TypeKind::TensorType:
+      return ValueType::kTensor;
+    case TypeKind::IntType:
+      return ValueType::kInt;
+    case TypeKind::FloatType:
+      return ValueType::kFloat;
+    case TypeKind::BoolType:
+      return ValueType::kBool;
+    case TypeKind::StringType:
+      return ValueType::kString;
+    case TypeKind::NoneType:
+      return ValueType::kNone;
+    case TypeKind::AnyType:
+    case TypeKind::NumberType:
+    case TypeKind::UnionType:
+      return ValueType::kAny;
+    default:
+      return std::nullopt;
+  }
+}
+
+absl::Status Unsupported(const std::string& name, const c10::Type& type) {
+  return absl::UnimplementedError(absl::StrCat(Quote(OrOutput(name)), " has the type ",
+                                               type.repr_str(), ", which a call cannot carry"));
+}
+
+absl::Status ListLeaves(const std::string& name, const TypePtr& type, bool optional,
+                        std::vector<ValueSpec>& specs) {
+  if (const auto* maybe = type->castRaw<c10::OptionalType>()) {
+    return ListLeaves(name, maybe->getElementType(), true, specs);
+  }
+  if (const auto* list = type->castRaw<c10::ListType>()) {
+    return ListLeaves(OrOutput(name) + ".*", list->getElementType(), true, specs);
+  }
+  if (const auto* dict = type->castRaw<c10::DictType>()) {
+    const TypeKind key = dict->getKeyType()->kind();
+    if (key != TypeKind::StringType && key != TypeKind::IntType) return Unsupported(name, *type);
+    return ListLeaves(ByKey(name, "*"), dict->getValueType(), true, specs);
+  }
+  if (const auto* tuple = type->castRaw<c10::TupleType>()) {
+    for (size_t i = 0; i < tuple->elements().size(); ++i) {
+      ABSL_RETURN_IF_ERROR(
+          ListLeaves(MemberName(name, *tuple, i), tuple->elements()[i], optional, specs));
+    }
+    return absl::OkStatus();
+  }
+  const std::optional<ValueType> leaf = LeafType(*type);
+  if (!leaf) return Unsupported(name, *type);
+  specs.push_back(
+      {.name = OrOutput(name), .type = *leaf, .optional = optional || leaf == ValueType::kNone});
+  return absl::OkStatus();
+}
+
+// `type` is the declared one: a tuple's value does not always know its members' names.
+absl::Status Flatten(const std::string& name, const IValue& value, TypePtr type, Values& out) {
+  if (const auto* maybe = type->castRaw<c10::OptionalType>()) type = maybe->getElementType();
+  const auto leaf = [&](Value member) {
+    out.push_back({OrOutput(name), std::move(member)});
+    return absl::OkStatus();
+  };
+  if (value.isTensor()) return leaf(value.toTensor().defined() ? Value(value.toTensor()) : Value());
+  if (value.isNone()) return leaf({});
+  if (value.isInt()) return leaf(value.toInt());
+  if (value.isDouble()) return leaf(value.toDouble());
+  if (value.isBool()) return leaf(value.toBool());
+  if (value.isString()) return leaf(value.toStringRef());
+  if (LeafType(*type)) type = value.type();
+  if (value.isTuple()) {
+    const auto& tuple = type->expectRef<c10::TupleType>();
+    for (size_t i = 0; i < tuple.elements().size(); ++i) {
+      ABSL_RETURN_IF_ERROR(Flatten(MemberName(name, tuple, i), value.toTupleRef().elements()[i],
+                                   tuple.elements()[i], out));
+    }
+  } else if (value.isList()) {
+    for (size_t i = 0; const IValue& member : value.toListRef()) {
+      ABSL_RETURN_IF_ERROR(Flatten(ByIndex(name, i++), member, type->containedType(0), out));
+    }
+  } else if (value.isGenericDict()) {
+    for (const auto& item : value.toGenericDict()) {
+      if (!item.key().isString() && !item.key().isInt()) return Unsupported(name, *type);
+      const std::string key =
+          item.key().isInt() ? absl::StrCat(item.key().toInt()) : item.key().toStringRef();
+      ABSL_RETURN_IF_ERROR(Flatten(ByKey(name, key), item.value(), type->containedType(1), out));
+    }
+  } else {
+    return Unsupported(name, *type);
+  }
+  return absl::OkStatus();
+}
+
+// The inputs whose names are one name, or lie under it.
+using Members = std::vector<const NamedValue*>;
+
+Members Under(const std::string& name, const Members& members) {
+  Members found;
+  for (const NamedValue* member : members) {
+    const std::string& other = member->name;
+    if (other.starts_with(name) && (other.size() == name.size() || other[name.size()] == '.')) {
+      found.push_back(member);
+    }
+  }
+  return found;
+}
+
+// Groups `members` by the index or key after `name`, in the order that they came. A leaf's key may
+// hold dots.
+std::vector<std::pair<std::string, Members>> ByNextKey(const std::string& name,
+                                                       const Members& members,
+                                                       const TypePtr& element) {
+  const auto* maybe = element->castRaw<c10::OptionalType>();
+  const bool is_leaf = LeafType(maybe != nullptr ? *maybe->getElementType() : *element).has_value();
+  std::vector<std::pair<std::string, Members>> groups;
+  absl::flat_hash_map<std::string, size_t> positions;
+  for (const NamedValue* member : members) {
+    std::string key = member->name.substr(std::min(name.size() + 1, member->name.size()));
+    if (!is_leaf) key = key.substr(0, key.find('.'));
+    const auto [position, is_new] = positions.emplace(key, groups.size());
+    if (is_new) groups.emplace_back(key, Members());
+    groups[position->second].second.push_back(member);
+  }
+  return groups;
+}
+
+absl::Status BadInput(const std::string& name, std::string_view problem) {
+  return absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " ", problem));
+}
+
+std::optional<int64_t> ParseIndex(const std::string& key) {
+  int64_t index = 0;
+  if (!absl::SimpleAtoi(key, &index) || absl::StrCat(index) != key) return std::nullopt;
+  return index;
+}
+
+absl::StatusOr<IValue> Build(const std::string& name, const TypePtr& type, const Members& members);
+
+absl::StatusOr<IValue> BuildLeaf(const NamedValue& input, const TypePtr& type) {
+  const auto* integer = std::get_if<int64_t>(&input.value);
+  if (integer != nullptr && type->kind() == TypeKind::FloatType)
+    return static_cast<double>(*integer);
+  IValue value = std::visit(
+      []<typename T>(const T& member) {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          return IValue();
+        } else {
+          return IValue(member);
+        }
+      },
+      input.value);
+  if (value.isTensor() && type->kind() == TypeKind::TensorType) return value;
+  if (value.type()->isSubtypeOf(*type)) return value;
+  return BadInput(input.name,
+                  absl::StrCat("is ", Describe(input.value), "; expected ", type->repr_str()));
+}
+
+absl::StatusOr<IValue> BuildList(const std::string& name, const TypePtr& element,
+                                 const Members& members) {
+  const auto groups = ByNextKey(name, members, element);
+  const c10::impl::GenericList list(element);
+  list.resize(groups.size(), IValue());
+  for (const auto& [key, group] : groups) {
+    const std::optional<int64_t> index = ParseIndex(key);
+    if (!index || *index < 0 || *index >= std::ssize(groups)) {
+      return BadInput(ByKey(name, key), absl::StrCat("is out of place; number the members of ",
+                                                     Quote(name), " from 0, without gaps"));
+    }
+    ABSL_ASSIGN_OR_RETURN(IValue member, Build(ByKey(name, key), element, group));
+    list.set(*index, std::move(member));
+  }
+  return list;
+}
+
+absl::StatusOr<IValue> BuildDict(const std::string& name, const c10::DictType& type,
+                                 const Members& members) {
+  const c10::impl::GenericDict dict(type.getKeyType(), type.getValueType());
+  for (const auto& [key, group] : ByNextKey(name, members, type.getValueType())) {
+    ABSL_ASSIGN_OR_RETURN(IValue member, Build(ByKey(name, key), type.getValueType(), group));
+    if (type.getKeyType()->kind() == TypeKind::StringType) {
+      dict.insert(key, std::move(member));
+    } else if (const std::optional<int64_t> index = ParseIndex(key)) {
+      dict.insert(*index, std::move(member));
+    } else {
+      return BadInput(ByKey(name, key), "needs an integer for its key");
+    }
+  }
+  return dict;
+}
+
+absl::StatusOr<IValue> BuildTuple(const std::string& name, const c10::TupleTypePtr& type,
+                                  const Members& members) {
+  std::vector<IValue> elements;
+  Members unused = members;
+  for (size_t i = 0; i < type->elements().size(); ++i) {
+    const std::string member_name = MemberName(name, *type, i);
+    const Members group = Under(member_name, members);
+    ABSL_ASSIGN_OR_RETURN(elements.emplace_back(), Build(member_name, type->elements()[i], group));
+    for (const NamedValue* used : group) std::erase(unused, used);
+  }
+  if (!unused.empty())
+    return BadInput(unused[0]->name, absl::StrCat("is no member of ", type->repr_str()));
+  return c10::ivalue::Tuple::createNamed(std::move(elements), type);
+}
+
+absl::StatusOr<IValue> Build(const std::string& name, const TypePtr& type, const Members& members) {
+  const NamedValue* whole = members.size() == 1 && members[0]->name == name ? members[0] : nullptr;
+  if (const auto* maybe = type->castRaw<c10::OptionalType>()) {
+    if (members.empty() || (whole != nullptr && whole->value.index() == 0)) return IValue();
+    return Build(name, maybe->getElementType(), members);
+  }
+  if (whole != nullptr) return BuildLeaf(*whole, type);
+  if (const auto* list = type->castRaw<c10::ListType>())
+    return BuildList(name, list->getElementType(), members);
+  if (const auto* dict = type->castRaw<c10::DictType>()) return BuildDict(name, *dict, members);
+  if (const auto tuple = type->cast<c10::TupleType>()) return BuildTuple(name, tuple, members);
+  if (!members.empty())
+    return BadInput(name, absl::StrCat("is one ", type->repr_str(), ", and has no members"));
+  if (type->kind() == TypeKind::NoneType) return IValue();
+  return BadInput(name, absl::StrCat("is missing; expected ", type->repr_str()));
+}
+
+void AddExamples(const c10::FunctionSchema& schema, const std::vector<IValue>& examples,
+                 Signature& signature) {
+  const std::span<const c10::Argument> arguments = ArgumentsAfterSelf(schema);
+  if (examples.size() != arguments.size()) return;
+  Values leaves;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    Flatten(arguments[i].name(), examples[i], c10::AnyType::get(), leaves).IgnoreError();
+  }
+  for (const NamedValue& leaf : leaves) {
+    const auto spec = std::ranges::find(signature.inputs, leaf.name, &ValueSpec::name);
+    if (spec == signature.inputs.end() || leaf.tensor() == nullptr) continue;
+    if (const absl::StatusOr<TensorType> type = TypeOf(*leaf.tensor()); type.ok())
+      spec->example = *type;
+  }
+}
+
+}  // namespace
+
+Signature SignatureOf(const c10::FunctionSchema& schema, const std::vector<IValue>& examples) {
+  Signature signature{.method = schema.name()};
+  absl::Status status;
+  for (const c10::Argument& argument : ArgumentsAfterSelf(schema)) {
+    const bool has_default = argument.default_value().has_value();
+    const absl::Status listed =
+        ListLeaves(argument.name(), argument.type(), has_default, signature.inputs);
+    // An argument that cannot be sent is no obstacle if it can be left out.
+    if (!has_default) status.Update(listed);
+  }
+  status.Update(ListLeaves("", schema.returns().at(0).type(), false, signature.outputs));
+  signature.unsupported_reason = status.message();
+  AddExamples(schema, examples, signature);
+  return signature;
+}
+
+absl::Status BindArguments(const c10::FunctionSchema& schema, const Values& inputs,
+                           std::vector<IValue>& stack) {
+  Members all;
+  all.reserve(inputs.size());
+  for (const NamedValue& input : inputs) all.push_back(&input);
+  for (const c10::Argument& argument : ArgumentsAfterSelf(schema)) {
+    const Members members = Under(argument.name(), all);
+    if (const std::optional<IValue>& fallback = argument.default_value();
+        members.empty() && fallback) {
+      // The method could write to a default that is a list or a tensor.
+      const bool is_mutable = fallback->isTensor() || fallback->isList() || fallback->isTuple() ||
+                              fallback->isGenericDict();
+      stack.push_back(is_mutable ? fallback->deepcopy() : *fallback);
+    } else {
+      ABSL_ASSIGN_OR_RETURN(stack.emplace_back(), Build(argument.name(), argument.type(), members));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Values> FlattenResult(const c10::FunctionSchema& schema, const IValue& result) {
+  Values outputs;
+  ABSL_RETURN_IF_ERROR(Flatten("", result, schema.returns().at(0).type(), outputs));
+  return outputs;
+}
+
+}  // namespace torchd

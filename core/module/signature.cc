@@ -1,0 +1,31 @@
+#include "core/module/signature.h"
+
+#include <array>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+
+namespace torchd {
+
+const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name) {
+  for (const ValueSpec& spec : specs) {
+    if (spec.name == name) return &spec;
+  }
+  for (const ValueSpec& spec : specs) {
+    if (MatchesPattern(spec.name, name)) return &spec;
+  }
+  return nullptr;
+}
+
+std::string Describe(const ValueSpec& spec) {
+  if (spec.dtype && spec.shape) return Describe(TensorType{*spec.dtype, *spec.shape});
+  if (spec.dtype) return absl::StrCat("a tensor of ", Name(*spec.dtype));
+  if (spec.shape) return absl::StrCat("a tensor of shape ", Describe(*spec.shape));
+  if (spec.example) return absl::StrCat("a tensor such as ", Describe(*spec.example));
+  constexpr std::array kNames = {"None",   "a tensor", "an int",   "a float",
+                                 "a bool", "a string", "any value"};
+  return kNames[static_cast<size_t>(spec.type)];
+}
+
+}  // namespace torchd

@@ -1,0 +1,42 @@
+// The names and types of a method's inputs and outputs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/format/dtype.h"
+
+namespace torchd {
+
+// In the order of Value's alternatives.
+enum class ValueType : uint8_t { kNone, kTensor, kInt, kFloat, kBool, kString, kAny };
+
+struct ValueSpec {
+  std::string name;  // '*' stands for a list index or a dict key
+  ValueType type = ValueType::kTensor;
+  bool optional = false;
+
+  // What a tensor must be, where that is known. -1 is any size.
+  std::optional<DType> dtype;
+  std::optional<Shape> shape;
+
+  // A type that is known to work. It informs clients and error messages, and is not enforced.
+  std::optional<TensorType> example;
+};
+
+struct Signature {
+  std::string method;
+  std::vector<ValueSpec> inputs;
+  std::vector<ValueSpec> outputs;
+  std::string unsupported_reason;  // why the method cannot be called; empty if it can
+};
+
+// The spec with exactly this name, or else the first whose pattern matches, or else null.
+const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name);
+
+// "F32[-1,64]", "a tensor", "an int"
+std::string Describe(const ValueSpec& spec);
+
+}  // namespace torchd

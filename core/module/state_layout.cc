@@ -1,0 +1,145 @@
+#include "core/module/state_layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "c10/core/GradMode.h"
+
+#include "core/format/floats.h"
+#include "core/format/text.h"
+#include "core/module/value.h"
+#include "core/tensor/convert.h"
+#include "core/tensor/scope.h"
+
+namespace torchd {
+namespace {
+
+bool CoversStorage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+bool SameLayout(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.device() == b.device() && a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous())) &&
+         a.storage_offset() == b.storage_offset() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg();
+}
+
+// copy_ refuses an expanded destination, so only the first of each repeated element is written.
+// Returns whether there were any.
+bool CopyInto(at::Tensor to, at::Tensor from) {
+  const int64_t elements = to.numel();
+  for (int64_t dim = 0; dim < to.dim(); ++dim) {
+    if (to.stride(dim) != 0 || to.size(dim) <= 1) continue;
+    to = to.narrow(dim, 0, 1);
+    from = from.narrow(dim, 0, 1);
+  }
+  to.copy_(from);
+  return to.numel() != elements;
+}
+
+}  // namespace
+
+StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict& own_weights) {
+  const NoScope no_scope;
+  const c10::NoGradGuard no_grad;
+  TensorCloner cloner;
+  absl::flat_hash_map<const c10::StorageImpl*, size_t> group_of;
+  for (Entry& entry : prototype_state) {
+    own_weights[entry.name] = cloner.Clone(entry.tensor);
+    if (const absl::Status typed = TypeOf(entry.tensor).status(); !typed.ok()) {
+      MarkFixed(
+          absl::StrCat("no checkpoint can hold ", Quote(entry.name), ", as ", typed.message()));
+      continue;
+    }
+    const c10::Storage& storage = entry.tensor.storage();
+    const auto [found, is_new] = group_of.emplace(storage.unsafeGetStorageImpl(), groups_.size());
+    if (is_new) groups_.push_back({.storage = storage});
+    groups_[found->second].entries.push_back(std::move(entry));
+  }
+
+  for (Group& group : groups_) {
+    for (const auto& [name, tensor, is_parameter] : group.entries) {
+      TensorSpec spec{.name = name, .type = *TypeOf(tensor), .is_parameter = is_parameter};
+      spec.has_infinity =
+          ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor))) != Finiteness::kFinite;
+      for (const Entry& other : group.entries) {
+        if (other.name != name &&
+            (CoversStorage(other.tensor) || SameLayout(other.tensor, tensor))) {
+          spec.filled_by.push_back(other.name);
+        }
+      }
+      spec_.tensors.push_back(std::move(spec));
+      if (is_parameter && CoversStorage(tensor)) group.has_data = false;
+    }
+    if (!group.has_data) {
+      c10::StorageImpl& storage = *group.storage.unsafeGetStorageImpl();
+      storage.clear_materializer();
+      storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+    }
+  }
+}
+
+size_t StateLayout::bytes() const {
+  size_t total = 0;
+  for (const Group& group : groups_) total += group.storage.nbytes();
+  return total;
+}
+
+absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner) const {
+  const NoScope no_scope;
+  for (const Group& group : groups_) {
+    ABSL_ASSIGN_OR_RETURN(c10::Storage storage, Fill(group, weights));
+    cloner.Substitute(group.storage, std::move(storage));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDict& weights) {
+  std::vector<std::string> names;
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;  // the prototype's tensor, the new one
+  c10::Storage storage;
+  bool covered = group.has_data;
+  for (const auto& [name, layout, is_parameter] : group.entries) {
+    const auto found = weights.find(name);
+    if (found == weights.end()) continue;
+    const at::Tensor& given = found->second;
+    if (given.sizes() != layout.sizes() || given.dtype() != layout.dtype()) {
+      return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is ", Describe(Value(given)),
+                                                     "; expected ", Describe(*TypeOf(layout))));
+    }
+    names.push_back(name);
+    pairs.emplace_back(layout, given.detach());
+    if (!CoversStorage(layout)) continue;
+    covered = true;
+    if (!storage && SameLayout(given, layout) && CoversStorage(given)) {
+      storage = ShareStorage(given.storage());
+    }
+  }
+  if (!covered) {
+    return absl::InvalidArgumentError(absl::StrCat(Quote(group.entries[0].name), " is missing"));
+  }
+
+  bool may_conflict = pairs.size() > 1;
+  if (!storage) {
+    storage = group.has_data ? ShareStorage(group.storage)
+                             : c10::Storage(c10::Storage::use_byte_size_t(), group.storage.nbytes(),
+                                            c10::GetAllocator(group.storage.device_type()), true);
+    for (const auto& [layout, given] : pairs)
+      may_conflict |= CopyInto(ViewLike(layout, storage), given);
+  }
+  const auto holds = [&](const std::pair<at::Tensor, at::Tensor>& pair) {
+    return BytesOf(Dense(ViewLike(pair.first, storage))) == BytesOf(Dense(pair.second));
+  };
+  if (may_conflict && !std::ranges::all_of(pairs, holds)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the module ties the values of ", QuoteList(names),
+        " together, but they differ in the checkpoint; give one of them, or make them equal"));
+  }
+  return storage;
+}
+
+}  // namespace torchd

@@ -1,0 +1,66 @@
+// The one request type that every front end translates to and from.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "core/module/signature.h"
+#include "core/module/value.h"
+#include "core/serving/scheduler.h"
+
+namespace torchd {
+
+struct Version;
+
+inline constexpr size_t kMaxInputs = 4096;
+
+struct PredictRequest {
+  std::string model;
+  int64_t version = 0;  // 0 is the current one
+  std::string label;    // instead of a number
+  std::string method;   // empty is the config's
+  Values inputs;        // the model may write to them
+  absl::Time deadline = absl::InfiniteFuture();
+};
+
+struct PredictResponse {
+  int64_t version = 0;
+  Values outputs;  // tensors are dense and on the CPU, and share nothing with the model
+};
+
+// A front end derives from this, fills in `request`, and passes it to Registry::Predict.
+class PredictCall : private Job {
+ public:
+  PredictCall() = default;
+  PredictCall(const PredictCall&) = delete;
+  PredictCall& operator=(const PredictCall&) = delete;
+  virtual ~PredictCall() = default;
+
+  PredictRequest request;
+
+ protected:
+  // Called exactly once, on any thread, and must not block. It may destroy the call.
+  virtual void Respond(absl::StatusOr<PredictResponse> response) = 0;
+
+ private:
+  friend class Dispatcher;
+  friend class Execution;
+
+  // Reports the call, lets go of its inputs and version, and responds.
+  void Finish(absl::StatusOr<Values> outputs);
+
+  // Why the call should not run now, if it should not.
+  absl::Status Abandoned(absl::Time now) const;
+
+  std::shared_ptr<Version> version_;
+  const Signature* signature_ = nullptr;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace torchd

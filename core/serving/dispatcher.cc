@@ -1,0 +1,117 @@
+#include "core/serving/dispatcher.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
+
+#include "core/serving/batching.h"
+#include "core/serving/execution.h"
+#include "core/serving/threads.h"
+#include "core/tensor/buffer_pool.h"
+
+namespace torchd {
+
+Dispatcher::Dispatcher(const Options& options)
+    : options_(options), scheduler_(options.max_queued_bytes) {
+  for (int worker = 0; worker < options.workers; ++worker)
+    workers_.emplace_back(&Dispatcher::Work, this, worker);
+}
+
+Dispatcher::~Dispatcher() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+    work_arrived_.SignalAll();
+  }
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
+  call.arrival = absl::Now();
+  call.version_ = std::move(version);
+  if (const absl::Status admitted = Admit(call); !admitted.ok()) call.Finish(admitted);
+}
+
+absl::Status Dispatcher::Admit(PredictCall& call) {
+  const Version& version = *call.version_;
+  Values& inputs = call.request.inputs;
+  ABSL_RETURN_IF_ERROR(call.Abandoned(call.arrival));
+  ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(call.request.method));
+  ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
+
+  call.queue = &version.traffic->queue;
+  call.max_queue = version.config.max_queue;
+  for (const NamedValue& input : inputs) {
+    if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
+    if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
+  }
+  const Batching batching = version.batching.load(std::memory_order_relaxed);
+  const bool is_default_method = call.signature_ == version.interface.signatures().data();
+  call.rows = batching != Batching::kOff && is_default_method ? RowsOf(inputs) : 0;
+  if (batching == Batching::kOn && call.rows > 0) {
+    call.batch_key = BatchKey(version, inputs);
+    call.max_rows = version.config.batching.max_size;
+    call.max_wait = version.config.batching.max_wait;
+  }
+  {
+    const absl::MutexLock lock(mutex_);
+    ABSL_RETURN_IF_ERROR(scheduler_.Add(call));
+  }
+  work_arrived_.Signal();
+  return absl::OkStatus();
+}
+
+void Dispatcher::Cancel(PredictCall& call) {
+  call.cancelled_ = true;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (!scheduler_.Remove(call)) return;
+  }
+  work_arrived_.Signal();  // the calls behind it may be due sooner
+  call.Finish(call.Abandoned(absl::Now()));
+}
+
+void Dispatcher::Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason) {
+  observer.OnRequest(reason.code(), absl::ZeroDuration());
+  call.request.inputs.clear();
+  call.Respond(reason);
+}
+
+void Dispatcher::Work(size_t worker) {
+  pthread_setname_np(pthread_self(), "torchd-worker");
+  SetOperatorThreads(options_.threads_per_worker);
+  const BufferPool pool(options_.max_pooled_bytes / options_.workers);
+  std::vector<Job*> batch;
+  std::shared_ptr<Traffic> served;
+  absl::Duration spent;
+  while (true) {
+    {
+      const absl::MutexLock lock(mutex_);
+      if (served != nullptr) Scheduler::Charge(served->queue, spent);
+      if (!Next(batch)) return;
+    }
+    const absl::Time start = absl::Now();
+    Execution execution(batch, worker);
+    execution.Run();
+    spent = absl::Now() - start;
+    if (served != execution.version().traffic) served = execution.version().traffic;
+  }
+}
+
+bool Dispatcher::Next(std::vector<Job*>& batch) {
+  while (true) {
+    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : absl::Now(), batch);
+    if (!batch.empty()) {
+      // An idle worker takes over what is left, and with it the timer of a batch that is filling.
+      if (!scheduler_.empty()) work_arrived_.Signal();
+      return true;
+    }
+    if (stopping_) return false;
+    work_arrived_.WaitWithDeadline(&mutex_, due);
+  }
+}
+
+}  // namespace torchd

@@ -1,0 +1,55 @@
+// The one pool of workers that serves all models.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+
+#include "core/serving/call.h"
+#include "core/serving/observer.h"
+#include "core/serving/scheduler.h"
+
+namespace torchd {
+
+// Thread-safe. The destructor finishes every call that was accepted.
+class Dispatcher {
+ public:
+  struct Options {
+    int workers = 1;
+    int threads_per_worker = 1;
+    size_t max_queued_bytes = size_t{1} << 30U;
+    size_t max_pooled_bytes = size_t{256} << 20U;  // idle buffers, over all workers
+  };
+
+  explicit Dispatcher(const Options& options);
+  Dispatcher(const Dispatcher&) = delete;
+  Dispatcher& operator=(const Dispatcher&) = delete;
+  ~Dispatcher();
+
+  // Checks the call against `version` and queues it, or finishes it with the reason. Never blocks.
+  void Submit(PredictCall& call, std::shared_ptr<Version> version);
+
+  // Finishes the call now if it is still waiting. One that is running runs to its end.
+  void Cancel(PredictCall& call);
+
+  static void Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason);
+
+ private:
+  absl::Status Admit(PredictCall& call);
+  void Work(size_t worker);
+
+  // Waits for a batch; returns false when it is time to stop.
+  bool Next(std::vector<Job*>& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Options options_;
+  absl::Mutex mutex_;
+  absl::CondVar work_arrived_;
+  Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/serving/call.h"
+#include "core/serving/version.h"
+
+namespace torchd {
+
+// One worker's turn: runs the calls that the scheduler gave it, and finishes each of them.
+class Execution {
+ public:
+  // REQUIRES: `jobs` are PredictCalls, not empty, and can share a batch.
+  Execution(std::span<Job* const> jobs, size_t worker);
+
+  void Run();
+
+  const Version& version() const { return *version_; }
+
+ private:
+  // Returns false, with no call finished, if the calls must run one by one.
+  bool RunTogether();
+  void RunAlone(PredictCall& call);
+  void Answer(PredictCall& call, Values outputs);
+
+  // A copy of the call's inputs, taken before the model can write to them; null if that fails.
+  static std::shared_ptr<const Probe> Copy(const PredictCall& call);
+
+  std::vector<PredictCall*> calls_;
+  const std::shared_ptr<Version> version_;
+  std::unique_ptr<Replica>& replica_;
+  Traffic& traffic_;
+};
+
+}  // namespace torchd

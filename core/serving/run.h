@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/version.h"
+#include "core/tensor/scope.h"
+
+namespace torchd {
+
+struct RunResult {
+  absl::StatusOr<Values> outputs;  // dense, detached, and sharing nothing with the replica
+  ScopeUsage usage;
+  bool wrote_to_itself = false;
+};
+
+// One run of a replica inside a scope. Several requests are joined along their first dimension.
+// `replica` is cloned if it is null, and is as good as a fresh clone afterwards.
+RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
+                     std::string_view method, std::span<const Values* const> requests);
+
+// The same for one request that is kept for reuse.
+RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);
+
+}  // namespace torchd

@@ -1,0 +1,35 @@
+// A version in memory.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/module/module.h"
+#include "core/serving/interface.h"
+#include "core/serving/model_config.h"
+#include "core/serving/traffic.h"
+#include "core/store/records.h"
+
+namespace torchd {
+
+// kUnchecked -> kChecking -> kOn or kOff (or back, if the trial request failed); kOn -> kOff.
+enum class Batching : uint8_t { kUnchecked, kChecking, kOn, kOff };
+
+// A request pins its version by shared_ptr, and the last owner hands it to a background thread.
+// Once it is published only `batching` changes, and each replica, through its own worker.
+struct Version {
+  VersionRecord record;
+  ModelConfig config;
+  Interface interface;
+  std::shared_ptr<Traffic> traffic;
+  std::atomic<Batching> batching = Batching::kOff;
+
+  // In this order: each must outlive those after it.
+  std::shared_ptr<const Module> module;
+  std::unique_ptr<PreparedModule> prepared;
+  std::vector<std::unique_ptr<Replica>> replicas;  // one for each worker
+};
+
+}  // namespace torchd

@@ -1,0 +1,19 @@
+// Runs a version before it takes traffic: the second half of a swap's Prepare step.
+#pragma once
+
+#include "absl/status/status.h"
+
+#include "core/serving/version.h"
+
+namespace torchd {
+
+// Runs the config's samples, or else a recent request, or else zeros shaped like the module's own
+// examples. Learns the signature's examples from them, and whether batching is safe.
+// REQUIRES: `version` is not published yet.
+void WarmUp(Version& version, const Version* current);
+
+// Fails if `version` cannot answer its samples; or, with none, if it cannot answer a recent request
+// that `current` answers. A NaN where `current` gives none is no answer. `current` may be null.
+absl::Status CheckAnswers(const Version& version, const Version* current);
+
+}  // namespace torchd

@@ -1,0 +1,105 @@
+#include "core/store/file_system.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace torchd {
+namespace {
+
+using Path = FileSystem::Path;
+
+class Descriptor final : public WritableFile, public FileLock {
+ public:
+  Descriptor(int descriptor, Path path) : descriptor_(descriptor), path_(std::move(path)) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() override { close(descriptor_); }
+
+  static absl::StatusOr<std::unique_ptr<Descriptor>> Open(const Path& path, int flags) {
+    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
+    if (descriptor < 0) return FileError("open", path);
+    return std::make_unique<Descriptor>(descriptor, path);
+  }
+
+  absl::Status Append(std::string_view bytes) override {
+    return WriteFully(descriptor_, bytes, path_);
+  }
+
+  absl::Status Sync() override {
+    return fsync(descriptor_) == 0 ? absl::OkStatus() : FileError("sync", path_);
+  }
+
+  absl::Status Lock() const {
+    if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return absl::OkStatus();
+    return errno == EWOULDBLOCK ? absl::UnavailableError("the lock is held")
+                                : FileError("lock", path_);
+  }
+
+ private:
+  const int descriptor_;
+  const Path path_;
+};
+
+absl::Status FromErrorCode(const std::error_code& error, std::string_view action,
+                           const Path& path) {
+  errno = error.value();
+  return error ? FileError(action, path) : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<WritableFile>> FileSystem::OpenForWriting(const Path& path,
+                                                                         Mode mode) {
+  return Descriptor::Open(path, O_WRONLY | O_CREAT | (mode == Mode::kAppend ? O_APPEND : O_TRUNC));
+}
+
+absl::StatusOr<std::unique_ptr<ByteSource>> FileSystem::OpenForReading(const Path& path) {
+  return OpenFile(path);
+}
+
+absl::Status FileSystem::Rename(const Path& from, const Path& to) {
+  return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus()
+                                                    : FileError("rename a file to", to);
+}
+
+absl::Status FileSystem::Remove(const Path& path) {
+  return unlink(path.c_str()) == 0 ? absl::OkStatus() : FileError("remove", path);
+}
+
+absl::Status FileSystem::CreateFolders(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  return FromErrorCode(error, "create the folder", path);
+}
+
+absl::Status FileSystem::SyncFolder(const Path& path) {
+  ABSL_ASSIGN_OR_RETURN(const auto folder, Descriptor::Open(path, O_RDONLY | O_DIRECTORY));
+  return folder->Sync();
+}
+
+absl::StatusOr<std::vector<std::string>> FileSystem::List(const Path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error); !error && entry != end(entry);
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  ABSL_RETURN_IF_ERROR(FromErrorCode(error, "list", folder));
+  return names;
+}
+
+absl::StatusOr<std::unique_ptr<FileLock>> FileSystem::Lock(const Path& path) {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Descriptor> file, Descriptor::Open(path, O_RDWR | O_CREAT));
+  ABSL_RETURN_IF_ERROR(file->Lock());
+  return file;
+}
+
+}  // namespace torchd

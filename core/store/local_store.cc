@@ -1,0 +1,260 @@
+#include "core/store/local_store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <set>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/sha256.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+using Path = std::filesystem::path;
+using enum FileSystem::Mode;
+
+constexpr std::string_view kStagedPrefix = "torchd-staged-";
+
+// A missing or unreadable file here is the daemon's trouble; its code must not blame the caller.
+absl::Status StoreError(const absl::Status& status) {
+  if (status.ok()) return status;
+  return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,
+          absl::StrCat("in the state folder: ", status.message())};
+}
+
+std::string RecordName(int64_t number) { return absl::StrCat(number, ".json"); }
+
+class LocalBlob final : public StagedBlob {
+ public:
+  LocalBlob(FileSystem& files, Path path, std::unique_ptr<WritableFile> writer, std::string name)
+      : files_(files),
+        path_(std::move(path)),
+        writer_(std::move(writer)),
+        file_{.name = std::move(name)} {}
+  LocalBlob(const LocalBlob&) = delete;
+  LocalBlob& operator=(const LocalBlob&) = delete;
+  ~LocalBlob() override {
+    if (!placed_) files_.Remove(path_).IgnoreError();  // the next start-up tries again
+  }
+
+  absl::Status Append(std::string_view bytes) override {
+    hash_.Update(bytes);
+    file_.size += bytes.size();
+    return StoreError(writer_->Append(bytes));
+  }
+
+  const StoredFile& Finish() override {
+    if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
+    return file_;
+  }
+
+  absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
+    auto source = files_.OpenForReading(path_);
+    if (!source.ok()) return StoreError(source.status());
+    return source;
+  }
+
+  // Replaces any blob of the same digest, which mends a damaged one.
+  absl::Status PlaceIn(const Path& folder) {
+    ABSL_RETURN_IF_ERROR(writer_->Sync());
+    ABSL_RETURN_IF_ERROR(files_.Rename(path_, folder / Finish().sha256));
+    placed_ = true;
+    return absl::OkStatus();
+  }
+
+ private:
+  FileSystem& files_;
+  const Path path_;
+  const std::unique_ptr<WritableFile> writer_;
+  Sha256 hash_;
+  StoredFile file_;
+  bool placed_ = false;
+};
+
+class LocalStore final : public Store {
+ public:
+  LocalStore(Path root, std::shared_ptr<FileSystem> files, std::unique_ptr<FileLock> lock)
+      : root_(std::move(root)), files_(std::move(files)), lock_(std::move(lock)) {}
+
+  absl::Status Recover() {
+    ABSL_ASSIGN_OR_RETURN(const auto staged, files_->List(root_ / "staging"));
+    for (const std::string& name : staged) {
+      if (name.starts_with(kStagedPrefix)) {
+        ABSL_RETURN_IF_ERROR(files_->Remove(root_ / "staging" / name));
+      }
+    }
+    ABSL_ASSIGN_OR_RETURN(const auto models, ListModels());
+    for (const std::string& model : models) {
+      // A damaged model is reported when it is loaded; a newer format stops everything.
+      if (absl::Status swept = Sweep(model); absl::IsFailedPrecondition(swept)) return swept;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<std::string>> ListModels() override {
+    ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, files_->List(root_ / "store"));
+    std::erase_if(names, [&](const std::string& name) {
+      return !CheckModelName(name).ok() ||
+             absl::IsNotFound(files_->OpenForReading(FolderOf(name) / "manifest.json").status());
+    });
+    std::ranges::sort(names);
+    return names;
+  }
+
+  absl::StatusOr<Manifest> ReadManifest(std::string_view model) override {
+    const Path path = FolderOf(model) / "manifest.json";
+    const absl::StatusOr<std::string> text = Read(path);
+    if (!absl::IsNotFound(text.status())) return Parsed(path, text, ParseManifest);
+    // The log is written only after a commit. Starting afresh would reuse the versions' numbers.
+    if (!files_->OpenForReading(FolderOf(model) / "events.jsonl").ok()) return Manifest();
+    return absl::DataLossError(
+        absl::StrCat(Quote(path.native()), " is missing; restore it, or remove its folder"));
+  }
+
+  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number) override {
+    const Path path = FolderOf(model) / "versions" / RecordName(number);
+    return Parsed(path, Read(path), ParseVersionRecord);
+  }
+
+  absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
+                                                       const StoredFile& file) override {
+    auto source = files_->OpenForReading(FolderOf(model) / "blobs" / file.sha256);
+    if (!source.ok()) return StoreError(source.status());
+    return source;
+  }
+
+  absl::StatusOr<std::unique_ptr<StagedBlob>> Stage(std::string name) override {
+    Path path = root_ / "staging" / absl::StrCat(kStagedPrefix, ++staged_count_);
+    auto writer = files_->OpenForWriting(path, kTruncate);
+    if (!writer.ok()) return StoreError(writer.status());
+    return std::make_unique<LocalBlob>(*files_, std::move(path), *std::move(writer),
+                                       std::move(name));
+  }
+
+  absl::Status Apply(std::string_view model, const Commit& commit) override {
+    ABSL_ASSIGN_OR_RETURN(const Manifest stored, ReadManifest(model));
+    if (commit.manifest.generation != stored.generation + 1) {
+      return absl::AbortedError("the stored manifest has changed since it was read");
+    }
+    const Path folder = FolderOf(model);
+    absl::Status status = WriteAllButTheManifest(folder, commit);
+    if (status.ok()) status = WriteSynced(folder / "manifest.json.new", ToJson(commit.manifest));
+    if (!status.ok()) {
+      Sweep(model).IgnoreError();
+      return StoreError(status);
+    }
+    status = files_->Rename(folder / "manifest.json.new", folder / "manifest.json");
+    if (status.ok()) status = files_->SyncFolder(folder);
+    if (!status.ok()) {
+      return absl::UnknownError(
+          absl::StrCat("the change may or may not be on disk: ", status.message()));
+    }
+    if (const absl::Status logged = Log(folder, commit.event); !logged.ok()) {
+      ABSL_LOG(WARNING) << "an event is missing from the log: " << logged.message();
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  Path FolderOf(std::string_view model) const { return root_ / "store" / model; }
+
+  absl::StatusOr<std::string> Read(const Path& path) {
+    ABSL_ASSIGN_OR_RETURN(const auto source, files_->OpenForReading(path));
+    return ReadAll(*source);
+  }
+
+  template <typename Record>
+  static absl::StatusOr<Record> Parsed(const Path& path, const absl::StatusOr<std::string>& text,
+                                       absl::StatusOr<Record> (*parse)(std::string_view)) {
+    if (!text.ok()) return StoreError(text.status());
+    absl::StatusOr<Record> record = parse(*text);
+    if (!record.ok())
+      return Annotate(record.status(), absl::StrCat("cannot use ", Quote(path.native())));
+    return record;
+  }
+
+  absl::Status WriteSynced(const Path& path, std::string_view bytes) {
+    ABSL_ASSIGN_OR_RETURN(const auto file, files_->OpenForWriting(path, kTruncate));
+    ABSL_RETURN_IF_ERROR(file->Append(bytes));
+    return file->Sync();
+  }
+
+  absl::Status WriteAllButTheManifest(const Path& folder, const Commit& commit) {
+    if (commit.manifest.generation == 1) {
+      ABSL_RETURN_IF_ERROR(files_->CreateFolders(folder / "blobs"));
+      ABSL_RETURN_IF_ERROR(files_->CreateFolders(folder / "versions"));
+      ABSL_RETURN_IF_ERROR(files_->SyncFolder(folder));
+      ABSL_RETURN_IF_ERROR(files_->SyncFolder(folder.parent_path()));
+    }
+    for (StagedBlob* blob : commit.blobs) {
+      ABSL_RETURN_IF_ERROR(dynamic_cast<LocalBlob&>(*blob).PlaceIn(folder / "blobs"));
+    }
+    if (!commit.blobs.empty()) {
+      ABSL_RETURN_IF_ERROR(files_->SyncFolder(folder / "blobs"));
+    }
+    if (commit.new_version == nullptr) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(WriteSynced(folder / "versions" / RecordName(commit.new_version->number),
+                                     ToJson(*commit.new_version)));
+    return files_->SyncFolder(folder / "versions");
+  }
+
+  absl::Status Log(const Path& folder, const Event& event) {
+    ABSL_ASSIGN_OR_RETURN(const auto file,
+                          files_->OpenForWriting(folder / "events.jsonl", kAppend));
+    return file->Append(ToJson(event));
+  }
+
+  // Removes what the manifest does not lead to. Removes nothing if anything is unreadable.
+  absl::Status Sweep(std::string_view model) {
+    ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
+    std::set<std::string> kept;
+    for (const int64_t number : manifest.versions) {
+      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadVersion(model, number));
+      kept.insert({RecordName(number), record.module.sha256, record.config.sha256});
+      for (const StoredFile& file : record.checkpoint) kept.insert(file.sha256);
+    }
+    files_->Remove(FolderOf(model) / "manifest.json.new").IgnoreError();
+    for (const Path& folder : {FolderOf(model) / "versions", FolderOf(model) / "blobs"}) {
+      const absl::StatusOr<std::vector<std::string>> names = files_->List(folder);
+      if (!names.ok()) return StoreError(names.status());
+      for (const std::string& name : *names) {
+        if (!kept.contains(name)) {
+          ABSL_RETURN_IF_ERROR(StoreError(files_->Remove(folder / name)));
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const Path root_;
+  const std::shared_ptr<FileSystem> files_;
+  const std::unique_ptr<FileLock> lock_;
+  std::atomic<uint64_t> staged_count_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> OpenLocalStore(const Path& folder,
+                                                      std::shared_ptr<FileSystem> files) {
+  ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / "store"));
+  ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / "staging"));
+  ABSL_RETURN_IF_ERROR(files->SyncFolder(folder));
+  files->SyncFolder(folder / "..").IgnoreError();  // it need not be readable
+  absl::StatusOr<std::unique_ptr<FileLock>> lock = files->Lock(folder / "lock");
+  if (absl::IsUnavailable(lock.status())) {
+    return absl::FailedPreconditionError(absl::StrCat("another torchd is using the state folder ",
+                                                      Quote(folder.native()),
+                                                      "; stop it, or choose another folder"));
+  }
+  ABSL_RETURN_IF_ERROR(lock.status());
+  auto store = std::make_unique<LocalStore>(folder, std::move(files), *std::move(lock));
+  ABSL_RETURN_IF_ERROR(store->Recover());
+  return store;
+}
+
+}  // namespace torchd

@@ -1,0 +1,20 @@
+#include "core/store/store.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+
+namespace torchd {
+
+absl::Status CheckModelName(std::string_view name) {
+  if (name.empty() || name.size() > 200 || name[0] == '.' || absl::StrContains(name, '/') ||
+      Printable(name) != name) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(name), " cannot name a model; a name is 1 to 200 bytes of printable ",
+                     "UTF-8, with no '/' and no '.' at the start"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

@@ -1,0 +1,62 @@
+// Durable versions: put a blob, read one, and compare-and-swap a manifest.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+#include "core/store/records.h"
+
+namespace torchd {
+
+// A file on its way in. Destroyed uncommitted, it leaves nothing behind. Not thread-safe.
+class StagedBlob {
+ public:
+  virtual ~StagedBlob() = default;
+
+  // REQUIRES: Finish has not been called.
+  virtual absl::Status Append(std::string_view bytes) = 0;
+
+  // Ends the writing on the first call.
+  virtual const StoredFile& Finish() = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open() const = 0;
+};
+
+struct Commit {
+  Manifest manifest;  // one generation after the stored one
+  Event event;
+  const VersionRecord* new_version = nullptr;
+  std::vector<StagedBlob*> blobs;  // from this store's Stage
+};
+
+// Thread-safe, but a model's commits must not overlap. `model` is a name that CheckModelName
+// accepts.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  virtual absl::StatusOr<std::vector<std::string>> ListModels() = 0;
+
+  // A model that was never committed has a default Manifest.
+  virtual absl::StatusOr<Manifest> ReadManifest(std::string_view model) = 0;
+  virtual absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
+                                                               const StoredFile& file) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<StagedBlob>> Stage(std::string name) = 0;
+
+  // OK means on disk. UNKNOWN means that it may or may not have taken effect: read the manifest.
+  // After any other error nothing has changed; ABORTED means that the generation was wrong.
+  virtual absl::Status Apply(std::string_view model, const Commit& commit) = 0;
+};
+
+// A model's name is also a folder's name and a metric's label.
+absl::Status CheckModelName(std::string_view name);
+
+}  // namespace torchd

@@ -1,0 +1,39 @@
+#include "core/tensor/block.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <limits>
+#include <new>
+
+namespace torchd {
+namespace {
+
+// From here up a block is its own mapping: it can use huge pages, and freeing it gives it back.
+constexpr size_t kMappedSize = size_t{2} << 20U;
+
+}  // namespace
+
+Block* Block::Allocate(size_t capacity) {
+  if (capacity > std::numeric_limits<size_t>::max() / 2) return nullptr;
+  const size_t total = sizeof(Block) + capacity;
+  void* memory = nullptr;
+  if (capacity >= kMappedSize) {
+    memory = mmap(nullptr, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return nullptr;
+    madvise(memory, total, MADV_HUGEPAGE);
+  } else if (posix_memalign(&memory, alignof(Block), total) != 0) {
+    return nullptr;
+  }
+  return new (memory) Block{.capacity = capacity};
+}
+
+void Block::Free(Block* block) {
+  if (block->capacity >= kMappedSize) {
+    munmap(block, sizeof(Block) + block->capacity);
+  } else {
+    std::free(block);
+  }
+}
+
+}  // namespace torchd

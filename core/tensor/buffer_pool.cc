@@ -1,0 +1,105 @@
+#include "core/tensor/buffer_pool.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/base/no_destructor.h"
+#include "absl/log/absl_check.h"
+#include "absl/synchronization/mutex.h"
+
+#include "core/tensor/block.h"
+
+namespace torchd {
+namespace {
+
+thread_local BufferPool* current_pool = nullptr;
+
+struct Pools {
+  absl::Mutex mutex;
+  std::vector<const BufferPool*> all ABSL_GUARDED_BY(mutex);
+};
+
+Pools& GlobalPools() {
+  static absl::NoDestructor<Pools> pools;
+  return *pools;
+}
+
+struct Rounded {
+  size_t index;
+  size_t capacity;
+};
+
+// Four classes to each doubling, so that at most a fifth of a block is spare.
+Rounded RoundUp(size_t size) {
+  const size_t last = std::max<size_t>(size, 64) - 1;
+  const size_t shift = std::bit_width(last) - 3;
+  const size_t quarters = last >> shift;
+  return {.index = (shift * 4) + quarters - 4, .capacity = (quarters + 1) << shift};
+}
+
+}  // namespace
+
+BufferPool::BufferPool(size_t max_idle_bytes) : max_idle_bytes_(max_idle_bytes) {
+  ABSL_CHECK(current_pool == nullptr);
+  current_pool = this;
+  Pools& pools = GlobalPools();
+  const absl::MutexLock lock(pools.mutex);
+  pools.all.push_back(this);
+}
+
+BufferPool::~BufferPool() {
+  current_pool = nullptr;
+  ShrinkTo(0);
+  Pools& pools = GlobalPools();
+  const absl::MutexLock lock(pools.mutex);
+  std::erase(pools.all, this);
+}
+
+BufferPool* BufferPool::Current() { return current_pool; }
+
+size_t BufferPool::TotalIdleBytes() {
+  Pools& pools = GlobalPools();
+  const absl::MutexLock lock(pools.mutex);
+  size_t total = 0;
+  for (const BufferPool* pool : pools.all) total += pool->idle_bytes();
+  return total;
+}
+
+Block* BufferPool::Take(size_t size) {
+  if (size > max_idle_bytes_) return Block::Allocate(size);
+  const auto [index, capacity] = RoundUp(size);
+  SizeClass& size_class = classes_[index];
+  size_class.last_use = ++clock_;
+  if (size_class.idle.empty()) {
+    Block* block = Block::Allocate(capacity);
+    if (block != nullptr) block->poolable = true;
+    return block;
+  }
+  Block* block = size_class.idle.back();
+  size_class.idle.pop_back();
+  idle_bytes_.store(idle_bytes() - capacity, std::memory_order_relaxed);
+  return block;
+}
+
+void BufferPool::Give(Block* block) {
+  if (!block->poolable || block->capacity > max_idle_bytes_) {
+    Block::Free(block);
+    return;
+  }
+  ShrinkTo(max_idle_bytes_ - block->capacity);
+  classes_[RoundUp(block->capacity).index].idle.push_back(block);
+  idle_bytes_.store(idle_bytes() + block->capacity, std::memory_order_relaxed);
+}
+
+void BufferPool::ShrinkTo(size_t bytes) {
+  while (idle_bytes() > bytes) {
+    std::vector<Block*>& stalest = std::ranges::min_element(classes_, {}, [](const SizeClass& c) {
+                                     return c.idle.empty() ? UINT64_MAX : c.last_use;
+                                   })->idle;
+    idle_bytes_.store(idle_bytes() - stalest.back()->capacity, std::memory_order_relaxed);
+    Block::Free(stalest.back());
+    stalest.pop_back();
+  }
+}
+
+}  // namespace torchd

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace torchd {
+
+struct Block;
+
+// While it exists, the scopes of the thread that made it reuse freed buffers. It belongs to that
+// thread alone, and so takes no lock. When it is full, the sizes unused for longest make room.
+class BufferPool {
+ public:
+  // REQUIRES: the thread has no pool.
+  explicit BufferPool(size_t max_idle_bytes);
+  BufferPool(const BufferPool&) = delete;
+  BufferPool& operator=(const BufferPool&) = delete;
+  ~BufferPool();
+
+  // The calling thread's pool, or null.
+  static BufferPool* Current();
+
+  // The sum of idle_bytes() over all pools. Thread-safe.
+  static size_t TotalIdleBytes();
+
+  size_t idle_bytes() const { return idle_bytes_.load(std::memory_order_relaxed); }
+
+  // A block of at least `size` bytes; null when the system has no memory left.
+  Block* Take(size_t size);
+
+  // Keeps or frees a block that any pool's Take returned.
+  void Give(Block* block);
+
+ private:
+  struct SizeClass {
+    std::vector<Block*> idle;
+    uint64_t last_use = 0;
+  };
+
+  void ShrinkTo(size_t bytes);
+
+  const size_t max_idle_bytes_;
+  std::atomic<size_t> idle_bytes_ = 0;
+  uint64_t clock_ = 0;
+  std::array<SizeClass, 256> classes_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,100 @@
+#include "core/tensor/counters.h"
+
+#include <atomic>
+#include <deque>
+
+#include "absl/base/no_destructor.h"
+#include "absl/synchronization/mutex.h"
+
+namespace torchd {
+namespace {
+
+// A thread's own cache line of counts. Slots are reused and never reset, so their sum is the total.
+struct alignas(64) Slot {
+  std::array<std::atomic<int64_t>, kScopeEventCount> counts{};
+  std::atomic<bool> in_use = false;
+
+  void AddTo(ScopeCounters& sum) const {
+    for (size_t i = 0; i < kScopeEventCount; ++i) {
+      sum.counts[i] += counts[i].load(std::memory_order_relaxed);
+    }
+  }
+};
+
+struct Slots {
+  absl::Mutex mutex;
+  std::deque<Slot> all ABSL_GUARDED_BY(mutex);
+};
+
+Slots& GlobalSlots() {
+  static absl::NoDestructor<Slots> slots;
+  return *slots;
+}
+
+// Outlives Lease, for buffers that other thread-local objects free as the thread ends.
+thread_local Slot* thread_slot = nullptr;
+
+class Lease {
+ public:
+  Lease() {
+    Slots& slots = GlobalSlots();
+    const absl::MutexLock lock(slots.mutex);
+    for (Slot& slot : slots.all) {
+      if (!slot.in_use) thread_slot = &slot;
+    }
+    if (thread_slot == nullptr) thread_slot = &slots.all.emplace_back();
+    thread_slot->in_use = true;
+    thread_slot->AddTo(inherited_);
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { thread_slot->in_use = false; }
+
+  const ScopeCounters& inherited() const { return inherited_; }
+
+ private:
+  ScopeCounters inherited_;
+};
+
+const Lease& ThreadLease() {
+  thread_local const Lease lease;
+  return lease;
+}
+
+}  // namespace
+
+int64_t ScopeCounters::created() const {
+  return (*this)[ScopeEvent::kCreatedInScope] + (*this)[ScopeEvent::kCreatedOutsideScope];
+}
+
+int64_t ScopeCounters::disposed() const {
+  return (*this)[ScopeEvent::kDisposedInScope] + (*this)[ScopeEvent::kDisposedOutsideScope];
+}
+
+ScopeCounters ScopeCounters::operator-(const ScopeCounters& earlier) const {
+  ScopeCounters difference = *this;
+  for (size_t i = 0; i < kScopeEventCount; ++i) difference.counts[i] -= earlier.counts[i];
+  return difference;
+}
+
+ScopeCounters ThreadScopeCounters() {
+  const Lease& lease = ThreadLease();
+  ScopeCounters counters;
+  thread_slot->AddTo(counters);
+  return counters - lease.inherited();
+}
+
+ScopeCounters TotalScopeCounters() {
+  Slots& slots = GlobalSlots();
+  const absl::MutexLock lock(slots.mutex);
+  ScopeCounters sum;
+  for (const Slot& slot : slots.all) slot.AddTo(sum);
+  return sum;
+}
+
+void CountScopeEvent(ScopeEvent event, int64_t times) {
+  if (thread_slot == nullptr) ThreadLease();
+  thread_slot->counts[static_cast<size_t>(event)].fetch_add(times, std::memory_order_relaxed);
+}
+
+}  // namespace torchd

@@ -1,0 +1,28 @@
+// Making tensors into parameters, as scopes see it.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "ATen/core/Tensor.h"
+
+#include "core/tensor/scope.h"
+
+namespace torchd {
+
+// A leaf on `tensor`'s own buffer. No counter moves: the buffer keeps its scope, and is disposed of
+// once, when both are gone.
+inline at::Tensor MakeParameter(const at::Tensor& tensor, bool requires_grad = true) {
+  return tensor.detach().set_requires_grad(requires_grad);
+}
+
+// Registers a parameter in a torch::nn::Module, and takes it out of its scope.
+template <typename EagerModule>
+at::Tensor& RegisterParameter(EagerModule& module, std::string name, const at::Tensor& parameter) {
+  at::Tensor& registered =
+      module.register_parameter(std::move(name), parameter, parameter.requires_grad());
+  if (registered.has_storage()) DetachFromAnyScope(registered.storage());
+  return registered;
+}
+
+}  // namespace torchd

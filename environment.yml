@@ -1,0 +1,20 @@
+# What torchd is built with. The test and lint tools have their own files in tests/ and tools/.
+name: torchd
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.14.1=cpu_mkl*
+  - libgrpc=1.83.1
+  - prometheus-cpp=1.3.0
+  - simdjson=4.6
+  - nlohmann_json=3.12
+  - yaml-cpp=0.8
+  - cli11=2.7
+  - libboost-headers>=1.88
+  - openssl=3
+  - cxx-compiler=2.0
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - gtest=1.18

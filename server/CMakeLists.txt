@@ -1,0 +1,23 @@
+torchd_library(torchd_repository
+  SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
+          repository/model_folder.cc repository/repository.cc
+  DEPS torchd_serving torchd_proto yaml-cpp::yaml-cpp)
+
+torchd_library(torchd_grpc
+  SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
+          grpc/server.cc grpc/status.cc grpc/transfers.cc
+  DEPS torchd_repository torchd_health gRPC::grpc++_reflection)
+
+torchd_library(torchd_http SOURCES http/server.cc DEPS torchd_format Threads::Threads)
+target_include_directories(torchd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+
+torchd_library(torchd_metrics
+  SOURCES metrics/metrics.cc metrics/snapshot.cc
+  DEPS torchd_serving prometheus-cpp::core)
+
+torchd_library(torchd_daemon
+  SOURCES address.cc daemon.cc logging.cc
+  DEPS torchd_grpc torchd_http torchd_metrics absl::log_initialize absl::log_globals
+       absl::log_sink_registry)
+
+torchd_executable(torchd SOURCES main.cc DEPS torchd_daemon CLI11::CLI11)

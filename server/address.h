@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace torchd {
+
+// Where to listen.
+struct Address {
+  std::string host;
+  int port = 0;
+
+  // HOST:PORT, or [IPV6]:PORT. A port alone is on 127.0.0.1.
+  static absl::StatusOr<Address> Parse(std::string_view text);
+
+  std::string ToString() const;
+
+  // True only for "localhost" and loopback addresses: what another name resolves to can change.
+  bool IsLoopback() const;
+};
+
+}  // namespace torchd

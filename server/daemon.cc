@@ -1,0 +1,202 @@
+#include "server/daemon.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <set>
+#include <string>
+#include <system_error>
+#include <thread>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
+
+#include "core/format/sha256.h"
+#include "core/format/text.h"
+#include "core/serving/threads.h"
+#include "core/store/local_store.h"
+#include "core/tensor/allocator.h"
+#include "server/grpc/server.h"
+#include "server/http/server.h"
+#include "server/metrics/metrics.h"
+#include "server/repository/repository.h"
+
+namespace torchd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr absl::Duration kTimeToCancel = absl::Seconds(3);
+
+// Takes SIGTERM and SIGINT from every thread that starts later, to be waited for here.
+class StopSignals {
+ public:
+  StopSignals() {
+    (void)std::signal(SIGPIPE, SIG_IGN);
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGTERM);
+    sigaddset(&signals_, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+  }
+
+  bool Wait(absl::Duration timeout) const {
+    const timespec time = absl::ToTimespec(timeout);
+    return sigtimedwait(&signals_, nullptr, &time) > 0;
+  }
+
+  // From now on, they end the process at once. The store is safe at any moment.
+  void Release() const { pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr); }
+
+ private:
+  sigset_t signals_{};
+};
+
+// Ends the process if it outlasts its time to drain: nothing else stops a model that never returns.
+class DrainWatchdog {
+ public:
+  DrainWatchdog() = default;
+  DrainWatchdog(const DrainWatchdog&) = delete;
+  DrainWatchdog& operator=(const DrainWatchdog&) = delete;
+  ~DrainWatchdog() {
+    drained_.Notify();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  void Start(absl::Duration limit) {
+    thread_ = std::thread([this, limit] {
+      if (drained_.WaitForNotificationWithTimeout(limit)) return;
+      ABSL_LOG(ERROR) << "a model or a load did not finish within --drain-timeout; stopping anyway";
+      std::_Exit(1);
+    });
+  }
+
+ private:
+  absl::Notification drained_;
+  std::thread thread_;
+};
+
+absl::StatusOr<fs::path> DefaultStateDir(const std::vector<fs::path>& paths) {
+  const char* state_home = std::getenv("XDG_STATE_HOME");
+  const char* home = std::getenv("HOME");
+  const bool has_state_home = state_home != nullptr && state_home[0] == '/';
+  if (!has_state_home && (home == nullptr || home[0] != '/')) {
+    return absl::FailedPreconditionError(
+        "neither XDG_STATE_HOME nor HOME is set; give --state-dir");
+  }
+  std::set<std::string> canonical;
+  for (const fs::path& path : paths) {
+    std::error_code error;
+    canonical.insert(fs::canonical(path, error));
+  }
+  const std::string key = Sha256Of(absl::StrJoin(canonical, std::string(1, '\0'))).substr(0, 12);
+  return (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd" /
+         absl::StrCat(fs::path(*canonical.begin()).stem().native().substr(0, 100), "-", key);
+}
+
+Dispatcher::Options SizeWorkers(const DaemonOptions& options) {
+  const int cpus = UsableCpus();
+  const int workers =
+      options.workers > 0 ? options.workers : std::max(1, cpus / std::max(1, options.threads));
+  const int threads = options.threads > 0 ? options.threads : std::max(1, cpus / workers);
+  ABSL_LOG(INFO) << "workers: " << workers << ", threads each: " << threads << ", CPUs: " << cpus;
+  if (workers * threads > cpus)
+    ABSL_LOG(WARNING) << "workers times threads is more than the CPUs, which slows every request";
+  return {.workers = workers,
+          .threads_per_worker = threads,
+          .max_queued_bytes = options.max_queued_bytes,
+          .max_pooled_bytes = options.max_pooled_bytes};
+}
+
+absl::StatusOr<std::unique_ptr<HttpServer>> Listen(std::string_view flag, Address& address,
+                                                   HttpServer::Routes routes) {
+  absl::StatusOr<std::unique_ptr<HttpServer>> server =
+      HttpServer::Start(address.host, address.port, std::move(routes));
+  if (!server.ok()) return Annotate(server.status(), flag);
+  address.port = (*server)->port();
+  return server;
+}
+
+HttpResponse HealthReply(std::string_view name, bool passes) {
+  return {.status = passes ? 200 : 503,
+          .body = absl::StrCat("{\"", name, "\":", passes ? "true" : "false", "}")};
+}
+
+}  // namespace
+
+absl::Status RunDaemon(const DaemonOptions& given) {
+  DaemonOptions options = given;
+  const StopSignals signals;
+  DrainWatchdog watchdog;
+  InstallScopeAllocator();
+
+  for (const fs::path& path : options.paths) ABSL_RETURN_IF_ERROR(FindModels(path).status());
+  if (options.state_dir.empty()) {
+    ABSL_ASSIGN_OR_RETURN(options.state_dir, DefaultStateDir(options.paths));
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(options.state_dir));
+  ABSL_LOG(INFO) << "state folder: " << options.state_dir.native();
+
+  Metrics metrics;
+  Registry registry(*store,
+                    {.workers = SizeWorkers(options), .make_observer = [&](std::string_view model) {
+                       return metrics.MakeObserver(model);
+                     }});
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
+                        Repository::Create(registry, {options.paths, options.poll_interval,
+                                                      options.ready_when_any_serves}));
+  std::atomic<bool> draining = false;
+  const auto ready = [&] { return !draining && repository->Ready(); };
+
+  ABSL_ASSIGN_OR_RETURN(
+      const auto probes,
+      Listen("--http", options.http,
+             {{"/v2/health/live", [] { return HealthReply("live", true); }},
+              {"/v2/health/ready", [&] { return HealthReply("ready", ready()); }}}));
+  const auto scrape = [&] {
+    return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
+                        metrics.Scrape(registry, ready())};
+  };
+  ABSL_ASSIGN_OR_RETURN(const auto scrapes,
+                        Listen("--metrics", options.metrics, {{"/metrics", scrape}}));
+  const AdminOptions admin{.allowed = options.grpc.IsLoopback() || options.insecure_admin,
+                           .max_upload_bytes = options.max_upload_bytes};
+  const auto started = GrpcServer::Start(
+      registry, *repository, ready,
+      {options.grpc.ToString(), static_cast<int>(options.max_message_bytes), admin});
+  ABSL_RETURN_IF_ERROR(Annotate(started.status(), "--grpc"));
+  GrpcServer& grpc = **started;
+  options.grpc.port = grpc.port();
+  ABSL_LOG(INFO) << "listening: grpc " << options.grpc.ToString() << " http "
+                 << options.http.ToString() << " metrics " << options.metrics.ToString();
+  if (!admin.allowed)
+    ABSL_LOG(INFO) << "admin calls are off beyond loopback; --insecure-admin turns them on";
+
+  repository->Start();
+  for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 1000 : 20));) {
+    grpc.health().Refresh();
+    if (!announced && ready()) {
+      announced = true;
+      grpc.health().Refresh();
+      ABSL_LOG(INFO) << "ready";
+    }
+  }
+
+  draining = true;
+  grpc.health().Refresh();
+  signals.Release();
+  ABSL_LOG(INFO) << "draining; a second signal stops at once";
+  absl::SleepFor(options.drain_delay);
+  watchdog.Start(options.drain_timeout + kTimeToCancel);
+  grpc.Shutdown(options.drain_timeout);
+  ABSL_LOG(INFO) << "stopped";
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

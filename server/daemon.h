@@ -1,0 +1,38 @@
+// Puts the daemon's parts together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+#include "server/address.h"
+
+namespace torchd {
+
+struct DaemonOptions {
+  std::vector<std::filesystem::path> paths;
+  std::filesystem::path state_dir;  // empty: under $XDG_STATE_HOME, keyed by `paths`
+  Address grpc{"127.0.0.1", 8001};
+  Address http{"127.0.0.1", 8000};
+  Address metrics{"127.0.0.1", 8002};
+  int workers = 0;  // 0 in either: fit the CPUs
+  int threads = 0;
+  uint64_t max_message_bytes = uint64_t{256} << 20U;
+  uint64_t max_upload_bytes = uint64_t{16} << 30U;
+  uint64_t max_queued_bytes = uint64_t{1} << 30U;
+  uint64_t max_pooled_bytes = uint64_t{256} << 20U;
+  absl::Duration poll_interval = absl::Seconds(1);
+  absl::Duration drain_delay = absl::ZeroDuration();
+  absl::Duration drain_timeout = absl::Seconds(30);
+  bool ready_when_any_serves = false;
+  bool insecure_admin = false;
+};
+
+// Serves until SIGTERM or SIGINT, then drains. REQUIRES: the process has no other thread yet.
+absl::Status RunDaemon(const DaemonOptions& options);
+
+}  // namespace torchd

@@ -1,0 +1,200 @@
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <climits>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/arena.h"
+#include "grpcpp/support/message_allocator.h"
+
+#include "core/format/text.h"
+#include "core/tensor/convert.h"
+#include "proto/values.h"
+#include "server/grpc/blocking.h"
+#include "server/grpc/describe.h"
+#include "server/grpc/services.h"
+#include "torchd/v1/inference.grpc.pb.h"
+
+namespace torchd {
+namespace {
+
+// From here up, the reply refers to an output's memory instead of copying it.
+constexpr size_t kZeroCopySize = 4096;
+
+absl::StatusOr<at::Tensor> DecodeTensor(const v1::Tensor& tensor) {
+  ABSL_ASSIGN_OR_RETURN(const TensorType type, CheckedTypeOf(tensor));
+  return MakeTensor(type, [&](std::span<char> bytes) {
+    auto end = bytes.begin();
+    for (const std::string_view chunk : tensor.data().Chunks())
+      end = std::ranges::copy(chunk, end).out;
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Decode(const v1::PredictRequest& proto, PredictRequest& request) {
+  request.model = proto.model();
+  request.version = proto.version();
+  request.label = proto.label();
+  request.method = proto.method();
+  if (std::cmp_greater(proto.inputs_size(), kMaxInputs)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs));
+  }
+  request.inputs.reserve(proto.inputs_size());
+  for (const v1::Value& given : proto.inputs()) {
+    NamedValue& input = request.inputs.emplace_back(NamedValue{.name = std::string(given.name())});
+    ScalarFromProto(given, input.value);
+    if (!given.has_tensor()) continue;
+    absl::StatusOr<at::Tensor> tensor = DecodeTensor(given.tensor());
+    if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("input ", Quote(input.name)));
+    input.value = *std::move(tensor);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto) {
+  proto.set_version(response.version);
+  size_t total = 0;
+  for (const NamedValue& output : response.outputs) {
+    v1::Value& value = *proto.add_outputs();
+    value.set_name(output.name);
+    ScalarToProto(output.value, value);
+    if (output.tensor() == nullptr) continue;
+    const at::Tensor& tensor = *output.tensor();
+    ABSL_ASSIGN_OR_RETURN(const TensorType type, TypeOf(tensor));
+    v1::Tensor& encoded = *value.mutable_tensor();
+    encoded.set_dtype(ToProto(type.dtype));
+    encoded.mutable_shape()->Assign(type.shape.begin(), type.shape.end());
+    const std::string_view bytes = BytesOf(tensor);
+    encoded.set_data(bytes.size() < kZeroCopySize ? absl::Cord(bytes)
+                                                  : absl::MakeCordFromExternal(bytes, [tensor] {}));
+    total += bytes.size();
+  }
+  if (total > INT_MAX / 2 && proto.ByteSizeLong() > INT_MAX) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the outputs take ", HumanBytes(total),
+                     ", and a reply holds at most 2 GiB; send fewer rows"));
+  }
+  return absl::OkStatus();
+}
+
+class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall {
+ public:
+  PredictReactor(Registry& registry, const grpc::CallbackServerContext& context,
+                 const v1::PredictRequest& proto, v1::PredictResponse& reply)
+      : registry_(registry), reply_(reply) {
+    if (const auto deadline = context.deadline();
+        deadline != std::chrono::system_clock::time_point::max()) {
+      request.deadline = absl::FromChrono(deadline);
+    }
+    if (const absl::Status decoded = Decode(proto, request); decoded.ok()) {
+      registry.Predict(*this);
+    } else {
+      registry.Refuse(*this, decoded);
+    }
+  }
+
+  void OnCancel() override { registry_.Cancel(*this); }
+  void OnDone() override { delete this; }
+
+ private:
+  void Respond(absl::StatusOr<PredictResponse> response) override {
+    reply_.set_model(request.model);
+    const absl::Status status = response.ok() ? Encode(*response, reply_) : response.status();
+    response =
+        absl::CancelledError();  // lets go of the outputs before the client can see the reply
+    grpc::ServerUnaryReactor::Finish(ToGrpc(status));
+  }
+
+  Registry& registry_;
+  v1::PredictResponse& reply_;
+};
+
+// Puts a call's two messages, and all their small parts, in one allocation.
+class ArenaAllocator final
+    : public grpc::MessageAllocator<v1::PredictRequest, v1::PredictResponse> {
+  using Holder = grpc::MessageHolder<v1::PredictRequest, v1::PredictResponse>;
+
+  class Messages final : public Holder {
+   public:
+    Messages() {
+      set_request(google::protobuf::Arena::Create<v1::PredictRequest>(&arena_));
+      set_response(google::protobuf::Arena::Create<v1::PredictResponse>(&arena_));
+    }
+    void Release() override { delete this; }
+
+   private:
+    alignas(
+        8) std::array<char, 832> block_;  // the whole stays small enough for malloc's thread cache
+    google::protobuf::Arena arena_{block_.data(), block_.size()};
+  };
+
+ public:
+  Holder* AllocateMessages() override { return new Messages; }
+};
+
+absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& request,
+                               v1::GetModelResponse& reply) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
+  const std::shared_ptr<const ModelStatus> status = model->status();
+  *reply.mutable_model() = DescribeModel(*model, *status);
+  const int64_t number = request.version() != 0 ? request.version() : status->manifest.current();
+  if (number == 0) return absl::OkStatus();
+  const std::shared_ptr<Version> version = status->Resident(number);
+  if (version == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const VersionRecord record, model->Record(number));
+    *reply.mutable_version() = DescribeVersion(record, *status);
+    return absl::OkStatus();
+  }
+  *reply.mutable_version() = DescribeVersion(version->record, *status);
+  for (const Signature& signature : version->interface.signatures())
+    *reply.add_methods() = DescribeMethod(signature);
+  reply.set_weight_bytes(static_cast<int64_t>(version->prepared->weight_bytes()));
+  if (version->batching != Batching::kOff)
+    reply.set_max_batch_size(version->config.batching.max_size);
+  return absl::OkStatus();
+}
+
+class InferenceService final : public v1::Inference::CallbackService {
+ public:
+  explicit InferenceService(Registry& registry) : registry_(registry) {
+    SetMessageAllocatorFor_Predict(&allocator_);
+  }
+
+  grpc::ServerUnaryReactor* Predict(grpc::CallbackServerContext* context,
+                                    const v1::PredictRequest* request,
+                                    v1::PredictResponse* reply) override {
+    return new PredictReactor(registry_, *context, *request, *reply);
+  }
+
+  grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
+                                     const v1::GetModelRequest* request,
+                                     v1::GetModelResponse* reply) override {
+    const auto describe = [this, request, reply] {
+      return DescribeForClient(registry_, *request, *reply);
+    };
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    // Only a version that is not in memory needs the disk. Clients ask for the current one freely.
+    const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(request->model());
+    if (model.ok() && !(*model)->Pick(request->version()).ok())
+      return RunBlocking(readers_, reactor, describe);
+    reactor->Finish(ToGrpc(describe()));
+    return reactor;
+  }
+
+ private:
+  Registry& registry_;
+  ArenaAllocator allocator_;
+  BackgroundPool readers_{"torchd-reader", 16};
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry) {
+  return std::make_unique<InferenceService>(registry);
+}
+
+}  // namespace torchd

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "server/grpc/health_service.h"
+#include "server/grpc/services.h"
+
+namespace grpc {
+class Server;
+}  // namespace grpc
+
+namespace torchd {
+
+class GrpcServer {
+ public:
+  struct Options {
+    std::string address;  // HOST:PORT; port 0 takes any free one
+    int max_message_bytes = 256 << 20;
+    AdminOptions admin;
+  };
+
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Registry& registry,
+                                                           Repository& repository,
+                                                           std::function<bool()> ready,
+                                                           const Options& options);
+  ~GrpcServer();
+
+  int port() const { return port_; }
+  HealthService& health() { return *health_; }
+
+  // Accepts no more calls, and waits for those it has. After `grace` they are cancelled.
+  void Shutdown(absl::Duration grace);
+
+ private:
+  GrpcServer();
+
+  std::unique_ptr<grpc::Service> inference_;
+  std::unique_ptr<grpc::Service> admin_;
+  std::unique_ptr<HealthService> health_;
+  std::unique_ptr<grpc::Server> server_;
+  int port_ = 0;
+};
+
+}  // namespace torchd

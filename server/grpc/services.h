@@ -1,0 +1,24 @@
+// The gRPC services. Each only translates: the rules are in core/serving.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "grpcpp/impl/service_type.h"
+
+#include "core/serving/registry.h"
+#include "server/repository/repository.h"
+
+namespace torchd {
+
+std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry);
+
+struct AdminOptions {
+  bool allowed = true;  // if not, every call is refused
+  uint64_t max_upload_bytes = uint64_t{16} << 30U;
+};
+
+std::unique_ptr<grpc::Service> MakeAdminService(Registry& registry, Repository& repository,
+                                                const AdminOptions& options);
+
+}  // namespace torchd

@@ -1,0 +1,142 @@
+#include "server/metrics/metrics.h"
+
+#include <array>
+#include <atomic>
+#include <iterator>
+#include <vector>
+
+#include "prometheus/counter.h"
+#include "prometheus/histogram.h"
+#include "prometheus/text_serializer.h"
+
+#include "server/metrics/snapshot.h"
+
+namespace torchd {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Histogram;
+using Buckets = Histogram::BucketBoundaries;
+
+constexpr size_t kStatusCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
+constexpr std::array kSwapResults = {"success", "staged", "refused", "failed"};
+
+Buckets LatencyBuckets() {
+  return {0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05,
+          0.1,    0.25,    0.5,    1,     2.5,    5,     10,   30};
+}
+
+Buckets ByteBuckets() {
+  return {0,      0x1p10, 0x1p13, 0x1p16, 0x1p18, 0x1p20,
+          0x1p22, 0x1p24, 0x1p26, 0x1p28, 0x1p30, 0x1p32};
+}
+
+Family<Counter>& CounterFamily(prometheus::Registry& series, const char* name, const char* help) {
+  return prometheus::BuildCounter().Name(name).Help(help).Register(series);
+}
+
+// Counts requests only: all that there is to count when they name no known model.
+class RequestCounter : public ModelObserver {
+ public:
+  RequestCounter(prometheus::Registry& series, std::string_view model)
+      : model_(model),
+        requests_(CounterFamily(series, "torchd_requests_total",
+                                "Predict requests finished, by gRPC status code.")) {
+    Requests(model.empty() ? absl::StatusCode::kNotFound : absl::StatusCode::kOk);
+  }
+
+  void OnRequest(absl::StatusCode code, absl::Duration /*latency*/) override {
+    Requests(code).Increment();
+  }
+
+ protected:
+  const std::string model_;
+
+ private:
+  // Family::Add locks and allocates, so each series is looked up once.
+  Counter& Requests(absl::StatusCode code) {
+    std::atomic<Counter*>& counter = by_code_[static_cast<size_t>(code)];
+    if (counter == nullptr)
+      counter = &requests_.Add({{"model", model_}, {"code", absl::StatusCodeToString(code)}});
+    return *counter;
+  }
+
+  Family<Counter>& requests_;
+  std::array<std::atomic<Counter*>, kStatusCodes> by_code_{};
+};
+
+class ModelMetrics final : public RequestCounter {
+ public:
+  ModelMetrics(prometheus::Registry& series, std::string_view model)
+      : RequestCounter(series, model), series_(series) {
+    Family<Counter>& swaps = CounterFamily(
+        series, "torchd_swaps_total", "Attempts to change the version that serves, by result.");
+    for (size_t i = 0; i < swaps_.size(); ++i)
+      swaps_[i] = &swaps.Add({{"model", model_}, {"result", kSwapResults[i]}});
+  }
+
+  void OnRequest(absl::StatusCode code, absl::Duration latency) override {
+    RequestCounter::OnRequest(code, latency);
+    latency_.Observe(absl::ToDoubleSeconds(latency));
+  }
+
+  void OnDequeue(absl::Duration wait) override { queue_time_.Observe(absl::ToDoubleSeconds(wait)); }
+
+  void OnRun(size_t requests, size_t peak_bytes, size_t escaped_bytes) override {
+    batch_size_.Observe(static_cast<double>(requests));
+    peak_bytes_.Observe(static_cast<double>(peak_bytes));
+    escaped_bytes_.Observe(static_cast<double>(escaped_bytes));
+  }
+
+  void OnModelError() override { model_errors_.Increment(); }
+
+  void OnSwap(SwapResult result, absl::Duration duration) override {
+    swaps_[static_cast<size_t>(result)]->Increment();
+    swap_time_.Observe(absl::ToDoubleSeconds(duration));
+  }
+
+ private:
+  Histogram& AddHistogram(const char* name, const char* help, const Buckets& buckets) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(series_).Add(
+        {{"model", model_}}, buckets);
+  }
+
+  prometheus::Registry& series_;
+  Histogram& latency_ = AddHistogram("torchd_request_duration_seconds",
+                                     "From a decoded request to its result.", LatencyBuckets());
+  Histogram& queue_time_ =
+      AddHistogram("torchd_queue_duration_seconds", "Time that a request waited for a worker.",
+                   LatencyBuckets());
+  Histogram& batch_size_ = AddHistogram("torchd_batch_size", "Requests in one run of the model.",
+                                        {1, 2, 4, 8, 16, 32, 64, 128, 256});
+  Histogram& peak_bytes_ =
+      AddHistogram("torchd_scope_peak_bytes",
+                   "The most tensor memory that a request or batch had at once.", ByteBuckets());
+  Histogram& escaped_bytes_ =
+      AddHistogram("torchd_scope_escaped_bytes",
+                   "Tensor memory that outlived its request or batch.", ByteBuckets());
+  Histogram& swap_time_ =
+      AddHistogram("torchd_swap_duration_seconds",
+                   "Time to prepare, commit and publish a swap, or to refuse it.",
+                   {0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300});
+  Counter& model_errors_ = CounterFamily(series_, "torchd_model_errors_total",
+                                         "Requests that failed in the model's run.")
+                               .Add({{"model", model_}});
+  std::array<Counter*, kSwapResults.size()> swaps_{};
+};
+
+}  // namespace
+
+std::shared_ptr<ModelObserver> Metrics::MakeObserver(std::string_view model) {
+  if (model.empty()) return std::make_shared<RequestCounter>(series_, model);
+  return std::make_shared<ModelMetrics>(series_, model);
+}
+
+std::string Metrics::Scrape(const Registry& registry, bool ready) const {
+  std::vector<prometheus::MetricFamily> families = series_.Collect();
+  std::ranges::move(TakeSnapshot(registry, ready), std::back_inserter(families));
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+}  // namespace torchd

@@ -1,0 +1,109 @@
+#include "server/metrics/snapshot.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/tensor/buffer_pool.h"
+#include "core/tensor/counters.h"
+
+namespace torchd {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using Families = std::vector<prometheus::MetricFamily>;
+
+// A name that ends in _total is a counter, and any other a gauge.
+template <typename Number>
+void Add(Families& families, const std::string& name, const char* help, Number value,
+         Labels labels = {}) {
+  auto family = std::ranges::find(families, name, &prometheus::MetricFamily::name);
+  if (family == families.end()) {
+    const auto type =
+        name.ends_with("_total") ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
+    family = families.insert(family, {.name = name, .help = help, .type = type});
+  }
+  prometheus::ClientMetric& metric = family->metric.emplace_back();
+  metric.label = std::move(labels);
+  metric.counter.value = metric.gauge.value = static_cast<double>(value);
+}
+
+void AddModel(Families& families, const Model& model) {
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  const Labels labels = {{"model", model.name()}};
+  Add(families, "torchd_model_ready", "1 if the model is serving.",
+      status->state == ModelState::kServing, labels);
+  Add(families, "torchd_model_held", "1 if a rollback holds the model.", status->manifest.held,
+      labels);
+  Add(families, "torchd_queue_depth", "Requests waiting for a worker.",
+      model.traffic().queue.depth(), labels);
+  Add(families, "torchd_scope_escaped_live_bytes",
+      "Tensor memory that outlived its request and is still alive.",
+      model.traffic().escaped->live_bytes.load(), labels);
+  for (const std::shared_ptr<Version>& version : status->resident) {
+    Labels with_version = {labels[0], {"version", absl::StrCat(version->record.number)}};
+    Add(families, "torchd_weight_bytes", "The parameters and buffers of a version in memory.",
+        version->prepared->weight_bytes(), with_version);
+    if (version.get() != status->current()) continue;
+    Add(families, "torchd_model_version", "The current version's number.", version->record.number,
+        labels);
+    with_version.push_back({"digest", version->record.digest()});
+    Add(families, "torchd_model_info", "The current version, and the SHA-256 of its weights.", 1,
+        with_version);
+  }
+}
+
+void AddScopes(Families& families) {
+  // In ScopeEvent's order.
+  constexpr std::array<std::pair<const char*, const char*>, kScopeEventCount> kEvents = {{
+      {"created_in_scope", "Tensor buffers created inside a scope."},
+      {"created_outside_scope", "Tensor buffers created outside any scope."},
+      {"disposed_in_scope", "Tensor buffers freed while a scope owned them."},
+      {"disposed_outside_scope", "Tensor buffers freed while no scope owned them."},
+      {"attached", "Tensor buffers attached to a scope."},
+      {"detached", "Tensor buffers detached by their scope."},
+      {"escaped", "Tensor buffers still alive when their scope ended."},
+  }};
+  const ScopeCounters counters = TotalScopeCounters();
+  for (size_t i = 0; i < kEvents.size(); ++i) {
+    Add(families, absl::StrCat("torchd_scope_", kEvents[i].first, "_total"), kEvents[i].second,
+        counters.counts[i]);
+  }
+  Add(families, "torchd_scope_live_buffers", "Tensor buffers created and not yet freed.",
+      counters.live());
+  Add(families, "torchd_scope_pool_bytes", "Idle buffers kept for reuse.",
+      BufferPool::TotalIdleBytes());
+}
+
+void AddProcess(Families& families) {
+  int64_t virtual_pages = 0;
+  int64_t resident_pages = 0;
+  if (std::ifstream("/proc/self/statm") >> virtual_pages >> resident_pages) {
+    Add(families, "torchd_process_resident_memory_bytes", "Resident memory.",
+        resident_pages * getpagesize());
+    Add(families, "torchd_process_virtual_memory_bytes", "Virtual memory.",
+        virtual_pages * getpagesize());
+  }
+  Add(families, "torchd_process_cpu_seconds_total", "User and system CPU time.",
+      static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+}
+
+}  // namespace
+
+Families TakeSnapshot(const Registry& registry, bool ready) {
+  Families families;
+  Add(families, "torchd_ready", "1 if the daemon is ready for traffic.", ready);
+  for (const std::shared_ptr<Model>& model : registry.Models()) AddModel(families, *model);
+  AddScopes(families);
+  AddProcess(families);
+  return families;
+}
+
+}  // namespace torchd

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/model_config.h"
+#include "torchd/v1/model.pb.h"
+
+namespace torchd {
+
+// Fills in the defaults, and validates the result.
+absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto);
+
+}  // namespace torchd

@@ -1,0 +1,186 @@
+#include "server/repository/repository.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+// For failures that are not the files' fault, such as a full disk.
+constexpr absl::Duration kRetryDelay = absl::Seconds(30);
+
+bool IsGone(const ModelFolder& folder) {
+  std::error_code error;
+  return !std::filesystem::exists(folder.location().path, error);
+}
+
+}  // namespace
+
+Repository::Repository(Registry& registry, Options options)
+    : registry_(registry), options_(std::move(options)) {}
+
+absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registry,
+                                                               Options options) {
+  std::unique_ptr<Repository> repository(new Repository(registry, std::move(options)));
+  ABSL_RETURN_IF_ERROR(repository->Discover());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> stored, registry.store().ListModels());
+  for (const std::string& name : stored) ABSL_RETURN_IF_ERROR(registry.FindOrAdd(name).status());
+  repository->initial_ = registry.Models();
+  repository->initial_loads_left_ = repository->initial_.size();
+  if (repository->initial_.empty()) {
+    ABSL_LOG(WARNING) << "found no models; a model is a folder that holds a model.pt";
+  }
+  return repository;
+}
+
+Repository::~Repository() {
+  stopping_.Notify();
+  if (watcher_.joinable()) watcher_.join();
+}
+
+void Repository::Start() {
+  for (const std::shared_ptr<Model>& model : initial_) {
+    Entry* entry = Find(model->name());
+    if (entry != nullptr) entry->busy = true;
+    loaders_.Post([this, model, entry] {
+      if (stopping_.HasBeenNotified()) return;
+      if (const absl::Status restored = model->Restore(); !restored.ok())
+        ABSL_LOG(WARNING) << restored.message();
+      if (entry != nullptr) {
+        const absl::MutexLock lock(entry->mutex);
+        Sync(*entry);
+      }
+      --initial_loads_left_;
+    });
+  }
+  if (options_.poll_interval > absl::ZeroDuration())
+    watcher_ = std::thread(&Repository::Watch, this);
+}
+
+bool Repository::Ready() {
+  if (ready_) return true;
+  size_t serving = 0;
+  size_t unloaded = 0;
+  const bool all_tried = initial_loads_left_ == 0;
+  for (const std::shared_ptr<Model>& model : initial_) {
+    const ModelState state = model->status()->state;
+    serving += state == ModelState::kServing ? 1 : 0;
+    unloaded += state == ModelState::kUnloaded ? 1 : 0;
+  }
+  if ((all_tried && serving + unloaded == initial_.size()) ||
+      (options_.ready_when_any_serves && serving > 0))
+    ready_ = true;
+  return ready_;
+}
+
+absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const ModelConfig* config,
+                                              const ChangeOptions& options) {
+  Discover().IgnoreError();  // the watcher reports it
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(name));
+  Entry* entry = Find(name);
+  if (entry == nullptr) return model->Load(nullptr, config, options);
+
+  const absl::MutexLock lock(entry->mutex);
+  const absl::StatusOr<ModelSource> source = entry->folder.Read();
+  if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
+  absl::StatusOr<ChangeResult> result =
+      source.ok() ? model->Load(&*source, config, options)
+                  : Annotate(source.status(), absl::StrCat("model ", Quote(name)));
+  if (!source.ok()) model->Sync(source).IgnoreError();  // records the problem
+  const std::shared_ptr<const ModelStatus> status = model->status();
+  if (result.ok() || config != nullptr || status->state != ModelState::kUnloaded ||
+      status->manifest.current() == 0) {
+    return result;
+  }
+  // A bad file in the folder does not keep a stored version out of service.
+  ABSL_ASSIGN_OR_RETURN(ChangeResult stored, model->Load(nullptr, nullptr, options));
+  stored.notes.push_back(
+      absl::StrCat("the folder's files are not in use: ", result.status().message()));
+  model->Sync(source).IgnoreError();
+  return stored;
+}
+
+absl::Status Repository::Discover() {
+  absl::Status first_problem;
+  for (const std::filesystem::path& path : options_.paths) {
+    const absl::StatusOr<std::vector<ModelLocation>> locations = FindModels(path);
+    first_problem.Update(locations.status());
+    const absl::MutexLock lock(mutex_);
+    for (const ModelLocation& location : locations.value_or(std::vector<ModelLocation>())) {
+      const auto [known, is_new] = paths_.emplace(location.name, location.path);
+      if (known->second != location.path) {
+        first_problem.Update(absl::InvalidArgumentError(
+            absl::StrCat("two models are named ", Quote(location.name), ": ",
+                         Quote(known->second.native()), " and ", Quote(location.path.native()))));
+      }
+      if (!is_new) continue;
+      if (absl::StatusOr<std::shared_ptr<Model>> model = registry_.FindOrAdd(location.name);
+          model.ok()) {
+        entries_.try_emplace(location.name, *std::move(model), location);
+      } else {
+        ABSL_LOG(WARNING) << "passed over " << Quote(location.path.native()) << ": "
+                          << model.status().message();
+      }
+    }
+  }
+  return first_problem;
+}
+
+Repository::Entry* Repository::Find(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+std::vector<Repository::Entry*> Repository::Entries() {
+  const absl::MutexLock lock(mutex_);
+  std::vector<Entry*> entries;
+  entries.reserve(entries_.size());
+  for (auto& [name, entry] : entries_) entries.push_back(&entry);
+  return entries;
+}
+
+void Repository::Sync(Entry& entry) {
+  const absl::StatusOr<ModelSource> source = entry.folder.Read();
+  // The store goes on serving a model whose folder was removed.
+  const bool ignore = IsGone(entry.folder) && entry.model->status()->manifest.current() != 0;
+  const absl::Status synced = ignore ? absl::OkStatus() : entry.model->Sync(source);
+  const bool may_pass =
+      absl::IsInternal(synced) || absl::IsResourceExhausted(synced) || absl::IsUnknown(synced);
+  entry.retry_at = may_pass ? absl::Now() + kRetryDelay : absl::InfiniteFuture();
+  entry.busy = false;
+}
+
+void Repository::Watch() {
+  pthread_setname_np(pthread_self(), "torchd-watcher");
+  absl::Status reported;
+  while (!stopping_.WaitForNotificationWithTimeout(options_.poll_interval)) {
+    if (const absl::Status problem = Discover();
+        std::exchange(reported, problem) != problem && !problem.ok()) {
+      ABSL_LOG(WARNING) << problem.message();
+    }
+    for (Entry* entry : Entries()) {
+      if (entry->busy || !entry->mutex.try_lock()) continue;
+      const bool due = entry->folder.Poll() || absl::Now() >= entry->retry_at;
+      entry->mutex.unlock();
+      if (!due) continue;
+      entry->busy = true;
+      loaders_.Post([this, entry] {
+        const absl::MutexLock lock(entry->mutex);
+        if (!stopping_.HasBeenNotified()) Sync(*entry);
+      });
+    }
+  }
+}
+
+}  // namespace torchd

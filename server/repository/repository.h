@@ -1,0 +1,80 @@
+// Keeps the registry in step with the model folders.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+
+#include "core/serving/background_pool.h"
+#include "core/serving/registry.h"
+#include "server/repository/model_folder.h"
+
+namespace torchd {
+
+// Thread-safe. The destructor waits for loads that have begun.
+class Repository {
+ public:
+  struct Options {
+    std::vector<std::filesystem::path> paths;
+    absl::Duration poll_interval = absl::Seconds(1);  // zero turns watching off
+    bool ready_when_any_serves = false;
+  };
+
+  // Adds every model of the folders and the store to the registry, as loading.
+  static absl::StatusOr<std::unique_ptr<Repository>> Create(Registry& registry, Options options);
+  ~Repository();
+
+  // Loads those models and starts watching, in the background. REQUIRES: called once.
+  void Start();
+
+  // Whether the models that were there at the start are serving, or unloaded on purpose. Once true
+  // it stays true: a bad file that arrives later must not take the daemon out of service.
+  bool Ready();
+
+  // Blocks. `config` may be null.
+  absl::StatusOr<ChangeResult> Load(const std::string& name, const ModelConfig* config,
+                                    const ChangeOptions& options);
+
+ private:
+  struct Entry {
+    Entry(std::shared_ptr<Model> model, ModelLocation location)
+        : model(std::move(model)), folder(std::move(location)) {}
+
+    const std::shared_ptr<Model> model;
+    std::atomic<bool> busy = false;  // a background load is queued or running
+    absl::Mutex mutex;               // held from reading the folder until that has been applied
+    ModelFolder folder ABSL_GUARDED_BY(mutex);
+    absl::Time retry_at ABSL_GUARDED_BY(mutex) = absl::InfiniteFuture();
+  };
+
+  Repository(Registry& registry, Options options);
+
+  // Adds the folders that are new. Returns the first problem, but passes over nothing else for it.
+  absl::Status Discover();
+  Entry* Find(const std::string& name);
+  std::vector<Entry*> Entries();
+  static void Sync(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
+  void Watch();
+
+  Registry& registry_;
+  const Options options_;
+  absl::Mutex mutex_;
+  std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // never erased
+  std::map<std::string, std::filesystem::path> paths_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Model>> initial_;
+  std::atomic<size_t> initial_loads_left_ = 0;
+  std::atomic<bool> ready_ = false;
+  absl::Notification stopping_;
+  std::thread watcher_;
+  BackgroundPool loaders_{"torchd-loader", 4};
+};
+
+}  // namespace torchd

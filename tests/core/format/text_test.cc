@@ -1,0 +1,33 @@
+#include "core/format/text.h"
+
+#include <vector>
+
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+TEST(TextTest, PrintableKeepsTextAndEscapesControlsAndStrayBytes) {
+  EXPECT_EQ(Printable("naïve 模型 🙂"), "naïve 模型 🙂");
+  EXPECT_EQ(Printable("a\nb\x1b[0m"), "a\\nb\\x1b[0m");
+  EXPECT_EQ(Printable("\xc2\x9b"), "\\xc2\\x9b");           // a C1 control
+  EXPECT_EQ(Printable("\xc0\xaf"), "\\xc0\\xaf");           // overlong
+  EXPECT_EQ(Printable("\xed\xa0\x80"), "\\xed\\xa0\\x80");  // a surrogate
+  EXPECT_EQ(Printable("\xe6\xa8"), "\\xe6\\xa8");           // cut short
+}
+
+TEST(TextTest, SuggestsOnlyNamesThatAreNear) {
+  const std::vector<std::string> names = {"input_ids", "attention_mask", "x"};
+  EXPECT_EQ(DidYouMean("Input_Id", names), " (did you mean 'input_ids'?)");
+  EXPECT_EQ(DidYouMean("pixels", names), "");
+}
+
+TEST(TextTest, AStarMatchesAnyRunOfCharacters) {
+  EXPECT_TRUE(MatchesPattern("*.cache.*", "layer.0.cache.cos"));
+  EXPECT_TRUE(MatchesPattern("a*", "a"));
+  EXPECT_FALSE(MatchesPattern("ab*bc", "abc"));
+  EXPECT_FALSE(MatchesPattern("a", "ab"));
+}
+
+}  // namespace
+}  // namespace torchd::test

@@ -1,0 +1,98 @@
+#include "core/serving/scheduler.h"
+
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+using absl::Milliseconds;
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+class SchedulerTest : public testing::Test {
+ protected:
+  Job* Add(Queue& queue, const char* key = "", int64_t rows = 1, absl::Duration max_wait = {}) {
+    Job& job = jobs_.emplace_back(Job{.queue = &queue,
+                                      .max_queue = 1000,
+                                      .arrival = now_,
+                                      .batch_key = key,
+                                      .rows = rows,
+                                      .max_rows = 4,
+                                      .max_wait = max_wait});
+    EXPECT_THAT(scheduler_.Add(job), IsOk());
+    return &job;
+  }
+
+  std::vector<Job*> Take() {
+    std::vector<Job*> batch;
+    due_ = scheduler_.Take(now_, batch);
+    return batch;
+  }
+
+  absl::Time now_ = absl::FromUnixSeconds(1000);
+  absl::Time due_;
+  Queue a_;
+  Queue b_;
+  std::deque<Job> jobs_;
+  Scheduler scheduler_{100};
+};
+
+TEST_F(SchedulerTest, ByDefaultABatchIsWhateverIsWaiting) {
+  Job* job = Add(a_, "k");
+  EXPECT_THAT(Take(), ElementsAre(job));
+  EXPECT_THAT(Take(), IsEmpty());
+  EXPECT_EQ(due_, absl::InfiniteFuture());
+}
+
+TEST_F(SchedulerTest, ABatchTakesCompatibleJobsThatFitAndLeavesTheRestInOrder) {
+  const std::array jobs = {Add(a_, "k", 2), Add(a_, "other"), Add(a_, "k", 3),
+                           Add(a_, "k"),    Add(a_),          Add(a_)};
+  EXPECT_THAT(Take(), ElementsAre(jobs[0], jobs[3]));
+  for (const size_t i : {1, 2, 4, 5}) EXPECT_THAT(Take(), ElementsAre(jobs[i]));
+}
+
+TEST_F(SchedulerTest, ABatchWaitsNoLongerThanItsOldestJobMayAndHoldsUpNoOtherModel) {
+  Job* first = Add(a_, "k", 1, Milliseconds(5));
+  now_ += Milliseconds(4);
+  Job* second = Add(a_, "k", 1, Milliseconds(5));
+  Job* other = Add(b_);
+  EXPECT_THAT(Take(), ElementsAre(other));
+  EXPECT_THAT(Take(), IsEmpty());
+  EXPECT_EQ(due_, now_ + Milliseconds(1));
+  now_ = due_;
+  EXPECT_THAT(Take(), ElementsAre(first, second));
+}
+
+TEST_F(SchedulerTest, AFullBatchDoesNotWait) {
+  const std::array jobs = {Add(a_, "k", 3, Milliseconds(5)), Add(a_, "k", 1, Milliseconds(5))};
+  EXPECT_THAT(Take(), ElementsAre(jobs[0], jobs[1]));
+}
+
+TEST_F(SchedulerTest, ModelsShareTheWorkersTimeAndIdlenessEarnsNoCredit) {
+  for (int i = 0; i < 200; ++i) Add(a_);
+  for (int i = 0; i < 100; ++i) Scheduler::Charge(*Take()[0]->queue, Milliseconds(10));
+  for (int i = 0; i < 200; ++i) Add(b_);
+  int slow_runs = 0;
+  for (int i = 0; i < 110; ++i) {
+    Queue& queue = *Take()[0]->queue;
+    slow_runs += &queue == &a_ ? 1 : 0;
+    Scheduler::Charge(queue, Milliseconds(&queue == &a_ ? 10 : 1));
+  }
+  EXPECT_NEAR(slow_runs, 10, 1);
+}
+
+TEST_F(SchedulerTest, ARemovedJobGivesBackItsPlaceAndBytes) {
+  Job first{.queue = &a_, .max_queue = 1, .bytes = 80};
+  Job same_queue{.queue = &a_, .max_queue = 1};
+  Job large{.queue = &b_, .bytes = 30};
+  ASSERT_THAT(scheduler_.Add(first), IsOk());
+  EXPECT_THAT(scheduler_.Add(same_queue), Fails(absl::StatusCode::kResourceExhausted, "max_queue"));
+  EXPECT_THAT(scheduler_.Add(large), Fails(absl::StatusCode::kResourceExhausted, "100 B"));
+  EXPECT_TRUE(scheduler_.Remove(first));
+  EXPECT_FALSE(scheduler_.Remove(first));
+  EXPECT_THAT(scheduler_.Add(same_queue), IsOk());
+  EXPECT_THAT(scheduler_.Add(large), IsOk());
+}
+
+}  // namespace
+}  // namespace torchd::test

@@ -1,0 +1,56 @@
+#include "core/serving/threads.h"
+
+#include <sched.h>
+
+#include <fstream>
+#include <thread>
+
+#include "ATen/Parallel.h"
+
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+int CpusGiven(std::initializer_list<std::pair<const char*, const char*>> files) {
+  const TempFolder root;
+  for (const auto& [name, content] : files) {
+    std::filesystem::create_directories((root.path() / name).parent_path());
+    std::ofstream(root.path() / name) << content;
+  }
+  return UsableCpus(root.path());
+}
+
+TEST(ThreadsTest, TheTightestQuotaAboveTheProcessCounts) {
+  const int cores = CpusGiven({});
+  if (cores < 2) GTEST_SKIP() << "needs two cores";
+  const std::pair v2 = {"proc/self/cgroup", "0::/pods/one\n"};
+  EXPECT_EQ(CpusGiven({v2, {"sys/fs/cgroup/pods/one/cpu.max", "max 100000\n"}}), cores);
+  EXPECT_EQ(CpusGiven({v2, {"sys/fs/cgroup/pods/cpu.max", "150000 100000\n"}}), 1);
+  EXPECT_EQ(CpusGiven({v2, {"sys/fs/cgroup/cpu.max", "20000 100000\n"}}), 1);
+  EXPECT_EQ(CpusGiven({{"proc/self/cgroup", "4:cpu,cpuacct:/docker/abc\n"},
+                       {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "100000\n"},
+                       {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"}}),
+            1);
+}
+
+TEST(ThreadsTest, TheAffinityMaskCounts) {
+  std::thread([] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
+    EXPECT_EQ(UsableCpus(), 1);
+  }).join();
+}
+
+TEST(ThreadsTest, AThreadKeepsItsOperatorThreadsWhenAnotherSetsItsOwn) {
+  std::thread([] {
+    SetOperatorThreads(2);
+    std::thread(SetOperatorThreads, 1).join();
+    EXPECT_EQ(at::get_num_threads(), 2);
+  }).join();
+}
+
+}  // namespace
+}  // namespace torchd::test

@@ -1,0 +1,156 @@
+"""No request sees what another did to the model."""
+
+import copy
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from tests.support.modules import save_model
+from tests.support.wire import outputs_of
+
+
+class Stateful(nn.Module):
+    history: list[Tensor]
+    table: dict[str, int]
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("variance", torch.ones(4))
+        self.count = 0
+        self.history = []
+        self.table = {"n": 0}
+
+
+class Attribute(Stateful):
+    def forward(self, x: Tensor):
+        self.count += 1
+        return x + self.count
+
+
+class BufferInPlace(Stateful):
+    def forward(self, x: Tensor):
+        self.total += x.sum(0)
+        return x + self.total
+
+
+class BufferReplaced(Stateful):
+    def forward(self, x: Tensor):
+        self.total = self.total + x.sum(0)
+        return self.total
+
+
+class BufferReshaped(Stateful):
+    def forward(self, x: Tensor):
+        return self.total.unsqueeze_(0)
+
+
+class ThroughData(Stateful):
+    def forward(self, x: Tensor):
+        self.weight.data.mul_(2)
+        return x * self.weight
+
+
+class RunningStatistics(Stateful):
+    def forward(self, x: Tensor):
+        torch.batch_norm(x, None, None, self.total, self.variance, True, 0.5, 1e-5, False)
+        return x + self.total
+
+
+class ListAppend(Stateful):
+    def forward(self, x: Tensor):
+        self.history.append(x * 2)
+        return torch.cat(self.history)
+
+
+class DictUpdate(Stateful):
+    def forward(self, x: Tensor):
+        self.table["n"] += 1
+        return x + self.table["n"]
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Attribute(), BufferInPlace()])
+
+    def forward(self, x: Tensor):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class TracedConstant(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain = torch.zeros(4)
+
+    def forward(self, x):
+        return x + self.plain.add_(x.sum(0))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Attribute,
+        BufferInPlace,
+        BufferReplaced,
+        BufferReshaped,
+        ThroughData,
+        RunningStatistics,
+        ListAppend,
+        DictUpdate,
+        Nested,
+    ],
+)
+def test_every_request_starts_from_the_versions_state(serve, models, kind):
+    module = kind()
+    save_model(models / "m", module, "batching: {max_size: 16}")
+    daemon = serve("--workers", "2")
+    inputs = torch.randn(40, 2, 4)
+    calls = [daemon.call("m", {"x": x}) for x in inputs]
+    for x, call in zip(inputs, calls, strict=True):
+        assert_close(outputs_of(call.result())["output"], copy.deepcopy(module)(x))
+    daemon.wait_for_log("one by one, because it writes to its own state")
+    assert daemon.metric("torchd_batch_size_sum") == daemon.metric("torchd_batch_size_count")
+    assert daemon.metric("torchd_scope_escaped_live_bytes") == 0
+
+
+def test_a_tensor_that_tracing_made_a_constant_is_reset_too(serve, models, x):
+    save_model(
+        models / "m", torch.jit.trace(TracedConstant(), torch.zeros(1, 4), check_trace=False)
+    )
+    daemon = serve()
+    for _ in range(6):
+        assert_close(daemon.predict("m", x=x)["output"], TracedConstant()(x))
+
+
+def test_a_failed_request_leaves_no_state_behind(serve, models, x):
+    class WritesThenFails(Stateful):
+        def forward(self, x: Tensor):
+            self.total += 1
+            return x + self.total
+
+    save_model(models / "m", WritesThenFails())
+    daemon = serve("--workers", "1")
+    assert daemon.call("m", {"x": torch.zeros(3)}).exception() is not None
+    assert_close(daemon.predict("m", x=x)["output"], x + 1)
+
+
+def test_replicas_share_one_copy_of_the_weights(serve, models):
+    def resident(daemon):
+        return daemon.metric("torchd_process_resident_memory_bytes")
+
+    daemon = serve("--workers", "8", poll="0")
+    idle = resident(daemon)
+    module = nn.Linear(8192, 8192)
+    save_model(models / "big", module)
+    daemon.ctl("load", "big")
+    x = torch.randn(1, 8192)
+    for call in [daemon.call("big", {"input": x}) for _ in range(64)]:
+        assert_close(outputs_of(call.result())["output"], module(x), rtol=1e-4, atol=1e-4)
+    assert daemon.metric("torchd_weight_bytes") == module.weight.nbytes + module.bias.nbytes
+    assert resident(daemon) - idle < 1.5 * module.weight.nbytes

@@ -1,0 +1,79 @@
+#include "server/repository/config_yaml.h"
+
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+absl::StatusOr<ModelConfig> Parse(const std::string& text) {
+  return ParseConfigYaml(text, [](const std::string& name) -> absl::StatusOr<std::string> {
+    if (name == "x.json") return "[[1, 2]]";
+    return absl::InvalidArgumentError("no such file");
+  });
+}
+
+constexpr const char* kEverything = R"(
+method: encode
+inputs:
+  x: {rename: pixels, dtype: uint8, shape: [-1, 2]}
+outputs:
+  output.0: {rename: logits}
+samples:
+  - {pixels: x.json, n: 010, scale: .inf, loud: yes, word: "7", none: null}
+  - pixels: [[3, 4]]
+    other: {dtype: I16, data: [258]}
+batching: {max_size: 32, max_wait: 1.5 ms}
+max_queue: 10
+keep_warm: 0
+checkpoint: {optional: cache.*, allow_non_finite: true}
+)";
+
+TEST(ConfigYamlTest, ReadsEveryKeyAndTheStoredFormKeepsThem) {
+  const ModelConfig config = ParseModelConfig(ToJson(Parse(kEverything).value())).value();
+  EXPECT_EQ(config.method, "encode");
+  EXPECT_EQ(config.inputs.at("x").rename, "pixels");
+  EXPECT_EQ(config.inputs.at("x").dtype, DType::kU8);
+  EXPECT_EQ(config.inputs.at("x").shape, (Shape{-1, 2}));
+  EXPECT_EQ(config.outputs.at("output.0").rename, "logits");
+  EXPECT_EQ(config.samples.at(0), (PlainValues{{"pixels", Array{{DType::kU8, {1, 2}}, "\x01\x02"}},
+                                               {"n", int64_t{10}},
+                                               {"scale", HUGE_VAL},
+                                               {"loud", true},
+                                               {"word", std::string("7")},
+                                               {"none", {}}}));
+  EXPECT_EQ(config.samples.at(1), (PlainValues{{"pixels", Array{{DType::kU8, {1, 2}}, "\x03\x04"}},
+                                               {"other", Array{{DType::kI16, {1}}, "\x02\x01"}}}));
+  EXPECT_EQ(config.batching.max_size, 32);
+  EXPECT_EQ(config.batching.max_wait, absl::Microseconds(1500));
+  EXPECT_EQ(config.max_queue, 10);
+  EXPECT_EQ(config.keep_warm, 0);
+  EXPECT_EQ(config.checkpoint, (FitOptions{{"cache.*"}, true}));
+}
+
+TEST(ConfigYamlTest, ReadsFilesAsEditorsSaveThem) {
+  EXPECT_EQ(ToJson(Parse("# nothing yet\n").value()), ToJson(ModelConfig()));
+  EXPECT_EQ(Parse("\xef\xbb\xbf---\r\nmethod: a\r\nmax_queue: 5\r\n---\r\n").value().method, "a");
+  EXPECT_EQ(Parse("batching:").value().batching.max_size, 8);
+}
+
+TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"batching:\n  max_sise: 1", "line 2: unknown key 'max_sise' (did you mean 'max_size'?)"},
+      {"max_queue: 1\nmax_queue: 2", "line 2: the key 'max_queue' is repeated"},
+      {"max_queue: 1.5", "'max_queue' must be a whole number, not '1.5'"},
+      {"max_queue: 0", "max_queue must be at least 1"},
+      {"batching: {max_wait: 5}", "with its unit"},
+      {"batching: true", "'batching' must be a mapping"},
+      {"inputs: {x: {dtype: float33}}", "'float33' is not a dtype"},
+      {"inputs: {x: {shape: [-2]}}", "-1 for any size"},
+      {"\nsamples: [{x: y.npy}]", "line 2: sample input 'x': no such file"},
+      {"samples: [{x: &loop [*loop]}]", "too large or too deep"},
+      {"method: a\n---\nmethod: b", "second YAML document"},
+      {"method: [", "not valid YAML"},
+      {"just text", "must be a mapping"},
+  };
+  for (const auto& [text, phrase] : cases) EXPECT_THAT(Parse(text), IsInvalid(phrase));
+}
+
+}  // namespace
+}  // namespace torchd::test

@@ -1,0 +1,140 @@
+"""The real daemon as a process, and stock clients for it."""
+
+import json
+import re
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import grpc
+import safetensors.torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.paths import BIN
+from tests.support.wire import admin_grpc, admin_pb, inference_grpc, outputs_of, predict_request
+
+ANY_PORTS = {"--grpc": "127.0.0.1:0", "--http": "127.0.0.1:0", "--metrics": "127.0.0.1:0"}
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def until(condition, timeout=120):
+    """Polls until `condition` gives something true, and returns that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def with_any_ports(arguments):
+    ports = [part for item in ANY_PORTS.items() if item[0] not in arguments for part in item]
+    return [*map(str, arguments), *ports]
+
+
+class Daemon:
+    def __init__(self, *arguments, ready=True, command=(BIN / "torchd",), **popen):
+        self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *with_any_ports(arguments)], stderr=self.output, **popen
+        )
+        try:
+            found = self.wait_for_log(r"listening: grpc \S+:(\d+) http (\S+) metrics (\S+)")
+            self.address = f"127.0.0.1:{found[1]}"
+            self.http_address, self.metrics_address = found[2], found[3]
+            options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+            self.channel = grpc.insecure_channel(self.address, options)
+            self.inference = inference_grpc.InferenceStub(self.channel)
+            self.admin = admin_grpc.AdminStub(self.channel)
+            if ready:
+                self.wait_for_log(r"INFO +ready")
+        except BaseException:
+            self.process.kill()
+            raise
+
+    def log(self):
+        return Path(self.output.name).read_text()
+
+    def wait_for_log(self, pattern):
+        def search():
+            running = self.process.poll() is None
+            found = re.search(pattern, self.log())
+            assert found or running, self.log()
+            return found
+
+        try:
+            return until(search)
+        except AssertionError as error:
+            raise AssertionError(f"no {pattern!r} in:\n{self.log()}") from error
+
+    def stop(self):
+        """Fails unless the daemon was still running, and drains cleanly."""
+        self.channel.close()
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            assert self.process.wait(60) == 0, self.log()
+        finally:
+            self.process.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.channel.close()
+
+    def call(self, model, inputs, timeout=120, **fields):
+        """Starts a Predict call, and returns its future."""
+        return self.inference.Predict.future(
+            predict_request(model, inputs, **fields), timeout=timeout
+        )
+
+    def predict(self, model, **inputs):
+        return outputs_of(self.call(model, inputs).result())
+
+    def push(self, model, checkpoint, metadata=None, **start):
+        """`checkpoint` is a state dict, or a file's bytes."""
+        if isinstance(checkpoint, dict):
+            copies = {name: tensor.clone().contiguous() for name, tensor in checkpoint.items()}
+            checkpoint = safetensors.torch.save(copies, metadata)
+        part = admin_pb.UploadStateDictRequest
+        parts = [part(start=part.Start(model=model, **start))]
+        parts += [part(data=checkpoint[i : i + 2**20]) for i in range(0, len(checkpoint), 2**20)]
+        return self.admin.UploadStateDict(iter(parts)).change
+
+    def pull(self, model, version=0):
+        request = admin_pb.DownloadStateDictRequest(model=model, version=version)
+        return b"".join(part.data for part in self.admin.DownloadStateDict(request))
+
+    def run_ctl(self, *arguments, **options):
+        command = [BIN / "torchctl", "--server", self.address, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    def ctl(self, *arguments):
+        """Runs torchctl --json, which must succeed."""
+        result = self.run_ctl("--json", *arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def info(self, model):
+        models = self.admin.ListModels(admin_pb.ListModelsRequest()).models
+        return next((info for info in models if info.name == model), None)
+
+    def get(self, path, address=None):
+        try:
+            with HTTP.open(f"http://{address or self.http_address}{path}") as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics", self.metrics_address)[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the matching series; None if there is none."""
+        values = [
+            s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+        ]
+        return sum(values) if values else None

@@ -1,0 +1,52 @@
+"""Small modules that several tests serve."""
+
+import mmap
+
+import torch
+from torch import Tensor, nn
+
+
+class Mlp(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.first = nn.Linear(4, 8)
+        self.second = nn.Linear(8, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(torch.tanh(self.first(x)))
+
+
+class Gated(Mlp):
+    """Given a Gate's path, stays inside `forward` until the gate opens."""
+
+    def forward(self, x: Tensor, gate: str = "") -> Tensor:
+        if gate != "":
+            flags = torch.from_file(gate, shared=True, size=2, dtype=torch.uint8)
+            flags[1].fill_(1)
+            while int(flags[0]) == 0:
+                flags[1].fill_(1)
+        return self.second(torch.tanh(self.first(x)))
+
+
+class Gate:
+    def __init__(self, path):
+        path.write_bytes(bytes(2))
+        self.path = str(path)
+        with path.open("r+b") as file:
+            self.flags = mmap.mmap(file.fileno(), 2)
+
+    def entered(self):
+        return self.flags[1] == 1
+
+    def open(self):
+        self.flags[0] = 1
+
+
+def save_model(folder, module, config=None):
+    """Writes a model folder. `module` is scripted unless it is TorchScript already."""
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.jit.save(torch.jit.script(module), folder / "model.pt")
+    if config is not None:
+        (folder / "torchd.yaml").write_text(config)
+    return folder

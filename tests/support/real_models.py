@@ -1,0 +1,59 @@
+"""Published models, downloaded from Hugging Face."""
+
+import importlib
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from torch import nn
+
+RESNET = "timm/resnet18.a1_in1k"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def published_checkpoint(name):
+    return Path(hf_hub_download(name, "model.safetensors"))
+
+
+def resnet(pretrained=True):
+    # timm imports torchvision, whose PyPI build loads its operators only beside a CUDA PyTorch and
+    # fails to import without these two. ResNet uses neither.
+    for operator in ("nms", "qnms"):
+        if not hasattr(torch.ops.torchvision, operator):
+            torch.library.define(
+                f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor"
+            )
+    timm = importlib.import_module("timm")
+    return timm.create_model(f"hf_hub:{RESNET}", pretrained=pretrained).eval()
+
+
+class Encoder(nn.Module):
+    """The wrapper that a transformers model needs for tracing."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return dict(self.model(input_ids=input_ids, attention_mask=attention_mask))
+
+
+def minilm(pretrained=True):
+    if pretrained:
+        return Encoder(transformers.AutoModel.from_pretrained(MINILM)).eval()
+    return Encoder(
+        transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(MINILM))
+    ).eval()
+
+
+def tokenize(*sentences):
+    tokens = transformers.AutoTokenizer.from_pretrained(MINILM)(
+        list(sentences), padding=True, return_tensors="pt"
+    )
+    return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+
+
+def trace(module, inputs):
+    with torch.no_grad():
+        return torch.jit.trace(module, tuple(inputs.values()), strict=False, check_trace=False)
