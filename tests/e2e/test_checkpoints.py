@@ -86,7 +86,7 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
             "strided": torch.randn(3, 2).t(),
         }
         return {
-            name: raw[name].view(dtype) for name, dtype in DTYPES.items() if name not in UNPICKLABLE
+            name: raw[name].view(dtype) for name, dtype in DTYPES.items()
         } | shaped
 
     save_model(
@@ -99,9 +99,6 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
     assert {name: bytes_of(tensor) for name, tensor in daemon.predict("m").items()} == {
         name: bytes_of(tensor) for name, tensor in tensors(1).items()
     }
-
-
-UNPICKLABLE = set()
 
 
 @pytest.mark.parametrize(

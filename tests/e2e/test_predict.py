@@ -57,7 +57,7 @@ class Shapes(nn.Module):
 
     @torch.jit.export
     def huge(self, x: Tensor) -> Tensor:
-        return x.repeat(2**50)
+        return x.repeat(1 << 50)
 
 
 @pytest.fixture(scope="module")

@@ -97,11 +97,11 @@ def test_200_swaps_under_load_fail_no_request_and_mix_no_versions(serve, models,
     assert daemon.metric("torchd_requests_total", code="OK") == len(answers)
 
 
-@pytest.mark.parametrize("kind", [Lstm, Tied, TiedThroughView, ChannelsLast])
-@pytest.mark.parametrize("form", ["script", "trace"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [*itertools.product([Lstm, Tied, ChannelsLast], ["script", "trace"]), (TiedThroughView, "script")],
+)
 def test_new_weights_reach_everything_that_uses_them(serve, models, x, kind, form):
-    if (kind, form) == (TiedThroughView, "trace"):
-        pytest.skip("tracing copies first_row into the code")
     save_model(models / "m", kind(0) if form == "script" else torch.jit.trace(kind(0), x))
     daemon = serve("--workers", "2")
     for seed in (0, 1, 2):

@@ -21,7 +21,7 @@ ANY_PORTS = {"--grpc": "127.0.0.1:0", "--http": "127.0.0.1:0", "--metrics": "127
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def until(condition, timeout=120):
+def until(condition, timeout=60):
     """Polls until `condition` gives something true, and returns that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -1,25 +1,22 @@
 """Stock gRPC stubs, generated from the protos, and tensors to and from their messages."""
 
 import importlib
-import importlib.resources
+import subprocess
 import sys
 import tempfile
 
 import torch
-from grpc_tools import protoc
 
 from tests.support.paths import ROOT
 
 
 def _generate(*names):
     with tempfile.TemporaryDirectory() as out:
-        includes = [
-            f"-I{ROOT / 'proto'}",
-            f"-I{importlib.resources.files('grpc_tools') / '_proto'}",
-        ]
         protos = [str(path) for path in (ROOT / "proto/torchd").rglob("*.proto")]
         outputs = [f"--python_out={out}", f"--grpc_python_out={out}"]
-        assert protoc.main(["protoc", *includes, *outputs, *protos]) == 0
+        # In a process of its own: beside LibTorch's protobuf it hangs.
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
+        subprocess.run([*protoc, *outputs, *protos], check=True)
         sys.path.insert(0, out)
         modules = [importlib.import_module(f"torchd.v1.{name}") for name in names]
         sys.path.remove(out)
