@@ -5,7 +5,7 @@ torchd_library(torchd_repository
 
 torchd_library(torchd_grpc
   SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
-          grpc/server.cc grpc/status.cc grpc/transfers.cc
+          grpc/outbox.cc grpc/server.cc grpc/status.cc grpc/transfers.cc
   DEPS torchd_repository torchd_health gRPC::grpc++_reflection)
 
 torchd_library(torchd_http SOURCES http/server.cc DEPS torchd_format Threads::Threads)

@@ -10,13 +10,14 @@
 
 namespace torchd {
 
-void PredictCall::Finish(absl::StatusOr<Values> outputs) {
+void PredictCall::Finish(absl::StatusOr<Values> outputs, bool more_soon) {
   const int64_t number = version_->record.number;
   version_->traffic->observer->OnRequest(outputs.status().code(), absl::Now() - arrival);
   request.inputs.clear();
   version_.reset();
   if (outputs.ok()) {
-    Respond(PredictResponse{.version = number, .outputs = *std::move(outputs)});
+    Respond(
+        PredictResponse{.version = number, .outputs = *std::move(outputs), .more_soon = more_soon});
   } else {
     Respond(Annotate(outputs.status(),
                      absl::StrCat("model ", Quote(request.model), " version ", number)));

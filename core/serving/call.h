@@ -32,6 +32,9 @@ struct PredictRequest {
 struct PredictResponse {
   int64_t version = 0;
   Values outputs;  // tensors are dense and on the CPU, and share nothing with the model
+
+  // Another response is likely to follow at once, so a front end may send the two together.
+  bool more_soon = false;
 };
 
 // A front end derives from this, fills in `request`, and passes it to Registry::Predict.
@@ -53,7 +56,7 @@ class PredictCall : private Job {
   friend class Execution;
 
   // Reports the call, lets go of its inputs and version, and responds.
-  void Finish(absl::StatusOr<Values> outputs);
+  void Finish(absl::StatusOr<Values> outputs, bool more_soon = false);
 
   // Why the call should not run now, if it should not.
   absl::Status Abandoned(absl::Time now) const;

@@ -93,10 +93,10 @@ void Dispatcher::Work(size_t worker) {
       if (served != nullptr) Scheduler::Charge(served->queue, spent);
       if (!Next(batch)) return;
     }
-    const absl::Time start = absl::Now();
+
     Execution execution(batch, worker);
     execution.Run();
-    spent = absl::Now() - start;
+    spent = absl::Now() - execution.started();
     if (served != execution.version().traffic) served = execution.version().traffic;
   }
 }

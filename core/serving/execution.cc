@@ -9,20 +9,25 @@
 #include "core/serving/run.h"
 
 namespace torchd {
+namespace {
+
+constexpr absl::Duration kQuickRun = absl::Microseconds(500);
+
+}  // namespace
 
 Execution::Execution(std::span<Job* const> jobs, size_t worker)
     : version_(static_cast<PredictCall*>(jobs[0])->version_),
       replica_(version_->replicas[worker]),
-      traffic_(*version_->traffic) {
+      traffic_(*version_->traffic),
+      started_(absl::Now()) {
   calls_.reserve(jobs.size());
   for (Job* job : jobs) calls_.push_back(static_cast<PredictCall*>(job));
 }
 
 void Execution::Run() {
-  const absl::Time now = absl::Now();
   std::erase_if(calls_, [&](PredictCall* call) {
-    traffic_.observer->OnDequeue(now - call->arrival);
-    const absl::Status abandoned = call->Abandoned(now);
+    traffic_.observer->OnDequeue(started_ - call->arrival);
+    const absl::Status abandoned = call->Abandoned(started_);
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
   });
@@ -87,7 +92,9 @@ void Execution::Answer(PredictCall& call, Values outputs) {
       !named.ok()) {
     call.Finish(named);
   } else {
-    call.Finish(std::move(outputs));
+    const bool quick = absl::Now() - started_ < kQuickRun;
+    call.Finish(std::move(outputs),
+                quick && (&call != calls_.back() || traffic_.queue.depth() > 0));
   }
 }
 

@@ -19,6 +19,7 @@ class Execution {
   void Run();
 
   const Version& version() const { return *version_; }
+  absl::Time started() const { return started_; }
 
  private:
   // Returns false, with no call finished, if the calls must run one by one.
@@ -33,6 +34,7 @@ class Execution {
   const std::shared_ptr<Version> version_;
   std::unique_ptr<Replica>& replica_;
   Traffic& traffic_;
+  const absl::Time started_;
 };
 
 }  // namespace torchd

@@ -15,6 +15,7 @@
 #include "proto/values.h"
 #include "server/grpc/blocking.h"
 #include "server/grpc/describe.h"
+#include "server/grpc/outbox.h"
 #include "server/grpc/services.h"
 #include "torchd/v1/inference.grpc.pb.h"
 
@@ -83,9 +84,9 @@ absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto)
 
 class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall {
  public:
-  PredictReactor(Registry& registry, const grpc::CallbackServerContext& context,
+  PredictReactor(Registry& registry, Outbox& outbox, const grpc::CallbackServerContext& context,
                  const v1::PredictRequest& proto, v1::PredictResponse& reply)
-      : registry_(registry), reply_(reply) {
+      : registry_(registry), outbox_(outbox), reply_(reply) {
     if (const auto deadline = context.deadline();
         deadline != std::chrono::system_clock::time_point::max()) {
       request.deadline = absl::FromChrono(deadline);
@@ -104,12 +105,18 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
   void Respond(absl::StatusOr<PredictResponse> response) override {
     reply_.set_model(request.model);
     const absl::Status status = response.ok() ? Encode(*response, reply_) : response.status();
+    const bool more_soon = response.ok() && response->more_soon;
     response =
         absl::CancelledError();  // lets go of the outputs before the client can see the reply
-    grpc::ServerUnaryReactor::Finish(ToGrpc(status));
+    if (status.ok()) {
+      outbox_.Send(*this, more_soon);
+    } else {
+      grpc::ServerUnaryReactor::Finish(ToGrpc(status));
+    }
   }
 
   Registry& registry_;
+  Outbox& outbox_;
   v1::PredictResponse& reply_;
 };
 
@@ -167,7 +174,7 @@ class InferenceService final : public v1::Inference::CallbackService {
   grpc::ServerUnaryReactor* Predict(grpc::CallbackServerContext* context,
                                     const v1::PredictRequest* request,
                                     v1::PredictResponse* reply) override {
-    return new PredictReactor(registry_, *context, *request, *reply);
+    return new PredictReactor(registry_, *outbox_, *context, *request, *reply);
   }
 
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
@@ -188,6 +195,7 @@ class InferenceService final : public v1::Inference::CallbackService {
  private:
   Registry& registry_;
   ArenaAllocator allocator_;
+  const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>();
   BackgroundPool readers_{"torchd-reader", 16};
 };
 

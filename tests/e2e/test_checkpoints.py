@@ -85,9 +85,7 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
             "empty": torch.zeros(0, 3),
             "strided": torch.randn(3, 2).t(),
         }
-        return {
-            name: raw[name].view(dtype) for name, dtype in DTYPES.items()
-        } | shaped
+        return {name: raw[name].view(dtype) for name, dtype in DTYPES.items()} | shaped
 
     save_model(
         models / "m", torch.jit.trace(Holder(tensors(0)), (), strict=False, check_trace=False)

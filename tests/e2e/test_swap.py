@@ -99,7 +99,10 @@ def test_200_swaps_under_load_fail_no_request_and_mix_no_versions(serve, models,
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [*itertools.product([Lstm, Tied, ChannelsLast], ["script", "trace"]), (TiedThroughView, "script")],
+    [
+        *itertools.product([Lstm, Tied, ChannelsLast], ["script", "trace"]),
+        (TiedThroughView, "script"),
+    ],
 )
 def test_new_weights_reach_everything_that_uses_them(serve, models, x, kind, form):
     save_model(models / "m", kind(0) if form == "script" else torch.jit.trace(kind(0), x))

@@ -1,6 +1,6 @@
+#include "absl/log/globals.h"
 #include "gmock/gmock.h"
 
-#include "absl/log/globals.h"
 #include "core/tensor/allocator.h"
 
 int main(int argc, char** argv) {
