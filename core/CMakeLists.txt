@@ -19,8 +19,8 @@ torchd_library(torchd_checkpoint
 
 torchd_library(torchd_module
   SOURCES module/signature.cc module/state_layout.cc module/value.cc
-          module/script/archive.cc module/script/binding.cc module/script/object_clone.cc
-          module/script/script_module.cc
+          module/script/archive.cc module/script/binding.cc module/script/method.cc
+          module/script/object_clone.cc module/script/script_module.cc
   DEPS torchd_checkpoint)
 
 torchd_library(torchd_store
@@ -28,8 +28,10 @@ torchd_library(torchd_store
   DEPS torchd_checkpoint absl::absl_log)
 
 torchd_library(torchd_serving
-  SOURCES serving/activation.cc serving/background_pool.cc serving/batching.cc serving/call.cc
+  SOURCES serving/activation.cc serving/background_pool.cc serving/batch_verdicts.cc
+          serving/batching.cc serving/call.cc serving/changes.cc
           serving/dispatcher.cc serving/execution.cc serving/interface.cc serving/loader.cc
           serving/model.cc serving/model_config.cc serving/model_source.cc serving/registry.cc
-          serving/run.cc serving/scheduler.cc serving/threads.cc serving/warm_up.cc
+          serving/run.cc serving/scheduler.cc serving/swap.cc serving/threads.cc
+          serving/warm_up.cc
   DEPS torchd_module torchd_store absl::time Threads::Threads)

@@ -130,8 +130,7 @@ HttpResponse HealthReply(std::string_view name, bool passes) {
 
 }  // namespace
 
-absl::Status RunDaemon(const DaemonOptions& given) {
-  DaemonOptions options = given;
+absl::Status RunDaemon(DaemonOptions options) {
   const StopSignals signals;
   DrainWatchdog watchdog;
   InstallScopeAllocator();

@@ -33,6 +33,6 @@ struct DaemonOptions {
 };
 
 // Serves until SIGTERM or SIGINT, then drains. REQUIRES: the process has no other thread yet.
-absl::Status RunDaemon(const DaemonOptions& options);
+absl::Status RunDaemon(DaemonOptions options);
 
 }  // namespace torchd

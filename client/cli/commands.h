@@ -27,6 +27,6 @@ struct Invocation {
 };
 
 // Returns what to print.
-absl::StatusOr<std::string> Run(const Invocation& invocation);
+absl::StatusOr<std::string> Run(const Invocation& given);
 
 }  // namespace torchd::cli

@@ -1,5 +1,6 @@
 #include "client/cli/inputs.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -38,6 +39,7 @@ std::optional<DType> DTypeOf(const v1::ValueInfo* input) {
 PlainValue Scalar(const Json& json, const std::string& text) {
   if (json.is_null()) return {};
   if (json.is_boolean()) return json.get<bool>();
+  if (text == "True" || text == "False") return text == "True";
   if (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX) return json.get<double>();
   if (json.is_number_integer()) return json.get<int64_t>();
   if (json.is_number()) return json.get<double>();
@@ -64,11 +66,14 @@ absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::strin
                                        const v1::MethodInfo& method) {
   const v1::ValueInfo* input = FindInput(method, name);
   const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (input == nullptr && json.is_array() && FindInput(method, name + ".0") != nullptr) {
+  const auto is_member = [&](const v1::ValueInfo& other) {
+    return other.name().starts_with(name + ".");
+  };
+  if (input == nullptr && json.is_structured() && std::ranges::any_of(method.inputs(), is_member)) {
     PlainValues members;
-    for (size_t i = 0; i < json.size(); ++i) {
+    for (const auto& [key, value] : json.items()) {
       ABSL_ASSIGN_OR_RETURN(const PlainValues member,
-                            ParseInput(absl::StrCat(name, ".", i), json[i].dump(), method));
+                            ParseInput(absl::StrCat(name, ".", key), value.dump(), method));
       members.insert(members.end(), member.begin(), member.end());
     }
     return members;

@@ -1,4 +1,7 @@
 // torchctl's command line. Exit status: 0 done, 1 refused or failed, 2 wrong usage.
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <exception>
 #include <iostream>
 #include <string>
@@ -97,6 +100,13 @@ void PrintError(const absl::Status& error, bool json) {
     std::cerr << Printable(line) << '\n';
 }
 
+bool IsStandardOutput(const std::string& path) {
+  struct stat file{};
+  struct stat output{};
+  return stat(path.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+         file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Talks to torchd.", "torchctl");
   app.fallthrough()->require_subcommand(0, 1);
@@ -113,12 +123,16 @@ int Main(int argc, char** argv) {
     return 2;
   }
   given.command = app.get_subcommands()[0]->get_name();
+  if (given.command == "pull" && given.path == "-") given.path = "/dev/stdout";
   const absl::StatusOr<std::string> output = Run(given);
   if (!output.ok()) {
     PrintError(output.status(), given.json);
     return 1;
   }
-  return std::cout << *output << std::flush ? 0 : 1;
+  // A checkpoint that was pulled to standard output must have it to itself.
+  std::ostream& out =
+      given.command == "pull" && IsStandardOutput(given.path) ? std::cerr : std::cout;
+  return out << *output << std::flush ? 0 : 1;
 }
 
 }  // namespace

@@ -199,6 +199,11 @@ absl::StatusOr<v1::Change> Client::Resume(const std::string& model,
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const fs::path& path,
                                         const PushOptions& options) const {
   const fs::path file_path = CheckpointPath(path);
+  if (std::error_code error;
+      !fs::exists(file_path, error) && fs::exists(file_path.native() + ".index.json", error)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quote(path.native()), " holds a sharded checkpoint; save it as one model.safetensors"));
+  }
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> file, OpenFile(file_path));
   v1::UploadStateDictRequest start;
   *start.mutable_start() = RequestFor<v1::UploadStateDictRequest::Start>(model, options.change);

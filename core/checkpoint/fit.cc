@@ -79,6 +79,8 @@ Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries
 Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions& options) {
   std::vector<std::string> module_names;
   std::vector<std::string> checkpoint_names;
+  module_names.reserve(spec.tensors.size());
+  checkpoint_names.reserve(entries.size());
   for (const TensorSpec& tensor : spec.tensors) module_names.push_back(tensor.name);
   for (const SafetensorsEntry& entry : entries) checkpoint_names.push_back(entry.name);
   Match best = Pair(spec, {module_names}, entries, {checkpoint_names}, false, options);
@@ -124,6 +126,11 @@ absl::Status Refusal(const Match& match, std::vector<std::string> problems) {
   }
   if (total > problems.size())
     problems.push_back(absl::StrCat("and ", total - problems.size(), " more"));
+  if (!match.missing.empty() && std::ranges::none_of(match.missing, &TensorSpec::is_parameter)) {
+    problems.emplace_back(
+        "list a buffer that is not meant to be saved under checkpoint.optional in the model's "
+        "config");
+  }
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint does not fit the module:\n  ", absl::StrJoin(problems, "\n  ")));
 }

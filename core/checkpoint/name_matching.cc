@@ -34,7 +34,7 @@ Spelling WithoutSegment(Spelling spelling, std::string_view segment) {
 // The wrapper that the names start with, or "".
 std::string LeadingWrapper(const std::vector<std::string>& names, bool any_common_prefix) {
   if (names.empty()) return "";
-  const std::string prefix = names[0].substr(0, names[0].find('.') + 1);
+  std::string prefix = names[0].substr(0, names[0].find('.') + 1);
   const auto has = [](std::string_view start) {
     return [start](const std::string& name) { return name.starts_with(start); };
   };

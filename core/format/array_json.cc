@@ -119,7 +119,7 @@ absl::StatusOr<Array> FromLists(const Json& lists, std::optional<DType> dtype,
 }
 
 absl::StatusOr<Array> FromObject(const Json& object, std::optional<DType> dtype) {
-  const absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = absl::InvalidArgumentError(
       R"(a tensor is nested lists, or an object like {"dtype": "F32", "shape": [2], "data": [1, 2]})");
   if (!object.contains("data")) return malformed;
   std::optional<Shape> shape;

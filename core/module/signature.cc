@@ -18,6 +18,15 @@ const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view 
   return nullptr;
 }
 
+ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name) {
+  const ValueSpec* found = FindSpec(specs, name);
+  if (found == nullptr) return nullptr;
+  if (found->name == name) return &specs[found - specs.data()];
+  specs.push_back(ValueSpec(*found));
+  specs.back().name = name;
+  return &specs.back();
+}
+
 std::string Describe(const ValueSpec& spec) {
   if (spec.dtype && spec.shape) return Describe(TensorType{*spec.dtype, *spec.shape});
   if (spec.dtype) return absl::StrCat("a tensor of ", Name(*spec.dtype));

@@ -36,6 +36,9 @@ struct Signature {
 // The spec with exactly this name, or else the first whose pattern matches, or else null.
 const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name);
 
+// The same, except that a pattern is first copied under this exact name.
+ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name);
+
 // "F32[-1,64]", "a tensor", "an int"
 std::string Describe(const ValueSpec& spec);
 

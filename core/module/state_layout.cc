@@ -125,9 +125,10 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
 
   bool may_conflict = pairs.size() > 1;
   if (!storage) {
-    storage = group.has_data ? ShareStorage(group.storage)
-                             : c10::Storage(c10::Storage::use_byte_size_t(), group.storage.nbytes(),
-                                            c10::GetAllocator(group.storage.device_type()), true);
+    storage = group.has_data
+                  ? ShareStorage(group.storage)
+                  : c10::Storage(c10::Storage::use_byte_size_t(), group.storage.sym_nbytes(),
+                                 c10::GetAllocator(group.storage.device_type()), true);
     for (const auto& [layout, given] : pairs)
       may_conflict |= CopyInto(ViewLike(layout, storage), given);
   }

@@ -4,11 +4,12 @@
 #include <array>
 #include <bit>
 #include <numeric>
-#include <type_traits>
+#include <utility>
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 #include "core/format/text.h"
 #include "core/serving/run.h"
@@ -29,18 +30,25 @@ void AppendText(std::string& key, std::string_view text) {
   key.append(text);
 }
 
-// Other values that are likely to be valid too: the same ones in reverse, and floats made smaller.
-absl::StatusOr<PlainValues> Vary(const PlainValues& plain) {
-  return CatchErrors([&]() -> absl::StatusOr<PlainValues> {
-    ABSL_ASSIGN_OR_RETURN(Values values, FromPlain(plain));
-    for (NamedValue& value : values) {
-      at::Tensor* tensor = value.tensor();
-      if (tensor == nullptr) continue;
-      *tensor = tensor->flip(-1);
-      if (tensor->is_floating_point()) *tensor = tensor->mul(0.5).add(0.25);
-    }
-    return ToPlain(values);
-  });
+// Other values that are likely to be valid too: the same ones in reverse and, with `shrink`,
+// smaller. Ones and zeros stay as they are in an integer tensor, which may be a mask.
+Values Vary(Values values, bool shrink) {
+  for (NamedValue& value : values) {
+    at::Tensor* tensor = value.tensor();
+    if (tensor == nullptr) continue;
+    const at::ScalarType dtype = tensor->scalar_type();
+    // LibTorch has few operators for its rarer dtypes.
+    at::Tensor wide = tensor
+                          ->to(tensor->is_complex()          ? at::kComplexDouble
+                               : tensor->is_floating_point() ? at::kDouble
+                                                             : at::kLong)
+                          .flip(-1);
+    if (shrink)
+      wide = wide.scalar_type() == at::kLong ? wide.sub(wide.div(2, "trunc"))
+                                             : wide.mul(0.5).add(0.25);
+    *tensor = wide.to(dtype);
+  }
+  return values;
 }
 
 // Kernels sum in another order for another batch size, so floats differ in their last digits.
@@ -54,34 +62,49 @@ bool Close(const at::Tensor& a, const at::Tensor& b) {
   return a.to(wide).allclose(b.to(wide), tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
-absl::Status CheckRowsAreIndependent(const Version& version, std::unique_ptr<Replica>& replica,
-                                     const Probe& probe) {
-  std::array probes = {probe, Probe{probe.method, Vary(probe.inputs).value_or(probe.inputs)}};
-  std::array alone = {RunProbe(version, replica, probes[0]), RunProbe(version, replica, probes[1])};
-  if (!alone[1].outputs.ok()) {
-    probes[1] = probes[0];
-    alone[1] = alone[0];
+// Fails if the rows of a batch affect each other. Returns false if the probe has no variation.
+absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<Replica>& replica,
+                                             const Probe& probe) {
+  ABSL_ASSIGN_OR_RETURN(const Values first, FromPlain(probe.inputs));
+  Values second;
+  std::array<RunResult, 2> alone;
+  bool varies = false;
+  for (const bool shrink : {true, false}) {
+    second = Vary(first, shrink);
+    ABSL_ASSIGN_OR_RETURN(PlainValues variation, ToPlain(second));
+    if (variation == probe.inputs) continue;
+    varies = true;
+    alone[1] = RunProbe(version, replica, {probe.method, std::move(variation)});
+    if (alone[1].outputs.ok()) break;
   }
+  if (!varies) return false;
+  ABSL_RETURN_IF_ERROR(Annotate(alone[1].outputs.status(),
+                                "it fails on other values, so a batch cannot be checked"));
+  alone[0] = RunProbe(version, replica, probe);
   ABSL_RETURN_IF_ERROR(alone[0].outputs.status());
-  ABSL_ASSIGN_OR_RETURN(const Values first, FromPlain(probes[0].inputs));
-  ABSL_ASSIGN_OR_RETURN(const Values second, FromPlain(probes[1].inputs));
   const RunResult together =
-      RunInScope(version, replica, probe.method, std::array{&first, &second});
+      RunInScope(version, replica, probe.method, std::array{&first, &std::as_const(second)});
   if (alone[0].wrote_to_itself || alone[1].wrote_to_itself || together.wrote_to_itself) {
-    return absl::FailedPreconditionError("it writes to its own state");
+    StopBatchingStatefulVersion(version);
+    return false;
   }
   ABSL_RETURN_IF_ERROR(Annotate(together.outputs.status(), "it fails on a batch"));
   ABSL_ASSIGN_OR_RETURN(const auto parts,
                         SplitRows(*together.outputs, std::array{RowsOf(first), RowsOf(second)}));
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const auto same = [](const NamedValue& a, const NamedValue& b) {
-      return a.name == b.name && a.tensor() != nullptr && Close(*a.tensor(), *b.tensor());
-    };
-    if (!std::ranges::equal(*alone[i].outputs, parts[i], same)) {
-      return absl::FailedPreconditionError("its answers in a batch differ from its answers alone");
-    }
+  const auto same = [](const NamedValue& a, const NamedValue& b) {
+    return a.name == b.name && a.tensor() != nullptr && Close(*a.tensor(), *b.tensor());
+  };
+  if (!std::ranges::equal(*alone[0].outputs, parts[0], same) ||
+      !std::ranges::equal(*alone[1].outputs, parts[1], same)) {
+    return absl::FailedPreconditionError("its answers in a batch differ from its answers alone");
   }
-  return absl::OkStatus();
+  return true;
+}
+
+void LogStop(const Version& version, std::string_view which, std::string_view reason) {
+  ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
+                    << version.record.number << " runs " << which << " one by one, because "
+                    << reason;
 }
 
 }  // namespace
@@ -98,26 +121,31 @@ int64_t RowsOf(const Values& values) {
   return rows;
 }
 
-std::string BatchKey(const Version& version, const Values& inputs) {
-  std::string key;
-  key.reserve(64);
-  AppendWord(key, &version);
+std::string FormOf(const Values& inputs) {
+  std::string form;
   for (const NamedValue& input : inputs) {
-    AppendText(key, input.name);
-    AppendWord(key, static_cast<uint8_t>(input.value.index()));
-    std::visit(
-        [&]<typename T>(const T& value) {
-          if constexpr (std::is_same_v<T, at::Tensor>) {
-            AppendWord(key, value.scalar_type());
-            AppendWord(key, static_cast<uint8_t>(value.dim()));
-            for (const int64_t size : value.sizes().slice(1)) AppendWord(key, size);
-          } else if constexpr (std::is_same_v<T, std::string>) {
-            AppendText(key, value);
-          } else if constexpr (std::is_arithmetic_v<T>) {
-            AppendWord(key, value);
-          }
-        },
-        input.value);
+    AppendText(form, input.name);
+    AppendWord(form, static_cast<uint8_t>(input.value.index()));
+    if (const at::Tensor* tensor = input.tensor()) {
+      AppendWord(form, tensor->scalar_type());
+      AppendWord(form, static_cast<uint8_t>(tensor->dim()));
+    }
+    if (const auto* number = std::get_if<int64_t>(&input.value)) AppendWord(form, *number);
+    if (const auto* truth = std::get_if<bool>(&input.value)) AppendWord(form, *truth);
+    if (const auto* text = std::get_if<std::string>(&input.value)) AppendText(form, *text);
+  }
+  return form;
+}
+
+std::string BatchKey(const Version& version, const std::string& form, const Values& inputs) {
+  std::string key;
+  key.reserve(form.size() + 48);
+  AppendWord(key, &version);
+  AppendText(key, form);
+  for (const NamedValue& input : inputs) {
+    if (const auto* number = std::get_if<double>(&input.value)) AppendWord(key, *number);
+    if (input.tensor() == nullptr) continue;
+    for (const int64_t size : input.tensor()->sizes().slice(1)) AppendWord(key, size);
   }
   return key;
 }
@@ -141,20 +169,31 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs,
   return parts;
 }
 
-void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const Probe& probe) {
-  const absl::Status independent =
+void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const std::string& form,
+                    const Probe& probe) {
+  const absl::StatusOr<bool> independent =
       CatchErrors([&] { return CheckRowsAreIndependent(version, replica, probe); });
-  if (independent.ok()) {
-    version.batching = Batching::kOn;
+  if (!independent.ok()) {
+    StopBatchingForm(version, form, FromPlain(probe.inputs).value_or(Values()),
+                     independent.status().message());
+  } else if (*independent) {
+    version.batching.Allow(form);
   } else {
-    StopBatching(version, independent.message());
+    version.batching.Release(form);
   }
 }
 
-void StopBatching(Version& version, std::string_view reason) {
-  if (version.batching.exchange(Batching::kOff) == Batching::kOff) return;
-  ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
-                    << version.record.number << " runs its requests one by one, because " << reason;
+void StopBatchingForm(Version& version, const std::string& form, const Values& example,
+                      std::string_view reason) {
+  if (!version.batching.Stop(form)) return;
+  const std::string inputs = absl::StrJoin(
+      example, ", ",
+      [](std::string* out, const NamedValue& input) { out->append(Describe(input.value)); });
+  LogStop(version, absl::StrCat("requests like ", inputs), reason);
+}
+
+void StopBatchingStatefulVersion(Version& version) {
+  if (version.batching.StopAll()) LogStop(version, "its requests", "it writes to its own state");
 }
 
 }  // namespace torchd

@@ -16,19 +16,26 @@ namespace torchd {
 // The first dimension that all the tensors share; 0 if there is none.
 int64_t RowsOf(const Values& values);
 
+// The inputs' names, dtypes and ranks, and the scalars that can choose a path through the model.
+// With another rank, say, the first dimension may be features and not rows.
+std::string FormOf(const Values& inputs);
+
 // Equal for requests to one version that differ only in their rows.
-std::string BatchKey(const Version& version, const Values& inputs);
+std::string BatchKey(const Version& version, const std::string& form, const Values& inputs);
 
 // Each request's rows of the outputs, as views. Fails unless every output has one row for each row
 // of input.
 absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs, std::span<const int64_t> rows);
 
-// Turns batching on if the probe and a variation of it get the same answers together as apart, and
-// off if they do not. A first dimension that merely happens to be the batch's size cannot pass
-// this.
-void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);
+// Allows batches of the probe's form if it and a variation of it get the same answers together as
+// apart. A first dimension that merely happens to be the batch's size cannot pass this.
+// REQUIRES: the caller has claimed `form` in the version's verdicts.
+void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const std::string& form,
+                    const Probe& probe);
 
-// For good, with a warning in the log.
-void StopBatching(Version& version, std::string_view reason);
+// These are for good, and log a warning.
+void StopBatchingForm(Version& version, const std::string& form, const Values& example,
+                      std::string_view reason);
+void StopBatchingStatefulVersion(Version& version);
 
 }  // namespace torchd

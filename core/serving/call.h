@@ -63,6 +63,7 @@ class PredictCall : private Job {
 
   std::shared_ptr<Version> version_;
   const Signature* signature_ = nullptr;
+  std::string form_;  // empty if the call cannot be batched
   std::atomic<bool> cancelled_ = false;
 };
 

@@ -48,11 +48,11 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
     if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
     if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
   }
-  const Batching batching = version.batching.load(std::memory_order_relaxed);
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
-  call.rows = batching != Batching::kOff && is_default_method ? RowsOf(inputs) : 0;
-  if (batching == Batching::kOn && call.rows > 0) {
-    call.batch_key = BatchKey(version, inputs);
+  call.rows = is_default_method && !version.batching.stopped() ? RowsOf(inputs) : 0;
+  if (call.rows > 0) call.form_ = FormOf(inputs);
+  if (call.rows > 0 && version.batching.Allows(call.form_)) {
+    call.batch_key = BatchKey(version, call.form_, inputs);
     call.max_rows = version.config.batching.max_size;
     call.max_wait = version.config.batching.max_wait;
   }

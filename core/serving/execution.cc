@@ -12,6 +12,7 @@ namespace torchd {
 namespace {
 
 constexpr absl::Duration kQuickRun = absl::Microseconds(500);
+constexpr int64_t kMicrosBetweenSamples = 1'000'000;
 
 }  // namespace
 
@@ -31,7 +32,7 @@ void Execution::Run() {
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
   });
-  if (calls_.size() > 1 && version_->batching == Batching::kOn && RunTogether()) return;
+  if (calls_.size() > 1 && version_->batching.Allows(calls_[0]->form_) && RunTogether()) return;
   for (PredictCall* call : calls_) RunAlone(*call);
 }
 
@@ -44,47 +45,59 @@ bool Execution::RunTogether() {
   }
   const RunResult result = RunInScope(*version_, replica_, calls_[0]->signature_->method, requests);
   traffic_.observer->OnRun(calls_.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
-  if (result.wrote_to_itself) StopBatching(*version_, "it writes to its own state");
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
   absl::StatusOr<std::vector<Values>> parts = SplitRows(*result.outputs, rows);
   if (!parts.ok()) {
-    StopBatching(*version_, parts.status().message());
+    StopBatchingForm(*version_, calls_[0]->form_, *requests[0], parts.status().message());
     return false;
   }
   // The model ran on the joined copy, so the call's own inputs are still as they came.
-  if (traffic_.recent.Wants(calls_[0]->arrival)) traffic_.recent.Offer(Copy(*calls_[0]));
+  if (IsDueForSample(*calls_[0])) KeepSample(*calls_[0], Copy(*calls_[0]));
   for (size_t i = 0; i < calls_.size(); ++i) Answer(*calls_[i], std::move((*parts)[i]));
   return true;
 }
 
 void Execution::RunAlone(PredictCall& call) {
   const Signature& signature = *call.signature_;
-  Batching unchecked = Batching::kUnchecked;
-  const bool decides = version_->batching == unchecked && call.rows > 0 &&
-                       version_->batching.compare_exchange_strong(unchecked, Batching::kChecking);
-  const bool remembers = traffic_.recent.Wants(call.arrival);
-  const std::shared_ptr<const Probe> probe = decides || remembers ? Copy(call) : nullptr;
+  const std::string form = std::move(call.form_);  // the call is gone once it is answered
+  const bool decides = !form.empty() && version_->batching.Claim(form);
+  const bool samples = IsDueForSample(call);
+  const std::shared_ptr<const Probe> probe = decides || samples ? Copy(call) : nullptr;
 
   RunResult result = RunInScope(*version_, replica_, signature.method,
                                 std::array{&std::as_const(call.request.inputs)});
   traffic_.observer->OnRun(1, result.usage.peak_bytes, result.usage.escaped_bytes);
-  if (result.wrote_to_itself && !decides) StopBatching(*version_, "it writes to its own state");
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
-  if (decides && !probe_works) version_->batching = Batching::kUnchecked;
-  if (remembers && !probe_works) traffic_.recent.Retry();
-  if (remembers && probe_works) traffic_.recent.Offer(probe);
+  if (decides && !probe_works) version_->batching.Release(form);
+  if (samples && probe_works) KeepSample(call, probe);
 
   if (result.outputs.ok()) {
     Answer(call, *std::move(result.outputs));
   } else {
     traffic_.observer->OnModelError();
-    const std::shared_ptr<const Probe> recent = traffic_.recent.Get();
-    const bool comparable = recent != nullptr && recent->method == signature.method;
+    const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
     call.Finish(version_->interface.Explain(result.outputs.status(), signature, call.request.inputs,
-                                            comparable ? &recent->inputs : nullptr));
+                                            recent != nullptr ? &recent->inputs : nullptr));
   }
-  if (decides && probe_works) DecideBatching(*version_, replica_, *probe);
+  if (decides && probe_works && !result.wrote_to_itself)
+    DecideBatching(*version_, replica_, form, *probe);
+}
+
+std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) const {
+  return version_->sampled_at[call.signature_ - version_->interface.signatures().data()];
+}
+
+bool Execution::IsDueForSample(const PredictCall& call) const {
+  return absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
+         traffic_.current_version == version_->record.number;
+}
+
+void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe) {
+  SampledAt(call) = absl::ToUnixMicros(started_);
+  if (probe != nullptr) traffic_.recent.Keep(std::move(probe));
 }
 
 void Execution::Answer(PredictCall& call, Values outputs) {

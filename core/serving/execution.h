@@ -27,6 +27,11 @@ class Execution {
   void RunAlone(PredictCall& call);
   void Answer(PredictCall& call, Values outputs);
 
+  // About once a second for each method, the current version keeps a request to try others on.
+  std::atomic<int64_t>& SampledAt(const PredictCall& call) const;
+  bool IsDueForSample(const PredictCall& call) const;
+  void KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe);
+
   // A copy of the call's inputs, taken before the model can write to them; null if that fails.
   static std::shared_ptr<const Probe> Copy(const PredictCall& call);
 

@@ -42,15 +42,11 @@ absl::Status CheckDistinct(std::string_view what, const Items& items) {
   return absl::InvalidArgumentError(absl::StrCat("two ", what, "s are named ", Quote(*repeated)));
 }
 
-// The index of the spec with exactly this name. If only a pattern matches, a copy of it is added.
-absl::StatusOr<size_t> ExactSpec(std::string_view what, std::vector<ValueSpec>& specs,
-                                 const std::string& name) {
-  const ValueSpec* found = FindSpec(specs, name);
-  if (found == nullptr) return NoSuch(what, name, NamesOf(specs, &ValueSpec::name));
-  if (found->name == name) return found - specs.data();
-  specs.push_back(ValueSpec(*found));
-  specs.back().name = name;
-  return specs.size() - 1;
+absl::StatusOr<ValueSpec*> ConfiguredSpec(std::string_view what, std::vector<ValueSpec>& specs,
+                                          const std::string& name) {
+  if (ValueSpec* spec = FindOrAddSpec(specs, name)) return spec;
+  return Annotate(NoSuch(what, name, NamesOf(specs, &ValueSpec::name)),
+                  "the config does not fit the module");
 }
 
 bool Fits(const ValueSpec& spec, const NamedValue& input) {
@@ -106,9 +102,8 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
 
   Signature& signature = interface.signatures_[0];
   for (const auto& [name, input] : config.inputs) {
-    const absl::StatusOr<size_t> index = ExactSpec("input", signature.inputs, name);
-    if (!index.ok()) return Annotate(index.status(), "the config does not fit the module");
-    ValueSpec& spec = signature.inputs[*index];
+    ABSL_ASSIGN_OR_RETURN(ValueSpec* const found, ConfiguredSpec("input", signature.inputs, name));
+    ValueSpec& spec = *found;
     if ((input.dtype || input.shape) && spec.type != ValueType::kTensor &&
         spec.type != ValueType::kAny) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -121,8 +116,7 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
     interface.module_inputs_[input.rename] = name;
   }
   for (const auto& [name, output] : config.outputs) {
-    ABSL_RETURN_IF_ERROR(Annotate(ExactSpec("output", signature.outputs, name).status(),
-                                  "the config does not fit the module"));
+    ABSL_RETURN_IF_ERROR(ConfiguredSpec("output", signature.outputs, name).status());
     if (!output.rename.empty()) interface.public_outputs_[name] = output.rename;
   }
   for (const auto& [specs, names] : {std::pair(&signature.inputs, &interface.public_inputs_),
@@ -162,6 +156,11 @@ absl::Status Interface::Accept(const Signature& signature, Values& inputs) const
   return CheckDistinct("input", inputs);
 }
 
+absl::Status Interface::Check(const Signature& signature, Values inputs) const {
+  for (NamedValue& input : inputs) input.name = Renamed(signature, public_inputs_, input.name);
+  return CheckInputs(signature.inputs, inputs);
+}
+
 absl::Status Interface::Present(const Signature& signature, Values& outputs) const {
   for (NamedValue& output : outputs) output.name = Renamed(signature, public_outputs_, output.name);
   return CheckDistinct("output", outputs);
@@ -172,7 +171,7 @@ absl::Status Interface::Explain(const absl::Status& failure, const Signature& si
   std::string message(failure.message());
   for (const NamedValue& input :
        std::span(inputs).first(std::min(inputs.size(), kMaxInputsExplained))) {
-    const std::string& name = Renamed(signature, public_inputs_, input.name);
+    const std::string name = Renamed(signature, public_inputs_, input.name);
     absl::StrAppend(&message, "; input ", Quote(name), " is ", Describe(input.value));
     const ValueSpec* spec = FindSpec(signature.inputs, name);
     std::optional<TensorType> good = spec != nullptr ? spec->example : std::nullopt;
@@ -193,7 +192,7 @@ void Interface::Learn(std::string_view method, const PlainValues& inputs, const 
   Signature& signature = *std::ranges::find(signatures_, method, &Signature::method);
   const auto learn = [&](std::vector<ValueSpec>& specs, const std::string& name,
                          const TensorType& type) {
-    if (const auto index = ExactSpec("", specs, name); index.ok()) specs[*index].example = type;
+    if (ValueSpec* spec = FindOrAddSpec(specs, name)) spec->example = type;
   };
   for (const auto& [name, value] : inputs) {
     if (const auto* array = std::get_if<Array>(&value)) {
@@ -207,8 +206,8 @@ void Interface::Learn(std::string_view method, const PlainValues& inputs, const 
   }
 }
 
-const std::string& Interface::Renamed(const Signature& signature, const Names& names,
-                                      const std::string& name) const {
+std::string Interface::Renamed(const Signature& signature, const Names& names,
+                               const std::string& name) const {
   if (names.empty() || &signature != signatures_.data()) return name;
   const auto found = names.find(name);
   return found == names.end() ? name : found->second;

@@ -30,6 +30,9 @@ class Interface {
   // Checks a client's inputs, and gives them the module's names.
   absl::Status Accept(const Signature& signature, Values& inputs) const;
 
+  // Whether Accept would take inputs that have the module's names already.
+  absl::Status Check(const Signature& signature, Values inputs) const;
+
   // Gives outputs their public names.
   absl::Status Present(const Signature& signature, Values& outputs) const;
 
@@ -44,8 +47,8 @@ class Interface {
  private:
   using Names = absl::flat_hash_map<std::string, std::string>;
 
-  const std::string& Renamed(const Signature& signature, const Names& names,
-                             const std::string& name) const;
+  std::string Renamed(const Signature& signature, const Names& names,
+                      const std::string& name) const;
 
   std::vector<Signature> signatures_;
   Names module_inputs_;  // by public name

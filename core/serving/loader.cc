@@ -53,7 +53,7 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   ABSL_ASSIGN_OR_RETURN(const auto config_file, Open(model, draft, record.config));
   ABSL_ASSIGN_OR_RETURN(const std::string config_json, ReadAll(*config_file));
   ABSL_ASSIGN_OR_RETURN(version->config, ParseModelConfig(config_json));
-  if (version->config.batching.max_size > 1) version->batching = Batching::kUnchecked;
+  if (version->config.batching.max_size < 2) version->batching.StopAll();
 
   StateDict weights;
   if (sibling != nullptr && sibling->record.module.sha256 == record.module.sha256 &&
@@ -66,6 +66,8 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   }
   ABSL_ASSIGN_OR_RETURN(version->interface,
                         Interface::Create(version->module->signatures(), version->config));
+
+  version->sampled_at = std::vector<std::atomic<int64_t>>(version->interface.signatures().size());
 
   if (!record.checkpoint.empty()) {
     ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, record.checkpoint[0]));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,12 +30,17 @@ struct ModelStatus {
   std::vector<std::shared_ptr<Version>> resident;  // the current version, then the warm ones
 
   std::shared_ptr<Version> Resident(int64_t number) const;
+  absl::Status WhyNotServing() const;
   const Version* current() const { return resident.empty() ? nullptr : resident[0].get(); }
 };
 
 struct ChangeOptions {
   std::string request_id;             // a retry with the same one gets the first answer
   std::optional<int64_t> if_current;  // ABORTED unless this version is current
+
+  // Asked while the change waits for its turn. One that nobody waits for any more must not run
+  // later.
+  std::function<bool()> abandoned;
 };
 
 struct ChangeResult {
@@ -65,7 +71,7 @@ class Model {
   // The version that answers a request; 0 asks for the current one.
   absl::StatusOr<std::shared_ptr<Version>> Pick(int64_t number) const;
 
-  // Serves what the store says was being served, if anything.
+  // Serves what the store says was being served, if anything. A change that comes first does this.
   absl::Status Restore();
 
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
@@ -73,9 +79,9 @@ class Model {
   absl::Status Sync(const absl::StatusOr<ModelSource>& source);
 
   // Loads the model, with its folder's changes, and `config` in place of the folder's. Either may
-  // be null.
-  absl::StatusOr<ChangeResult> Load(const ModelSource* source, const ModelConfig* config,
-                                    const ChangeOptions& options);
+  // be null. Unlike Sync, it tries files again that were refused before.
+  absl::StatusOr<ChangeResult> Load(const absl::StatusOr<ModelSource>* source,
+                                    const ModelConfig* config, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> Unload(const ChangeOptions& options);
 
   // `automatic` marks a trainer's push, which a hold only stages.
@@ -97,29 +103,43 @@ class Model {
     Manifest manifest;
     std::optional<Draft> draft;
     bool check_answers = true;
+    bool reads_folder = false;  // so its outcome is the model's `problem`
+    std::vector<std::string> notes;
   };
 
-  absl::StatusOr<ChangeResult> Change(std::string_view action, const ChangeOptions& options,
-                                      absl::FunctionRef<absl::Status(Plan&)> decide)
-      ABSL_LOCKS_EXCLUDED(change_mutex_);
-  absl::StatusOr<ChangeResult> Swap(std::string_view action, const std::string& request_id,
-                                    Plan plan);
-
+  // changes.cc: what each kind of change wants.
+  absl::Status RequireVersions(const Manifest& manifest) const;
   absl::StatusOr<Draft> DraftFrom(int64_t base) const;
   absl::Status PlanFromSource(const ModelSource* source, const ModelConfig* config,
                               Plan& plan) const;
+  absl::Status CarryStagedConfig(Draft& draft, Plan& plan) const;
+  absl::Status DropStaleStaged(int64_t rolled_back, Plan& plan) const;
+
+  // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
+  absl::StatusOr<ChangeResult> Change(std::string_view action, const ChangeOptions& options,
+                                      absl::FunctionRef<absl::Status(Plan&)> decide);
+  bool TakeTurn(const std::function<bool()>& abandoned);
+  void EndTurn();
+  absl::Status RestoreOnce();
+  absl::StatusOr<ChangeResult> Swap(std::string_view action, const std::string& request_id,
+                                    Plan plan);
   absl::StatusOr<std::shared_ptr<Version>> Prepare(const Draft& draft,
                                                    const Version* current) const;
   absl::StatusOr<std::shared_ptr<Version>> PrepareStored(int64_t number,
                                                          const Version* current) const;
-
+  absl::StatusOr<std::vector<std::shared_ptr<Version>>> PrepareRouting(
+      Plan& plan, const std::shared_ptr<Version>& created) const;
   void Publish(ModelStatus next);
   void SetProblem(const absl::Status& problem);
 
+  absl::Status ForModel(const absl::Status& status) const;
+
   VersionLoader& loader_;
   const std::shared_ptr<Traffic> traffic_;
-  absl::Mutex change_mutex_ ABSL_ACQUIRED_BEFORE(status_mutex_);
-  mutable absl::Mutex status_mutex_;  // held only to copy or replace the pointer
+  absl::Mutex turn_mutex_;
+  bool turn_is_free_ ABSL_GUARDED_BY(turn_mutex_) = true;
+  std::optional<absl::Status> restored_;  // guarded by the turn
+  mutable absl::Mutex status_mutex_;      // held only to copy or replace the pointer
   std::shared_ptr<const ModelStatus> status_ ABSL_GUARDED_BY(status_mutex_);
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
@@ -39,18 +40,17 @@ bool Scheduler::Remove(Job& job) {
 absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch) {
   batch.clear();
   absl::Time earliest = absl::InfiniteFuture();
-  Queue* queue = nullptr;
-  for (Queue* candidate : active_) {
-    const absl::Time due = DueTime(*candidate);
-    earliest = std::min(earliest, due);
-    if (due <= now && (queue == nullptr || candidate->used_ < queue->used_)) queue = candidate;
+  Job* leader = nullptr;
+  for (const Queue* candidate : active_) {
+    if (leader != nullptr && candidate->used_ >= leader->queue->used_) continue;
+    if (Job* due = FirstDue(*candidate, now, earliest)) leader = due;
   }
-  if (queue == nullptr) return earliest;
-  floor_ = std::max(floor_, queue->used_);
+  if (leader == nullptr) return earliest;
+  floor_ = std::max(floor_, leader->queue->used_);
 
-  std::deque<Job*>& jobs = queue->jobs_;
-  const Job& first = *batch.emplace_back(jobs.front());
-  jobs.pop_front();
+  std::deque<Job*>& jobs = leader->queue->jobs_;
+  const Job& first = *batch.emplace_back(leader);
+  jobs.erase(std::ranges::find(jobs, leader));
   int64_t room = first.batch_key.empty() ? 0 : first.max_rows - first.rows;
   for (auto job = jobs.begin(); job != jobs.end() && room > 0;) {
     if ((*job)->batch_key == first.batch_key && (*job)->rows <= room) {
@@ -64,16 +64,21 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch) {
   return now;
 }
 
-absl::Time Scheduler::DueTime(const Queue& queue) {
-  const Job& first = *queue.jobs_.front();
-  if (first.batch_key.empty() || first.max_wait == absl::ZeroDuration())
-    return absl::InfinitePast();
-  int64_t rows = 0;
-  for (const Job* job : queue.jobs_) {
-    if (job->batch_key == first.batch_key) rows += job->rows;
-    if (rows >= first.max_rows) return absl::InfinitePast();
+Job* Scheduler::FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest) {
+  struct Group {
+    Job* oldest;
+    int64_t rows = 0;
+  };
+  absl::flat_hash_map<std::string_view, Group> groups;
+  for (Job* job : queue.jobs_) {
+    const bool may_wait = !job->batch_key.empty() && job->max_wait > absl::ZeroDuration();
+    if (!may_wait || job->arrival + job->max_wait <= now) return job;
+    earliest = std::min(earliest, job->arrival + job->max_wait);
+    Group& group = groups.try_emplace(job->batch_key, Group{job}).first->second;
+    group.rows += job->rows;
+    if (group.rows >= job->max_rows) return group.oldest;
   }
-  return first.arrival + first.max_wait;
+  return nullptr;
 }
 
 void Scheduler::Forget(Job& job) {

@@ -46,7 +46,8 @@ class Queue {
 };
 
 // Fair by time: of the queues with work, the one that has used the workers least goes next. Within
-// a queue the oldest job goes first. Not thread-safe. Jobs and queues stay alive while they wait.
+// a queue the oldest batch that is due goes first. Not thread-safe. Jobs and queues stay alive
+// while they wait.
 class Scheduler {
  public:
   explicit Scheduler(size_t max_bytes) : max_bytes_(max_bytes) {}
@@ -65,7 +66,8 @@ class Scheduler {
   bool empty() const { return active_.empty(); }
 
  private:
-  static absl::Time DueTime(const Queue& queue);
+  // The job that leads the first batch that is due. With none, lowers `earliest` to when one is.
+  static Job* FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest);
   void Forget(Job& job);
 
   const size_t max_bytes_;

@@ -3,12 +3,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
-#include <utility>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 
 #include "core/format/array.h"
 #include "core/serving/observer.h"
@@ -23,42 +22,38 @@ struct Probe {
   PlainValues inputs;
 };
 
-// A request that was answered lately, kept in memory only. Thread-safe.
-class RecentRequestSlot {
+// For each method, a request that the current version answered lately. In memory only. Thread-safe.
+class RecentRequests {
  public:
-  // True at most once a second, for the caller who should copy its request and Offer it.
-  bool Wants(absl::Time now) {
-    int64_t due = due_.load(std::memory_order_relaxed);
-    const int64_t micros = absl::ToUnixMicros(now);
-    return micros >= due && due_.compare_exchange_strong(due, micros + 1'000'000);
+  using ByMethod = std::map<std::string, std::shared_ptr<const Probe>>;
+
+  void Keep(std::shared_ptr<const Probe> probe) {
+    const absl::MutexLock lock(mutex_);
+    probes_[probe->method].swap(probe);
   }
 
-  // The request that Wants chose failed: choose the next one.
-  void Retry() { due_ = 0; }
-
-  void Offer(std::shared_ptr<const Probe> probe) {
+  ByMethod Get() const {
     const absl::MutexLock lock(mutex_);
-    probe_.swap(probe);
+    return probes_;
   }
 
-  // Null if there is none.
-  std::shared_ptr<const Probe> Get() const {
+  void Clear() {
     const absl::MutexLock lock(mutex_);
-    return probe_;
+    probes_.clear();
   }
 
  private:
-  std::atomic<int64_t> due_ = 0;
   mutable absl::Mutex mutex_;
-  std::shared_ptr<const Probe> probe_ ABSL_GUARDED_BY(mutex_);
+  ByMethod probes_ ABSL_GUARDED_BY(mutex_);
 };
 
 struct Traffic {
   std::string model;
   std::shared_ptr<ModelObserver> observer;
   std::shared_ptr<EscapeAccount> escaped = std::make_shared<EscapeAccount>();
+  std::atomic<int64_t> current_version = 0;
   Queue queue;
-  RecentRequestSlot recent;
+  RecentRequests recent;
 };
 
 }  // namespace torchd

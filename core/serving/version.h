@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/module/module.h"
+#include "core/serving/batch_verdicts.h"
 #include "core/serving/interface.h"
 #include "core/serving/model_config.h"
 #include "core/serving/traffic.h"
@@ -14,17 +15,16 @@
 
 namespace torchd {
 
-// kUnchecked -> kChecking -> kOn or kOff (or back, if the trial request failed); kOn -> kOff.
-enum class Batching : uint8_t { kUnchecked, kChecking, kOn, kOff };
-
 // A request pins its version by shared_ptr, and the last owner hands it to a background thread.
-// Once it is published only `batching` changes, and each replica, through its own worker.
+// Once it is published only `batching` and `sampled_at` change, and each replica, through its own
+// worker.
 struct Version {
   VersionRecord record;
   ModelConfig config;
   Interface interface;
   std::shared_ptr<Traffic> traffic;
-  std::atomic<Batching> batching = Batching::kOff;
+  BatchVerdicts batching;
+  std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
 
   // In this order: each must outlive those after it.
   std::shared_ptr<const Module> module;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -18,9 +19,20 @@ namespace {
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
 
+// Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
+void AdoptTracedDType(const ValueSpec* spec, NamedValue& input) {
+  at::Tensor* tensor = input.tensor();
+  if (tensor == nullptr || spec == nullptr || spec->dtype || !spec->example) return;
+  const bool plain = tensor->scalar_type() == at::kLong || tensor->scalar_type() == at::kFloat;
+  const DType traced = spec->example->dtype;
+  if (plain && ClassOf(traced) == DTypeClass::kFloat && BitWidth(traced) >= 16)
+    *tensor = tensor->to(ToScalarType(traced));
+}
+
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
   const Signature& signature = version.interface.signatures()[0];
   ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
+  for (NamedValue& input : inputs) AdoptTracedDType(FindSpec(signature.inputs, input.name), input);
   ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
   ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
   return Probe{signature.method, std::move(renamed)};
@@ -30,6 +42,11 @@ absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
   for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
     if (!spec.example) continue;
+    if (spec.dtype && *spec.dtype != spec.example->dtype) {
+      ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << ": the config makes input "
+                        << Quote(spec.name) << " " << Name(*spec.dtype)
+                        << ", but the module was traced with " << Name(spec.example->dtype);
+    }
     ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(spec.example->dtype, spec.example->shape));
     zeros.push_back({spec.name, Array{*spec.example, std::string(size, '\0')}});
   }
@@ -47,10 +64,11 @@ absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
   const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
   if (signature == signatures.end())
     return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
+  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
+  ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
   std::unique_ptr<Replica> replica;
   absl::StatusOr<Values> outputs = RunProbe(version, replica, probe).outputs;
   if (outputs.ok()) return outputs;
-  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
   return version.interface.Explain(outputs.status(), *signature, inputs, nullptr);
 }
 
@@ -84,33 +102,41 @@ absl::Status Refusal(std::string_view what, const absl::Status& failure) {
       absl::StrCat("the version cannot answer ", what, ": ", failure.message()));
 }
 
+enum class Origin : uint8_t { kSample, kRequest, kZeros };
+
+void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version& version) {
+  if (!probe.ok()) return;
+  std::unique_ptr<Replica> replica;
+  RunResult result;
+  for (int run = 0; run < runs; ++run) {
+    result = RunProbe(version, replica, *probe);
+    if (!result.outputs.ok()) return;
+  }
+  // Clients cast to the examples' dtypes, so one client's request must not become another's
+  // example.
+  if (origin != Origin::kRequest)
+    version.interface.Learn(probe->method, probe->inputs, *result.outputs);
+  // Zeros are too alike to show whether a batch's rows affect each other.
+  if (origin == Origin::kZeros || probe->method != version.config.method ||
+      version.batching.stopped())
+    return;
+  const Values inputs = FromPlain(probe->inputs).value_or(Values());
+  if (const std::string form = FormOf(inputs); RowsOf(inputs) > 0 && version.batching.Claim(form)) {
+    DecideBatching(version, replica, form, *probe);
+  }
+}
+
 }  // namespace
 
 void WarmUp(Version& version, const Version* current) {
-  std::vector<absl::StatusOr<Probe>> probes;
+  const int runs = current != nullptr && current->module == version.module ? 1 : kRunsOfNewCode;
   for (const PlainValues& sample : version.config.samples)
-    probes.push_back(SampleProbe(version, sample));
-  const std::shared_ptr<const Probe> recent = version.traffic->recent.Get();
-  const bool made_up = probes.empty() && recent == nullptr;
-  if (probes.empty()) probes.push_back(made_up ? ZerosProbe(version) : *recent);
-
-  const bool new_code = current == nullptr || current->module != version.module;
-  std::unique_ptr<Replica> replica;
-  for (const absl::StatusOr<Probe>& probe : probes) {
-    if (!probe.ok()) continue;
-    RunResult result = RunProbe(version, replica, *probe);
-    for (int run = 1; new_code && run < kRunsOfNewCode && result.outputs.ok(); ++run) {
-      result = RunProbe(version, replica, *probe);
-    }
-    if (!result.outputs.ok()) continue;
-    version.interface.Learn(probe->method, probe->inputs, *result.outputs);
-    // Zeros are too alike to show whether a batch's rows affect each other.
-    if (version.batching == Batching::kUnchecked && !made_up &&
-        probe->method == version.config.method &&
-        RowsOf(FromPlain(probe->inputs).value_or(Values())) > 0) {
-      DecideBatching(version, replica, *probe);
-    }
-  }
+    WarmOn(SampleProbe(version, sample), Origin::kSample, runs, version);
+  if (!version.config.samples.empty()) return;
+  const RecentRequests::ByMethod recent = version.traffic->recent.Get();
+  for (const auto& [method, probe] : recent) WarmOn(*probe, Origin::kRequest, runs, version);
+  if (!recent.contains(version.config.method))
+    WarmOn(ZerosProbe(version), Origin::kZeros, runs, version);
 }
 
 absl::Status CheckAnswers(const Version& version, const Version* current) {
@@ -120,13 +146,15 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
         probe.ok() ? Compare(version, current, *probe, true) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
-  const std::shared_ptr<const Probe> recent = version.traffic->recent.Get();
-  if (!version.config.samples.empty() || recent == nullptr || current == nullptr)
-    return absl::OkStatus();
-  const absl::Status answered = Compare(version, current, *recent, false);
-  if (answered.ok()) return answered;
-  return Refusal(absl::StrCat("a recent request that version ", current->record.number, " answers"),
-                 answered);
+  if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
+  for (const auto& [method, probe] : version.traffic->recent.Get()) {
+    if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok()) {
+      return Refusal(
+          absl::StrCat("a recent request that version ", current->record.number, " answers"),
+          answered);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace torchd

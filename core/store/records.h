@@ -71,6 +71,8 @@ struct Manifest {
   bool held = false;
   int64_t pending = 0;  // the newest version that the hold has kept from traffic
   FolderDigests seen;
+  FolderDigests refused;  // the folder, when a version made from it could not answer
+  std::string refusal;    // why; empty if there is none
   std::vector<RecentRequest> recent_requests;
 
   int64_t current() const { return activations.empty() ? 0 : activations.back(); }

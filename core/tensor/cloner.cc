@@ -99,7 +99,7 @@ WriteDetector::WriteDetector(const TensorCloner& cloner) {
 
 bool WriteDetector::Written() const {
   return std::ranges::any_of(watched_, [](const Watched& watched) {
-    if (watched.clone._version() != watched.version) return true;
+    if (watched.clone._version() != watched.version || watched.clone.grad().defined()) return true;
     if (!watched.storage) return false;
     return !watched.clone.storage().is_alias_of(watched.storage) ||
            Diverged(watched.storage, watched.source.storage());

@@ -50,15 +50,16 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* LoadModel(Context* context, const v1::LoadModelRequest* request,
                    v1::LoadModelResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
-      const absl::StatusOr<ModelConfig> config = FromProto(request->config());
-      ABSL_RETURN_IF_ERROR(Annotate(config.status(), "config"));
-      return ReportChange(
-          request->model(),
-          repository_.Load(std::string(request->model()),
-                           request->has_config() ? &*config : nullptr, OptionsOf(*request)),
-          *reply->mutable_change());
-    });
+    return Run(calls_, context->DefaultReactor(),
+               [this, context, request, reply]() -> absl::Status {
+                 const absl::StatusOr<ModelConfig> config = FromProto(request->config());
+                 ABSL_RETURN_IF_ERROR(Annotate(config.status(), "config"));
+                 return ReportChange(request->model(),
+                                     repository_.Load(std::string(request->model()),
+                                                      request->has_config() ? &*config : nullptr,
+                                                      OptionsOf(*request, *context)),
+                                     *reply->mutable_change());
+               });
   }
 
   Unary* UnloadModel(Context* context, const v1::UnloadModelRequest* request,
@@ -110,11 +111,14 @@ class AdminService final : public v1::Admin::CallbackService {
 
   template <typename Request, typename Reply, typename Action>
   Unary* Change(Context* context, const Request* request, Reply* reply, Action action) {
-    return Run(calls_, context->DefaultReactor(), [this, request, reply, action]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      return ReportChange(model->name(), std::invoke(action, *model, OptionsOf(*request)),
-                          *reply->mutable_change());
-    });
+    return Run(calls_, context->DefaultReactor(),
+               [this, context, request, reply, action]() -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 return ReportChange(model->name(),
+                                     std::invoke(action, *model, OptionsOf(*request, *context)),
+                                     *reply->mutable_change());
+               });
   }
 
   Registry& registry_;

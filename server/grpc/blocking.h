@@ -35,7 +35,7 @@ class BlockingStream : public Reactor {
 
   explicit BlockingStream(grpc::CallbackServerContext& context) : context_(context) {}
 
-  bool cancelled() const { return context_.IsCancelled(); }
+  const grpc::CallbackServerContext& context() const { return context_; }
 
   void OnDone() override { delete this; }
 

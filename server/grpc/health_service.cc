@@ -115,12 +115,13 @@ class Health final : public HealthService, public grpc::health::v1::Health::Call
   void Refresh() override {
     const absl::MutexLock lock(mutex_);
     const bool ready = ready_();
+    const bool closed = closed_;
     std::erase_if(watchers_, [&](const std::weak_ptr<Watcher>& weak) {
       const std::shared_ptr<Watcher> watcher = weak.lock();
       if (watcher == nullptr) return true;
       watcher->Update(ready);
-      if (closed_) watcher->Close();
-      return closed_;
+      if (closed) watcher->Close();
+      return closed;
     });
   }
 

@@ -160,8 +160,7 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   for (const Signature& signature : version->interface.signatures())
     *reply.add_methods() = DescribeMethod(signature);
   reply.set_weight_bytes(static_cast<int64_t>(version->prepared->weight_bytes()));
-  if (version->batching != Batching::kOff)
-    reply.set_max_batch_size(version->config.batching.max_size);
+  if (version->batching.AnyPossible()) reply.set_max_batch_size(version->config.batching.max_size);
   return absl::OkStatus();
 }
 

@@ -52,7 +52,7 @@ absl::StatusOr<std::unique_ptr<StagedBlob>> ReceiveFile(Store& store, uint64_t m
     more = stream.Read(part);
   }
   if (more) return OutOfOrder();
-  if (stream.cancelled()) return absl::CancelledError("the upload was cancelled");
+  if (stream.context().IsCancelled()) return absl::CancelledError("the upload was cancelled");
 
   const StoredFile& file = blob->Finish();
   if (declared.size() != 0 && std::cmp_not_equal(declared.size(), file.size)) {
@@ -88,9 +88,10 @@ absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes, BlockingRe
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(start.model()));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob,
                         ReceiveFile(registry.store(), max_bytes, stream));
-  return ReportChange(model->name(),
-                      model->Push(std::move(blob), start.automatic(), OptionsOf(start)),
-                      *reply.mutable_change());
+  return ReportChange(
+      model->name(),
+      model->Push(std::move(blob), start.automatic(), OptionsOf(start, stream.context())),
+      *reply.mutable_change());
 }
 
 absl::Status SendStateDict(Registry& registry, const v1::DownloadStateDictRequest& request,

@@ -13,8 +13,9 @@ namespace torchd {
 
 // From any request that has the fields.
 template <typename Request>
-ChangeOptions OptionsOf(const Request& request) {
-  ChangeOptions options{.request_id = std::string(request.request_id())};
+ChangeOptions OptionsOf(const Request& request, const grpc::CallbackServerContext& context) {
+  ChangeOptions options{.request_id = std::string(request.request_id()),
+                        .abandoned = [&context] { return context.IsCancelled(); }};
   if (request.has_if_current()) options.if_current = request.if_current();
   return options;
 }

@@ -96,11 +96,13 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
     const bool is_duration = field->message_type() == google::protobuf::Duration::descriptor();
     return is_duration ? ReadDuration(node, name, inner) : ReadMessage(node, name, inner);
   }
-  if (!node.IsScalar()) return Expected(node, name, "a single value");
   if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
     int64_t number = 0;
-    if (!absl::SimpleAtoi(node.Scalar(), &number)) return Expected(node, name, "a whole number");
+    if (!absl::SimpleAtoi(node.Scalar(), &number))
+      return Expected(node, name, add ? "whole numbers, with -1 for any size" : "a whole number");
     add ? access.AddInt64(&message, field, number) : access.SetInt64(&message, field, number);
+  } else if (!node.IsScalar()) {
+    return Expected(node, name, "a single value");
   } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
     bool truth = false;
     if (!YAML::convert<bool>::decode(node, truth)) return Expected(node, name, "true or false");
@@ -135,13 +137,15 @@ absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Mes
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message) {
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   if (&type == v1::Sample::descriptor()) return absl::OkStatus();  // needs the inputs' dtypes first
+  std::vector<std::string> keys;
+  keys.reserve(type.field_count());
+  for (int i = 0; i < type.field_count(); ++i) keys.emplace_back(type.field(i)->name());
+  if (!node.IsNull() && !node.IsMap())
+    return Expected(node, name, "a mapping with any of the keys " + QuoteList(keys));
   return ForEachKey(
       node, name, [&](const YAML::Node& key, const YAML::Node& value) -> absl::Status {
         if (const FieldDescriptor* field = type.FindFieldByName(key.Scalar()))
           return ReadField(value, field, message);
-        std::vector<std::string> keys;
-        keys.reserve(type.field_count());
-        for (int i = 0; i < type.field_count(); ++i) keys.emplace_back(type.field(i)->name());
         return At(key, absl::InvalidArgumentError(absl::StrCat(
                            "unknown key ", Quote(key.Scalar()), DidYouMean(key.Scalar(), keys),
                            "; the keys here are: ", QuoteList(keys, keys.size()))));

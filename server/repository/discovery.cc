@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 // Close enough that its folder deserves an error rather than silence.
 bool LooksLikeModelFile(const std::string& name) {
-  return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" ||
+  return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" || name == "1" ||
          name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".pt2") ||
          name.ends_with(".safetensors") || name == "pytorch_model.bin";
 }
@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<ModelLocation>> FindModels(const fs::path& path) {
   FileSystem files;
   ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, files.List(root));
   std::ranges::sort(names);
-  const std::vector<ModelLocation> itself = {{root.filename(), root}};
+  std::vector<ModelLocation> itself = {{root.filename(), root}};
   if (std::ranges::count(names, "model.pt") > 0) return itself;
   std::vector<ModelLocation> models;
   for (const std::string& name : names) {

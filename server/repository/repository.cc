@@ -93,10 +93,7 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   const absl::MutexLock lock(entry->mutex);
   const absl::StatusOr<ModelSource> source = entry->folder.Read();
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
-  absl::StatusOr<ChangeResult> result =
-      source.ok() ? model->Load(&*source, config, options)
-                  : Annotate(source.status(), absl::StrCat("model ", Quote(name)));
-  if (!source.ok()) model->Sync(source).IgnoreError();  // records the problem
+  absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
   const std::shared_ptr<const ModelStatus> status = model->status();
   if (result.ok() || config != nullptr || status->state != ModelState::kUnloaded ||
       status->manifest.current() == 0) {

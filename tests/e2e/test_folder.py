@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from tests.support.checks import refused
 from tests.support.daemon import Daemon, until
-from tests.support.modules import Mlp, save_model
+from tests.support.modules import Gated, Mlp, save_model
 from tests.support.wire import model_pb
 
 
@@ -201,3 +201,39 @@ def test_a_module_that_breaks_its_callers_is_refused(daemon, models, x):
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
     daemon.ctl("unload", "mlp")
     assert daemon.ctl("load", "mlp")["version"] == 2
+
+
+def test_a_version_that_would_refuse_current_requests_is_refused(serve, models, x):
+    folder = save_model(models / "m", Gated())
+    daemon = serve(poll="0")
+    daemon.predict("m", x=x, gate="")
+    (folder / "torchd.yaml").write_text("inputs: {x: {shape: [7]}}")
+    assert "'x' is F32[2,4]; expected a tensor of shape [7]" in daemon.run_ctl("load", "m").stderr
+    save_model(folder, Mlp(), "")
+    assert "no input 'gate'" in daemon.run_ctl("load", "m").stderr
+
+
+def test_a_staged_config_edit_brings_no_rolled_back_weights_and_is_not_lost(serve, models, x):
+    folder = save_model(models / "mlp", Mlp())
+    daemon = serve(poll="0")
+    for seed in (1, 2):
+        daemon.push("mlp", Mlp(seed).state_dict())
+    daemon.ctl("rollback", "mlp")
+    (folder / "torchd.yaml").write_text("outputs: {output: {rename: y}}")
+    daemon.ctl("load", "mlp")
+    assert "no longer staged" in daemon.ctl("rollback", "mlp")["notes"][0]
+    daemon.ctl("resume", "mlp")
+    assert_close(daemon.predict("mlp", x=x), {"output": Mlp()(x)})
+    daemon.ctl("load", "mlp")
+    assert_close(daemon.predict("mlp", x=x), {"y": Mlp()(x)})
+
+    daemon.ctl("rollback", "mlp")
+    (folder / "torchd.yaml").write_text("outputs: {output: {rename: z}}")
+    daemon.ctl("load", "mlp")
+    daemon.push("mlp", Mlp(3).state_dict())
+    assert_close(daemon.predict("mlp", x=x), {"z": Mlp(3)(x)})
+
+
+def test_whole_numbers_in_a_sample_take_the_traced_dtype(serve, models, x):
+    save_model(models / "m", torch.jit.trace(Mlp(), x), "samples: [{x: [[1, 2, 3, 4]]}]")
+    assert_close(serve().predict("m", x=x)["output"], Mlp()(x))

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from tests.support.checks import refused
 from tests.support.daemon import until
-from tests.support.modules import Gated, Mlp, save_model
+from tests.support.modules import Gate, Gated, Mlp, save_model
 from tests.support.wire import outputs_of
 
-BATCHING = "batching: {max_size: 8}\nsamples: [{x: [[0.5, 1, 2, 3]]}]"
+BATCHING = "batching: {max_size: 8}\nsamples:\n  - x: [[0.5, 1, 2, 3]]"
 
 
 @pytest.fixture
@@ -48,7 +48,11 @@ def assert_each_answered_as(module, inputs, calls):
         assert_close(outputs_of(call.result())["output"], module(x))
 
 
-@pytest.mark.parametrize(("config", "expected_runs"), [(BATCHING, 4), ("", 7)], ids=["on", "off"])
+@pytest.mark.parametrize(
+    ("config", "expected_runs"),
+    [(BATCHING + "\n  - x: [[[0.5, 1, 2, 3]]]", 4), ("", 7)],
+    ids=["on", "off"],
+)
 def test_waiting_requests_of_one_shape_share_a_run(start, gate, config, expected_runs):
     daemon = start(Mlp(), config)
     shapes = [(1, 4), (3, 4), (2, 5, 4), (4, 4), (1, 5, 4), (2, 4), (20, 4)]
@@ -125,8 +129,44 @@ def test_a_model_whose_rows_are_not_independent_runs_one_by_one(start, gate, kin
     calls = enqueue(daemon, inputs)
     gate.open()
     assert_each_answered_as(lambda x: kind()(x), inputs, calls)
-    daemon.wait_for_log("'m' version 1 runs its requests one by one")
+    daemon.wait_for_log("'m' version 1 runs .* one by one")
     assert daemon.ctl("describe", "m")["max_batch_size"] == 0
+
+
+def test_each_rank_of_input_is_judged_apart(start, gate):
+    class Softmax(nn.Module):
+        def forward(self, x: Tensor):
+            return x.softmax(-1)
+
+    daemon = start(Softmax(), BATCHING)
+    inputs = [*torch.randn(3, 4), *torch.randn(3, 1, 4)]
+    calls = enqueue(daemon, inputs)
+    gate.open()
+    assert_each_answered_as(Softmax(), inputs, calls)
+    assert runs(daemon) == 3 + 1
+
+
+def test_integer_inputs_are_varied_too(serve, models):
+    class Normalised(nn.Module):
+        def forward(self, x: Tensor):
+            return x.float() / x.max()
+
+    save_model(models / "m", Normalised(), "batching:\nsamples: [{x: [[1, 2, 4]]}]")
+    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+
+
+def test_a_reply_is_not_held_behind_a_slow_request(start, gate, tmp_path, x):
+    daemon = start(Gated(), BATCHING.replace("8", "0"))
+    slow_gate = Gate(tmp_path / "slow")
+    quick = enqueue(daemon, [x] * 10)
+    slow = daemon.call("m", {"x": x, "gate": slow_gate.path})
+    until(lambda: daemon.metric("torchd_queue_depth", model="m") == 11)
+    gate.open()
+    try:
+        assert_each_answered_as(Gated(), [x] * 10, quick)
+        assert not slow.done()
+    finally:
+        slow_gate.open()
 
 
 def test_a_full_queue_refuses_at_once_and_a_cancelled_request_frees_its_place(start, gate, x):

@@ -154,3 +154,53 @@ def test_replicas_share_one_copy_of_the_weights(serve, models):
         assert_close(outputs_of(call.result())["output"], module(x), rtol=1e-4, atol=1e-4)
     assert daemon.metric("torchd_weight_bytes") == module.weight.nbytes + module.bias.nbytes
     assert resident(daemon) - idle < 1.5 * module.weight.nbytes
+
+
+def double_input(module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0] * 2
+
+
+def name_output(module, inputs: tuple[Tensor], output: Tensor) -> dict[str, Tensor]:
+    return {"sum": output + inputs[0]}
+
+
+def test_a_scripted_modules_own_hooks_run(serve, models, x):
+    module = nn.Linear(4, 4)
+    module.register_forward_pre_hook(double_input)
+    module.register_forward_hook(name_output)
+    save_model(models / "m", module)
+    assert_close(serve().predict("m", input=x), module(x))
+
+
+class Gradient(nn.Linear):
+    def forward(self, x: Tensor):
+        energy = torch.tanh(x.requires_grad_(True) @ self.weight).sum()
+        return torch.autograd.grad([energy], [x])[0]
+
+
+class Backward(nn.Linear):
+    def forward(self, x: Tensor):
+        torch.tanh(x @ self.weight).sum().backward()
+        return self.weight.grad
+
+
+@pytest.mark.parametrize("kind", [Gradient, Backward])
+def test_a_model_can_differentiate_and_its_gradients_do_not_add_up(serve, models, x, kind):
+    module = kind(4, 4)
+    save_model(models / "m", module, "batching:")
+    daemon = serve("--workers", "1")
+    with torch.enable_grad():
+        expected = module(x.clone())
+    for call in [daemon.call("m", {"x": x}) for _ in range(20)]:
+        assert_close(outputs_of(call.result())["output"], expected)
+    assert daemon.metric("torchd_scope_escaped_live_bytes") == 0
+
+
+def test_a_worker_with_several_threads_answers_alike(serve, models):
+    module = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(10))
+    x = torch.randn(4, 3, 64, 64)
+    expected = module(x)
+    save_model(models / "m", torch.jit.trace(module, x))
+    assert_close(
+        serve("--threads", "2").predict("m", input=x)["output"], expected, rtol=1e-4, atol=1e-4
+    )

@@ -216,3 +216,49 @@ def test_frozen_and_quantized_modules_serve_but_refuse_a_swap(serve, models, x):
             "is frozen" if name == "frozen" else "packed",
         ):
             daemon.push(name, Mlp(1).state_dict())
+
+
+def test_a_request_to_another_method_does_not_displace_the_check(serve, models, x):
+    class WithInfo(Lookup):
+        @torch.jit.export
+        def info(self):
+            return self.index
+
+    save_model(models / "m", WithInfo())
+    daemon = serve()
+    daemon.predict("m", x=x)
+    daemon.call("m", {}, method="info").result()
+    with refused("FAILED_PRECONDITION", "NaN"):
+        daemon.push("m", Lookup(variance=-1.0).state_dict())
+
+
+def test_a_refused_file_stays_refused_after_a_restart(serve, models, x):
+    folder = save_model(models / "m", Lookup())
+    daemon = serve()
+    daemon.predict("m", x=x)
+    safetensors.torch.save_file(Lookup(variance=-1.0).state_dict(), folder / "model.safetensors")
+    until(lambda: "NaN" in daemon.info("m").problem)
+    daemon.push("m", Lookup(index=2).state_dict())
+    daemon.stop()
+    (folder / "torchd.yaml").write_text("max_queue: 5")
+    daemon = serve()
+    assert_close(daemon.predict("m", x=x)["output"], Lookup(index=2)(x))
+    assert "NaN" in daemon.info("m").problem
+    safetensors.torch.save_file(Lookup(index=3).state_dict(), folder / "model.safetensors")
+    until(lambda: daemon.info("m").current_version == 3)
+
+
+def test_a_rollback_that_timed_out_in_line_does_not_run_later(serve, models, gate):
+    gate.open()
+    save_model(models / "m", Gated(), f"samples: [{{x: [[0.5, 1, 2, 3]], gate: '{gate.path}'}}]")
+    daemon = serve()
+    daemon.push("m", Gated(1).state_dict())
+    gate.flags[:] = bytes(2)
+    with ThreadPoolExecutor() as pool:
+        push = pool.submit(daemon.push, "m", Gated(2).state_dict())
+        until(gate.entered)
+        timed_out = daemon.run_ctl("--timeout", "300ms", "rollback", "m")
+        daemon.wait_for_log("ended before its turn")
+        gate.open()
+    assert (timed_out.returncode, push.result().version) == (1, 3)
+    assert daemon.ctl("resume", "m")["version"] == 3

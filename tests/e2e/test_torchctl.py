@@ -202,3 +202,31 @@ def test_transfers_show_progress_only_on_a_terminal(daemon, tmp_path):
         os.close(program_side)
         assert "====] 100%" in os.read(terminal, 4096).decode()
         os.close(terminal)
+
+
+def test_a_checkpoint_pulled_to_standard_output_has_it_to_itself(daemon):
+    command = [BIN / "torchctl", "--server", daemon.address, "pull", "mlp", "-o", "-"]
+    assert subprocess.check_output(command) == daemon.pull("mlp")
+
+
+def test_another_clients_request_does_not_choose_the_dtype(serve, models):
+    module = Echo()
+    module.register_buffer("unused", torch.zeros(1))
+    save_model(models / "echo", module)
+    daemon = serve()
+    daemon.predict("echo", x=torch.ones(1, dtype=torch.bfloat16))
+    daemon.push("echo", module.state_dict())
+    assert echoed(daemon, "[1000.3]")["data"] == [1000.3]
+
+
+def test_a_traced_dict_shows_its_keys_and_takes_a_json_object(serve, models):
+    class Ratio(nn.Module):
+        def forward(self, f):
+            return f["a"] @ f["b"]
+
+    save_model(models / "m", torch.jit.trace(Ratio(), {"a": torch.ones(2), "b": torch.ones(2)}))
+    daemon = serve()
+    assert "f.b" in daemon.run_ctl("describe", "m").stdout
+    assert daemon.ctl("predict", "m", 'f={"a": [1, 2], "b": [3.0, 4]}')["outputs"]["output"][
+        "data"
+    ] == [11]

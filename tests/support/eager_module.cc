@@ -29,6 +29,7 @@ class Scaler : public torch::nn::Module {
   at::Tensor Forward(const at::Tensor& x) {
     at::Tensor result = (x * scale_ + calls_) * tied_scale_;
     if (x.min().item<float>() < 0) calls_.add_(1);
+    if (x.max().item<float>() > 100) Leaked() = x * 2;
     return result;
   }
 
@@ -105,6 +106,11 @@ class EagerModule final : public Module {
 };
 
 }  // namespace
+
+at::Tensor& Leaked() {
+  static at::Tensor leaked;
+  return leaked;
+}
 
 absl::StatusOr<LoadedModule> LoadEagerModule(std::string_view /*kind*/,
                                              const ByteSource& /*file*/) {

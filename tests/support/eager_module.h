@@ -12,4 +12,7 @@ namespace torchd::test {
 // far in which x had a negative element, and `tied_scale` is `scale`. Its own scale is [1, 1].
 absl::StatusOr<LoadedModule> LoadEagerModule(std::string_view kind, const ByteSource& file);
 
+// Where a run keeps a tensor as large as x, if x has an element above 100.
+at::Tensor& Leaked();
+
 }  // namespace torchd::test

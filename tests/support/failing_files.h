@@ -47,7 +47,7 @@ class FailingFiles final : public FileSystem {
         : files_(files), path_(std::move(path)), real_(std::move(real)) {}
 
     absl::Status Append(std::string_view bytes) override {
-      const absl::Status noted = files_.Note("write", path_);
+      absl::Status noted = files_.Note("write", path_);
       ABSL_RETURN_IF_ERROR(real_->Append(noted.ok() ? bytes : bytes.substr(0, bytes.size() / 2)));
       return noted;
     }

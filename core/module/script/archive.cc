@@ -45,12 +45,20 @@ void FindTensorConstants(jit::Block* block, std::vector<jit::Value*>& constants)
   }
 }
 
+bool CallsAutograd(jit::Block* block) {
+  for (jit::Node* node : block->nodes()) {
+    const std::string_view kind = node->kind().toQualString();
+    if (kind == "aten::grad" || kind == "aten::backward" ||
+        std::ranges::any_of(node->blocks(), CallsAutograd))
+      return true;
+  }
+  return false;
+}
+
 // Tracing turns a tensor attribute that is no buffer into a constant of the code, which all
 // replicas share. If the method writes to one, make each run start with a copy.
-void CopyWrittenConstants(const jit::Method& method) {
-  const std::shared_ptr<jit::Graph> graph = method.graph();
-  std::shared_ptr<jit::Graph> inlined = graph->copy();
-  jit::Inline(*inlined);
+void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph,
+                          const std::shared_ptr<jit::Graph>& inlined) {
   std::vector<jit::Value*> constants;
   FindTensorConstants(inlined->block(), constants);
   if (constants.empty()) return;
@@ -107,8 +115,14 @@ absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file) {
       // Freezing removes the attribute.
       if (part.hasattr("training")) part.setattr("training", false);
     }
-    for (const jit::Method& method : module.get_methods()) CopyWrittenConstants(method);
-    return ScriptArchive{.root = module._ivalue(), .traced_inputs = ReadTracedInputs(file)};
+    ScriptArchive read{.root = module._ivalue(), .traced_inputs = ReadTracedInputs(file)};
+    for (const jit::Method& method : module.get_methods()) {
+      const std::shared_ptr<jit::Graph> inlined = method.graph()->copy();
+      jit::Inline(*inlined);
+      if (CallsAutograd(inlined->block())) read.differentiating_methods.push_back(method.name());
+      CopyWrittenConstants(method.graph(), inlined);
+    }
+    return read;
   });
   if (!archive.ok()) return Explain(archive.status(), file);
   return archive;

@@ -1,6 +1,7 @@
 // Reads TorchScript files. Internal to core/module/script.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "ATen/core/ivalue.h"
@@ -16,6 +17,8 @@ struct ScriptArchive {
   // The arguments that `forward` was traced with, if it was. Only their types and shapes are saved:
   // the tensors have no data.
   std::vector<c10::IValue> traced_inputs;
+
+  std::vector<std::string> differentiating_methods;  // those that call autograd themselves
 };
 
 absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file);

@@ -201,7 +201,7 @@ absl::StatusOr<IValue> BuildLeaf(const NamedValue& input, const TypePtr& type) {
 absl::StatusOr<IValue> BuildList(const std::string& name, const TypePtr& element,
                                  const Members& members) {
   const auto groups = ByNextKey(name, members, element);
-  const c10::impl::GenericList list(element);
+  c10::impl::GenericList list(element);
   list.resize(groups.size(), IValue());
   for (const auto& [key, group] : groups) {
     const std::optional<int64_t> index = ParseIndex(key);
@@ -217,7 +217,7 @@ absl::StatusOr<IValue> BuildList(const std::string& name, const TypePtr& element
 
 absl::StatusOr<IValue> BuildDict(const std::string& name, const c10::DictType& type,
                                  const Members& members) {
-  const c10::impl::GenericDict dict(type.getKeyType(), type.getValueType());
+  c10::impl::GenericDict dict(type.getKeyType(), type.getValueType());
   for (const auto& [key, group] : ByNextKey(name, members, type.getValueType())) {
     ABSL_ASSIGN_OR_RETURN(IValue member, Build(ByKey(name, key), type.getValueType(), group));
     if (type.getKeyType()->kind() == TypeKind::StringType) {
@@ -272,8 +272,8 @@ void AddExamples(const c10::FunctionSchema& schema, const std::vector<IValue>& e
     Flatten(arguments[i].name(), examples[i], c10::AnyType::get(), leaves).IgnoreError();
   }
   for (const NamedValue& leaf : leaves) {
-    const auto spec = std::ranges::find(signature.inputs, leaf.name, &ValueSpec::name);
-    if (spec == signature.inputs.end() || leaf.tensor() == nullptr) continue;
+    ValueSpec* spec = FindOrAddSpec(signature.inputs, leaf.name);
+    if (spec == nullptr || leaf.tensor() == nullptr) continue;
     if (const absl::StatusOr<TensorType> type = TypeOf(*leaf.tensor()); type.ok())
       spec->example = *type;
   }
@@ -281,7 +281,8 @@ void AddExamples(const c10::FunctionSchema& schema, const std::vector<IValue>& e
 
 }  // namespace
 
-Signature SignatureOf(const c10::FunctionSchema& schema, const std::vector<IValue>& examples) {
+Signature SignatureOf(const c10::FunctionSchema& schema, const TypePtr& result_type,
+                      const std::vector<IValue>& examples) {
   Signature signature{.method = schema.name()};
   absl::Status status;
   for (const c10::Argument& argument : ArgumentsAfterSelf(schema)) {
@@ -291,7 +292,7 @@ Signature SignatureOf(const c10::FunctionSchema& schema, const std::vector<IValu
     // An argument that cannot be sent is no obstacle if it can be left out.
     if (!has_default) status.Update(listed);
   }
-  status.Update(ListLeaves("", schema.returns().at(0).type(), false, signature.outputs));
+  status.Update(ListLeaves("", result_type, false, signature.outputs));
   signature.unsupported_reason = status.message();
   AddExamples(schema, examples, signature);
   return signature;
@@ -317,9 +318,9 @@ absl::Status BindArguments(const c10::FunctionSchema& schema, const Values& inpu
   return absl::OkStatus();
 }
 
-absl::StatusOr<Values> FlattenResult(const c10::FunctionSchema& schema, const IValue& result) {
+absl::StatusOr<Values> FlattenResult(const TypePtr& type, const IValue& result) {
   Values outputs;
-  ABSL_RETURN_IF_ERROR(Flatten("", result, schema.returns().at(0).type(), outputs));
+  ABSL_RETURN_IF_ERROR(Flatten("", result, type, outputs));
   return outputs;
 }
 

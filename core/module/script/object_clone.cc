@@ -91,11 +91,11 @@ ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner) {
 bool ObjectWatcher::Changed() const {
   return !std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
     auto before = snapshot.members.begin();
-    return AllMembers(snapshot.container,
-                      [&](const IValue& member) {
-                        return before != snapshot.members.end() && Identical(*before++, member);
-                      }) &&
-           before == snapshot.members.end();
+    const auto is_next = [&](const IValue& member) {
+      if (before == snapshot.members.end()) return false;
+      return Identical(*before++, member);
+    };
+    return AllMembers(snapshot.container, is_next) && before == snapshot.members.end();
   });
 }
 

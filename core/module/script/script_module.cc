@@ -11,7 +11,7 @@
 
 #include "core/format/text.h"
 #include "core/module/script/archive.h"
-#include "core/module/script/binding.h"
+#include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
 #include "core/module/state_layout.h"
 #include "core/tensor/errors.h"
@@ -22,47 +22,41 @@ namespace {
 
 using c10::IValue;
 
+using Methods = std::vector<ScriptMethod>;
+
 class ScriptReplica final : public Replica {
  public:
-  ScriptReplica(IValue root, const TensorCloner& tensors, const ObjectCloner& objects)
-      : root_(std::move(root)),
-        methods_(root_.toObjectRef().type()->methods()),
-        tensors_(tensors),
-        objects_(objects) {}
+  ScriptReplica(IValue root, const Methods& methods, const TensorCloner& tensors,
+                const ObjectCloner& objects)
+      : root_(std::move(root)), methods_(methods), tensors_(tensors), objects_(objects) {}
 
   absl::StatusOr<Values> Run(std::string_view method, const Values& inputs) override {
-    const auto found = std::ranges::find(methods_, method, &torch::jit::Function::name);
+    const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
     if (found == methods_.end())
       return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
-    torch::jit::Function& function = **found;
-    return CatchErrors([&]() -> absl::StatusOr<Values> {
-      std::vector<IValue> stack = {root_};
-      ABSL_RETURN_IF_ERROR(BindArguments(function.getSchema(), inputs, stack));
-      function.run(stack);
-      return FlattenResult(function.getSchema(), stack.back());
-    });
+    return CatchErrors([&] { return found->Call(root_, inputs); });
   }
 
   bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
 
  private:
   const IValue root_;
-  const std::vector<torch::jit::Function*> methods_;
+  const Methods& methods_;
   const WriteDetector tensors_;
   const ObjectWatcher objects_;
 };
 
 class PreparedScript final : public PreparedModule {
  public:
-  PreparedScript(IValue master, size_t weight_bytes)
-      : master_(std::move(master)), weight_bytes_(weight_bytes) {}
+  PreparedScript(IValue master, const Methods& methods, size_t weight_bytes)
+      : master_(std::move(master)), methods_(methods), weight_bytes_(weight_bytes) {}
 
   absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
       TensorCloner tensors;
       ObjectCloner objects(tensors);
       IValue root = objects.Clone(master_);
-      return std::make_unique<ScriptReplica>(std::move(root), tensors, objects);
+      return std::make_unique<ScriptReplica>(std::move(root), methods_, tensors, objects);
     });
   }
 
@@ -70,6 +64,7 @@ class PreparedScript final : public PreparedModule {
 
  private:
   const IValue master_;
+  const Methods& methods_;
   const size_t weight_bytes_;
 };
 
@@ -81,9 +76,11 @@ void MakeShareable(const IValue& root) {
 
 class ScriptModule final : public Module {
  public:
-  ScriptModule(IValue prototype, StateLayout layout, std::vector<Signature> signatures)
+  ScriptModule(IValue prototype, StateLayout layout, Methods methods,
+               std::vector<Signature> signatures)
       : prototype_(std::move(prototype)),
         layout_(std::move(layout)),
+        methods_(std::move(methods)),
         signatures_(std::move(signatures)) {}
 
   const StateSpec& state_spec() const override { return layout_.spec(); }
@@ -95,13 +92,14 @@ class ScriptModule final : public Module {
       ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors));
       IValue master = ObjectCloner(tensors).Clone(prototype_);
       MakeShareable(master);
-      return std::make_unique<PreparedScript>(std::move(master), layout_.bytes());
+      return std::make_unique<PreparedScript>(std::move(master), methods_, layout_.bytes());
     });
   }
 
  private:
   const IValue prototype_;
   const StateLayout layout_;
+  const Methods methods_;
   const std::vector<Signature> signatures_;
 };
 
@@ -133,12 +131,15 @@ absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file) {
   ABSL_ASSIGN_OR_RETURN(const ScriptArchive archive, ReadScriptArchive(file));
   return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
     const c10::ClassTypePtr type = archive.root->type();
+    Methods methods;
     std::vector<Signature> signatures;
-    for (const torch::jit::Function* method : type->methods()) {
-      if (method->name().starts_with("__")) continue;
-      const bool traced = method->name() == "forward";
-      signatures.push_back(
-          SignatureOf(method->getSchema(), traced ? archive.traced_inputs : std::vector<IValue>()));
+    for (torch::jit::Function* function : type->methods()) {
+      const std::string& name = function->name();
+      if (name.starts_with("__")) continue;
+      methods.emplace_back(*type, *function,
+                           std::ranges::count(archive.differentiating_methods, name) > 0);
+      signatures.push_back(methods.back().Describe(name == "forward" ? archive.traced_inputs
+                                                                     : std::vector<IValue>()));
     }
 
     State state;
@@ -154,8 +155,8 @@ absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file) {
     } else if (loaded.own_weights.empty()) {
       layout.MarkFixed("it has no parameters or buffers");
     }
-    loaded.module =
-        std::make_shared<ScriptModule>(archive.root, std::move(layout), std::move(signatures));
+    loaded.module = std::make_shared<ScriptModule>(archive.root, std::move(layout),
+                                                   std::move(methods), std::move(signatures));
     return loaded;
   });
 }

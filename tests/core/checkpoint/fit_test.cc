@@ -60,6 +60,7 @@ TEST(FitTest, OnlyBuffersCanBeOptional) {
   EXPECT_THAT(Plan({"w"}, {"w"}, {"bn.num_batches_tracked", "cache"}, {.optional = {"cache"}}),
               IsOk());
   EXPECT_THAT(Plan({"w"}, {"w"}, {"bn.running_mean"}), IsInvalid("'bn.running_mean' is missing"));
+  EXPECT_THAT(Plan({"w"}, {"w"}, {"inv_freq"}), IsInvalid("checkpoint.optional"));
   EXPECT_THAT(Plan({"w", "b"}, {"w"}, {}, {.optional = {"*"}}), IsInvalid("'b' is missing"));
 }
 

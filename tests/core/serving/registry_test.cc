@@ -11,6 +11,7 @@
 #include "core/format/sha256.h"
 #include "core/store/local_store.h"
 #include "core/tensor/counters.h"
+#include "server/metrics/metrics.h"
 #include "tests/support/eager_module.h"
 #include "tests/support/failing_files.h"
 #include "tests/support/testing.h"
@@ -56,8 +57,11 @@ class RegistryTest : public testing::Test {
   void Restart() {
     Stop();
     store_ = OpenLocalStore(folder_.path(), files_).value();
-    registry_.emplace(*store_,
-                      Registry::Options{.workers = {.workers = 3}, .load_module = LoadEagerModule});
+    registry_.emplace(*store_, Registry::Options{.workers = {.workers = 3},
+                                                 .load_module = LoadEagerModule,
+                                                 .make_observer = [this](std::string_view name) {
+                                                   return metrics_.MakeObserver(name);
+                                                 }});
     model_ = registry_->FindOrAdd("m").value();
     EXPECT_THAT(model_->Restore(), IsOk());
   }
@@ -78,6 +82,7 @@ class RegistryTest : public testing::Test {
 
   const int64_t live_before_ = TotalScopeCounters().live();
   TempFolder folder_;
+  Metrics metrics_;
   std::shared_ptr<FailingFiles> files_ = std::make_shared<FailingFiles>();
   std::unique_ptr<Store> store_;
   std::optional<Registry> registry_;
@@ -102,6 +107,28 @@ TEST_F(RegistryTest, AnEagerModulesWritesReachNoLaterRequest) {
   std::deque<Call> calls;
   for (int i = 0; i < 300; ++i) registry_->Predict(calls.emplace_back(-1));
   for (Call& call : calls) EXPECT_EQ(call.Answer(), -1);
+}
+
+TEST_F(RegistryTest, MemoryThatOutlivesARequestIsCountedAgainstItsModel) {
+  using testing::HasSubstr;
+  Answer(200);
+  EXPECT_THAT(metrics_.Scrape(*registry_, true),
+              testing::AllOf(HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 8\n"),
+                             HasSubstr("torchd_scope_escaped_bytes_sum{model=\"m\"} 8\n")));
+  Leaked().reset();
+  EXPECT_THAT(metrics_.Scrape(*registry_, true),
+              HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 0\n"));
+}
+
+TEST_F(RegistryTest, AChangeThatComesBeforeTheRestoreStillBuildsOnTheStore) {
+  ASSERT_THAT(PushScale(3), IsOk());
+  Stop();
+  store_ = OpenLocalStore(folder_.path()).value();
+  registry_.emplace(*store_, Registry::Options{.load_module = LoadEagerModule});
+  model_ = registry_->FindOrAdd("m").value();
+  EXPECT_EQ(model_->Rollback({}).value().previous, 2);
+  ASSERT_THAT(model_->Restore(), IsOk());
+  EXPECT_THAT(model_->Pick(2), IsOk());
 }
 
 TEST_F(RegistryTest, EveryCallRespondsOnceThroughCancellationAndShutdown) {

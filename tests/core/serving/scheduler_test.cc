@@ -68,6 +68,15 @@ TEST_F(SchedulerTest, AFullBatchDoesNotWait) {
   EXPECT_THAT(Take(), ElementsAre(jobs[0], jobs[1]));
 }
 
+TEST_F(SchedulerTest, ABatchThatIsFillingHoldsUpNoOtherOfItsModel) {
+  Add(a_, "k", 1, Milliseconds(5));
+  const std::array jobs = {Add(a_, "full", 2, Milliseconds(5)), Add(a_),
+                           Add(a_, "full", 2, Milliseconds(5))};
+  EXPECT_THAT(Take(), ElementsAre(jobs[1]));
+  EXPECT_THAT(Take(), ElementsAre(jobs[0], jobs[2]));
+  EXPECT_THAT(Take(), IsEmpty());
+}
+
 TEST_F(SchedulerTest, ModelsShareTheWorkersTimeAndIdlenessEarnsNoCredit) {
   for (int i = 0; i < 200; ++i) Add(a_);
   for (int i = 0; i < 100; ++i) Scheduler::Charge(*Take()[0]->queue, Milliseconds(10));

@@ -1,0 +1,81 @@
+#include "core/module/script/method.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "c10/core/InferenceMode.h"
+
+#include "core/module/script/binding.h"
+
+namespace torchd {
+namespace {
+
+using c10::IValue;
+
+c10::TypePtr ResultType(const torch::jit::Function& function) {
+  return function.getSchema().returns().at(0).type();
+}
+
+IValue Invoke(torch::jit::Function& function, std::vector<IValue> stack) {
+  function.run(stack);
+  return std::move(stack.back());
+}
+
+}  // namespace
+
+ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function,
+                           bool differentiates)
+    : function_(&function), differentiates_(differentiates) {
+  if (name() != "forward") return;
+  pre_hooks_ = owner.getForwardPreHooks();
+  hooks_ = owner.getForwardHooks();
+}
+
+Signature ScriptMethod::Describe(const std::vector<IValue>& examples) const {
+  c10::TypePtr type = ResultType(*function_);
+  for (const torch::jit::Function* hook : hooks_) {
+    if (ResultType(*hook)->kind() != c10::TypeKind::NoneType) type = ResultType(*hook);
+  }
+  return SignatureOf(function_->getSchema(), type, examples);
+}
+
+absl::StatusOr<Values> ScriptMethod::Call(const IValue& self, const Values& inputs) const {
+  if (!differentiates_) return CallWithHooks(self, inputs);
+  // Leaving inference mode turns autograd on. Tensors made in that mode cannot take part in it.
+  const c10::InferenceMode autograd(false);
+  Values copies = inputs;
+  for (NamedValue& input : copies) {
+    if (input.tensor() != nullptr) input.value = input.tensor()->clone();
+  }
+  ABSL_ASSIGN_OR_RETURN(Values outputs, CallWithHooks(self, copies));
+  for (NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) output.value = output.tensor()->detach();
+  }
+  return outputs;
+}
+
+absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Values& inputs) const {
+  std::vector<IValue> stack = {self};
+  ABSL_RETURN_IF_ERROR(BindArguments(function_->getSchema(), inputs, stack));
+  const auto arguments = [&] {
+    return c10::ivalue::Tuple::create(std::vector(stack.begin() + 1, stack.end()));
+  };
+  for (torch::jit::Function* hook : pre_hooks_) {
+    const IValue changed = Invoke(*hook, {self, arguments()});
+    if (changed.isNone()) continue;
+    stack = changed.isTuple() ? changed.toTupleRef().elements().vec() : std::vector{changed};
+    stack.insert(stack.begin(), self);
+  }
+  const IValue given = hooks_.empty() ? IValue() : IValue(arguments());
+  IValue result = Invoke(*function_, std::move(stack));
+  const torch::jit::Function* author = function_;
+  for (torch::jit::Function* hook : hooks_) {
+    IValue changed = Invoke(*hook, {self, given, result});
+    if (changed.isNone()) continue;
+    result = std::move(changed);
+    author = hook;
+  }
+  return FlattenResult(ResultType(*author), result);
+}
+
+}  // namespace torchd

@@ -1,0 +1,40 @@
+// Calls a TorchScript method as Python would. Internal to core/module/script.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ATen/core/class_type.h"
+#include "ATen/core/function.h"
+#include "absl/status/statusor.h"
+
+#include "core/module/signature.h"
+#include "core/module/value.h"
+
+namespace torchd {
+
+// Thread-safe. REQUIRES: the module's class outlives it.
+class ScriptMethod {
+ public:
+  // `differentiates` says that the method calls autograd itself.
+  ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, bool differentiates);
+
+  const std::string& name() const { return function_->name(); }
+
+  // `examples` are as for SignatureOf.
+  Signature Describe(const std::vector<c10::IValue>& examples) const;
+
+  // May throw.
+  absl::StatusOr<Values> Call(const c10::IValue& self, const Values& inputs) const;
+
+ private:
+  absl::StatusOr<Values> CallWithHooks(const c10::IValue& self, const Values& inputs) const;
+
+  torch::jit::Function* function_;
+  bool differentiates_;
+  // A child's hooks are compiled into its parent's code; the root's are the caller's to run.
+  std::vector<torch::jit::Function*> pre_hooks_;
+  std::vector<torch::jit::Function*> hooks_;
+};
+
+}  // namespace torchd
