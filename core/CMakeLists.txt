@@ -2,36 +2,45 @@
 
 torchd_library(torchd_format
   SOURCES format/array_file.cc format/array_json.cc format/byte_source.cc format/dtype.cc
-          format/file_kind.cc format/floats.cc format/npy.cc format/safetensors.cc
+          format/file_kind.cc format/floats.cc format/json.cc format/npy.cc format/safetensors.cc
           format/sha256.cc format/text.cc
   DEPS absl::check absl::flat_hash_set absl::status_builder absl::statusor absl::str_format
        absl::strings nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
 
 torchd_library(torchd_tensor
   SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/cloner.cc
-          tensor/convert.cc tensor/counters.cc tensor/errors.cc tensor/ledger.cc tensor/scope.cc
+          tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/errors.cc tensor/kind.cc
+          tensor/kind_tracking.cc tensor/ledger.cc tensor/scope.cc
   DEPS torchd_format absl::flat_hash_map absl::synchronization torch)
 
 torchd_library(torchd_checkpoint
-  SOURCES checkpoint/checkpoint.cc checkpoint/fit.cc checkpoint/name_matching.cc
-          checkpoint/weights.cc
+  SOURCES checkpoint/annotations.cc checkpoint/checkpoint.cc checkpoint/declared_ties.cc
+          checkpoint/fit.cc checkpoint/name_matching.cc checkpoint/weights.cc
   DEPS torchd_tensor)
 
 torchd_library(torchd_module
-  SOURCES module/signature.cc module/state_layout.cc module/value.cc
-          module/script/archive.cc module/script/binding.cc module/script/method.cc
-          module/script/object_clone.cc module/script/script_module.cc
-  DEPS torchd_checkpoint)
+  SOURCES module/libraries.cc module/module.cc module/signature.cc module/state_layout.cc
+          module/value.cc module/aoti/call_spec.cc module/aoti/input_rules.cc
+          module/aoti/kernel_checks.cc module/aoti/package.cc module/aoti/served_package.cc
+          module/aoti/size_expression.cc module/aoti/wrapper_source.cc module/eager/bert.cc
+          module/eager/bert_encoder.cc module/eager/catalog.cc module/eager/clone.cc
+          module/eager/hollow.cc module/eager/options.cc module/eager/resnet.cc
+          module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
+          module/eager/served_eager.cc module/script/archive.cc module/script/binding.cc
+          module/script/class_edit.cc module/script/graph_review.cc module/script/method.cc
+          module/script/object_clone.cc module/script/script_module.cc module/script/script_state.cc
+          module/script/served_script.cc
+  DEPS torchd_checkpoint re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_library(torchd_store
   SOURCES store/file_system.cc store/local_store.cc store/records.cc store/store.cc
   DEPS torchd_checkpoint absl::absl_log)
 
 torchd_library(torchd_serving
-  SOURCES serving/activation.cc serving/background_pool.cc serving/batch_verdicts.cc
-          serving/batching.cc serving/call.cc serving/changes.cc
+  SOURCES serving/activation.cc serving/answers.cc serving/background_pool.cc
+          serving/batch_verdicts.cc serving/batching.cc serving/call.cc serving/changes.cc
           serving/dispatcher.cc serving/execution.cc serving/interface.cc serving/loader.cc
           serving/model.cc serving/model_config.cc serving/model_source.cc serving/registry.cc
-          serving/run.cc serving/scheduler.cc serving/swap.cc serving/threads.cc
+          serving/run.cc serving/scheduler.cc serving/stream.cc serving/swap.cc serving/threads.cc
           serving/warm_up.cc
   DEPS torchd_module torchd_store absl::time Threads::Threads)

@@ -43,6 +43,7 @@ v1::Value ToProto(const NamedPlainValue& value) {
     tensor.set_dtype(ToProto(array->type.dtype));
     tensor.mutable_shape()->Assign(array->type.shape.begin(), array->type.shape.end());
     tensor.set_data(array->data);
+    tensor.set_kind(value.kind);
   }
   return proto;
 }
@@ -54,6 +55,7 @@ absl::StatusOr<NamedPlainValue> FromProto(const v1::Value& value) {
     absl::StatusOr<TensorType> type = CheckedTypeOf(value.tensor());
     if (!type.ok()) return Annotate(type.status(), absl::StrCat("tensor ", Quote(value.name())));
     plain.value = Array{*std::move(type), std::string(value.tensor().data())};
+    plain.kind = value.tensor().kind();
   }
   return plain;
 }

@@ -1,11 +1,12 @@
 torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
-          repository/model_folder.cc repository/repository.cc
+          repository/model_folder.cc repository/repository.cc repository/sentence_modules.cc
   DEPS torchd_serving torchd_proto yaml-cpp::yaml-cpp)
 
 torchd_library(torchd_grpc
   SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
-          grpc/outbox.cc grpc/server.cc grpc/status.cc grpc/transfers.cc
+          grpc/outbox.cc grpc/predict_codec.cc grpc/predict_stream.cc grpc/server.cc grpc/status.cc
+          grpc/transfers.cc
   DEPS torchd_repository torchd_health gRPC::grpc++_reflection)
 
 torchd_library(torchd_http SOURCES http/server.cc DEPS torchd_format Threads::Threads)
@@ -21,3 +22,5 @@ torchd_library(torchd_daemon
        absl::log_sink_registry)
 
 torchd_executable(torchd SOURCES main.cc DEPS torchd_daemon CLI11::CLI11)
+# Libraries given to --library call into the daemon.
+target_link_options(torchd PRIVATE LINKER:--dynamic-list=${CMAKE_CURRENT_SOURCE_DIR}/exports.list)

@@ -20,6 +20,7 @@
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/module/libraries.h"
 #include "core/serving/threads.h"
 #include "core/store/local_store.h"
 #include "core/tensor/allocator.h"
@@ -134,8 +135,11 @@ absl::Status RunDaemon(DaemonOptions options) {
   const StopSignals signals;
   DrainWatchdog watchdog;
   InstallScopeAllocator();
+  // A package's own checks would refuse a batch of one; torchd's take their place.
+  unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
 
   for (const fs::path& path : options.paths) ABSL_RETURN_IF_ERROR(FindModels(path).status());
+  for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
   if (options.state_dir.empty()) {
     ABSL_ASSIGN_OR_RETURN(options.state_dir, DefaultStateDir(options.paths));
   }

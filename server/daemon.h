@@ -15,6 +15,7 @@ namespace torchd {
 
 struct DaemonOptions {
   std::vector<std::filesystem::path> paths;
+  std::vector<std::filesystem::path> libraries;
   std::filesystem::path state_dir;  // empty: under $XDG_STATE_HOME, keyed by `paths`
   Address grpc{"127.0.0.1", 8001};
   Address http{"127.0.0.1", 8000};

@@ -56,6 +56,10 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
          "--state-dir", options.state_dir,
          "Where versions are kept; by default under $XDG_STATE_HOME/torchd, keyed by the PATHs")
       ->type_name("DIR");
+  app.add_option("--library", options.libraries,
+                 "A shared library of C++ modules or operators to load; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("FILE");
   AddAddress(app, "--grpc", options.grpc, "Where to serve gRPC");
   AddAddress(app, "--http", options.http, "Where to serve the HTTP health probes");
   AddAddress(app, "--metrics", options.metrics, "Where to serve /metrics");

@@ -2,10 +2,12 @@ find_package(GTest CONFIG REQUIRED)
 
 # One binary: each link against LibTorch is slow.
 torchd_executable(torchd_tests
-  SOURCES support/eager_module.cc support/main.cc
+  SOURCES support/main.cc
           core/format/floats_test.cc core/format/safetensors_test.cc core/format/text_test.cc
-          core/tensor/cloner_test.cc core/tensor/scope_test.cc
+          core/tensor/cloner_test.cc core/tensor/kind_test.cc core/tensor/scope_test.cc
           core/checkpoint/fit_test.cc
+          core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
+          core/module/script/script_module_test.cc
           core/store/local_store_test.cc
           core/serving/registry_test.cc core/serving/scheduler_test.cc core/serving/threads_test.cc
           server/address_test.cc server/repository/config_yaml_test.cc
@@ -16,8 +18,23 @@ target_compile_definitions(torchd_tests PRIVATE
 add_dependencies(torchd_tests torchd)
 add_test(NAME torchd_tests COMMAND torchd_tests)
 
+# Libraries for --library. The example is here to be linted: a test builds it as a user would.
+foreach(source support/plugins/device.cc support/plugins/modules.cc support/plugins/operators.cc
+               ${PROJECT_SOURCE_DIR}/deploy/example/plugin/digits.cc)
+  cmake_path(GET source STEM name)
+  add_library(test_${name} MODULE EXCLUDE_FROM_ALL)
+  torchd_configure(test_${name} SOURCES ${source} DEPS torch)
+  set_target_properties(test_${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()
+target_link_libraries(test_modules PRIVATE absl::statusor)
+target_link_libraries(test_digits PRIVATE absl::statusor)
+add_dependencies(torchd_tests test_device test_modules test_operators)
+
 torchd_executable(bench_echo SOURCES bench/echo.cc DEPS torchd_v1)
+torchd_executable(bench_kinds SOURCES bench/kinds.cc DEPS torchd_serving)
 torchd_executable(bench_load SOURCES bench/load.cc DEPS torchd_v1 torchd_format)
 torchd_executable(bench_loop SOURCES bench/loop.cc DEPS torchd_proto torchd_serving)
-set_target_properties(bench_echo bench_load bench_loop PROPERTIES EXCLUDE_FROM_ALL ON)
-add_custom_target(torchd_bench DEPENDS bench_echo bench_load bench_loop)
+set(benchmarks bench_echo bench_kinds bench_load bench_loop)
+set_target_properties(${benchmarks} PROPERTIES EXCLUDE_FROM_ALL ON)
+add_custom_target(torchd_bench DEPENDS ${benchmarks})

@@ -19,6 +19,7 @@ dependencies:
       - pytest-timeout==2.*
       - safetensors==0.8.*
       - scikit-learn==1.10.*
+      - sentence-transformers==6.3.0
       - timm==1.0.32
       - torchvision==0.29.2
       - transformers==5.27.1

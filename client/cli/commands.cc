@@ -1,11 +1,15 @@
 #include "client/cli/commands.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 
 #include "client/cli/inputs.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/report.h"
 #include "client/cpp/client.h"
+#include "core/format/text.h"
 #include "proto/values.h"
 
 namespace torchd::cli {
@@ -31,6 +35,14 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
     ABSL_ASSIGN_OR_RETURN(const PlainValues values,
                           ParseInput(input.substr(0, equals), input.substr(equals + 1), method));
     for (const NamedPlainValue& value : values) *request.add_inputs() = ToProto(value);
+  }
+  for (const std::string& assignment : given.kinds) {
+    const std::string name = assignment.substr(0, assignment.find('='));
+    const auto input = std::ranges::find(*request.mutable_inputs(), name, &v1::Value::name);
+    if (input == request.mutable_inputs()->end() || !input->has_tensor())
+      return absl::InvalidArgumentError(
+          absl::StrCat("--kind: no tensor ", Quote(name), " is given"));
+    input->mutable_tensor()->set_kind(assignment.substr(name.size() + 1));
   }
   return client.Predict(request);
 }
@@ -64,6 +76,9 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   if (given.command == "describe") return report(client.GetModel(given.model, given.version));
   if (given.command == "versions") return report(client.ListVersions(given.model));
   if (given.command == "predict") return report(Predict(client, given));
+  if (given.command == "inspect") return report(client.Inspect(given.model, given.version));
+  if (given.command == "export")
+    return report(client.Export(given.model, given.path, {given.version, progress}));
   if (given.command == "pull")
     return report(client.Pull(given.model, given.path, {given.version, progress}));
   return report(Change(client, given, progress), given.command);

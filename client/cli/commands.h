@@ -20,6 +20,7 @@ struct Invocation {
   int64_t version = 0;
   std::string method;
   std::vector<std::string> inputs;  // NAME=VALUE
+  std::vector<std::string> kinds;   // NAME=KIND
   std::string path;
   std::string request_id;
   int64_t if_current = -1;  // negative if not given

@@ -43,14 +43,20 @@ void AddCommands(CLI::App& app, Invocation& given) {
     return command;
   };
 
+  const auto assignment = [](const std::string& text) {
+    return absl::StrContains(text, '=') ? "" : Quote(text) + " is not NAME=VALUE";
+  };
+
   app.add_subcommand("list", "List the models");
   about_version("describe", "Show a model's version, inputs and outputs");
   CLI::App* predict = about_version("predict", "Run a model");
   predict->add_option("INPUTS", given.inputs, "VALUE is a .npy or .json file, or inline JSON")
       ->type_name("NAME=VALUE")
-      ->check([](const std::string& input) {
-        return absl::StrContains(input, '=') ? "" : Quote(input) + " is not NAME=VALUE";
-      });
+      ->check(assignment);
+  predict->add_option("--kind", given.kinds, "Give an input a kind; may be repeated")
+      ->type_name("NAME=KIND")
+      ->allow_extra_args(false)
+      ->check(assignment);
   predict->add_option("--method", given.method, "Not the default method, but this one")
       ->type_name("NAME");
   CLI::App* push = change("push", "Make a safetensors checkpoint the next version");
@@ -61,6 +67,11 @@ void AddCommands(CLI::App& app, Invocation& given) {
                  "Only stage the version if the model is held; for trainers");
   about_version("pull", "Download a version's checkpoint")
       ->add_option("-o,--output", given.path, "A folder stands for its model.safetensors")
+      ->required()
+      ->type_name("FILE_OR_FOLDER");
+  about_version("inspect", "Show a module's tree, tensors, methods and graphs");
+  about_version("export", "Write a TorchScript file with a version's weights inside")
+      ->add_option("-o,--output", given.path, "A folder stands for its model.pt")
       ->required()
       ->type_name("FILE_OR_FOLDER");
   about_model("versions", "List a model's versions");
@@ -123,15 +134,15 @@ int Main(int argc, char** argv) {
     return 2;
   }
   given.command = app.get_subcommands()[0]->get_name();
-  if (given.command == "pull" && given.path == "-") given.path = "/dev/stdout";
+  const bool downloads = given.command == "pull" || given.command == "export";
+  if (downloads && given.path == "-") given.path = "/dev/stdout";
   const absl::StatusOr<std::string> output = Run(given);
   if (!output.ok()) {
     PrintError(output.status(), given.json);
     return 1;
   }
-  // A checkpoint that was pulled to standard output must have it to itself.
-  std::ostream& out =
-      given.command == "pull" && IsStandardOutput(given.path) ? std::cerr : std::cout;
+  // A file that was written to standard output must have it to itself.
+  std::ostream& out = downloads && IsStandardOutput(given.path) ? std::cerr : std::cout;
   return out << *output << std::flush ? 0 : 1;
 }
 

@@ -58,18 +58,27 @@ std::string Shortened(std::string text, size_t size) {
   return text.substr(0, size) + "...";
 }
 
+std::string NameOf(v1::DType dtype) {
+  return std::string(v1::DType_Name(dtype).substr(std::string_view("DTYPE_").size()));
+}
+
+std::string TypeOf(const v1::TensorType& type) {
+  return NameOf(type.dtype()) + Describe(type.shape());
+}
+
+std::string WithKind(std::string type, std::string_view kind) {
+  if (!kind.empty()) absl::StrAppend(&type, " of kind ", kind);
+  return type;
+}
+
 std::string TypeOf(const v1::ValueInfo& value) {
-  const auto name = [](v1::DType dtype) {
-    return v1::DType_Name(dtype).substr(std::string_view("DTYPE_").size());
-  };
   std::string text = value.dtype() != v1::DTYPE_UNSPECIFIED
-                         ? std::string(name(value.dtype()))
+                         ? NameOf(value.dtype())
                          : Word(v1::ValueType_Name(value.type()));
   if (!value.shape().empty()) text += Describe(value.shape());
-  if (value.has_example() && (value.shape().empty() || value.dtype() == v1::DTYPE_UNSPECIFIED)) {
-    absl::StrAppend(&text, ", such as ", name(value.example().dtype()),
-                    Describe(value.example().shape()));
-  }
+  text = WithKind(std::move(text), value.kind());
+  if (value.has_example() && (value.shape().empty() || value.dtype() == v1::DTYPE_UNSPECIFIED))
+    absl::StrAppend(&text, ", such as ", TypeOf(value.example()));
   return text;
 }
 
@@ -145,7 +154,11 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
   rows.push_back({"digest", version.digest()});
   for (const std::string& item : MetadataOf(version)) rows.push_back({"metadata", item});
   for (const std::string& note : version.notes()) rows.push_back({"note", note});
+  for (const std::string& warning : reply.warnings()) rows.push_back({"warning", warning});
+  if (!reply.kinds().empty()) rows.push_back({"kinds", absl::StrJoin(reply.kinds(), ", ")});
   if (!reply.methods().empty()) {
+    rows.push_back({"device", reply.device()});
+
     rows.push_back({"batching", reply.max_batch_size() > 0
                                     ? absl::StrCat("up to ", reply.max_batch_size(), " rows")
                                     : "off"});
@@ -161,6 +174,32 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
       rows.push_back({"  output", value.name(), TypeOf(value)});
     if (!method.problem().empty()) rows = {{"  cannot be called:", method.problem()}};
     absl::StrAppend(&text, "\n", Printable(method.name()), "\n", FormatTable(rows));
+  }
+  return text;
+}
+
+std::string ForPeople(const v1::InspectModuleResponse& reply) {
+  std::vector<Row> tree = {{"MODULE", "TYPE"}};
+  for (const v1::InspectModuleResponse::Part& part : reply.tree()) {
+    const std::string_view path = part.path();
+    const std::string indent(2 * (std::ranges::count(path, '.') + 1), ' ');
+    tree.push_back({path.empty() ? absl::StrCat("version ", reply.version().version())
+                                 : absl::StrCat(indent, path.substr(path.rfind('.') + 1)),
+                    std::string(part.type())});
+  }
+  std::vector<Row> tensors = {{"TENSOR", "TYPE", "ROLE"}};
+  for (const v1::InspectModuleResponse::StateTensor& tensor : reply.tensors()) {
+    tensors.push_back({std::string(tensor.name()), WithKind(TypeOf(tensor.type()), tensor.kind()),
+                       absl::StrCat(tensor.is_parameter() ? "parameter" : "buffer",
+                                    tensor.tied_to().empty() ? "" : ", tied to ",
+                                    absl::StrJoin(tensor.tied_to(), ", "))});
+  }
+  std::string text = FormatTable(tree);
+  if (!reply.tensors().empty()) absl::StrAppend(&text, "\n", FormatTable(tensors));
+  for (const v1::InspectModuleResponse::Method& method : reply.methods()) {
+    absl::StrAppend(&text, "\n", Printable(method.schema()), "\n");
+    for (const std::string_view line : absl::StrSplit(method.graph(), '\n', absl::SkipEmpty()))
+      absl::StrAppend(&text, "  ", Printable(line), "\n");
   }
   return text;
 }
@@ -195,7 +234,8 @@ absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply) {
   for (const v1::Value& output : reply.outputs()) {
     ABSL_ASSIGN_OR_RETURN(const NamedPlainValue plain, FromProto(output));
     const auto* array = std::get_if<Array>(&plain.value);
-    rows.push_back(array != nullptr ? Row{plain.name, Describe(array->type), FirstElements(*array)}
+    rows.push_back(array != nullptr ? Row{plain.name, WithKind(Describe(array->type), plain.kind),
+                                          FirstElements(*array)}
                                     : Row{plain.name, "", ScalarAsJson(plain.value)});
   }
   return absl::StrCat(Printable(reply.model()), " version ", reply.version(), "\n",
@@ -225,12 +265,15 @@ absl::StatusOr<std::string> AsJson(const v1::PredictResponse& reply) {
   for (const v1::Value& output : reply.outputs()) {
     ABSL_ASSIGN_OR_RETURN(const NamedPlainValue plain, FromProto(output));
     const auto* array = std::get_if<Array>(&plain.value);
-    outputs.push_back(JsonString(plain.name) + ":" +
-                      (array != nullptr
-                           ? absl::StrFormat(R"({"dtype":"%s","shape":%s,"data":[%s]})",
-                                             Name(array->type.dtype), Describe(array->type.shape),
-                                             absl::StrJoin(ElementsAsJson(*array), ","))
-                           : absl::StrFormat(R"({"value":%s})", ScalarAsJson(plain.value))));
+    outputs.push_back(
+        JsonString(plain.name) + ":" +
+        (array != nullptr
+             ? absl::StrFormat(
+                   R"({"dtype":"%s","shape":%s,%s"data":[%s]})", Name(array->type.dtype),
+                   Describe(array->type.shape),
+                   plain.kind.empty() ? "" : R"("kind":)" + JsonString(plain.kind) + ",",
+                   absl::StrJoin(ElementsAsJson(*array), ","))
+             : absl::StrFormat(R"({"value":%s})", ScalarAsJson(plain.value))));
   }
   return absl::StrFormat(R"({"model":%s,"version":%d,"outputs":{%s}})"
                          "\n",

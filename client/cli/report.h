@@ -13,6 +13,7 @@ namespace torchd::cli {
 std::string ForPeople(const v1::ListModelsResponse& reply);
 std::string ForPeople(const v1::ListVersionsResponse& reply);
 std::string ForPeople(const v1::GetModelResponse& reply);
+std::string ForPeople(const v1::InspectModuleResponse& reply);
 std::string ForPeople(const client::Pulled& pulled);
 std::string ForPeople(const v1::Change& change, std::string_view command);
 absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply);

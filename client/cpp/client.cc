@@ -36,9 +36,18 @@ absl::StatusOr<v1::Change> ChangeIn(const absl::StatusOr<Response>& response) {
   return response->change();
 }
 
-fs::path CheckpointPath(const fs::path& path) {
+template <typename Request>
+Request RequestFor(const std::string& model, int64_t version) {
+  Request request;
+  request.set_model(model);
+  request.set_version(version);
+  return request;
+}
+
+// `path`, or the file called `name` in it if it is a folder.
+fs::path FileAt(const fs::path& path, const char* name) {
   std::error_code error;
-  return fs::is_directory(path, error) || !path.has_filename() ? path / "model.safetensors" : path;
+  return fs::is_directory(path, error) || !path.has_filename() ? path / name : path;
 }
 
 // Returns CANCELLED if the server has ended the call; its status says why.
@@ -59,12 +68,13 @@ absl::Status Upload(const ByteSource& file, const Progress& progress,
 }
 
 // Gives the digest of what it wrote.
-absl::StatusOr<std::string> Download(grpc::ClientReader<v1::DownloadStateDictResponse>& stream,
-                                     const fs::path& path, const Progress& progress,
-                                     std::unique_ptr<OutputFile>& file, Pulled& pulled) {
+template <typename Part>
+absl::StatusOr<std::string> Download(grpc::ClientReader<Part>& stream, const fs::path& path,
+                                     const Progress& progress, std::unique_ptr<OutputFile>& file,
+                                     Pulled& pulled) {
   Sha256 hash;
   uint64_t received = 0;
-  for (v1::DownloadStateDictResponse part; stream.Read(&part);) {
+  for (Part part; stream.Read(&part);) {
     if (part.has_version()) pulled.version = part.version();
     if (part.has_sha256()) pulled.file.set_sha256(part.sha256());
     if (part.has_file()) {
@@ -117,9 +127,57 @@ class Client::Call {
     return response;
   }
 
+  template <typename Part>
+  absl::StatusOr<Pulled> Save(grpc::ClientReader<Part>& stream, const fs::path& path,
+                              const Progress& progress) {
+    Pulled pulled;
+    std::unique_ptr<OutputFile> file;
+    const absl::StatusOr<std::string> digest = Download(stream, path, progress, file, pulled);
+    if (!digest.ok()) context_.TryCancel();
+    const absl::Status finished = Convert(stream.Finish());
+    ABSL_RETURN_IF_ERROR(digest.ok() ? finished : digest.status());
+    if (file == nullptr || *digest != pulled.file.sha256()) {
+      return absl::DataLossError("the download's SHA-256 is not the server's; try again");
+    }
+    ABSL_RETURN_IF_ERROR(file->Commit());
+    pulled.file.set_name(Printable(path.native()));
+    return pulled;
+  }
+
  private:
   const Connection& connection_;
   grpc::ClientContext context_;
+};
+
+class Client::Stream final : public PredictStream {
+ public:
+  explicit Stream(Client client)
+      : client_(std::move(client)),
+        call_(client_),
+        stream_(client_.connection_->inference->PredictStream(call_.context())) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  ~Stream() override {
+    if (!failure_.ok()) return;
+    stream_->WritesDone();
+    (void)stream_->Finish();
+  }
+
+  absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) override {
+    ABSL_RETURN_IF_ERROR(failure_);
+    v1::PredictResponse response;
+    if (stream_->Write(request) && stream_->Read(&response)) return response;
+    failure_ = call_.Convert(stream_->Finish());
+    failure_.Update(absl::UnavailableError("the server closed the stream"));
+    return failure_;
+  }
+
+ private:
+  const Client client_;
+  Call call_;
+  const std::unique_ptr<grpc::ClientReaderWriter<v1::PredictRequest, v1::PredictResponse>> stream_;
+  absl::Status failure_;
 };
 
 Client::Client(const std::string& address) {
@@ -144,12 +202,14 @@ absl::StatusOr<v1::PredictResponse> Client::Predict(const v1::PredictRequest& re
   return Call(*this).Unary(connection_->inference, &v1::Inference::Stub::Predict, request);
 }
 
+std::unique_ptr<PredictStream> Client::OpenStream() const {
+  return std::make_unique<Stream>(*this);
+}
+
 absl::StatusOr<v1::GetModelResponse> Client::GetModel(const std::string& model,
                                                       int64_t version) const {
-  v1::GetModelRequest request;
-  request.set_model(model);
-  request.set_version(version);
-  return Call(*this).Unary(connection_->inference, &v1::Inference::Stub::GetModel, request);
+  return Call(*this).Unary(connection_->inference, &v1::Inference::Stub::GetModel,
+                           RequestFor<v1::GetModelRequest>(model, version));
 }
 
 absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
@@ -198,7 +258,7 @@ absl::StatusOr<v1::Change> Client::Resume(const std::string& model,
 
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const fs::path& path,
                                         const PushOptions& options) const {
-  const fs::path file_path = CheckpointPath(path);
+  const fs::path file_path = FileAt(path, "model.safetensors");
   if (std::error_code error;
       !fs::exists(file_path, error) && fs::exists(file_path.native() + ".index.json", error)) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -227,26 +287,24 @@ absl::StatusOr<v1::Change> Client::Push(const std::string& model, const fs::path
 
 absl::StatusOr<Pulled> Client::Pull(const std::string& model, const fs::path& path,
                                     const PullOptions& options) const {
-  v1::DownloadStateDictRequest request;
-  request.set_model(model);
-  request.set_version(options.version);
-  const fs::path file_path = CheckpointPath(path);
-
+  const auto request = RequestFor<v1::DownloadStateDictRequest>(model, options.version);
   Call call(*this);
-  Pulled pulled;
-  std::unique_ptr<OutputFile> file;
-  const auto stream = connection_->admin->DownloadStateDict(call.context(), request);
-  const absl::StatusOr<std::string> digest =
-      Download(*stream, file_path, options.progress, file, pulled);
-  if (!digest.ok()) call.context()->TryCancel();
-  const absl::Status finished = call.Convert(stream->Finish());
-  ABSL_RETURN_IF_ERROR(digest.ok() ? finished : digest.status());
-  if (file == nullptr || *digest != pulled.file.sha256()) {
-    return absl::DataLossError("the download's SHA-256 is not the server's; try again");
-  }
-  ABSL_RETURN_IF_ERROR(file->Commit());
-  pulled.file.set_name(Printable(file_path.native()));
-  return pulled;
+  return call.Save(*connection_->admin->DownloadStateDict(call.context(), request),
+                   FileAt(path, "model.safetensors"), options.progress);
+}
+
+absl::StatusOr<v1::InspectModuleResponse> Client::Inspect(const std::string& model,
+                                                          int64_t version) const {
+  return Call(*this).Unary(connection_->admin, &v1::Admin::Stub::InspectModule,
+                           RequestFor<v1::InspectModuleRequest>(model, version));
+}
+
+absl::StatusOr<Pulled> Client::Export(const std::string& model, const fs::path& path,
+                                      const PullOptions& options) const {
+  const auto request = RequestFor<v1::ExportModuleRequest>(model, options.version);
+  Call call(*this);
+  return call.Save(*connection_->admin->ExportModule(call.context(), request),
+                   FileAt(path, "model.pt"), options.progress);
 }
 
 }  // namespace torchd::client

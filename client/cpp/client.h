@@ -40,6 +40,15 @@ struct Pulled {
   v1::FileInfo file;  // its name is the path that was written
 };
 
+// Requests that share the model's state, on one version. Destroying it closes it. Not thread-safe.
+class PredictStream {
+ public:
+  virtual ~PredictStream() = default;
+
+  // Only the first request needs to name the model. After one has failed, so does every other.
+  virtual absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) = 0;
+};
+
 // Thread-safe, and cheap to copy: copies share one connection, made at the first call. Every call
 // blocks. Statuses carry the server's code and message.
 class Client {
@@ -51,6 +60,8 @@ class Client {
   Client WithTimeout(absl::Duration timeout) const;
 
   absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) const;
+  // The timeout is for the whole stream.
+  std::unique_ptr<PredictStream> OpenStream() const;
   absl::StatusOr<v1::GetModelResponse> GetModel(const std::string& model,
                                                 int64_t version = 0) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
@@ -75,9 +86,17 @@ class Client {
   absl::StatusOr<Pulled> Pull(const std::string& model, const std::filesystem::path& path,
                               const PullOptions& options = {}) const;
 
+  absl::StatusOr<v1::InspectModuleResponse> Inspect(const std::string& model,
+                                                    int64_t version = 0) const;
+
+  // As Pull, for a TorchScript file with the weights inside. A folder stands for its model.pt.
+  absl::StatusOr<Pulled> Export(const std::string& model, const std::filesystem::path& path,
+                                const PullOptions& options = {}) const;
+
  private:
   struct Connection;
   class Call;
+  class Stream;
 
   std::shared_ptr<const Connection> connection_;
   absl::Duration timeout_ = absl::InfiniteDuration();

@@ -7,9 +7,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/checkpoint/annotations.h"
 #include "core/format/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
@@ -69,11 +71,14 @@ absl::StatusOr<at::Tensor> ReadTensor(const ByteSource& file, const SafetensorsE
 
 absl::StatusOr<std::unique_ptr<ByteSource>> AsSafetensors(const Checkpoint& checkpoint) {
   SafetensorsHeader header{.metadata = checkpoint.metadata};
+  Annotations annotations;
   for (const auto& [name, tensor] : checkpoint.tensors) {
+    if (const Kind kind = KindOf(tensor)) annotations.kinds[name] = kind.name();
     absl::StatusOr<TensorType> type = TypeOf(tensor);
     if (!type.ok()) return ForTensor(type.status(), name);
     header.entries.push_back({.name = name, .type = *std::move(type)});
   }
+  WriteAnnotations(annotations, header.metadata);
   ABSL_ASSIGN_OR_RETURN(std::string header_bytes, LayOutSafetensors(header));
   return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<ByteSource>> {
     std::vector<at::Tensor> dense;

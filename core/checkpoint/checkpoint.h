@@ -23,7 +23,7 @@ struct Checkpoint {
 absl::StatusOr<at::Tensor> ReadTensor(const ByteSource& file, const SafetensorsEntry& entry);
 
 // The checkpoint as a safetensors file. The result refers to the tensors and copies only those that
-// are not dense. Tied tensors are written under each of their names.
+// are not dense. Tied tensors are written under each of their names, and kinds as annotations.
 absl::StatusOr<std::unique_ptr<ByteSource>> AsSafetensors(const Checkpoint& checkpoint);
 
 }  // namespace torchd

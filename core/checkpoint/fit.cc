@@ -22,7 +22,7 @@ using Entries = std::vector<SafetensorsEntry>;
 struct Match {
   absl::flat_hash_map<std::string_view, const SafetensorsEntry*> sources;  // by the module's name
   std::vector<const TensorSpec*> missing;
-  std::vector<std::string> unknown, tied, kept, ignored, notes;
+  std::vector<std::string> unknown, tied, kept, absent, ignored, notes;
 
   size_t mismatches() const { return missing.size() + unknown.size(); }
 };
@@ -31,9 +31,7 @@ struct Match {
 bool IsOptional(std::string_view name, const FitOptions& options) {
   const std::string_view last = name.substr(name.rfind('.') + 1);
   return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
-         std::ranges::any_of(options.optional, [&](const std::string& pattern) {
-           return MatchesPattern(pattern, name);
-         });
+         MatchesAny(options.optional, name);
 }
 
 Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries,
@@ -48,8 +46,9 @@ Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries
     const auto found = module_names.find(key(offered.names[i]));
     if (found != module_names.end() && match.sources.emplace(found->second, &entries[i]).second)
       continue;
-    const bool optional =
-        IsOptional(entries[i].name, options) || IsOptional(offered.names[i], options);
+    const bool optional = IsOptional(entries[i].name, options) ||
+                          IsOptional(offered.names[i], options) ||
+                          MatchesAny(spec.unused, offered.names[i]);
     (optional ? match.ignored : match.unknown).push_back(entries[i].name);
   }
   const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
@@ -59,6 +58,8 @@ Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries
       match.tied.push_back(tensor.name);
     } else if (!tensor.is_parameter && IsOptional(tensor.name, options)) {
       match.kept.push_back(tensor.name);
+    } else if (tensor.optional) {
+      match.absent.push_back(tensor.name);
     } else {
       match.missing.push_back(&tensor);
     }
@@ -106,7 +107,7 @@ bool Widens(DType from, DType to) {
   return (half && to == DType::kF32) || ((half || from == DType::kF32) && to == DType::kF64);
 }
 
-absl::Status Refusal(const Match& match, std::vector<std::string> problems) {
+absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std::string> problems) {
   const size_t total = problems.size() + match.mismatches();
   // Each kind of mismatch gets its share of the list.
   const size_t share = total <= kMaxListed ? kMaxListed : kMaxListed / 3;
@@ -131,6 +132,8 @@ absl::Status Refusal(const Match& match, std::vector<std::string> problems) {
         "list a buffer that is not meant to be saved under checkpoint.optional in the model's "
         "config");
   }
+  if (!match.unknown.empty() && !spec.hint_for_unknown.empty())
+    problems.push_back(spec.hint_for_unknown);
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint does not fit the module:\n  ", absl::StrJoin(problems, "\n  ")));
 }
@@ -163,7 +166,8 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const Entries& entries,
           absl::StrCat(Quote(name), " is ", Describe(type), "; expected ", Describe(tensor.type)));
     }
   }
-  if (match.mismatches() > 0 || !wrong_types.empty()) return Refusal(match, std::move(wrong_types));
+  if (match.mismatches() > 0 || !wrong_types.empty())
+    return Refusal(spec, match, std::move(wrong_types));
   if (fit.sources.empty()) {
     return absl::InvalidArgumentError("the checkpoint holds none of the module's tensors");
   }
@@ -174,6 +178,7 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const Entries& entries,
   for (const auto& [what, names] : widened) note(what, names);
   note("filled from a tied tensor", match.tied);
   note("kept the module's own", match.kept);
+  note("went without", match.absent);
   note("ignored", match.ignored);
   return fit;
 }

@@ -16,6 +16,8 @@ struct FitOptions {
   // Patterns for buffers that a checkpoint may lack, and for extra tensors that it may have.
   std::vector<std::string> optional;
   bool allow_non_finite = false;
+  // Other names under which a checkpoint may hold a tensor -> the module's name for it.
+  std::map<std::string, std::string> tied;
 
   bool operator==(const FitOptions&) const = default;
 };

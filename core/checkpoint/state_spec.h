@@ -12,13 +12,17 @@ struct TensorSpec {
   std::string name;
   TensorType type;
   bool is_parameter = true;
+  bool optional = false;               // the module can do without it
   bool has_infinity = false;           // in the module's own weights
   std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
 };
 
 struct StateSpec {
   std::vector<TensorSpec> tensors;
-  std::string fixed_reason;  // why no checkpoint can replace the weights; empty if one can
+  std::string fixed_reason;         // why no checkpoint can replace the weights; empty if one can
+  bool needs_checkpoint = false;    // the module has no values of its own for its parameters
+  std::vector<std::string> unused;  // patterns for tensors that its checkpoints are known to add
+  std::string hint_for_unknown;     // why a checkpoint may have tensors that the module lacks
 };
 
 }  // namespace torchd

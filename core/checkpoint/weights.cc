@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/checkpoint/annotations.h"
 #include "core/format/floats.h"
 #include "core/format/text.h"
 #include "core/tensor/convert.h"
@@ -16,8 +17,9 @@
 namespace torchd {
 
 absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const ByteSource& file,
-                                     const SafetensorsHeader& header) {
+                                     const SafetensorsHeader& header, const KindHierarchy& kinds) {
   const NoScope no_scope;
+  ABSL_ASSIGN_OR_RETURN(Annotations annotations, ReadAnnotations(header.metadata));
   absl::flat_hash_map<std::string_view, const SafetensorsEntry*> entries;
   for (const SafetensorsEntry& entry : header.entries) entries.emplace(entry.name, &entry);
   return CatchErrors([&]() -> absl::StatusOr<StateDict> {
@@ -31,7 +33,9 @@ absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, cons
             absl::StrCat("the checkpoint has no tensor ", Quote(source->second)));
       }
       ABSL_ASSIGN_OR_RETURN(const at::Tensor tensor, ReadTensor(file, *entry->second));
-      weights.emplace(wanted.name, tensor.to(ToScalarType(wanted.type.dtype)));
+      const absl::StatusOr<Kind> kind = kinds.Find(annotations.kinds[source->second]);
+      ABSL_RETURN_IF_ERROR(Annotate(kind.status(), absl::StrCat("tensor ", Quote(source->second))));
+      SetKind(weights[wanted.name] = tensor.to(ToScalarType(wanted.type.dtype)), *kind);
     }
     return weights;
   });

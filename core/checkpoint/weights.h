@@ -8,12 +8,14 @@
 
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/fit.h"
+#include "core/tensor/kind.h"
 
 namespace torchd {
 
-// The tensors that `fit` takes from `file`, under the module's names and in its dtypes.
+// The tensors that `fit` takes from `file`, under the module's names and in its dtypes, with
+// the kinds that the file gives them.
 absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const ByteSource& file,
-                                     const SafetensorsHeader& header);
+                                     const SafetensorsHeader& header, const KindHierarchy& kinds);
 
 struct NonFiniteTensors {
   std::vector<std::string> with_nan;

@@ -24,6 +24,7 @@ using PlainValue = std::variant<std::monostate, Array, int64_t, double, bool, st
 struct NamedPlainValue {
   std::string name;
   PlainValue value;
+  std::string kind;  // a tensor's; empty if it has none
 
   bool operator==(const NamedPlainValue&) const = default;
 };

@@ -119,6 +119,11 @@ bool MatchesPattern(std::string_view pattern, std::string_view text) {
   return text.ends_with(pattern);
 }
 
+bool MatchesAny(std::span<const std::string> patterns, std::string_view text) {
+  return std::ranges::any_of(
+      patterns, [&](const std::string& pattern) { return MatchesPattern(pattern, text); });
+}
+
 absl::Status Annotate(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};

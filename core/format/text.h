@@ -27,6 +27,7 @@ std::string HumanBytes(uint64_t bytes);
 
 // Whether `text` matches `pattern`, in which '*' stands for any run of characters.
 bool MatchesPattern(std::string_view pattern, std::string_view text);
+bool MatchesAny(std::span<const std::string> patterns, std::string_view text);
 
 // `status` with "`context`: " before its message. OK stays OK.
 absl::Status Annotate(const absl::Status& status, std::string_view context);

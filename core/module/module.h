@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,14 +20,21 @@ namespace torchd {
 // A deep clone: no write through it reaches anything else. Used by one thread at a time.
 class Replica {
  public:
+  explicit Replica(c10::Device device) : device_(device) {}
   virtual ~Replica() = default;
 
-  // The model may write to `inputs`, and the outputs may be views of its state.
-  // REQUIRES: `inputs` fit the method's signature.
-  virtual absl::StatusOr<Values> Run(std::string_view method, const Values& inputs) = 0;
+  // Takes tensors from any device, and gives them on its own. The model may write to `inputs`, and
+  // the outputs may be views of its state. REQUIRES: `inputs` fit the method's signature.
+  absl::StatusOr<Values> Run(std::string_view method, const Values& inputs);
 
-  // Whether a run, even a failed one, has left it different from a fresh clone.
+  // Whether a run, even a failed one, may have left it different from a fresh clone.
   virtual bool Modified() const = 0;
+
+ private:
+  // `inputs` are on the device. May throw.
+  virtual absl::StatusOr<Values> Call(std::string_view method, const Values& inputs) = 0;
+
+  const c10::Device device_;
 };
 
 // Immutable and thread-safe. Holds the one resident copy of the weights.
@@ -40,6 +48,22 @@ class PreparedModule {
   virtual size_t weight_bytes() const = 0;
 };
 
+// A module's structure, for people to read.
+struct Inspection {
+  struct Part {
+    std::string path;  // empty for the root
+    std::string type;
+  };
+  struct Method {
+    std::string name;
+    std::string schema;
+    std::string graph;  // empty if the code is machine code
+  };
+
+  std::vector<Part> parts;  // each before its children
+  std::vector<Method> methods;
+};
+
 // Immutable and thread-safe. Holds no parameters, so versions can share it.
 // REQUIRES: it outlives what it prepares.
 class Module {
@@ -48,9 +72,14 @@ class Module {
 
   virtual const StateSpec& state_spec() const = 0;
   virtual const std::vector<Signature>& signatures() const = 0;
+  virtual absl::StatusOr<Inspection> Inspect() const = 0;
+
+  // What an operator should know about it, though it serves.
+  virtual const std::vector<std::string>& warnings() const = 0;
 
   // `weights` have the spec's names and types. They may leave out a buffer, which then has the
-  // module's own value, and a tensor that a tied one fills. Later writes to them have no effect.
+  // module's own value, an optional tensor, and one that a tied one fills. They may be on any
+  // device. Later writes to them have no effect.
   virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(
       const StateDict& weights) const = 0;
 };

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 #include "core/format/text.h"
 
@@ -25,6 +26,26 @@ ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name)
   specs.push_back(ValueSpec(*found));
   specs.back().name = name;
   return &specs.back();
+}
+
+std::string OrOutput(const std::string& name) { return name.empty() ? "output" : name; }
+
+std::string ByKey(const std::string& name, std::string_view key) {
+  return name.empty() ? std::string(key) : absl::StrCat(name, ".", key);
+}
+
+std::string ByIndex(const std::string& name, size_t index) {
+  return absl::StrCat(OrOutput(name), ".", index);
+}
+
+std::string Describe(const Signature& signature) {
+  const auto list = [](const std::vector<ValueSpec>& specs) {
+    return absl::StrJoin(specs, ", ", [](std::string* out, const ValueSpec& spec) {
+      absl::StrAppend(out, spec.name, spec.optional ? "?: " : ": ", Describe(spec));
+    });
+  };
+  return absl::StrCat(signature.method, "(", list(signature.inputs), ") -> (",
+                      list(signature.outputs), ")");
 }
 
 std::string Describe(const ValueSpec& spec) {

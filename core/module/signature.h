@@ -24,6 +24,9 @@ struct ValueSpec {
 
   // A type that is known to work. It informs clients and error messages, and is not enforced.
   std::optional<TensorType> example;
+
+  // The kind that an input must have or derive from, or that an output is given.
+  std::string kind;
 };
 
 struct Signature {
@@ -38,6 +41,15 @@ const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view 
 
 // The same, except that a pattern is first copied under this exact name.
 ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name);
+
+// The names of a container's members. A result's name is empty until it needs one: a dict's keys
+// stand alone, but "output.0" does not.
+std::string OrOutput(const std::string& name);
+std::string ByKey(const std::string& name, std::string_view key);
+std::string ByIndex(const std::string& name, size_t index);
+
+// "forward(x: F32[-1,64]) -> (output: a tensor)"
+std::string Describe(const Signature& signature);
 
 // "F32[-1,64]", "a tensor", "an int"
 std::string Describe(const ValueSpec& spec);

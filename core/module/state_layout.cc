@@ -6,12 +6,14 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 
 #include "core/format/floats.h"
 #include "core/format/text.h"
 #include "core/module/value.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
@@ -21,11 +23,10 @@ bool CoversStorage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
 }
 
-bool SameLayout(const at::Tensor& a, const at::Tensor& b) {
-  return a.dtype() == b.dtype() && a.device() == b.device() && a.sizes() == b.sizes() &&
-         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous())) &&
-         a.storage_offset() == b.storage_offset() && a.is_conj() == b.is_conj() &&
-         a.is_neg() == b.is_neg();
+c10::Storage NewStorage(c10::Device device, size_t bytes) {
+  const c10::DeviceGuard on_device(device);
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+          c10::GetAllocator(device.type()), true};
 }
 
 // copy_ refuses an expanded destination, so only the first of each repeated element is written.
@@ -43,13 +44,16 @@ bool CopyInto(at::Tensor to, at::Tensor from) {
 
 }  // namespace
 
-StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict& own_weights) {
+StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weights) {
   const NoScope no_scope;
   const c10::NoGradGuard no_grad;
   TensorCloner cloner;
   absl::flat_hash_map<const c10::StorageImpl*, size_t> group_of;
   for (Entry& entry : prototype_state) {
-    own_weights[entry.name] = cloner.Clone(entry.tensor);
+    if (entry.is_parameter) MarkAsParameter(entry.tensor);
+    // The clone also makes the storage's first lazy clone, which must not race with another.
+    const at::Tensor own = cloner.Clone(entry.tensor);
+    if (own_weights != nullptr) (*own_weights)[entry.name] = own;
     if (const absl::Status typed = TypeOf(entry.tensor).status(); !typed.ok()) {
       MarkFixed(
           absl::StrCat("no checkpoint can hold ", Quote(entry.name), ", as ", typed.message()));
@@ -61,11 +65,15 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict& own_weig
     groups_[found->second].entries.push_back(std::move(entry));
   }
 
+  if (prototype_state.empty()) MarkFixed("it has no parameters or buffers");
+
   for (Group& group : groups_) {
-    for (const auto& [name, tensor, is_parameter] : group.entries) {
-      TensorSpec spec{.name = name, .type = *TypeOf(tensor), .is_parameter = is_parameter};
-      spec.has_infinity =
-          ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor))) != Finiteness::kFinite;
+    for (const auto& [name, tensor, is_parameter, optional] : group.entries) {
+      TensorSpec spec{name, *TypeOf(tensor), is_parameter, optional};
+      const bool has_values = own_weights != nullptr || !is_parameter;
+      spec_.needs_checkpoint |= !has_values;
+      spec.has_infinity = has_values && ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor))) !=
+                                            Finiteness::kFinite;
       for (const Entry& other : group.entries) {
         if (other.name != name &&
             (CoversStorage(other.tensor) || SameLayout(other.tensor, tensor))) {
@@ -92,8 +100,20 @@ size_t StateLayout::bytes() const {
 absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner) const {
   const NoScope no_scope;
   for (const Group& group : groups_) {
-    ABSL_ASSIGN_OR_RETURN(c10::Storage storage, Fill(group, weights));
+    const auto is_left_out = [&](const Entry& entry) {
+      return entry.optional && !weights.contains(entry.name);
+    };
+    const bool left_out = !group.has_data && std::ranges::all_of(group.entries, is_left_out);
+    ABSL_ASSIGN_OR_RETURN(c10::Storage storage,
+                          left_out ? NewStorage(group.storage.device(), 0) : Fill(group, weights));
     cloner.Substitute(group.storage, std::move(storage));
+    for (const Entry& entry : group.entries) {
+      const at::Tensor clone = cloner.Clone(entry.tensor);
+      if (left_out) clone.unsafeGetTensorImpl()->set_sizes_contiguous({0});
+      if (const auto given = weights.find(entry.name); given != weights.end()) {
+        if (Kind kind = KindOf(given->second)) SetKind(clone, std::move(kind));
+      }
+    }
   }
   return absl::OkStatus();
 }
@@ -103,7 +123,7 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;  // the prototype's tensor, the new one
   c10::Storage storage;
   bool covered = group.has_data;
-  for (const auto& [name, layout, is_parameter] : group.entries) {
+  for (const auto& [name, layout, is_parameter, optional] : group.entries) {
     const auto found = weights.find(name);
     if (found == weights.end()) continue;
     const at::Tensor& given = found->second;
@@ -125,10 +145,8 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
 
   bool may_conflict = pairs.size() > 1;
   if (!storage) {
-    storage = group.has_data
-                  ? ShareStorage(group.storage)
-                  : c10::Storage(c10::Storage::use_byte_size_t(), group.storage.sym_nbytes(),
-                                 c10::GetAllocator(group.storage.device_type()), true);
+    storage = group.has_data ? ShareStorage(group.storage)
+                             : NewStorage(group.storage.device(), group.storage.nbytes());
     for (const auto& [layout, given] : pairs)
       may_conflict |= CopyInto(ViewLike(layout, storage), given);
   }

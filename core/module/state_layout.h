@@ -21,21 +21,24 @@ class StateLayout {
     std::string name;
     at::Tensor tensor;
     bool is_parameter = true;
+    bool optional = false;  // with no weights given for it, clones get it empty
   };
 
   // Moves the prototype's parameter data into `own_weights`, so that a module which serves other
   // weights does not keep its own in memory. From then on the prototype can only be cloned, by a
-  // cloner that has been through Bind. May throw.
-  StateLayout(std::vector<Entry> prototype_state, StateDict& own_weights);
+  // cloner that has been through Bind. Null says that the parameters' values mean nothing. May
+  // throw.
+  StateLayout(std::vector<Entry> prototype_state, StateDict* own_weights);
 
   const StateSpec& spec() const { return spec_; }
+  StateSpec& spec() { return spec_; }
   size_t bytes() const;
 
   // Records that the module has weights which no checkpoint can reach.
   void MarkFixed(std::string reason) { spec_.fixed_reason = std::move(reason); }
 
-  // Makes `cloner` give clones of the prototype these weights, without a copy where the layouts
-  // agree. `weights` are as for Module::Prepare. May throw.
+  // Makes `cloner` give clones of the prototype these weights and their kinds, without a copy
+  // where the layouts agree. `weights` are as for Module::Prepare. May throw.
   absl::Status Bind(const StateDict& weights, TensorCloner& cloner) const;
 
  private:

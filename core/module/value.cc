@@ -18,7 +18,7 @@ absl::StatusOr<std::vector<To>> Convert(const std::vector<From>& from,
   std::vector<To> result;
   result.reserve(from.size());
   for (const From& named : from) {
-    auto& to = result.emplace_back(To{.name = named.name}).value;
+    auto& to = result.emplace_back(To{.name = named.name, .kind = named.kind}).value;
     const auto assign = [&]<typename T>(const T& value) -> absl::Status {
       if constexpr (std::is_same_v<T, FromTensor>) {
         ABSL_ASSIGN_OR_RETURN(to, convert(value));

@@ -19,6 +19,7 @@ using Value = std::variant<std::monostate, at::Tensor, int64_t, double, bool, st
 struct NamedValue {
   std::string name;
   Value value;
+  std::string kind;  // a tensor's, by name, while it is outside a run
 
   // Null if the value is no tensor.
   at::Tensor* tensor() { return std::get_if<at::Tensor>(&value); }

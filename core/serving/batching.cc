@@ -12,8 +12,8 @@
 #include "absl/strings/str_join.h"
 
 #include "core/format/text.h"
+#include "core/serving/answers.h"
 #include "core/serving/run.h"
-#include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
@@ -51,17 +51,6 @@ Values Vary(Values values, bool shrink) {
   return values;
 }
 
-// Kernels sum in another order for another batch size, so floats differ in their last digits.
-bool Close(const at::Tensor& a, const at::Tensor& b) {
-  if (a.sizes() != b.sizes() || a.dtype() != b.dtype()) return false;
-  if (BytesOf(a) == BytesOf(b)) return true;
-  if (!a.is_floating_point() && !a.is_complex()) return false;
-  const at::ScalarType wide = a.is_complex() ? at::kComplexDouble : at::kDouble;
-  const double tolerance = a.element_size() >= 4 ? 1e-4 : 3e-2;
-  const double scale = a.to(wide).abs().nan_to_num(0, 0, 0).max().item<double>();
-  return a.to(wide).allclose(b.to(wide), tolerance, tolerance * scale, /*equal_nan=*/true);
-}
-
 // Fails if the rows of a batch affect each other. Returns false if the probe has no variation.
 absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<Replica>& replica,
                                              const Probe& probe) {
@@ -91,11 +80,7 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
   ABSL_RETURN_IF_ERROR(Annotate(together.outputs.status(), "it fails on a batch"));
   ABSL_ASSIGN_OR_RETURN(const auto parts,
                         SplitRows(*together.outputs, std::array{RowsOf(first), RowsOf(second)}));
-  const auto same = [](const NamedValue& a, const NamedValue& b) {
-    return a.name == b.name && a.tensor() != nullptr && Close(*a.tensor(), *b.tensor());
-  };
-  if (!std::ranges::equal(*alone[0].outputs, parts[0], same) ||
-      !std::ranges::equal(*alone[1].outputs, parts[1], same)) {
+  if (!SameAnswers(*alone[0].outputs, parts[0]) || !SameAnswers(*alone[1].outputs, parts[1])) {
     return absl::FailedPreconditionError("its answers in a batch differ from its answers alone");
   }
   return true;
@@ -125,6 +110,7 @@ std::string FormOf(const Values& inputs) {
   std::string form;
   for (const NamedValue& input : inputs) {
     AppendText(form, input.name);
+    AppendText(form, input.kind);
     AppendWord(form, static_cast<uint8_t>(input.value.index()));
     if (const at::Tensor* tensor = input.tensor()) {
       AppendWord(form, tensor->scalar_type());
@@ -163,7 +149,7 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs,
     }
     int64_t start = 0;
     for (size_t i = 0; i < rows.size(); start += rows[i++]) {
-      parts[i].push_back({output.name, tensor->narrow(0, start, rows[i])});
+      parts[i].push_back({output.name, tensor->narrow(0, start, rows[i]), output.kind});
     }
   }
   return parts;
@@ -193,7 +179,8 @@ void StopBatchingForm(Version& version, const std::string& form, const Values& e
 }
 
 void StopBatchingStatefulVersion(Version& version) {
-  if (version.batching.StopAll()) LogStop(version, "its requests", "it writes to its own state");
+  if (version.batching.StopAll())
+    LogStop(version, "its requests", "it writes to its own state, or may");
 }
 
 }  // namespace torchd

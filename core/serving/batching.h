@@ -16,8 +16,8 @@ namespace torchd {
 // The first dimension that all the tensors share; 0 if there is none.
 int64_t RowsOf(const Values& values);
 
-// The inputs' names, dtypes and ranks, and the scalars that can choose a path through the model.
-// With another rank, say, the first dimension may be features and not rows.
+// The inputs' names, kinds, dtypes and ranks, and the scalars that can choose a path through the
+// model. With another rank, say, the first dimension may be features and not rows.
 std::string FormOf(const Values& inputs);
 
 // Equal for requests to one version that differ only in their rows.

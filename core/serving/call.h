@@ -16,6 +16,7 @@
 
 namespace torchd {
 
+class Stream;
 struct Version;
 
 inline constexpr size_t kMaxInputs = 4096;
@@ -27,6 +28,9 @@ struct PredictRequest {
   std::string method;   // empty is the config's
   Values inputs;        // the model may write to them
   absl::Time deadline = absl::InfiniteFuture();
+
+  // If it is open already, `model`, `version` and `label` may be left out.
+  Stream* stream = nullptr;
 };
 
 struct PredictResponse {

@@ -43,13 +43,15 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
   ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
 
   call.queue = &version.traffic->queue;
-  call.max_queue = version.config.max_queue;
+  // Streams have a bound of their own, and a refusal would cost one its state.
+  const bool in_stream = call.request.stream != nullptr;
+  call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
   for (const NamedValue& input : inputs) {
     if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
     if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
   }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
-  call.rows = is_default_method && !version.batching.stopped() ? RowsOf(inputs) : 0;
+  call.rows = is_default_method && !in_stream && !version.batching.stopped() ? RowsOf(inputs) : 0;
   if (call.rows > 0) call.form_ = FormOf(inputs);
   if (call.rows > 0 && version.batching.Allows(call.form_)) {
     call.batch_key = BatchKey(version, call.form_, inputs);

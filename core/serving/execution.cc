@@ -7,6 +7,7 @@
 
 #include "core/serving/batching.h"
 #include "core/serving/run.h"
+#include "core/serving/stream.h"
 
 namespace torchd {
 namespace {
@@ -32,8 +33,11 @@ void Execution::Run() {
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
   });
-  if (calls_.size() > 1 && version_->batching.Allows(calls_[0]->form_) && RunTogether()) return;
-  for (PredictCall* call : calls_) RunAlone(*call);
+  if (calls_.size() <= 1 || !version_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
+    for (PredictCall* call : calls_) RunAlone(*call);
+  }
+  // After the answers, so that no caller waits for it. If it fails, the next run tries again.
+  if (replica_ == nullptr) replica_ = version_->prepared->Clone().value_or(nullptr);
 }
 
 bool Execution::RunTogether() {
@@ -62,11 +66,14 @@ void Execution::RunAlone(PredictCall& call) {
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
   const bool decides = !form.empty() && version_->batching.Claim(form);
-  const bool samples = IsDueForSample(call);
+  Stream* const stream = call.request.stream;
+  // Only a stream's first request is sure to work on a fresh clone.
+  const bool samples = IsDueForSample(call) && (stream == nullptr || stream->replica_ == nullptr);
   const std::shared_ptr<const Probe> probe = decides || samples ? Copy(call) : nullptr;
 
-  RunResult result = RunInScope(*version_, replica_, signature.method,
-                                std::array{&std::as_const(call.request.inputs)});
+  RunResult result = RunInScope(*version_, stream != nullptr ? stream->replica_ : replica_,
+                                signature.method, std::array{&std::as_const(call.request.inputs)},
+                                stream != nullptr ? State::kKeep : State::kReset);
   traffic_.observer->OnRun(1, result.usage.peak_bytes, result.usage.escaped_bytes);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
 

@@ -64,7 +64,21 @@ bool Fits(const ValueSpec& spec, const NamedValue& input) {
          });
 }
 
-absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inputs) {
+absl::Status CheckKind(const ValueSpec& spec, const NamedValue& input, const KindHierarchy& kinds) {
+  if (input.tensor() == nullptr || (spec.kind.empty() && input.kind.empty()))
+    return absl::OkStatus();
+  const std::string subject = absl::StrCat("input ", Quote(input.name));
+  const absl::StatusOr<Kind> kind = kinds.Find(input.kind);
+  ABSL_RETURN_IF_ERROR(Annotate(kind.status(), subject));
+  ABSL_ASSIGN_OR_RETURN(const Kind required, kinds.Find(spec.kind));
+  if (kind->IsA(required)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(subject, *kind ? " has the kind " + Quote(input.kind) : " has no kind",
+                   "; expected ", Quote(spec.kind), " or one derived from it"));
+}
+
+absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inputs,
+                         const KindHierarchy& kinds) {
   for (const NamedValue& input : inputs) {
     const ValueSpec* spec = FindSpec(specs, input.name);
     if (spec == nullptr) return NoSuch("input", input.name, NamesOf(specs, &ValueSpec::name));
@@ -73,6 +87,7 @@ absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inpu
                                                      Describe(input.value), "; expected ",
                                                      Describe(*spec)));
     }
+    ABSL_RETURN_IF_ERROR(CheckKind(*spec, input, kinds));
   }
   for (const ValueSpec& spec : specs) {
     if (!spec.optional && std::ranges::find(inputs, spec.name, &NamedValue::name) == inputs.end()) {
@@ -90,6 +105,7 @@ bool IsPattern(const ValueSpec& spec) { return absl::StrContains(spec.name, '*')
 absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
                                             const ModelConfig& config) {
   Interface interface;
+  ABSL_ASSIGN_OR_RETURN(interface.kinds_, KindHierarchy::Create(config.kinds));
   const auto method = std::ranges::find(signatures, config.method, &Signature::method);
   if (method == signatures.end()) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -104,19 +120,22 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
   for (const auto& [name, input] : config.inputs) {
     ABSL_ASSIGN_OR_RETURN(ValueSpec* const found, ConfiguredSpec("input", signature.inputs, name));
     ValueSpec& spec = *found;
-    if ((input.dtype || input.shape) && spec.type != ValueType::kTensor &&
+    if ((input.dtype || input.shape || !input.kind.empty()) && spec.type != ValueType::kTensor &&
         spec.type != ValueType::kAny) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "the config gives input ", Quote(name), " a dtype or shape, but it is ", Describe(spec)));
+      return absl::InvalidArgumentError(absl::StrCat("the config gives input ", Quote(name),
+                                                     " a dtype, shape or kind, but it is ",
+                                                     Describe(spec)));
     }
     if (input.dtype) spec.dtype = input.dtype;
     if (input.shape) spec.shape = input.shape;
+    if (!input.kind.empty()) spec.kind = input.kind;
     if (input.rename.empty()) continue;
     interface.public_inputs_[name] = input.rename;
     interface.module_inputs_[input.rename] = name;
   }
   for (const auto& [name, output] : config.outputs) {
-    ABSL_RETURN_IF_ERROR(ConfiguredSpec("output", signature.outputs, name).status());
+    ABSL_ASSIGN_OR_RETURN(ValueSpec* const spec, ConfiguredSpec("output", signature.outputs, name));
+    if (!output.kind.empty()) spec->kind = output.kind;
     if (!output.rename.empty()) interface.public_outputs_[name] = output.rename;
   }
   for (const auto& [specs, names] : {std::pair(&signature.inputs, &interface.public_inputs_),
@@ -151,18 +170,23 @@ absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const 
 }
 
 absl::Status Interface::Accept(const Signature& signature, Values& inputs) const {
-  ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs));
+  ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs, kinds_));
   for (NamedValue& input : inputs) input.name = Renamed(signature, module_inputs_, input.name);
   return CheckDistinct("input", inputs);
 }
 
 absl::Status Interface::Check(const Signature& signature, Values inputs) const {
   for (NamedValue& input : inputs) input.name = Renamed(signature, public_inputs_, input.name);
-  return CheckInputs(signature.inputs, inputs);
+  return CheckInputs(signature.inputs, inputs, kinds_);
 }
 
 absl::Status Interface::Present(const Signature& signature, Values& outputs) const {
-  for (NamedValue& output : outputs) output.name = Renamed(signature, public_outputs_, output.name);
+  for (NamedValue& output : outputs) {
+    output.name = Renamed(signature, public_outputs_, output.name);
+    if (kinds_.empty() || output.tensor() == nullptr) continue;
+    const ValueSpec* spec = FindSpec(signature.outputs, output.name);
+    if (spec != nullptr && !spec->kind.empty()) output.kind = spec->kind;
+  }
   return CheckDistinct("output", outputs);
 }
 
@@ -194,7 +218,7 @@ void Interface::Learn(std::string_view method, const PlainValues& inputs, const 
                          const TensorType& type) {
     if (ValueSpec* spec = FindOrAddSpec(specs, name)) spec->example = type;
   };
-  for (const auto& [name, value] : inputs) {
+  for (const auto& [name, value, kind] : inputs) {
     if (const auto* array = std::get_if<Array>(&value)) {
       learn(signature.inputs, Renamed(signature, public_inputs_, name), array->type);
     }

@@ -1,4 +1,4 @@
-// A module's methods as clients see them: with the config's names, dtypes and shapes.
+// A module's methods as clients see them: with the config's names, dtypes, shapes and kinds.
 #pragma once
 
 #include <string>
@@ -24,6 +24,8 @@ class Interface {
   // The default method is first.
   const std::vector<Signature>& signatures() const { return signatures_; }
 
+  const KindHierarchy& kinds() const { return kinds_; }
+
   // An empty name means the default method.
   absl::StatusOr<const Signature*> Find(std::string_view method) const;
 
@@ -33,7 +35,7 @@ class Interface {
   // Whether Accept would take inputs that have the module's names already.
   absl::Status Check(const Signature& signature, Values inputs) const;
 
-  // Gives outputs their public names.
+  // Gives outputs their public names, and the kinds that the config declares.
   absl::Status Present(const Signature& signature, Values& outputs) const;
 
   // Adds to a model's own error what the inputs were, and how they differ from ones that work: the
@@ -51,6 +53,7 @@ class Interface {
                       const std::string& name) const;
 
   std::vector<Signature> signatures_;
+  KindHierarchy kinds_;
   Names module_inputs_;  // by public name
   Names public_inputs_;  // by the module's name, as are the outputs
   Names public_outputs_;

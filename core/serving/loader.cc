@@ -5,10 +5,14 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
-#include "core/module/script/script_module.h"
+#include "core/module/aoti/served_package.h"
+#include "core/module/eager/served_eager.h"
+#include "core/module/script/served_script.h"
+#include "core/tensor/device.h"
 
 namespace torchd {
 namespace {
@@ -16,13 +20,19 @@ namespace {
 // Fits and checks the checkpoint, unless the record says how it was fitted when it was accepted.
 absl::StatusOr<StateDict> ReadWeights(const ByteSource& file, Version& version) {
   VersionRecord& record = version.record;
-  const StateSpec& spec = version.module->state_spec();
   const FitOptions& options = version.config.checkpoint;
+  ABSL_ASSIGN_OR_RETURN(const StateSpec spec,
+                        WithDeclaredTies(version.module->state_spec(), options));
+  ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
   ABSL_ASSIGN_OR_RETURN(const SafetensorsHeader header, ReadSafetensorsHeader(file));
-  if (!record.fit.sources.empty()) return ReadFitted(spec, record.fit, file, header);
+  const bool is_new = record.fit.sources.empty();
+  if (is_new) {
+    ABSL_ASSIGN_OR_RETURN(record.fit, PlanFit(spec, header.entries, options));
+  }
+  ABSL_ASSIGN_OR_RETURN(StateDict weights, ReadFitted(spec, record.fit, file, header, kinds));
+  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(options, weights));
+  if (!is_new) return weights;
 
-  ABSL_ASSIGN_OR_RETURN(record.fit, PlanFit(spec, header.entries, options));
-  ABSL_ASSIGN_OR_RETURN(StateDict weights, ReadFitted(spec, record.fit, file, header));
   NonFiniteTensors found = FindNonFinite(weights);
   // Until here, the record's list is that of the version that this one is based on.
   if (!options.allow_non_finite) {
@@ -35,8 +45,11 @@ absl::StatusOr<StateDict> ReadWeights(const ByteSource& file, Version& version) 
 
 }  // namespace
 
-absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource& file) {
-  if (kind == kTorchScript) return LoadScriptModule(file);
+absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource& file,
+                                        c10::Device device) {
+  if (kind == kTorchScript) return LoadScriptModule(file, device);
+  if (kind == kEager) return LoadEagerModule(file, device);
+  if (kind == kAotInductor) return LoadPackage(file, device);
   return absl::UnimplementedError(
       absl::StrCat("this torchd cannot load a module of kind ", Quote(kind)));
 }
@@ -50,17 +63,15 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->traffic = std::move(traffic);
   const std::string& model = version->traffic->model;
 
-  ABSL_ASSIGN_OR_RETURN(const auto config_file, Open(model, draft, record.config));
-  ABSL_ASSIGN_OR_RETURN(const std::string config_json, ReadAll(*config_file));
-  ABSL_ASSIGN_OR_RETURN(version->config, ParseModelConfig(config_json));
+  ABSL_ASSIGN_OR_RETURN(version->config, OpenConfig(model, draft));
   if (version->config.batching.max_size < 2) version->batching.StopAll();
 
   StateDict weights;
   if (sibling != nullptr && sibling->record.module.sha256 == record.module.sha256 &&
-      !record.checkpoint.empty()) {
+      sibling->config.device == version->config.device && !record.checkpoint.empty()) {
     version->module = sibling->module;
   } else {
-    ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, OpenModule(model, draft));
+    ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, OpenModule(model, draft, version->config.device));
     version->module = std::move(loaded.module);
     if (record.checkpoint.empty()) weights = std::move(loaded.own_weights);
   }
@@ -70,10 +81,10 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->sampled_at = std::vector<std::atomic<int64_t>>(version->interface.signatures().size());
 
   if (!record.checkpoint.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, record.checkpoint[0]));
-    absl::StatusOr<StateDict> read = ReadWeights(*file, *version);
-    if (!read.ok()) return Annotate(read.status(), Printable(record.checkpoint[0].name));
-    weights = *std::move(read);
+    ABSL_ASSIGN_OR_RETURN(weights, OpenWeights(model, draft, *version));
+  } else if (version->module->state_spec().needs_checkpoint) {
+    return absl::InvalidArgumentError(
+        "the module has no weights of its own; put a model.safetensors beside its config.json");
   }
   ABSL_ASSIGN_OR_RETURN(version->prepared, version->module->Prepare(weights));
   while (version->replicas.size() < replicas_) {
@@ -83,14 +94,32 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
       version.release(), [this](Version* unused) { reaper_.Post([unused] { delete unused; }); });
 }
 
-absl::StatusOr<StateDict> VersionLoader::OwnWeights(std::string_view model,
-                                                    const VersionRecord& record) {
-  ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, OpenModule(model, {.record = record}));
-  if (const std::string& reason = loaded.module->state_spec().fixed_reason; !reason.empty()) {
+absl::StatusOr<LoadedModule> VersionLoader::Reload(std::string_view model,
+                                                   const VersionRecord& record) {
+  const Draft stored{.record = record};
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, stored));
+  // Only compiled code needs its device to be read.
+  return OpenModule(model, stored, record.module_kind == kAotInductor ? config.device : "cpu");
+}
+
+absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
+                                                  const VersionRecord& record) {
+  if (record.module_kind != kTorchScript) {
     return absl::FailedPreconditionError(
-        absl::StrCat("the module has no state dict to download: ", reason));
+        absl::StrCat("only TorchScript can be exported, and version ", record.number, " is ",
+                     Quote(record.module_kind), "; `torchctl pull` downloads its weights"));
   }
-  return std::move(loaded.own_weights);
+  const Draft stored{.record = record};
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, stored, record.module));
+  if (record.checkpoint.empty()) return ExportScriptModule(*file, nullptr);
+  Version version{.record = record};
+  ABSL_ASSIGN_OR_RETURN(version.config, OpenConfig(model, stored));
+  {
+    ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
+    version.module = std::move(loaded.module);
+  }
+  ABSL_ASSIGN_OR_RETURN(const StateDict weights, OpenWeights(model, stored, version));
+  return ExportScriptModule(*file, &weights);
 }
 
 absl::StatusOr<std::unique_ptr<ByteSource>> VersionLoader::Open(std::string_view model,
@@ -108,11 +137,28 @@ absl::StatusOr<std::unique_ptr<ByteSource>> VersionLoader::Open(std::string_view
   return source;
 }
 
-absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, const Draft& draft) {
+absl::StatusOr<ModelConfig> VersionLoader::OpenConfig(std::string_view model, const Draft& draft) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, draft.record.config));
+  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(*file));
+  return ParseModelConfig(json);
+}
+
+absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, const Draft& draft,
+                                                       const std::string& device) {
+  ABSL_ASSIGN_OR_RETURN(const c10::Device found, FindDevice(device));
   ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, draft.record.module));
-  absl::StatusOr<LoadedModule> loaded = load_module_(draft.record.module_kind, *file);
+  absl::StatusOr<LoadedModule> loaded = LoadModule(draft.record.module_kind, *file, found);
   if (!loaded.ok()) return Annotate(loaded.status(), Printable(draft.record.module.name));
   return loaded;
+}
+
+absl::StatusOr<StateDict> VersionLoader::OpenWeights(std::string_view model, const Draft& draft,
+                                                     Version& version) {
+  const StoredFile& checkpoint = draft.record.checkpoint[0];
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, checkpoint));
+  absl::StatusOr<StateDict> weights = ReadWeights(*file, version);
+  if (!weights.ok()) return Annotate(weights.status(), Printable(checkpoint.name));
+  return weights;
 }
 
 }  // namespace torchd

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,13 +16,13 @@
 
 namespace torchd {
 
+// The kinds of module, as the store and the wire name them.
 inline constexpr std::string_view kTorchScript = "torchscript";
+inline constexpr std::string_view kEager = "eager";
+inline constexpr std::string_view kAotInductor = "aotinductor";
 
-using ModuleLoader =
-    std::function<absl::StatusOr<LoadedModule>(std::string_view kind, const ByteSource& file)>;
-
-// Knows the kinds of module that are built in.
-absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource& file);
+absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource& file,
+                                        c10::Device device);
 
 // A version that is not in the store yet.
 struct Draft {
@@ -33,8 +33,7 @@ struct Draft {
 // Thread-safe. REQUIRES: it outlives the versions that it makes, which it also frees.
 class VersionLoader {
  public:
-  VersionLoader(Store& store, ModuleLoader load_module, size_t replicas)
-      : store_(store), load_module_(std::move(load_module)), replicas_(replicas) {}
+  VersionLoader(Store& store, size_t replicas) : store_(store), replicas_(replicas) {}
 
   // Completes the draft's record in the result. If `sibling` has the same module, the two share it,
   // and with it the code that LibTorch has already optimised.
@@ -42,8 +41,11 @@ class VersionLoader {
                                                 std::shared_ptr<Traffic> traffic,
                                                 const Version* sibling);
 
-  // The weights that came inside a stored version's module.
-  absl::StatusOr<StateDict> OwnWeights(std::string_view model, const VersionRecord& record);
+  // A stored version's module, loaded anew, with the weights that came inside it.
+  absl::StatusOr<LoadedModule> Reload(std::string_view model, const VersionRecord& record);
+
+  // A TorchScript file with a stored version's weights inside.
+  absl::StatusOr<std::string> Export(std::string_view model, const VersionRecord& record);
 
   Store& store() { return store_; }
 
@@ -51,10 +53,14 @@ class VersionLoader {
   // Checks the digest of a file that comes from the store.
   absl::StatusOr<std::unique_ptr<ByteSource>> Open(std::string_view model, const Draft& draft,
                                                    const StoredFile& file);
-  absl::StatusOr<LoadedModule> OpenModule(std::string_view model, const Draft& draft);
+  absl::StatusOr<ModelConfig> OpenConfig(std::string_view model, const Draft& draft);
+  absl::StatusOr<LoadedModule> OpenModule(std::string_view model, const Draft& draft,
+                                          const std::string& device);
+  absl::StatusOr<StateDict> OpenWeights(std::string_view model, const Draft& draft,
+                                        Version& version);
 
   Store& store_;
-  const ModuleLoader load_module_;
+
   const size_t replicas_;
   BackgroundPool reaper_{"torchd-reaper", 1};
 };

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/checkpoint/annotations.h"
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 
@@ -57,13 +58,17 @@ absl::StatusOr<VersionRecord> Model::Record(int64_t number) const {
   return loader_.store().ReadVersion(name(), number);
 }
 
-absl::StatusOr<StateDictFile> Model::OpenStateDict(int64_t number) const {
-  StateDictFile file{.name = "model.safetensors"};
+absl::StatusOr<VersionFile> Model::OpenStateDict(int64_t number) const {
+  VersionFile file{.name = "model.safetensors"};
   ABSL_ASSIGN_OR_RETURN(file.record, Record(number));
   if (file.record.checkpoint.empty()) {
-    absl::StatusOr<StateDict> weights = loader_.OwnWeights(name(), file.record);
-    if (!weights.ok()) return ForModel(weights.status());
-    ABSL_ASSIGN_OR_RETURN(file.bytes, AsSafetensors({*std::move(weights), {{"format", "pt"}}}));
+    const absl::StatusOr<LoadedModule> loaded = loader_.Reload(name(), file.record);
+    ABSL_RETURN_IF_ERROR(ForModel(loaded.status()));
+    if (const std::string& reason = loaded->module->state_spec().fixed_reason; !reason.empty()) {
+      return ForModel(absl::FailedPreconditionError(
+          absl::StrCat("the module has no state dict to download: ", reason)));
+    }
+    ABSL_ASSIGN_OR_RETURN(file.bytes, AsSafetensors({loaded->own_weights, {{"format", "pt"}}}));
   } else {
     const StoredFile& stored = file.record.checkpoint[0];
     file.name = stored.name;
@@ -71,6 +76,33 @@ absl::StatusOr<StateDictFile> Model::OpenStateDict(int64_t number) const {
     ABSL_ASSIGN_OR_RETURN(file.bytes, loader_.store().OpenBlob(name(), stored));
   }
   return file;
+}
+
+absl::StatusOr<VersionFile> Model::ExportModule(int64_t number) const {
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, Record(number));
+  absl::StatusOr<std::string> bytes = loader_.Export(name(), record);
+  ABSL_RETURN_IF_ERROR(ForModel(bytes.status()));
+  return VersionFile{
+      .record = std::move(record), .name = "model.pt", .bytes = StringSource(*std::move(bytes))};
+}
+
+absl::StatusOr<ModuleReport> Model::InspectModule(int64_t number) const {
+  ModuleReport report;
+  ABSL_ASSIGN_OR_RETURN(report.record, Record(number));
+  std::shared_ptr<const Module> module;
+  if (const std::shared_ptr<Version> resident = status()->Resident(report.record.number)) {
+    module = resident->module;
+  } else {
+    const absl::StatusOr<LoadedModule> loaded = loader_.Reload(name(), report.record);
+    ABSL_RETURN_IF_ERROR(ForModel(loaded.status()));
+    module = loaded->module;
+  }
+  ABSL_ASSIGN_OR_RETURN(report.inspection, module->Inspect());
+  report.tensors = module->state_spec().tensors;
+  ABSL_ASSIGN_OR_RETURN(Annotations annotations, ReadAnnotations(report.record.metadata));
+  for (const auto& [tensor, source] : report.record.fit.sources)
+    report.kinds[tensor] = annotations.kinds[source];
+  return report;
 }
 
 absl::Status Model::ForModel(const absl::Status& status) const {

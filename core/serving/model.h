@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,11 +52,18 @@ struct ChangeResult {
   std::vector<std::string> notes;
 };
 
-struct StateDictFile {
+struct VersionFile {
   VersionRecord record;
   std::string name;
   std::string sha256;  // empty if the file is written as it is read
   std::unique_ptr<ByteSource> bytes;
+};
+
+struct ModuleReport {
+  VersionRecord record;
+  Inspection inspection;
+  std::vector<TensorSpec> tensors;
+  std::map<std::string, std::string> kinds;  // by tensor
 };
 
 // Thread-safe. Changes block, run one at a time, and belong on a background thread; one that fails
@@ -95,7 +103,9 @@ class Model {
 
   // 0 asks for the current version.
   absl::StatusOr<VersionRecord> Record(int64_t number) const;
-  absl::StatusOr<StateDictFile> OpenStateDict(int64_t number) const;
+  absl::StatusOr<VersionFile> OpenStateDict(int64_t number) const;
+  absl::StatusOr<VersionFile> ExportModule(int64_t number) const;
+  absl::StatusOr<ModuleReport> InspectModule(int64_t number) const;
 
  private:
   // What a change wants to be true afterwards.

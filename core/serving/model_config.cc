@@ -4,6 +4,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
@@ -23,7 +24,7 @@ DType DTypeFrom(const Json& name) {
 
 // A sample's value is {"name": ..., TYPE: ...}. Floats are stored as their bits: JSON has no NaN.
 Json Write(const NamedPlainValue& named) {
-  Json json = {{"name", named.name}};
+  Json json = {{"name", named.name}, {"kind", named.kind}};
   if (const auto* array = std::get_if<Array>(&named.value)) {
     json["tensor"] = {{"dtype", Name(array->type.dtype)},
                       {"shape", array->type.shape},
@@ -58,20 +59,26 @@ ModelConfig Read(const Json& json) {
                    .max_wait =
                        absl::Nanoseconds(json.at("batching").at("max_wait_ns").get<int64_t>())},
       .max_queue = json.at("max_queue"),
+      .max_streams = json.at("max_streams"),
       .keep_warm = json.at("keep_warm"),
       .checkpoint = {.optional = json.at("checkpoint").at("optional"),
-                     .allow_non_finite = json.at("checkpoint").at("allow_non_finite")}};
+                     .allow_non_finite = json.at("checkpoint").at("allow_non_finite"),
+                     .tied = json.at("checkpoint").at("tied")},
+      .device = json.at("device"),
+      .kinds = json.at("kinds")};
   for (const auto& [name, stored] : json.at("inputs").items()) {
     InputConfig& input = config.inputs[name];
     input.rename = stored.at("rename");
+    input.kind = stored.at("kind");
     if (stored.contains("dtype")) input.dtype = DTypeFrom(stored["dtype"]);
     if (stored.contains("shape")) input.shape = stored["shape"].get<Shape>();
   }
   for (const auto& [name, stored] : json.at("outputs").items())
-    config.outputs[name].rename = stored.at("rename");
+    config.outputs[name] = {stored.at("rename"), stored.at("kind")};
   for (const Json& stored : json.at("samples")) {
     PlainValues& sample = config.samples.emplace_back();
-    for (const Json& value : stored) sample.push_back({value.at("name"), ReadValue(value)});
+    for (const Json& value : stored)
+      sample.push_back({value.at("name"), ReadValue(value), value.at("kind")});
   }
   return config;
 }
@@ -83,13 +90,19 @@ absl::Status Validate(const ModelConfig& config) {
     return absl::InvalidArgumentError(absl::StrCat(key, " must be ", rule));
   };
   if (config.max_queue < 1) return refuse("max_queue", "at least 1");
+  if (config.max_streams < 0) return refuse("max_streams", "at least 0");
   if (config.keep_warm < 0) return refuse("keep_warm", "at least 0");
   if (config.batching.max_size < 0) return refuse("batching.max_size", "at least 0");
   if (config.batching.max_wait < absl::ZeroDuration() ||
       config.batching.max_wait > absl::Seconds(10)) {
     return refuse("batching.max_wait", "between 0s and 10s");
   }
+  const absl::StatusOr<KindHierarchy> kinds = KindHierarchy::Create(config.kinds);
+  ABSL_RETURN_IF_ERROR(Annotate(kinds.status(), "kinds"));
+  for (const auto& [name, output] : config.outputs)
+    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(output.kind).status(), "output " + Quote(name)));
   for (const auto& [name, input] : config.inputs) {
+    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(input.kind).status(), "input " + Quote(name)));
     if (input.shape && std::ranges::any_of(*input.shape, [](int64_t size) { return size < -1; })) {
       return refuse(absl::StrCat("the shape of input ", Quote(name)),
                     "made of sizes, and -1 for any size");
@@ -107,17 +120,23 @@ std::string ToJson(const ModelConfig& config) {
                 {{"max_size", config.batching.max_size},
                  {"max_wait_ns", absl::ToInt64Nanoseconds(config.batching.max_wait)}}},
                {"max_queue", config.max_queue},
+               {"max_streams", config.max_streams},
                {"keep_warm", config.keep_warm},
+               {"device", config.device},
+               {"kinds", config.kinds},
                {"checkpoint",
                 {{"optional", config.checkpoint.optional},
-                 {"allow_non_finite", config.checkpoint.allow_non_finite}}}};
+                 {"allow_non_finite", config.checkpoint.allow_non_finite},
+                 {"tied", config.checkpoint.tied}}}};
   for (const auto& [name, input] : config.inputs) {
     Json& stored = json["inputs"][name];
     stored["rename"] = input.rename;
+    stored["kind"] = input.kind;
     if (input.dtype) stored["dtype"] = Name(*input.dtype);
     if (input.shape) stored["shape"] = *input.shape;
   }
-  for (const auto& [name, output] : config.outputs) json["outputs"][name]["rename"] = output.rename;
+  for (const auto& [name, output] : config.outputs)
+    json["outputs"][name] = {{"rename", output.rename}, {"kind", output.kind}};
   for (const PlainValues& sample : config.samples) {
     Json& stored = json["samples"].emplace_back(Json::array());
     for (const NamedPlainValue& value : sample) stored.push_back(Write(value));

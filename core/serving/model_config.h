@@ -12,6 +12,7 @@
 
 #include "core/checkpoint/fit.h"
 #include "core/format/array.h"
+#include "core/tensor/kind.h"
 
 namespace torchd {
 
@@ -19,10 +20,12 @@ struct InputConfig {
   std::string rename;
   std::optional<DType> dtype;
   std::optional<Shape> shape;
+  std::string kind;
 };
 
 struct OutputConfig {
   std::string rename;
+  std::string kind;
 };
 
 struct BatchingConfig {
@@ -37,8 +40,11 @@ struct ModelConfig {
   std::vector<PlainValues> samples;  // as a client would send them
   BatchingConfig batching;
   int64_t max_queue = 1024;
+  int64_t max_streams = 256;
   int64_t keep_warm = 1;
   FitOptions checkpoint;
+  std::string device = "cpu";
+  KindParents kinds;
 };
 
 // Checks what can be checked without the module.

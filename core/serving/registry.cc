@@ -13,7 +13,7 @@ namespace torchd {
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
       unknown_model_observer_(options_.make_observer("")),
-      loader_(store, options_.load_module, options_.workers.workers),
+      loader_(store, options_.workers.workers),
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
 }
@@ -49,6 +49,10 @@ std::vector<std::shared_ptr<Model>> Registry::Models() const {
 
 void Registry::Predict(PredictCall& call) {
   const PredictRequest& request = call.request;
+  if (request.stream != nullptr && request.stream->version_ != nullptr) {
+    ContinueStream(call);
+    return;
+  }
   const absl::StatusOr<std::shared_ptr<Model>> model = Find(request.model);
   if (!model.ok()) {
     Dispatcher::Refuse(call, *unknown_model_observer_, model.status());
@@ -60,14 +64,36 @@ void Registry::Predict(PredictCall& call) {
     return;
   }
   absl::StatusOr<std::shared_ptr<Version>> version = (*model)->Pick(request.version);
-  if (version.ok()) {
-    dispatcher_.Submit(call, *std::move(version));
-  } else {
+  if (!version.ok()) {
     Dispatcher::Refuse(call, *(*model)->traffic().observer, version.status());
+    return;
+  }
+  if (request.stream != nullptr) {
+    if (const absl::Status opened = request.stream->Open(*version); !opened.ok()) {
+      Refuse(call, opened);
+      return;
+    }
+  }
+  dispatcher_.Submit(call, *std::move(version));
+}
+
+void Registry::ContinueStream(PredictCall& call) {
+  PredictRequest& request = call.request;
+  const std::shared_ptr<Version>& version = request.stream->version_;
+  const std::string asked = std::exchange(request.model, version->traffic->model);
+  if ((asked.empty() || asked == request.model) && request.label.empty() &&
+      (request.version == 0 || request.version == version->record.number)) {
+    dispatcher_.Submit(call, version);
+  } else {
+    Refuse(call, absl::InvalidArgumentError(
+                     absl::StrCat("this stream is on its version ", version->record.number,
+                                  "; open another for another model or version")));
   }
 }
 
 void Registry::Refuse(PredictCall& call, const absl::Status& reason) {
+  if (const Stream* stream = call.request.stream; stream != nullptr && stream->version_ != nullptr)
+    call.request.model = stream->version_->traffic->model;
   if (const absl::StatusOr<std::shared_ptr<Model>> model = Find(call.request.model); model.ok()) {
     Dispatcher::Refuse(call, *(*model)->traffic().observer,
                        Annotate(reason, absl::StrCat("model ", Quote(call.request.model))));

@@ -15,17 +15,18 @@
 #include "core/serving/dispatcher.h"
 #include "core/serving/loader.h"
 #include "core/serving/model.h"
+#include "core/serving/stream.h"
 #include "core/store/store.h"
 
 namespace torchd {
 
 // Thread-safe. The destructor finishes every call that was accepted.
-// REQUIRES: `store` outlives it, and it outlives every Model, ModelStatus and Version it hands out.
+// REQUIRES: `store` outlives it, and it outlives every Model, ModelStatus and Version that it
+// hands out, and every Stream that it opens.
 class Registry {
  public:
   struct Options {
     Dispatcher::Options workers;
-    ModuleLoader load_module = LoadModule;
 
     // Called once for each model, and once with "" for the requests that name no known model.
     std::function<std::shared_ptr<ModelObserver>(std::string_view model)> make_observer =
@@ -54,6 +55,8 @@ class Registry {
   Store& store() { return loader_.store(); }
 
  private:
+  void ContinueStream(PredictCall& call);
+
   const Options options_;
   const std::shared_ptr<ModelObserver> unknown_model_observer_;
   VersionLoader loader_;

@@ -26,8 +26,25 @@ Values Join(std::span<const Values* const> requests) {
   return joined;
 }
 
-// An output that the scope does not own is a view of an input, a weight or a constant: copy it.
-absl::Status TakeOutputs(Scope& scope, Values& outputs) {
+absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
+                                    std::string_view method, const Values& inputs) {
+  if (kinds.empty()) return replica.Run(method, inputs);
+  for (const NamedValue& input : inputs) {
+    if (input.tensor() == nullptr) continue;
+    ABSL_ASSIGN_OR_RETURN(Kind kind, kinds.Find(input.kind));
+    SetKind(*input.tensor(), std::move(kind));
+  }
+  const KindTracking tracking;
+  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs));
+  for (NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) output.kind = KindOf(*output.tensor()).name();
+  }
+  return outputs;
+}
+
+// An output that the scope does not own is a view of an input, a weight or a constant: copy it. One
+// that it owns may have become part of a state that is kept.
+absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
   for (NamedValue& output : outputs) {
     at::Tensor* tensor = output.tensor();
     if (tensor == nullptr) continue;
@@ -36,7 +53,7 @@ absl::Status TakeOutputs(Scope& scope, Values& outputs) {
       return absl::UnimplementedError(
           absl::StrCat("output ", Quote(output.name), " cannot be sent: ", typed.message()));
     }
-    if (!scope.Owns(*tensor)) *tensor = tensor->clone();
+    if (state == State::kKeep || !scope.Owns(*tensor)) *tensor = tensor->clone();
   }
   for (const NamedValue& output : outputs) {
     if (output.tensor() != nullptr) scope.Detach(*output.tensor());
@@ -47,7 +64,8 @@ absl::Status TakeOutputs(Scope& scope, Values& outputs) {
 }  // namespace
 
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
-                     std::string_view method, std::span<const Values* const> requests) {
+                     std::string_view method, std::span<const Values* const> requests,
+                     State state) {
   if (replica == nullptr) {
     absl::StatusOr<std::unique_ptr<Replica>> clone = version.prepared->Clone();
     if (!clone.ok()) return {.outputs = clone.status()};
@@ -57,15 +75,20 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    absl::StatusOr<Values> outputs = requests.size() == 1 ? replica->Run(method, *requests[0])
-                                                          : replica->Run(method, Join(requests));
+    const KindHierarchy& kinds = version.interface.kinds();
+    absl::StatusOr<Values> outputs = requests.size() == 1
+                                         ? RunWithKinds(kinds, *replica, method, *requests[0])
+                                         : RunWithKinds(kinds, *replica, method, Join(requests));
     if (outputs.ok()) {
-      ABSL_RETURN_IF_ERROR(TakeOutputs(scope, *outputs));
+      ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, *outputs));
     }
     return outputs;
   });
-  result.wrote_to_itself = replica->Modified();
-  if (result.wrote_to_itself) replica = version.prepared->Clone().value_or(nullptr);
+  if (state == State::kReset) {
+    result.wrote_to_itself =
+        CatchErrors([&]() -> absl::StatusOr<bool> { return replica->Modified(); }).value_or(true);
+  }
+  if (result.wrote_to_itself) replica.reset();
   result.usage = scope.End();
   if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
     result.outputs = absl::ResourceExhaustedError(absl::StrCat(

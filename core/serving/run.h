@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -17,10 +18,14 @@ struct RunResult {
   bool wrote_to_itself = false;
 };
 
+enum class State : uint8_t { kReset, kKeep };
+
 // One run of a replica inside a scope. Several requests are joined along their first dimension.
-// `replica` is cloned if it is null, and is as good as a fresh clone afterwards.
+// `replica` is cloned if it is null. Unless its state is kept, it is afterwards null or as good as
+// a fresh clone.
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
-                     std::string_view method, std::span<const Values* const> requests);
+                     std::string_view method, std::span<const Values* const> requests,
+                     State state = State::kReset);
 
 // The same for one request that is kept for reuse.
 RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);

@@ -201,6 +201,12 @@ absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
                                                         const Version* current) const {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, loader_.Load(draft, traffic_, current));
   WarmUp(*version, current);
+  if (current == nullptr || current->module != version->module) {
+    for (const std::string& warning : version->Warnings())
+      ABSL_LOG(WARNING) << "model " << Quote(name()) << " version " << draft.record.number << ": "
+                        << warning;
+  }
+
   return version;
 }
 

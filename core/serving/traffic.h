@@ -52,6 +52,7 @@ struct Traffic {
   std::shared_ptr<ModelObserver> observer;
   std::shared_ptr<EscapeAccount> escaped = std::make_shared<EscapeAccount>();
   std::atomic<int64_t> current_version = 0;
+  std::atomic<int64_t> open_streams = 0;
   Queue queue;
   RecentRequests recent;
 };

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/module/module.h"
@@ -19,10 +20,18 @@ namespace torchd {
 // Once it is published only `batching` and `sampled_at` change, and each replica, through its own
 // worker.
 struct Version {
+  // What an operator should know about it, though it serves.
+  std::vector<std::string> Warnings() const {
+    std::vector<std::string> warnings = module->warnings();
+    if (is_random) warnings.emplace_back("its answers are random: one request got different ones");
+    return warnings;
+  }
+
   VersionRecord record;
   ModelConfig config;
   Interface interface;
   std::shared_ptr<Traffic> traffic;
+  bool is_random = false;  // it answered one request in two ways
   BatchVerdicts batching;
   std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
 

@@ -9,9 +9,11 @@
 
 #include "core/format/floats.h"
 #include "core/format/text.h"
+#include "core/serving/answers.h"
 #include "core/serving/batching.h"
 #include "core/serving/run.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -20,9 +22,10 @@ namespace {
 constexpr int kRunsOfNewCode = 3;
 
 // Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
-void AdoptTracedDType(const ValueSpec* spec, NamedValue& input) {
+void AdoptDType(const ValueSpec* spec, NamedValue& input) {
   at::Tensor* tensor = input.tensor();
-  if (tensor == nullptr || spec == nullptr || spec->dtype || !spec->example) return;
+  if (tensor == nullptr || spec == nullptr || !spec->example) return;
+  if (spec->dtype && *spec->dtype != spec->example->dtype) return;
   const bool plain = tensor->scalar_type() == at::kLong || tensor->scalar_type() == at::kFloat;
   const DType traced = spec->example->dtype;
   if (plain && ClassOf(traced) == DTypeClass::kFloat && BitWidth(traced) >= 16)
@@ -32,7 +35,11 @@ void AdoptTracedDType(const ValueSpec* spec, NamedValue& input) {
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
   const Signature& signature = version.interface.signatures()[0];
   ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
-  for (NamedValue& input : inputs) AdoptTracedDType(FindSpec(signature.inputs, input.name), input);
+  for (NamedValue& input : inputs) {
+    const ValueSpec* spec = FindSpec(signature.inputs, input.name);
+    AdoptDType(spec, input);
+    if (spec != nullptr && input.kind.empty()) input.kind = spec->kind;
+  }
   ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
   ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
   return Probe{signature.method, std::move(renamed)};
@@ -79,7 +86,10 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
   if (is_sample && !outputs.ok()) return outputs.status();
   const bool check_nan = !version.config.checkpoint.allow_non_finite;
   const bool suspect = !outputs.ok() || (check_nan && std::ranges::any_of(*outputs, HasNan));
-  if (current == nullptr || (!suspect && (is_sample || current->module == version.module)))
+  // With the same module and the same tensors, it has the same outputs.
+  if (current == nullptr ||
+      (!suspect && (is_sample || (current->module == version.module &&
+                                  current->record.fit.sources == version.record.fit.sources))))
     return absl::OkStatus();
 
   const absl::StatusOr<Values> before = Try(*current, probe);
@@ -109,8 +119,12 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
   std::unique_ptr<Replica> replica;
   RunResult result;
   for (int run = 0; run < runs; ++run) {
-    result = RunProbe(version, replica, *probe);
+    const RunResult before = std::exchange(result, RunProbe(version, replica, *probe));
     if (!result.outputs.ok()) return;
+    if (run == 0) continue;
+    version.is_random |= !CatchErrors([&]() -> absl::StatusOr<bool> {
+                            return SameAnswers(*before.outputs, *result.outputs);
+                          }).value_or(true);
   }
   // Clients cast to the examples' dtypes, so one client's request must not become another's
   // example.
@@ -129,7 +143,9 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
 }  // namespace
 
 void WarmUp(Version& version, const Version* current) {
-  const int runs = current != nullptr && current->module == version.module ? 1 : kRunsOfNewCode;
+  const bool is_known = current != nullptr && current->module == version.module;
+  const int runs = is_known ? 1 : kRunsOfNewCode;
+  version.is_random = is_known && current->is_random;
   for (const PlainValues& sample : version.config.samples)
     WarmOn(SampleProbe(version, sample), Origin::kSample, runs, version);
   if (!version.config.samples.empty()) return;

@@ -8,7 +8,8 @@
 namespace torchd {
 
 // Runs the config's samples, or else a recent request, or else zeros shaped like the module's own
-// examples. Learns the signature's examples from them, and whether batching is safe.
+// examples. Learns from them the signature's examples, whether the answers are random, and whether
+// batching is safe.
 // REQUIRES: `version` is not published yet.
 void WarmUp(Version& version, const Version* current);
 

@@ -4,10 +4,12 @@
 #include <cstring>
 #include <utility>
 
+#include "ATen/EmptyTensor.h"
 #include "c10/core/GradMode.h"
 #include "c10/core/InferenceMode.h"
 #include "c10/core/impl/COW.h"
 
+#include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
@@ -23,13 +25,43 @@ bool IsPlain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
 }
 
+at::Tensor TensorOn(c10::Storage storage, caffe2::TypeMeta dtype) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey({}, at::kStrided, storage.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
+}
+
+at::Tensor AsBytes(const c10::Storage& storage) {
+  at::Tensor bytes = TensorOn(storage, caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes())});
+  return bytes;
+}
+
 // Some writes leave the version counter alone (through .data, or batch norm's statistics), and some
 // reads make the copy real (oneDNN's LSTM). So a real copy is compared.
 bool Diverged(const c10::Storage& clone, const c10::Storage& source) {
   if (c10::impl::cow::is_cow_data_ptr(clone.data_ptr())) return false;
   if (clone.nbytes() != source.nbytes()) return true;
-  return clone.device().is_cpu() && clone.nbytes() > 0 &&
-         std::memcmp(clone.data(), source.data(), clone.nbytes()) != 0;
+  if (!clone.device().is_cpu()) return !AsBytes(clone).equal(AsBytes(source));
+  return clone.nbytes() > 0 && std::memcmp(clone.data(), source.data(), clone.nbytes()) != 0;
+}
+
+// Gives `to` the data of `from`, which is left with none.
+void MoveData(const c10::Storage& from, const c10::Storage& to) {
+  c10::StorageImpl& source = *from.unsafeGetStorageImpl();
+  c10::StorageImpl& target = *to.unsafeGetStorageImpl();
+  target.clear_materializer();
+  target.set_data_ptr_noswap(std::move(source._mutable_data_ptr_no_checks()));
+  target.set_allocator(source.allocator());
+  if (source.has_materializer()) target.set_materializer(MaterializeOutsideScope);
+}
+
+// Makes the handle `target` what `clone` is. set_data would refuse some changes of device.
+void Overwrite(const at::Tensor& target, const at::Tensor& clone) {
+  const c10::InferenceMode normal_tensors(false);
+  target.set_requires_grad(false);
+  target.unsafeGetTensorImpl()->shallow_copy_from(clone.getIntrusivePtr());
+  target.set_requires_grad(clone.requires_grad());
+  CopyKind(clone, target);
 }
 
 }  // namespace
@@ -57,11 +89,34 @@ c10::Storage ShareStorage(const c10::Storage& source) {
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage) {
   // A tensor made in inference mode would have no version counter.
   const c10::InferenceMode normal_tensors(false);
-  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), layout.key_set(),
-                                                             layout.dtype());
+  at::Tensor view = TensorOn(std::move(storage), layout.dtype());
+  view._set_conj(layout.is_conj());
+  view._set_neg(layout.is_neg());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes(), layout.strides(),
                                                     layout.storage_offset());
   return view;
+}
+
+bool SameLayout(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.device() == b.device() && a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous())) &&
+         a.storage_offset() == b.storage_offset() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg();
+}
+
+at::Tensor CloneTensor(const at::Tensor& source) {
+  if (!source.defined()) return source;
+  at::Tensor clone;
+  if (!IsPlain(source) || source.is_non_overlapping_and_dense()) {
+    clone = source.clone();
+  } else {
+    // clone() would close the gaps and undo the overlaps, so this copies all that they span.
+    const auto span = static_cast<int64_t>(
+        at::detail::computeStorageNbytes(source.sizes(), source.strides(), /*itemsize=*/1));
+    clone = source.as_strided({span}, {1}).clone().as_strided(source.sizes(), source.strides());
+  }
+  SetKind(clone, KindOf(source));
+  return clone;
 }
 
 void TensorCloner::Substitute(const c10::Storage& source, c10::Storage replacement) {
@@ -73,23 +128,48 @@ at::Tensor TensorCloner::Clone(const at::Tensor& source) {
   Pair& pair = tensors_[source.unsafeGetTensorImpl()];
   if (pair.clone.defined()) return pair.clone;
   pair.source = source;
+  const NoScope no_scope;
+  const c10::InferenceMode normal_tensors(false);
+  const c10::NoGradGuard no_grad;
+  const c10::Device device = device_.value_or(source.device());
   if (IsPlain(source)) {
     c10::Storage& storage = storages_[source.storage().unsafeGetStorageImpl()];
-    if (!storage) storage = ShareStorage(source.storage());
+    if (!storage) {
+      storage = device == source.device() ? ShareStorage(source.storage())
+                                          : AsBytes(source.storage()).to(device).storage();
+    }
     pair.clone = ViewLike(source, storage);
   } else {
-    const NoScope no_scope;
-    const c10::InferenceMode normal_tensors(false);
-    const c10::NoGradGuard no_grad;
-    pair.clone = source.clone();
+    pair.clone = source.clone().to(device);
   }
   if (source.requires_grad()) pair.clone.set_requires_grad(true);
+  CopyKind(source, pair.clone);
   return pair.clone;
 }
 
+bool TensorCloner::CloneInto(const at::Tensor& source, const at::Tensor& target) {
+  const auto [known, is_new] = targets_.try_emplace(target.unsafeGetTensorImpl(), source, target);
+  if (!is_new) return known->second.source.is_same(source);
+  if (target.is_same(source) || (IsPlain(source) && target.is_alias_of(source))) return false;
+  if (IsPlain(source) && IsPlain(target) && SameLayout(source, target) &&
+      target.storage().nbytes() == source.storage().nbytes() &&
+      !storages_.contains(source.storage().unsafeGetStorageImpl()) &&
+      reused_.insert(target.storage().unsafeGetStorageImpl()).second) {
+    MoveData(ShareStorage(source.storage()), target.storage());
+    Substitute(source.storage(), target.storage());
+  }
+  Overwrite(target, Clone(source));
+  return true;
+}
+
+void TensorCloner::OverwriteSources() {
+  for (const auto& [impl, pair] : tensors_) Overwrite(pair.source, pair.clone);
+}
+
 WriteDetector::WriteDetector(const TensorCloner& cloner) {
-  watched_.reserve(cloner.tensors_.size());
-  for (const auto& [impl, pair] : cloner.tensors_) {
+  const auto& pairs = cloner.targets_.empty() ? cloner.tensors_ : cloner.targets_;
+  watched_.reserve(pairs.size());
+  for (const auto& [impl, pair] : pairs) {
     watched_.push_back({.source = pair.source,
                         .clone = pair.clone,
                         .version = pair.clone._version(),

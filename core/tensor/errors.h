@@ -19,6 +19,8 @@ std::invoke_result_t<Function> CatchErrors(const Function& function) {
     return function();
   } catch (const std::exception& error) {
     return StatusFromException(error);
+  } catch (...) {
+    return absl::InternalError("an exception that is no std::exception was thrown");
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "ATen/core/Tensor.h"
 
+#include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
@@ -13,7 +14,10 @@ namespace torchd {
 // A leaf on `tensor`'s own buffer. No counter moves: the buffer keeps its scope, and is disposed of
 // once, when both are gone.
 inline at::Tensor MakeParameter(const at::Tensor& tensor, bool requires_grad = true) {
-  return tensor.detach().set_requires_grad(requires_grad);
+  at::Tensor parameter = tensor.detach().set_requires_grad(requires_grad);
+  SetKind(parameter, KindOf(tensor));
+  MarkAsParameter(parameter);
+  return parameter;
 }
 
 // Registers a parameter in a torch::nn::Module, and takes it out of its scope.
@@ -22,6 +26,7 @@ at::Tensor& RegisterParameter(EagerModule& module, std::string name, const at::T
   at::Tensor& registered =
       module.register_parameter(std::move(name), parameter, parameter.requires_grad());
   if (registered.has_storage()) DetachFromAnyScope(registered.storage());
+  MarkAsParameter(registered);
   return registered;
 }
 

@@ -98,6 +98,23 @@ class AdminService final : public v1::Admin::CallbackService {
                [this, stream, request] { return SendStateDict(registry_, *request, *stream); });
   }
 
+  Unary* InspectModule(Context* context, const v1::InspectModuleRequest* request,
+                       v1::InspectModuleResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
+      ABSL_ASSIGN_OR_RETURN(const ModuleReport report, model->InspectModule(request->version()));
+      *reply = DescribeModule(report, *model->status());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::ServerWriteReactor<v1::ExportModuleResponse>* ExportModule(
+      Context* context, const v1::ExportModuleRequest* request) override {
+    auto* stream = new BlockingWriter<v1::ExportModuleResponse>(*context);
+    return Run(transfers_, stream,
+               [this, stream, request] { return SendModule(registry_, *request, *stream); });
+  }
+
  private:
   template <typename Reactor, typename Handler>
   Reactor* Run(BackgroundPool& pool, Reactor* reactor, Handler handler) {

@@ -2,6 +2,7 @@
 
 #include "google/protobuf/util/time_util.h"
 
+#include "core/format/text.h"
 #include "proto/values.h"
 
 namespace torchd {
@@ -23,6 +24,13 @@ v1::FileInfo DescribeFile(const StoredFile& file) {
   return info;
 }
 
+v1::TensorType DescribeType(const TensorType& type) {
+  v1::TensorType info;
+  info.set_dtype(ToProto(type.dtype));
+  info.mutable_shape()->Assign(type.shape.begin(), type.shape.end());
+  return info;
+}
+
 v1::ValueInfo DescribeValue(const ValueSpec& spec) {
   v1::ValueInfo info;
   info.set_name(spec.name);
@@ -30,11 +38,8 @@ v1::ValueInfo DescribeValue(const ValueSpec& spec) {
   info.set_optional(spec.optional);
   if (spec.dtype) info.set_dtype(ToProto(*spec.dtype));
   if (spec.shape) info.mutable_shape()->Assign(spec.shape->begin(), spec.shape->end());
-  if (spec.example) {
-    info.mutable_example()->set_dtype(ToProto(spec.example->dtype));
-    info.mutable_example()->mutable_shape()->Assign(spec.example->shape.begin(),
-                                                    spec.example->shape.end());
-  }
+  if (spec.example) *info.mutable_example() = DescribeType(*spec.example);
+  info.set_kind(spec.kind);
   return info;
 }
 
@@ -69,6 +74,31 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   for (const StoredFile& file : record.checkpoint) *info.add_checkpoint() = DescribeFile(file);
   info.mutable_metadata()->insert(record.metadata.begin(), record.metadata.end());
   info.mutable_notes()->Assign(record.fit.notes.begin(), record.fit.notes.end());
+  return info;
+}
+
+v1::InspectModuleResponse DescribeModule(const ModuleReport& report, const ModelStatus& status) {
+  v1::InspectModuleResponse info;
+  *info.mutable_version() = DescribeVersion(report.record, status);
+  for (const auto& [path, type] : report.inspection.parts) {
+    v1::InspectModuleResponse::Part& part = *info.add_tree();
+    part.set_path(Printable(path));
+    part.set_type(Printable(type));
+  }
+  for (const TensorSpec& spec : report.tensors) {
+    v1::InspectModuleResponse::StateTensor& tensor = *info.add_tensors();
+    tensor.set_name(Printable(spec.name));
+    *tensor.mutable_type() = DescribeType(spec.type);
+    tensor.set_is_parameter(spec.is_parameter);
+    for (const std::string& other : spec.filled_by) tensor.add_tied_to(Printable(other));
+    if (report.kinds.contains(spec.name)) tensor.set_kind(report.kinds.at(spec.name));
+  }
+  for (const auto& [name, schema, graph] : report.inspection.methods) {
+    v1::InspectModuleResponse::Method& method = *info.add_methods();
+    method.set_name(name);
+    method.set_schema(Printable(schema));
+    method.set_graph(graph);
+  }
   return info;
 }
 

@@ -33,6 +33,8 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   // By default a client that pings more often than every five minutes is dropped.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  // A client that has vanished would otherwise keep its streams for two hours.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.RegisterService(self->inference_.get());
   builder.RegisterService(self->admin_.get());
   builder.RegisterService(&self->health_->service());

@@ -66,6 +66,29 @@ absl::StatusOr<std::unique_ptr<StagedBlob>> ReceiveFile(Store& store, uint64_t m
   return blob;
 }
 
+template <typename Response>
+absl::Status SendFile(const Model& model, const VersionFile& file,
+                      BlockingWriter<Response>& stream) {
+  Response part;
+  *part.mutable_version() = DescribeVersion(file.record, *model.status());
+  ABSL_RETURN_IF_ERROR(stream.Write(part));
+  part.mutable_file()->set_name(file.name);
+  part.mutable_file()->set_size(static_cast<int64_t>(file.bytes->size()));
+  ABSL_RETURN_IF_ERROR(stream.Write(part));
+  Sha256 hash;
+  ABSL_RETURN_IF_ERROR(ForEachChunk(*file.bytes, [&](std::string_view chunk) {
+    hash.Update(chunk);
+    part.set_data(chunk);
+    return stream.Write(part);
+  }));
+  part.set_sha256(hash.Finish());
+  if (!file.sha256.empty() && part.sha256() != file.sha256) {
+    return absl::DataLossError(
+        absl::StrCat("the stored copy of ", Quote(file.name), " is damaged"));
+  }
+  return stream.Write(part);
+}
+
 }  // namespace
 
 absl::Status ReportChange(std::string_view model, const absl::StatusOr<ChangeResult>& result,
@@ -97,25 +120,15 @@ absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes, BlockingRe
 absl::Status SendStateDict(Registry& registry, const v1::DownloadStateDictRequest& request,
                            BlockingWriter<v1::DownloadStateDictResponse>& stream) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
-  ABSL_ASSIGN_OR_RETURN(const StateDictFile file, model->OpenStateDict(request.version()));
-  v1::DownloadStateDictResponse part;
-  *part.mutable_version() = DescribeVersion(file.record, *model->status());
-  ABSL_RETURN_IF_ERROR(stream.Write(part));
-  part.mutable_file()->set_name(file.name);
-  part.mutable_file()->set_size(static_cast<int64_t>(file.bytes->size()));
-  ABSL_RETURN_IF_ERROR(stream.Write(part));
-  Sha256 hash;
-  ABSL_RETURN_IF_ERROR(ForEachChunk(*file.bytes, [&](std::string_view chunk) {
-    hash.Update(chunk);
-    part.set_data(chunk);
-    return stream.Write(part);
-  }));
-  part.set_sha256(hash.Finish());
-  if (!file.sha256.empty() && part.sha256() != file.sha256) {
-    return absl::DataLossError(
-        absl::StrCat("the stored copy of ", Quote(file.name), " is damaged"));
-  }
-  return stream.Write(part);
+  ABSL_ASSIGN_OR_RETURN(const VersionFile file, model->OpenStateDict(request.version()));
+  return SendFile(*model, file, stream);
+}
+
+absl::Status SendModule(Registry& registry, const v1::ExportModuleRequest& request,
+                        BlockingWriter<v1::ExportModuleResponse>& stream) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
+  ABSL_ASSIGN_OR_RETURN(const VersionFile file, model->ExportModule(request.version()));
+  return SendFile(*model, file, stream);
 }
 
 }  // namespace torchd

@@ -29,5 +29,7 @@ absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes,
 
 absl::Status SendStateDict(Registry& registry, const v1::DownloadStateDictRequest& request,
                            BlockingWriter<v1::DownloadStateDictResponse>& stream);
+absl::Status SendModule(Registry& registry, const v1::ExportModuleRequest& request,
+                        BlockingWriter<v1::ExportModuleResponse>& stream);
 
 }  // namespace torchd

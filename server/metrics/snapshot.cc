@@ -44,6 +44,8 @@ void AddModel(Families& families, const Model& model) {
       labels);
   Add(families, "torchd_queue_depth", "Requests waiting for a worker.",
       model.traffic().queue.depth(), labels);
+  Add(families, "torchd_open_streams", "PredictStream calls that hold a clone.",
+      model.traffic().open_streams.load(), labels);
   Add(families, "torchd_scope_escaped_live_bytes",
       "Tensor memory that outlived its request and is still alive.",
       model.traffic().escaped->live_bytes.load(), labels);

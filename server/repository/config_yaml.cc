@@ -137,6 +137,9 @@ absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Mes
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message) {
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   if (&type == v1::Sample::descriptor()) return absl::OkStatus();  // needs the inputs' dtypes first
+  // A kind's parents may stand for the kind.
+  if (&type == v1::KindConfig::descriptor() && !node.IsMap())
+    return ReadField(node, type.field(0), message);
   std::vector<std::string> keys;
   keys.reserve(type.field_count());
   for (int i = 0; i < type.field_count(); ++i) keys.emplace_back(type.field(i)->name());

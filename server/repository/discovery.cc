@@ -18,7 +18,24 @@ namespace fs = std::filesystem;
 bool LooksLikeModelFile(const std::string& name) {
   return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" || name == "1" ||
          name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".pt2") ||
-         name.ends_with(".safetensors") || name == "pytorch_model.bin";
+         name.ends_with(".safetensors") || name == "pytorch_model.bin" || name == "config.json";
+}
+
+// Such a folder may have others inside, which belong to it: 1_Pooling, onnx, a trainer's
+// checkpoints.
+bool IsModelFolder(const std::vector<std::string>& names) {
+  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+  return has("model.pt") || has("model.pt2") ||
+         (has("config.json") && (has("model.safetensors") || has("modules.json") ||
+                                 has("model.safetensors.index.json") || has("pytorch_model.bin")));
+}
+
+// Hugging Face's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
+std::string NameOf(const fs::path& folder) {
+  const std::string repository = folder.parent_path().parent_path().filename();
+  const bool is_cached =
+      folder.parent_path().filename() == "snapshots" && repository.starts_with("models--");
+  return is_cached ? repository.substr(repository.rfind("--") + 2) : folder.filename().native();
 }
 
 // Links are not resolved: "current" stays "current", and is watched through.
@@ -39,7 +56,7 @@ absl::StatusOr<std::vector<ModelLocation>> FindModels(const fs::path& path) {
   if (error)
     return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot read ", Quote(path.native())));
   if (!fs::is_directory(status)) {
-    if (root.filename() != "model.pt")
+    if (std::ranges::count(kModuleFiles, root.filename()) == 0)
       return std::vector<ModelLocation>{{root.stem(), root, false}};
     root = Tidy(root.parent_path());
   }
@@ -47,8 +64,8 @@ absl::StatusOr<std::vector<ModelLocation>> FindModels(const fs::path& path) {
   FileSystem files;
   ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, files.List(root));
   std::ranges::sort(names);
-  std::vector<ModelLocation> itself = {{root.filename(), root}};
-  if (std::ranges::count(names, "model.pt") > 0) return itself;
+  std::vector<ModelLocation> itself = {{NameOf(root), root}};
+  if (IsModelFolder(names)) return itself;
   std::vector<ModelLocation> models;
   for (const std::string& name : names) {
     if (name.starts_with('.') || name == "lost+found" || !fs::is_directory(root / name, error))

@@ -1,6 +1,7 @@
 // Finds the models under the daemon's PATH arguments.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -9,13 +10,16 @@
 
 namespace torchd {
 
+// What a model folder's module is called: TorchScript, AOTInductor, eager.
+inline constexpr std::array kModuleFiles = {"model.pt", "model.pt2", "config.json"};
+
 struct ModelLocation {
   std::string name;
   std::filesystem::path path;  // a model folder, or a lone module file
   bool is_folder = true;
 };
 
-// `path` is a folder of model folders, one model folder, or one module file. A file called model.pt
+// `path` is a folder of model folders, one model folder, or one module file. One of kModuleFiles
 // stands for its folder. Folders that hold nothing of a model's are passed over.
 absl::StatusOr<std::vector<ModelLocation>> FindModels(const std::filesystem::path& path);
 

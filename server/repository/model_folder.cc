@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "server/repository/config_yaml.h"
+#include "server/repository/sentence_modules.h"
 
 namespace torchd {
 namespace {
@@ -29,7 +31,8 @@ std::string StampOf(const fs::path& path) {
 
 ModelFolder::ModelFolder(ModelLocation location) : location_(std::move(location)) {
   // Stamps that no file has, so that a new folder is due as soon as it has settled.
-  for (const char* name : {"model.pt", "model.safetensors", "torchd.yaml"}) {
+  for (const char* name :
+       {"model.pt", "model.pt2", "config.json", "model.safetensors", "torchd.yaml"}) {
     read_[location_.is_folder ? location_.path / name : location_.path] = "unread";
   }
 }
@@ -37,9 +40,8 @@ ModelFolder::ModelFolder(ModelLocation location) : location_(std::move(location)
 absl::StatusOr<ModelSource> ModelFolder::Read() {
   read_.clear();
   const fs::path& path = location_.path;
-  ModelSource source{.module_kind = std::string(kTorchScript)};
-  if (location_.is_folder && !Has(path / "model.pt")) return ExplainMissingModule();
-  ABSL_ASSIGN_OR_RETURN(source.module, Open(location_.is_folder ? path / "model.pt" : path));
+  ModelSource source;
+  ABSL_RETURN_IF_ERROR(ReadModule(source));
   if (location_.is_folder) {
     if (Has(path / "model.safetensors")) {
       ABSL_ASSIGN_OR_RETURN(source.checkpoint, Open(path / "model.safetensors"));
@@ -77,6 +79,34 @@ absl::StatusOr<SourceFile> ModelFolder::Open(const fs::path& path) {
   return file;
 }
 
+absl::Status ModelFolder::ReadModule(ModelSource& source) {
+  fs::path file = location_.path;
+  if (location_.is_folder) {
+    // A config.json beside either of the other two is what it was exported from.
+    const auto* name =
+        std::ranges::find_if(kModuleFiles, [&](const char* known) { return Has(file / known); });
+    if (name == kModuleFiles.end()) return ExplainMissingModule();
+    if (Has(file / "model.pt") && Has(file / "model.pt2"))
+      return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
+    file /= *name;
+  }
+  ABSL_ASSIGN_OR_RETURN(source.module, Open(file));
+  source.module_kind = file.extension() == ".pt2"         ? kAotInductor
+                       : file.filename() == "config.json" ? kEager
+                                                          : kTorchScript;
+  if (source.module_kind != kEager || !Has(location_.path / "modules.json"))
+    return absl::OkStatus();
+
+  const auto read = [&](const std::string& name) -> absl::StatusOr<std::string> {
+    if (!Has(location_.path / name)) return "";
+    return ReadFile(location_.path / name);
+  };
+  ABSL_ASSIGN_OR_RETURN(std::string merged, MergeSentenceModules(read));
+  source.module.sha256 = Sha256Of(merged);
+  source.module.bytes = StringSource(std::move(merged));
+  return absl::OkStatus();
+}
+
 absl::Status ModelFolder::ReadConfig(ModelSource& source) {
   const char* name = Has(location_.path / "torchd.yaml") ? "torchd.yaml" : "torchd.yml";
   if (!Has(location_.path / name)) return absl::OkStatus();
@@ -97,8 +127,8 @@ absl::Status ModelFolder::ReadConfig(ModelSource& source) {
 
 absl::Status ModelFolder::ExplainMissingModule() const {
   return absl::FailedPreconditionError(absl::StrCat(
-      "there is no model.pt in ", Quote(location_.path.native()),
-      "; each model needs a folder of its own with a TorchScript module of that name, which ",
+      "there is no model.pt, model.pt2 or config.json in ", Quote(location_.path.native()),
+      "; each model needs a folder of its own with one of them, such as the model.pt that ",
       "torch.jit.trace(model.eval(), example).save(path) writes"));
 }
 

@@ -32,6 +32,7 @@ class ModelFolder {
   bool Has(const std::filesystem::path& path);
   absl::StatusOr<SourceFile> Open(const std::filesystem::path& path);
 
+  absl::Status ReadModule(ModelSource& source);
   absl::Status ReadConfig(ModelSource& source);
   absl::Status ExplainMissingModule() const;
   Stamps Restamp() const;

@@ -38,7 +38,8 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   repository->initial_ = registry.Models();
   repository->initial_loads_left_ = repository->initial_.size();
   if (repository->initial_.empty()) {
-    ABSL_LOG(WARNING) << "found no models; a model is a folder that holds a model.pt";
+    ABSL_LOG(WARNING) << "found no models; a model is a folder that holds a model.pt, a model.pt2 "
+                         "or a config.json";
   }
   return repository;
 }

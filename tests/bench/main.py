@@ -144,8 +144,23 @@ def minilm(bench):
     throughput(bench, title, real_models.minilm(), inputs)
 
 
+def kinds(bench):
+    def loop(code, mode, seconds):
+        return run("bench_kinds", code, mode, seconds / 4, cores=CORES[:1])[0]
+
+    names = {
+        "untracked": "LibTorch alone",
+        "none": "torchd, no kinds",
+        "kinds": "torchd, with kinds",
+    }
+    for code in ("eager", "script"):
+        contenders = {name: functools.partial(loop, code, mode) for mode, name in names.items()}
+        title = f"1,000 additions of 4 elements, {code}: µs"
+        bench.compare(title, contenders, ["LibTorch alone"], min)
+
+
 def main():
-    benchmarks = {function.__name__: function for function in (tiny, resnet, minilm)}
+    benchmarks = {function.__name__: function for function in (tiny, resnet, minilm, kinds)}
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(benchmarks))
     parser.add_argument("--rounds", type=int, default=5)

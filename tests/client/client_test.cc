@@ -57,6 +57,20 @@ class ClientTest : public testing::Test {
   std::string address_;
 };
 
+TEST_F(ClientTest, AStreamStaysOnItsVersionAndEndsAtItsFirstFailure) {
+  const client::Client client(address_);
+  v1::PredictRequest request;
+  request.set_model("digits");
+  *request.add_inputs() = ToProto({"x", Array{{DType::kF32, {1, 64}}, std::string(256, '\0')}});
+  const std::unique_ptr<client::PredictStream> stream = client.OpenStream();
+  EXPECT_EQ(stream->Predict(request).value().version(), 1);
+  ASSERT_THAT(client.Push("digits", example_ / "final.safetensors"), IsOk());
+  EXPECT_EQ(stream->Predict(request).value().version(), 1);
+  EXPECT_EQ(client.OpenStream()->Predict(request).value().version(), 2);
+  EXPECT_THAT(stream->Predict({}), IsInvalid("'x' is missing"));
+  EXPECT_THAT(stream->Predict(request), IsInvalid("'x' is missing"));
+}
+
 TEST_F(ClientTest, PushesPredictsAndPulls) {
   const client::Client client(address_);
   const std::string checkpoint = ReadFile(example_ / "final.safetensors").value();

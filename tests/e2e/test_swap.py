@@ -12,30 +12,8 @@ from torch.testing import assert_close
 
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
-from tests.support.modules import Gated, Mlp, save_model
+from tests.support.modules import Gated, Lstm, Mlp, Tied, save_model
 from tests.support.wire import outputs_of
-
-
-class Lstm(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.lstm = nn.LSTM(4, 6, num_layers=2, bidirectional=True, batch_first=True)
-
-    def forward(self, x: Tensor):
-        return self.lstm(x.unsqueeze(1).repeat(1, 3, 1))[0]
-
-
-class Tied(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.embedding = nn.Embedding(10, 4)
-        self.head = nn.Linear(4, 10, bias=False)
-        self.head.weight = self.embedding.weight
-
-    def forward(self, x: Tensor):
-        return self.head(self.embedding(x.argmax(-1)) + x)
 
 
 class TiedThroughView(nn.Module):

@@ -1,6 +1,7 @@
 """The real daemon as a process, and stock clients for it."""
 
 import json
+import queue
 import re
 import signal
 import subprocess
@@ -33,6 +34,28 @@ def until(condition, timeout=60):
 def with_any_ports(arguments):
     ports = [part for item in ANY_PORTS.items() if item[0] not in arguments for part in item]
     return [*map(str, arguments), *ports]
+
+
+class Stream:
+    """An open PredictStream call."""
+
+    def __init__(self, inference, model):
+        self.model, self.requests = model, queue.SimpleQueue()
+        self.call = inference.PredictStream(iter(self.requests.get, None), timeout=120)
+
+    def send(self, inputs, **fields):
+        self.requests.put(predict_request(fields.pop("model", self.model), inputs, **fields))
+
+    def ask(self, inputs, **fields):
+        self.send(inputs, **fields)
+        return next(self.call)
+
+    def predict(self, **inputs):
+        return outputs_of(self.ask(inputs))
+
+    def close(self):
+        self.requests.put(None)
+        assert list(self.call) == []
 
 
 class Daemon:
@@ -92,6 +115,9 @@ class Daemon:
 
     def predict(self, model, **inputs):
         return outputs_of(self.call(model, inputs).result())
+
+    def stream(self, model):
+        return Stream(self.inference, model)
 
     def push(self, model, checkpoint, metadata=None, **start):
         """`checkpoint` is a state dict, or a file's bytes."""

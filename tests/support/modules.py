@@ -17,6 +17,39 @@ class Mlp(nn.Module):
         return self.second(torch.tanh(self.first(x)))
 
 
+class Lstm(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.lstm = nn.LSTM(4, 6, num_layers=2, bidirectional=True, batch_first=True)
+
+    def forward(self, x: Tensor):
+        return self.lstm(x.unsqueeze(1).repeat(1, 3, 1))[0]
+
+
+class Tied(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(10, 4)
+        self.head = nn.Linear(4, 10, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, x: Tensor):
+        return self.head(self.embedding(x.argmax(-1)) + x)
+
+
+class Accumulator(Mlp):
+    """Adds to each row the sum of all the rows that it has been given."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(torch.tanh(self.first(x + self.total.add_(x.sum(0)))))
+
+
 class Gated(Mlp):
     """Given a Gate's path, stays inside `forward` until the gate opens."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from torch import nn
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -16,16 +16,24 @@ def published_checkpoint(name):
     return Path(hf_hub_download(name, "model.safetensors"))
 
 
-def resnet(pretrained=True):
-    # timm imports torchvision, whose PyPI build loads its operators only beside a CUDA PyTorch and
-    # fails to import without these two. ResNet uses neither.
+def published_folder(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def library(name):
+    """Imports timm or sentence_transformers."""
+    # They import torchvision, whose PyPI build loads its operators only beside a CUDA PyTorch and
+    # fails to import without these two. Nothing here uses either.
     for operator in ("nms", "qnms"):
         if not hasattr(torch.ops.torchvision, operator):
             torch.library.define(
                 f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor"
             )
-    timm = importlib.import_module("timm")
-    return timm.create_model(f"hf_hub:{RESNET}", pretrained=pretrained).eval()
+    return importlib.import_module(name)
+
+
+def resnet(pretrained=True):
+    return library("timm").create_model(f"hf_hub:{RESNET}", pretrained=pretrained).eval()
 
 
 class Encoder(nn.Module):

@@ -59,6 +59,13 @@ def bytes_of(tensor):
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
+def of_kind(tensor, kind):
+    """A value for `encode`."""
+    message = encode("", tensor).tensor
+    message.kind = kind
+    return message
+
+
 def encode(name, value):
     if value is None:
         return value_pb.Value(name=name)
@@ -94,3 +101,7 @@ def predict_request(model, inputs, **fields):
 
 def outputs_of(response):
     return {value.name: decode(value) for value in response.outputs}
+
+
+def kinds_of(response):
+    return {value.name: value.tensor.kind for value in response.outputs}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "ATen/core/ivalue.h"
@@ -11,16 +12,17 @@
 
 namespace torchd {
 
+using ScriptObject = c10::intrusive_ptr<c10::ivalue::Object>;
+
 struct ScriptArchive {
-  c10::intrusive_ptr<c10::ivalue::Object> root;  // in eval mode, on the CPU
+  ScriptObject root;
+  std::unordered_map<std::string, std::string> extra_files;
 
   // The arguments that `forward` was traced with, if it was. Only their types and shapes are saved:
   // the tensors have no data.
   std::vector<c10::IValue> traced_inputs;
-
-  std::vector<std::string> differentiating_methods;  // those that call autograd themselves
 };
 
-absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file);
+absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file, c10::Device device);
 
 }  // namespace torchd

@@ -23,16 +23,6 @@ using c10::IValue;
 using c10::TypeKind;
 using c10::TypePtr;
 
-// The result's name is empty until it needs one: a dict's keys stand alone, but "output.0" does
-// not.
-std::string OrOutput(const std::string& name) { return name.empty() ? "output" : name; }
-std::string ByKey(const std::string& name, std::string_view key) {
-  return name.empty() ? std::string(key) : absl::StrCat(name, ".", key);
-}
-std::string ByIndex(const std::string& name, size_t index) {
-  return absl::StrCat(OrOutput(name), ".", index);
-}
-
 std::string MemberName(const std::string& name, const c10::TupleType& tuple, size_t index) {
   return tuple.schema() ? ByKey(name, tuple.schema()->arguments()[index].name())
                         : ByIndex(name, index);

@@ -1,11 +1,16 @@
 #include "core/module/script/method.h"
 
+#include <mutex>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "c10/core/InferenceMode.h"
+#include "torch/csrc/jit/api/function_impl.h"
+#include "torch/csrc/jit/runtime/interpreter.h"
 
 #include "core/module/script/binding.h"
+#include "core/tensor/kind.h"
 
 namespace torchd {
 namespace {
@@ -23,9 +28,15 @@ IValue Invoke(torch::jit::Function& function, std::vector<IValue> stack) {
 
 }  // namespace
 
+// The method's code without the optimiser, whose fused kernels would hide operations from kinds.
+struct ScriptMethod::Unfused {
+  std::once_flag compiled;
+  std::optional<torch::jit::Code> code;
+};
+
 ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function,
                            bool differentiates)
-    : function_(&function), differentiates_(differentiates) {
+    : function_(&function), differentiates_(differentiates), unfused_(std::make_shared<Unfused>()) {
   if (name() != "forward") return;
   pre_hooks_ = owner.getForwardPreHooks();
   hooks_ = owner.getForwardHooks();
@@ -67,7 +78,7 @@ absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Val
     stack.insert(stack.begin(), self);
   }
   const IValue given = hooks_.empty() ? IValue() : IValue(arguments());
-  IValue result = Invoke(*function_, std::move(stack));
+  IValue result = RunFunction(std::move(stack));
   const torch::jit::Function* author = function_;
   for (torch::jit::Function* hook : hooks_) {
     IValue changed = Invoke(*hook, {self, given, result});
@@ -76,6 +87,15 @@ absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Val
     author = hook;
   }
   return FlattenResult(ResultType(*author), result);
+}
+
+IValue ScriptMethod::RunFunction(std::vector<IValue> stack) const {
+  if (!KindTracking::IsOn()) return Invoke(*function_, std::move(stack));
+  std::call_once(unfused_->compiled, [&] {
+    unfused_->code.emplace(torch::jit::toGraphFunction(*function_).optimized_graph(), name());
+  });
+  torch::jit::InterpreterState(*unfused_->code).run(stack);
+  return std::move(stack.back());
 }
 
 }  // namespace torchd

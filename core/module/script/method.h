@@ -1,6 +1,7 @@
 // Calls a TorchScript method as Python would. Internal to core/module/script.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -28,10 +29,14 @@ class ScriptMethod {
   absl::StatusOr<Values> Call(const c10::IValue& self, const Values& inputs) const;
 
  private:
+  struct Unfused;
+
   absl::StatusOr<Values> CallWithHooks(const c10::IValue& self, const Values& inputs) const;
+  c10::IValue RunFunction(std::vector<c10::IValue> stack) const;
 
   torch::jit::Function* function_;
   bool differentiates_;
+  std::shared_ptr<Unfused> unfused_;
   // A child's hooks are compiled into its parent's code; the root's are the caller's to run.
   std::vector<torch::jit::Function*> pre_hooks_;
   std::vector<torch::jit::Function*> hooks_;

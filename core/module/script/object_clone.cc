@@ -1,7 +1,9 @@
 #include "core/module/script/object_clone.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <string_view>
 #include <utility>
 
 #include "ATen/core/class_type.h"
@@ -31,23 +33,34 @@ bool Identical(const IValue& a, const IValue& b) {
   return !b.isPtrType() && a == b;
 }
 
-}  // namespace
-
 bool IsCustomClass(const IValue& value) {
   return value.isObject() && value.toObjectRef().slots().size() == 1 &&
          value.toObjectRef().getSlot(0).isCapsule();
 }
 
+}  // namespace
+
+bool IsPackedWeights(const IValue& value) {
+  constexpr std::array<std::string_view, 7> kSpaces = {"metal", "mkl",    "mkldnn", "quantized",
+                                                       "rnn",   "sparse", "xnnpack"};
+  if (!IsCustomClass(value)) return false;
+  const std::vector<std::string>& name = value.toObjectRef().type()->name()->atoms();
+  return std::ranges::count(kSpaces, name[name.size() - 2]) > 0;
+}
+
 IValue ObjectCloner::Clone(const IValue& source) {
   if (source.isTensor()) return tensors_.Clone(source.toTensor());
-  if (source.isGenerator()) return source.toGenerator().clone();
-  const bool is_container =
-      source.isObject() || source.isList() || source.isTuple() || source.isGenericDict();
-  if (!is_container || IsCustomClass(source)) return source;
+  const bool is_mutable = source.isObject() || source.isList() || source.isTuple() ||
+                          source.isGenericDict() || source.isGenerator();
+  if (!is_mutable || IsPackedWeights(source)) return source;
   if (const auto found = clones_.find(source.internalToPointer()); found != clones_.end()) {
     return found->second;
   }
-  return CloneContainer(source);
+  if (!source.isGenerator() && !IsCustomClass(source)) return CloneContainer(source);
+  has_opaque_state_ = true;
+  // A C++ class is copied through the __getstate__ and __setstate__ that it was saved with.
+  return clones_[source.internalToPointer()] =
+             source.isGenerator() ? IValue(source.toGenerator().clone()) : source.deepcopy();
 }
 
 IValue ObjectCloner::CloneContainer(const IValue& source) {
@@ -78,7 +91,9 @@ IValue ObjectCloner::CloneContainer(const IValue& source) {
   return c10::ivalue::Tuple::createNamed(std::move(elements), tuple.type());
 }
 
-ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner) {
+ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner)
+    : has_opaque_state_(cloner.has_opaque_state_) {
+  if (has_opaque_state_) return;
   for (const auto& [source, clone] : cloner.clones_) {
     Snapshot& snapshot = snapshots_.emplace_back(Snapshot{.container = clone});
     AllMembers(clone, [&](const IValue& member) {
@@ -89,14 +104,14 @@ ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner) {
 }
 
 bool ObjectWatcher::Changed() const {
-  return !std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
-    auto before = snapshot.members.begin();
-    const auto is_next = [&](const IValue& member) {
-      if (before == snapshot.members.end()) return false;
-      return Identical(*before++, member);
-    };
-    return AllMembers(snapshot.container, is_next) && before == snapshot.members.end();
-  });
+  return has_opaque_state_ || !std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
+           auto before = snapshot.members.begin();
+           const auto is_next = [&](const IValue& member) {
+             if (before == snapshot.members.end()) return false;
+             return Identical(*before++, member);
+           };
+           return AllMembers(snapshot.container, is_next) && before == snapshot.members.end();
+         });
 }
 
 }  // namespace torchd

@@ -25,9 +25,11 @@ class ObjectCloner {
 
   TensorCloner& tensors_;
   absl::flat_hash_map<const void*, c10::IValue> clones_;
+  bool has_opaque_state_ = false;  // a generator, or an instance of a C++ class
 };
 
 // Tells whether any object, list or dict that an ObjectCloner made has had a member set since.
+// State that cannot be watched always counts as changed.
 class ObjectWatcher {
  public:
   explicit ObjectWatcher(const ObjectCloner& cloner);
@@ -41,10 +43,11 @@ class ObjectWatcher {
   };
 
   std::vector<Snapshot> snapshots_;
+  bool has_opaque_state_;
 };
 
-// Whether `value` is an instance of a C++ class, such as a quantized layer's packed weights. Clones
-// share these.
-bool IsCustomClass(const c10::IValue& value);
+// Whether `value` holds weights that LibTorch has packed, as a quantized layer does. They never
+// change, so clones share them.
+bool IsPackedWeights(const c10::IValue& value);
 
 }  // namespace torchd

@@ -1,163 +1,285 @@
 #include "core/module/script/script_module.h"
 
 #include <algorithm>
-#include <string>
-#include <utility>
+#include <sstream>
 
-#include "ATen/core/class_type.h"
-#include "ATen/core/function.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "re2/re2.h"
+#include "torch/csrc/jit/api/module.h"
+#include "torch/csrc/jit/runtime/graph_executor.h"
 
 #include "core/format/text.h"
 #include "core/module/script/archive.h"
+#include "core/module/script/binding.h"
+#include "core/module/script/class_edit.h"
 #include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
-#include "core/module/state_layout.h"
+#include "core/module/script/script_state.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
 namespace {
 
+namespace jit = torch::jit;
 using c10::IValue;
 
-using Methods = std::vector<ScriptMethod>;
-
-class ScriptReplica final : public Replica {
- public:
-  ScriptReplica(IValue root, const Methods& methods, const TensorCloner& tensors,
-                const ObjectCloner& objects)
-      : root_(std::move(root)), methods_(methods), tensors_(tensors), objects_(objects) {}
-
-  absl::StatusOr<Values> Run(std::string_view method, const Values& inputs) override {
-    const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
-    if (found == methods_.end())
-      return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
-    return CatchErrors([&] { return found->Call(root_, inputs); });
-  }
-
-  bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
-
- private:
-  const IValue root_;
-  const Methods& methods_;
-  const WriteDetector tensors_;
-  const ObjectWatcher objects_;
-};
-
-class PreparedScript final : public PreparedModule {
- public:
-  PreparedScript(IValue master, const Methods& methods, size_t weight_bytes)
-      : master_(std::move(master)), methods_(methods), weight_bytes_(weight_bytes) {}
-
-  absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
-      TensorCloner tensors;
-      ObjectCloner objects(tensors);
-      IValue root = objects.Clone(master_);
-      return std::make_unique<ScriptReplica>(std::move(root), methods_, tensors, objects);
-    });
-  }
-
-  size_t weight_bytes() const override { return weight_bytes_; }
-
- private:
-  const IValue master_;
-  const Methods& methods_;
-  const size_t weight_bytes_;
-};
-
-// A storage's first lazy clone must not race with another, so it is made before `root` is shared.
-void MakeShareable(const IValue& root) {
+IValue DeepClone(const IValue& source) {
   TensorCloner tensors;
-  ObjectCloner(tensors).Clone(root);
+  return ObjectCloner(tensors).Clone(source);
 }
 
-class ScriptModule final : public Module {
- public:
-  ScriptModule(IValue prototype, StateLayout layout, Methods methods,
-               std::vector<Signature> signatures)
-      : prototype_(std::move(prototype)),
-        layout_(std::move(layout)),
-        methods_(std::move(methods)),
-        signatures_(std::move(signatures)) {}
-
-  const StateSpec& state_spec() const override { return layout_.spec(); }
-  const std::vector<Signature>& signatures() const override { return signatures_; }
-
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
-      TensorCloner tensors;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors));
-      IValue master = ObjectCloner(tensors).Clone(prototype_);
-      MakeShareable(master);
-      return std::make_unique<PreparedScript>(std::move(master), methods_, layout_.bytes());
-    });
-  }
-
- private:
-  const IValue prototype_;
-  const StateLayout layout_;
-  const Methods methods_;
-  const std::vector<Signature> signatures_;
-};
-
-struct State {
-  std::vector<StateLayout::Entry> entries;
-  std::string packed;  // the name of an attribute whose weights only C++ can see
-};
-
-void CollectState(const c10::ivalue::Object& object, const std::string& prefix, State& state) {
-  const c10::ClassTypePtr type = object.type();
-  for (size_t slot = 0; slot < object.slots().size(); ++slot) {
-    const IValue& value = object.getSlot(slot);
-    const std::string name = prefix + type->getAttributeName(slot);
-    if (value.isTensor() && value.toTensor().defined() &&
-        (type->is_parameter(slot) || type->is_buffer(slot))) {
-      state.entries.push_back({name, value.toTensor(), type->is_parameter(slot)});
-    } else if (value.isModule()) {
-      CollectState(value.toObjectRef(), name + ".", state);
-    } else if (IsCustomClass(value)) {
-      state.packed = name;
-    }
-  }
+// What TorchScript can write in a class's body.
+bool IsConstant(const IValue& value) {
+  if (value.isTuple()) return std::ranges::all_of(value.toTupleRef().elements(), IsConstant);
+  return value.isInt() || value.isDouble() || value.isBool() || value.isString() || value.isNone();
 }
 
 }  // namespace
 
-absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file) {
+absl::StatusOr<ScriptModule> ScriptModule::Load(const ByteSource& file, c10::Device device) {
   const NoScope no_scope;
-  ABSL_ASSIGN_OR_RETURN(const ScriptArchive archive, ReadScriptArchive(file));
-  return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
-    const c10::ClassTypePtr type = archive.root->type();
-    Methods methods;
-    std::vector<Signature> signatures;
-    for (torch::jit::Function* function : type->methods()) {
-      const std::string& name = function->name();
-      if (name.starts_with("__")) continue;
-      methods.emplace_back(*type, *function,
-                           std::ranges::count(archive.differentiating_methods, name) > 0);
-      signatures.push_back(methods.back().Describe(name == "forward" ? archive.traced_inputs
-                                                                     : std::vector<IValue>()));
-    }
+  ABSL_ASSIGN_OR_RETURN(ScriptArchive archive, ReadScriptArchive(file, device));
+  ABSL_ASSIGN_OR_RETURN(ScriptModule module, FromValue(archive.root));
+  module.extra_files_ = std::move(archive.extra_files);
+  return module;
+}
 
-    State state;
-    CollectState(*archive.root, "", state);
-    MakeShareable(archive.root);
-    LoadedModule loaded;
-    StateLayout layout(std::move(state.entries), loaded.own_weights);
-    if (!state.packed.empty()) {
-      layout.MarkFixed(
-          absl::StrCat(Quote(state.packed), " holds packed weights, as quantized modules do"));
-    } else if (!type->hasAttribute("training")) {
-      layout.MarkFixed("it is frozen, so its weights are constants in its code");
-    } else if (loaded.own_weights.empty()) {
-      layout.MarkFixed("it has no parameters or buffers");
+absl::StatusOr<ScriptModule> ScriptModule::FromValue(const IValue& value) {
+  if (!value.isModule()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "it is no script module, but ",
+        value.isObject() ? "an instance of " + value.type()->repr_str() : value.tagKind()));
+  }
+  ScriptModule module(value.toObject());
+  for (const auto& [name, parameter] : module.Parameters()) MarkAsParameter(parameter);
+  return module;
+}
+
+absl::StatusOr<ScriptModule> ScriptModule::Clone() const {
+  return CatchErrors([&]() -> absl::StatusOr<ScriptModule> {
+    return ScriptModule(DeepClone(object_).toObject(), extra_files_);
+  });
+}
+
+absl::StatusOr<ScriptModule> ScriptModule::CloneWith(const StateDict& weights) const {
+  return CatchErrors([&]() -> absl::StatusOr<ScriptModule> {
+    const IValue prototype = DeepClone(object_);
+    TensorCloner tensors;
+    StateDict own_weights;
+    const StateLayout layout = LayOutScriptState(prototype.toObjectRef(), own_weights);
+    ABSL_RETURN_IF_ERROR(layout.Bind(weights, tensors));
+    return ScriptModule(ObjectCloner(tensors).Clone(prototype).toObject(), extra_files_);
+  });
+}
+
+std::string ScriptModule::type_name() const {
+  std::vector<std::string> atoms = object_->type()->name()->atoms();
+  std::erase_if(atoms, [](const std::string& atom) {
+    return atom == "__torch__" || atom.starts_with("___torch_mangle_");
+  });
+  return absl::StrJoin(atoms, ".");
+}
+
+void ScriptModule::Train(bool on) const {
+  if (object_->type()->hasAttribute("training")) object_->setAttr("training", on);
+  for (const auto& [name, child] : Children()) child.Train(on);
+}
+
+bool ScriptModule::is_training() const {
+  return object_->type()->hasAttribute("training") && object_->getAttr("training").toBool();
+}
+
+absl::Status ScriptModule::To(c10::Device device) const {
+  return CatchErrors([&] {
+    TensorCloner tensors(device);
+    ObjectCloner(tensors).Clone(object_);
+    tensors.OverwriteSources();
+    return absl::OkStatus();
+  });
+}
+
+ScriptModule::Named<at::Tensor> ScriptModule::Parameters(Depth depth) const {
+  return Tensors(depth, /*parameters=*/true);
+}
+
+ScriptModule::Named<at::Tensor> ScriptModule::Buffers(Depth depth) const {
+  return Tensors(depth, /*parameters=*/false);
+}
+
+ScriptModule::Named<at::Tensor> ScriptModule::Tensors(Depth depth, bool parameters) const {
+  Named<at::Tensor> found;
+  for (StateLayout::Entry& entry : ScriptStateOf(*object_, depth == Depth::kRecursive)) {
+    if (entry.is_parameter == parameters)
+      found.emplace_back(std::move(entry.name), std::move(entry.tensor));
+  }
+  return found;
+}
+
+ScriptModule::Named<ScriptModule> ScriptModule::Children(Depth depth) const {
+  Named<ScriptModule> found;
+  for (size_t slot = 0; slot < object_->slots().size(); ++slot) {
+    if (!object_->getSlot(slot).isModule()) continue;
+    const std::string& name = object_->type()->getAttributeName(slot);
+    const ScriptModule child(object_->getSlot(slot).toObject());
+    found.emplace_back(name, child);
+    if (depth == Depth::kOwn) continue;
+    for (auto& [path, descendant] : child.Children(depth))
+      found.emplace_back(absl::StrCat(name, ".", path), std::move(descendant));
+  }
+  return found;
+}
+
+absl::Status ScriptModule::CheckNewName(const std::string& name) const {
+  if (!RE2::FullMatch(name, R"(\w+)")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(name), " is no name for a member; use letters, digits and '_'"));
+  }
+  const c10::ClassTypePtr type = object_->type();
+  if (!type->hasAttribute(name) && !type->hasConstant(name) && !type->hasMethod(name))
+    return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat("the module has a member ", Quote(name), " already"));
+}
+
+absl::Status ScriptModule::RegisterTensor(const std::string& name, const at::Tensor& tensor,
+                                          bool is_parameter) const {
+  ABSL_RETURN_IF_ERROR(CheckNewName(name));
+  if (!tensor.defined() || (is_parameter && !tensor.is_leaf())) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quote(name), tensor.defined() ? " is no leaf; detach it first" : " is undefined"));
+  }
+  return CatchErrors([&] {
+    GiveOwnClass(*object_)->addAttribute(name, c10::TensorType::get(), is_parameter, !is_parameter);
+    object_->setAttr(name, tensor);
+    if (tensor.has_storage()) DetachFromAnyScope(tensor.storage());
+    if (is_parameter) MarkAsParameter(tensor);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ScriptModule::RegisterParameter(const std::string& name,
+                                             const at::Tensor& parameter) const {
+  return RegisterTensor(name, parameter, /*is_parameter=*/true);
+}
+
+absl::Status ScriptModule::RegisterBuffer(const std::string& name, const at::Tensor& buffer,
+                                          bool persistent) const {
+  if (persistent) return RegisterTensor(name, buffer, /*is_parameter=*/false);
+  return absl::InvalidArgumentError(absl::StrCat(
+      "buffer ", Quote(name), " cannot be non-persistent: TorchScript saves every buffer"));
+}
+
+absl::Status ScriptModule::RegisterChild(const std::string& name, const IValue& child) const {
+  ABSL_RETURN_IF_ERROR(CheckNewName(name));
+  const absl::StatusOr<ScriptModule> module = FromValue(child);
+  ABSL_RETURN_IF_ERROR(Annotate(module.status(), absl::StrCat("child ", Quote(name))));
+  const auto is_this = [&](const auto& named) { return named.second.object_ == object_; };
+  if (module->object_ == object_ ||
+      std::ranges::any_of(module->Children(Depth::kRecursive), is_this))
+    return absl::InvalidArgumentError(absl::StrCat("child ", Quote(name), " holds its own parent"));
+  return CatchErrors([&] {
+    GiveOwnClass(*object_)->addAttribute(name, child.type());
+    object_->setAttr(name, child);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ScriptModule::AddConstant(const std::string& name, const IValue& constant) const {
+  ABSL_RETURN_IF_ERROR(CheckNewName(name));
+  if (!IsConstant(constant)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("constant ", Quote(name), " is a ", constant.tagKind(),
+                     "; expected a number, a bool, a string, None, or a tuple of those"));
+  }
+  return CatchErrors([&] {
+    GiveOwnClass(*object_)->addConstant(name, constant);
+    return absl::OkStatus();
+  });
+}
+
+std::optional<IValue> ScriptModule::FindConstant(const std::string& name) const {
+  return object_->type()->findConstant(name);
+}
+
+std::vector<ScriptModule::Method> ScriptModule::Methods() const {
+  std::vector<Method> methods;
+  for (const jit::Function* function : object_->type()->methods()) {
+    if (!function->name().starts_with("__")) methods.push_back({object_, function->name()});
+  }
+  return methods;
+}
+
+absl::StatusOr<ScriptModule::Method> ScriptModule::FindMethod(std::string_view name) const {
+  std::vector<std::string> names;
+  for (Method& method : Methods()) {
+    if (method.name() == name) return std::move(method);
+    names.push_back(method.name());
+  }
+  return absl::NotFoundError(
+      absl::StrCat("there is no method ", Quote(name), "; the methods are: ", QuoteList(names)));
+}
+
+absl::StatusOr<std::string> ScriptModule::Save() const { return Write(/*for_mobile=*/false); }
+
+absl::StatusOr<std::string> ScriptModule::SaveForMobile() const {
+  return Write(/*for_mobile=*/true);
+}
+
+absl::StatusOr<std::string> ScriptModule::Write(bool for_mobile) const {
+  return CatchErrors([&]() -> absl::StatusOr<std::string> {
+    const jit::Module module(DeepClone(object_).toObject());
+    ReconcileClasses(*module._ivalue());
+    std::ostringstream file;
+    for_mobile ? module._save_for_mobile(file, extra_files_) : module.save(file, extra_files_);
+    return std::move(file).str();
+  });
+}
+
+jit::Function& ScriptModule::Method::function() const { return object_->type()->getMethod(name_); }
+
+std::string ScriptModule::Method::schema() const {
+  const c10::FunctionSchema& schema = function().getSchema();
+  return c10::str(
+      schema.cloneWithArguments({schema.arguments().begin() + 1, schema.arguments().end()}));
+}
+
+Signature ScriptModule::Method::signature() const {
+  return ScriptMethod(*object_->type(), function(), /*differentiates=*/false).Describe({});
+}
+
+absl::StatusOr<Values> ScriptModule::Method::Call(const Values& inputs) const {
+  const ScriptMethod method(*object_->type(), function(), /*differentiates=*/false);
+  const Signature signature = method.Describe({});
+  for (const NamedValue& input : inputs) {
+    if (FindSpec(signature.inputs, input.name) == nullptr)
+      return absl::InvalidArgumentError(absl::StrCat("there is no input ", Quote(input.name)));
+  }
+  return CatchErrors([&] { return method.Call(object_, inputs); });
+}
+
+std::string ScriptModule::Method::Graph() const {
+  return jit::toGraphFunction(function()).graph()->toString(/*print_source_locations=*/false);
+}
+
+absl::StatusOr<std::string> ScriptModule::Method::OptimizedGraph(const Values& inputs) const {
+  return CatchErrors([&]() -> absl::StatusOr<std::string> {
+    // An executor of its own: the method's is specialised to whatever it saw first.
+    jit::GraphExecutor executor(jit::toGraphFunction(function()).optimized_graph(), name_);
+    for (size_t run = 0; run <= jit::getNumProfiledRuns(); ++run) {
+      Values copies = inputs;
+      for (NamedValue& input : copies) {
+        if (input.tensor() != nullptr) input.value = CloneTensor(*input.tensor());
+      }
+      jit::Stack stack = {DeepClone(object_)};
+      ABSL_RETURN_IF_ERROR(BindArguments(function().getSchema(), copies, stack));
+      executor.run(stack);
     }
-    loaded.module = std::make_shared<ScriptModule>(archive.root, std::move(layout),
-                                                   std::move(methods), std::move(signatures));
-    return loaded;
+    const jit::GraphExecutorState state = executor.getDebugState();
+    return state.execution_plans.begin()->second.graph->toString(/*print_source_locations=*/false);
   });
 }
 

@@ -9,15 +9,38 @@
 #include "absl/synchronization/notification.h"
 
 #include "core/format/sha256.h"
+#include "core/module/eager/register.h"
 #include "core/store/local_store.h"
 #include "core/tensor/counters.h"
 #include "server/metrics/metrics.h"
-#include "tests/support/eager_module.h"
 #include "tests/support/failing_files.h"
 #include "tests/support/testing.h"
 
 namespace torchd::test {
 namespace {
+
+// Where a run keeps a tensor as large as x, if x has an element above 100.
+at::Tensor& Leaked() {
+  static at::Tensor leaked;
+  return leaked;
+}
+
+// `calls` counts the runs so far in which x had a negative element.
+struct Scaler : torch::nn::Module {
+  static constexpr bool kStateless = true;
+
+  at::Tensor forward(const at::Tensor& x) const {
+    at::Tensor result = (x * scale + calls) * tied_scale;
+    if (x.min().item<float>() < 0) calls.add_(1);
+    if (x.max().item<float>() > 100) Leaked() = x * 2;
+    return result;
+  }
+
+  at::Tensor scale = register_buffer("scale", at::ones({2}));
+  at::Tensor tied_scale = register_buffer("tied_scale", scale);
+  at::Tensor calls = register_buffer("calls", at::zeros({}));
+};
+TORCHD_REGISTER_MODULE(Scaler, "x");
 
 class Call final : public PredictCall {
  public:
@@ -43,8 +66,9 @@ class RegistryTest : public testing::Test {
  protected:
   RegistryTest() {
     Restart();
+    const std::string config = R"({"architecture": "Scaler"})";
     const ModelSource source{.module_kind = "eager",
-                             .module = {"module", Sha256Of(""), StringSource("")}};
+                             .module = {"config.json", Sha256Of(config), StringSource(config)}};
     EXPECT_THAT(model_->Sync(source), IsOk());
   }
 
@@ -58,7 +82,6 @@ class RegistryTest : public testing::Test {
     Stop();
     store_ = OpenLocalStore(folder_.path(), files_).value();
     registry_.emplace(*store_, Registry::Options{.workers = {.workers = 3},
-                                                 .load_module = LoadEagerModule,
                                                  .make_observer = [this](std::string_view name) {
                                                    return metrics_.MakeObserver(name);
                                                  }});
@@ -124,7 +147,7 @@ TEST_F(RegistryTest, AChangeThatComesBeforeTheRestoreStillBuildsOnTheStore) {
   ASSERT_THAT(PushScale(3), IsOk());
   Stop();
   store_ = OpenLocalStore(folder_.path()).value();
-  registry_.emplace(*store_, Registry::Options{.load_module = LoadEagerModule});
+  registry_.emplace(*store_, Registry::Options{});
   model_ = registry_->FindOrAdd("m").value();
   EXPECT_EQ(model_->Rollback({}).value().previous, 2);
   ASSERT_THAT(model_->Restore(), IsOk());

@@ -63,6 +63,23 @@ TEST(TensorClonerTest, ClonesCanWriteAndDieTogetherWhileTheSourceLives) {
   EXPECT_TRUE(source.equal(Numbers()));
 }
 
+TEST(CloneTensorTest, KeepsStridesAndPassesGradientsBack) {
+  const at::Tensor leaf = Numbers().requires_grad_();
+  for (const at::Tensor& source :
+       {leaf, leaf.t(), leaf.slice(1, 1, 3), leaf[1].expand({4, 3}), leaf.slice(1, 0, 0)}) {
+    const at::Tensor clone = CloneTensor(source);
+    EXPECT_TRUE(clone.equal(source));
+    EXPECT_EQ(clone.strides(), source.strides());
+    EXPECT_FALSE(clone.is_alias_of(source));
+    const auto gradient = [&](const at::Tensor& result) {
+      leaf.mutable_grad().reset();
+      result.square().sum().backward();
+      return leaf.grad();
+    };
+    EXPECT_TRUE(gradient(clone).equal(gradient(source)));
+  }
+}
+
 TEST(WriteDetectorTest, TellsARealCopyFromAWrite) {
   TensorCloner cloner;
   const at::Tensor clone = cloner.Clone(Numbers());

@@ -1,0 +1,48 @@
+#include "core/checkpoint/declared_ties.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/tensor/convert.h"
+
+namespace torchd {
+
+absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& options) {
+  for (const auto& [other, name] : options.tied) {
+    const auto tensor = std::ranges::find(spec.tensors, name, &TensorSpec::name);
+    if (tensor == spec.tensors.end() || options.tied.contains(name) ||
+        std::ranges::count(spec.tensors, other, &TensorSpec::name) > 0) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "checkpoint.tied maps ", Quote(other), " to ", Quote(name),
+          "; expected a name that the module lacks, mapped to one that `torchctl inspect` shows"));
+    }
+    TensorSpec twin = *tensor;
+    twin.name = other;
+    twin.filled_by = {name};
+    for (const auto& [sibling, its_name] : options.tied) {
+      if (its_name == name && sibling != other) twin.filled_by.push_back(sibling);
+    }
+    tensor->filled_by.push_back(other);
+    spec.tensors.push_back(std::move(twin));
+  }
+  return spec;
+}
+
+absl::Status MergeDeclaredTies(const FitOptions& options, StateDict& weights) {
+  for (const auto& [other, name] : options.tied) {
+    const auto twin = weights.extract(other);
+    if (twin.empty()) continue;
+    const at::Tensor& kept = weights.emplace(name, twin.mapped()).first->second;
+    if (!kept.is_same(twin.mapped()) && BytesOf(kept) != BytesOf(twin.mapped())) {
+      return absl::InvalidArgumentError(absl::StrCat("the config ties ", Quote(other), " to ",
+                                                     Quote(name),
+                                                     ", but they differ in the checkpoint"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

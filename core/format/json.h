@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "nlohmann/json.hpp"
+
+namespace torchd {
+
+// Parses JSON that came from outside. Nesting is bounded, since copying and printing recurse.
+absl::StatusOr<nlohmann::json> ParseJson(std::string_view text);
+
+}  // namespace torchd

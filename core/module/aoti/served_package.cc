@@ -1,0 +1,284 @@
+#include "core/module/aoti/served_package.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "ATen/ops/from_blob.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "c10/core/InferenceMode.h"
+#include "re2/re2.h"
+
+#include "core/format/text.h"
+#include "core/module/aoti/call_spec.h"
+#include "core/module/aoti/kernel_checks.h"
+#include "core/module/aoti/runner.h"
+#include "core/module/aoti/wrapper_source.h"
+#include "core/module/libraries.h"
+#include "core/module/state_layout.h"
+#include "core/tensor/errors.h"
+#include "core/tensor/kind.h"
+#include "core/tensor/scope.h"
+
+namespace torchd {
+namespace {
+
+using Role = PackageConstant::Role;
+
+// The compiled code, and what is known about it.
+struct Program {
+  std::unique_ptr<Package> package;
+  c10::Device device;
+  WrapperFacts facts;  // the inputs have their public names
+  std::vector<std::string> outputs;
+};
+
+// The runtime asks for writable pointers, which would make a shared storage copy itself.
+at::Tensor UnownedView(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return tensor;
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.options());
+}
+
+class PackageReplica final : public Replica {
+ public:
+  // `master` has a tensor for each of the program's constants.
+  PackageReplica(const Program& program, const std::vector<at::Tensor>& master)
+      : Replica(program.device),
+        program_(program),
+        constants_(Bind(master)),
+        written_(cloner_),
+        runner_(*program.package, program.device, constants_) {}
+
+  bool Modified() const override { return written_.Written(); }
+
+ private:
+  PackageRunner::Constants Bind(const std::vector<at::Tensor>& master) {
+    PackageRunner::Constants constants;
+    for (size_t i = 0; const PackageConstant& constant : program_.facts.constants) {
+      const at::Tensor& tensor = master[i++];
+      constants[constant.variable] =
+          constant.may_be_written ? cloner_.Clone(tensor) : UnownedView(tensor);
+    }
+    return constants;
+  }
+
+  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs) override {
+    const KindTracking hidden_in_kernels(false);
+    std::vector<at::Tensor> tensors;
+    for (const InputRule& rule : program_.facts.inputs) {
+      const auto input = std::ranges::find(inputs, rule.name, &NamedValue::name);
+      if (input == inputs.end() || input->tensor() == nullptr)
+        return absl::InvalidArgumentError(absl::StrCat("input ", Quote(rule.name), " is missing"));
+      tensors.push_back(*input->tensor());
+    }
+    ABSL_RETURN_IF_ERROR(Conform(program_.facts.inputs, tensors));
+    const absl::Status ran = CatchErrors([&] {
+      tensors = runner_.run(tensors);
+      return absl::OkStatus();
+    });
+    if (const std::string failed = TakeFailedKernelCheck(); !failed.empty())
+      return absl::InvalidArgumentError(Printable(failed));
+    ABSL_RETURN_IF_ERROR(ran);
+    Values outputs;
+    // New values of what the program changes may come before its results.
+    auto tensor = tensors.end() - std::ssize(program_.outputs);
+    for (const std::string& name : program_.outputs) {
+      outputs.push_back({name, tensor->defined() ? Value(*tensor) : Value()});
+      ++tensor;
+    }
+    return outputs;
+  }
+
+  const Program& program_;
+  TensorCloner cloner_;
+  PackageRunner::Constants constants_;
+  const WriteDetector written_;
+  PackageRunner runner_;
+};
+
+std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& cloner) {
+  for (at::Tensor& tensor : tensors) tensor = cloner.Clone(tensor);
+  return tensors;
+}
+
+class PreparedPackage final : public PreparedModule {
+ public:
+  PreparedPackage(const Program& program, std::vector<at::Tensor> master, size_t weight_bytes)
+      : program_(program), master_(std::move(master)), weight_bytes_(weight_bytes) {
+    // A storage's first lazy clone must not race with another.
+    TensorCloner first;
+    CloneAll(master_, first);
+  }
+
+  absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
+      const NoScope no_scope;
+      return std::make_unique<PackageReplica>(program_, master_);
+    });
+  }
+
+  size_t weight_bytes() const override { return weight_bytes_; }
+
+ private:
+  const Program& program_;
+  const std::vector<at::Tensor> master_;
+  const size_t weight_bytes_;
+};
+
+std::vector<StateLayout::Entry> StateOf(const Program& program,
+                                        const std::vector<at::Tensor>& constants) {
+  std::vector<StateLayout::Entry> state;
+  for (size_t i = 0; const PackageConstant& constant : program.facts.constants) {
+    const at::Tensor& tensor = constants[i++];
+    if (constant.role != Role::kOther)
+      state.push_back({constant.name, tensor, constant.role == Role::kParameter});
+  }
+  return state;
+}
+
+class ServedPackage final : public Module {
+ public:
+  ServedPackage(Program program, std::vector<at::Tensor> constants,
+                std::vector<std::string> warnings, StateDict& own_weights)
+      : program_(std::move(program)),
+        constants_(std::move(constants)),
+        layout_(StateOf(program_, constants_), &own_weights),
+        signatures_{{"forward", SpecsOf(program_.facts.inputs)}},
+        warnings_(std::move(warnings)) {
+    for (const std::string& name : program_.outputs) signatures_[0].outputs.push_back({name});
+    const auto is_frozen = [](const PackageConstant& constant) {
+      return absl::StrContains(constant.variable, "_frozen_param");
+    };
+    if (std::ranges::any_of(program_.facts.constants, is_frozen))
+      layout_.MarkFixed("it was compiled with freezing, which folds them into other constants");
+    layout_.spec().hint_for_unknown =
+        "a package builds small tensors into its code, unless it is compiled with "
+        "inductor_configs={\"always_keep_tensor_constants\": True}; it also drops unused tensors "
+        "(list them under checkpoint.optional) and all but one name of a tied one "
+        "(checkpoint.tied)";
+  }
+
+  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const std::vector<Signature>& signatures() const override { return signatures_; }
+  const std::vector<std::string>& warnings() const override { return warnings_; }
+
+  // All that is left of the tree is in the tensors' names.
+  absl::StatusOr<Inspection> Inspect() const override {
+    Inspection inspection{{{"", "AOTInductor package"}}, {{"forward", Describe(signatures_[0])}}};
+    std::set<std::vector<std::string>> paths;
+    for (const TensorSpec& tensor : layout_.spec().tensors) {
+      std::vector<std::string> path = absl::StrSplit(tensor.name, '.');
+      for (path.pop_back(); !path.empty(); path.pop_back()) paths.insert(path);
+    }
+    for (const auto& path : paths) inspection.parts.push_back({absl::StrJoin(path, ".")});
+    return inspection;
+  }
+
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
+      TensorCloner cloner;
+      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner));
+      return std::make_unique<PreparedPackage>(program_, CloneAll(constants_, cloner),
+                                               layout_.bytes());
+    });
+  }
+
+ private:
+  const Program program_;
+  const std::vector<at::Tensor> constants_;
+  StateLayout layout_;
+  std::vector<Signature> signatures_;
+  const std::vector<std::string> warnings_;
+};
+
+// Arguments that are no tensors are fixed in the code, but still have a place in the call spec. The
+// code's names, "arg3_1" and so on, count them. Returns false if that leaves the places in doubt.
+bool NameInputs(const std::vector<std::string>& names, std::vector<InputRule>& inputs) {
+  std::vector<size_t> places(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (names.size() == inputs.size() ||
+        !RE2::FullMatch(inputs[i].name, R"(arg(\d+)_1)", &places[i]))
+      places[i] = i;
+  }
+  const bool is_sure = inputs.empty() || (std::ranges::is_sorted(places) &&
+                                          places.back() - places[0] + 1 == names.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i].name = is_sure              ? names[places[i] - places[0]]
+                     : inputs.size() == 1 ? "input"
+                                          : ByIndex("input", i);
+  }
+  return is_sure;
+}
+
+absl::StatusOr<std::vector<at::Tensor>> CopyConstants(const PackageRunner& runner,
+                                                      const WrapperFacts& facts) {
+  auto own = runner.extract_constants_map(/*use_inactive=*/false);
+  std::vector<at::Tensor> constants;
+  for (const PackageConstant& constant : facts.constants) {
+    const auto found = own.extract(constant.name);
+    if (found.empty()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the package's library has no value for ", Quote(constant.name),
+                       "; compile it with its weights inside, as is the default"));
+    }
+    // The runner owns the memory, which cannot be shared, so this is a real copy.
+    constants.push_back(TensorCloner().Clone(found.mapped()));
+  }
+  return constants;
+}
+
+absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
+  Program program{.device = device};
+  ABSL_ASSIGN_OR_RETURN(program.package, Package::Unpack(file, device));
+  ABSL_ASSIGN_OR_RETURN(const std::string source, program.package->ReadWrapperSource());
+  ABSL_ASSIGN_OR_RETURN(program.facts, ReadWrapperSource(source));
+  bool is_safe = false;
+  ABSL_RETURN_IF_ERROR(GuardKernelChecks(program.package->library(), is_safe));
+  std::vector<std::string> warnings;
+  if (!is_safe) {
+    warnings.emplace_back(
+        "an index that is out of range will end the daemon; compile the package with GCC, or with "
+        "inductor_configs={\"cpp.threads\": 1}");
+  }
+
+  std::vector<at::Tensor> constants;
+  std::vector<std::string> call_spec;
+  {
+    PackageRunner runner(*program.package, device);
+    call_spec = runner.get_call_spec();
+    ABSL_ASSIGN_OR_RETURN(constants, CopyConstants(runner, program.facts));
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ArgumentNames(call_spec.at(0)));
+  ABSL_ASSIGN_OR_RETURN(program.outputs, ResultNames(call_spec.at(1)));
+  if (program.outputs.size() > program.facts.output_count)
+    return absl::InvalidArgumentError("the package's call spec has more results than its code");
+  if (!NameInputs(arguments, program.facts.inputs)) {
+    warnings.push_back(absl::StrCat("the package does not say which of ", QuoteList(arguments),
+                                    " are tensors, so its inputs are numbered instead"));
+  }
+  LoadedModule loaded;
+  loaded.module = std::make_shared<ServedPackage>(std::move(program), std::move(constants),
+                                                  std::move(warnings), loaded.own_weights);
+  return loaded;
+}
+
+}  // namespace
+
+absl::StatusOr<LoadedModule> LoadPackage(const ByteSource& file, c10::Device device) {
+  const NoScope no_scope;
+  const c10::InferenceMode normal_tensors(false);
+  absl::StatusOr<LoadedModule> loaded = CatchErrors([&] { return Load(file, device); });
+  if (std::string name; RE2::PartialMatch(loaded.status().message(),
+                                          R"(Could not find schema for (\w+::\w+))", &name)) {
+    return MissingFromLibraries("operator", name);
+  }
+  return loaded;
+}
+
+}  // namespace torchd

@@ -1,0 +1,14 @@
+// AOTInductor packages behind the Module interface.
+#pragma once
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+#include "core/module/module.h"
+
+namespace torchd {
+
+// Loads what torch._inductor.aoti_compile_and_package wrote.
+absl::StatusOr<LoadedModule> LoadPackage(const ByteSource& file, c10::Device device);
+
+}  // namespace torchd

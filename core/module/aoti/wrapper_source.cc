@@ -1,0 +1,143 @@
+#include "core/module/aoti/wrapper_source.h"
+
+#include <map>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "re2/re2.h"
+
+namespace torchd {
+namespace {
+
+using Counts = absl::flat_hash_map<std::string, int>;
+
+// From `start` up to `end`; empty if there is no `start`.
+std::string_view Section(std::string_view source, std::string_view start, std::string_view end) {
+  const size_t from = source.find(start);
+  if (from == std::string_view::npos) return {};
+  return source.substr(from, source.find(end, from + start.size()) - from);
+}
+
+Counts CountMatches(std::string_view code, const RE2& pattern) {
+  Counts counts;
+  for (std::string name; RE2::FindAndConsume(&code, pattern, &name);) ++counts[name];
+  return counts;
+}
+
+absl::Status Unreadable(std::string_view what) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "torchd cannot tell which inputs are safe for this package: ", what,
+      "; compile it with the PyTorch release that torchd was built with, and leave its checks on"));
+}
+
+// The package's own checks know each dimension's size or range, but not how two are related.
+absl::StatusOr<InputRule> ReadOwnChecks(std::string_view checks) {
+  InputRule rule;
+  std::string dtype;
+  if (!RE2::PartialMatch(checks, R"(ConstantHandle (\w+) =)", &rule.name) ||
+      !RE2::PartialMatch(checks, R"(_expected_dtype = aoti_torch_dtype_(\w+)\(\))", &dtype)) {
+    return Unreadable("an input has no checks");
+  }
+  ABSL_ASSIGN_OR_RETURN(rule.dtype, ParseDType(dtype));
+  const auto dimension = [&](uint16_t index) -> InputRule::Dimension& {
+    if (rule.dimensions.size() <= index) rule.dimensions.resize(index + 1);
+    return rule.dimensions[index];
+  };
+  uint16_t index = 0;
+  int64_t bound = 0;
+  for (std::string_view rest = checks;
+       RE2::FindAndConsume(&rest, R"(if \((\d+) != \w+_size\[(\d+)\]\))", &bound, &index);) {
+    dimension(index).size.evaluate = [bound](const Symbols&) { return bound; };
+  }
+  std::string sign;
+  for (std::string_view rest = checks; RE2::FindAndConsume(
+           &rest, R"(if \(\w+_size\[(\d+)\] ([<>]) (\d+)\))", &index, &sign, &bound);) {
+    (sign == "<" ? dimension(index).least : dimension(index).most) = bound;
+  }
+  return rule;
+}
+
+// Before a kernel first reads an input, the code asserts its sizes and strides in symbols.
+absl::Status ReadLayout(std::string_view code, InputRule& rule) {
+  const std::string& name = rule.name;
+  std::string sizes;
+  std::string strides;
+  if (RE2::PartialMatch(
+          code, absl::StrCat(R"(assert_size_stride\()", name, R"(, \{(.*?)\}, \{(.*?)\}, "input")"),
+          &sizes, &strides)) {
+    ABSL_ASSIGN_OR_RETURN(std::vector<SizeExpression> expressions, ParseSizeExpressions(sizes));
+    ABSL_ASSIGN_OR_RETURN(rule.strides, ParseSizeExpressions(strides));
+    rule.dimensions.resize(expressions.size());
+    for (size_t i = 0; i < expressions.size(); ++i)
+      rule.dimensions[i].size = std::move(expressions[i]);
+    return absl::OkStatus();
+  }
+  // There is no assertion for an input whose elements nothing reads, or that has none.
+  const bool is_read = RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]))"));
+  bool is_empty = false;
+  for (size_t i = 0; i < rule.dimensions.size(); ++i) {
+    SizeExpression& size = rule.dimensions[i].size;
+    is_empty |= size.evaluate && size.evaluate({}) == 0;
+    if (size.evaluate) continue;
+    std::string symbol = absl::StrCat(name, ".", i);
+    RE2::PartialMatch(code, absl::StrCat(R"(int64_t (\w+) = )", name, R"(_size\[)", i, R"(\];)"),
+                      &symbol);
+    size = {[symbol](const Symbols& values) { return values.at(symbol); }, {symbol}};
+  }
+  if (is_read && !is_empty && !rule.dimensions.empty())
+    return Unreadable(absl::StrCat("it reads ", name, " without asserting its layout"));
+  return absl::OkStatus();
+}
+
+std::vector<PackageConstant> ReadConstants(std::string_view source, std::string_view code) {
+  std::map<int, std::map<std::string, std::string>> fields;
+  int index = 0;
+  std::string field;
+  const RE2 assignment(R"re(constants_info_\[(\d+)\]\.(\w+) = "?([^\n]*?)"?;\n)re");
+  for (std::string value; RE2::FindAndConsume(&source, assignment, &index, &field, &value);)
+    fields[index][field] = value;
+
+  Counts mentions = CountMatches(code, R"((\w+))");
+  Counts reads = CountMatches(code, R"(\(const [\w:]+\*\)\((\w+)\.data_ptr\(\)\))");
+  const Counts kernel_writes = CountMatches(code, R"(\([\w:]+\*\)\((\w+)\.data_ptr\(\)\))");
+  const Counts operator_writes = CountMatches(code, R"(aoti_torch_\w+_(?:out)?\((?:\w+\()*(\w+),)");
+  std::vector<PackageConstant> constants;
+  for (auto& [unused, info] : fields) {
+    if (info["from_folded"] == "true") continue;
+    PackageConstant& constant = constants.emplace_back(info["name"], info["original_fqn"]);
+    if (info["type"].ends_with("::Parameter)")) constant.role = PackageConstant::Role::kParameter;
+    if (info["type"].ends_with("::Buffer)")) constant.role = PackageConstant::Role::kBuffer;
+    // Anything but a parameter counts as written unless each use after its declaration is a read.
+    const std::string& name = constant.variable;
+    constant.may_be_written =
+        kernel_writes.contains(name) || operator_writes.contains(name) ||
+        (constant.role != PackageConstant::Role::kParameter && mentions[name] > reads[name] + 1);
+  }
+  return constants;
+}
+
+}  // namespace
+
+absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source) {
+  std::string code(
+      Section(source, "void AOTInductorModel::run_impl(", "// AOTInductorModel::run_impl"));
+  RE2::GlobalReplace(&code, "//.*", "");
+  WrapperFacts facts;
+  size_t input_count = 0;
+  if (code.empty() || !RE2::PartialMatch(source, R"(: AOTInductorModelBase\((\d+),\s*(\d+),)",
+                                         &input_count, &facts.output_count)) {
+    return Unreadable("its source has an unknown form");
+  }
+  for (size_t i = 0; i < input_count; ++i) {
+    const std::string_view checks =
+        Section(source, absl::StrCat("static void check_input_", i, "("), "static ");
+    ABSL_ASSIGN_OR_RETURN(facts.inputs.emplace_back(), ReadOwnChecks(checks));
+    ABSL_RETURN_IF_ERROR(ReadLayout(code, facts.inputs.back()));
+  }
+  facts.constants = ReadConstants(source, code);
+  return facts;
+}
+
+}  // namespace torchd

@@ -1,0 +1,33 @@
+// What only a package's generated C++ tells. Internal to core/module/aoti.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/module/aoti/input_rules.h"
+
+namespace torchd {
+
+struct PackageConstant {
+  enum class Role : uint8_t { kParameter, kBuffer, kOther };
+
+  std::string variable;  // its name in the code
+  std::string name;      // its name in the state dict
+  Role role = Role::kOther;
+  bool may_be_written = false;
+};
+
+struct WrapperFacts {
+  std::vector<InputRule> inputs;           // named as in the code, such as "arg3_1"
+  std::vector<PackageConstant> constants;  // without those that the package derives itself
+  size_t output_count = 0;
+};
+
+// Fails rather than guess: a wrong rule would let a request read outside its tensors.
+absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source);
+
+}  // namespace torchd

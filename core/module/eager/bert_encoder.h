@@ -1,0 +1,64 @@
+// BERT's embeddings and layers. Internal to core/module/eager.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "torch/nn/modules/embedding.h"
+#include "torch/nn/modules/linear.h"
+#include "torch/nn/modules/normalization.h"
+
+#include "core/module/eager/options.h"
+
+namespace torchd {
+
+// It has no dropout: it only ever runs in eval mode.
+class BertEncoder {
+ public:
+  struct Inputs {
+    at::Tensor input_ids;
+    std::optional<at::Tensor> attention_mask, token_type_ids, position_ids;
+  };
+
+  // Registers its layers in `owner`, as `embeddings` and `encoder`.
+  BertEncoder(const Options& config, torch::nn::Module& owner);
+
+  int64_t width() const { return width_; }
+
+  // The last hidden state.
+  at::Tensor Encode(const Inputs& inputs);
+
+ private:
+  using Activation = at::Tensor (*)(const at::Tensor&);
+
+  // A projection that is added to a residual and normalised.
+  struct Output {
+    torch::nn::Linear dense;
+    torch::nn::LayerNorm norm;
+  };
+  struct Layer {
+    torch::nn::Linear query, key, value;
+    Output attended;
+    torch::nn::Linear intermediate;
+    Output output;
+  };
+
+  static Activation FindActivation(const Options& config);
+  torch::nn::LayerNorm AddNorm(torch::nn::Module& owner) const;
+  Output AddOutput(torch::nn::Module& owner, int64_t inputs) const;
+  Layer AddLayer(torch::nn::Module& owner, int64_t intermediate_size) const;
+  at::Tensor Embed(const Inputs& inputs);
+  at::Tensor Attend(Layer& layer, const at::Tensor& hidden,
+                    const std::optional<at::Tensor>& mask) const;
+
+  const int64_t width_;
+  const int64_t heads_;
+  const double epsilon_;
+  const Activation activation_;
+  torch::nn::Embedding words_ = nullptr, positions_ = nullptr, token_types_ = nullptr;
+  torch::nn::LayerNorm norm_ = nullptr;
+  std::vector<Layer> layers_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,166 @@
+#include "core/module/eager/served_eager.h"
+
+#include <memory>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "c10/core/InferenceMode.h"
+
+#include "core/format/text.h"
+#include "core/module/eager/catalog.h"
+#include "core/module/eager/hollow.h"
+#include "core/module/eager/snapshot.h"
+#include "core/tensor/errors.h"
+#include "core/tensor/scope.h"
+
+namespace torchd {
+namespace {
+
+// What every clone of one module is made from.
+struct Recipe {
+  const Architecture* architecture;
+  Options options;
+  c10::Device device;
+
+  ModuleBuilder builder() const {
+    return [this] { return architecture->build(options); };
+  }
+};
+
+EagerSnapshot CloneState(EagerSnapshot snapshot, TensorCloner& cloner) {
+  for (StateLayout::Entry& entry : snapshot.state) entry.tensor = cloner.Clone(entry.tensor);
+  return snapshot;
+}
+
+class EagerReplica final : public Replica {
+ public:
+  EagerReplica(const Recipe& recipe, std::shared_ptr<torch::nn::Module> module,
+               const TensorCloner& cloner)
+      : Replica(recipe.device),
+        architecture_(*recipe.architecture),
+        module_(std::move(module)),
+        tensors_(cloner) {}
+
+  // Nothing shows whether a plain C++ member has changed.
+  bool Modified() const override {
+    return (has_run_ && !architecture_.stateless) || tensors_.Written();
+  }
+
+ private:
+  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs) override {
+    has_run_ = true;
+    return architecture_.forward(*module_, inputs);
+  }
+
+  const Architecture& architecture_;
+  const std::shared_ptr<torch::nn::Module> module_;
+  const WriteDetector tensors_;
+  bool has_run_ = false;
+};
+
+class PreparedEager final : public PreparedModule {
+ public:
+  PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes)
+      : recipe_(recipe), master_(std::move(master)), weight_bytes_(weight_bytes) {
+    // A storage's first lazy clone must not race with another.
+    TensorCloner first;
+    CloneState(master_, first);
+  }
+
+  absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
+      TensorCloner cloner;
+      ABSL_ASSIGN_OR_RETURN(auto module, Restore(master_, recipe_.builder(), cloner));
+      return std::make_unique<EagerReplica>(recipe_, std::move(module), cloner);
+    });
+  }
+
+  size_t weight_bytes() const override { return weight_bytes_; }
+
+ private:
+  const Recipe& recipe_;
+  const EagerSnapshot master_;
+  const size_t weight_bytes_;
+};
+
+class ServedEager final : public Module {
+ public:
+  ServedEager(Recipe recipe, EagerSnapshot prototype, Description description)
+      : recipe_(std::move(recipe)),
+        prototype_(std::move(prototype)),
+        layout_(prototype_.state, nullptr),
+        signatures_{{"forward", std::move(description.inputs), std::move(description.outputs)}},
+        warnings_(std::move(description.warnings)) {
+    layout_.spec().unused = std::move(description.unused_tensors);
+  }
+
+  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const std::vector<Signature>& signatures() const override { return signatures_; }
+  const std::vector<std::string>& warnings() const override { return warnings_; }
+
+  absl::StatusOr<Inspection> Inspect() const override {
+    Inspection inspection{.methods = {{"forward", Describe(signatures_[0])}}};
+    for (const EagerSnapshot::Part& part : prototype_.parts)
+      inspection.parts.push_back({part.path, part.type});
+    return inspection;
+  }
+
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
+      TensorCloner cloner;
+      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner));
+      return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner),
+                                             layout_.bytes());
+    });
+  }
+
+  // REQUIRES: it has no parameters.
+  StateDict OwnBuffers() const {
+    StateDict buffers;
+    TensorCloner cloner;
+    for (const StateLayout::Entry& entry : prototype_.state)
+      buffers[entry.name] = cloner.Clone(entry.tensor);
+    return buffers;
+  }
+
+ private:
+  const Recipe recipe_;
+  const EagerSnapshot prototype_;
+  StateLayout layout_;
+  const std::vector<Signature> signatures_;
+  const std::vector<std::string> warnings_;
+};
+
+absl::StatusOr<LoadedModule> Build(const Options& options, c10::Device device) {
+  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
+  Recipe recipe{architecture, options, device};
+  const std::shared_ptr<torch::nn::Module> prototype = BuildHollow(recipe.builder());
+  if (const std::vector<std::string> unknown = options.UnknownKeys(); !unknown.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat("the architecture ",
+                                                   Quote(ArchitectureName(options)),
+                                                   " has no option ", QuoteList(unknown)));
+  }
+  Description description = architecture->describe(*prototype);
+  EagerSnapshot snapshot = SnapshotOf(*prototype);
+  for (EagerSnapshot::Part& part : snapshot.parts) part.training = false;
+  for (StateLayout::Entry& entry : snapshot.state)
+    entry.optional = MatchesAny(description.optional_tensors, entry.name);
+  TensorCloner to_device(device);
+  const auto module = std::make_shared<ServedEager>(
+      std::move(recipe), CloneState(std::move(snapshot), to_device), std::move(description));
+  return LoadedModule{module,
+                      module->state_spec().needs_checkpoint ? StateDict() : module->OwnBuffers()};
+}
+
+}  // namespace
+
+absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device) {
+  const NoScope no_scope;
+  const c10::InferenceMode normal_tensors(false);
+  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(config));
+  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(json));
+  return CatchErrors([&] { return Build(options, device); });
+}
+
+}  // namespace torchd

@@ -1,0 +1,98 @@
+#include "core/module/script/graph_review.h"
+
+#include <algorithm>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "torch/csrc/jit/api/function_impl.h"
+#include "torch/csrc/jit/ir/alias_analysis.h"
+#include "torch/csrc/jit/ir/constants.h"
+#include "torch/csrc/jit/passes/inliner.h"
+
+namespace torchd {
+namespace {
+
+namespace jit = torch::jit;
+
+void ForEachNode(jit::Block* block, absl::FunctionRef<void(jit::Node*)> visit) {
+  for (jit::Node* node : block->nodes()) {
+    visit(node);
+    for (jit::Block* inner : node->blocks()) ForEachNode(inner, visit);
+  }
+}
+
+std::vector<jit::Value*> TensorConstants(jit::Graph& graph) {
+  std::vector<jit::Value*> constants;
+  ForEachNode(graph.block(), [&](jit::Node* node) {
+    if (node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value) &&
+        node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
+      constants.push_back(node->output());
+    }
+  });
+  return constants;
+}
+
+// Tracing turns a tensor attribute that is no buffer into a constant of the code, which all
+// replicas share. If the method writes to one, make each run start with a copy.
+void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph,
+                          const std::shared_ptr<jit::Graph>& inlined) {
+  std::vector<jit::Value*> constants = TensorConstants(*inlined);
+  if (constants.empty()) return;
+
+  const auto tensor_of = [](jit::Value* constant) { return constant->node()->t(c10::attr::value); };
+  std::vector<at::Tensor> written;
+  const jit::AliasDb aliases(inlined);
+  for (jit::Value* constant : constants) {
+    if (aliases.hasWriters(constant)) written.push_back(tensor_of(constant));
+  }
+  if (written.empty()) return;
+
+  jit::Inline(*graph);
+  for (const at::Tensor& tensor : written) {
+    constants = TensorConstants(*graph);
+    const jit::WithInsertPoint at_start(graph->nodes().front());
+    jit::Value* copy = graph->insert(c10::aten::clone, {graph->insertConstant(tensor)});
+    for (jit::Value* constant : constants) {
+      if (tensor_of(constant).is_same(tensor)) constant->replaceAllUsesWith(copy);
+    }
+  }
+}
+
+// Tracing records `training` as a constant. Code under a branch may be meant for training alone.
+bool IsHeldInTraining(jit::Node* node) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  if (schema == nullptr || node->owningBlock() != node->owningGraph()->block()) return false;
+  const auto constant = [&](std::string_view name) {
+    const std::optional<int> index = schema->argumentIndexWithName(name);
+    return index ? jit::toIValue(node->input(*index)).value_or(c10::IValue()) : c10::IValue();
+  };
+  const auto is_true = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+  if (const c10::IValue rate = constant("dropout_p"); rate.isDouble()) return rate.toDouble() > 0;
+  if (!is_true(constant("train")) && !is_true(constant("training"))) return false;
+  for (const std::string_view name : {"p", "dropout"}) {
+    if (const c10::IValue rate = constant(name); rate.isDouble()) return rate.toDouble() > 0;
+  }
+  // Batch norm that keeps no statistics uses the batch's in eval mode too.
+  const std::optional<int> mean = schema->argumentIndexWithName("running_mean");
+  return !mean || !node->input(*mean)->mustBeNone();
+}
+
+}  // namespace
+
+GraphFacts ReviewGraph(jit::Function& method) {
+  const std::shared_ptr<jit::Graph> graph = jit::toGraphFunction(method).graph();
+  const std::shared_ptr<jit::Graph> inlined = graph->copy();
+  jit::Inline(*inlined);
+  GraphFacts facts;
+  ForEachNode(inlined->block(), [&](jit::Node* node) {
+    const std::string_view kind = node->kind().toQualString();
+    facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
+    if (facts.fixed_training.empty() && IsHeldInTraining(node)) facts.fixed_training = kind;
+  });
+  CopyWrittenConstants(graph, inlined);
+  return facts;
+}
+
+}  // namespace torchd

@@ -1,0 +1,174 @@
+#include "core/module/script/served_script.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "ATen/core/class_type.h"
+#include "ATen/core/function.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/module/script/archive.h"
+#include "core/module/script/graph_review.h"
+#include "core/module/script/method.h"
+#include "core/module/script/object_clone.h"
+#include "core/module/script/script_module.h"
+#include "core/module/script/script_state.h"
+#include "core/tensor/errors.h"
+#include "core/tensor/scope.h"
+
+namespace torchd {
+namespace {
+
+using c10::IValue;
+
+using Methods = std::vector<ScriptMethod>;
+
+class ScriptReplica final : public Replica {
+ public:
+  ScriptReplica(IValue root, const Methods& methods, c10::Device device,
+                const TensorCloner& tensors, const ObjectCloner& objects)
+      : Replica(device),
+        root_(std::move(root)),
+        methods_(methods),
+        tensors_(tensors),
+        objects_(objects) {}
+
+  bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
+
+ private:
+  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs) override {
+    const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
+    if (found == methods_.end())
+      return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
+    return found->Call(root_, inputs);
+  }
+
+  const IValue root_;
+  const Methods& methods_;
+  const WriteDetector tensors_;
+  const ObjectWatcher objects_;
+};
+
+class PreparedScript final : public PreparedModule {
+ public:
+  PreparedScript(IValue master, const Methods& methods, c10::Device device, size_t weight_bytes)
+      : master_(std::move(master)),
+        methods_(methods),
+        device_(device),
+        weight_bytes_(weight_bytes) {}
+
+  absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
+      TensorCloner tensors;
+      ObjectCloner objects(tensors);
+      IValue root = objects.Clone(master_);
+      return std::make_unique<ScriptReplica>(std::move(root), methods_, device_, tensors, objects);
+    });
+  }
+
+  size_t weight_bytes() const override { return weight_bytes_; }
+
+ private:
+  const IValue master_;
+  const Methods& methods_;
+  const c10::Device device_;
+  const size_t weight_bytes_;
+};
+
+// A storage's first lazy clone must not race with another, so it is made before `root` is shared.
+void MakeShareable(const IValue& root) {
+  TensorCloner tensors;
+  ObjectCloner(tensors).Clone(root);
+}
+
+class ServedScript final : public Module {
+ public:
+  ServedScript(ScriptModule prototype, const ScriptArchive& archive, c10::Device device,
+               StateDict& own_weights)
+      : prototype_(std::move(prototype)),
+        layout_(LayOutScriptState(*archive.root, own_weights)),
+        device_(device) {
+    for (const ScriptModule::Method& method : prototype_.Methods()) {
+      torch::jit::Function& function = archive.root->type()->getMethod(method.name());
+      const GraphFacts facts = ReviewGraph(function);
+      methods_.emplace_back(*archive.root->type(), function, facts.differentiates);
+      const Signature& signature = signatures_.emplace_back(methods_.back().Describe(
+          method.name() == "forward" ? archive.traced_inputs : std::vector<IValue>()));
+      const std::string name = absl::StrCat("method ", Quote(method.name()));
+      if (!signature.unsupported_reason.empty())
+        warnings_.push_back(
+            absl::StrCat(name, " cannot be called: ", signature.unsupported_reason));
+      if (!facts.fixed_training.empty()) {
+        warnings_.push_back(absl::StrCat(
+            name, " always runs ", facts.fixed_training, " in train mode, so its answers are ",
+            absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
+            "; call eval() before you trace it"));
+      }
+    }
+  }
+
+  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const std::vector<Signature>& signatures() const override { return signatures_; }
+  const std::vector<std::string>& warnings() const override { return warnings_; }
+
+  absl::StatusOr<Inspection> Inspect() const override {
+    return CatchErrors([&]() -> absl::StatusOr<Inspection> {
+      Inspection inspection{.parts = {{"", prototype_.type_name()}}};
+      for (const auto& [path, child] : prototype_.Children(ScriptModule::Depth::kRecursive))
+        inspection.parts.push_back({path, child.type_name()});
+      for (const ScriptModule::Method& method : prototype_.Methods())
+        inspection.methods.push_back({method.name(), method.schema(), method.Graph()});
+      return inspection;
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
+      TensorCloner tensors;
+      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors));
+      IValue master = ObjectCloner(tensors).Clone(prototype_.value());
+      MakeShareable(master);
+      return std::make_unique<PreparedScript>(std::move(master), methods_, device_,
+                                              layout_.bytes());
+    });
+  }
+
+ private:
+  const ScriptModule prototype_;
+  const StateLayout layout_;
+  const c10::Device device_;
+  Methods methods_;
+  std::vector<Signature> signatures_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace
+
+absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file, c10::Device device) {
+  const NoScope no_scope;
+  ABSL_ASSIGN_OR_RETURN(const ScriptArchive archive, ReadScriptArchive(file, device));
+  ABSL_ASSIGN_OR_RETURN(ScriptModule prototype, ScriptModule::FromValue(archive.root));
+  prototype.Eval();
+  return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
+    MakeShareable(archive.root);
+    LoadedModule loaded;
+    loaded.module =
+        std::make_shared<ServedScript>(std::move(prototype), archive, device, loaded.own_weights);
+    return loaded;
+  });
+}
+
+absl::StatusOr<std::string> ExportScriptModule(const ByteSource& file, const StateDict* weights) {
+  ABSL_ASSIGN_OR_RETURN(ScriptModule module, ScriptModule::Load(file));
+  module.Eval();
+  if (weights != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(module, module.CloneWith(*weights));
+  }
+  return module.Save();
+}
+
+}  // namespace torchd

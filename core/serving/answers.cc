@@ -1,0 +1,43 @@
+#include "core/serving/answers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/tensor/convert.h"
+
+namespace torchd {
+namespace {
+
+// Kernels sum in another order for another batch size, so floats differ in their last digits.
+bool Close(const at::Tensor& a, const at::Tensor& b) {
+  if (a.sizes() != b.sizes() || a.dtype() != b.dtype()) return false;
+  if (BytesOf(a) == BytesOf(b)) return true;
+  if (!a.is_floating_point() && !a.is_complex()) return false;
+  const at::ScalarType wide = a.is_complex() ? at::kComplexDouble : at::kDouble;
+  const double tolerance = a.element_size() >= 4 ? 1e-4 : 3e-2;
+  const double scale = a.to(wide).abs().nan_to_num(0, 0, 0).max().item<double>();
+  return a.to(wide).allclose(b.to(wide), tolerance, tolerance * scale, /*equal_nan=*/true);
+}
+
+bool Same(const NamedValue& a, const NamedValue& b) {
+  if (a.name != b.name || a.kind != b.kind || a.value.index() != b.value.index()) return false;
+  return std::visit(
+      [&]<typename T>(const T& value) {
+        const T& other = std::get<T>(b.value);
+        if constexpr (std::is_same_v<T, at::Tensor>) {
+          return Close(value, other);
+        } else if constexpr (std::is_same_v<T, double>) {
+          return value == other || (std::isnan(value) && std::isnan(other)) ||
+                 std::abs(value - other) <= 1e-4 * std::abs(value);
+        } else {
+          return value == other;
+        }
+      },
+      a.value);
+}
+
+}  // namespace
+
+bool SameAnswers(const Values& a, const Values& b) { return std::ranges::equal(a, b, Same); }
+
+}  // namespace torchd

@@ -1,0 +1,34 @@
+// A series of requests that share one replica, and so the model's state.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/status.h"
+
+#include "core/module/module.h"
+
+namespace torchd {
+
+struct Version;
+
+// A front end passes it with each of the requests, one at a time, and ends the series at the first
+// that fails. The first opens it; it then keeps its version and replica until it is destroyed.
+class Stream {
+ public:
+  Stream() = default;
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+ private:
+  friend class Execution;
+  friend class Registry;
+
+  // Fails if the model has all the streams that its config allows.
+  absl::Status Open(std::shared_ptr<Version> version);
+
+  std::shared_ptr<Version> version_;
+  std::unique_ptr<Replica> replica_;  // cloned by the first worker to run it
+};
+
+}  // namespace torchd

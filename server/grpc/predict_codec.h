@@ -1,0 +1,18 @@
+// Between Predict's messages and the core's request and response.
+#pragma once
+
+#include "absl/status/status.h"
+#include "grpcpp/server_context.h"
+
+#include "core/serving/call.h"
+#include "torchd/v1/inference.pb.h"
+
+namespace torchd {
+
+absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
+                    PredictRequest& request);
+
+// Fills in all but the model's name.
+absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto);
+
+}  // namespace torchd

@@ -1,0 +1,215 @@
+"""AOTInductor packages: names, and the checks that their runtime lacks."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+from tests.support.checks import refused
+from tests.support.daemon import until
+from tests.support.exporting import compile_package, save_as, save_folder
+from tests.support.modules import Accumulator, Mlp
+
+
+class Tricky(nn.Module):
+    """Has a tie, an unused layer, a tensor small enough to be built in, and unusual strides."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(500, 256)
+        self.head = nn.Linear(256, 500, bias=False)
+        self.head.weight = self.embedding.weight
+        self.norm = nn.LayerNorm(256)
+        self.conv = nn.Conv2d(3, 16, 3).to(memory_format=torch.channels_last)
+        self.unused = nn.Linear(2, 2)
+        self.small = nn.Parameter(torch.tensor([1.0, 2, 3]))
+
+    def forward(self, ids, pair, scale, *, mask, image):
+        hidden = self.norm(self.embedding(ids) * scale + pair[0] + pair[1][::2]) * mask[:, :, None]
+        features = self.conv(image * self.small[:, None, None])
+        return {"logits": self.head(hidden), "more": (features, None, ids.shape[0])}
+
+
+def tricky_inputs(rows=3, length=40):
+    return {
+        "input.0": torch.randint(500, (rows, length)),
+        "input.1.0": torch.randn(rows, 1, 256),
+        "input.1.1": torch.randn(2 * rows, 1, 256),
+        "mask": torch.rand(length, rows).t(),
+        "image": torch.randn(1, 3, 8, 8).to(memory_format=torch.channels_last),
+    }
+
+
+def call_of(inputs):
+    ids, first, second, mask, image = inputs.values()
+    return (ids, [first, second], 2), {"mask": mask, "image": image}
+
+
+def assert_answers_as(daemon, module, inputs):
+    arguments, keywords = call_of(inputs)
+    result = module(*arguments, **keywords)
+    expected = {
+        "logits": result["logits"],
+        "more.0": result["more"][0],
+        "more.1": None,
+        "more.2": torch.tensor(result["more"][2]),
+    }
+    assert_close(daemon.predict("m", **inputs), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def package():
+    rows, length = Dim("rows", max=64), Dim("length", min=4, max=4096)
+    both = {0: rows, 1: length}
+    shapes = {
+        "ids": both,
+        "pair": [{0: rows}, {0: 2 * rows}],
+        "scale": None,
+        "mask": both,
+        "image": None,
+    }
+    return compile_package(Tricky(), *call_of(tricky_inputs(8, 128)), shapes, **{"cpp.threads": 2})
+
+
+@pytest.fixture
+def daemon(serve, models, package):
+    save_folder(models / "m", {"model.pt2": package})
+    return serve()
+
+
+def test_names_come_from_the_call_spec_and_any_allowed_size_works(daemon):
+    [method] = daemon.ctl("describe", "m")["methods"]
+    shapes = {value["name"]: value["shape"] for value in method["inputs"]}
+    assert shapes == {
+        "input.0": [-1, -1],
+        "input.1.0": [-1, 1, 256],
+        "input.1.1": [-1, 1, 256],
+        "mask": [-1, -1],
+        "image": [1, 3, 8, 8],
+    }
+    for size in [(3, 40), (1, 4), (64, 5)]:
+        assert_answers_as(daemon, Tricky(), tricky_inputs(*size))
+
+
+def test_inputs_that_would_give_garbage_are_refused(daemon):
+    good = tricky_inputs()
+    for inputs, phrase in [
+        ({**good, "mask": good["mask"].double()}, "'mask' is F64[3,40]; expected F32[-1,-1]"),
+        ({**good, "image": torch.ones(1, 3, 8, 7)}, "expected F32[1,3,8,8]"),
+        ({**good, "mask": torch.ones(3, 39)}, "'mask' is F32[3,39]; expected 40 in dimension 1"),
+        ({**good, "input.1.1": torch.ones(3, 1, 256)}, "expected 6 in dimension 0"),
+        (tricky_inputs(65), "expected at most 64 in dimension 0"),
+        (tricky_inputs(3, 3), "expected at least 4 in dimension 1"),
+        (tricky_inputs(0), "'input.0' is I64[0,40]"),
+    ]:
+        with refused("INVALID_ARGUMENT", phrase):
+            daemon.predict("m", **inputs)
+    assert_answers_as(daemon, Tricky(), good)
+
+
+def test_an_index_out_of_range_in_a_parallel_kernel_fails_only_its_request(daemon, package):
+    with zipfile.ZipFile(io.BytesIO(package)) as files:
+        [kernels] = [files.read(name) for name in files.namelist() if name.endswith("kernel.cpp")]
+    assert kernels.index(b"#pragma omp parallel") < kernels.index(b"index out of bounds")
+    for places in [(0, 0), (-1, -1), ...] * 10:
+        inputs = tricky_inputs()
+        assert_answers_as(daemon, Tricky(), inputs)
+        inputs["input.0"][places] = 500
+        with refused("INVALID_ARGUMENT", "index out of bounds", "500"):
+            daemon.predict("m", **inputs)
+
+
+def test_weights_swap_once_the_config_says_what_the_package_dropped(daemon, models):
+    weights = Tricky(1).state_dict()
+    with refused(
+        "INVALID_ARGUMENT", "'small' is not in the module", "always_keep_tensor_constants"
+    ):
+        daemon.push("m", weights)
+    config = "checkpoint: {optional: [small, unused.*], tied: {embedding.weight: head.weight}}"
+    (models / "m/torchd.yaml").write_text(config)
+    until(lambda: daemon.info("m").current_version == 2)
+    for left_out in ("", "head.weight", "embedding.weight"):
+        daemon.push("m", {name: tensor for name, tensor in weights.items() if name != left_out})
+        assert_answers_as(daemon, Tricky(1), tricky_inputs())
+    with refused("INVALID_ARGUMENT", "ties 'embedding.weight' to 'head.weight'"):
+        daemon.push("m", {**weights, "head.weight": weights["head.weight"] + 1})
+
+
+def test_reloading_maps_no_more_code_and_leaves_no_files(serve, models, tmp_path, x):
+    folder = save_as("aotinductor", models / "m", Accumulator)
+    (temporary := tmp_path / "tmp").mkdir()
+    daemon = serve(
+        path=(folder / "model.pt2").rename(models / "lone.pt2"),
+        env={**os.environ, "TMPDIR": str(temporary)},
+    )
+
+    def mappings():
+        return Path(f"/proc/{daemon.process.pid}/maps").read_text().count("wrapper.so")
+
+    before = mappings()
+    for _ in range(3):
+        daemon.ctl("unload", "lone")
+        until(lambda: not any(temporary.iterdir()))
+        daemon.ctl("load", "lone")
+        assert_close(daemon.predict("lone", x=x)["output"], Accumulator()(x))
+    assert mappings() == before > 0
+    daemon.stop()
+    assert not any(temporary.iterdir())
+
+
+class Flagged(nn.Linear):
+    def forward(self, negate, x):
+        return -super().forward(x) if negate else super().forward(x)
+
+
+def test_a_frozen_package_with_a_fixed_argument_serves_but_refuses_a_swap(serve, models, x):
+    module = Flagged(4, 32)
+    save_folder(models / "m", {"model.pt2": compile_package(module, (True, x), freezing=True)})
+    daemon = serve()
+    assert_close(daemon.predict("m", input=x)["output"], module(True, x))
+    assert "numbered instead" in daemon.ctl("describe", "m")["warnings"][0]
+    with refused("FAILED_PRECONDITION", "freezing"):
+        daemon.push("m", module.state_dict())
+
+
+def rewritten(package, change):
+    result = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(package)) as source, zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            if (content := change(name, source.read(name))) is not None:
+                target.writestr(name, content)
+    return result.getvalue()
+
+
+def test_a_package_that_cannot_be_served_says_why(serve, models, package, x):
+    def replaced(suffix, old, new):
+        return rewritten(
+            package, lambda name, data: data.replace(old, new) if name.endswith(suffix) else data
+        )
+
+    exported, script = io.BytesIO(), io.BytesIO()
+    torch.export.save(torch.export.export(Mlp(), (x,)), exported)
+    torch.jit.save(torch.jit.script(Mlp()), script)
+    cases = [
+        (exported.getvalue(), "exported but not compiled", "aoti_compile_and_package"),
+        (script.getvalue(), "a TorchScript module", "must end in .pt"),
+        (package[:-100], "truncated"),
+        (replaced(".json", b'"cpu"', b'"cuda"'), "compiled for 'cuda'", "is cpu"),
+        (replaced(".json", b'_ISA": "', b'_ISA": "AVX9000 '), "'AVX9000'", "processor lacks"),
+        (replaced(".cpp", b"assert_size_stride", b"skipped"), "cannot tell which inputs are safe"),
+        (replaced(".so", b"libtorch_cpu.so", b"libtorch_xxx.so"), "libtorch_xxx.so"),
+        (rewritten(package, lambda name, data: None if name.endswith(".cpp") else data), "source"),
+    ]
+    for i, (content, *_) in enumerate(cases):
+        save_folder(models / f"m{i}", {"model.pt2": content})
+    daemon = serve(ready=False)
+    for i, (_, *phrases) in enumerate(cases):
+        problem = until(lambda: daemon.info(f"m{i}").problem)  # noqa: B023
+        assert all(phrase in problem for phrase in phrases), problem

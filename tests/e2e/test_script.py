@@ -1,0 +1,101 @@
+"""TorchScript: what is reported at load, `inspect` and `export`."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from tests.support.daemon import until
+from tests.support.exporting import EAGER_LIBRARY, save_as
+from tests.support.modules import Lstm, Mlp, Tied, save_model
+
+
+class NoForward(nn.Module):
+    @torch.jit.export
+    def encode(self, x: Tensor) -> Tensor:
+        return x + 1
+
+    @torch.jit.export
+    def place(self, x: Tensor, device: torch.device) -> Tensor:
+        return x.to(device)
+
+
+def test_methods_are_listed_and_an_unsupported_type_is_reported_at_load(serve, models, x):
+    save_model(models / "m", NoForward())
+    daemon = serve(ready=False)
+    assert "no method 'forward'; the methods are: 'encode', 'place'" in until(
+        lambda: daemon.info("m").problem
+    )
+    (models / "m/torchd.yaml").write_text("method: place")
+    until(lambda: "'device' has the type Device" in daemon.info("m").problem)
+    (models / "m/torchd.yaml").write_text("method: encode")
+    daemon.wait_for_log("WARNING.*method 'place' cannot be called: 'device' has the type Device")
+    until(lambda: daemon.info("m").current_version)
+    assert_close(daemon.predict("m", x=x)["output"], x + 1)
+
+
+class Noisy(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + torch.randn_like(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "training", "warning"),
+    [
+        (nn.Dropout(0.5), True, "aten::dropout in train mode, so its answers are random"),
+        (nn.BatchNorm1d(4), True, "aten::batch_norm in train mode"),
+        (Noisy(), False, "one request got different ones"),
+        (nn.Dropout(0.5), False, None),
+        (nn.Dropout(0.0), True, None),
+        (nn.BatchNorm1d(4, track_running_stats=False), False, None),
+        (nn.LSTM(4, 4), True, None),
+    ],
+)
+def test_a_model_traced_in_train_mode_or_random_is_reported(
+    serve, models, x, layer, training, warning
+):
+    module = nn.Sequential(nn.Linear(4, 4), layer).train(training)
+    save_model(models / "m", torch.jit.trace(module, x, check_trace=False))
+    daemon = serve()
+    daemon.push("m", module.state_dict())
+    warnings = daemon.ctl("describe", "m")["warnings"]
+    if warning is None:
+        assert warnings == []
+    else:
+        assert warning in warnings[0]
+        assert warning in daemon.log()
+        assert warning in daemon.run_ctl("describe", "m").stdout
+
+
+def test_inspect_for_people(serve, models):
+    save_model(models / "m", nn.Sequential(Tied(0)))
+    lines = [" ".join(line.split()) for line in serve().run_ctl("inspect", "m").stdout.splitlines()]
+    assert "head torch.nn.modules.linear.Linear" in lines
+    assert "0.head.weight F32[10,4] parameter, tied to 0.embedding.weight" in lines
+    assert "forward(Tensor input) -> Tensor" in lines
+    assert any('prim::CallMethod[name="forward"]' in line for line in lines)
+
+
+@pytest.mark.parametrize("cls", [Mlp, Lstm, Tied])
+def test_export_writes_any_versions_weights_for_torch_to_load(serve, models, tmp_path, x, cls):
+    (models / "m").mkdir()
+    torch.jit.script(cls(1)).save(models / "m/model.pt", {"labels.txt": "cat\ndog"})
+    daemon = serve()
+    for seed in (2, 3, 4):
+        daemon.push("m", cls(seed).state_dict())
+    for version in (1, 2, 4):
+        daemon.ctl("export", "m", "--version", version, "-o", tmp_path)
+        extra = {"labels.txt": ""}
+        exported = torch.jit.load(tmp_path / "model.pt", _extra_files=extra)
+        assert_close(exported(x), cls(version)(x))
+        assert_close(exported.state_dict(), cls(version).state_dict())
+        assert all(parameter.requires_grad for parameter in exported.parameters())
+        assert (exported.training, extra) == (False, {"labels.txt": b"cat\ndog"})
+
+
+def test_only_torchscript_is_exported(serve, models, tmp_path):
+    save_as("eager", models / "m", Mlp)
+    result = serve("--library", EAGER_LIBRARY).run_ctl("export", "m", "-o", tmp_path / "out.pt")
+    assert result.returncode == 1
+    assert "only TorchScript can be exported" in result.stderr
+    assert not (tmp_path / "out.pt").exists()

@@ -1,0 +1,58 @@
+"""Writes a model folder for each kind of module."""
+
+import io
+import json
+
+import safetensors.torch
+import torch
+
+from tests.support.modules import save_model
+from tests.support.paths import BIN
+from tests.support.toolchain import setting
+
+MODULE_KINDS = ["torchscript", "eager", "aotinductor"]
+EAGER_LIBRARY = BIN / "libtest_modules.so"
+_packages = {}
+
+
+def compile_package(module, arguments=(), keywords=None, dynamic_shapes=None, **settings):
+    """The bytes of a model.pt2. Takes some twenty seconds."""
+    program = torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
+    file = io.BytesIO()
+    settings["cpp.cxx"] = (setting("CMAKE_CXX_COMPILER"),)
+    torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)
+    return file.getvalue()
+
+
+def save_folder(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        if name.endswith(".safetensors"):
+            content = safetensors.torch.save(
+                {k: v.contiguous().clone() for k, v in content.items()}
+            )
+        elif not isinstance(content, bytes):
+            content = (content if isinstance(content, str) else json.dumps(content)).encode()
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def save_as(kind, folder, cls, config=""):
+    """`cls` takes rows of four, and has a twin in tests/support/plugins/modules.cc."""
+    if kind == "torchscript":
+        return save_model(folder, cls(), config)
+    if kind == "eager":
+        files = {
+            "config.json": {"architecture": cls.__name__},
+            "model.safetensors": cls().state_dict(),
+        }
+    else:
+        if cls not in _packages:
+            _packages[cls] = compile_package(
+                cls(),
+                keywords={"x": torch.ones(2, 4)},
+                dynamic_shapes={"x": {0: torch.export.Dim("rows")}},
+                always_keep_tensor_constants=True,
+            )
+        files = {"model.pt2": _packages[cls]}
+    return save_folder(folder, {**files, "torchd.yaml": config})
