@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ATen/EmptyTensor.h"
+#include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "c10/core/InferenceMode.h"
 #include "c10/core/impl/COW.h"
@@ -15,8 +16,9 @@
 namespace torchd {
 namespace {
 
-// The copy is the module's state, not the request's.
+// The copy is the module's state, not the request's. LibTorch would make it on the current device.
 void MaterializeOutsideScope(c10::StorageImpl* storage) {
+  const c10::DeviceGuard on_device(storage->device());
   const NoScope no_scope;
   c10::impl::cow::materialize_cow(storage);
 }
@@ -75,6 +77,7 @@ c10::Storage ShareStorage(const c10::Storage& source) {
   c10::intrusive_ptr<c10::StorageImpl> clone;
   if (impl.nbytes() > 0) clone = c10::impl::cow::lazy_clone_storage(impl);
   if (!clone) {
+    const c10::DeviceGuard on_device(impl.device());
     return {c10::Storage::use_byte_size_t(), impl.nbytes(),
             impl.allocator()->clone(impl.data(), impl.nbytes()), impl.allocator(), true};
   }

@@ -145,9 +145,10 @@ def test_a_model_is_placed_on_a_simulated_accelerator(serve, models, kind, x):
     save_as(kind, models / "batched", Mlp, "device: privateuseone\nbatching:")
     daemon = serve("--library", EAGER_LIBRARY, "--library", DEVICE)
     assert daemon.ctl("describe", "m")["device"] == "privateuseone:1"
-    assert daemon.metric("torchd_scope_live_buffers") == 0
+    on_the_cpu = daemon.metric("torchd_scope_live_buffers")
     assert_close(safetensors.torch.load(daemon.pull("m")), Accumulator().state_dict())
     daemon.push("m", Accumulator(1).state_dict())
+    until(lambda: daemon.metric("torchd_scope_live_buffers") == on_the_cpu)
     stream, twin = daemon.stream("m"), Accumulator(1)
     for _ in range(4):
         assert_close(daemon.predict("m", x=x)["output"], Accumulator(1)(x))

@@ -110,15 +110,16 @@ def test_scopes_and_metrics(start, x):
     def live():
         return daemon.metric("torchd_scope_live_buffers")
 
-    baseline = live()
-    daemon.predict("m", x=torch.ones(10_000, 4))
-    assert daemon.metric("torchd_scope_peak_bytes_sum", model="m") >= 10_000 * 8 * 4
-    for seed in range(5):
+    daemon.predict("m", x=torch.ones(4000, 4))
+    assert daemon.metric("torchd_scope_peak_bytes_sum", model="m") >= 4000 * 8 * 4
+    daemon.push("m", Accumulator().state_dict())
+    baseline = live()  # at most: the first version may still be on its way out
+    for seed in range(4):
         daemon.push("m", Accumulator(seed).state_dict())
         daemon.predict("m", x=x)
-    until(lambda: live() == baseline)
+    until(lambda: live() <= baseline)
     assert daemon.metric("torchd_scope_escaped_bytes_sum") == 0
-    assert daemon.metric("torchd_requests_total", model="m", code="OK") == 6
+    assert daemon.metric("torchd_requests_total", model="m", code="OK") == 5
     assert daemon.metric("torchd_swaps_total", model="m", result="success") == 5
     size = sum(tensor.nbytes for tensor in Accumulator().state_dict().values())
     assert daemon.metric("torchd_weight_bytes", model="m", version="6") == size

@@ -79,7 +79,7 @@ def test_inspect_for_people(serve, models):
 @pytest.mark.parametrize("cls", [Mlp, Lstm, Tied])
 def test_export_writes_any_versions_weights_for_torch_to_load(serve, models, tmp_path, x, cls):
     (models / "m").mkdir()
-    torch.jit.script(cls(1)).save(models / "m/model.pt", {"labels.txt": "cat\ndog"})
+    torch.jit.script(cls(1)).save(models / "m/model.pt", _extra_files={"labels.txt": "cat\ndog"})
     daemon = serve()
     for seed in (2, 3, 4):
         daemon.push("m", cls(seed).state_dict())

@@ -12,24 +12,20 @@ RESNET = "timm/resnet18.a1_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+# timm and transformers' models import torchvision, whose PyPI build loads its operators only beside
+# a CUDA PyTorch and fails to import without these two. Nothing here uses either.
+for operator in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+library = importlib.import_module  # for what must be imported after that
+
+
 def published_checkpoint(name):
     return Path(hf_hub_download(name, "model.safetensors"))
 
 
 def published_folder(name):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-
-
-def library(name):
-    """Imports timm or sentence_transformers."""
-    # They import torchvision, whose PyPI build loads its operators only beside a CUDA PyTorch and
-    # fails to import without these two. Nothing here uses either.
-    for operator in ("nms", "qnms"):
-        if not hasattr(torch.ops.torchvision, operator):
-            torch.library.define(
-                f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor"
-            )
-    return importlib.import_module(name)
 
 
 def resnet(pretrained=True):

@@ -16,14 +16,17 @@ class PackageRunner final : public torch::inductor::AOTIModelContainerRunner {
   using Constants = std::unordered_map<std::string, at::Tensor>;
 
   // With a copy of the package's own constants.
-  PackageRunner(const Package& package, c10::Device device)
-      : AOTIModelContainerRunner(package.library(), 1, device.str(),
-                                 package.library().parent_path(), /*run_single_threaded=*/false) {}
+  PackageRunner(const Package& package, c10::Device device);
 
-  // With these, by their names in the code. REQUIRES: `constants` outlive it.
-  PackageRunner(const Package& package, c10::Device device, Constants& constants)
-      : AOTIModelContainerRunner(package.library(), 1, device.str(),
-                                 package.library().parent_path(), constants) {}
+  // With these, by their names in the code. `folds` says that the package derives more from them.
+  PackageRunner(const Package& package, c10::Device device, Constants constants, bool folds);
+
+ private:
+  Constants constants_;
 };
+
+// A tensor on the same memory that does not keep it alive. The runtime asks for writable pointers,
+// which would make a shared storage copy itself.
+at::Tensor UnownedView(const at::Tensor& tensor);
 
 }  // namespace torchd

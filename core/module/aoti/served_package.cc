@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "ATen/ops/from_blob.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -38,22 +37,14 @@ struct Program {
   std::vector<std::string> outputs;
 };
 
-// The runtime asks for writable pointers, which would make a shared storage copy itself.
-at::Tensor UnownedView(const at::Tensor& tensor) {
-  if (!tensor.has_storage()) return tensor;
-  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
-                       tensor.options());
-}
-
 class PackageReplica final : public Replica {
  public:
   // `master` has a tensor for each of the program's constants.
   PackageReplica(const Program& program, const std::vector<at::Tensor>& master)
       : Replica(program.device),
         program_(program),
-        constants_(Bind(master)),
-        written_(cloner_),
-        runner_(*program.package, program.device, constants_) {}
+        runner_(*program.package, program.device, Bind(master), program.facts.folds),
+        written_(cloner_) {}
 
   bool Modified() const override { return written_.Written(); }
 
@@ -62,8 +53,9 @@ class PackageReplica final : public Replica {
     PackageRunner::Constants constants;
     for (size_t i = 0; const PackageConstant& constant : program_.facts.constants) {
       const at::Tensor& tensor = master[i++];
-      constants[constant.variable] =
-          constant.may_be_written ? cloner_.Clone(tensor) : UnownedView(tensor);
+      at::Tensor& bound = constants[constant.variable];
+      bound = constant.may_be_written ? cloner_.Clone(tensor) : UnownedView(tensor);
+      if (bound.has_storage()) bound.mutable_data_ptr();  // makes a clone's copy real
     }
     return constants;
   }
@@ -97,9 +89,8 @@ class PackageReplica final : public Replica {
 
   const Program& program_;
   TensorCloner cloner_;
-  PackageRunner::Constants constants_;
-  const WriteDetector written_;
   PackageRunner runner_;
+  const WriteDetector written_;
 };
 
 std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& cloner) {

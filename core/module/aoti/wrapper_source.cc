@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "re2/re2.h"
 
@@ -137,6 +138,7 @@ absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source) {
     ABSL_RETURN_IF_ERROR(ReadLayout(code, facts.inputs.back()));
   }
   facts.constants = ReadConstants(source, code);
+  facts.folds = absl::StrContains(source, ".from_folded = true;");
   return facts;
 }
 

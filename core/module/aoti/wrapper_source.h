@@ -24,6 +24,7 @@ struct PackageConstant {
 struct WrapperFacts {
   std::vector<InputRule> inputs;           // named as in the code, such as "arg3_1"
   std::vector<PackageConstant> constants;  // without those that the package derives itself
+  bool folds = false;                      // whether it derives any
   size_t output_count = 0;
 };
 

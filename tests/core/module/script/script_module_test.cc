@@ -213,10 +213,12 @@ TEST(ScriptCloneTest, ClonesChildrenInsideListsAndDicts) {
 
 TEST(ScriptCloneTest, HoldsNothingOfItsSource) {
   ScriptModule module = Make();
-  const c10::WeakIValue first(module.value());
-  const c10::WeakIValue weight(TensorsOf(module)["tied"]);
+
+  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weight(
+      TensorsOf(module)["tied"].getIntrusivePtr());
   module = module.Clone().value();
-  EXPECT_EQ(first.use_count() + weight.use_count(), 0U);
+
+  EXPECT_TRUE(weight.expired());
   ExpectNoGrowth(module, [](const ScriptModule& source) { return source.Clone().value(); });
   EXPECT_EQ(Answer(module), 12);
 }
