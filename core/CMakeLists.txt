@@ -8,7 +8,8 @@ torchd_library(torchd_format
        absl::strings nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
 
 torchd_library(torchd_tensor
-  SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/cloner.cc
+  SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc
+          tensor/cloner.cc
           tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/errors.cc tensor/kind.cc
           tensor/kind_tracking.cc tensor/ledger.cc tensor/scope.cc
   DEPS torchd_format absl::flat_hash_map absl::synchronization torch)

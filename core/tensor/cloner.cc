@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "ATen/EmptyTensor.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "c10/core/InferenceMode.h"
@@ -105,21 +104,6 @@ bool SameLayout(const at::Tensor& a, const at::Tensor& b) {
          (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous())) &&
          a.storage_offset() == b.storage_offset() && a.is_conj() == b.is_conj() &&
          a.is_neg() == b.is_neg();
-}
-
-at::Tensor CloneTensor(const at::Tensor& source) {
-  if (!source.defined()) return source;
-  at::Tensor clone;
-  if (!IsPlain(source) || source.is_non_overlapping_and_dense()) {
-    clone = source.clone();
-  } else {
-    // clone() would close the gaps and undo the overlaps, so this copies all that they span.
-    const auto span = static_cast<int64_t>(
-        at::detail::computeStorageNbytes(source.sizes(), source.strides(), /*itemsize=*/1));
-    clone = source.as_strided({span}, {1}).clone().as_strided(source.sizes(), source.strides());
-  }
-  SetKind(clone, KindOf(source));
-  return clone;
 }
 
 void TensorCloner::Substitute(const c10::Storage& source, c10::Storage replacement) {

@@ -25,9 +25,6 @@ at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage);
 // Whether the two would be one tensor if they had one storage.
 bool SameLayout(const at::Tensor& a, const at::Tensor& b);
 
-// A copy with the same strides and kind, through which gradients flow back. May throw.
-at::Tensor CloneTensor(const at::Tensor& source);
-
 // Tensors that are one, or views of one storage, are so in the clones too. Clones are leaves with
 // their source's requires_grad and kind. ShareStorage's requirements apply. May throw.
 class TensorCloner {

@@ -17,6 +17,7 @@
 #include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
 #include "core/module/script/script_state.h"
+#include "core/tensor/clone.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/scope.h"

@@ -7,6 +7,7 @@
 #include "ATen/ops/arange.h"
 #include "ATen/ops/from_blob.h"
 
+#include "core/tensor/clone.h"
 #include "core/tensor/scope.h"
 #include "tests/support/testing.h"
 

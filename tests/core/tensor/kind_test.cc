@@ -11,6 +11,7 @@
 #include "c10/core/InferenceMode.h"
 
 #include "core/checkpoint/weights.h"
+#include "core/tensor/clone.h"
 #include "core/tensor/cloner.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/parameter.h"
