@@ -22,8 +22,8 @@ torchd_library(torchd_checkpoint
 torchd_library(torchd_module
   SOURCES module/libraries.cc module/module.cc module/signature.cc module/state_layout.cc
           module/value.cc module/aoti/call_spec.cc module/aoti/input_rules.cc
-          module/aoti/kernel_checks.cc module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
-          module/aoti/size_expression.cc module/aoti/wrapper_source.cc module/eager/bert.cc
+          module/aoti/imports.cc module/aoti/kernel_guards.cc module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
+          module/aoti/size_expression.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc module/eager/bert.cc
           module/eager/bert_encoder.cc module/eager/catalog.cc module/eager/clone.cc
           module/eager/hollow.cc module/eager/options.cc module/eager/resnet.cc
           module/eager/resnet_variant.cc module/eager/sentence_pooling.cc

@@ -30,6 +30,7 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   request.set_model(given.model);
   request.set_version(given.version);
   request.set_method(given.method);
+  if (!method.problem().empty()) return client.Predict(request);  // for the server's reason
   for (const std::string& input : given.inputs) {
     const size_t equals = input.find('=');
     ABSL_ASSIGN_OR_RETURN(const PlainValues values,

@@ -70,7 +70,9 @@ absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::strin
     return other.name().starts_with(name + ".");
   };
   if (input == nullptr && json.is_structured() && std::ranges::any_of(method.inputs(), is_member)) {
+    if (json.empty()) return PlainValues{{name + ".*"}};
     PlainValues members;
+
     for (const auto& [key, value] : json.items()) {
       ABSL_ASSIGN_OR_RETURN(const PlainValues member,
                             ParseInput(absl::StrCat(name, ".", key), value.dump(), method));

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -170,8 +171,11 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
       rows.push_back(
           {"  input", value.name(), TypeOf(value) + (value.optional() ? " (optional)" : "")});
     }
-    for (const v1::ValueInfo& value : method.outputs())
-      rows.push_back({"  output", value.name(), TypeOf(value)});
+    for (const v1::ValueInfo& value : method.outputs()) {
+      const bool may_be_absent = value.optional() && !absl::StrContains(value.name(), '*');
+      rows.push_back(
+          {"  output", value.name(), TypeOf(value) + (may_be_absent ? " (optional)" : "")});
+    }
     if (!method.problem().empty()) rows = {{"  cannot be called:", method.problem()}};
     absl::StrAppend(&text, "\n", Printable(method.name()), "\n", FormatTable(rows));
   }

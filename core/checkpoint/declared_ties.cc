@@ -13,11 +13,13 @@ namespace torchd {
 absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& options) {
   for (const auto& [other, name] : options.tied) {
     const auto tensor = std::ranges::find(spec.tensors, name, &TensorSpec::name);
+    const auto own = std::ranges::find(spec.tensors, other, &TensorSpec::name);
     if (tensor == spec.tensors.end() || options.tied.contains(name) ||
-        std::ranges::count(spec.tensors, other, &TensorSpec::name) > 0) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "checkpoint.tied maps ", Quote(other), " to ", Quote(name),
-          "; expected a name that the module lacks, mapped to one that `torchctl inspect` shows"));
+        (own != spec.tensors.end() && own->type != tensor->type)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("checkpoint.tied maps ", Quote(other), " to ", Quote(name),
+                       "; expected another name for a tensor of the module, mapped to one that is "
+                       "not mapped itself"));
     }
     TensorSpec twin = *tensor;
     twin.name = other;
@@ -26,12 +28,17 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
       if (its_name == name && sibling != other) twin.filled_by.push_back(sibling);
     }
     tensor->filled_by.push_back(other);
-    spec.tensors.push_back(std::move(twin));
+    if (own == spec.tensors.end()) {
+      spec.tensors.push_back(std::move(twin));
+    } else {
+      own->filled_by.insert(own->filled_by.end(), twin.filled_by.begin(), twin.filled_by.end());
+    }
   }
   return spec;
 }
 
-absl::Status MergeDeclaredTies(const FitOptions& options, StateDict& weights) {
+absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
+                               StateDict& weights) {
   for (const auto& [other, name] : options.tied) {
     const auto twin = weights.extract(other);
     if (twin.empty()) continue;
@@ -41,6 +48,11 @@ absl::Status MergeDeclaredTies(const FitOptions& options, StateDict& weights) {
                                                      Quote(name),
                                                      ", but they differ in the checkpoint"));
     }
+  }
+  for (const TensorSpec& tensor : spec.tensors) {
+    const auto tie = options.tied.find(tensor.name);
+    if (tie != options.tied.end() && weights.contains(tie->second))
+      weights[tensor.name] = weights[tie->second];
   }
   return absl::OkStatus();
 }

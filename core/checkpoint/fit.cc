@@ -23,6 +23,7 @@ struct Match {
   absl::flat_hash_map<std::string_view, const SafetensorsEntry*> sources;  // by the module's name
   std::vector<const TensorSpec*> missing;
   std::vector<std::string> unknown, tied, kept, absent, ignored, notes;
+  bool may_be_in_code = false;  // true of an unknown tensor
 
   size_t mismatches() const { return missing.size() + unknown.size(); }
 };
@@ -46,9 +47,13 @@ Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries
     const auto found = module_names.find(key(offered.names[i]));
     if (found != module_names.end() && match.sources.emplace(found->second, &entries[i]).second)
       continue;
-    const bool optional = IsOptional(entries[i].name, options) ||
-                          IsOptional(offered.names[i], options) ||
-                          MatchesAny(spec.unused, offered.names[i]);
+    // Ignoring a tensor that is in the code would serve its old values with the new weights.
+    const bool in_code =
+        spec.may_inline && IsInlinable(entries[i].type.shape) && !IsOptional(entries[i].name, {});
+    match.may_be_in_code |= in_code;
+    const bool optional = !in_code && (IsOptional(entries[i].name, options) ||
+                                       IsOptional(offered.names[i], options) ||
+                                       MatchesAny(spec.unused, offered.names[i]));
     (optional ? match.ignored : match.unknown).push_back(entries[i].name);
   }
   const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
@@ -132,8 +137,16 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
         "list a buffer that is not meant to be saved under checkpoint.optional in the model's "
         "config");
   }
-  if (!match.unknown.empty() && !spec.hint_for_unknown.empty())
-    problems.push_back(spec.hint_for_unknown);
+  if (match.may_be_in_code) {
+    problems.emplace_back(
+        "tensors of up to 8 elements are built into a package's code, unless it is compiled with "
+        "inductor_configs={\"always_keep_tensor_constants\": True}; if the code does not use one, "
+        "leave it out of the checkpoint");
+  } else if (spec.is_compiled && !match.unknown.empty() && total == match.mismatches()) {
+    problems.emplace_back(
+        "a package lacks the tensors that it does not use (list them under checkpoint.optional), "
+        "and all but one name of a tied one (checkpoint.tied)");
+  }
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint does not fit the module:\n  ", absl::StrJoin(problems, "\n  ")));
 }

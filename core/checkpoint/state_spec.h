@@ -22,7 +22,12 @@ struct StateSpec {
   std::string fixed_reason;         // why no checkpoint can replace the weights; empty if one can
   bool needs_checkpoint = false;    // the module has no values of its own for its parameters
   std::vector<std::string> unused;  // patterns for tensors that its checkpoints are known to add
-  std::string hint_for_unknown;     // why a checkpoint may have tensors that the module lacks
+  bool is_compiled = false;  // so it lacks unused tensors, and all but one name of a tied one
+  bool may_inline = false;   // its code may hold the values of tensors that IsInlinable
 };
+
+inline bool IsInlinable(const Shape& shape) {
+  return shape.empty() || (shape.size() == 1 && shape[0] <= 8);
+}
 
 }  // namespace torchd

@@ -27,6 +27,11 @@ struct NamedValue {
 };
 using Values = std::vector<NamedValue>;
 
+// An empty list or dict has no members to name, so it is sent as None under "NAME.*".
+inline bool MarksEmpty(const NamedValue& input, const std::string& container) {
+  return input.value.index() == 0 && input.name == container + ".*";
+}
+
 // "F32[1,64]", "an int", "None"
 std::string Describe(const Value& value);
 

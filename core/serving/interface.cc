@@ -64,6 +64,13 @@ bool Fits(const ValueSpec& spec, const NamedValue& input) {
          });
 }
 
+// One whose members are containers too has no spec called "NAME.*".
+bool MarksEmptyContainer(const std::vector<ValueSpec>& specs, const NamedValue& input) {
+  return input.value.index() == 0 && input.name.ends_with(".*") &&
+         std::ranges::any_of(
+             specs, [&](const ValueSpec& spec) { return spec.name.starts_with(input.name); });
+}
+
 absl::Status CheckKind(const ValueSpec& spec, const NamedValue& input, const KindHierarchy& kinds) {
   if (input.tensor() == nullptr || (spec.kind.empty() && input.kind.empty()))
     return absl::OkStatus();
@@ -81,7 +88,9 @@ absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inpu
                          const KindHierarchy& kinds) {
   for (const NamedValue& input : inputs) {
     const ValueSpec* spec = FindSpec(specs, input.name);
+    if (spec == nullptr && MarksEmptyContainer(specs, input)) continue;
     if (spec == nullptr) return NoSuch("input", input.name, NamesOf(specs, &ValueSpec::name));
+
     if (!Fits(*spec, input)) {
       return absl::InvalidArgumentError(absl::StrCat("input ", Quote(input.name), " is ",
                                                      Describe(input.value), "; expected ",
@@ -193,6 +202,8 @@ absl::Status Interface::Present(const Signature& signature, Values& outputs) con
 absl::Status Interface::Explain(const absl::Status& failure, const Signature& signature,
                                 const Values& inputs, const PlainValues* answered) const {
   std::string message(failure.message());
+  // These name their cause already, and it is not a type that differs from the example's.
+  if (message.starts_with("input '") || message.starts_with("index out of")) return failure;
   for (const NamedValue& input :
        std::span(inputs).first(std::min(inputs.size(), kMaxInputsExplained))) {
     const std::string name = Renamed(signature, public_inputs_, input.name);

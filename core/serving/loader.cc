@@ -30,7 +30,7 @@ absl::StatusOr<StateDict> ReadWeights(const ByteSource& file, Version& version) 
     ABSL_ASSIGN_OR_RETURN(record.fit, PlanFit(spec, header.entries, options));
   }
   ABSL_ASSIGN_OR_RETURN(StateDict weights, ReadFitted(spec, record.fit, file, header, kinds));
-  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(options, weights));
+  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(version.module->state_spec(), options, weights));
   if (!is_new) return weights;
 
   NonFiniteTensors found = FindNonFinite(weights);

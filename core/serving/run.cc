@@ -88,7 +88,8 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
     result.wrote_to_itself =
         CatchErrors([&]() -> absl::StatusOr<bool> { return replica->Modified(); }).value_or(true);
   }
-  if (result.wrote_to_itself) replica.reset();
+  // A failed run can leave what no check sees: forked work that is still going, or a kind.
+  if (state == State::kReset && (result.wrote_to_itself || !result.outputs.ok())) replica.reset();
   result.usage = scope.End();
   if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
     result.outputs = absl::ResourceExhaustedError(absl::StrCat(

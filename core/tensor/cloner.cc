@@ -157,19 +157,26 @@ WriteDetector::WriteDetector(const TensorCloner& cloner) {
   const auto& pairs = cloner.targets_.empty() ? cloner.tensors_ : cloner.targets_;
   watched_.reserve(pairs.size());
   for (const auto& [impl, pair] : pairs) {
-    watched_.push_back({.source = pair.source,
-                        .clone = pair.clone,
-                        .version = pair.clone._version(),
-                        .storage = IsPlain(pair.clone) ? pair.clone.storage() : c10::Storage()});
+    Watched& watched =
+        watched_.emplace_back(pair.clone, pair.clone._version(), pair.clone.requires_grad());
+    if (!IsPlain(pair.clone)) continue;
+    watched.storage = pair.clone.storage();
+    watched.original = pair.source.storage();
+    // A finalizer may have filled it.
+    if (Diverged(watched.storage, watched.original))
+      watched.original = ShareStorage(watched.storage);
   }
 }
 
 bool WriteDetector::Written() const {
   return std::ranges::any_of(watched_, [](const Watched& watched) {
-    if (watched.clone._version() != watched.version || watched.clone.grad().defined()) return true;
-    if (!watched.storage) return false;
-    return !watched.clone.storage().is_alias_of(watched.storage) ||
-           Diverged(watched.storage, watched.source.storage());
+    const at::Tensor& clone = watched.clone;
+    if (clone._version() != watched.version || clone.requires_grad() != watched.requires_grad ||
+        clone.grad().defined()) {
+      return true;
+    }
+    return watched.storage && (!clone.storage().is_alias_of(watched.storage) ||
+                               Diverged(watched.storage, watched.original));
   });
 }
 

@@ -61,8 +61,8 @@ class TensorCloner {
   absl::flat_hash_set<const c10::StorageImpl*> reused_;                  // targets' storages
 };
 
-// Tells whether any clone that a TensorCloner has made, all by Clone or all by CloneInto, differs
-// from its source.
+// Tells whether any clone that a TensorCloner has made, all by Clone or all by CloneInto, has
+// changed since.
 // REQUIRES: nothing writes to the sources.
 class WriteDetector {
  public:
@@ -72,10 +72,11 @@ class WriteDetector {
 
  private:
   struct Watched {
-    at::Tensor source;
     at::Tensor clone;
     int64_t version;
+    bool requires_grad;
     c10::Storage storage;
+    c10::Storage original;
   };
 
   std::vector<Watched> watched_;

@@ -159,8 +159,17 @@ def kinds(bench):
         bench.compare(title, contenders, ["LibTorch alone"], min)
 
 
+def clones(bench):
+    def clone(code, generations, seconds):
+        return run("bench_clones", code, generations, seconds / 4, cores=CORES[:1])[0]
+
+    for code in ("eager", "script"):
+        contenders = {f"generation {n:,}": functools.partial(clone, code, n - 1) for n in (1, 1000)}
+        bench.compare(f"A clone of 20 layers, {code}: µs", contenders, ["generation 1"], min)
+
+
 def main():
-    benchmarks = {function.__name__: function for function in (tiny, resnet, minilm, kinds)}
+    benchmarks = {function.__name__: function for function in (tiny, resnet, minilm, kinds, clones)}
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(benchmarks))
     parser.add_argument("--rounds", type=int, default=5)

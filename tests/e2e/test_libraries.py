@@ -14,7 +14,7 @@ from tests.support import toolchain
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.exporting import EAGER_LIBRARY, compile_package, save_as, save_folder
-from tests.support.modules import Accumulator, Mlp, save_model
+from tests.support.modules import Accumulator, Mlp, Tied, save_model
 from tests.support.paths import BIN, EXAMPLE
 
 OPERATORS = BIN / "libtest_operators.so"
@@ -54,6 +54,33 @@ def test_a_module_that_is_not_declared_stateless_is_cloned_for_each_request(serv
     assert daemon.ctl("describe", "m")["max_batch_size"] == 0
 
 
+def test_a_finalizer_follows_each_swap_and_is_no_write(serve, models, x):
+    config = "batching:\ncheckpoint: {optional: scale}"
+    files = {"config.json": {"architecture": "Scaled"}, "model.safetensors": Mlp().state_dict()}
+    save_folder(models / "m", {**files, "torchd.yaml": config})
+    daemon = serve("--library", EAGER_LIBRARY)
+    for module in (Mlp(1), Mlp(2)):
+        daemon.push("m", module.state_dict())
+        assert_close(daemon.predict("m", x=x)["output"], module(x) * module.first.weight.norm())
+    assert daemon.ctl("describe", "m")["max_batch_size"] == 8
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("TiedByData", ""),
+        ("TiedByAssignment", "checkpoint: {tied: {head.weight: embedding.weight}}"),
+    ],
+)
+def test_either_name_fills_a_tied_weight(serve, models, x, architecture, config):
+    files = {"config.json": {"architecture": architecture}, "torchd.yaml": config}
+    save_folder(models / "m", {**files, "model.safetensors": Tied(0).state_dict()})
+    daemon = serve("--library", EAGER_LIBRARY)
+    for seed, name in enumerate(["embedding.weight", "head.weight"], 1):
+        daemon.push("m", {name: Tied(seed).head.weight})
+        assert_close(daemon.predict("m", x=x)["output"], Tied(seed)(x))
+
+
 def test_forwards_own_types_name_its_inputs_and_outputs(serve, models, x):
     save_folder(models / "m", {"config.json": {"architecture": "Everything"}})
     daemon = serve("--library", EAGER_LIBRARY)
@@ -69,6 +96,8 @@ def test_forwards_own_types_name_its_inputs_and_outputs(serve, models, x):
     assert_close([outputs.pop("output.0.0"), outputs.pop("output.0.1")], [x * 2, x * 2 + 2])
     assert outputs == {"output.1.a.b": 0.5, "output.2": "run in eval", "output.3": None}
     assert_close(daemon.predict("m", **{**inputs, "scale": None})["output.0.0"], x)
+    empty = {"xs.*": None, "table.*": None, "text.0": "", "text.1": False}
+    assert list(daemon.predict("m", **empty)) == ["output.2", "output.3"]
     with refused("INVALID_ARGUMENT", "out of place"):
         daemon.predict("m", **{**inputs, "xs.3": x})
     with refused("INVALID_ARGUMENT", "'text.0' is an int; expected a string"):

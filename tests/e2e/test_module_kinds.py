@@ -129,7 +129,7 @@ def test_scopes_and_metrics(start, x):
 
 def test_each_predict_starts_from_the_versions_state_and_is_not_batched(start):
     daemon = start(Accumulator, "batching:")
-    inputs = torch.randn(100, 1, 4)
+    inputs = torch.randn(100, 2, 4)
     calls = [daemon.call("m", {"x": x}) for x in inputs]
     for x, call in zip(inputs, calls, strict=True):
         assert_close(outputs_of(call.result())["output"], Accumulator()(x))

@@ -15,6 +15,7 @@ from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.exporting import compile_package, save_as, save_folder
 from tests.support.modules import Accumulator, Mlp
+from tests.support.wire import outputs_of
 
 
 class Tricky(nn.Module):
@@ -128,13 +129,16 @@ def test_an_index_out_of_range_in_a_parallel_kernel_fails_only_its_request(daemo
 
 def test_weights_swap_once_the_config_says_what_the_package_dropped(daemon, models):
     weights = Tricky(1).state_dict()
-    with refused(
-        "INVALID_ARGUMENT", "'small' is not in the module", "always_keep_tensor_constants"
-    ):
+    small = {name: weights.pop(name) for name in ("small", "unused.bias")}
+    with refused("INVALID_ARGUMENT", "'unused.weight' is not in the module", "checkpoint.optional"):
         daemon.push("m", weights)
     config = "checkpoint: {optional: [small, unused.*], tied: {embedding.weight: head.weight}}"
     (models / "m/torchd.yaml").write_text(config)
     until(lambda: daemon.info("m").current_version == 2)
+    with refused(
+        "INVALID_ARGUMENT", "'small' is not in the module", "always_keep_tensor_constants"
+    ):
+        daemon.push("m", {**weights, **small})
     for left_out in ("", "head.weight", "embedding.weight"):
         daemon.push("m", {name: tensor for name, tensor in weights.items() if name != left_out})
         assert_answers_as(daemon, Tricky(1), tricky_inputs())
@@ -160,21 +164,77 @@ def test_reloading_maps_no_more_code_and_leaves_no_files(serve, models, tmp_path
         daemon.ctl("load", "lone")
         assert_close(daemon.predict("lone", x=x)["output"], Accumulator()(x))
     assert mappings() == before > 0
+    assert "constant_folding" not in daemon.log()
+
     daemon.stop()
     assert not any(temporary.iterdir())
 
 
+class Hazards(nn.Module):
+    def forward(self, n, d, t, second, viewed):
+        return n // d, torch.div(n, t, rounding_mode="trunc"), second[1] + 1, viewed[1:]
+
+
+def test_zero_divisors_and_an_unsafe_size_of_one_fail_only_their_request(serve, models):
+    numbers = torch.arange(1, 50_001)
+    good = {
+        "n": numbers * 7,
+        "d": numbers.flip(0),
+        "t": numbers + 1,
+        "second": torch.randn(5, 64),
+        "viewed": torch.randn(4, 3),
+    }
+    shapes = {**dict.fromkeys(good), "second": {0: Dim("a", min=2)}, "viewed": {0: Dim("b", min=3)}}
+    save_folder(models / "m", {"model.pt2": compile_package(Hazards(), (), good, shapes)})
+    daemon = serve("--workers", "2")
+    expected = {f"output.{i}": tensor for i, tensor in enumerate(Hazards()(**good))}
+    turns = [good, {**good, "d": numbers % 9}, good, {**good, "t": numbers % 9}] * 100
+    for inputs, call in [(inputs, daemon.call("m", inputs)) for inputs in turns]:
+        if inputs is good:
+            assert_close(outputs_of(call.result()), expected)
+        else:
+            with refused("INVALID_ARGUMENT", "ZeroDivisionError"):
+                call.result()
+    with refused("INVALID_ARGUMENT", "'second' is F32[1,64]; expected at least 2"):
+        daemon.predict("m", **{**good, "second": torch.ones(1, 64)})
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(16, 16))
+        self.mix = nn.Parameter(torch.randn(16, 16))
+
+    def forward(self, a, b):
+        both = torch.cat([a, b])
+        return (both + self.table[: both.shape[0]]) @ (self.mix * 2)
+
+
+def test_deferred_asserts_hold_and_folded_constants_follow_a_swap(serve, models):
+    inputs = {"a": torch.randn(3, 16), "b": torch.randn(5, 16)}
+    shapes = {name: {0: Dim.AUTO} for name in inputs}
+    folding = {"aot_inductor.use_runtime_constant_folding": True}
+    save_folder(
+        models / "m", {"model.pt2": compile_package(Positions(), (), inputs, shapes, **folding)}
+    )
+    daemon, other = serve(), Positions()
+    daemon.push("m", other.state_dict())
+    with refused("INVALID_ARGUMENT", "<= 16"):
+        daemon.predict("m", a=torch.ones(14, 16), b=torch.ones(14, 16))
+    assert_close(daemon.predict("m", **inputs)["output"], other(**inputs), rtol=1e-4, atol=1e-4)
+
+
 class Flagged(nn.Linear):
-    def forward(self, negate, x):
+    def forward(self, x, negate):
         return -super().forward(x) if negate else super().forward(x)
 
 
 def test_a_frozen_package_with_a_fixed_argument_serves_but_refuses_a_swap(serve, models, x):
     module = Flagged(4, 32)
-    save_folder(models / "m", {"model.pt2": compile_package(module, (True, x), freezing=True)})
+    save_folder(models / "m", {"model.pt2": compile_package(module, (x, True), freezing=True)})
     daemon = serve()
-    assert_close(daemon.predict("m", input=x)["output"], module(True, x))
-    assert "numbered instead" in daemon.ctl("describe", "m")["warnings"][0]
+    assert_close(daemon.predict("m", **{"input.0": x})["output"], module(x, True))
+    assert "taken to be the last: 'input.1'" in daemon.ctl("describe", "m")["warnings"][0]
     with refused("FAILED_PRECONDITION", "freezing"):
         daemon.push("m", module.state_dict())
 

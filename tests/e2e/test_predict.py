@@ -46,6 +46,10 @@ class Shapes(nn.Module):
         return torch.cat(parts) * named["a.b"] + pair.high - pair.low
 
     @torch.jit.export
+    def lengths(self, dims: list[int] = (0,), rows: list[list[int]] | None = None):
+        return len(dims), -1 if rows is None else len(rows)
+
+    @torch.jit.export
     def picky(self, x: Tensor) -> Tensor:
         if bool(x.sum() < 0):
             raise ValueError("x must not be negative")
@@ -130,6 +134,15 @@ def test_containers_are_sent_as_dotted_members(daemon):
     del inputs["parts.0"]
     with refused("INVALID_ARGUMENT", "'parts.1'", "without gaps"):
         call(daemon, "containers", **inputs)
+
+
+def test_an_empty_list_is_neither_the_default_nor_none(daemon):
+    assert list(call(daemon, "lengths").values()) == [1, -1]
+    assert list(call(daemon, "lengths", **{"dims.*": None, "rows.*": None}).values()) == [0, 0]
+    outputs = daemon.ctl("predict", "shapes", "--method", "lengths", "dims=[]", "rows=[[], [1]]")[
+        "outputs"
+    ]
+    assert [output["value"] for output in outputs.values()] == [0, 2]
 
 
 def test_a_module_saved_in_train_mode_runs_in_eval_mode(daemon, x):

@@ -44,7 +44,7 @@ class Noisy(nn.Module):
     [
         (nn.Dropout(0.5), True, "aten::dropout in train mode, so its answers are random"),
         (nn.BatchNorm1d(4), True, "aten::batch_norm in train mode"),
-        (Noisy(), False, "one request got different ones"),
+        (Noisy(), False, "aten::randn_like, so its answers are random"),
         (nn.Dropout(0.5), False, None),
         (nn.Dropout(0.0), True, None),
         (nn.BatchNorm1d(4, track_running_stats=False), False, None),
@@ -65,6 +65,28 @@ def test_a_model_traced_in_train_mode_or_random_is_reported(
         assert warning in warnings[0]
         assert warning in daemon.log()
         assert warning in daemon.run_ctl("describe", "m").stdout
+
+
+class Branching(nn.Module):
+    def __init__(self, child):
+        super().__init__()
+        self.child = child
+
+    def forward(self, x: Tensor, flag: bool = True) -> Tensor:
+        return self.child(x) if flag else x
+
+
+def test_scripted_code_is_reported_only_where_it_is_random_in_eval_mode(serve, models, x):
+    save_model(
+        models / "traced_child", Branching(torch.jit.trace(nn.Dropout(), x, check_trace=False))
+    )
+    save_model(models / "branch", Branching(Noisy()), "samples: [{x: [1.0, 2]}]")
+    layers = [nn.TransformerEncoderLayer(4, 2, 8), nn.BatchNorm1d(4), nn.Dropout(), nn.RReLU()]
+    save_model(models / "fine", nn.Sequential(*layers))
+    daemon = serve()
+    assert "aten::dropout in train mode" in daemon.ctl("describe", "traced_child")["warnings"][0]
+    assert "one request got different ones" in daemon.ctl("describe", "branch")["warnings"][0]
+    assert daemon.ctl("describe", "fine")["warnings"] == []
 
 
 def test_inspect_for_people(serve, models):

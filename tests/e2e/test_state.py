@@ -128,6 +128,49 @@ def test_a_tensor_that_tracing_made_a_constant_is_reset_too(serve, models, x):
         assert_close(daemon.predict("m", x=x)["output"], TracedConstant()(x))
 
 
+class Forking(nn.Module):
+    def __init__(self, child):
+        super().__init__()
+        self.child = child
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.jit.wait(torch.jit.fork(self.child, x))
+
+
+class Hooked(Forking):
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+def through_child(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return module.child(output)
+
+
+def test_such_a_constant_is_reset_in_a_fork_or_a_hook(serve, models, x):
+    hooked = Hooked(torch.jit.trace(TracedConstant(), x, check_trace=False))
+    hooked.register_forward_hook(through_child)
+    save_model(models / "hook", hooked)
+    save_model(models / "fork", Forking(torch.jit.trace(TracedConstant(), x, check_trace=False)))
+    daemon = serve("--workers", "1")
+    for model in ("hook", "fork"):
+        expected = torch.jit.load(models / model / "model.pt")(x)
+        for _ in range(4):
+            assert_close(daemon.predict(model, x=x)["output"], expected)
+
+
+class NeedsGrad(Stateful):
+    def forward(self, x: Tensor) -> bool:
+        before = self.total.requires_grad
+        self.total.requires_grad_(True)
+        return before
+
+
+def test_a_change_of_requires_grad_is_a_write(serve, models, x):
+    save_model(models / "m", NeedsGrad())
+    daemon = serve("--workers", "1")
+    assert [daemon.predict("m", x=x)["output"] for _ in range(2)] == [False, False]
+
+
 def test_a_failed_request_leaves_no_state_behind(serve, models, x):
     class WritesThenFails(Stateful):
         def forward(self, x: Tensor):

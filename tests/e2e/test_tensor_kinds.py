@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.support.checks import refused
 from tests.support.daemon import until
-from tests.support.modules import Gated, save_model
+from tests.support.modules import Accumulator, Gated, save_model
 from tests.support.wire import kinds_of, of_kind, outputs_of
 
 KINDS = """
@@ -135,3 +135,11 @@ def test_torchctl_sends_and_shows_kinds(daemon):
     assert "F32[2,4] of kind mel" in daemon.run_ctl(*arguments).stdout
     assert "no tensor 'c'" in daemon.run_ctl(*arguments, "--kind", "c=mel").stderr
     assert daemon.ctl("describe", "m")["kinds"] == ["image", "mel", "signal", "spectrogram", "text"]
+
+
+def test_a_failed_write_leaves_no_kind_for_the_next_caller(serve, models, x):
+    save_model(models / "m", Accumulator(), KINDS)
+    daemon = serve("--workers", "1")
+    with refused("INVALID_ARGUMENT", "size"):
+        daemon.predict("m", x=of_kind(torch.ones(2, 5), "text"))
+    assert kinds_of(daemon.call("m", {"x": x}).result()) == {"output": ""}

@@ -17,7 +17,13 @@ _packages = {}
 
 def compile_package(module, arguments=(), keywords=None, dynamic_shapes=None, **settings):
     """The bytes of a model.pt2. Takes some twenty seconds."""
-    program = torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
+    program = torch.export.export(
+        module.eval(),
+        arguments,
+        keywords,
+        dynamic_shapes=dynamic_shapes,
+        prefer_deferred_runtime_asserts_over_guards=True,
+    )
     file = io.BytesIO()
     settings["cpp.cxx"] = (setting("CMAKE_CXX_COMPILER"),)
     torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)

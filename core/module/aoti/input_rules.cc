@@ -12,9 +12,6 @@
 namespace torchd {
 namespace {
 
-// The compiler takes every dynamic size to be at least 2. PyTorch itself lets a 1 pass for that.
-constexpr int64_t kAssumedLeast = 2;
-
 Shape FixedSizes(const InputRule& rule) {
   Shape shape;
   for (const InputRule::Dimension& dimension : rule.dimensions)
@@ -47,12 +44,14 @@ absl::Status CheckSizes(const InputRule& rule, const at::Tensor& tensor, const S
     if (size > most) return Refuse(rule, tensor, absl::StrCat("at most ", most, where));
     if (expression.evaluate(assumed) < least)
       return Refuse(rule, tensor, absl::StrCat("at least ", least, where));
+    if (tensor.size(i) == 0 && size != 0 && !expression.symbols.empty())
+      return Refuse(rule, tensor, absl::StrCat("at least 1", where));
     if (tensor.size(i++) != size) {
-      return Refuse(
-          rule, tensor,
-          absl::StrCat(
-              size, where,
-              expression.symbols.empty() ? "" : ", as the package was exported to have it"));
+      return Refuse(rule, tensor,
+                    absl::StrCat(size, where,
+                                 expression.symbols.empty()
+                                     ? ""
+                                     : ", or other sizes that the package was exported for"));
     }
   }
   return absl::OkStatus();
@@ -68,24 +67,35 @@ at::Tensor WithStrides(const InputRule& rule, const at::Tensor& tensor, const Sy
 
 }  // namespace
 
-std::vector<ValueSpec> SpecsOf(const std::vector<InputRule>& rules) {
+Symbols SmallestSizes(const std::vector<InputRule>& rules) {
   Symbols symbols;
   for (const InputRule& rule : rules) {
     for (const InputRule::Dimension& dimension : rule.dimensions)
       Solve(dimension.size, std::max(dimension.least, kAssumedLeast), symbols);
   }
+  return symbols;
+}
+
+Shape ShapeAt(const InputRule& rule, const Symbols& sizes) {
+  Shape shape;
+  for (const InputRule::Dimension& dimension : rule.dimensions)
+    shape.push_back(dimension.size.evaluate(sizes));
+  return shape;
+}
+
+std::vector<ValueSpec> SpecsOf(const std::vector<InputRule>& rules) {
+  const Symbols smallest = SmallestSizes(rules);
   std::vector<ValueSpec> specs;
   for (const InputRule& rule : rules) {
-    TensorType example{rule.dtype};
-    for (const InputRule::Dimension& dimension : rule.dimensions)
-      example.shape.push_back(dimension.size.evaluate(symbols));
+    const TensorType example{rule.dtype, ShapeAt(rule, smallest)};
     specs.push_back(
         {.name = rule.name, .dtype = rule.dtype, .shape = FixedSizes(rule), .example = example});
   }
   return specs;
 }
 
-absl::Status Conform(const std::vector<InputRule>& rules, std::vector<at::Tensor>& inputs) {
+absl::Status Conform(const std::vector<InputRule>& rules, const std::set<std::string>& may_be_one,
+                     std::vector<at::Tensor>& inputs) {
   Symbols symbols;
   for (size_t i = 0; i < rules.size(); ++i) {
     const InputRule& rule = rules[i];
@@ -96,7 +106,7 @@ absl::Status Conform(const std::vector<InputRule>& rules, std::vector<at::Tensor
       Solve(rule.dimensions[j].size, type->shape[j], symbols);
   }
   Symbols assumed = symbols;
-  for (auto& [name, value] : assumed) value = std::max(value, kAssumedLeast);
+  for (const std::string& name : may_be_one) assumed[name] = std::max(assumed[name], kAssumedLeast);
   for (size_t i = 0; i < rules.size(); ++i) {
     ABSL_RETURN_IF_ERROR(CheckSizes(rules[i], inputs[i], symbols, assumed));
     inputs[i] = WithStrides(rules[i], inputs[i], symbols);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,11 +28,20 @@ struct InputRule {
   std::vector<SizeExpression> strides;  // empty: row-major
 };
 
-// Each has its dtype, its fixed sizes, and the smallest shape that it was compiled for.
+// The compiler takes every dynamic size to be at least 2, whatever it was exported for.
+inline constexpr int64_t kAssumedLeast = 2;
+
+// The smallest sizes that the code was compiled for.
+Symbols SmallestSizes(const std::vector<InputRule>& rules);
+Shape ShapeAt(const InputRule& rule, const Symbols& sizes);
+
+// Each has its dtype, its fixed sizes, and its smallest shape as an example.
 std::vector<ValueSpec> SpecsOf(const std::vector<InputRule>& rules);
 
 // Checks dtypes and sizes, also against each other, and lays each tensor out as the code expects.
-// May throw. REQUIRES: there is a tensor for each rule.
-absl::Status Conform(const std::vector<InputRule>& rules, std::vector<at::Tensor>& inputs);
+// For the symbols in `may_be_one`, 1 passes for kAssumedLeast. May throw.
+// REQUIRES: there is a tensor for each rule.
+absl::Status Conform(const std::vector<InputRule>& rules, const std::set<std::string>& may_be_one,
+                     std::vector<at::Tensor>& inputs);
 
 }  // namespace torchd

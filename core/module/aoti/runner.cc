@@ -18,9 +18,9 @@ PackageRunner::Constants ForFolding(const PackageRunner::Constants& constants, b
   return views;
 }
 
-template <typename T>
-T& AsLvalue(T&& temporary) {
-  return static_cast<T&>(temporary);
+// LibTorch takes them by a reference that is not const.
+PackageRunner::Constants& Unconst(const PackageRunner::Constants& temporary) {
+  return const_cast<PackageRunner::Constants&>(temporary);
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ PackageRunner::PackageRunner(const Package& package, c10::Device device)
 PackageRunner::PackageRunner(const Package& package, c10::Device device, Constants constants,
                              bool folds)
     : AOTIModelContainerRunner(package.library(), 1, device.str(), package.library().parent_path(),
-                               AsLvalue(ForFolding(constants, folds))),
+                               Unconst(ForFolding(constants, folds))),
       constants_(std::move(constants)) {
   if (folds) return;
   std::unordered_map<std::string, AtenTensorHandle> handles;

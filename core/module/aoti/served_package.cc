@@ -15,8 +15,9 @@
 
 #include "core/format/text.h"
 #include "core/module/aoti/call_spec.h"
-#include "core/module/aoti/kernel_checks.h"
+#include "core/module/aoti/kernel_guards.h"
 #include "core/module/aoti/runner.h"
+#include "core/module/aoti/size_one.h"
 #include "core/module/aoti/wrapper_source.h"
 #include "core/module/libraries.h"
 #include "core/module/state_layout.h"
@@ -35,6 +36,8 @@ struct Program {
   c10::Device device;
   WrapperFacts facts;  // the inputs have their public names
   std::vector<std::string> outputs;
+  std::set<std::string> may_be_one;
+  const KernelGuards* guards = nullptr;
 };
 
 class PackageReplica final : public Replica {
@@ -69,14 +72,8 @@ class PackageReplica final : public Replica {
         return absl::InvalidArgumentError(absl::StrCat("input ", Quote(rule.name), " is missing"));
       tensors.push_back(*input->tensor());
     }
-    ABSL_RETURN_IF_ERROR(Conform(program_.facts.inputs, tensors));
-    const absl::Status ran = CatchErrors([&] {
-      tensors = runner_.run(tensors);
-      return absl::OkStatus();
-    });
-    if (const std::string failed = TakeFailedKernelCheck(); !failed.empty())
-      return absl::InvalidArgumentError(Printable(failed));
-    ABSL_RETURN_IF_ERROR(ran);
+    ABSL_RETURN_IF_ERROR(Conform(program_.facts.inputs, program_.may_be_one, tensors));
+    ABSL_RETURN_IF_ERROR(program_.guards->Run([&] { tensors = runner_.run(tensors); }));
     Values outputs;
     // New values of what the program changes may come before its results.
     auto tensor = tensors.end() - std::ssize(program_.outputs);
@@ -148,11 +145,13 @@ class ServedPackage final : public Module {
     };
     if (std::ranges::any_of(program_.facts.constants, is_frozen))
       layout_.MarkFixed("it was compiled with freezing, which folds them into other constants");
-    layout_.spec().hint_for_unknown =
-        "a package builds small tensors into its code, unless it is compiled with "
-        "inductor_configs={\"always_keep_tensor_constants\": True}; it also drops unused tensors "
-        "(list them under checkpoint.optional) and all but one name of a tied one "
-        "(checkpoint.tied)";
+    // A small parameter that is kept shows that all were. A buffer may be kept for being written.
+    StateSpec& spec = layout_.spec();
+    spec.is_compiled = true;
+    spec.may_inline =
+        !program_.facts.folds && std::ranges::none_of(spec.tensors, [](const TensorSpec& tensor) {
+          return tensor.is_parameter && IsInlinable(tensor.type.shape);
+        });
   }
 
   const StateSpec& state_spec() const override { return layout_.spec(); }
@@ -188,23 +187,23 @@ class ServedPackage final : public Module {
   const std::vector<std::string> warnings_;
 };
 
-// Arguments that are no tensors are fixed in the code, but still have a place in the call spec. The
-// code's names, "arg3_1" and so on, count them. Returns false if that leaves the places in doubt.
-bool NameInputs(const std::vector<std::string>& names, std::vector<InputRule>& inputs) {
-  std::vector<size_t> places(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (names.size() == inputs.size() ||
-        !RE2::FullMatch(inputs[i].name, R"(arg(\d+)_1)", &places[i]))
-      places[i] = i;
+// Arguments that are no tensors are fixed in the code, but have a place in the call spec. The
+// code's names, "arg3_1" and so on, show the gaps between tensors; any others are taken to come
+// last. Returns those. If that is wrong, a request is refused: it has a tensor by one of their
+// names.
+std::vector<std::string> NameInputs(const std::vector<std::string>& names,
+                                    std::vector<InputRule>& inputs) {
+  size_t first = 0;
+  size_t next = 0;
+  for (InputRule& input : inputs) {
+    size_t number = 0;
+    const bool is_numbered =
+        names.size() > inputs.size() && RE2::FullMatch(input.name, R"(arg(\d+)_1)", &number);
+    if (next == 0) first = number;
+    if (is_numbered) next = std::max(next, number - first);
+    input.name = names.at(next++);
   }
-  const bool is_sure = inputs.empty() || (std::ranges::is_sorted(places) &&
-                                          places.back() - places[0] + 1 == names.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i].name = is_sure              ? names[places[i] - places[0]]
-                     : inputs.size() == 1 ? "input"
-                                          : ByIndex("input", i);
-  }
-  return is_sure;
+  return {names.begin() + static_cast<ptrdiff_t>(next), names.end()};
 }
 
 absl::StatusOr<std::vector<at::Tensor>> CopyConstants(const PackageRunner& runner,
@@ -229,10 +228,9 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   ABSL_ASSIGN_OR_RETURN(program.package, Package::Unpack(file, device));
   ABSL_ASSIGN_OR_RETURN(const std::string source, program.package->ReadWrapperSource());
   ABSL_ASSIGN_OR_RETURN(program.facts, ReadWrapperSource(source));
-  bool is_safe = false;
-  ABSL_RETURN_IF_ERROR(GuardKernelChecks(program.package->library(), is_safe));
+  ABSL_ASSIGN_OR_RETURN(program.guards, KernelGuards::For(program.package->library()));
   std::vector<std::string> warnings;
-  if (!is_safe) {
+  if (!program.guards->covers_parallel_kernels()) {
     warnings.emplace_back(
         "an index that is out of range will end the daemon; compile the package with GCC, or with "
         "inductor_configs={\"cpp.threads\": 1}");
@@ -249,10 +247,18 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   ABSL_ASSIGN_OR_RETURN(program.outputs, ResultNames(call_spec.at(1)));
   if (program.outputs.size() > program.facts.output_count)
     return absl::InvalidArgumentError("the package's call spec has more results than its code");
-  if (!NameInputs(arguments, program.facts.inputs)) {
-    warnings.push_back(absl::StrCat("the package does not say which of ", QuoteList(arguments),
-                                    " are tensors, so its inputs are numbered instead"));
+  if (const auto rest = NameInputs(arguments, program.facts.inputs); !rest.empty()) {
+    warnings.push_back(
+        absl::StrCat("some arguments are no tensors, and the package does not say which; they are "
+                     "taken to be the last: ",
+                     QuoteList(rest)));
   }
+  for (const auto& [symbol, size] : SmallestSizes(program.facts.inputs))
+    program.may_be_one.insert(symbol);
+  program.may_be_one = SymbolsThatMayBeOne(program.facts.inputs, [&](const Values& inputs) {
+    const c10::InferenceMode inference;
+    return PackageReplica(program, constants).Run("forward", inputs);
+  });
   LoadedModule loaded;
   loaded.module = std::make_shared<ServedPackage>(std::move(program), std::move(constants),
                                                   std::move(warnings), loaded.own_weights);

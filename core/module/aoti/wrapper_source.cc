@@ -1,5 +1,6 @@
 #include "core/module/aoti/wrapper_source.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -28,9 +29,9 @@ Counts CountMatches(std::string_view code, const RE2& pattern) {
 }
 
 absl::Status Unreadable(std::string_view what) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      "torchd cannot tell which inputs are safe for this package: ", what,
-      "; compile it with the PyTorch release that torchd was built with, and leave its checks on"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("torchd cannot tell which inputs are safe for this package: ", what,
+                   "; compile it with the PyTorch release that torchd was built with"));
 }
 
 // The package's own checks know each dimension's size or range, but not how two are related.
@@ -60,8 +61,38 @@ absl::StatusOr<InputRule> ReadOwnChecks(std::string_view checks) {
   return rule;
 }
 
+// There is no assertion for an input that is empty, unused, or only viewed. It is taken to be
+// row-major, with the sizes that the code reads from it.
+absl::Status InferLayout(std::string_view checks, std::string_view code, InputRule& rule) {
+  const std::string& name = rule.name;
+  bool is_known = true;
+  bool is_empty = false;
+  int64_t stride = 1;  // 0 once it is dynamic
+  for (size_t i = rule.dimensions.size(); i-- > 0;) {
+    int64_t checked = 0;
+    RE2::PartialMatch(checks, absl::StrCat(R"(if \((\d+) != \w+_stride\[)", i, R"(\]\))"),
+                      &checked);
+    SizeExpression& size = rule.dimensions[i].size;
+    const int64_t fixed = size.evaluate ? size.evaluate({}) : -1;
+    is_known &= checked == stride || fixed == 1;
+    is_empty |= fixed == 0;
+    stride *= std::max<int64_t>(fixed, 0);
+    if (size.evaluate) continue;
+    std::string symbol = absl::StrCat(name, ".", i);
+    is_known &= RE2::PartialMatch(
+        code, absl::StrCat(R"(int64_t (\w+) = )", name, R"(_size\[)", i, R"(\];)"), &symbol);
+    size = {[symbol](const Symbols& values) { return values.at(symbol); }, {symbol}};
+  }
+  const bool is_read = RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]))"));
+  if (is_known || is_empty || !is_read) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "torchd cannot tell which inputs are safe for this package, which uses ", name,
+      " without stating its layout; if the model returns a view of an input, clone() it, and "
+      "compile with size_asserts on, as is the default"));
+}
+
 // Before a kernel first reads an input, the code asserts its sizes and strides in symbols.
-absl::Status ReadLayout(std::string_view code, InputRule& rule) {
+absl::Status ReadLayout(std::string_view checks, std::string_view code, InputRule& rule) {
   const std::string& name = rule.name;
   std::string sizes;
   std::string strides;
@@ -75,21 +106,7 @@ absl::Status ReadLayout(std::string_view code, InputRule& rule) {
       rule.dimensions[i].size = std::move(expressions[i]);
     return absl::OkStatus();
   }
-  // There is no assertion for an input whose elements nothing reads, or that has none.
-  const bool is_read = RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]))"));
-  bool is_empty = false;
-  for (size_t i = 0; i < rule.dimensions.size(); ++i) {
-    SizeExpression& size = rule.dimensions[i].size;
-    is_empty |= size.evaluate && size.evaluate({}) == 0;
-    if (size.evaluate) continue;
-    std::string symbol = absl::StrCat(name, ".", i);
-    RE2::PartialMatch(code, absl::StrCat(R"(int64_t (\w+) = )", name, R"(_size\[)", i, R"(\];)"),
-                      &symbol);
-    size = {[symbol](const Symbols& values) { return values.at(symbol); }, {symbol}};
-  }
-  if (is_read && !is_empty && !rule.dimensions.empty())
-    return Unreadable(absl::StrCat("it reads ", name, " without asserting its layout"));
-  return absl::OkStatus();
+  return InferLayout(checks, code, rule);
 }
 
 std::vector<PackageConstant> ReadConstants(std::string_view source, std::string_view code) {
@@ -135,7 +152,7 @@ absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source) {
     const std::string_view checks =
         Section(source, absl::StrCat("static void check_input_", i, "("), "static ");
     ABSL_ASSIGN_OR_RETURN(facts.inputs.emplace_back(), ReadOwnChecks(checks));
-    ABSL_RETURN_IF_ERROR(ReadLayout(code, facts.inputs.back()));
+    ABSL_RETURN_IF_ERROR(ReadLayout(checks, code, facts.inputs.back()));
   }
   facts.constants = ReadConstants(source, code);
   facts.folds = absl::StrContains(source, ".from_folded = true;");

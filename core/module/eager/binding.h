@@ -37,6 +37,13 @@ inline bool IsGiven(const Values& values, const std::string& name) {
   });
 }
 
+inline bool TakeEmptyMark(const Values& values, const std::string& name, size_t& used) {
+  const bool found =
+      std::ranges::any_of(values, [&](const NamedValue& value) { return MarksEmpty(value, name); });
+  used += found ? 1 : 0;
+  return found;
+}
+
 template <typename T, ValueType Type>
 struct LeafBinding {
   static void Describe(const std::string& name, bool optional, std::vector<ValueSpec>& specs) {
@@ -95,6 +102,7 @@ struct Binding<std::vector<T>> {
   }
   static std::vector<T> Read(const std::string& name, const Values& values, size_t& used) {
     std::vector<T> list;
+    if (TakeEmptyMark(values, name, used)) return list;
     for (std::string member = ByIndex(name, 0);
          IsGiven(values, member) || FindValue(values, member) != nullptr;
          member = ByIndex(name, list.size())) {
@@ -137,6 +145,7 @@ struct Binding<std::map<std::string, T>> {
   static std::map<std::string, T> Read(const std::string& name, const Values& values,
                                        size_t& used) {
     std::map<std::string, T> map;
+    if (TakeEmptyMark(values, name, used)) return map;
     for (const NamedValue& value : values) {
       if (!value.name.starts_with(name + ".")) continue;
       std::string key = value.name.substr(name.size() + 1);

@@ -17,8 +17,8 @@ class CloneFinalizer {
  public:
   virtual ~CloneFinalizer() = default;
 
-  // Runs once on each clone, after its children's, when every tensor has its values. It should not
-  // write to parameters or buffers: a clone of this clone would do so again.
+  // Runs once on each clone, after its children's, when every tensor has its values. A clone of
+  // this clone is finalized too, so running twice should change nothing.
   virtual void FinalizeClone() = 0;
 };
 

@@ -111,11 +111,12 @@ void Options::AllowUnknownKeys() const {
 }
 
 std::vector<std::string> Options::UnknownKeys() const {
-  std::vector<std::string> keys = Keys();
+  std::vector<std::string> unknown;
   const absl::MutexLock lock(node_->mutex);
-  const std::set<std::string>& asked = node_->asked;
-  std::erase_if(keys, [&](const std::string& key) { return asked.contains(key); });
-  return keys;
+  for (std::string& key : Keys()) {
+    if (!node_->asked.contains(key)) unknown.push_back(std::move(key));
+  }
+  return unknown;
 }
 
 }  // namespace torchd

@@ -22,7 +22,7 @@ class Options {
   template <typename T>
   T Get(const std::string& key) const;
   template <typename T>
-  T Get(const std::string& key, T fallback) const {
+  T Get(const std::string& key, const T& fallback) const {
     return Has(key) ? Get<T>(key) : fallback;
   }
 

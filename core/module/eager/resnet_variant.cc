@@ -9,7 +9,7 @@
 namespace torchd {
 
 std::optional<ResNetVariant> ParseResNetName(std::string_view name) {
-  static const LazyRE2 kName = {
+  static const LazyRE2 pattern = {
       R"((wide_|se|eca)?resne(x?)t(aa|blur|rs)?(\d+)([cdst]?)(_2|_gn|_(\d\d?)x(\d\d?)d)?)"};
   const std::map<int, std::array<int, 4>> depths = {
       {10, {1, 1, 1, 1}},    {14, {1, 1, 1, 1}},    {18, {2, 2, 2, 2}},    {26, {2, 2, 2, 2}},
@@ -18,7 +18,7 @@ std::optional<ResNetVariant> ParseResNetName(std::string_view name) {
       {420, {4, 44, 87, 4}}};
   std::string prefix, grouped, family, stem, suffix, groups, group_width;
   int depth = 0;
-  if (!RE2::FullMatch(name, *kName, &prefix, &grouped, &family, &depth, &stem, &suffix, &groups,
+  if (!RE2::FullMatch(name, *pattern, &prefix, &grouped, &family, &depth, &stem, &suffix, &groups,
                       &group_width) ||
       !depths.contains(depth) || (prefix == "wide_") != (suffix == "_2") ||
       grouped.empty() != groups.empty()) {

@@ -243,9 +243,11 @@ absl::StatusOr<IValue> Build(const std::string& name, const TypePtr& type, const
     return Build(name, maybe->getElementType(), members);
   }
   if (whole != nullptr) return BuildLeaf(*whole, type);
+  const Members none;
+  const Members& elements = members.size() == 1 && MarksEmpty(*members[0], name) ? none : members;
   if (const auto* list = type->castRaw<c10::ListType>())
-    return BuildList(name, list->getElementType(), members);
-  if (const auto* dict = type->castRaw<c10::DictType>()) return BuildDict(name, *dict, members);
+    return BuildList(name, list->getElementType(), elements);
+  if (const auto* dict = type->castRaw<c10::DictType>()) return BuildDict(name, *dict, elements);
   if (const auto tuple = type->cast<c10::TupleType>()) return BuildTuple(name, tuple, members);
   if (!members.empty())
     return BadInput(name, absl::StrCat("is one ", type->repr_str(), ", and has no members"));

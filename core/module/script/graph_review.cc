@@ -60,12 +60,26 @@ void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph,
   }
 }
 
-// Tracing records `training` as a constant. Code under a branch may be meant for training alone.
-bool IsHeldInTraining(jit::Node* node) {
-  const c10::FunctionSchema* schema = node->maybeSchema();
-  if (schema == nullptr || node->owningBlock() != node->owningGraph()->block()) return false;
+bool DependsOnMode(jit::Value* value, int depth = 4) {
+  jit::Node* node = value->node();
+  if (node->kind() == c10::prim::GetAttr) return node->s(c10::attr::name) == "training";
+  return depth > 0 && std::ranges::any_of(node->inputs(), [&](jit::Value* input) {
+           return DependsOnMode(input, depth - 1);
+         });
+}
+
+bool RunsInOneModeOnly(jit::Node* node) {
+  jit::Node* owner = node->owningBlock()->owningNode();
+  return owner != nullptr && ((owner->kind() == c10::prim::If && DependsOnMode(owner->input())) ||
+                              RunsInOneModeOnly(owner));
+}
+
+bool AlwaysRuns(jit::Node* node) { return node->owningBlock()->owningNode() == nullptr; }
+
+// Tracing records `training` as a constant.
+bool IsHeldInTraining(jit::Node* node, const c10::FunctionSchema& schema) {
   const auto constant = [&](std::string_view name) {
-    const std::optional<int> index = schema->argumentIndexWithName(name);
+    const std::optional<int> index = schema.argumentIndexWithName(name);
     return index ? jit::toIValue(node->input(*index)).value_or(c10::IValue()) : c10::IValue();
   };
   const auto is_true = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
@@ -75,23 +89,45 @@ bool IsHeldInTraining(jit::Node* node) {
     if (const c10::IValue rate = constant(name); rate.isDouble()) return rate.toDouble() > 0;
   }
   // Batch norm that keeps no statistics uses the batch's in eval mode too.
-  const std::optional<int> mean = schema->argumentIndexWithName("running_mean");
-  return !mean || !node->input(*mean)->mustBeNone();
+  if (const std::optional<int> mean = schema.argumentIndexWithName("running_mean"))
+    return !node->input(*mean)->mustBeNone();
+  // Attention, for one, has its dropout under a test of a rate that is 0 in eval mode.
+  return AlwaysRuns(node);
+}
+
+bool Draws(jit::Node* node, const c10::FunctionSchema& schema) {
+  const auto has = [&](const char* name) { return schema.argumentIndexWithName(name).has_value(); };
+  return AlwaysRuns(node) && node->isNondeterministic() && !has("train") && !has("training") &&
+         !has("dropout_p");
+}
+
+void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
+  const std::shared_ptr<jit::Graph> inlined = graph->copy();
+  jit::Inline(*inlined);
+  bool forks = false;
+  ForEachNode(inlined->block(), [&](jit::Node* node) {
+    const std::string_view kind = node->kind().toQualString();
+    facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
+    forks |= node->hasAttribute(c10::attr::Subgraph);
+    const c10::FunctionSchema* schema = node->maybeSchema();
+    if (schema == nullptr || RunsInOneModeOnly(node)) return;
+    if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
+      facts.fixed_training = kind;
+    if (facts.draws.empty() && Draws(node, *schema)) facts.draws = kind;
+  });
+  CopyWrittenConstants(graph, inlined);
+  if (!forks) return;
+  jit::Inline(*graph);
+  ForEachNode(graph->block(), [&](jit::Node* node) {
+    if (node->hasAttribute(c10::attr::Subgraph)) Review(node->g(c10::attr::Subgraph), facts);
+  });
 }
 
 }  // namespace
 
 GraphFacts ReviewGraph(jit::Function& method) {
-  const std::shared_ptr<jit::Graph> graph = jit::toGraphFunction(method).graph();
-  const std::shared_ptr<jit::Graph> inlined = graph->copy();
-  jit::Inline(*inlined);
   GraphFacts facts;
-  ForEachNode(inlined->block(), [&](jit::Node* node) {
-    const std::string_view kind = node->kind().toQualString();
-    facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
-    if (facts.fixed_training.empty() && IsHeldInTraining(node)) facts.fixed_training = kind;
-  });
-  CopyWrittenConstants(graph, inlined);
+  Review(jit::toGraphFunction(method).graph(), facts);
   return facts;
 }
 

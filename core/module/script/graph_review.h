@@ -11,10 +11,11 @@ namespace torchd {
 struct GraphFacts {
   bool differentiates = false;  // it calls autograd itself
   std::string fixed_training;   // an operator that the code holds in train mode; empty if none
+  std::string draws;            // an operator that draws random numbers in any mode
 };
 
 // Also makes each run start with its own copy of any constant that it writes to. May throw.
-// REQUIRES: the method has not run.
+// REQUIRES: the method or hook has not run.
 GraphFacts ReviewGraph(torch::jit::Function& method);
 
 }  // namespace torchd

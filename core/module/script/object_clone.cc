@@ -104,14 +104,15 @@ ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner)
 }
 
 bool ObjectWatcher::Changed() const {
-  return has_opaque_state_ || !std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
-           auto before = snapshot.members.begin();
-           const auto is_next = [&](const IValue& member) {
-             if (before == snapshot.members.end()) return false;
-             return Identical(*before++, member);
-           };
-           return AllMembers(snapshot.container, is_next) && before == snapshot.members.end();
-         });
+  if (has_opaque_state_) return true;
+  return !std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
+    auto before = snapshot.members.begin();
+    const auto is_next = [&](const IValue& member) {
+      if (before == snapshot.members.end()) return false;
+      return Identical(*before++, member);
+    };
+    return AllMembers(snapshot.container, is_next) && before == snapshot.members.end();
+  });
 }
 
 }  // namespace torchd

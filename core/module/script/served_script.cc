@@ -92,6 +92,9 @@ class ServedScript final : public Module {
       : prototype_(std::move(prototype)),
         layout_(LayOutScriptState(*archive.root, own_weights)),
         device_(device) {
+    for (torch::jit::Function* hook : archive.root->type()->getForwardPreHooks())
+      ReviewGraph(*hook);
+    for (torch::jit::Function* hook : archive.root->type()->getForwardHooks()) ReviewGraph(*hook);
     for (const ScriptModule::Method& method : prototype_.Methods()) {
       torch::jit::Function& function = archive.root->type()->getMethod(method.name());
       const GraphFacts facts = ReviewGraph(function);
@@ -104,10 +107,13 @@ class ServedScript final : public Module {
             absl::StrCat(name, " cannot be called: ", signature.unsupported_reason));
       if (!facts.fixed_training.empty()) {
         warnings_.push_back(absl::StrCat(
-            name, " always runs ", facts.fixed_training, " in train mode, so its answers are ",
+            name, " runs ", facts.fixed_training, " in train mode, so its answers are ",
             absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
             "; call eval() before you trace it"));
       }
+      if (!facts.draws.empty())
+        warnings_.push_back(
+            absl::StrCat(name, " runs ", facts.draws, ", so its answers are random"));
     }
   }
 

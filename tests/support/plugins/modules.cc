@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "torch/nn/modules/embedding.h"
 #include "torch/nn/modules/linear.h"
 
 #include "core/module/eager/register.h"
@@ -13,23 +14,52 @@ namespace {
 
 namespace nn = torch::nn;
 
-struct Mlp : nn::Module {
+struct Layers : nn::Module {
   static constexpr bool kStateless = true;
 
-  at::Tensor forward(const at::Tensor& x) { return second(first(x).tanh()); }
+  at::Tensor Apply(const at::Tensor& x) { return second(first(x).tanh()); }
 
   nn::Linear first = register_module("first", nn::Linear(4, 8));
   nn::Linear second = register_module("second", nn::Linear(8, 3));
 };
+
+struct Mlp : Layers {
+  at::Tensor forward(const at::Tensor& x) { return Apply(x); }
+};
 TORCHD_REGISTER_MODULE(Mlp, "x");
 
 // Wrongly declared stateless.
-struct Accumulator : Mlp {
-  at::Tensor forward(const at::Tensor& x) { return Mlp::forward(x + total.add_(x.sum(0))); }
+struct Accumulator : Layers {
+  at::Tensor forward(const at::Tensor& x) { return Apply(x + total.add_(x.sum(0))); }
 
   at::Tensor total = register_buffer("total", at::zeros({4}));
 };
 TORCHD_REGISTER_MODULE(Accumulator, "x");
+
+struct Scaled : Layers, torchd::CloneFinalizer {
+  void FinalizeClone() override { scale.copy_(first->weight.norm()); }
+
+  at::Tensor forward(const at::Tensor& x) { return Apply(x) * scale; }
+
+  at::Tensor scale = register_buffer("scale", at::zeros({}));
+};
+TORCHD_REGISTER_MODULE(Scaled, "x");
+
+// LibTorch goes on listing the tensor that the assignment replaces.
+struct TiedByAssignment : nn::Module {
+  TiedByAssignment() { head->weight = embedding->weight; }
+
+  at::Tensor forward(const at::Tensor& x) { return head(embedding(x.argmax(-1)) + x); }
+
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(10, 4));
+  nn::Linear head = register_module("head", nn::Linear(nn::LinearOptions(4, 10).bias(false)));
+};
+TORCHD_REGISTER_MODULE(TiedByAssignment, "x");
+
+struct TiedByData : TiedByAssignment {
+  TiedByData() { head->named_parameters()["weight"].set_data(embedding->weight); }
+};
+TORCHD_REGISTER_MODULE(TiedByData, "x");
 
 struct Counter : nn::Module {
   explicit Counter(const torchd::Options& options) : calls(options.Get<int64_t>("start", 0)) {}

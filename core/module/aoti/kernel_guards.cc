@@ -1,0 +1,195 @@
+#include "core/module/aoti/kernel_guards.h"
+
+#include <dlfcn.h>
+#include <ucontext.h>
+
+#include <atomic>
+#include <climits>
+#include <csetjmp>
+#include <csignal>
+#include <map>
+#include <ostream>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "absl/base/no_destructor.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/byte_source.h"
+#include "core/format/text.h"
+#include "core/module/aoti/imports.h"
+#include "core/tensor/errors.h"
+
+namespace torchd {
+namespace {
+
+using Body = void (*)(void*);
+
+struct OpenMp {
+  void (*parallel)(Body, void*, unsigned,
+                   unsigned) = reinterpret_cast<decltype(parallel)>(dlsym(RTLD_DEFAULT,
+                                                                          "GOMP_parallel"));
+  void (*barrier)() = reinterpret_cast<decltype(barrier)>(dlsym(RTLD_DEFAULT, "GOMP_barrier"));
+};
+
+const OpenMp& Real() {
+  static const OpenMp real;
+  return real;
+}
+
+// What went wrong in one run.
+struct Faults {
+  std::atomic<bool> divided_by_zero = false;
+  std::string failed_check;  // written by the first thread of a region to fail
+};
+
+// A region's phases are the stretches between its barriers.
+struct Region {
+  Body body;
+  void* data;
+  Faults* faults;
+  std::atomic<int> failed_phase = INT_MAX;
+};
+
+// A thread's part in a run.
+struct Member {
+  Faults* faults = nullptr;
+  Region* region = nullptr;
+  int phase = 0;
+  std::jmp_buf exit;
+};
+thread_local Member member;
+
+// All threads leave at the barrier that ends the phase in which one failed, so none waits for ever.
+void Barrier() {
+  Real().barrier();
+  if (member.region == nullptr) return;
+  if (member.region->failed_phase <= member.phase) std::longjmp(member.exit, 1);
+  ++member.phase;
+}
+
+void Check(bool holds, const char* /*function*/, const char* /*file*/, uint32_t /*line*/,
+           const char* message) {
+  if (holds) return;
+  if (member.region == nullptr) throw std::invalid_argument(message);
+  if (member.region->failed_phase.exchange(member.phase) == INT_MAX)
+    member.faults->failed_check = message;
+  Barrier();
+}
+
+void RunMember(void* region) {
+  member.region = static_cast<Region*>(region);
+  member.phase = 0;
+  Faults* const outer = std::exchange(member.faults, member.region->faults);
+  if (setjmp(member.exit) == 0) {
+    member.region->body(member.region->data);
+    Barrier();
+  }
+  member.region = nullptr;
+  member.faults = outer;
+}
+
+void Parallel(Body body, void* data, unsigned threads, unsigned flags) {
+  if (member.faults == nullptr) return Real().parallel(body, data, threads, flags);
+  if (!member.faults->failed_check.empty()) return;
+  Region region{body, data, member.faults};
+  Real().parallel(RunMember, &region, threads, flags);
+}
+
+// The length of an x86-64 div or idiv: prefixes, the opcode, then its one operand.
+size_t DivisionLength(const unsigned char* code) {
+  size_t length = 0;
+  while (code[length] < 0xf6) ++length;
+  ++length;
+  const unsigned mode = code[length] >> 6U;
+  unsigned base = code[length++] & 7U;
+  if (mode != 3 && base == 4) base = code[length++] & 7U;
+  if (mode == 1) return length + 1;
+  return mode == 2 || (mode == 0 && base == 5) ? length + 4 : length;
+}
+
+// Inside a run, steps over the division. Anywhere else the signal ends the process, as ever.
+void OnArithmeticFault(int signal, siginfo_t* info, void* context) {
+  if (member.faults == nullptr || info->si_code != FPE_INTDIV) {
+    (void)std::signal(signal, SIG_DFL);
+    (void)std::raise(signal);
+    return;
+  }
+  member.faults->divided_by_zero = true;
+  static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP] +=
+      static_cast<greg_t>(DivisionLength(static_cast<const unsigned char*>(info->si_addr)));
+}
+
+absl::StatusOr<bool> FileContains(const std::filesystem::path& path, std::string_view text) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+  std::string window;
+  bool found = false;
+  ABSL_RETURN_IF_ERROR(ForEachChunk(*file, [&](std::string_view chunk) {
+    window.erase(0, window.size() - std::min(window.size(), text.size())).append(chunk);
+    found = found || absl::StrContains(window, text);
+    return absl::OkStatus();
+  }));
+  return found;
+}
+
+}  // namespace
+
+absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::path& library) {
+  static absl::Mutex mutex(absl::kConstInit);
+  static absl::NoDestructor<std::map<std::filesystem::path, KernelGuards>> known;
+  const absl::MutexLock lock(mutex);
+  if (const auto found = known->find(library); found != known->end()) return &found->second;
+  // The compiler keeps this name, for its error, only where it cannot rule out a zero.
+  ABSL_ASSIGN_OR_RETURN(const bool may_divide_by_zero,
+                        FileContains(library, "inductor_cpu_note_integer_div_by_zero"));
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "cannot load the package's code: ", Printable(dlerror()),
+        "; it must be compiled with the PyTorch release that torchd was built with, and $TMPDIR "
+        "must allow execution"));
+  }
+  struct sigaction action{};
+  action.sa_sigaction = OnArithmeticFault;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGFPE, &action, nullptr);
+
+  KernelGuards& guards = (*known)[library];
+  guards.runs_alone_ = may_divide_by_zero;
+  // Its errors reach the caller anyway, and it warns of nothing for each replica.
+  static absl::NoDestructor<std::ostream> silence(nullptr);
+  std::map<std::string, void*> targets = {
+      {"_ZSt4cerr", silence.get()},
+      {"aoti_torch_check", reinterpret_cast<void*>(Check)},
+      {"inductor_cpu_integer_div_error_flag", static_cast<void*>(&guards.division_flag_)}};
+  const bool has_openmp = Real().parallel != nullptr;
+  if (has_openmp) {
+    targets["GOMP_parallel"] = reinterpret_cast<void*>(Parallel);
+    targets["GOMP_barrier"] = reinterpret_cast<void*>(Barrier);
+  }
+  const std::set<std::string> imports = RedirectImports(handle, targets);
+  guards.covers_parallel_kernels_ =
+      !imports.contains("aoti_torch_check") ||
+      (!imports.contains("__kmpc_fork_call") && (has_openmp || !imports.contains("GOMP_parallel")));
+  return &guards;
+}
+
+absl::Status KernelGuards::Run(absl::FunctionRef<void()> run) const {
+  const absl::MutexLockMaybe lock(runs_alone_ ? &alone_ : nullptr);
+  Faults faults;
+  member.faults = &faults;
+  absl::Status status = CatchErrors([&] {
+    run();
+    return absl::OkStatus();
+  });
+  member.faults = nullptr;
+  if (faults.divided_by_zero) return absl::InvalidArgumentError("ZeroDivisionError");
+  if (!faults.failed_check.empty())
+    return absl::InvalidArgumentError(Printable(faults.failed_check));
+  return status;
+}
+
+}  // namespace torchd
