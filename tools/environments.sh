@@ -74,7 +74,7 @@ environment() { # name file
       rm -rf "$prefix"
       # A copy, because pip's requirements are written beside the file.
       cp "$2" "$prefix.yml"
-      CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+      CONDA_CHANNEL_PRIORITY=strict CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
         quietly "$manager" env create --prefix "$prefix" --file "$prefix.yml" </dev/null ||
         die "$manager could not create the environment of $2"
       touch "$prefix/.complete"

@@ -170,6 +170,20 @@ def test_reloading_maps_no_more_code_and_leaves_no_files(serve, models, tmp_path
     assert not any(temporary.iterdir())
 
 
+def test_replacing_a_replica_for_every_request_leaks_nothing(serve, models, x):
+    save_as("aotinductor", models / "m", Accumulator)
+    daemon = serve("--workers", "1")
+
+    def memory_after(requests):
+        for _ in range(requests // 100):
+            assert all(call.result() for call in [daemon.call("m", {"x": x}) for _ in range(100)])
+        return daemon.metric("torchd_process_resident_memory_bytes")
+
+    before = memory_after(2000)
+    # Left to the runtime, each request would lose five tensors' handles.
+    assert memory_after(10_000) - before < 10_000 * 500
+
+
 class Hazards(nn.Module):
     def forward(self, n, d, t, second, viewed):
         return n // d, torch.div(n, t, rounding_mode="trunc"), second[1] + 1, viewed[1:]
@@ -215,7 +229,8 @@ def test_deferred_asserts_hold_and_folded_constants_follow_a_swap(serve, models)
     shapes = {name: {0: Dim.AUTO} for name in inputs}
     folding = {"aot_inductor.use_runtime_constant_folding": True}
     save_folder(
-        models / "m", {"model.pt2": compile_package(Positions(), (), inputs, shapes, **folding)}
+        models / "m",
+        {"model.pt2": compile_package(Positions(), (), inputs, shapes, True, **folding)},
     )
     daemon, other = serve(), Positions()
     daemon.push("m", other.state_dict())

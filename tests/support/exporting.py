@@ -15,14 +15,16 @@ EAGER_LIBRARY = BIN / "libtest_modules.so"
 _packages = {}
 
 
-def compile_package(module, arguments=(), keywords=None, dynamic_shapes=None, **settings):
+def compile_package(
+    module, arguments=(), keywords=None, dynamic_shapes=None, defer_guards=False, **settings
+):
     """The bytes of a model.pt2. Takes some twenty seconds."""
     program = torch.export.export(
         module.eval(),
         arguments,
         keywords,
         dynamic_shapes=dynamic_shapes,
-        prefer_deferred_runtime_asserts_over_guards=True,
+        prefer_deferred_runtime_asserts_over_guards=defer_guards,
     )
     file = io.BytesIO()
     settings["cpp.cxx"] = (setting("CMAKE_CXX_COMPILER"),)

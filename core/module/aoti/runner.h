@@ -3,6 +3,8 @@
 
 #include <string>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "torch/csrc/inductor/aoti_runner/model_container_runner.h"
 
@@ -10,23 +12,36 @@
 
 namespace torchd {
 
-// The constructors may throw. REQUIRES: `package` outlives it.
-class PackageRunner final : public torch::inductor::AOTIModelContainerRunner {
+// The runtime makes a handle for each constant that it is lent, and never frees it. This does, once
+// the runtime is gone, which is why it is a base class.
+class LentConstants {
  public:
   using Constants = std::unordered_map<std::string, at::Tensor>;
 
+  LentConstants(const LentConstants&) = delete;
+  LentConstants& operator=(const LentConstants&) = delete;
+
+ protected:
+  explicit LentConstants(const Constants& constants = {});
+  ~LentConstants();
+
+  Constants& views() { return views_; }
+  void Adopt(AtenTensorHandle handle);
+
+ private:
+  // Unowned: the runtime asks for writable pointers, which would make a shared storage copy itself.
+  Constants views_;
+  std::vector<std::pair<at::Tensor, AtenTensorHandle>> handles_;
+};
+
+// The constructors may throw. REQUIRES: `package` outlives it.
+class PackageRunner final : public LentConstants, public torch::inductor::AOTIModelContainerRunner {
+ public:
   // With a copy of the package's own constants.
   PackageRunner(const Package& package, c10::Device device);
 
-  // With these, by their names in the code. `folds` says that the package derives more from them.
-  PackageRunner(const Package& package, c10::Device device, Constants constants, bool folds);
-
- private:
-  Constants constants_;
+  // With the memory of these, by their names in the code. REQUIRES: it stays where it is.
+  PackageRunner(const Package& package, c10::Device device, const Constants& constants);
 };
-
-// A tensor on the same memory that does not keep it alive. The runtime asks for writable pointers,
-// which would make a shared storage copy itself.
-at::Tensor UnownedView(const at::Tensor& tensor);
 
 }  // namespace torchd

@@ -42,11 +42,11 @@ struct Program {
 
 class PackageReplica final : public Replica {
  public:
-  // `master` has a tensor for each of the program's constants.
+  // `master` has a tensor for each of the program's constants, and outlives it.
   PackageReplica(const Program& program, const std::vector<at::Tensor>& master)
       : Replica(program.device),
         program_(program),
-        runner_(*program.package, program.device, Bind(master), program.facts.folds),
+        runner_(*program.package, program.device, Bind(master)),
         written_(cloner_) {}
 
   bool Modified() const override { return written_.Written(); }
@@ -57,8 +57,9 @@ class PackageReplica final : public Replica {
     for (size_t i = 0; const PackageConstant& constant : program_.facts.constants) {
       const at::Tensor& tensor = master[i++];
       at::Tensor& bound = constants[constant.variable];
-      bound = constant.may_be_written ? cloner_.Clone(tensor) : UnownedView(tensor);
-      if (bound.has_storage()) bound.mutable_data_ptr();  // makes a clone's copy real
+      bound = constant.may_be_written ? cloner_.Clone(tensor) : tensor;
+      // Makes a clone's copy real.
+      if (constant.may_be_written && bound.has_storage()) bound.mutable_data_ptr();
     }
     return constants;
   }
