@@ -2,12 +2,12 @@
 name: torchd
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - libgrpc=1.83.1
   - prometheus-cpp=1.3.0
   - simdjson=4.6
+  - re2
   - nlohmann_json=3.12
   - yaml-cpp=0.8
   - cli11=2.7

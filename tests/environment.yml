@@ -2,7 +2,6 @@
 name: torchd-test
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*

@@ -1,7 +1,6 @@
 name: torchd-lint
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - clang-tools=22.1
   - clang-22=22.1  # the compiler's own headers, which clang-tidy needs
