@@ -67,12 +67,7 @@ absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::strin
   const v1::ValueInfo* input = FindInput(method, name);
   const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto is_member = [&](const v1::ValueInfo& other) {
-    const std::string_view full = other.name();
-    for (size_t dot = full.find('.'); dot != std::string_view::npos;
-         dot = full.find('.', dot + 1)) {
-      if (MatchesPattern(full.substr(0, dot), name)) return true;
-    }
-    return false;
+    return MatchesMemberOf(other.name(), name);
   };
   if (input == nullptr && json.is_structured() && std::ranges::any_of(method.inputs(), is_member)) {
     if (json.empty()) return PlainValues{{name + ".*"}};

@@ -48,8 +48,9 @@ Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries
     if (found != module_names.end() && match.sources.emplace(found->second, &entries[i]).second)
       continue;
     // Ignoring a tensor that is in the code would serve its old values with the new weights.
-    const bool in_code =
-        spec.may_inline && IsInlinable(entries[i].type.shape) && !IsOptional(entries[i].name, {});
+    const bool in_code = spec.may_inline && IsInlinable(entries[i].type.shape) &&
+                         !IsOptional(entries[i].name, {}) &&
+                         std::ranges::count(options.optional, entries[i].name) == 0;
     match.may_be_in_code |= in_code;
     const bool optional = !in_code && (IsOptional(entries[i].name, options) ||
                                        IsOptional(offered.names[i], options) ||
@@ -140,8 +141,8 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
   if (match.may_be_in_code) {
     problems.emplace_back(
         "tensors of up to 8 elements are built into a package's code, unless it is compiled with "
-        "inductor_configs={\"always_keep_tensor_constants\": True}; if the code does not use one, "
-        "leave it out of the checkpoint");
+        "inductor_configs={\"always_keep_tensor_constants\": True}; only if the code does not use "
+        "one, list its exact name under checkpoint.optional");
   } else if (spec.is_compiled && !match.unknown.empty() && total == match.mismatches()) {
     problems.emplace_back(
         "a package lacks the tensors that it does not use (list them under checkpoint.optional), "

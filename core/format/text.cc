@@ -124,6 +124,14 @@ bool MatchesAny(std::span<const std::string> patterns, std::string_view text) {
       patterns, [&](const std::string& pattern) { return MatchesPattern(pattern, text); });
 }
 
+bool MatchesMemberOf(std::string_view pattern, std::string_view name) {
+  for (size_t dot = pattern.find('.'); dot != std::string_view::npos;
+       dot = pattern.find('.', dot + 1)) {
+    if (MatchesPattern(pattern.substr(0, dot), name)) return true;
+  }
+  return false;
+}
+
 absl::Status Annotate(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};

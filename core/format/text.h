@@ -29,6 +29,9 @@ std::string HumanBytes(uint64_t bytes);
 bool MatchesPattern(std::string_view pattern, std::string_view text);
 bool MatchesAny(std::span<const std::string> patterns, std::string_view text);
 
+// Whether a name that matches `pattern` can be a member, at any depth, of the container `name`.
+bool MatchesMemberOf(std::string_view pattern, std::string_view name);
+
 // `status` with "`context`: " before its message. OK stays OK.
 absl::Status Annotate(const absl::Status& status, std::string_view context);
 

@@ -68,7 +68,7 @@ bool Fits(const ValueSpec& spec, const NamedValue& input) {
 bool MarksEmptyContainer(const std::vector<ValueSpec>& specs, const NamedValue& input) {
   return input.value.index() == 0 && input.name.ends_with(".*") &&
          std::ranges::any_of(
-             specs, [&](const ValueSpec& spec) { return spec.name.starts_with(input.name); });
+             specs, [&](const ValueSpec& spec) { return MatchesMemberOf(spec.name, input.name); });
 }
 
 absl::Status CheckKind(const ValueSpec& spec, const NamedValue& input, const KindHierarchy& kinds) {

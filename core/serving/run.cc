@@ -84,7 +84,7 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
     }
     return outputs;
   });
-  if (state == State::kReset) {
+  if (state == State::kReset && result.outputs.ok()) {
     result.wrote_to_itself =
         CatchErrors([&]() -> absl::StatusOr<bool> { return replica->Modified(); }).value_or(true);
   }

@@ -129,10 +129,14 @@ def test_an_index_out_of_range_in_a_parallel_kernel_fails_only_its_request(daemo
 
 def test_weights_swap_once_the_config_says_what_the_package_dropped(daemon, models):
     weights = Tricky(1).state_dict()
-    small = {name: weights.pop(name) for name in ("small", "unused.bias")}
+    small = {"small": weights.pop("small")}
     with refused("INVALID_ARGUMENT", "'unused.weight' is not in the module", "checkpoint.optional"):
         daemon.push("m", weights)
-    config = "checkpoint: {optional: [small, unused.*], tied: {embedding.weight: head.weight}}"
+    config = """
+        checkpoint:
+          optional: [sm*, unused.w*, unused.bias]
+          tied: {embedding.weight: head.weight}
+    """
     (models / "m/torchd.yaml").write_text(config)
     until(lambda: daemon.info("m").current_version == 2)
     with refused(
@@ -211,6 +215,19 @@ def test_zero_divisors_and_an_unsafe_size_of_one_fail_only_their_request(serve, 
                 call.result()
     with refused("INVALID_ARGUMENT", "'second' is F32[1,64]; expected at least 2"):
         daemon.predict("m", **{**good, "second": torch.ones(1, 64)})
+    assert "'second' needs at least 2 rows" in daemon.ctl("describe", "m")["warnings"][0]
+
+
+class Sampler(nn.Module):
+    def forward(self, x, index):
+        return x[index] + torch.randn_like(x) * 100
+
+
+def test_a_random_package_that_indexes_its_batch_takes_one_row(serve, models, x):
+    inputs, rows = {"x": x, "index": torch.tensor([1, 0])}, {0: Dim("rows")}
+    package = compile_package(Sampler(), (), inputs, dict.fromkeys(inputs, rows))
+    save_folder(models / "m", {"model.pt2": package})
+    assert serve().predict("m", x=x[:1], index=torch.tensor([0]))["output"].shape == (1, 4)
 
 
 class Positions(nn.Module):

@@ -46,7 +46,7 @@ class Shapes(nn.Module):
         return torch.cat(parts) * named["a.b"] + pair.high - pair.low
 
     @torch.jit.export
-    def lengths(self, dims: list[int] = (0,), rows: list[list[int]] | None = None):
+    def lengths(self, dims: list[int] = (0,), rows: list[list[tuple[int, int]]] | None = None):
         return len(dims), -1 if rows is None else len(rows)
 
     @torch.jit.export
@@ -139,9 +139,9 @@ def test_containers_are_sent_as_dotted_members(daemon):
 def test_an_empty_list_is_neither_the_default_nor_none(daemon):
     assert list(call(daemon, "lengths").values()) == [1, -1]
     assert list(call(daemon, "lengths", **{"dims.*": None, "rows.*": None}).values()) == [0, 0]
-    outputs = daemon.ctl("predict", "shapes", "--method", "lengths", "dims=[]", "rows=[[], [1]]")[
-        "outputs"
-    ]
+    outputs = daemon.ctl(
+        "predict", "shapes", "--method", "lengths", "dims=[]", "rows=[[], [[1, 2]]]"
+    )["outputs"]
     assert [output["value"] for output in outputs.values()] == [0, 2]
 
 

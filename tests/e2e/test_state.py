@@ -137,6 +137,15 @@ class Forking(nn.Module):
         return torch.jit.wait(torch.jit.fork(self.child, x))
 
 
+class Stepping(Forking):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.step(x)
+
+    @torch.jit.export
+    def step(self, x: Tensor) -> Tensor:
+        return self.child(x)
+
+
 class Hooked(Forking):
     def forward(self, x: Tensor) -> Tensor:
         return x
@@ -146,13 +155,15 @@ def through_child(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return module.child(output)
 
 
-def test_such_a_constant_is_reset_in_a_fork_or_a_hook(serve, models, x):
+def test_such_a_constant_is_reset_in_a_fork_a_hook_or_a_method_that_another_calls(serve, models, x):
     hooked = Hooked(torch.jit.trace(TracedConstant(), x, check_trace=False))
     hooked.register_forward_hook(through_child)
     save_model(models / "hook", hooked)
     save_model(models / "fork", Forking(torch.jit.trace(TracedConstant(), x, check_trace=False)))
+    stepping = Stepping(torch.jit.trace(TracedConstant(), x, check_trace=False))
+    save_model(models / "step", stepping, "method: step")
     daemon = serve("--workers", "1")
-    for model in ("hook", "fork"):
+    for model in ("hook", "fork", "step"):
         expected = torch.jit.load(models / model / "model.pt")(x)
         for _ in range(4):
             assert_close(daemon.predict(model, x=x)["output"], expected)

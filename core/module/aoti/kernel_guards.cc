@@ -172,8 +172,7 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
   }
   const std::set<std::string> imports = RedirectImports(handle, targets);
   guards.covers_parallel_kernels_ =
-      !imports.contains("aoti_torch_check") ||
-      (!imports.contains("__kmpc_fork_call") && (has_openmp || !imports.contains("GOMP_parallel")));
+      !imports.contains("__kmpc_fork_call") && (has_openmp || !imports.contains("GOMP_parallel"));
   return &guards;
 }
 

@@ -20,7 +20,7 @@ class KernelGuards {
   // Loads the library. Both live for good. May throw.
   static absl::StatusOr<const KernelGuards*> For(const std::filesystem::path& library);
 
-  // False unless it uses GCC's OpenMP interface, or checks no index.
+  // False if it has any that do not use GCC's OpenMP interface.
   bool covers_parallel_kernels() const { return covers_parallel_kernels_; }
 
   // `run` calls into the library. After a fault it goes on, on meaningless values and without its

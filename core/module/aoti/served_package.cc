@@ -91,6 +91,16 @@ class PackageReplica final : public Replica {
   const WriteDetector written_;
 };
 
+absl::StatusOr<std::unique_ptr<Replica>> MakeReplica(const Program& program,
+                                                     const std::vector<at::Tensor>& master) {
+  const NoScope no_scope;
+  std::unique_ptr<Replica> replica;
+  // Folding constants runs kernels.
+  ABSL_RETURN_IF_ERROR(
+      program.guards->Run([&] { replica = std::make_unique<PackageReplica>(program, master); }));
+  return replica;
+}
+
 std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& cloner) {
   for (at::Tensor& tensor : tensors) tensor = cloner.Clone(tensor);
   return tensors;
@@ -106,10 +116,7 @@ class PreparedPackage final : public PreparedModule {
   }
 
   absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
-      const NoScope no_scope;
-      return std::make_unique<PackageReplica>(program_, master_);
-    });
+    return MakeReplica(program_, master_);
   }
 
   size_t weight_bytes() const override { return weight_bytes_; }
@@ -224,6 +231,27 @@ absl::StatusOr<std::vector<at::Tensor>> CopyConstants(const PackageRunner& runne
   return constants;
 }
 
+void AllowSizeOne(Program& program, const std::vector<at::Tensor>& constants,
+                  std::vector<std::string>& warnings) {
+  for (const auto& [symbol, size] : SmallestSizes(program.facts.inputs))
+    program.may_be_one.insert(symbol);
+  program.may_be_one = SymbolsThatMayBeOne(
+      program.facts.inputs, [&](const Values& inputs) -> absl::StatusOr<Values> {
+        ABSL_ASSIGN_OR_RETURN(const auto replica, MakeReplica(program, constants));
+        const c10::InferenceMode inference;
+        return replica->Run("forward", inputs);
+      });
+  for (const InputRule& input : program.facts.inputs) {
+    if (input.dimensions.empty() || input.dimensions[0].least != kAssumedLeast ||
+        std::ranges::includes(program.may_be_one, input.dimensions[0].size.symbols)) {
+      continue;
+    }
+    warnings.push_back(absl::StrCat("input ", Quote(input.name),
+                                    " needs at least 2 rows: the package was compiled for that, "
+                                    "and answers differently for 1"));
+  }
+}
+
 absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   Program program{.device = device};
   ABSL_ASSIGN_OR_RETURN(program.package, Package::Unpack(file, device));
@@ -233,7 +261,7 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   std::vector<std::string> warnings;
   if (!program.guards->covers_parallel_kernels()) {
     warnings.emplace_back(
-        "an index that is out of range will end the daemon; compile the package with GCC, or with "
+        "a bad index or a zero divisor will end the daemon; compile the package with GCC, or with "
         "inductor_configs={\"cpp.threads\": 1}");
   }
 
@@ -254,12 +282,7 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
                      "taken to be the last: ",
                      QuoteList(rest)));
   }
-  for (const auto& [symbol, size] : SmallestSizes(program.facts.inputs))
-    program.may_be_one.insert(symbol);
-  program.may_be_one = SymbolsThatMayBeOne(program.facts.inputs, [&](const Values& inputs) {
-    const c10::InferenceMode inference;
-    return PackageReplica(program, constants).Run("forward", inputs);
-  });
+  AllowSizeOne(program, constants, warnings);
   LoadedModule loaded;
   loaded.module = std::make_shared<ServedPackage>(std::move(program), std::move(constants),
                                                   std::move(warnings), loaded.own_weights);

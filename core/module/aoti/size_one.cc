@@ -1,6 +1,6 @@
 #include "core/module/aoti/size_one.h"
 
-#include <algorithm>
+#include <cmath>
 
 #include "ATen/ops/full.h"
 #include "ATen/ops/linspace.h"
@@ -28,6 +28,14 @@ at::Tensor Sample(const InputRule& rule, const Symbols& sizes, int64_t integer) 
       .to(ToScalarType(rule.dtype));
 }
 
+// A row-major copy of `corner`, with room after it for code that takes it to be as large as
+// `whole`.
+at::Tensor Padded(const at::Tensor& corner, const at::Tensor& whole) {
+  const at::Tensor buffer =
+      at::full({whole.numel()}, whole.is_floating_point() ? NAN : 0.0F).to(whole.dtype());
+  return buffer.narrow(0, 0, corner.numel()).view(corner.sizes()).copy_(corner);
+}
+
 bool StartsAlike(const NamedValue& small, const NamedValue& large) {
   // A lone integer is likely the size itself.
   if (small.tensor() == nullptr || large.tensor() == nullptr ||
@@ -36,12 +44,16 @@ bool StartsAlike(const NamedValue& small, const NamedValue& large) {
   }
   const at::Tensor start = Corner(Dense(*large.tensor()), small.tensor()->sizes());
   if (!start.defined() || start.numel() == 0) return start.defined();
+  constexpr double kTolerance = 3e-2;  // the code may work in half precision
   const at::Tensor expected = start.to(at::kComplexDouble);
-  const double tolerance = start.element_size() >= 4 ? 1e-3 : 5e-2;
-  const double scale = expected.abs().nan_to_num(0, 0, 0).max().item<double>();
+  const auto scale = expected.abs().nan_to_num(0, 0, 0).max().item<double>();
   return Dense(*small.tensor())
       .to(at::kComplexDouble)
-      .allclose(expected, tolerance, tolerance * scale, /*equal_nan=*/true);
+      .allclose(expected, kTolerance, kTolerance * scale, /*equal_nan=*/true);
+}
+
+bool HasNan(const NamedValue& value) {
+  return value.tensor() != nullptr && value.tensor()->isnan().any().item<bool>();
 }
 
 bool MayBeOne(const std::string& symbol, const std::vector<InputRule>& rules,
@@ -49,19 +61,27 @@ bool MayBeOne(const std::string& symbol, const std::vector<InputRule>& rules,
   Symbols sizes = smallest;
   sizes[symbol] = 1;
   for (const int64_t integer : {1, 0}) {
-    Values large;
-    Values small;
-    for (const InputRule& rule : rules) {
-      const at::Tensor tensor = Sample(rule, smallest, integer);
-      const at::Tensor corner = Corner(tensor, ShapeAt(rule, sizes));
-      if (!corner.defined()) return false;
-      large.push_back({rule.name, tensor});
-      small.push_back({rule.name, corner.clone(at::MemoryFormat::Contiguous)});
+    // Each run has inputs of its own, since it may write to them.
+    const auto run_at = [&](const Symbols& at) -> absl::StatusOr<Values> {
+      Values inputs;
+      for (const InputRule& rule : rules) {
+        const at::Tensor whole = Sample(rule, smallest, integer);
+        const at::Tensor corner = Corner(whole, ShapeAt(rule, at));
+        if (!corner.defined()) return absl::OutOfRangeError("a size grows as the symbol shrinks");
+        inputs.push_back({rule.name, Padded(corner, whole)});
+      }
+      return run(inputs);
+    };
+    const absl::StatusOr<Values> two = run_at(smallest);
+    const absl::StatusOr<Values> again = run_at(smallest);
+    const absl::StatusOr<Values> one = run_at(sizes);
+    if (!two.ok() || !again.ok() || !one.ok()) continue;
+    for (size_t i = 0; i < one->size(); ++i) {
+      // Of a random output, only the padding shows.
+      const bool is_random = !StartsAlike((*again)[i], (*two)[i]);
+      if (is_random ? HasNan((*one)[i]) : !StartsAlike((*one)[i], (*two)[i])) return false;
     }
-    const absl::StatusOr<Values> at_two = run(large);
-    if (!at_two.ok()) continue;
-    const absl::StatusOr<Values> at_one = run(small);
-    return at_one.ok() && std::ranges::equal(*at_one, *at_two, StartsAlike);
+    return true;
   }
   return false;
 }

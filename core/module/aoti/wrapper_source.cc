@@ -80,10 +80,12 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
     if (size.evaluate) continue;
     std::string symbol = absl::StrCat(name, ".", i);
     is_known &= RE2::PartialMatch(
-        code, absl::StrCat(R"(int64_t (\w+) = )", name, R"(_size\[)", i, R"(\];)"), &symbol);
+        code, absl::StrCat(R"(int64_t ([su]\d+) = )", name, R"(_size\[)", i, R"(\];)"), &symbol);
     size = {[symbol](const Symbols& values) { return values.at(symbol); }, {symbol}};
   }
-  const bool is_read = RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]))"));
+  // The code names a size "NAME_size_0" to derive a symbol from it.
+  const bool is_read =
+      RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]|_size_\d))"));
   if (is_known || is_empty || !is_read) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "torchd cannot tell which inputs are safe for this package, which uses ", name,

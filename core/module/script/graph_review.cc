@@ -128,6 +128,8 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
 GraphFacts ReviewGraph(jit::Function& method) {
   GraphFacts facts;
   Review(jit::toGraphFunction(method).graph(), facts);
+  // Inlining it into a method that was reviewed before has cached its old code.
+  jit::toGraphFunction(method).clear_optimized_graphs();
   return facts;
 }
 
