@@ -1,5 +1,8 @@
-torchd_library(torchd_client SOURCES cpp/client.cc cpp/output_file.cc DEPS torchd_proto)
+torchd_library(torchd_client
+  SOURCES cpp/client.cc cpp/delta.cc cpp/model_upload.cc cpp/pull.cc cpp/push.cc
+  DEPS torchd_proto)
 
 torchd_executable(torchctl
-  SOURCES cli/commands.cc cli/inputs.cc cli/main.cc cli/progress_bar.cc cli/report.cc cli/table.cc
+  SOURCES cli/command_line.cc cli/commands.cc cli/inputs.cc cli/json_report.cc cli/main.cc
+          cli/progress_bar.cc cli/report.cc cli/rollout_report.cc cli/table.cc cli/words.cc
   DEPS torchd_client CLI11::CLI11)

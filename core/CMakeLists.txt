@@ -1,29 +1,33 @@
 # Each folder is a target, and links only to those above it.
 
 torchd_library(torchd_format
-  SOURCES format/array_file.cc format/array_json.cc format/byte_source.cc format/dtype.cc
-          format/file_kind.cc format/floats.cc format/json.cc format/npy.cc format/safetensors.cc
-          format/sha256.cc format/text.cc
-  DEPS absl::check absl::flat_hash_set absl::status_builder absl::statusor absl::str_format
-       absl::strings nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
+  SOURCES format/annotations.cc format/array_file.cc format/array_json.cc format/byte_source.cc
+          format/chunks.cc format/derived_source.cc format/dtype.cc format/file_kind.cc
+          format/floats.cc format/json.cc format/npy.cc format/output_file.cc format/pickle.cc
+          format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
+          format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
+          format/text.cc format/torch_save.cc
+  DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor absl::str_format
+       absl::strings absl::synchronization nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
 
 torchd_library(torchd_tensor
-  SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc
-          tensor/cloner.cc
-          tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/errors.cc tensor/kind.cc
-          tensor/kind_tracking.cc tensor/ledger.cc tensor/scope.cc
-  DEPS torchd_format absl::flat_hash_map absl::synchronization torch)
+  SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
+          tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/distance.cc tensor/errors.cc
+          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/scope.cc
+  DEPS torchd_format torch)
 
 torchd_library(torchd_checkpoint
-  SOURCES checkpoint/annotations.cc checkpoint/checkpoint.cc checkpoint/declared_ties.cc
-          checkpoint/fit.cc checkpoint/name_matching.cc checkpoint/weights.cc
+  SOURCES checkpoint/checkpoint.cc checkpoint/choice.cc checkpoint/declared_ties.cc
+          checkpoint/diff.cc checkpoint/fit.cc checkpoint/name_matching.cc checkpoint/open.cc
+          checkpoint/pairing.cc checkpoint/partial.cc checkpoint/tree.cc checkpoint/weights.cc
   DEPS torchd_tensor)
 
 torchd_library(torchd_module
-  SOURCES module/libraries.cc module/module.cc module/signature.cc module/state_layout.cc
-          module/value.cc module/aoti/call_spec.cc module/aoti/input_rules.cc
-          module/aoti/imports.cc module/aoti/kernel_guards.cc module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
-          module/aoti/size_expression.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc module/eager/bert.cc
+  SOURCES module/libraries.cc module/module.cc module/module_state.cc module/signature.cc
+          module/state_layout.cc module/value.cc module/aoti/call_spec.cc module/aoti/imports.cc
+          module/aoti/input_rules.cc module/aoti/kernel_guards.cc module/aoti/package.cc
+          module/aoti/runner.cc module/aoti/served_package.cc module/aoti/size_expression.cc
+          module/aoti/size_one.cc module/aoti/wrapper_source.cc module/eager/bert.cc
           module/eager/bert_encoder.cc module/eager/catalog.cc module/eager/clone.cc
           module/eager/hollow.cc module/eager/options.cc module/eager/resnet.cc
           module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
@@ -34,14 +38,18 @@ torchd_library(torchd_module
   DEPS torchd_checkpoint re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_library(torchd_store
-  SOURCES store/file_system.cc store/local_store.cc store/records.cc store/store.cc
-  DEPS torchd_checkpoint absl::absl_log)
+  SOURCES store/event_log.cc store/file_system.cc store/local_store.cc store/records.cc
+          store/store.cc
+  DEPS torchd_checkpoint absl::absl_log absl::time)
 
 torchd_library(torchd_serving
   SOURCES serving/activation.cc serving/answers.cc serving/background_pool.cc
-          serving/batch_verdicts.cc serving/batching.cc serving/call.cc serving/changes.cc
-          serving/dispatcher.cc serving/execution.cc serving/interface.cc serving/loader.cc
-          serving/model.cc serving/model_config.cc serving/model_source.cc serving/registry.cc
-          serving/run.cc serving/scheduler.cc serving/stream.cc serving/swap.cc serving/threads.cc
-          serving/warm_up.cc
-  DEPS torchd_module torchd_store absl::time Threads::Threads)
+          serving/batch_verdicts.cc serving/batching.cc serving/call.cc serving/chunk_index.cc
+          serving/config_json.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc
+          serving/execution.cc serving/folder_changes.cc serving/gates.cc serving/interface.cc
+          serving/loader.cc serving/model.cc serving/model_config.cc serving/model_source.cc
+          serving/model_status.cc serving/prepare.cc serving/probes.cc serving/pushes.cc
+          serving/registry.cc serving/retention.cc serving/rollout.cc serving/run.cc
+          serving/scheduler.cc serving/shadow.cc serving/split.cc serving/stream.cc serving/swap.cc
+          serving/threads.cc serving/trial.cc serving/version_diff.cc serving/warm_up.cc
+  DEPS torchd_module torchd_store Threads::Threads)

@@ -1,12 +1,14 @@
 torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
-          repository/model_folder.cc repository/repository.cc repository/sentence_modules.cc
+          repository/follower.cc repository/model_files.cc repository/model_folder.cc
+          repository/repository.cc repository/sentence_modules.cc repository/stamp.cc
+          repository/yaml_nodes.cc repository/yaml_values.cc
   DEPS torchd_serving torchd_proto yaml-cpp::yaml-cpp)
 
 torchd_library(torchd_grpc
   SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
-          grpc/outbox.cc grpc/predict_codec.cc grpc/predict_stream.cc grpc/server.cc grpc/status.cc
-          grpc/transfers.cc
+          grpc/outbox.cc grpc/predict_codec.cc grpc/predict_stream.cc grpc/senders.cc grpc/server.cc
+          grpc/status.cc grpc/uploads.cc
   DEPS torchd_repository torchd_health gRPC::grpc++_reflection)
 
 torchd_library(torchd_http SOURCES http/server.cc DEPS torchd_format Threads::Threads)

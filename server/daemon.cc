@@ -146,11 +146,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(options.state_dir));
   ABSL_LOG(INFO) << "state folder: " << options.state_dir.native();
 
-  Metrics metrics;
-  Registry registry(*store,
-                    {.workers = SizeWorkers(options), .make_observer = [&](std::string_view model) {
-                       return metrics.MakeObserver(model);
-                     }});
+  Registry registry(*store, {.workers = SizeWorkers(options), .make_observer = MakeObserver});
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
                         Repository::Create(registry, {options.paths, options.poll_interval,
                                                       options.ready_when_any_serves}));
@@ -163,12 +159,12 @@ absl::Status RunDaemon(DaemonOptions options) {
              {{"/v2/health/live", [] { return HealthReply("live", true); }},
               {"/v2/health/ready", [&] { return HealthReply("ready", ready()); }}}));
   const auto scrape = [&] {
-    return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
-                        metrics.Scrape(registry, ready())};
+    return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8", Scrape(registry, ready())};
   };
   ABSL_ASSIGN_OR_RETURN(const auto scrapes,
                         Listen("--metrics", options.metrics, {{"/metrics", scrape}}));
   const AdminOptions admin{.allowed = options.grpc.IsLoopback() || options.insecure_admin,
+                           .allow_module_upload = options.allow_module_upload,
                            .max_upload_bytes = options.max_upload_bytes};
   const auto started = GrpcServer::Start(
       registry, *repository, ready,
@@ -184,6 +180,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   repository->Start();
   for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 1000 : 20));) {
     grpc.health().Refresh();
+    registry.Prune();
     if (!announced && ready()) {
       announced = true;
       grpc.health().Refresh();
@@ -197,6 +194,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_LOG(INFO) << "draining; a second signal stops at once";
   absl::SleepFor(options.drain_delay);
   watchdog.Start(options.drain_timeout + kTimeToCancel);
+  registry.events().Close();
   grpc.Shutdown(options.drain_timeout);
   ABSL_LOG(INFO) << "stopped";
   return absl::OkStatus();

@@ -31,6 +31,7 @@ struct DaemonOptions {
   absl::Duration drain_timeout = absl::Seconds(30);
   bool ready_when_any_serves = false;
   bool insecure_admin = false;
+  bool allow_module_upload = false;
 };
 
 // Serves until SIGTERM or SIGINT, then drains. REQUIRES: the process has no other thread yet.

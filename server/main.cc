@@ -49,8 +49,8 @@ CLI::Option* AddSize(CLI::App& app, const std::string& flag, uint64_t& bytes,
 void AddOptions(CLI::App& app, DaemonOptions& options) {
   app.set_version_flag("--version", "torchd " TORCHD_VERSION);
   app.add_option("PATH", options.paths,
-                 "A folder of model folders, one model folder, or one model file")
-      ->required()
+                 "A folder of model folders, one model folder, or one model file; with --state-dir "
+                 "there need be none")
       ->type_name("");
   app.add_option(
          "--state-dir", options.state_dir,
@@ -92,6 +92,8 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
       ->check(CLI::IsMember({"all", "any"}).description(""))
       ->type_name("all|any")
       ->default_str("all");
+  app.add_flag("--allow-module-upload", options.allow_module_upload,
+               "Allow `torchctl push --create`, with which an admin can run any code here");
   app.add_flag(
       "--insecure-admin", options.insecure_admin,
       "Allow admin calls and downloads from anyone who can reach a --grpc address beyond loopback");
@@ -104,6 +106,7 @@ int Main(int argc, char** argv) {
   AddOptions(app, options);
   try {
     app.parse(argc, argv);
+    if (options.paths.empty() && options.state_dir.empty()) throw CLI::RequiredError("PATH");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -2,16 +2,14 @@ find_package(GTest CONFIG REQUIRED)
 
 # One binary: each link against LibTorch is slow.
 torchd_executable(torchd_tests
-  SOURCES support/main.cc
-          core/format/floats_test.cc core/format/safetensors_test.cc core/format/text_test.cc
-          core/tensor/cloner_test.cc core/tensor/kind_test.cc core/tensor/scope_test.cc
-          core/checkpoint/fit_test.cc
+  SOURCES support/main.cc client/client_test.cc core/checkpoint/fit_test.cc
+          core/checkpoint/tree_test.cc core/format/floats_test.cc core/format/safetensors_test.cc
+          core/format/text_test.cc core/format/torch_save_test.cc
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
-          core/module/script/script_module_test.cc
-          core/store/local_store_test.cc
+          core/module/module_state_test.cc core/module/script/script_module_test.cc
           core/serving/registry_test.cc core/serving/scheduler_test.cc core/serving/threads_test.cc
-          server/address_test.cc server/repository/config_yaml_test.cc
-          client/client_test.cc
+          core/store/local_store_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
+          core/tensor/scope_test.cc server/address_test.cc server/repository/config_yaml_test.cc
   DEPS torchd_daemon torchd_client GTest::gmock)
 target_compile_definitions(torchd_tests PRIVATE
   TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example")
@@ -29,7 +27,8 @@ foreach(source support/plugins/device.cc support/plugins/modules.cc support/plug
 endforeach()
 target_link_libraries(test_modules PRIVATE absl::statusor)
 target_link_libraries(test_digits PRIVATE absl::statusor)
-add_dependencies(torchd_tests test_device test_modules test_operators)
+torchd_executable(test_resave SOURCES support/resave.cc DEPS torchd_checkpoint)
+add_dependencies(torchd_tests test_device test_modules test_operators test_resave)
 
 torchd_executable(bench_clones SOURCES bench/clones.cc DEPS torchd_module)
 torchd_executable(bench_echo SOURCES bench/echo.cc DEPS torchd_v1)

@@ -1,13 +1,17 @@
 #include "client/cli/commands.h"
 
 #include <algorithm>
+#include <iostream>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 #include "client/cli/inputs.h"
+#include "client/cli/json_report.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/report.h"
+#include "client/cli/rollout_report.h"
 #include "client/cpp/client.h"
 #include "core/format/text.h"
 #include "proto/values.h"
@@ -17,9 +21,29 @@ namespace {
 
 using client::Client;
 
+// Nothing for a label, and 0 for the current version.
+std::optional<int64_t> NumberIn(const std::string& version) {
+  int64_t number = 0;
+  if (version.empty() || absl::SimpleAtoi(version, &number)) return number;
+  return std::nullopt;
+}
+
+absl::StatusOr<v1::GetModelResponse> GetModel(const Client& client, const std::string& model,
+                                              const std::string& version) {
+  const std::optional<int64_t> number = NumberIn(version);
+  return number ? client.GetModel(model, *number) : client.GetModel(model, version);
+}
+
+absl::StatusOr<int64_t> Resolve(const Client& client, const std::string& model,
+                                const std::string& version) {
+  if (const std::optional<int64_t> number = NumberIn(version)) return *number;
+  ABSL_ASSIGN_OR_RETURN(const v1::GetModelResponse labelled, client.GetModel(model, version));
+  return labelled.version().version();
+}
+
 absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocation& given) {
   ABSL_ASSIGN_OR_RETURN(const v1::GetModelResponse model,
-                        client.GetModel(given.model, given.version));
+                        GetModel(client, given.model, given.version));
   v1::MethodInfo method;
   for (const v1::MethodInfo& candidate : model.methods()) {
     if (!given.method.empty() && candidate.name() != given.method) continue;
@@ -28,7 +52,9 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   }
   v1::PredictRequest request;
   request.set_model(given.model);
-  request.set_version(given.version);
+  const std::optional<int64_t> number = NumberIn(given.version);
+  number ? request.set_version(*number) : request.set_label(given.version);
+  request.set_routing_key(given.routing_key);
   request.set_method(given.method);
   if (!method.problem().empty()) return client.Predict(request);  // for the server's reason
   for (const std::string& input : given.inputs) {
@@ -48,17 +74,33 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   return client.Predict(request);
 }
 
-absl::StatusOr<v1::Change> Change(const Client& client, const Invocation& given,
+absl::StatusOr<v1::Change> Change(const Client& client, const Invocation& given, int64_t version,
                                   const client::Progress& progress) {
-  client::ChangeOptions options{.request_id = given.request_id};
-  if (given.if_current >= 0) options.if_current = given.if_current;
-  if (given.command == "load") return client.Load(given.model, options);
-  if (given.command == "unload") return client.Unload(given.model, options);
-  if (given.command == "activate") return client.Activate(given.model, given.version, options);
-  if (given.command == "rollback") return client.Rollback(given.model, options);
-  if (given.command == "resume") return client.Resume(given.model, options);
-  return client.Push(given.model, given.path,
-                     {.change = options, .automatic = given.automatic, .progress = progress});
+  const std::string& model = given.model;
+  const client::ChangeOptions& options = given.change;
+  const double percent = given.percent.value_or(0);
+  if (given.command == "load") return client.Load(model, options);
+  if (given.command == "unload") return client.Unload(model, options);
+  if (given.command == "delete") return client.Delete(model, options);
+  if (given.command == "activate") return client.Activate(model, version, options);
+  if (given.command == "rollback") return client.Rollback(model, options);
+  if (given.command == "resume") return client.Resume(model, options);
+  if (given.command == "label") return client.Label(model, given.label, version, options);
+  if (given.command == "canary") return client.Canary(model, version, percent, options);
+  if (given.command == "shadow") return client.Shadow(model, version, percent, options);
+  client::PushOptions push = given.push;
+  push.change = options;
+  push.base_version = version;
+  push.progress = progress;
+  return given.create ? client.Create(model, given.path, push)
+                      : client.Push(model, given.path, push);
+}
+
+absl::Status Watch(const Client& client, const Invocation& given) {
+  return client.Watch(given.watch, [&](const v1::Event& event) {
+    std::cout << (given.json ? AsJson(event).value_or("") : ForPeople(event)) << std::flush;
+    return std::cout.good();
+  });
 }
 
 }  // namespace
@@ -73,16 +115,28 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
     if (given.json) return AsJson(*reply);
     return ForPeople(*reply, context...);
   };
-  if (given.command == "list") return report(client.ListModels());
-  if (given.command == "describe") return report(client.GetModel(given.model, given.version));
-  if (given.command == "versions") return report(client.ListVersions(given.model));
-  if (given.command == "predict") return report(Predict(client, given));
-  if (given.command == "inspect") return report(client.Inspect(given.model, given.version));
-  if (given.command == "export")
-    return report(client.Export(given.model, given.path, {given.version, progress}));
-  if (given.command == "pull")
-    return report(client.Pull(given.model, given.path, {given.version, progress}));
-  return report(Change(client, given, progress), given.command);
+  const std::string& command = given.command;
+  if (command == "list") return report(client.ListModels());
+  if (command == "describe") return report(GetModel(client, given.model, given.version));
+  if (command == "versions") return report(client.ListVersions(given.model));
+  if (command == "predict") return report(Predict(client, given));
+  if (command == "watch") {
+    ABSL_RETURN_IF_ERROR(Watch(client, given));
+    return "";
+  }
+  if ((command == "canary" || command == "shadow") && given.version.empty() && !given.off)
+    return report(client.ListVersions(given.model), given);
+
+  ABSL_ASSIGN_OR_RETURN(const int64_t version, Resolve(client, given.model, given.version));
+  if (command == "inspect") return report(client.Inspect(given.model, version));
+  if (command == "diff") {
+    ABSL_ASSIGN_OR_RETURN(const int64_t after, Resolve(client, given.model, given.other_version));
+    return report(client.Diff(given.model, version, after));
+  }
+  const client::PullOptions pull{version, given.pull.fitted, given.pull.tensors, progress};
+  if (command == "export") return report(client.Export(given.model, given.path, pull));
+  if (command == "pull") return report(client.Pull(given.model, given.path, pull));
+  return report(Change(client, given, version, progress), given);
 }
 
 }  // namespace torchd::cli

@@ -1,11 +1,13 @@
 #pragma once
 
-#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+
+#include "client/cpp/client.h"
 
 namespace torchd::cli {
 
@@ -17,17 +19,24 @@ struct Invocation {
 
   std::string command;
   std::string model;
-  int64_t version = 0;
+  std::string version;        // a number or a label; empty for the current one
+  std::string other_version;  // diff's second
   std::string method;
+  std::string routing_key;
   std::vector<std::string> inputs;  // NAME=VALUE
   std::vector<std::string> kinds;   // NAME=KIND
   std::string path;
-  std::string request_id;
-  int64_t if_current = -1;  // negative if not given
-  bool automatic = false;
+  std::string label;
+  std::optional<double> percent;
+  bool off = false;  // removes the label, or ends the canary or the shadow
+  bool create = false;
+  client::ChangeOptions change;
+  client::PushOptions push;
+  client::PullOptions pull;
+  client::WatchOptions watch{.history = 10};
 };
 
-// Returns what to print.
+// Returns what to print. `watch` prints as it goes.
 absl::StatusOr<std::string> Run(const Invocation& given);
 
 }  // namespace torchd::cli

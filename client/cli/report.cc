@@ -6,17 +6,16 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "google/protobuf/json/json.h"
-#include "nlohmann/json.hpp"
 
+#include "client/cli/json_report.h"
 #include "client/cli/table.h"
+#include "client/cli/words.h"
 #include "core/format/array_json.h"
 #include "core/format/text.h"
 #include "proto/values.h"
@@ -27,22 +26,25 @@ namespace {
 constexpr size_t kElementsShown = 12;
 constexpr size_t kMetadataShown = 60;
 
-// "MODEL_STATE_SERVING" -> "serving"
-std::string Word(std::string_view enum_name) {
-  return absl::AsciiStrToLower(enum_name.substr(enum_name.rfind('_') + 1));
-}
-
 std::string StateOf(const v1::ModelInfo& model) {
-  return absl::StrCat(Word(v1::ModelState_Name(model.state())), model.held() ? ", held" : "");
+  return absl::StrCat(Word(v1::ModelState_Name(model.state())), model.held() ? ", held" : "",
+                      model.has_canary() ? ", with a canary" : "",
+                      model.has_shadow() ? ", with a shadow" : "");
 }
 
-std::string Created(const v1::VersionInfo& version) {
-  return absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::FromUnixSeconds(version.created().seconds()),
-                          absl::LocalTimeZone());
+std::string StateOf(const v1::VersionInfo& version, const v1::ModelInfo& model) {
+  std::string state = Word(v1::VersionState_Name(version.state()));
+  if (version.state() == v1::VERSION_STATE_CANARY)
+    absl::StrAppend(&state, " ", model.canary().percent(), "%");
+  if (version.state() == v1::VERSION_STATE_SHADOW)
+    absl::StrAppend(&state, " ", model.shadow().percent(), "%");
+  return state + (version.on_trial() ? ", on trial" : "");
 }
 
-const v1::FileInfo& WeightsFile(const v1::VersionInfo& version) {
-  return version.checkpoint().empty() ? version.module() : version.checkpoint(0);
+int64_t WeightsSize(const v1::VersionInfo& version) {
+  int64_t size = version.checkpoint().empty() ? version.module().size() : 0;
+  for (const v1::FileInfo& file : version.checkpoint()) size += file.size();
+  return size;
 }
 
 std::vector<std::string> MetadataOf(const v1::VersionInfo& version) {
@@ -53,19 +55,7 @@ std::vector<std::string> MetadataOf(const v1::VersionInfo& version) {
   return items;
 }
 
-std::string Shortened(std::string text, size_t size) {
-  if (text.size() <= size) return text;
-  while (size > 0 && (static_cast<unsigned char>(text[size]) & 0xc0U) == 0x80) --size;
-  return text.substr(0, size) + "...";
-}
-
-std::string NameOf(v1::DType dtype) {
-  return std::string(v1::DType_Name(dtype).substr(std::string_view("DTYPE_").size()));
-}
-
-std::string TypeOf(const v1::TensorType& type) {
-  return NameOf(type.dtype()) + Describe(type.shape());
-}
+using cli::TypeOf;
 
 std::string WithKind(std::string type, std::string_view kind) {
   if (!kind.empty()) absl::StrAppend(&type, " of kind ", kind);
@@ -81,18 +71,6 @@ std::string TypeOf(const v1::ValueInfo& value) {
   if (value.has_example() && (value.shape().empty() || value.dtype() == v1::DTYPE_UNSPECIFIED))
     absl::StrAppend(&text, ", such as ", TypeOf(value.example()));
   return text;
-}
-
-std::string JsonString(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
-std::string ScalarAsJson(const PlainValue& value) {
-  if (const auto* number = std::get_if<int64_t>(&value)) return absl::StrCat(*number);
-  if (const auto* number = std::get_if<double>(&value)) return NumberAsJson(*number);
-  if (const auto* truth = std::get_if<bool>(&value)) return *truth ? "true" : "false";
-  if (const auto* text = std::get_if<std::string>(&value)) return JsonString(*text);
-  return "null";
 }
 
 std::string FirstElements(Array array) {
@@ -120,14 +98,25 @@ std::string ForPeople(const v1::ListModelsResponse& reply) {
 }
 
 std::string ForPeople(const v1::ListVersionsResponse& reply) {
-  std::vector<Row> rows = {{"VERSION", "STATE", "CREATED", "FROM", "SIZE", "DIGEST", "METADATA"}};
+  std::vector<Row> rows = {
+      {"VERSION", "STATE", "CREATED", "FROM", "SIZE", "DIGEST", "LABELS", "MESSAGE", "METADATA"}};
   for (const v1::VersionInfo& version : reply.versions()) {
     std::vector<std::string> metadata = MetadataOf(version);
-    std::erase(metadata, "format=pt");
-    rows.push_back({absl::StrCat(version.version()), Word(v1::VersionState_Name(version.state())),
-                    Created(version), version.origin(), HumanBytes(WeightsFile(version).size()),
-                    version.digest().substr(0, 12),
+    std::erase_if(metadata, [](const std::string& item) {
+      return item == "format=pt" || item.starts_with("__r__=");
+    });
+    rows.push_back({absl::StrCat(version.version()), StateOf(version, reply.model()),
+                    LocalTime(version.created()), version.origin(),
+                    HumanBytes(WeightsSize(version)), version.digest().substr(0, 12),
+                    absl::StrJoin(version.labels(), ","),
+                    Shortened(version.message(), kMetadataShown),
                     Shortened(absl::StrJoin(metadata, " "), kMetadataShown)});
+  }
+  for (const int column : {7, 6}) {
+    if (std::all_of(rows.begin() + 1, rows.end(),
+                    [&](const Row& row) { return row[column].empty(); })) {
+      for (Row& row : rows) row.erase(row.begin() + column);
+    }
   }
   return FormatTable(rows) +
          (reply.model().held() ? "The model is held: changed files are only staged.\n" : "");
@@ -147,12 +136,14 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
     return absl::StrCat(info.name(), ", ", HumanBytes(info.size()));
   };
   rows.push_back({"version", absl::StrFormat("%d (%s), from %s at %s", version.version(),
-                                             Word(v1::VersionState_Name(version.state())),
-                                             version.origin(), Created(version))});
+                                             StateOf(version, reply.model()), version.origin(),
+                                             LocalTime(version.created()))});
   rows.push_back({"module", absl::StrCat(file(version.module()), ", ", version.module_kind())});
-  rows.push_back(
-      {"weights", version.checkpoint().empty() ? "the module's own" : file(WeightsFile(version))});
+  if (version.checkpoint().empty()) rows.push_back({"weights", "the module's own"});
+  for (const v1::FileInfo& part : version.checkpoint()) rows.push_back({"weights", file(part)});
   rows.push_back({"digest", version.digest()});
+  if (!version.labels().empty()) rows.push_back({"labels", absl::StrJoin(version.labels(), ", ")});
+  if (!version.message().empty()) rows.push_back({"message", version.message()});
   for (const std::string& item : MetadataOf(version)) rows.push_back({"metadata", item});
   for (const std::string& note : version.notes()) rows.push_back({"note", note});
   for (const std::string& warning : reply.warnings()) rows.push_back({"warning", warning});
@@ -209,28 +200,12 @@ std::string ForPeople(const v1::InspectModuleResponse& reply) {
 }
 
 std::string ForPeople(const client::Pulled& pulled) {
-  return absl::StrFormat("wrote version %d to %s (%s)\n", pulled.version.version(),
-                         pulled.file.name(), HumanBytes(pulled.file.size()));
-}
-
-std::string ForPeople(const v1::Change& change, std::string_view command) {
-  std::string text = Printable(change.model()) + ": ";
-  if (change.replayed()) {
-    absl::StrAppend(&text, "this request was already carried out, with version ", change.version());
-  } else if (command == "unload") {
-    text += "unloaded";
-  } else if (change.staged()) {
-    absl::StrAppend(&text, "version ", change.version(),
-                    " is staged, because the model is held; `resume` activates it");
-  } else {
-    absl::StrAppend(&text, "version ", change.version(), " is serving");
-    if (change.previous_version() != 0 && change.previous_version() != change.version()) {
-      absl::StrAppend(&text, " (was ", change.previous_version(), ")");
-    }
-    if (command == "rollback") text += "; held until the next push, activate or resume";
-  }
-  for (const std::string& note : change.notes()) absl::StrAppend(&text, "\n  ", Printable(note));
-  return text + "\n";
+  int64_t size = pulled.file.size();
+  for (const v1::FileInfo& shard : pulled.shards) size += shard.size();
+  return absl::StrFormat(
+      "wrote version %d to %s%s (%s)\n", pulled.version.version(), pulled.file.name(),
+      pulled.shards.empty() ? "" : " and " + Counted(std::ssize(pulled.shards), "shard"),
+      HumanBytes(size));
 }
 
 absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply) {
@@ -244,50 +219,6 @@ absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply) {
   }
   return absl::StrCat(Printable(reply.model()), " version ", reply.version(), "\n",
                       FormatTable(rows));
-}
-
-absl::StatusOr<std::string> AsJson(const google::protobuf::Message& reply) {
-  google::protobuf::json::PrintOptions options;
-  options.always_print_fields_with_no_presence = true;
-  options.preserve_proto_field_names = true;
-  options.unquote_int64_if_possible = true;
-  std::string json;
-  ABSL_RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(reply, &json, options));
-  return json + "\n";
-}
-
-absl::StatusOr<std::string> AsJson(const client::Pulled& pulled) {
-  ABSL_ASSIGN_OR_RETURN(const std::string version, AsJson(pulled.version));
-  ABSL_ASSIGN_OR_RETURN(const std::string file, AsJson(pulled.file));
-  return absl::StrFormat(R"({"version":%s,"file":%s})"
-                         "\n",
-                         absl::StripAsciiWhitespace(version), absl::StripAsciiWhitespace(file));
-}
-
-absl::StatusOr<std::string> AsJson(const v1::PredictResponse& reply) {
-  std::vector<std::string> outputs;
-  for (const v1::Value& output : reply.outputs()) {
-    ABSL_ASSIGN_OR_RETURN(const NamedPlainValue plain, FromProto(output));
-    const auto* array = std::get_if<Array>(&plain.value);
-    outputs.push_back(
-        JsonString(plain.name) + ":" +
-        (array != nullptr
-             ? absl::StrFormat(
-                   R"({"dtype":"%s","shape":%s,%s"data":[%s]})", Name(array->type.dtype),
-                   Describe(array->type.shape),
-                   plain.kind.empty() ? "" : R"("kind":)" + JsonString(plain.kind) + ",",
-                   absl::StrJoin(ElementsAsJson(*array), ","))
-             : absl::StrFormat(R"({"value":%s})", ScalarAsJson(plain.value))));
-  }
-  return absl::StrFormat(R"({"model":%s,"version":%d,"outputs":{%s}})"
-                         "\n",
-                         JsonString(reply.model()), reply.version(), absl::StrJoin(outputs, ","));
-}
-
-std::string ErrorAsJson(const absl::Status& error) {
-  return absl::StrFormat(R"({"error":%s,"code":"%s"})"
-                         "\n",
-                         JsonString(error.message()), absl::StatusCodeToString(error.code()));
 }
 
 }  // namespace torchd::cli

@@ -1,8 +1,7 @@
-// Replies as text for people, and as JSON for scripts.
+// Models and their answers, as text for people.
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -15,13 +14,7 @@ std::string ForPeople(const v1::ListVersionsResponse& reply);
 std::string ForPeople(const v1::GetModelResponse& reply);
 std::string ForPeople(const v1::InspectModuleResponse& reply);
 std::string ForPeople(const client::Pulled& pulled);
-std::string ForPeople(const v1::Change& change, std::string_view command);
-absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply);
 
-// One line. Fields have their names in the .proto files, and are present even when empty.
-absl::StatusOr<std::string> AsJson(const google::protobuf::Message& reply);
-absl::StatusOr<std::string> AsJson(const client::Pulled& pulled);
-absl::StatusOr<std::string> AsJson(const v1::PredictResponse& reply);
-std::string ErrorAsJson(const absl::Status& error);
+absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply);
 
 }  // namespace torchd::cli

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -22,22 +23,43 @@ using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 struct ChangeOptions {
   std::string request_id;             // a retry with the same one gets the first answer
   std::optional<int64_t> if_current;  // ABORTED unless this version is current
+  std::string message;                // why, for the record
 };
 
+// admin.proto says what the members from `automatic` to `allow_non_finite` mean.
 struct PushOptions {
   ChangeOptions change;
-  bool automatic = false;  // a trainer's push, which is only staged while the model is held
+  bool automatic = false;
+  bool dry_run = false;
+  bool stage = false;
+  std::vector<std::string> labels;
+  bool partial = false;
+  int64_t base_version = 0;
+  std::string key;
+  std::vector<std::string> ignore;
+  bool allow_narrowing = false;
+  bool allow_non_finite = false;
+  bool whole = false;  // sends every byte, without asking which the server has
   Progress progress;
 };
 
 struct PullOptions {
-  int64_t version = 0;  // 0 is the current one
+  int64_t version = 0;               // 0 is the current one
+  bool fitted = false;               // one safetensors file, with the module's names and dtypes
+  std::vector<std::string> tensors;  // one safetensors file with only these; '*' matches anything
   Progress progress;
 };
 
 struct Pulled {
   v1::VersionInfo version;
-  v1::FileInfo file;  // its name is the path that was written
+  v1::FileInfo file;                 // its name is the path that was written
+  std::vector<v1::FileInfo> shards;  // likewise, if that file is an index
+};
+
+struct WatchOptions {
+  std::string model;    // empty for all
+  int64_t history = 0;  // how many stored events to start with
+  bool history_only = false;
 };
 
 // Requests that share the model's state, on one version. Destroying it closes it. Not thread-safe.
@@ -64,13 +86,23 @@ class Client {
   std::unique_ptr<PredictStream> OpenStream() const;
   absl::StatusOr<v1::GetModelResponse> GetModel(const std::string& model,
                                                 int64_t version = 0) const;
+  absl::StatusOr<v1::GetModelResponse> GetModel(const std::string& model,
+                                                const std::string& label) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
   absl::StatusOr<v1::ListVersionsResponse> ListVersions(const std::string& model) const;
+  absl::StatusOr<v1::VersionDiff> Diff(const std::string& model, int64_t before,
+                                       int64_t after) const;
+
+  // Calls `on_event` until that returns false, or the stream ends.
+  absl::Status Watch(const WatchOptions& options,
+                     const std::function<bool(const v1::Event&)>& on_event) const;
 
   absl::StatusOr<v1::Change> Load(
       const std::string& model, const ChangeOptions& options = {},
       const std::optional<v1::ModelConfig>& config = std::nullopt) const;
   absl::StatusOr<v1::Change> Unload(const std::string& model,
+                                    const ChangeOptions& options = {}) const;
+  absl::StatusOr<v1::Change> Delete(const std::string& model,
                                     const ChangeOptions& options = {}) const;
   absl::StatusOr<v1::Change> Activate(const std::string& model, int64_t version,
                                       const ChangeOptions& options = {}) const;
@@ -79,10 +111,26 @@ class Client {
   absl::StatusOr<v1::Change> Resume(const std::string& model,
                                     const ChangeOptions& options = {}) const;
 
-  // For both, a folder stands for the model.safetensors in it. Push returns when the version
-  // serves. Pull checks the digest, and replaces the file only once it has all of it.
+  // Version 0 removes the label, and 0 percent ends the canary or the shadow.
+  absl::StatusOr<v1::Change> Label(const std::string& model, const std::string& label,
+                                   int64_t version, const ChangeOptions& options = {}) const;
+  absl::StatusOr<v1::Change> Canary(const std::string& model, int64_t version, double percent,
+                                    const ChangeOptions& options = {}) const;
+  absl::StatusOr<v1::Change> Shadow(const std::string& model, int64_t version, double percent,
+                                    const ChangeOptions& options = {}) const;
+
+  // `path` is a checkpoint, a shard index, or a folder with one. It sends only the chunks that the
+  // server lacks, and returns when the version serves. If the connection breaks it tries twice
+  // more, under the same request id.
   absl::StatusOr<v1::Change> Push(const std::string& model, const std::filesystem::path& path,
                                   const PushOptions& options = {}) const;
+
+  // As Push, for a model folder or a lone module file. The model need not exist.
+  absl::StatusOr<v1::Change> Create(const std::string& model, const std::filesystem::path& path,
+                                    const PushOptions& options = {}) const;
+
+  // `path` is a file or a folder; shards need a folder. It checks the digests, and replaces no file
+  // until it has all of them.
   absl::StatusOr<Pulled> Pull(const std::string& model, const std::filesystem::path& path,
                               const PullOptions& options = {}) const;
 
@@ -97,6 +145,7 @@ class Client {
   struct Connection;
   class Call;
   class Stream;
+  class Upload;
 
   std::shared_ptr<const Connection> connection_;
   absl::Duration timeout_ = absl::InfiniteDuration();

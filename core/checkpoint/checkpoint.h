@@ -1,29 +1,37 @@
+// Between LibTorch's tensors and a checkpoint's contents.
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
 
-#include "core/format/byte_source.h"
-#include "core/format/safetensors.h"
+#include "core/format/contents.h"
+#include "core/tensor/kind.h"
 
 namespace torchd {
 
 using StateDict = std::map<std::string, at::Tensor>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-struct Checkpoint {
-  StateDict tensors;
-  Metadata metadata;
-};
+// The result refers to the tensors, and copies only those that are not dense on the CPU. Tensors
+// with the same memory and layout are tied.
+absl::StatusOr<Contents> ContentsOf(const NamedTensors& tensors);
+absl::StatusOr<Contents> ContentsOf(const StateDict& tensors);
 
-// One tensor of a safetensors file, in memory of its own that belongs to no scope.
-absl::StatusOr<at::Tensor> ReadTensor(const ByteSource& file, const SafetensorsEntry& entry);
+// In order, in memory that belongs to no scope. Tied tensors share it. `kinds` may be null: then
+// the kinds that the checkpoint names are taken to be unrelated.
+absl::StatusOr<NamedTensors> ReadTensors(const Contents& contents, const KindHierarchy* kinds,
+                                         c10::Device device = c10::kCPU);
 
-// The checkpoint as a safetensors file. The result refers to the tensors and copies only those that
-// are not dense. Tied tensors are written under each of their names, and kinds as annotations.
-absl::StatusOr<std::unique_ptr<ByteSource>> AsSafetensors(const Checkpoint& checkpoint);
+// The same values in another floating-point dtype. Reading them fails where they overflow it.
+StoredTensor Converted(StoredTensor tensor, DType dtype);
+
+// `count` elements from the `first`, as one row.
+absl::StatusOr<at::Tensor> ReadElements(DType dtype, const ByteSource& data, int64_t first,
+                                        int64_t count);
 
 }  // namespace torchd

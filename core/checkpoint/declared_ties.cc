@@ -27,11 +27,14 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
     for (const auto& [sibling, its_name] : options.tied) {
       if (its_name == name && sibling != other) twin.filled_by.push_back(sibling);
     }
+    twin.same_as = twin.filled_by;
     tensor->filled_by.push_back(other);
+    tensor->same_as.push_back(other);
     if (own == spec.tensors.end()) {
       spec.tensors.push_back(std::move(twin));
     } else {
       own->filled_by.insert(own->filled_by.end(), twin.filled_by.begin(), twin.filled_by.end());
+      own->same_as.insert(own->same_as.end(), twin.same_as.begin(), twin.same_as.end());
     }
   }
   return spec;

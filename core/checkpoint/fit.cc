@@ -4,11 +4,10 @@
 #include <span>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-#include "core/checkpoint/name_matching.h"
+#include "core/checkpoint/pairing.h"
 #include "core/format/text.h"
 
 namespace torchd {
@@ -16,101 +15,46 @@ namespace {
 
 constexpr size_t kMaxListed = 12;
 
-using Entries = std::vector<SafetensorsEntry>;
-
-// The outcome of pairing names under one spelling of each side.
-struct Match {
-  absl::flat_hash_map<std::string_view, const SafetensorsEntry*> sources;  // by the module's name
-  std::vector<const TensorSpec*> missing;
-  std::vector<std::string> unknown, tied, kept, absent, ignored, notes;
-  bool may_be_in_code = false;  // true of an unknown tensor
-
-  size_t mismatches() const { return missing.size() + unknown.size(); }
-};
-
-// These carry nothing learned, and savers disagree on whether to write them.
-bool IsOptional(std::string_view name, const FitOptions& options) {
-  const std::string_view last = name.substr(name.rfind('.') + 1);
-  return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
-         MatchesAny(options.optional, name);
+bool IsCommonFloat(DType dtype) {
+  return dtype == DType::kF16 || dtype == DType::kBF16 || dtype == DType::kF32 ||
+         dtype == DType::kF64;
 }
 
-Match Pair(const StateSpec& spec, const Spelling& wanted, const Entries& entries,
-           const Spelling& offered, bool modernise, const FitOptions& options) {
-  const auto key = [&](const std::string& name) { return modernise ? ModernName(name) : name; };
-  absl::flat_hash_map<std::string, std::string_view> module_names;
-  for (size_t i = 0; i < spec.tensors.size(); ++i) {
-    module_names.emplace(key(wanted.names[i]), spec.tensors[i].name);
-  }
-  Match match;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const auto found = module_names.find(key(offered.names[i]));
-    if (found != module_names.end() && match.sources.emplace(found->second, &entries[i]).second)
-      continue;
-    // Ignoring a tensor that is in the code would serve its old values with the new weights.
-    const bool in_code = spec.may_inline && IsInlinable(entries[i].type.shape) &&
-                         !IsOptional(entries[i].name, {}) &&
-                         std::ranges::count(options.optional, entries[i].name) == 0;
-    match.may_be_in_code |= in_code;
-    const bool optional = !in_code && (IsOptional(entries[i].name, options) ||
-                                       IsOptional(offered.names[i], options) ||
-                                       MatchesAny(spec.unused, offered.names[i]));
-    (optional ? match.ignored : match.unknown).push_back(entries[i].name);
-  }
-  const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
-  for (const TensorSpec& tensor : spec.tensors) {
-    if (has_source(tensor.name)) continue;
-    if (std::ranges::any_of(tensor.filled_by, has_source)) {
-      match.tied.push_back(tensor.name);
-    } else if (!tensor.is_parameter && IsOptional(tensor.name, options)) {
-      match.kept.push_back(tensor.name);
-    } else if (tensor.optional) {
-      match.absent.push_back(tensor.name);
-    } else {
-      match.missing.push_back(&tensor);
-    }
-  }
-  if (!offered.dropped.empty()) {
-    match.notes.push_back(
-        absl::StrCat("read the checkpoint's names without ", QuoteList(offered.dropped)));
-  }
-  if (!wanted.dropped.empty()) {
-    match.notes.push_back(
-        absl::StrCat("read the module's names without ", QuoteList(wanted.dropped)));
-  }
-  if (modernise) match.notes.emplace_back("matched old LayerNorm or weight-norm names to today's");
-  return match;
+bool HasGrown(const Shape& given, const Shape& own) {
+  return !own.empty() && given.size() == own.size() && given[0] > own[0] &&
+         std::ranges::equal(std::span(given).subspan(1), std::span(own).subspan(1));
 }
 
-// The first full match, trying exact names first; or else the nearest miss.
-Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions& options) {
-  std::vector<std::string> module_names;
-  std::vector<std::string> checkpoint_names;
-  module_names.reserve(spec.tensors.size());
-  checkpoint_names.reserve(entries.size());
-  for (const TensorSpec& tensor : spec.tensors) module_names.push_back(tensor.name);
-  for (const SafetensorsEntry& entry : entries) checkpoint_names.push_back(entry.name);
-  Match best = Pair(spec, {module_names}, entries, {checkpoint_names}, false, options);
-  if (best.mismatches() == 0) return best;
-
-  const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);
-  const std::vector<Spelling> all_offered =
-      Spellings(checkpoint_names, /*any_common_prefix=*/false);
-  for (const bool modernise : {false, true}) {
-    for (const Spelling& wanted : all_wanted) {
-      for (const Spelling& offered : all_offered) {
-        Match match = Pair(spec, wanted, entries, offered, modernise, options);
-        if (match.mismatches() == 0) return match;
-        if (match.mismatches() < best.mismatches()) best = std::move(match);
-      }
-    }
+// The liberties that it takes to use `given` for `wanted`, or why it cannot be used.
+absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const TensorSpec& wanted,
+                                                   const StoredTensor& given,
+                                                   const FitOptions& options) {
+  const auto refuse = [&](std::string_view hint) {
+    return absl::InvalidArgumentError(absl::StrCat(Quote(given.name), " is ", Describe(given.type),
+                                                   "; expected ", Describe(wanted.type), hint));
+  };
+  const auto& [from, shape] = given.type;
+  const DType to = wanted.type.dtype;
+  if (from != to && !(IsCommonFloat(from) && IsCommonFloat(to))) return refuse("");
+  std::vector<std::string> liberties;
+  if (shape != wanted.type.shape) {
+    if (!HasGrown(shape, wanted.type.shape)) return refuse("");
+    const auto listed = [&](const std::string& name) {
+      return MatchesAny(options.resizable, name);
+    };
+    if (!listed(wanted.name) && std::ranges::none_of(wanted.same_as, listed))
+      return refuse(spec.is_compiled ? "" : " (checkpoint.resizable lets a table grow)");
+    if (spec.is_compiled) return refuse(" (a package's sizes are built into its code)");
+    liberties.push_back(
+        absl::StrCat("grew from ", wanted.type.shape[0], " to ", shape[0], " rows"));
   }
-  return best;
-}
-
-bool Widens(DType from, DType to) {
-  const bool half = from == DType::kF16 || from == DType::kBF16;
-  return (half && to == DType::kF32) || ((half || from == DType::kF32) && to == DType::kF64);
+  if (from == to) return liberties;
+  const bool widens = BitWidth(from) < BitWidth(to);
+  if (!widens && !options.allow_narrowing)
+    return refuse(" (--allow-narrowing, or checkpoint.allow_narrowing, rounds it)");
+  liberties.push_back(
+      absl::StrCat(widens ? "widened" : "narrowed", " from ", Name(from), " to ", Name(to)));
+  return liberties;
 }
 
 absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std::string> problems) {
@@ -147,6 +91,11 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
     problems.emplace_back(
         "a package lacks the tensors that it does not use (list them under checkpoint.optional), "
         "and all but one name of a tied one (checkpoint.tied)");
+  } else if (total == match.unknown.size()) {
+    problems.emplace_back("--ignore, or checkpoint.optional, passes over extra tensors");
+  } else if (total == match.missing.size() && !match.sources.empty() &&
+             std::ranges::any_of(match.missing, &TensorSpec::is_parameter)) {
+    problems.emplace_back("a push with --partial updates only the tensors that it has");
   }
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint does not fit the module:\n  ", absl::StrJoin(problems, "\n  ")));
@@ -154,7 +103,7 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
 
 }  // namespace
 
-absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const Entries& entries,
+absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTensor>& entries,
                             const FitOptions& options) {
   if (!spec.fixed_reason.empty()) {
     return absl::FailedPreconditionError(
@@ -165,20 +114,16 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const Entries& entries,
 
   Fit fit{.notes = match.notes};
   std::vector<std::string> wrong_types;
-  std::map<std::string, std::vector<std::string>> widened;
+  std::map<std::string, std::vector<std::string>> liberties;
   for (const TensorSpec& tensor : spec.tensors) {
     const auto found = match.sources.find(tensor.name);
     if (found == match.sources.end()) continue;
-    const auto& [name, type, offset, size] = *found->second;
-    fit.sources.emplace(tensor.name, name);
-    if (type == tensor.type) continue;
-    if (type.shape == tensor.type.shape && Widens(type.dtype, tensor.type.dtype)) {
-      widened[absl::StrCat("widened from ", Name(type.dtype), " to ", Name(tensor.type.dtype))]
-          .push_back(name);
-    } else {
-      wrong_types.push_back(
-          absl::StrCat(Quote(name), " is ", Describe(type), "; expected ", Describe(tensor.type)));
-    }
+    const StoredTensor& given = *found->second;
+    fit.sources.emplace(tensor.name, given.name);
+    const absl::StatusOr<std::vector<std::string>> taken = Reconcile(spec, tensor, given, options);
+    if (!taken.ok()) wrong_types.emplace_back(taken.status().message());
+    for (const std::string& liberty : taken.value_or(std::vector<std::string>()))
+      liberties[liberty].push_back(given.name);
   }
   if (match.mismatches() > 0 || !wrong_types.empty())
     return Refusal(spec, match, std::move(wrong_types));
@@ -189,7 +134,7 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const Entries& entries,
   const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
     if (!names.empty()) fit.notes.push_back(absl::StrCat(what, ": ", QuoteList(names)));
   };
-  for (const auto& [what, names] : widened) note(what, names);
+  for (const auto& [what, names] : liberties) note(what, names);
   note("filled from a tied tensor", match.tied);
   note("kept the module's own", match.kept);
   note("went without", match.absent);

@@ -10,6 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
+#include "core/format/text.h"
+
 namespace torchd {
 namespace {
 
@@ -68,6 +70,22 @@ std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_
     spelling.dropped.push_back(wrapper);
   }
   return spellings;
+}
+
+Spelling Renamed(Spelling spelling, const std::map<std::string, std::string>& rules) {
+  for (std::string& name : spelling.names) {
+    std::string best = name;
+    size_t longest = 0;
+    for (const auto& [pattern, replacement] : rules) {
+      if (pattern.size() <= longest) continue;
+      if (std::optional<std::string> rewritten = Rewrite(pattern, replacement, name)) {
+        best = *std::move(rewritten);
+        longest = pattern.size();
+      }
+    }
+    if (best != name) spelling.renamed.push_back(std::exchange(name, best));
+  }
+  return spelling;
 }
 
 std::string ModernName(const std::string& name) {

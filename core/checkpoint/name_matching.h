@@ -1,6 +1,7 @@
 // The ways in which savers and wrappers change a state dict's names.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,16 @@ namespace torchd {
 struct Spelling {
   std::vector<std::string> names;
   std::vector<std::string> dropped;  // what was taken out, such as "module."
+  std::vector<std::string> renamed;  // the names that a rule changed, as they were
 };
 
 // The names as they are, then without each further layer of wrapper: torch.compile's,
 // DataParallel's and Lightning's. With `any_common_prefix`, a prefix that all names share counts as
 // a wrapper too.
 std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_common_prefix);
+
+// Rewrites each name by the longest of the patterns in `rules` that matches it.
+Spelling Renamed(Spelling spelling, const std::map<std::string, std::string>& rules);
 
 // Today's name for an old LayerNorm or weight-norm name; any other name as it is.
 std::string ModernName(const std::string& name);

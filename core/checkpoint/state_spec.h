@@ -15,6 +15,7 @@ struct TensorSpec {
   bool optional = false;               // the module can do without it
   bool has_infinity = false;           // in the module's own weights
   std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
+  std::vector<std::string> same_as;    // those of them that are laid out as it is, too
 };
 
 struct StateSpec {

@@ -7,38 +7,52 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/checkpoint/annotations.h"
 #include "core/format/floats.h"
 #include "core/format/text.h"
 #include "core/tensor/convert.h"
-#include "core/tensor/errors.h"
-#include "core/tensor/scope.h"
 
 namespace torchd {
 
-absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const ByteSource& file,
-                                     const SafetensorsHeader& header, const KindHierarchy& kinds) {
-  const NoScope no_scope;
-  ABSL_ASSIGN_OR_RETURN(Annotations annotations, ReadAnnotations(header.metadata));
-  absl::flat_hash_map<std::string_view, const SafetensorsEntry*> entries;
-  for (const SafetensorsEntry& entry : header.entries) entries.emplace(entry.name, &entry);
-  return CatchErrors([&]() -> absl::StatusOr<StateDict> {
-    StateDict weights;
-    for (const TensorSpec& wanted : spec.tensors) {
-      const auto source = fit.sources.find(wanted.name);
-      if (source == fit.sources.end()) continue;
-      const auto entry = entries.find(source->second);
-      if (entry == entries.end()) {
-        return absl::DataLossError(
-            absl::StrCat("the checkpoint has no tensor ", Quote(source->second)));
-      }
-      ABSL_ASSIGN_OR_RETURN(const at::Tensor tensor, ReadTensor(file, *entry->second));
-      const absl::StatusOr<Kind> kind = kinds.Find(annotations.kinds[source->second]);
-      ABSL_RETURN_IF_ERROR(Annotate(kind.status(), absl::StrCat("tensor ", Quote(source->second))));
-      SetKind(weights[wanted.name] = tensor.to(ToScalarType(wanted.type.dtype)), *kind);
+absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Contents& dict) {
+  absl::flat_hash_map<std::string_view, const TensorSpec*> wanted;  // by the dict's name
+  for (const TensorSpec& tensor : spec.tensors) {
+    const auto source = fit.sources.find(tensor.name);
+    if (source != fit.sources.end()) wanted.emplace(source->second, &tensor);
+  }
+  Contents fitted{.metadata = dict.metadata};
+  absl::flat_hash_map<std::pair<const ByteSource*, DType>, SharedBytes> converted;
+  for (const StoredTensor& stored : dict.tensors) {
+    const auto found = wanted.extract(stored.name);
+    if (found.empty()) continue;
+    const DType dtype = found.mapped()->type.dtype;
+    StoredTensor& tensor = fitted.tensors.emplace_back(Converted(stored, dtype));
+    tensor.name = found.mapped()->name;
+    tensor.data = converted.try_emplace({stored.data.get(), dtype}, tensor.data).first->second;
+  }
+  if (wanted.empty()) return fitted;
+  return absl::DataLossError(
+      absl::StrCat("the checkpoint has no tensor ", Quote(wanted.begin()->first)));
+}
+
+void AddTiedNames(const StateSpec& spec, Contents& fitted) {
+  absl::flat_hash_map<std::string, size_t> places;
+  for (size_t i = 0; i < fitted.tensors.size(); ++i) places.emplace(fitted.tensors[i].name, i);
+  for (const TensorSpec& tensor : spec.tensors) {
+    for (const std::string& other : tensor.same_as) {
+      if (!places.contains(other) || !places.emplace(tensor.name, fitted.tensors.size()).second)
+        continue;
+      fitted.tensors.push_back(fitted.tensors[places[other]]);
+      fitted.tensors.back().name = tensor.name;
     }
-    return weights;
-  });
+  }
+}
+
+absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const Contents& dict,
+                                     const KindHierarchy* kinds) {
+  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(spec, fit, dict));
+  for (StoredTensor& tensor : fitted.tensors) tensor.requires_grad = false;
+  ABSL_ASSIGN_OR_RETURN(const NamedTensors tensors, ReadTensors(fitted, kinds));
+  return StateDict(tensors.begin(), tensors.end());
 }
 
 NonFiniteTensors FindNonFinite(const StateDict& weights) {
@@ -54,9 +68,10 @@ NonFiniteTensors FindNonFinite(const StateDict& weights) {
 absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
                          const std::vector<std::string>& infinite_before) {
   const auto refuse = [](std::string_view what, const std::vector<std::string>& names) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the checkpoint has ", what, " in ", QuoteList(names),
-        "; if that is intended, set checkpoint.allow_non_finite in the model's config"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("the checkpoint has ", what, " in ", QuoteList(names),
+                     "; if that is intended, give --allow-non-finite, or set "
+                     "checkpoint.allow_non_finite in the model's config"));
   };
   if (!found.with_nan.empty()) return refuse("NaN", found.with_nan);
   absl::flat_hash_set<std::string_view> expected(infinite_before.begin(), infinite_before.end());

@@ -12,10 +12,16 @@
 
 namespace torchd {
 
-// The tensors that `fit` takes from `file`, under the module's names and in its dtypes, with
-// the kinds that the file gives them.
-absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const ByteSource& file,
-                                     const SafetensorsHeader& header, const KindHierarchy& kinds);
+// The tensors that `fit` takes from `dict`, in its order, under the module's names and in its
+// dtypes. `dict` is what DictAt gives for the fit's key.
+absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Contents& dict);
+
+// Adds the module's other names for the tensors that `fitted` has.
+void AddTiedNames(const StateSpec& spec, Contents& fitted);
+
+// Reads the result of Fitted. `kinds` is as for ReadTensors.
+absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const Contents& dict,
+                                     const KindHierarchy* kinds);
 
 struct NonFiniteTensors {
   std::vector<std::string> with_nan;

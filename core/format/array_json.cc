@@ -72,12 +72,9 @@ std::optional<uint64_t> EncodeInteger(DType dtype, const Json& value) {
   return static_cast<uint64_t>(number);
 }
 
-// The dtype of the numbers that stand in JSON for elements of `dtype`.
-DType NumberDType(DType dtype) { return dtype == DType::kC64 ? DType::kF32 : dtype; }
-
 absl::StatusOr<Array> Encode(TensorType type, const Elements& elements) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
-  const DType dtype = NumberDType(type.dtype);
+  const DType dtype = RealPartOf(type.dtype);
   const auto width = static_cast<size_t>(BitWidth(dtype));
   if (size * 8 != elements.size() * width) {
     return absl::InvalidArgumentError(absl::StrCat(Describe(type), " needs ", size * 8 / width,
@@ -113,7 +110,8 @@ absl::StatusOr<Array> FromLists(const Json& lists, std::optional<DType> dtype,
   }
   Elements elements;
   ABSL_RETURN_IF_ERROR(Flatten(lists, shape, 0, elements));
-  if (dtype == DType::kC64 && !shape.empty() && shape.back() == 2) shape.pop_back();
+  if (dtype && ClassOf(*dtype) == DTypeClass::kComplex && !shape.empty() && shape.back() == 2)
+    shape.pop_back();
   return Encode({dtype ? *dtype : GuessDType(elements), std::move(stated_shape).value_or(shape)},
                 elements);
 }
@@ -180,7 +178,7 @@ absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> 
 }
 
 std::vector<std::string> ElementsAsJson(const Array& array) {
-  const DType dtype = NumberDType(array.type.dtype);
+  const DType dtype = RealPartOf(array.type.dtype);
   const auto width = static_cast<size_t>(BitWidth(dtype));
   std::vector<std::string> elements;
   for (size_t bit = 0; bit + width <= array.data.size() * 8; bit += width) {

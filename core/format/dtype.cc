@@ -41,10 +41,12 @@ constexpr std::array<Traits, kDTypeCount> kTraits = {{
     {"I32", 32, kSigned, {"int32"}},
     {"U32", 32, kUnsigned, {"uint32"}},
     {"F32", 32, kFloat, {"float32", "fp32", "float"}},
-    {"C64", 64, kComplex, {"complex64"}},
+    {"C64", 64, kComplex, {"complex64", "cfloat"}},
     {"F64", 64, kFloat, {"float64", "fp64", "double"}},
     {"I64", 64, kSigned, {"int64", "long"}},
     {"U64", 64, kUnsigned, {"uint64"}},
+    {"C32", 32, kComplex, {"complex32", "chalf"}},
+    {"C128", 128, kComplex, {"complex128", "cdouble"}},
 }};
 
 const Traits& TraitsOf(DType dtype) { return kTraits[static_cast<size_t>(dtype)]; }
@@ -54,6 +56,12 @@ const Traits& TraitsOf(DType dtype) { return kTraits[static_cast<size_t>(dtype)]
 std::string_view Name(DType dtype) { return TraitsOf(dtype).name; }
 int BitWidth(DType dtype) { return TraitsOf(dtype).bits; }
 DTypeClass ClassOf(DType dtype) { return TraitsOf(dtype).dtype_class; }
+
+DType RealPartOf(DType dtype) {
+  if (dtype == DType::kC32) return DType::kF16;
+  if (dtype == DType::kC64) return DType::kF32;
+  return dtype == DType::kC128 ? DType::kF64 : dtype;
+}
 
 std::optional<DType> DTypeFromName(std::string_view name) {
   for (size_t i = 0; i < kTraits.size(); ++i) {

@@ -12,7 +12,7 @@
 
 namespace torchd {
 
-// In the order of the safetensors reference, which its writer sorts by.
+// In the order of the safetensors reference, which its writer sorts by; then the two that it lacks.
 enum class DType : uint8_t {
   kBool,
   kF4,
@@ -36,14 +36,21 @@ enum class DType : uint8_t {
   kF64,
   kI64,
   kU64,
+  kC32,
+  kC128,
 };
-inline constexpr int kDTypeCount = static_cast<int>(DType::kU64) + 1;
+inline constexpr int kDTypeCount = static_cast<int>(DType::kC128) + 1;
+
+inline bool IsInSafetensors(DType dtype) { return dtype <= DType::kU64; }
 
 enum class DTypeClass : uint8_t { kBool, kUnsigned, kSigned, kFloat, kComplex };
 
 std::string_view Name(DType dtype);
 int BitWidth(DType dtype);
 DTypeClass ClassOf(DType dtype);
+
+// The dtype of a complex number's two parts; any other dtype itself.
+DType RealPartOf(DType dtype);
 
 // Takes exactly the names that Name() gives.
 std::optional<DType> DTypeFromName(std::string_view name);

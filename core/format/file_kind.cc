@@ -38,7 +38,15 @@ FileKind GuessFileKind(const ByteSource& source) {
     return FileKind::kSafetensors;
   }
   if (head.starts_with("PK\x03\x04")) return GuessZip(source);
-  if (head.starts_with("\x80\x02\x8a\x0a")) return FileKind::kTorchSave;
+  if (head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5) {
+    const bool has_magic =
+        absl::StrContains(head.substr(0, 32), "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20");
+    return has_magic ? FileKind::kOldTorchSave : FileKind::kOtherPickle;
+  }
+  if (head.starts_with(std::string_view("X\n\0\0\0", 5))) return FileKind::kRds;
+  for (const char* magic : {"\x1f\x8b\x08", "BZh", "\xfd\x37zXZ"}) {
+    if (head.starts_with(magic)) return FileKind::kCompressed;
+  }
   if (head.starts_with("version https://git-lfs")) return FileKind::kLfsPointer;
   if (absl::StrContains(head, '\0')) return FileKind::kUnknown;
   const std::string_view text = absl::StripLeadingAsciiWhitespace(head);
@@ -55,7 +63,16 @@ std::string_view Describe(FileKind kind) {
     case FileKind::kTorchScript:
       return "a TorchScript module";
     case FileKind::kTorchSave:
+    case FileKind::kOldTorchSave:
       return "a torch.save file (a pickled state dict or model)";
+    case FileKind::kOtherPickle:
+      return "a Python pickle that torch.save did not write";
+    case FileKind::kRds:
+      return "an RDS file, as R's torch_save wrote before its version 3 (loading and saving it "
+             "again in a current R torch converts it)";
+    case FileKind::kCompressed:
+      return "either a compressed file (unpack it) or an RDS file, as R's torch_save wrote before "
+             "its version 3 (loading and saving it again in a current R torch converts it)";
     case FileKind::kTorchExport:
       return "a torch.export archive";
     case FileKind::kOtherZip:

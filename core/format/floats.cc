@@ -113,11 +113,10 @@ std::optional<uint64_t> EncodeFloat(DType dtype, double value) {
 Finiteness ScanFiniteness(DType dtype, std::string_view data) {
   const auto has = [&](char byte) { return data.find(byte) != std::string_view::npos; };
   const auto nan_if = [](bool found) { return found ? Finiteness::kHasNan : Finiteness::kFinite; };
-  switch (dtype) {
+  switch (RealPartOf(dtype)) {
     case DType::kF64:
       return ScanIeee<int64_t>(data, 0x7ff0000000000000);
     case DType::kF32:
-    case DType::kC64:
       return ScanIeee<int32_t>(data, 0x7f800000);
     case DType::kBF16:
       return ScanIeee<int16_t>(data, 0x7f80);

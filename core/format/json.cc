@@ -17,11 +17,14 @@ absl::StatusOr<nlohmann::json> ParseJson(std::string_view text) {
   try {
     return nlohmann::json::parse(text, bound);
   } catch (const std::exception& error) {
-    std::string_view cause = error.what();
-    if (cause.starts_with("[json.")) cause.remove_prefix(cause.find(' ') + 1);
-    return absl::InvalidArgumentError(
-        absl::StrCat("not valid JSON: ", Printable(cause.substr(0, 300))));
+    return absl::InvalidArgumentError(absl::StrCat("not valid JSON: ", CauseOf(error)));
   }
+}
+
+std::string CauseOf(const std::exception& error) {
+  std::string_view cause = error.what();
+  if (cause.starts_with("[json.")) cause.remove_prefix(cause.find(' ') + 1);
+  return Printable(cause.substr(0, 300));
 }
 
 }  // namespace torchd

@@ -92,7 +92,7 @@ absl::StatusOr<Array> ArrayFromNpy(std::string_view bytes) {
                    ? ToRowMajor(bytes, array.type.shape, element_size)
                    : std::string(bytes);
   if (descr[0] == '>') {
-    const size_t word = array.type.dtype == DType::kC64 ? 4 : element_size;
+    const size_t word = BitWidth(RealPartOf(array.type.dtype)) / 8;
     for (size_t i = 0; i < size; i += word) std::reverse(&array.data[i], &array.data[i + word]);
   }
   return array;

@@ -73,7 +73,8 @@ absl::StatusOr<SafetensorsEntry> ParseEntry(dom::key_value_pair field, uint64_t 
   std::string_view dtype_name;
   if (object["dtype"].get(dtype_name) != simdjson::SUCCESS) return Invalid("it has no 'dtype'");
   const std::optional<DType> dtype = DTypeFromName(dtype_name);
-  if (!dtype) return Invalid("its dtype ", Quote(dtype_name), " is unknown");
+  if (!dtype || !IsInSafetensors(*dtype))
+    return Invalid("its dtype ", Quote(dtype_name), " is unknown");
 
   SafetensorsEntry entry{.name = std::string(field.key), .type = {.dtype = *dtype}};
   ABSL_ASSIGN_OR_RETURN(entry.type.shape, ParseCounts(object, "shape"));
@@ -174,14 +175,16 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source
   if (!absl::IsInvalidArgument(header.status())) return header;
   const FileKind kind = GuessFileKind(source);
   if (kind == FileKind::kUnknown || kind == FileKind::kSafetensors) return header;
-  return Invalid("the file is ", Describe(kind), ", not a safetensors checkpoint; ",
+  return Invalid("the file is ", Describe(kind), ", not a checkpoint; ",
                  "safetensors.torch.save_model(model, path) writes one");
 }
 
-absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
-  std::ranges::sort(header.entries, [](const SafetensorsEntry& a, const SafetensorsEntry& b) {
-    return std::tie(b.type.dtype, a.name) < std::tie(a.type.dtype, b.name);
-  });
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order) {
+  if (!keep_order) {
+    std::ranges::sort(header.entries, [](const SafetensorsEntry& a, const SafetensorsEntry& b) {
+      return std::tie(b.type.dtype, a.name) < std::tie(a.type.dtype, b.name);
+    });
+  }
   std::string json = "{";
   const auto add_key = [&](std::string_view key) {
     absl::StrAppend(&json, json.back() == '{' ? "" : ",", JsonString(key), ":");

@@ -33,6 +33,6 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source
 
 // Orders and places `header`'s entries as the reference writer does, and returns the bytes that go
 // before their data.
-absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header);
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order = false);
 
 }  // namespace torchd

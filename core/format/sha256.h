@@ -29,4 +29,8 @@ class Sha256 {
 std::string Sha256Of(std::string_view bytes);
 absl::StatusOr<std::string> Sha256Of(const ByteSource& source);
 
+inline bool IsSha256(std::string_view text) {
+  return text.size() == 64 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
 }  // namespace torchd

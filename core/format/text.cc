@@ -10,6 +10,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "simdjson.h"
 
 namespace torchd {
 namespace {
@@ -65,6 +67,8 @@ std::string Printable(std::string_view text) {
   }
   return result;
 }
+
+bool IsUtf8(std::string_view text) { return simdjson::validate_utf8(text); }
 
 std::string Quote(std::string_view name) {
   return absl::StrCat("'", Printable(name.substr(0, kMaxQuotedBytes)),
@@ -122,6 +126,50 @@ bool MatchesPattern(std::string_view pattern, std::string_view text) {
 bool MatchesAny(std::span<const std::string> patterns, std::string_view text) {
   return std::ranges::any_of(
       patterns, [&](const std::string& pattern) { return MatchesPattern(pattern, text); });
+}
+
+std::optional<std::string> Rewrite(std::string_view pattern, std::string_view replacement,
+                                   std::string_view text) {
+  if (!MatchesPattern(pattern, text)) return std::nullopt;
+  const std::vector<std::string_view> fixed = absl::StrSplit(pattern, '*');
+  const std::vector<std::string_view> written = absl::StrSplit(replacement, '*');
+  std::string result(written[0]);
+  text.remove_prefix(fixed[0].size());
+  for (size_t i = 1; i < fixed.size() && i < written.size(); ++i) {
+    const size_t end = i + 1 < fixed.size() ? text.find(fixed[i]) : text.size() - fixed[i].size();
+    absl::StrAppend(&result, text.substr(0, end), written[i]);
+    text.remove_prefix(end + fixed[i].size());
+  }
+  return result;
+}
+
+bool NaturalLess(std::string_view a, std::string_view b) {
+  // Each run of digits becomes its length, then itself without leading zeros.
+  const auto key = [](std::string_view text) {
+    std::string result;
+    while (!text.empty()) {
+      const size_t end = std::min(text.find_first_not_of("0123456789"), text.size());
+      const size_t start = std::min(text.find_first_not_of('0'), end);
+      if (end == 0) {
+        result += text[0];
+      } else {
+        absl::StrAppendFormat(&result, "%04d%s", end - start, text.substr(start, end - start));
+      }
+      text.remove_prefix(std::max<size_t>(end, 1));
+    }
+    return result;
+  };
+  return std::pair(key(a), a) < std::pair(key(b), b);
+}
+
+absl::Status CheckRelativeName(std::string_view name) {
+  const std::vector<std::string_view> parts = absl::StrSplit(name, '/');
+  if (name.size() > 1024 || Printable(name) != name || std::ranges::count(parts, "") > 0 ||
+      std::ranges::count(parts, "..") > 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the file name ", Quote(name), " must be printable and relative, without '..'"));
+  }
+  return absl::OkStatus();
 }
 
 bool MatchesMemberOf(std::string_view pattern, std::string_view name) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +13,8 @@ namespace torchd {
 
 // `text` as valid UTF-8 on one line: control characters and stray bytes become escapes.
 std::string Printable(std::string_view text);
+
+bool IsUtf8(std::string_view text);
 
 // Printable(name) in single quotes, shortened if it is very long.
 std::string Quote(std::string_view name);
@@ -28,6 +31,17 @@ std::string HumanBytes(uint64_t bytes);
 // Whether `text` matches `pattern`, in which '*' stands for any run of characters.
 bool MatchesPattern(std::string_view pattern, std::string_view text);
 bool MatchesAny(std::span<const std::string> patterns, std::string_view text);
+
+// `replacement` with each '*' replaced by what the same '*' of `pattern` matches in `text`; nothing
+// if it does not match.
+std::optional<std::string> Rewrite(std::string_view pattern, std::string_view replacement,
+                                   std::string_view text);
+
+// Compares runs of digits as numbers, so that "step-9" is before "step-10".
+bool NaturalLess(std::string_view a, std::string_view b);
+
+// Refuses a file name that could lead out of its folder: an absolute one, or one with "..".
+absl::Status CheckRelativeName(std::string_view name);
 
 // Whether a name that matches `pattern` can be a member, at any depth, of the container `name`.
 bool MatchesMemberOf(std::string_view pattern, std::string_view name);

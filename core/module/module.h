@@ -79,7 +79,8 @@ class Module {
 
   // `weights` have the spec's names and types. They may leave out a buffer, which then has the
   // module's own value, an optional tensor, and one that a tied one fills. They may be on any
-  // device. Later writes to them have no effect.
+  // device. Later writes to them have no effect. Unless the module is compiled, a first dimension
+  // may be larger.
   virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(
       const StateDict& weights) const = 0;
 };

@@ -29,8 +29,9 @@ c10::Storage NewStorage(c10::Device device, size_t bytes) {
           c10::GetAllocator(device.type()), true};
 }
 
+}  // namespace
+
 // copy_ refuses an expanded destination, so only the first of each repeated element is written.
-// Returns whether there were any.
 bool CopyInto(at::Tensor to, at::Tensor from) {
   const int64_t elements = to.numel();
   for (int64_t dim = 0; dim < to.dim(); ++dim) {
@@ -41,8 +42,6 @@ bool CopyInto(at::Tensor to, at::Tensor from) {
   to.copy_(from);
   return to.numel() != elements;
 }
-
-}  // namespace
 
 StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weights) {
   const NoScope no_scope;
@@ -78,6 +77,7 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
         if (other.name != name &&
             (CoversStorage(other.tensor) || SameLayout(other.tensor, tensor))) {
           spec.filled_by.push_back(other.name);
+          if (SameLayout(other.tensor, tensor)) spec.same_as.push_back(other.name);
         }
       }
       spec_.tensors.push_back(std::move(spec));
@@ -91,25 +91,57 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
   }
 }
 
-size_t StateLayout::bytes() const {
+size_t StateLayout::bytes(const StateDict& weights) const {
   size_t total = 0;
-  for (const Group& group : groups_) total += group.storage.nbytes();
+  for (const Group& group : groups_) {
+    size_t size = group.storage.nbytes();
+    for (const Entry& entry : group.entries) {
+      const auto given = weights.find(entry.name);
+      if (given != weights.end() && given->second.sizes() != entry.tensor.sizes())
+        size = given->second.nbytes();
+    }
+    total += size;
+  }
   return total;
 }
 
-absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner) const {
+std::optional<StateLayout::Group> StateLayout::Grown(const Group& group, const StateDict& weights) {
+  const at::Tensor& own = group.entries[0].tensor;
+  at::Tensor larger;
+  for (const Entry& entry : group.entries) {
+    if (own.dim() == 0 || !SameLayout(entry.tensor, own) || !CoversStorage(own))
+      return std::nullopt;
+    const auto found = weights.find(entry.name);
+    if (found == weights.end()) continue;
+    const at::Tensor& given = found->second;
+    if (given.dim() == own.dim() && given.size(0) > own.size(0) && given.dtype() == own.dtype() &&
+        given.sizes().slice(1) == own.sizes().slice(1))
+      larger = given.detach().to(own.device()).contiguous();
+  }
+  if (!larger.defined()) return std::nullopt;
+  if (!CoversStorage(larger)) larger = larger.clone();
+  Group grown{.storage = larger.storage(), .entries = group.entries, .has_data = false};
+  for (Entry& entry : grown.entries) entry.tensor = larger;
+  return grown;
+}
+
+absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner,
+                               bool may_grow) const {
   const NoScope no_scope;
   for (const Group& group : groups_) {
     const auto is_left_out = [&](const Entry& entry) {
       return entry.optional && !weights.contains(entry.name);
     };
     const bool left_out = !group.has_data && std::ranges::all_of(group.entries, is_left_out);
-    ABSL_ASSIGN_OR_RETURN(c10::Storage storage,
-                          left_out ? NewStorage(group.storage.device(), 0) : Fill(group, weights));
+    const std::optional<Group> grown = may_grow ? Grown(group, weights) : std::nullopt;
+    ABSL_ASSIGN_OR_RETURN(c10::Storage storage, left_out ? NewStorage(group.storage.device(), 0)
+                                                         : Fill(grown ? *grown : group, weights));
     cloner.Substitute(group.storage, std::move(storage));
     for (const Entry& entry : group.entries) {
       const at::Tensor clone = cloner.Clone(entry.tensor);
       if (left_out) clone.unsafeGetTensorImpl()->set_sizes_contiguous({0});
+      if (grown)
+        clone.unsafeGetTensorImpl()->set_sizes_contiguous(grown->entries[0].tensor.sizes());
       if (const auto given = weights.find(entry.name); given != weights.end()) {
         if (Kind kind = KindOf(given->second)) SetKind(clone, std::move(kind));
       }

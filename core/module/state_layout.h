@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,9 @@
 #include "core/tensor/cloner.h"
 
 namespace torchd {
+
+// As Tensor::copy_, but `to` may be expanded. Returns whether it is. May throw.
+bool CopyInto(at::Tensor to, at::Tensor from);
 
 // New weights replace storages, not attributes. Whatever else refers to a weight then follows it:
 // a tied name, a view, a scripted LSTM's list of flat weights.
@@ -32,14 +36,15 @@ class StateLayout {
 
   const StateSpec& spec() const { return spec_; }
   StateSpec& spec() { return spec_; }
-  size_t bytes() const;
+  // What a module with these weights takes.
+  size_t bytes(const StateDict& weights) const;
 
   // Records that the module has weights which no checkpoint can reach.
   void MarkFixed(std::string reason) { spec_.fixed_reason = std::move(reason); }
 
   // Makes `cloner` give clones of the prototype these weights and their kinds, without a copy
   // where the layouts agree. `weights` are as for Module::Prepare. May throw.
-  absl::Status Bind(const StateDict& weights, TensorCloner& cloner) const;
+  absl::Status Bind(const StateDict& weights, TensorCloner& cloner, bool may_grow = false) const;
 
  private:
   // The entries on one storage.
@@ -49,6 +54,8 @@ class StateLayout {
     bool has_data = true;
   };
 
+  // The group as it would be with more rows; nothing unless `weights` have more for it.
+  static std::optional<Group> Grown(const Group& group, const StateDict& weights);
   static absl::StatusOr<c10::Storage> Fill(const Group& group, const StateDict& weights);
 
   std::vector<Group> groups_;

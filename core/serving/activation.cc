@@ -1,21 +1,35 @@
 #include "core/serving/activation.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
 
 namespace torchd {
 namespace {
 
 constexpr size_t kMaxActivations = 256;
 constexpr size_t kMaxRecentRequests = 64;
+constexpr size_t kMaxLabels = 32;  // each keeps a version in memory
+constexpr size_t kMaxLabelSize = 64;
+
+void OnNewCurrent(Manifest& manifest) {
+  manifest.canary = {};
+  if (manifest.shadow.version == manifest.current()) manifest.shadow = {};
+  std::erase(manifest.staged, manifest.current());
+}
 
 }  // namespace
 
-int64_t AddVersion(Manifest& manifest, bool automatic) {
+int64_t AddVersion(Manifest& manifest, Arrival arrival) {
   const int64_t number = manifest.versions.emplace_back(manifest.next_version++);
-  if (automatic && manifest.held) {
+  if (arrival == Arrival::kStaged) {
+    manifest.staged.push_back(number);
+  } else if (arrival == Arrival::kAutomatic && manifest.held) {
     manifest.pending = number;
   } else {
     PushActivation(manifest, number);
@@ -23,19 +37,35 @@ int64_t AddVersion(Manifest& manifest, bool automatic) {
   return number;
 }
 
+std::set<int64_t> RoutedVersions(const Manifest& manifest) {
+  std::set<int64_t> routed = {manifest.current(), manifest.canary.version, manifest.shadow.version};
+  for (const auto& [label, number] : manifest.labels) routed.insert(number);
+  routed.erase(0);
+  return routed;
+}
+
+bool TakesTraffic(const Manifest& manifest, int64_t number) {
+  return number == manifest.current() || number == manifest.canary.version ||
+         std::ranges::count(std::views::values(manifest.labels), number) > 0;
+}
+
 absl::Status CheckVersionExists(const Manifest& manifest, int64_t number) {
   const std::vector<int64_t>& versions = manifest.versions;
   if (versions.empty()) return absl::NotFoundError("it has no versions");
   if (std::ranges::count(versions, number) > 0) return absl::OkStatus();
   return absl::NotFoundError(
-      absl::StrCat("there is no version ", number, "; ",
+      absl::StrCat("there is no version ", number,
+                   number > 0 && number < manifest.next_version ? " any more; " : "; ",
                    versions.size() == 1 ? "the only one is "
                                         : absl::StrCat("they run from ", versions.front(), " to "),
                    versions.back()));
 }
 
 void PushActivation(Manifest& manifest, int64_t number) {
-  if (manifest.current() != number) manifest.activations.push_back(number);
+  if (manifest.current() != number) {
+    manifest.activations.push_back(number);
+    OnNewCurrent(manifest);
+  }
   if (manifest.activations.size() > kMaxActivations)
     manifest.activations.erase(manifest.activations.begin());
   manifest.held = false;
@@ -43,13 +73,49 @@ void PushActivation(Manifest& manifest, int64_t number) {
 }
 
 absl::Status PopActivation(Manifest& manifest) {
-  if (manifest.activations.size() < 2) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("there is nothing to roll back to: no version was active before version ",
-                     manifest.current()));
+  if (manifest.rollback_target() == 0 && manifest.canary.version == 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "there is nothing to roll back to: no stored version was active before version ",
+        manifest.current()));
   }
-  manifest.activations.pop_back();
+  if (manifest.rollback_target() != 0) manifest.activations.pop_back();
+  OnNewCurrent(manifest);
   manifest.held = true;
+  return absl::OkStatus();
+}
+
+absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number) {
+  if (number == 0) {
+    if (manifest.labels.erase(label) > 0) return absl::OkStatus();
+    return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label)));
+  }
+  if (label.size() > kMaxLabelSize || Printable(label) != label ||
+      label.find_first_not_of("0123456789+- ") == std::string::npos) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(label), " cannot be a label; a label is 1 to ", kMaxLabelSize,
+                     " bytes of printable UTF-8, and not a number"));
+  }
+  ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, number));
+  manifest.labels[label] = number;
+  if (manifest.labels.size() <= kMaxLabels) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("a model has at most ", kMaxLabels, " labels; remove one first"));
+}
+
+absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& share) {
+  if (!(share.percent >= 0) || share.percent > 100)
+    return absl::InvalidArgumentError(
+        absl::StrCat(share.percent, " is not a percentage from 0 to 100"));
+  if (share.version == 0 && share.percent > 0)
+    return absl::InvalidArgumentError("a percentage needs a version to go to");
+  manifest.*which = {};
+  if (share.percent == 0) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, share.version));
+  if (share.version == manifest.current()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "version ", share.version, " is the current one; `push --stage` adds one without traffic"));
+  }
+  manifest.*which = share;
   return absl::OkStatus();
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 
 #include "absl/status/status.h"
 
@@ -9,18 +11,41 @@
 
 namespace torchd {
 
-// Gives the next number to a new version. It becomes current unless it is `automatic` and the model
-// is held.
-int64_t AddVersion(Manifest& manifest, bool automatic);
+enum class Arrival : uint8_t {
+  kCurrent,
+  kAutomatic,  // becomes current unless the model is held
+  kStaged,
+};
+
+// Gives the next number to a new version.
+int64_t AddVersion(Manifest& manifest, Arrival arrival);
+
+// What a new version builds on. While the model is held, automatic ones pile up on those that were
+// staged before.
+inline int64_t BaseFor(const Manifest& manifest, bool automatic) {
+  return automatic && manifest.pending != 0 ? manifest.pending : manifest.current();
+}
+
+// The current version, the canary, the shadow, and those with labels.
+std::set<int64_t> RoutedVersions(const Manifest& manifest);
+
+// Whether the version answers requests that do not name it by number.
+bool TakesTraffic(const Manifest& manifest, int64_t number);
 
 // NOT_FOUND, with the numbers that exist, if there is no such version.
 absl::Status CheckVersionExists(const Manifest& manifest, int64_t number);
 
-// Makes a version current, and ends any hold.
+// Makes a version current, and ends any hold. If it was not current, that ends any canary too.
 void PushActivation(Manifest& manifest, int64_t number);
 
-// Goes back to the version that was current before, and holds the model.
+// Ends any canary, goes back to the version that was current before, and holds the model.
 absl::Status PopActivation(Manifest& manifest);
+
+// Version 0 removes the label.
+absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number);
+
+// For the canary or the shadow. 0 percent ends it.
+absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& share);
 
 // Keeps `previous` warm, with as many of the versions before it as `keep_warm` allows.
 void UpdateWarm(Manifest& manifest, int64_t previous, int64_t keep_warm);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ATen/ops/scalar_tensor.h"
+
 #include "core/tensor/convert.h"
 
 namespace torchd {
@@ -39,5 +41,31 @@ bool Same(const NamedValue& a, const NamedValue& b) {
 }  // namespace
 
 bool SameAnswers(const Values& a, const Values& b) { return std::ranges::equal(a, b, Same); }
+
+std::optional<Distance> DistanceBetween(const Values& reference, const Values& other) {
+  Distance distance;
+  for (const NamedValue& output : reference) {
+    const auto twin = std::ranges::find(other, output.name, &NamedValue::name);
+    if (twin == other.end()) return std::nullopt;
+    const at::Tensor from = AsTensor(output.value);
+    const at::Tensor to = AsTensor(twin->value);
+    if (from.defined() && to.defined() && from.sizes() == to.sizes()) {
+      distance.Add(from, to);
+    } else if (!Same(output, *twin)) {
+      return std::nullopt;
+    }
+  }
+  return distance;
+}
+
+at::Tensor AsTensor(const Value& value) {
+  if (const auto* tensor = std::get_if<at::Tensor>(&value)) return *tensor;
+  if (const auto* number = std::get_if<int64_t>(&value))
+    return at::scalar_tensor(*number, at::kLong);
+  if (const auto* number = std::get_if<double>(&value))
+    return at::scalar_tensor(*number, at::kDouble);
+  if (const auto* truth = std::get_if<bool>(&value)) return at::scalar_tensor(*truth, at::kBool);
+  return {};
+}
 
 }  // namespace torchd

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
@@ -10,18 +11,29 @@
 
 namespace torchd {
 
-void PredictCall::Finish(absl::StatusOr<Values> outputs, bool more_soon) {
+void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
   const int64_t number = version_->record.number;
-  version_->traffic->observer->OnRequest(outputs.status().code(), absl::Now() - arrival);
+  observer().OnRequest(response.status().code(), absl::Now() - arrival);
   request.inputs.clear();
   version_.reset();
-  if (outputs.ok()) {
-    Respond(
-        PredictResponse{.version = number, .outputs = *std::move(outputs), .more_soon = more_soon});
-  } else {
-    Respond(Annotate(outputs.status(),
+  auto on_answered = std::exchange(on_answered_, nullptr);
+  if (!response.ok()) {
+    Respond(Annotate(response.status(),
                      absl::StrCat("model ", Quote(request.model), " version ", number)));
+    return;
   }
+  response->version = number;
+  if (on_answered == nullptr) {
+    Respond(std::move(response));
+  } else {
+    Respond(response);
+    std::move(on_answered)(*std::move(response));
+  }
+}
+
+ModelObserver& PredictCall::observer() const {
+  static absl::NoDestructor<ModelObserver> deaf;
+  return is_shadow_ ? *deaf : *version_->traffic->observer;
 }
 
 absl::Status PredictCall::Abandoned(absl::Time now) const {

@@ -7,11 +7,13 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 #include "core/module/signature.h"
 #include "core/module/value.h"
+#include "core/serving/observer.h"
 #include "core/serving/scheduler.h"
 
 namespace torchd {
@@ -23,10 +25,11 @@ inline constexpr size_t kMaxInputs = 4096;
 
 struct PredictRequest {
   std::string model;
-  int64_t version = 0;  // 0 is the current one
-  std::string label;    // instead of a number
-  std::string method;   // empty is the config's
-  Values inputs;        // the model may write to them
+  int64_t version = 0;      // 0 is the current one
+  std::string label;        // instead of a number
+  std::string routing_key;  // requests with the same one stay on one side of a canary
+  std::string method;       // empty is the config's
+  Values inputs;            // the model may write to them
   absl::Time deadline = absl::InfiniteFuture();
 
   // If it is open already, `model`, `version` and `label` may be left out.
@@ -36,6 +39,8 @@ struct PredictRequest {
 struct PredictResponse {
   int64_t version = 0;
   Values outputs;  // tensors are dense and on the CPU, and share nothing with the model
+
+  absl::Duration run_time;
 
   // Another response is likely to follow at once, so a front end may send the two together.
   bool more_soon = false;
@@ -58,9 +63,13 @@ class PredictCall : private Job {
  private:
   friend class Dispatcher;
   friend class Execution;
+  friend class Shadow;
 
   // Reports the call, lets go of its inputs and version, and responds.
-  void Finish(absl::StatusOr<Values> outputs, bool more_soon = false);
+  void Finish(absl::StatusOr<PredictResponse> response);
+
+  // A shadow is kept out of the model's own metrics.
+  ModelObserver& observer() const;
 
   // Why the call should not run now, if it should not.
   absl::Status Abandoned(absl::Time now) const;
@@ -69,6 +78,8 @@ class PredictCall : private Job {
   const Signature* signature_ = nullptr;
   std::string form_;  // empty if the call cannot be batched
   std::atomic<bool> cancelled_ = false;
+  bool is_shadow_ = false;
+  absl::AnyInvocable<void(PredictResponse) &&> on_answered_;  // gets a copy, after the caller
 };
 
 }  // namespace torchd

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -42,7 +43,7 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
   ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(call.request.method));
   ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
 
-  call.queue = &version.traffic->queue;
+  call.queue = call.is_shadow_ ? &version.traffic->shadow_queue : &version.traffic->queue;
   // Streams have a bound of their own, and a refusal would cost one its state.
   const bool in_stream = call.request.stream != nullptr;
   call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
@@ -87,13 +88,19 @@ void Dispatcher::Work(size_t worker) {
   SetOperatorThreads(options_.threads_per_worker);
   const BufferPool pool(options_.max_pooled_bytes / options_.workers);
   std::vector<Job*> batch;
-  std::shared_ptr<Traffic> served;
+  std::shared_ptr<Traffic> served;  // keeps `queue` alive
+  Queue* queue = nullptr;
   absl::Duration spent;
   while (true) {
     {
       const absl::MutexLock lock(mutex_);
-      if (served != nullptr) Scheduler::Charge(served->queue, spent);
+      if (queue != nullptr) {
+        Scheduler::Charge(*queue, spent);
+        if (queue->is_background()) --running_shadows_;
+      }
       if (!Next(batch)) return;
+      queue = batch[0]->queue;
+      if (queue->is_background()) ++running_shadows_;
     }
 
     Execution execution(batch, worker);
@@ -105,8 +112,13 @@ void Dispatcher::Work(size_t worker) {
 
 bool Dispatcher::Next(std::vector<Job*>& batch) {
   while (true) {
-    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : absl::Now(), batch);
+    // A run cannot be interrupted, so shadows leave half of the workers free.
+    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : absl::Now(), batch,
+                                           running_shadows_ < std::max(1, options_.workers / 2));
     if (!batch.empty()) {
+      if (stopping_ && batch[0]->queue->is_background()) {
+        for (Job* job : batch) static_cast<PredictCall*>(job)->cancelled_ = true;
+      }
       // An idle worker takes over what is left, and with it the timer of a batch that is filling.
       if (!scheduler_.empty()) work_arrived_.Signal();
       return true;

@@ -49,6 +49,7 @@ class Dispatcher {
   absl::CondVar work_arrived_;
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  int running_shadows_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::thread> workers_;
 };
 

@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 
 #include "core/serving/batching.h"
+#include "core/serving/probes.h"
 #include "core/serving/run.h"
 #include "core/serving/stream.h"
 
@@ -21,6 +22,7 @@ Execution::Execution(std::span<Job* const> jobs, size_t worker)
     : version_(static_cast<PredictCall*>(jobs[0])->version_),
       replica_(version_->replicas[worker]),
       traffic_(*version_->traffic),
+      observer_(static_cast<PredictCall*>(jobs[0])->observer()),
       started_(absl::Now()) {
   calls_.reserve(jobs.size());
   for (Job* job : jobs) calls_.push_back(static_cast<PredictCall*>(job));
@@ -28,7 +30,7 @@ Execution::Execution(std::span<Job* const> jobs, size_t worker)
 
 void Execution::Run() {
   std::erase_if(calls_, [&](PredictCall* call) {
-    traffic_.observer->OnDequeue(started_ - call->arrival);
+    observer_.OnDequeue(started_ - call->arrival);
     const absl::Status abandoned = call->Abandoned(started_);
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
@@ -48,7 +50,7 @@ bool Execution::RunTogether() {
     rows.push_back(call->rows);
   }
   const RunResult result = RunInScope(*version_, replica_, calls_[0]->signature_->method, requests);
-  traffic_.observer->OnRun(calls_.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
+  observer_.OnRun(calls_.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
   absl::StatusOr<std::vector<Values>> parts = SplitRows(*result.outputs, rows);
@@ -67,14 +69,15 @@ void Execution::RunAlone(PredictCall& call) {
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
   const bool decides = !form.empty() && version_->batching.Claim(form);
   Stream* const stream = call.request.stream;
-  // Only a stream's first request is sure to work on a fresh clone.
-  const bool samples = IsDueForSample(call) && (stream == nullptr || stream->replica_ == nullptr);
+
+  has_state_ = stream != nullptr && stream->replica_ != nullptr;
+  const bool samples = IsDueForSample(call) && !has_state_;
   const std::shared_ptr<const Probe> probe = decides || samples ? Copy(call) : nullptr;
 
   RunResult result = RunInScope(*version_, stream != nullptr ? stream->replica_ : replica_,
                                 signature.method, std::array{&std::as_const(call.request.inputs)},
                                 stream != nullptr ? State::kKeep : State::kReset);
-  traffic_.observer->OnRun(1, result.usage.peak_bytes, result.usage.escaped_bytes);
+  observer_.OnRun(1, result.usage.peak_bytes, result.usage.escaped_bytes);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
@@ -84,7 +87,8 @@ void Execution::RunAlone(PredictCall& call) {
   if (result.outputs.ok()) {
     Answer(call, *std::move(result.outputs));
   } else {
-    traffic_.observer->OnModelError();
+    observer_.OnModelError();
+    Count(call, nullptr);
     const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
     call.Finish(version_->interface.Explain(result.outputs.status(), signature, call.request.inputs,
                                             recent != nullptr ? &recent->inputs : nullptr));
@@ -108,14 +112,27 @@ void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe>
 }
 
 void Execution::Answer(PredictCall& call, Values outputs) {
-  if (const absl::Status named = version_->interface.Present(*call.signature_, outputs);
-      !named.ok()) {
+  const absl::Status named = version_->interface.Present(*call.signature_, outputs);
+  Count(call, named.ok() ? &outputs : nullptr);
+  if (!named.ok()) {
     call.Finish(named);
-  } else {
-    const bool quick = absl::Now() - started_ < kQuickRun;
-    call.Finish(std::move(outputs),
-                quick && (&call != calls_.back() || traffic_.queue.depth() > 0));
+    return;
   }
+  const absl::Duration run_time = absl::Now() - started_;
+  const bool more_soon =
+      run_time < kQuickRun && (&call != calls_.back() || traffic_.queue.depth() > 0);
+  call.Finish(
+      PredictResponse{.outputs = std::move(outputs), .run_time = run_time, .more_soon = more_soon});
+}
+
+void Execution::Count(const PredictCall& call, const Values* outputs) {
+  if (call.is_shadow_) return;
+  version_->requests.fetch_add(1, std::memory_order_relaxed);
+  if (outputs == nullptr) version_->errors.fetch_add(1, std::memory_order_relaxed);
+  if (!version_->trial.active() || has_state_) return;
+  const Fault fault =
+      outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
+  if (version_->trial.Record(fault, [&] { return Copy(call); }, started_)) traffic_.judge(version_);
 }
 
 std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {

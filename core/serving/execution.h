@@ -27,6 +27,9 @@ class Execution {
   void RunAlone(PredictCall& call);
   void Answer(PredictCall& call, Values outputs);
 
+  // Counts a run for the version, and for its trial. `outputs` is null if it failed.
+  void Count(const PredictCall& call, const Values* outputs);
+
   // About once a second for each method, the current version keeps a request to try others on.
   std::atomic<int64_t>& SampledAt(const PredictCall& call) const;
   bool IsDueForSample(const PredictCall& call) const;
@@ -39,7 +42,10 @@ class Execution {
   const std::shared_ptr<Version> version_;
   std::unique_ptr<Replica>& replica_;
   Traffic& traffic_;
+  ModelObserver& observer_;
   const absl::Time started_;
+  // The call is a stream's, but not its first, so a fresh clone may answer it differently.
+  bool has_state_ = false;
 };
 
 }  // namespace torchd

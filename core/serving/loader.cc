@@ -5,42 +5,69 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
+#include "core/checkpoint/open.h"
 #include "core/checkpoint/weights.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/module/aoti/served_package.h"
 #include "core/module/eager/served_eager.h"
 #include "core/module/script/served_script.h"
+#include "core/serving/config_json.h"
 #include "core/tensor/device.h"
 
 namespace torchd {
 namespace {
 
-// Fits and checks the checkpoint, unless the record says how it was fitted when it was accepted.
-absl::StatusOr<StateDict> ReadWeights(const ByteSource& file, Version& version) {
-  VersionRecord& record = version.record;
-  const FitOptions& options = version.config.checkpoint;
-  ABSL_ASSIGN_OR_RETURN(const StateSpec spec,
-                        WithDeclaredTies(version.module->state_spec(), options));
-  ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
-  ABSL_ASSIGN_OR_RETURN(const SafetensorsHeader header, ReadSafetensorsHeader(file));
-  const bool is_new = record.fit.sources.empty();
-  if (is_new) {
-    ABSL_ASSIGN_OR_RETURN(record.fit, PlanFit(spec, header.entries, options));
-  }
-  ABSL_ASSIGN_OR_RETURN(StateDict weights, ReadFitted(spec, record.fit, file, header, kinds));
-  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(version.module->state_spec(), options, weights));
-  if (!is_new) return weights;
+FitOptions Combined(FitOptions options, const FitOptions& asked) {
+  options.allow_non_finite |= asked.allow_non_finite;
+  options.allow_narrowing |= asked.allow_narrowing;
+  options.key_is_required = !asked.key.empty();
+  if (options.key_is_required) options.key = asked.key;
+  options.ignore = asked.ignore;
+  options.partial = asked.partial;
+  return options;
+}
 
+absl::StatusOr<StoredWeights> OwnWeights(const LoadedModule& loaded) {
+  StoredWeights weights;
+  weights.spec = loaded.module->state_spec();
+  if (!weights.spec.fixed_reason.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the module has no state dict: ", weights.spec.fixed_reason));
+  }
+  ABSL_ASSIGN_OR_RETURN(weights.dict, ContentsOf(loaded.own_weights));
+  weights.dict.metadata = {{"format", "pt"}};
+  for (StoredTensor& tensor : weights.dict.tensors) {
+    tensor.requires_grad = false;
+    weights.fit.sources.emplace(tensor.name, tensor.name);
+  }
+  return weights;
+}
+
+// Checks the values of weights that are new, and notes in `record` what they hold.
+absl::Status Accept(const StoredWeights& stored, const StateDict& weights, bool allow_non_finite,
+                    VersionRecord& record) {
   NonFiniteTensors found = FindNonFinite(weights);
   // Until here, the record's list is that of the version that this one is based on.
-  if (!options.allow_non_finite) {
-    ABSL_RETURN_IF_ERROR(CheckFinite(found, spec, record.infinite_tensors));
+  const absl::Status finite = CheckFinite(found, stored.spec, record.infinite_tensors);
+  if (!allow_non_finite) {
+    ABSL_RETURN_IF_ERROR(finite);
+  }
+  record.fit = stored.fit;
+  if (!finite.ok()) {
+    found.with_nan.insert(found.with_nan.end(), found.with_infinity.begin(),
+                          found.with_infinity.end());
+    record.fit.notes.push_back("allowed NaN or infinities in: " + QuoteList(found.with_nan));
   }
   record.infinite_tensors = std::move(found.with_infinity);
-  record.metadata = header.metadata;
-  return weights;
+  record.metadata = stored.dict.metadata;
+  record.kinds.clear();
+  for (const auto& [name, tensor] : weights) {
+    if (const Kind kind = KindOf(tensor)) record.kinds[name] = kind.name();
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -81,7 +108,7 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->sampled_at = std::vector<std::atomic<int64_t>>(version->interface.signatures().size());
 
   if (!record.checkpoint.empty()) {
-    ABSL_ASSIGN_OR_RETURN(weights, OpenWeights(model, draft, *version));
+    ABSL_ASSIGN_OR_RETURN(weights, ReadWeights(model, draft, *version));
   } else if (version->module->state_spec().needs_checkpoint) {
     return absl::InvalidArgumentError(
         "the module has no weights of its own; put a model.safetensors beside its config.json");
@@ -94,12 +121,10 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
       version.release(), [this](Version* unused) { reaper_.Post([unused] { delete unused; }); });
 }
 
-absl::StatusOr<LoadedModule> VersionLoader::Reload(std::string_view model,
-                                                   const VersionRecord& record) {
-  const Draft stored{.record = record};
-  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, stored));
+absl::StatusOr<LoadedModule> VersionLoader::Reload(std::string_view model, const Draft& draft) {
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, draft));
   // Only compiled code needs its device to be read.
-  return OpenModule(model, stored, record.module_kind == kAotInductor ? config.device : "cpu");
+  return OpenModule(model, draft, draft.record.module_kind == kAotInductor ? config.device : "cpu");
 }
 
 absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
@@ -118,14 +143,14 @@ absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
     ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
     version.module = std::move(loaded.module);
   }
-  ABSL_ASSIGN_OR_RETURN(const StateDict weights, OpenWeights(model, stored, version));
+  ABSL_ASSIGN_OR_RETURN(const StateDict weights, ReadWeights(model, stored, version));
   return ExportScriptModule(*file, &weights);
 }
 
 absl::StatusOr<std::unique_ptr<ByteSource>> VersionLoader::Open(std::string_view model,
                                                                 const Draft& draft,
                                                                 const StoredFile& file) {
-  for (const std::unique_ptr<StagedBlob>& blob : draft.blobs) {
+  for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) {
     if (blob->Finish().sha256 == file.sha256) return blob->Open();
   }
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> source, store_.OpenBlob(model, file));
@@ -152,12 +177,47 @@ absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, c
   return loaded;
 }
 
-absl::StatusOr<StateDict> VersionLoader::OpenWeights(std::string_view model, const Draft& draft,
+absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model, const Draft& draft,
+                                                         const Module* module) {
+  const VersionRecord& record = draft.record;
+  LoadedModule loaded;
+  if (module == nullptr || record.checkpoint.empty()) {
+    ABSL_ASSIGN_OR_RETURN(loaded, Reload(model, draft));
+    if (record.checkpoint.empty()) return OwnWeights(loaded);
+    module = loaded.module.get();
+  }
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, draft));
+  std::vector<NamedBytes> files;
+  for (const StoredFile& file : record.checkpoint) {
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes,
+                          Open(model, draft, file));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint(files));
+  StoredWeights weights;
+  weights.fit = record.fit;
+  ABSL_ASSIGN_OR_RETURN(weights.spec, WithDeclaredTies(module->state_spec(), config.checkpoint));
+  if (weights.fit.sources.empty()) {
+    absl::StatusOr<Fit> fit =
+        FitCheckpoint(weights.spec, contents, Combined(config.checkpoint, draft.asked));
+    ABSL_RETURN_IF_ERROR(Annotate(fit.status(), Printable(files[0].name)));
+    weights.fit = *std::move(fit);
+  }
+  ABSL_ASSIGN_OR_RETURN(weights.dict, DictAt(contents, weights.fit.key));
+  return weights;
+}
+
+absl::StatusOr<StateDict> VersionLoader::ReadWeights(std::string_view model, const Draft& draft,
                                                      Version& version) {
-  const StoredFile& checkpoint = draft.record.checkpoint[0];
-  ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, checkpoint));
-  absl::StatusOr<StateDict> weights = ReadWeights(*file, version);
-  if (!weights.ok()) return Annotate(weights.status(), Printable(checkpoint.name));
+  ABSL_ASSIGN_OR_RETURN(const StoredWeights stored,
+                        OpenWeights(model, draft, version.module.get()));
+  const FitOptions options = Combined(version.config.checkpoint, draft.asked);
+  ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
+  absl::StatusOr<StateDict> weights = ReadFitted(stored.spec, stored.fit, stored.dict, &kinds);
+  absl::Status status = weights.status();
+  if (status.ok()) status = MergeDeclaredTies(version.module->state_spec(), options, *weights);
+  if (status.ok() && draft.has_new_weights)
+    status = Accept(stored, *weights, options.allow_non_finite, version.record);
+  ABSL_RETURN_IF_ERROR(Annotate(status, Printable(draft.record.checkpoint[0].name)));
   return weights;
 }
 

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 
+#include "core/checkpoint/partial.h"
 #include "core/module/module.h"
 #include "core/serving/background_pool.h"
 #include "core/serving/version.h"
@@ -24,10 +25,17 @@ inline constexpr std::string_view kAotInductor = "aotinductor";
 absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource& file,
                                         c10::Device device);
 
-// A version that is not in the store yet.
+// A version that may not be in the store yet.
 struct Draft {
-  VersionRecord record;  // without a fit, if its checkpoint has yet to be fitted and checked
-  std::vector<std::unique_ptr<StagedBlob>> blobs;
+  VersionRecord record;  // without a fit, if its checkpoint has yet to be fitted
+  std::vector<std::shared_ptr<StagedBlob>> blobs;
+  bool has_new_weights = false;  // so their values have yet to be checked
+  FitOptions asked;              // what its push adds to the config's options
+};
+
+// A version's weights as they are stored, and the module's view of them.
+struct StoredWeights : FittedDict {
+  StateSpec spec;
 };
 
 // Thread-safe. REQUIRES: it outlives the versions that it makes, which it also frees.
@@ -41,11 +49,17 @@ class VersionLoader {
                                                 std::shared_ptr<Traffic> traffic,
                                                 const Version* sibling);
 
-  // A stored version's module, loaded anew, with the weights that came inside it.
-  absl::StatusOr<LoadedModule> Reload(std::string_view model, const VersionRecord& record);
+  // A version's module, loaded anew, with the weights that came inside it.
+  absl::StatusOr<LoadedModule> Reload(std::string_view model, const Draft& draft);
 
   // A TorchScript file with a stored version's weights inside.
   absl::StatusOr<std::string> Export(std::string_view model, const VersionRecord& record);
+
+  absl::StatusOr<ModelConfig> OpenConfig(std::string_view model, const Draft& draft);
+
+  // Fits them if the draft has no fit. `module` is the draft's, or null if that is not in memory.
+  absl::StatusOr<StoredWeights> OpenWeights(std::string_view model, const Draft& draft,
+                                            const Module* module);
 
   Store& store() { return store_; }
 
@@ -53,10 +67,9 @@ class VersionLoader {
   // Checks the digest of a file that comes from the store.
   absl::StatusOr<std::unique_ptr<ByteSource>> Open(std::string_view model, const Draft& draft,
                                                    const StoredFile& file);
-  absl::StatusOr<ModelConfig> OpenConfig(std::string_view model, const Draft& draft);
   absl::StatusOr<LoadedModule> OpenModule(std::string_view model, const Draft& draft,
                                           const std::string& device);
-  absl::StatusOr<StateDict> OpenWeights(std::string_view model, const Draft& draft,
+  absl::StatusOr<StateDict> ReadWeights(std::string_view model, const Draft& draft,
                                         Version& version);
 
   Store& store_;

@@ -1,11 +1,12 @@
 // A model: its versions, which of them answer, and every change to that.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,76 +15,49 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/serving/change.h"
+#include "core/serving/events.h"
 #include "core/serving/loader.h"
 #include "core/serving/model_source.h"
-#include "core/serving/version.h"
-#include "core/store/store.h"
+#include "core/serving/model_status.h"
+#include "core/serving/retention.h"
+#include "core/serving/split.h"
 
 namespace torchd {
 
-enum class ModelState : uint8_t { kLoading, kServing, kFailed, kUnloaded };
-
-// An immutable picture of a model. Holding one keeps its versions in memory.
-struct ModelStatus {
-  ModelState state = ModelState::kLoading;
-  std::string problem;  // why it failed to load, or why its folder's files are not in use
-  Manifest manifest;
-  std::vector<std::shared_ptr<Version>> resident;  // the current version, then the warm ones
-
-  std::shared_ptr<Version> Resident(int64_t number) const;
-  absl::Status WhyNotServing() const;
-  const Version* current() const { return resident.empty() ? nullptr : resident[0].get(); }
-};
-
-struct ChangeOptions {
-  std::string request_id;             // a retry with the same one gets the first answer
-  std::optional<int64_t> if_current;  // ABORTED unless this version is current
-
-  // Asked while the change waits for its turn. One that nobody waits for any more must not run
-  // later.
-  std::function<bool()> abandoned;
-};
-
-struct ChangeResult {
-  int64_t version = 0;   // the one that was made or activated
-  int64_t previous = 0;  // the one that was current before
-  bool staged = false;   // stored, but kept from traffic by a hold
-  bool replayed = false;
-  std::vector<std::string> notes;
-};
-
-struct VersionFile {
-  VersionRecord record;
-  std::string name;
-  std::string sha256;  // empty if the file is written as it is read
-  std::unique_ptr<ByteSource> bytes;
-};
-
-struct ModuleReport {
-  VersionRecord record;
-  Inspection inspection;
-  std::vector<TensorSpec> tensors;
-  std::map<std::string, std::string> kinds;  // by tensor
+struct Route {
+  std::shared_ptr<Version> version;
+  std::shared_ptr<Shadow> shadow;  // null if the request is not to be copied
 };
 
 // Thread-safe. Changes block, run one at a time, and belong on a background thread; one that fails
-// leaves everything as it was. Pick, status and traffic never wait for a change.
+// leaves everything as it was. RouteFor, status and traffic never wait for a change.
 class Model {
  public:
-  Model(std::string name, VersionLoader& loader, std::shared_ptr<ModelObserver> observer);
+  // `state` is kLoading or kAbsent.
+  Model(std::shared_ptr<Traffic> traffic, VersionLoader& loader, EventFeed& events,
+        ModelState state);
 
   const std::string& name() const { return traffic_->model; }
   const Traffic& traffic() const { return *traffic_; }
   std::shared_ptr<const ModelStatus> status() const;
+  VersionLoader& loader() const { return loader_; }
 
-  // The version that answers a request; 0 asks for the current one.
-  absl::StatusOr<std::shared_ptr<Version>> Pick(int64_t number) const;
+  absl::StatusOr<Route> RouteFor(const PredictRequest& request) const;
+
+  // 0 asks for the current version. While `pin` is held, retention leaves that version alone.
+  absl::StatusOr<VersionRecord> Record(int64_t number, Pins::Pin* pin = nullptr) const;
+
+  // `status` with the model's name before its message.
+  absl::Status ForModel(const absl::Status& status) const;
 
   // Serves what the store says was being served, if anything. A change that comes first does this.
   absl::Status Restore();
 
+  // folder_changes.cc
+
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
-  // nothing to an unloaded model.
+  // nothing to an unloaded model, nor to a deleted one unless its module has changed.
   absl::Status Sync(const absl::StatusOr<ModelSource>& source);
 
   // Loads the model, with its folder's changes, and `config` in place of the folder's. Either may
@@ -92,60 +66,100 @@ class Model {
                                     const ModelConfig* config, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> Unload(const ChangeOptions& options);
 
-  // `automatic` marks a trainer's push, which a hold only stages.
-  absl::StatusOr<ChangeResult> Push(std::unique_ptr<StagedBlob> checkpoint, bool automatic,
+  // Removes every version. Their numbers are not used again.
+  absl::StatusOr<ChangeResult> Delete(const ChangeOptions& options);
+
+  // Says that the model has no folder, so that any which appears brings a deleted model back.
+  absl::Status ForgetFolder();
+
+  // pushes.cc
+
+  absl::StatusOr<ChangeResult> Push(std::span<const SourceFile> checkpoint, const PushOptions& push,
                                     const ChangeOptions& options);
+
+  // As Push, but the version takes nothing from an earlier one, and there need be none.
+  absl::StatusOr<ChangeResult> Create(const ModelSource& source, const PushOptions& push,
+                                      const ChangeOptions& options);
+
+  // rollout.cc
+
   absl::StatusOr<ChangeResult> Activate(int64_t number, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> Rollback(const ChangeOptions& options);
 
   // Ends a hold, and activates the newest version that it staged.
   absl::StatusOr<ChangeResult> Resume(const ChangeOptions& options);
 
-  // 0 asks for the current version.
-  absl::StatusOr<VersionRecord> Record(int64_t number) const;
-  absl::StatusOr<VersionFile> OpenStateDict(int64_t number) const;
-  absl::StatusOr<VersionFile> ExportModule(int64_t number) const;
-  absl::StatusOr<ModuleReport> InspectModule(int64_t number) const;
+  // Version 0 removes the label, and 0 percent ends the canary or the shadow.
+  absl::StatusOr<ChangeResult> Label(const std::string& label, int64_t number,
+                                     const ChangeOptions& options);
+  absl::StatusOr<ChangeResult> SetCanary(const Share& share, const ChangeOptions& options);
+  absl::StatusOr<ChangeResult> SetShadow(const Share& share, const ChangeOptions& options);
+
+  // Judges the suspects of the version's trial, and takes its traffic away if it has failed.
+  void Judge(Version& version);
+
+  // Whether a version may have expired since the last change. True once for each call of Prune.
+  bool IsDueForPruning();
+  void Prune();
 
  private:
   // What a change wants to be true afterwards.
   struct Plan {
     Manifest manifest;
     std::optional<Draft> draft;
-    bool check_answers = true;
-    bool reads_folder = false;  // so its outcome is the model's `problem`
+    std::optional<int64_t> subject;  // the version to report, if not the new or the current one
+    std::string reason;              // for a change that nobody asked for
+    bool is_rollback = false;        // so nothing is checked, and no trial starts
+    bool reads_folder = false;       // so its outcome is the model's `problem`
     std::vector<std::string> notes;
   };
 
-  // changes.cc: what each kind of change wants.
+  struct Action {
+    std::string_view name;
+    bool is_swap = true;  // for the metrics
+    std::string upload;   // the digest of what came with it
+  };
+
+  // What each kind of change wants.
   absl::Status RequireVersions(const Manifest& manifest) const;
   absl::StatusOr<Draft> DraftFrom(int64_t base) const;
   absl::Status PlanFromSource(const ModelSource* source, const ModelConfig* config,
                               Plan& plan) const;
+  absl::Status RefitIfNeeded(const VersionRecord& base, Draft& draft) const;
   absl::Status CarryStagedConfig(Draft& draft, Plan& plan) const;
-  absl::Status DropStaleStaged(int64_t rolled_back, Plan& plan) const;
+  absl::Status MergeOver(int64_t base, Draft& draft) const;
+  absl::Status PlanRollback(Plan& plan) const;
+  absl::StatusOr<ChangeResult> ChangeShare(std::string_view action, Share Manifest::* which,
+                                           const Share& share, const ChangeOptions& options);
 
   // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
-  absl::StatusOr<ChangeResult> Change(std::string_view action, const ChangeOptions& options,
+  absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,
                                       absl::FunctionRef<absl::Status(Plan&)> decide);
   bool TakeTurn(const std::function<bool()>& abandoned);
   void EndTurn();
   absl::Status RestoreOnce();
-  absl::StatusOr<ChangeResult> Swap(std::string_view action, const std::string& request_id,
-                                    Plan plan);
+  absl::StatusOr<ChangeResult> Swap(const Action& action, const ChangeOptions& options, Plan plan);
+  absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect);
+  void Publish(ModelStatus next);
+  void SetProblem(const absl::Status& problem);
+
+  // prepare.cc: a swap's first step.
   absl::StatusOr<std::shared_ptr<Version>> Prepare(const Draft& draft,
                                                    const Version* current) const;
   absl::StatusOr<std::shared_ptr<Version>> PrepareStored(int64_t number,
                                                          const Version* current) const;
-  absl::StatusOr<std::vector<std::shared_ptr<Version>>> PrepareRouting(
-      Plan& plan, const std::shared_ptr<Version>& created) const;
-  void Publish(ModelStatus next);
-  void SetProblem(const absl::Status& problem);
-
-  absl::Status ForModel(const absl::Status& status) const;
+  absl::StatusOr<std::shared_ptr<Version>> PrepareDraft(Plan& plan,
+                                                        const std::string& message) const;
+  absl::Status PrepareRouting(Plan& plan, const std::shared_ptr<Version>& created,
+                              ModelStatus& next) const;
+  absl::Time PrepareRemovals(const RetentionConfig& config, Manifest& manifest) const;
 
   VersionLoader& loader_;
+  EventFeed& events_;
   const std::shared_ptr<Traffic> traffic_;
+  const std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();
+  mutable EvenSplit canary_split_;
+  std::atomic<int64_t> prune_at_ = INT64_MAX;  // in Unix milliseconds
   absl::Mutex turn_mutex_;
   bool turn_is_free_ ABSL_GUARDED_BY(turn_mutex_) = true;
   std::optional<absl::Status> restored_;  // guarded by the turn

@@ -33,6 +33,33 @@ struct BatchingConfig {
   absl::Duration max_wait = absl::ZeroDuration();
 };
 
+// An output passes where |output - expected| <= tolerance + relative_tolerance * |expected|.
+struct Gate {
+  std::string name;
+  PlainValues inputs;   // as a client would send them
+  PlainValues outputs;  // as it should get them
+  double tolerance = 1e-4;
+  double relative_tolerance = 0;
+};
+
+struct AutoRollbackConfig {
+  bool enabled = false;
+  double max_failure_rate = 0.05;
+  int64_t min_requests = 20;
+  absl::Duration period = absl::Minutes(10);
+};
+
+// Zero is no limit.
+struct RetentionConfig {
+  int64_t max_versions = 20;
+  absl::Duration max_age = absl::ZeroDuration();
+};
+
+struct SourceConfig {
+  std::string path;  // a glob; empty if the model follows nothing
+  std::string marker;
+};
+
 struct ModelConfig {
   std::string method = "forward";
   std::map<std::string, InputConfig> inputs;  // by the module's own names
@@ -45,13 +72,13 @@ struct ModelConfig {
   FitOptions checkpoint;
   std::string device = "cpu";
   KindParents kinds;
+  std::vector<Gate> gates;
+  AutoRollbackConfig auto_rollback;
+  RetentionConfig retention;
+  SourceConfig source;
 };
 
 // Checks what can be checked without the module.
 absl::Status Validate(const ModelConfig& config);
-
-// The stored form. It spells out every default, so a later release's cannot change it.
-std::string ToJson(const ModelConfig& config);
-absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json);
 
 }  // namespace torchd

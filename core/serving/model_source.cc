@@ -1,51 +1,81 @@
 #include "core/serving/model_source.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
+#include "core/serving/config_json.h"
 
 namespace torchd {
 namespace {
 
-absl::StatusOr<std::unique_ptr<StagedBlob>> Copy(const SourceFile& file, Store& store) {
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob, store.Stage(Printable(file.name)));
-  ABSL_RETURN_IF_ERROR(
-      ForEachChunk(*file.bytes, [&](std::string_view chunk) { return blob->Append(chunk); }));
-  if (blob->Finish().sha256 != file.sha256) {
-    return absl::UnavailableError(
-        absl::StrCat(Quote(file.name), " changed while it was being read"));
+// Gives `draft` a copy of the file that nothing else can change.
+absl::StatusOr<StoredFile> Adopt(const SourceFile& file, Store& store, Draft& draft) {
+  std::shared_ptr<StagedBlob> blob = file.staged;
+  if (blob == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(blob, store.Stage(Printable(file.name)));
+    ABSL_RETURN_IF_ERROR(
+        ForEachChunk(*file.bytes, [&](std::string_view chunk) { return blob->Append(chunk); }));
+    if (!file.sha256.empty() && blob->Finish().sha256 != file.sha256) {
+      return absl::UnavailableError(
+          absl::StrCat(Quote(file.name), " changed while it was being read"));
+    }
   }
-  return blob;
+  if (std::ranges::count(draft.blobs, blob) == 0) draft.blobs.push_back(blob);
+  return StoredFile{Printable(file.name), blob->Finish().sha256, blob->Finish().size};
 }
 
-void DropCheckpoint(VersionRecord& record) {
+// `files` are where the weights come from now.
+void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
   record.checkpoint.clear();
   record.fit = {};
   record.metadata.clear();
+  record.kinds.clear();
+  const std::optional<absl::Time> newest =
+      std::ranges::max(files, {}, &SourceFile::modified).modified;
+  record.weights_time = newest ? TimeAsText(*newest) : "";
 }
 
 }  // namespace
 
-absl::Status ApplyChangedParts(const ModelSource& source, FolderDigests& seen, Store& store,
+absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob) {
+  SourceFile file{.name = blob->Finish().name, .sha256 = blob->Finish().sha256};
+  ABSL_ASSIGN_OR_RETURN(file.bytes, blob->Open());
+  file.staged = std::move(blob);
+  return file;
+}
+
+std::string DigestOf(std::span<const SourceFile> files) {
+  std::vector<StoredFile> stored;
+  for (const SourceFile& file : files) stored.push_back({Printable(file.name), file.sha256});
+  return stored.empty() ? "" : DigestOf(std::move(stored));
+}
+
+absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
                                Draft& draft) {
   VersionRecord& record = draft.record;
+  FolderDigests& seen = manifest.seen;
   const bool new_module = source.module.sha256 != seen.module;
   if (new_module) {
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob, Copy(source.module, store));
+    ABSL_ASSIGN_OR_RETURN(record.module, Adopt(source.module, store, draft));
     record.module_kind = source.module_kind;
-    record.module = draft.blobs.emplace_back(std::move(blob))->Finish();
     record.infinite_tensors.clear();
-    DropCheckpoint(record);
+    DropCheckpoint({&source.module, 1}, record);
     seen.module = source.module.sha256;
     seen.checkpoint.clear();
   }
-  if (source.checkpoint && source.checkpoint->sha256 != seen.checkpoint) {
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob, Copy(*source.checkpoint, store));
-    ApplyCheckpoint(std::move(blob), draft);
-    seen.checkpoint = source.checkpoint->sha256;
+  const Followed offered{Printable(source.config.source.path), Printable(source.followed_path)};
+  const bool goes_back = !new_module && offered.pattern == manifest.followed.pattern &&
+                         NaturalLess(offered.path, manifest.followed.path);
+  if (!source.checkpoint.empty() && !goes_back) {
+    manifest.followed = offered;
+    if (const std::string digest = DigestOf(source.checkpoint); digest != seen.checkpoint) {
+      ABSL_RETURN_IF_ERROR(ApplyCheckpoint(source.checkpoint, store, draft));
+      seen.checkpoint = digest;
+    }
   }
   if (source.config_digest != seen.config || record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, store, draft));
@@ -56,18 +86,20 @@ absl::Status ApplyChangedParts(const ModelSource& source, FolderDigests& seen, S
 
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft) {
   ABSL_RETURN_IF_ERROR(Validate(config));
-  std::erase_if(draft.blobs, [&](const auto& blob) {
-    return blob->Finish().sha256 == draft.record.config.sha256;
-  });
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob, store.Stage("config.json"));
-  ABSL_RETURN_IF_ERROR(blob->Append(ToJson(config)));
-  draft.record.config = draft.blobs.emplace_back(std::move(blob))->Finish();
+  ABSL_ASSIGN_OR_RETURN(
+      draft.record.config,
+      Adopt({.name = "config.json", .bytes = StringSource(ToJson(config))}, store, draft));
   return absl::OkStatus();
 }
 
-void ApplyCheckpoint(std::unique_ptr<StagedBlob> checkpoint, Draft& draft) {
-  DropCheckpoint(draft.record);
-  draft.record.checkpoint.push_back(draft.blobs.emplace_back(std::move(checkpoint))->Finish());
+absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Draft& draft) {
+  if (files.empty()) return absl::InvalidArgumentError("the checkpoint has no files");
+  DropCheckpoint(files, draft.record);
+  draft.has_new_weights = true;
+  for (const SourceFile& file : files) {
+    ABSL_ASSIGN_OR_RETURN(draft.record.checkpoint.emplace_back(), Adopt(file, store, draft));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace torchd

@@ -1,9 +1,11 @@
-// What a model folder holds, and what of it is new.
+// What a model folder or an upload holds, and what of it is new.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -16,26 +18,35 @@ namespace torchd {
 
 struct SourceFile {
   std::string name;
-  std::string sha256;
-  std::shared_ptr<const ByteSource> bytes;
+  std::string sha256;  // may be empty, if the bytes cannot change
+  SharedBytes bytes;
+  std::optional<absl::Time> modified;
+  std::shared_ptr<StagedBlob> staged;  // set if it was uploaded, and so needs no copying
 };
+
+// REQUIRES: nothing more is to be appended to `blob`.
+absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob);
+
+// Empty if there are no files.
+std::string DigestOf(std::span<const SourceFile> files);
 
 struct ModelSource {
   std::string module_kind;
   SourceFile module;
-  std::optional<SourceFile> checkpoint;
+  std::vector<SourceFile> checkpoint;  // an index comes before its shards
+  std::string followed_path;           // the checkpoint's, if config.source led to it
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
 };
 
-// Lays over `draft` the parts of `source` that changed since `seen`, and updates `seen`. A changed
-// module brings the folder's weights with it. A checkpoint that is gone is no change: savers delete
-// the old file before they write the new one.
-absl::Status ApplyChangedParts(const ModelSource& source, FolderDigests& seen, Store& store,
+// Lays over `draft` the parts of `source` that changed since `manifest` saw them, and notes that it
+// has now. A changed module brings the folder's weights with it. A checkpoint that is gone is no
+// change, since savers delete the old file before they write the new one; nor is one that is older
+// than the last that was followed.
+absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
                                Draft& draft);
 
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft);
-
-void ApplyCheckpoint(std::unique_ptr<StagedBlob> checkpoint, Draft& draft);
+absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Draft& draft);
 
 }  // namespace torchd

@@ -10,6 +10,8 @@ namespace torchd {
 
 enum class SwapResult : uint8_t { kSuccess, kStaged, kRefused, kFailed };
 
+enum class ShadowResult : uint8_t { kCompared, kMismatched, kFailed, kDropped };
+
 // Hears what one model does, for metrics. Called from many threads, on the request path.
 class ModelObserver {
  public:
@@ -25,6 +27,11 @@ class ModelObserver {
   virtual void OnModelError() {}
 
   virtual void OnSwap(SwapResult /*result*/, absl::Duration /*duration*/) {}
+  virtual void OnAutomaticRollback() {}
+
+  // The time is known if the shadow answered, and the relative distance if it was compared.
+  virtual void OnShadow(ShadowResult /*result*/, absl::Duration /*run_time*/, double /*distance*/) {
+  }
 };
 
 }  // namespace torchd

@@ -9,6 +9,11 @@
 #include "core/tensor/allocator.h"
 
 namespace torchd {
+namespace {
+
+bool IsAbsent(const Model& model) { return model.status()->state == ModelState::kAbsent; }
+
+}  // namespace
 
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
@@ -19,21 +24,47 @@ Registry::Registry(Store& store, Options options)
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& name) {
+  return FindOrAdd(name, ModelState::kLoading);
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& name,
+                                                           ModelState state) {
   ABSL_RETURN_IF_ERROR(CheckModelName(name));
   const absl::MutexLock lock(mutex_);
   std::shared_ptr<Model>& model = models_[name];
-  if (model == nullptr)
-    model = std::make_shared<Model>(name, loader_, options_.make_observer(name));
+  if (model != nullptr) return model;
+  auto traffic = std::make_shared<Traffic>();
+  traffic->model = name;
+  traffic->observer = options_.make_observer(name);
+  traffic->judge = [this](std::shared_ptr<Version> version) {
+    judges_.Post([this, version = std::move(version)] {
+      if (const auto found = Find(version->traffic->model); found.ok()) (*found)->Judge(*version);
+    });
+  };
+  model = std::make_shared<Model>(std::move(traffic), loader_, events_, state);
   return model;
 }
 
-absl::StatusOr<std::shared_ptr<Model>> Registry::Find(std::string_view name) const {
+absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const ModelSource& source,
+                                              const PushOptions& push,
+                                              const ChangeOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindOrAdd(name, ModelState::kAbsent));
+  absl::StatusOr<ChangeResult> result = model->Create(source, push, options);
+  model.reset();
+  const absl::MutexLock lock(mutex_);
+  std::erase_if(models_, [](const auto& entry) {
+    return entry.second.use_count() == 1 && IsAbsent(*entry.second) &&
+           entry.second->status()->manifest.generation == 0;
+  });
+  return result;
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Registry::Find(std::string_view name,
+                                                      bool even_deleted) const {
+  std::shared_ptr<Model> model = Lookup(name);
+  if (model != nullptr && (even_deleted || !IsAbsent(*model))) return model;
   std::vector<std::string> names;
-  {
-    const absl::ReaderMutexLock lock(mutex_);
-    if (const auto found = models_.find(name); found != models_.end()) return found->second;
-    for (const auto& [known, model] : models_) names.push_back(known);
-  }
+  for (const std::shared_ptr<Model>& known : Models()) names.push_back(known->name());
   return absl::NotFoundError(absl::StrCat("there is no model ", Quote(name),
                                           DidYouMean(name, names),
                                           "; the models are: ", QuoteList(names)));
@@ -43,8 +74,22 @@ std::vector<std::shared_ptr<Model>> Registry::Models() const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<Model>> models;
   models.reserve(models_.size());
-  for (const auto& [name, model] : models_) models.push_back(model);
+  for (const auto& [name, model] : models_) {
+    if (!IsAbsent(*model)) models.push_back(model);
+  }
   return models;
+}
+
+std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  const auto found = models_.find(name);
+  return found != models_.end() ? found->second : nullptr;
+}
+
+void Registry::Prune() {
+  for (const std::shared_ptr<Model>& model : Models()) {
+    if (model->IsDueForPruning()) pruners_.Post([model] { model->Prune(); });
+  }
 }
 
 void Registry::Predict(PredictCall& call) {
@@ -53,35 +98,33 @@ void Registry::Predict(PredictCall& call) {
     ContinueStream(call);
     return;
   }
-  const absl::StatusOr<std::shared_ptr<Model>> model = Find(request.model);
-  if (!model.ok()) {
-    Dispatcher::Refuse(call, *unknown_model_observer_, model.status());
-    return;
-  }
-  if (!request.label.empty()) {
-    Refuse(call,
-           absl::NotFoundError(absl::StrCat("no version has the label ", Quote(request.label))));
-    return;
-  }
-  absl::StatusOr<std::shared_ptr<Version>> version = (*model)->Pick(request.version);
-  if (!version.ok()) {
-    Dispatcher::Refuse(call, *(*model)->traffic().observer, version.status());
+  const std::shared_ptr<Model> model = Lookup(request.model);
+  absl::StatusOr<Route> route =
+      model != nullptr ? model->RouteFor(request) : absl::NotFoundError("there is no such model");
+  if (!route.ok()) {
+    const absl::Status found = Find(request.model).status();
+    const bool is_known = found.ok() && model != nullptr;
+    Dispatcher::Refuse(call, is_known ? *model->traffic().observer : *unknown_model_observer_,
+                       found.ok() ? route.status() : found);
     return;
   }
   if (request.stream != nullptr) {
-    if (const absl::Status opened = request.stream->Open(*version); !opened.ok()) {
+    if (const absl::Status opened = request.stream->Open(route->version, request.label);
+        !opened.ok()) {
       Refuse(call, opened);
       return;
     }
   }
-  dispatcher_.Submit(call, *std::move(version));
+  if (route->shadow != nullptr) route->shadow->Follow(call, dispatcher_);
+  dispatcher_.Submit(call, std::move(route->version));
 }
 
 void Registry::ContinueStream(PredictCall& call) {
   PredictRequest& request = call.request;
   const std::shared_ptr<Version>& version = request.stream->version_;
   const std::string asked = std::exchange(request.model, version->traffic->model);
-  if ((asked.empty() || asked == request.model) && request.label.empty() &&
+  if ((asked.empty() || asked == request.model) &&
+      (request.label.empty() || request.label == request.stream->label_) &&
       (request.version == 0 || request.version == version->record.number)) {
     dispatcher_.Submit(call, version);
   } else {

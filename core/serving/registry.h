@@ -38,9 +38,15 @@ class Registry {
   // The model of this name. A new one is loading, until Restore, Sync or Load says otherwise.
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name);
 
-  absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name) const;
+  // Only with `even_deleted` does it find a model that is absent.
+  absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
+                                              bool even_deleted = false) const;
 
-  // In order of name.
+  // Model::Create, on a model that need not exist. A new one appears only if that succeeds.
+  absl::StatusOr<ChangeResult> Create(const std::string& name, const ModelSource& source,
+                                      const PushOptions& push, const ChangeOptions& options);
+
+  // In order of name, without those that are absent.
   std::vector<std::shared_ptr<Model>> Models() const;
 
   // Never blocks, and never runs a model on the calling thread. The call responds exactly once.
@@ -52,16 +58,27 @@ class Registry {
   // REQUIRES: Predict or Refuse has returned, and the call stays alive until this does.
   void Cancel(PredictCall& call) { dispatcher_.Cancel(call); }
 
+  // Starts to remove the versions that have expired since their model's last change. To be called
+  // every second or so.
+  void Prune();
+
+  EventFeed& events() { return events_; }
+  const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }
   Store& store() { return loader_.store(); }
 
  private:
+  absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name, ModelState state);
+  std::shared_ptr<Model> Lookup(std::string_view name) const;
   void ContinueStream(PredictCall& call);
 
   const Options options_;
   const std::shared_ptr<ModelObserver> unknown_model_observer_;
   VersionLoader loader_;
+  EventFeed events_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<Model>, std::less<>> models_ ABSL_GUARDED_BY(mutex_);
+  BackgroundPool judges_{"torchd-judge", 4};
+  BackgroundPool pruners_{"torchd-pruner", 2};
   Dispatcher dispatcher_;
 };
 

@@ -1,6 +1,7 @@
 #include "core/serving/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
@@ -11,16 +12,17 @@ namespace torchd {
 
 absl::Status Scheduler::Add(Job& job) {
   Queue& queue = *job.queue;
-  if (queue.jobs_.size() >= job.max_queue) {
+  if (queue.is_background_) job.bytes = 0;
+  if (!queue.is_background_ && queue.jobs_.size() >= job.max_queue) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later"));
   }
-  if (!empty() && bytes_ + job.bytes > max_bytes_) {
+  if (!queue.is_background_ && bytes_ > 0 && bytes_ + job.bytes > max_bytes_) {
     return absl::ResourceExhaustedError(absl::StrCat("waiting requests would pass the limit of ",
                                                      HumanBytes(max_bytes_), "; try again later"));
   }
   if (queue.jobs_.empty()) {
-    queue.used_ = std::max(queue.used_, floor_);
+    queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
     active_.push_back(&queue);
   }
   queue.jobs_.push_back(&job);
@@ -37,16 +39,21 @@ bool Scheduler::Remove(Job& job) {
   return true;
 }
 
-absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch) {
+absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_background) {
+  const auto rank = [](const Queue* queue) {
+    return std::pair(queue->is_background_, queue->used_);
+  };
   batch.clear();
   absl::Time earliest = absl::InfiniteFuture();
   Job* leader = nullptr;
   for (const Queue* candidate : active_) {
-    if (leader != nullptr && candidate->used_ >= leader->queue->used_) continue;
+    if (candidate->is_background_ && !allow_background) continue;
+    if (leader != nullptr && rank(candidate) >= rank(leader->queue)) continue;
     if (Job* due = FirstDue(*candidate, now, earliest)) leader = due;
   }
   if (leader == nullptr) return earliest;
-  floor_ = std::max(floor_, leader->queue->used_);
+  absl::Duration& floor = floors_[leader->queue->is_background_ ? 1 : 0];
+  floor = std::max(floor, leader->queue->used_);
 
   std::deque<Job*>& jobs = leader->queue->jobs_;
   const Job& first = *batch.emplace_back(leader);

@@ -1,6 +1,7 @@
 // Decides which waiting requests run next, and together. It has no threads, lock or clock.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -34,12 +35,20 @@ struct Job {
 // One model's waiting jobs.
 class Queue {
  public:
+  Queue() = default;
+
+  // Its jobs run only when no other is due. They have no bounds here: their source must keep some.
+  explicit Queue(bool is_background) : is_background_(is_background) {}
+
+  bool is_background() const { return is_background_; }
+
   // Thread-safe.
   size_t depth() const { return depth_.load(std::memory_order_relaxed); }
 
  private:
   friend class Scheduler;
 
+  const bool is_background_ = false;
   std::deque<Job*> jobs_;
   std::atomic<size_t> depth_ = 0;
   absl::Duration used_;
@@ -59,7 +68,7 @@ class Scheduler {
   bool Remove(Job& job);
 
   // Moves the next batch into `batch`. If none is due, returns when one will be.
-  absl::Time Take(absl::Time now, std::vector<Job*>& batch);
+  absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true);
 
   static void Charge(Queue& queue, absl::Duration time) { queue.used_ += time; }
 
@@ -73,7 +82,8 @@ class Scheduler {
   const size_t max_bytes_;
   size_t bytes_ = 0;
   std::vector<Queue*> active_;
-  absl::Duration floor_;  // the usage of the queue last served; an idle queue saves up no credit
+  // The usage of the queue last served, and of the background one: an idle queue saves no credit.
+  std::array<absl::Duration, 2> floors_;
 };
 
 }  // namespace torchd

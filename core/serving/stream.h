@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 
@@ -25,9 +26,10 @@ class Stream {
   friend class Registry;
 
   // Fails if the model has all the streams that its config allows.
-  absl::Status Open(std::shared_ptr<Version> version);
+  absl::Status Open(std::shared_ptr<Version> version, const std::string& label);
 
   std::shared_ptr<Version> version_;
+  std::string label_;                 // that it was opened by, which may have moved since
   std::unique_ptr<Replica> replica_;  // cloned by the first worker to run it
 };
 

@@ -11,16 +11,13 @@
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/warm_up.h"
+#include "core/serving/version_diff.h"
 
 namespace torchd {
 namespace {
 
 constexpr size_t kMaxRequestIdSize = 128;
-
-std::string Now() {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone());
-}
+constexpr size_t kMaxMessageSize = 4096;
 
 SwapResult ResultOf(const absl::StatusOr<ChangeResult>& result) {
   if (result.ok()) return result->staged ? SwapResult::kStaged : SwapResult::kSuccess;
@@ -30,104 +27,171 @@ SwapResult ResultOf(const absl::StatusOr<ChangeResult>& result) {
   return refused ? SwapResult::kRefused : SwapResult::kFailed;
 }
 
+absl::Status CheckSizes(const ChangeOptions& options) {
+  if (options.request_id.size() <= kMaxRequestIdSize && options.message.size() <= kMaxMessageSize)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("a request id has at most ", kMaxRequestIdSize,
+                                                 " bytes, and a message ", kMaxMessageSize));
+}
+
 // The first answer, if this is a retry.
 absl::StatusOr<std::optional<ChangeResult>> Replay(const Manifest& manifest,
-                                                   std::string_view action, const std::string& id) {
-  if (id.size() > kMaxRequestIdSize) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a request id has at most ", kMaxRequestIdSize, " bytes"));
-  }
-  const auto first = std::ranges::find(manifest.recent_requests, id, &RecentRequest::id);
+                                                   const RecentRequest& request) {
+  const auto first = std::ranges::find(manifest.recent_requests, request.id, &RecentRequest::id);
   if (first == manifest.recent_requests.end()) return std::nullopt;
-  if (first->action != action) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the request id ", Quote(id), " was already used for: ", first->action));
+  if (first->action != request.action) {
+    return absl::InvalidArgumentError(absl::StrCat("the request id ", Quote(request.id),
+                                                   " was already used for: ", first->action));
   }
-  return ChangeResult{.version = first->version,
+  ChangeResult result{.version = first->version,
                       .previous = first->previous,
                       .staged = first->staged,
                       .replayed = true};
+  if (first->upload != request.upload)
+    result.notes.emplace_back("that request brought other files; these were not used");
+  return result;
+}
+
+// A canary is on trial throughout, and the current version from its activation.
+void UpdateTrials(const ModelStatus& before, const ModelStatus& next) {
+  const Manifest& manifest = next.manifest;
+  for (const std::shared_ptr<Version>& version : before.resident) {
+    if (next.Resident(version->record.number) != version) version->trial.Stop();
+  }
+  for (const std::shared_ptr<Version>& version : next.resident) {
+    const AutoRollbackConfig& config = version->config.auto_rollback;
+    const int64_t number = version->record.number;
+    const bool was_resident = before.Resident(number) == version;
+    if (config.enabled && number == manifest.canary.version) {
+      if (!was_resident || number != before.manifest.canary.version)
+        version->trial.Start(config, absl::InfiniteFuture());
+    } else if (!config.enabled || number != manifest.current() || manifest.activated.empty() ||
+               manifest.rollback_target() == 0) {
+      version->trial.Stop();
+    } else if (version.get() != before.current()) {
+      const absl::Time end = TimeIn(manifest.activated) + config.period;
+      if (before.current() != nullptr || absl::Now() < end) version->trial.Start(config, end);
+    }
+  }
 }
 
 }  // namespace
 
-absl::StatusOr<ChangeResult> Model::Swap(std::string_view action, const std::string& request_id,
+absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptions& options,
                                          Plan plan) {
   const std::shared_ptr<const ModelStatus> before = status();
   Manifest& manifest = plan.manifest;
+  const absl::Cleanup end_removal = [this] { pins_->EndRemoval(); };
 
   // Prepare.
-  std::shared_ptr<Version> created;
-  if (plan.draft) {
-    plan.draft->record.created = Now();
-    ABSL_ASSIGN_OR_RETURN(created, Prepare(*plan.draft, before->current()));
-    ABSL_RETURN_IF_ERROR(CheckAnswers(*created, before->current()));
-    plan.notes.insert(plan.notes.end(), created->record.fit.notes.begin(),
-                      created->record.fit.notes.end());
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> created,
+                        PrepareDraft(plan, options.message));
+  ModelStatus next{.state = manifest.deleted  ? ModelState::kAbsent
+                            : manifest.loaded ? ModelState::kServing
+                                              : ModelState::kUnloaded};
+  absl::Time prune_at = absl::InfiniteFuture();
+  if (next.state == ModelState::kServing) {
+    ABSL_RETURN_IF_ERROR(PrepareRouting(plan, created, next));
+    prune_at = PrepareRemovals(next.current()->config.retention, manifest);
+    if (before->state == ModelState::kServing) next.problem = before->problem;
   }
-  ModelStatus next{.state = manifest.loaded ? ModelState::kServing : ModelState::kUnloaded};
-  ABSL_ASSIGN_OR_RETURN(next.resident, PrepareRouting(plan, created));
-  if (manifest.loaded && before->state == ModelState::kServing) next.problem = before->problem;
-  ChangeResult result{.version = created != nullptr ? created->record.number : manifest.current(),
+  ChangeResult result{.version = created != nullptr ? created->record.number
+                                                    : plan.subject.value_or(manifest.current()),
                       .previous = before->manifest.current(),
                       .notes = std::move(plan.notes)};
-  result.staged = result.version != manifest.current();
+  result.staged = created != nullptr && result.version != manifest.current();
+  const std::string now = TimeAsText(absl::Now());
+  if (manifest.current() != result.previous) manifest.activated = plan.is_rollback ? "" : now;
+  if (!options.request_id.empty()) {
+    RememberRequest(manifest, {options.request_id, std::string(action.name), result.version,
+                               result.previous, result.staged, action.upload});
+  }
+  const bool has_changed = manifest != before->manifest;
+  if (has_changed) ++manifest.generation;
+  std::vector<Event> events = EventsBetween(before->manifest, manifest,
+                                            {.model = name(),
+                                             .time = now,
+                                             .action = std::string(action.name),
+                                             .version = result.version,
+                                             .detail = plan.reason,
+                                             .message = options.message,
+                                             .request_id = options.request_id});
+  for (const Event& event : events) {
+    if (event.action != action.name) result.notes.push_back(event.detail);
+  }
+  if (options.dry_run) {
+    if (plan.draft && result.previous != 0) {
+      ABSL_ASSIGN_OR_RETURN(const Draft current, DraftFrom(result.previous));
+      ABSL_ASSIGN_OR_RETURN(result.diff, DiffDrafts(*this, current, *plan.draft));
+    }
+    return result;
+  }
 
   // Commit.
-  if (!request_id.empty())
-    RememberRequest(manifest, {request_id, std::string(action), result.version, result.previous,
-                               result.staged});
-  absl::Status committed;
-  if (manifest != before->manifest) {
-    ++manifest.generation;
-    Commit commit{
-        .manifest = manifest,
-        .event = {Now(), std::string(action), result.version, manifest.current(), request_id}};
-    if (plan.draft) {
-      commit.new_version = &created->record;
-      for (const std::unique_ptr<StagedBlob>& blob : plan.draft->blobs)
-        commit.blobs.push_back(blob.get());
-    }
-    committed = loader_.store().Apply(name(), commit);
-    const bool took_effect =
-        committed.ok() || (absl::IsUnknown(committed) &&
-                           loader_.store().ReadManifest(name()).value_or(Manifest()) == manifest);
-    if (!took_effect) return committed;
-  }
+  bool took_effect = true;
+  const absl::Status committed = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
+  if (!took_effect) return committed;
 
   // Publish.
-  if (next.state != before->state || result.version != result.previous ||
-      manifest.held != before->manifest.held) {
-    const char* what = !manifest.loaded ? "unloaded"
-                       : result.staged  ? "held, so only staged"
-                                        : "serving";
-    ABSL_LOG(INFO) << "model " << Quote(name()) << ": " << what << " version " << result.version
-                   << " (" << action << ")";
-  }
+  const bool has_removed = !std::ranges::includes(manifest.versions, before->manifest.versions);
   next.manifest = std::move(manifest);
   Publish(std::move(next));
+  prune_at_ = absl::ToUnixMillis(prune_at);
+  if (has_removed && committed.ok()) {
+    if (const absl::Status swept = loader_.store().Sweep(name()); !swept.ok())
+      ABSL_LOG(WARNING) << ForModel(swept).message() << "; the files of old versions remain";
+  }
+  for (Event& event : events) events_.Add(std::move(event));
   ABSL_RETURN_IF_ERROR(Annotate(committed, "it has taken effect for now"));
   return result;
 }
 
-absl::StatusOr<ChangeResult> Model::Change(std::string_view action, const ChangeOptions& options,
+absl::Status Model::Write(const Plan& plan, std::vector<Event> events, bool& took_effect) {
+  Commit commit{.manifest = plan.manifest, .events = std::move(events)};
+  if (plan.draft) {
+    commit.new_version = &plan.draft->record;
+    const std::vector<StoredFile> files = plan.draft->record.files();
+    for (const std::shared_ptr<StagedBlob>& blob : plan.draft->blobs) {
+      if (std::ranges::count(files, blob->Finish().sha256, &StoredFile::sha256) > 0)
+        commit.blobs.push_back(blob.get());
+    }
+  }
+  absl::Status committed = loader_.store().Apply(name(), commit);
+  took_effect = committed.ok() ||
+                (absl::IsUnknown(committed) &&
+                 loader_.store().ReadManifest(name()).value_or(Manifest()) == plan.manifest);
+  return committed;
+}
+
+absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOptions& options,
                                            absl::FunctionRef<absl::Status(Plan&)> decide) {
   const auto fail = [&](const absl::Status& failure) {
-    ABSL_LOG(WARNING) << ForModel(failure).message() << " (" << action << ")";
+    if (!options.dry_run) {
+      events_.Add({.model = name(),
+                   .time = TimeAsText(absl::Now()),
+                   .action = "refused",
+                   .current = status()->manifest.current(),
+                   .detail = absl::StrCat(failure.message(), " (", action.name, ")"),
+                   .request_id = options.request_id});
+    }
     return ForModel(failure);
   };
+  ABSL_RETURN_IF_ERROR(ForModel(CheckSizes(options)));
   if (!TakeTurn(options.abandoned))
     return fail(absl::CancelledError("the call ended before its turn came"));
   const absl::Cleanup end_turn = [this] { EndTurn(); };
   RestoreOnce().IgnoreError();  // the change may be what mends it
   const absl::Time start = absl::Now();
   const bool was_serving = status()->state == ModelState::kServing;
+  const int64_t was_current = status()->manifest.current();
   bool reads_folder = false;
   absl::StatusOr<ChangeResult> result = [&]() -> absl::StatusOr<ChangeResult> {
     // The store, not memory, has the truth: the last commit's outcome may have been unknown.
     ABSL_ASSIGN_OR_RETURN(Manifest manifest, loader_.store().ReadManifest(name()));
     ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
-                          Replay(manifest, action, options.request_id));
+                          Replay(manifest, {.id = options.request_id,
+                                            .action = std::string(action.name),
+                                            .upload = action.upload}));
     if (first) return *std::move(first);
     if (options.if_current && *options.if_current != manifest.current()) {
       return absl::AbortedError(absl::StrCat("version ", manifest.current(),
@@ -137,13 +201,14 @@ absl::StatusOr<ChangeResult> Model::Change(std::string_view action, const Change
     const absl::Status decided = decide(plan);
     reads_folder = plan.reads_folder;
     ABSL_RETURN_IF_ERROR(decided);
-    return Swap(action, options.request_id, std::move(plan));
+    return Swap(action, options, std::move(plan));
   }();
 
   if (reads_folder) SetProblem(result.status());
-  if (was_serving && (!result.ok() || (!result->replayed && result->version != result->previous))) {
+  const bool was_attempt = !result.ok() || (result->staged && !result->replayed) ||
+                           status()->manifest.current() != was_current;
+  if (action.is_swap && was_serving && was_attempt && !options.dry_run)
     traffic_->observer->OnSwap(ResultOf(result), absl::Now() - start);
-  }
   if (!result.ok()) return fail(result.status());
   return result;
 }
@@ -156,24 +221,30 @@ absl::Status Model::Restore() {
 
 absl::Status Model::RestoreOnce() {
   if (restored_) return *restored_;
-  ModelStatus next;
+  ModelStatus next{.state = status()->state};
   restored_ = [&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(next.manifest, loader_.store().ReadManifest(name()));
-    if (!next.manifest.loaded) next.state = ModelState::kUnloaded;
-    if (!next.manifest.loaded || next.manifest.current() == 0) return absl::OkStatus();
+    const Manifest& manifest = next.manifest;
+    if (!manifest.loaded) next.state = ModelState::kUnloaded;
+    if (manifest.deleted) next.state = ModelState::kAbsent;
+    if (!manifest.loaded || manifest.current() == 0) return absl::OkStatus();
     ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> current,
-                          PrepareStored(next.manifest.current(), nullptr));
+                          PrepareStored(manifest.current(), nullptr));
     next.resident.push_back(std::move(current));
     next.state = ModelState::kServing;
-    for (const int64_t number : next.manifest.warm) {
-      if (auto warm = PrepareStored(number, next.current()); warm.ok()) {
-        next.resident.push_back(*std::move(warm));
+    std::set<int64_t> others = RoutedVersions(manifest);
+    others.insert(manifest.warm.begin(), manifest.warm.end());
+    others.erase(manifest.current());
+    for (const int64_t number : others) {
+      if (auto other = PrepareStored(number, next.current()); other.ok()) {
+        next.resident.push_back(*std::move(other));
       } else {
-        ABSL_LOG(WARNING) << ForModel(warm.status()).message();
+        ABSL_LOG(WARNING) << ForModel(other.status()).message();
       }
     }
-    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << next.manifest.current()
+    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << manifest.current()
                    << " (store)";
+    prune_at_ = 0;
     return absl::OkStatus();
   }();
   Publish(std::move(next));
@@ -197,55 +268,17 @@ void Model::EndTurn() {
   turn_is_free_ = true;
 }
 
-absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
-                                                        const Version* current) const {
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, loader_.Load(draft, traffic_, current));
-  WarmUp(*version, current);
-  if (current == nullptr || current->module != version->module) {
-    for (const std::string& warning : version->Warnings())
-      ABSL_LOG(WARNING) << "model " << Quote(name()) << " version " << draft.record.number << ": "
-                        << warning;
-  }
-
-  return version;
-}
-
-absl::StatusOr<std::shared_ptr<Version>> Model::PrepareStored(int64_t number,
-                                                              const Version* current) const {
-  ABSL_ASSIGN_OR_RETURN(VersionRecord record, loader_.store().ReadVersion(name(), number));
-  absl::StatusOr<std::shared_ptr<Version>> version =
-      Prepare({.record = std::move(record)}, current);
-  if (!version.ok()) return Annotate(version.status(), absl::StrCat("version ", number));
-  return version;
-}
-
-// The versions that will answer: the plan's current one, then those that stay warm.
-absl::StatusOr<std::vector<std::shared_ptr<Version>>> Model::PrepareRouting(
-    Plan& plan, const std::shared_ptr<Version>& created) const {
-  Manifest& manifest = plan.manifest;
-  const std::shared_ptr<const ModelStatus> before = status();
-  const Version* const current = before->current();
-  std::vector<std::shared_ptr<Version>> resident;
-  if (!manifest.loaded) return resident;
-
-  std::shared_ptr<Version> target = created;
-  if (target == nullptr || target->record.number != manifest.current()) {
-    target = before->Resident(manifest.current());
-    if (target == nullptr) {
-      ABSL_ASSIGN_OR_RETURN(target, PrepareStored(manifest.current(), current));
-    }
-    if (plan.check_answers && current != nullptr && target.get() != current) {
-      ABSL_RETURN_IF_ERROR(CheckAnswers(*target, current));
-    }
-  }
-  UpdateWarm(manifest, current != nullptr ? current->record.number : 0, target->config.keep_warm);
-  std::erase_if(manifest.warm, [&](int64_t number) { return before->Resident(number) == nullptr; });
-  resident.push_back(std::move(target));
-  for (const int64_t number : manifest.warm) resident.push_back(before->Resident(number));
-  return resident;
-}
-
 void Model::Publish(ModelStatus next) {
+  const std::shared_ptr<const ModelStatus> before = status();
+  const Share& shadow = next.manifest.shadow;
+  if (std::shared_ptr<Version> version = next.Resident(shadow.version)) {
+    // Its figures compare it with one live version.
+    const bool goes_on = before->shadow != nullptr && before->manifest.shadow == shadow &&
+                         before->current() == next.current();
+    next.shadow =
+        goes_on ? before->shadow : std::make_shared<Shadow>(std::move(version), shadow.percent);
+  }
+  UpdateTrials(*before, next);
   traffic_->current_version = next.current() != nullptr ? next.current()->record.number : 0;
   if (next.current() == nullptr) traffic_->recent.Clear();
   auto published = std::make_shared<const ModelStatus>(std::move(next));
@@ -256,7 +289,9 @@ void Model::Publish(ModelStatus next) {
 void Model::SetProblem(const absl::Status& problem) {
   ModelStatus next = *status();
   next.problem = problem.message();
-  if (!problem.ok() && next.state == ModelState::kLoading) next.state = ModelState::kFailed;
+  const bool is_new = next.state == ModelState::kLoading ||
+                      (next.state == ModelState::kAbsent && !next.manifest.deleted);
+  if (!problem.ok() && is_new) next.state = ModelState::kFailed;
   Publish(std::move(next));
 }
 

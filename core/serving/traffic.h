@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -15,6 +16,8 @@
 #include "core/tensor/scope.h"
 
 namespace torchd {
+
+struct Version;
 
 // A call to try a version with. The inputs have the module's own names.
 struct Probe {
@@ -54,7 +57,11 @@ struct Traffic {
   std::atomic<int64_t> current_version = 0;
   std::atomic<int64_t> open_streams = 0;
   Queue queue;
+  Queue shadow_queue{/*is_background=*/true};
   RecentRequests recent;
+
+  // Has a version's trial judged in the background. Called by workers.
+  std::function<void(std::shared_ptr<Version>)> judge;
 };
 
 }  // namespace torchd

@@ -12,12 +12,13 @@
 #include "core/serving/interface.h"
 #include "core/serving/model_config.h"
 #include "core/serving/traffic.h"
+#include "core/serving/trial.h"
 #include "core/store/records.h"
 
 namespace torchd {
 
 // A request pins its version by shared_ptr, and the last owner hands it to a background thread.
-// Once it is published only `batching` and `sampled_at` change, and each replica, through its own
+// Once it is published only its thread-safe members change, and each replica, through its own
 // worker.
 struct Version {
   // What an operator should know about it, though it serves.
@@ -34,6 +35,9 @@ struct Version {
   bool is_random = false;  // it answered one request in two ways
   BatchVerdicts batching;
   std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
+  std::atomic<int64_t> requests = 0;             // that it has run, shadows aside
+  std::atomic<int64_t> errors = 0;
+  Trial trial;
 
   // In this order: each must outlive those after it.
   std::shared_ptr<const Module> module;

@@ -7,12 +7,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/floats.h"
 #include "core/format/text.h"
 #include "core/serving/answers.h"
 #include "core/serving/batching.h"
+#include "core/serving/probes.h"
 #include "core/serving/run.h"
-#include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
@@ -20,30 +19,6 @@ namespace {
 
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
-
-// Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
-void AdoptDType(const ValueSpec* spec, NamedValue& input) {
-  at::Tensor* tensor = input.tensor();
-  if (tensor == nullptr || spec == nullptr || !spec->example) return;
-  if (spec->dtype && *spec->dtype != spec->example->dtype) return;
-  const bool plain = tensor->scalar_type() == at::kLong || tensor->scalar_type() == at::kFloat;
-  const DType traced = spec->example->dtype;
-  if (plain && ClassOf(traced) == DTypeClass::kFloat && BitWidth(traced) >= 16)
-    *tensor = tensor->to(ToScalarType(traced));
-}
-
-absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
-  const Signature& signature = version.interface.signatures()[0];
-  ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
-  for (NamedValue& input : inputs) {
-    const ValueSpec* spec = FindSpec(signature.inputs, input.name);
-    AdoptDType(spec, input);
-    if (spec != nullptr && input.kind.empty()) input.kind = spec->kind;
-  }
-  ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
-  ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
-  return Probe{signature.method, std::move(renamed)};
-}
 
 absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
@@ -60,24 +35,7 @@ absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   return SampleProbe(version, zeros);
 }
 
-bool HasNan(const NamedValue& value) {
-  const at::Tensor* tensor = value.tensor();
-  return tensor != nullptr &&
-         ScanFiniteness(TypeOf(*tensor)->dtype, BytesOf(*tensor)) == Finiteness::kHasNan;
-}
-
-absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
-  const auto& signatures = version.interface.signatures();
-  const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
-  if (signature == signatures.end())
-    return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
-  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
-  ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
-  std::unique_ptr<Replica> replica;
-  absl::StatusOr<Values> outputs = RunProbe(version, replica, probe).outputs;
-  if (outputs.ok()) return outputs;
-  return version.interface.Explain(outputs.status(), *signature, inputs, nullptr);
-}
+bool HasNan(const NamedValue& value) { return FinitenessOf(value) == Finiteness::kHasNan; }
 
 // A sample must be answered, with whatever outputs; a real request only as well as `current` does.
 absl::Status Compare(const Version& version, const Version* current, const Probe& probe,
@@ -149,9 +107,11 @@ void WarmUp(Version& version, const Version* current) {
   for (const PlainValues& sample : version.config.samples)
     WarmOn(SampleProbe(version, sample), Origin::kSample, runs, version);
   if (!version.config.samples.empty()) return;
+  for (const Gate& gate : version.config.gates)
+    WarmOn(SampleProbe(version, gate.inputs), Origin::kSample, runs, version);
   const RecentRequests::ByMethod recent = version.traffic->recent.Get();
   for (const auto& [method, probe] : recent) WarmOn(*probe, Origin::kRequest, runs, version);
-  if (!recent.contains(version.config.method))
+  if (!recent.contains(version.config.method) && version.config.gates.empty())
     WarmOn(ZerosProbe(version), Origin::kZeros, runs, version);
 }
 

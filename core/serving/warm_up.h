@@ -7,9 +7,9 @@
 
 namespace torchd {
 
-// Runs the config's samples, or else a recent request, or else zeros shaped like the module's own
-// examples. Learns from them the signature's examples, whether the answers are random, and whether
-// batching is safe.
+// Runs the config's samples, or else its gates' inputs and a recent request, or else zeros shaped
+// like the module's own examples. Learns from them the signature's examples, whether the answers
+// are random, and whether batching is safe.
 // REQUIRES: `version` is not published yet.
 void WarmUp(Version& version, const Version* current);
 

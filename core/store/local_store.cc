@@ -11,6 +11,7 @@
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/store/event_log.h"
 
 namespace torchd {
 namespace {
@@ -111,7 +112,7 @@ class LocalStore final : public Store {
     const absl::StatusOr<std::string> text = Read(path);
     if (!absl::IsNotFound(text.status())) return Parsed(path, text, ParseManifest);
     // The log is written only after a commit. Starting afresh would reuse the versions' numbers.
-    if (!files_->OpenForReading(FolderOf(model) / "events.jsonl").ok()) return Manifest();
+    if (!files_->OpenForReading(FolderOf(model) / kEventLog).ok()) return Manifest();
     return absl::DataLossError(
         absl::StrCat(Quote(path.native()), " is missing; restore it, or remove its folder"));
   }
@@ -123,6 +124,8 @@ class LocalStore final : public Store {
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                        const StoredFile& file) override {
+    if (!IsSha256(file.sha256))
+      return absl::InvalidArgumentError(absl::StrCat(Quote(file.sha256), " is not a SHA-256"));
     auto source = files_->OpenForReading(FolderOf(model) / "blobs" / file.sha256);
     if (!source.ok()) return StoreError(source.status());
     return source;
@@ -154,10 +157,38 @@ class LocalStore final : public Store {
       return absl::UnknownError(
           absl::StrCat("the change may or may not be on disk: ", status.message()));
     }
-    if (const absl::Status logged = Log(folder, commit.event); !logged.ok()) {
+    if (const absl::Status logged = AppendToEventLog(*files_, folder, commit.events);
+        !logged.ok()) {
       ABSL_LOG(WARNING) << "an event is missing from the log: " << logged.message();
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Sweep(std::string_view model) override {
+    ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
+    std::set<std::string> kept;
+    for (const int64_t number : manifest.versions) {
+      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadVersion(model, number));
+      kept.insert(RecordName(number));
+      for (const StoredFile& file : record.files()) kept.insert(file.sha256);
+    }
+    files_->Remove(FolderOf(model) / "manifest.json.new").IgnoreError();
+    for (const Path& folder : {FolderOf(model) / "versions", FolderOf(model) / "blobs"}) {
+      const absl::StatusOr<std::vector<std::string>> names = files_->List(folder);
+      if (!names.ok()) return StoreError(names.status());
+      for (const std::string& name : *names) {
+        if (!kept.contains(name)) {
+          ABSL_RETURN_IF_ERROR(StoreError(files_->Remove(folder / name)));
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<Event>> ReadEvents(std::string_view model, size_t count) override {
+    absl::StatusOr<std::vector<Event>> events = ReadEventLog(*files_, FolderOf(model), count);
+    if (!events.ok()) return StoreError(events.status());
+    return events;
   }
 
  private:
@@ -201,34 +232,6 @@ class LocalStore final : public Store {
     ABSL_RETURN_IF_ERROR(WriteSynced(folder / "versions" / RecordName(commit.new_version->number),
                                      ToJson(*commit.new_version)));
     return files_->SyncFolder(folder / "versions");
-  }
-
-  absl::Status Log(const Path& folder, const Event& event) {
-    ABSL_ASSIGN_OR_RETURN(const auto file,
-                          files_->OpenForWriting(folder / "events.jsonl", kAppend));
-    return file->Append(ToJson(event));
-  }
-
-  // Removes what the manifest does not lead to. Removes nothing if anything is unreadable.
-  absl::Status Sweep(std::string_view model) {
-    ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
-    std::set<std::string> kept;
-    for (const int64_t number : manifest.versions) {
-      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadVersion(model, number));
-      kept.insert({RecordName(number), record.module.sha256, record.config.sha256});
-      for (const StoredFile& file : record.checkpoint) kept.insert(file.sha256);
-    }
-    files_->Remove(FolderOf(model) / "manifest.json.new").IgnoreError();
-    for (const Path& folder : {FolderOf(model) / "versions", FolderOf(model) / "blobs"}) {
-      const absl::StatusOr<std::vector<std::string>> names = files_->List(folder);
-      if (!names.ok()) return StoreError(names.status());
-      for (const std::string& name : *names) {
-        if (!kept.contains(name)) {
-          ABSL_RETURN_IF_ERROR(StoreError(files_->Remove(folder / name)));
-        }
-      }
-    }
-    return absl::OkStatus();
   }
 
   const Path root_;

@@ -1,22 +1,30 @@
 #include "core/store/records.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
+#include "core/format/sha256.h"
 #include "core/format/text.h"
 
 namespace torchd {
 
 // These names are the stored format: renaming a member needs a migration.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredFile, name, sha256, size)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, sources, notes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, module_kind, module,
-                                   config, checkpoint, fit, metadata, infinite_tensors)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
+                                   module, config, checkpoint, weights_time, fit, metadata, kinds,
+                                   infinite_tensors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
-                                   loaded, held, pending, seen, refused, refusal, recent_requests)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Event, time, action, version, current, request_id)
+                                   staged, labels, canary, shadow, activated, loaded, deleted, held,
+                                   pending, seen, followed, refused, refusal, recent_requests)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
+                                   message, request_id)
 
 namespace {
 
@@ -43,6 +51,24 @@ absl::StatusOr<Record> Parse(std::string_view text) {
 
 }  // namespace
 
+std::string DigestOf(std::vector<StoredFile> files) {
+  if (files.size() == 1) return files[0].sha256;
+  std::ranges::sort(files, {}, &StoredFile::name);
+  std::string listing;
+  for (const StoredFile& file : files)
+    absl::StrAppend(&listing, file.sha256, "  ", file.name, "\n");
+  return Sha256Of(listing);
+}
+
+std::string TimeAsText(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
+}
+
+absl::Time TimeIn(const std::string& text) {
+  absl::Time time;
+  return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfiniteFuture();
+}
+
 std::string ToJson(const VersionRecord& record) { return Dump(record, 2); }
 
 std::string ToJson(const Manifest& manifest) {
@@ -56,6 +82,8 @@ std::string ToJson(const Event& event) { return Dump(event, -1); }
 absl::StatusOr<VersionRecord> ParseVersionRecord(std::string_view json) {
   return Parse<VersionRecord>(json);
 }
+
+absl::StatusOr<Event> ParseEvent(std::string_view json) { return Parse<Event>(json); }
 
 absl::StatusOr<Manifest> ParseManifest(std::string_view json) { return Parse<Manifest>(json); }
 

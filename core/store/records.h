@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 #include "core/checkpoint/fit.h"
 #include "core/format/safetensors.h"
@@ -21,23 +23,38 @@ struct StoredFile {
   uint64_t size = 0;
 };
 
+// Identifies a checkpoint: its one file's SHA-256, or else that of what sha256sum prints for its
+// files in order of name.
+std::string DigestOf(std::vector<StoredFile> files);
+
+// Records hold times as RFC 3339 text. What is no such text is the infinite future.
+std::string TimeAsText(absl::Time time);
+absl::Time TimeIn(const std::string& text);
+
 // Immutable once committed.
 struct VersionRecord {
   int64_t number = 0;
-  std::string created;  // RFC 3339
-  std::string origin;   // "folder", "push" or "load"
+  std::string created;
+  std::string origin;  // "folder", "push", "create" or "load"
+  std::string message;
   std::string module_kind;
   StoredFile module;
   StoredFile config;                   // a ModelConfig, with every default resolved
   std::vector<StoredFile> checkpoint;  // empty if the weights are the module's own
+  std::string weights_time;            // when their files were last written, or else pushed
   Fit fit;
   Metadata metadata;
+  std::map<std::string, std::string> kinds;  // by the module's names
   std::vector<std::string> infinite_tensors;
 
-  // Identifies the weights.
-  const std::string& digest() const {
-    return checkpoint.empty() ? module.sha256 : checkpoint[0].sha256;
+  std::vector<StoredFile> files() const {
+    std::vector<StoredFile> all = checkpoint;
+    all.insert(all.end(), {module, config});
+    return all;
   }
+
+  // Identifies the weights.
+  std::string digest() const { return checkpoint.empty() ? module.sha256 : DigestOf(checkpoint); }
 };
 
 // The digests of a model folder's parts.
@@ -49,6 +66,26 @@ struct FolderDigests {
   bool operator==(const FolderDigests&) const = default;
 };
 
+inline FolderDigests PartsOf(const VersionRecord& record) {
+  return {record.module.sha256, record.config.sha256, record.digest()};
+}
+
+// The newest checkpoint that was taken from a config's `source`.
+struct Followed {
+  std::string pattern;
+  std::string path;
+
+  bool operator==(const Followed&) const = default;
+};
+
+// A version, and its part of the traffic.
+struct Share {
+  int64_t version = 0;
+  double percent = 0;
+
+  bool operator==(const Share&) const = default;
+};
+
 // Lets a retry get the first answer.
 struct RecentRequest {
   std::string id;
@@ -56,6 +93,7 @@ struct RecentRequest {
   int64_t version = 0;
   int64_t previous = 0;
   bool staged = false;
+  std::string upload;  // the digest of what came with it
 
   bool operator==(const RecentRequest&) const = default;
 };
@@ -67,23 +105,35 @@ struct Manifest {
   std::vector<int64_t> versions;
   std::vector<int64_t> activations;  // a stack, with the current version last
   std::vector<int64_t> warm;         // others that answer, the most recently current first
+  std::vector<int64_t> staged;       // kept from traffic on request, and never current since
+  std::map<std::string, int64_t> labels;
+  Share canary;
+  Share shadow;
+  std::string activated;  // when the current version became so; empty if by a rollback
   bool loaded = true;
+  bool deleted = false;  // only the numbering and the past requests are kept
   bool held = false;
   int64_t pending = 0;  // the newest version that the hold has kept from traffic
   FolderDigests seen;
+  Followed followed;
   FolderDigests refused;  // the folder, when a version made from it could not answer
   std::string refusal;    // why; empty if there is none
   std::vector<RecentRequest> recent_requests;
 
   int64_t current() const { return activations.empty() ? 0 : activations.back(); }
+  int64_t rollback_target() const { return activations.size() < 2 ? 0 : activations.rbegin()[1]; }
   bool operator==(const Manifest&) const = default;
 };
 
 struct Event {
-  std::string time;  // RFC 3339
+  std::string model;
+  int64_t generation = 0;  // of the commit; 0 for a refusal, which is not stored
+  std::string time;
   std::string action;
   int64_t version = 0;
   int64_t current = 0;
+  std::string detail;  // what happened, in words
+  std::string message;
   std::string request_id;
 };
 
@@ -92,6 +142,7 @@ std::string ToJson(const Manifest& manifest);
 std::string ToJson(const Event& event);  // one line
 
 absl::StatusOr<VersionRecord> ParseVersionRecord(std::string_view json);
+absl::StatusOr<Event> ParseEvent(std::string_view json);
 
 // FAILED_PRECONDITION for a format newer than kStoreFormat.
 absl::StatusOr<Manifest> ParseManifest(std::string_view json);

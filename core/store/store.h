@@ -30,7 +30,7 @@ class StagedBlob {
 
 struct Commit {
   Manifest manifest;  // one generation after the stored one
-  Event event;
+  std::vector<Event> events;
   const VersionRecord* new_version = nullptr;
   std::vector<StagedBlob*> blobs;  // from this store's Stage
 };
@@ -54,6 +54,13 @@ class Store {
   // OK means on disk. UNKNOWN means that it may or may not have taken effect: read the manifest.
   // After any other error nothing has changed; ABORTED means that the generation was wrong.
   virtual absl::Status Apply(std::string_view model, const Commit& commit) = 0;
+
+  // Removes the records and blobs that the manifest does not lead to; nothing if any record is
+  // unreadable. Blobs that are open stay readable. It counts as a commit, as to overlapping.
+  virtual absl::Status Sweep(std::string_view model) = 0;
+
+  // The last `count` events or all that are kept, the oldest first.
+  virtual absl::StatusOr<std::vector<Event>> ReadEvents(std::string_view model, size_t count) = 0;
 };
 
 // A model's name is also a folder's name and a metric's label.

@@ -36,7 +36,9 @@ constexpr std::array<at::ScalarType, kDTypeCount> kScalarTypes = {Bool,
                                                                   ComplexFloat,
                                                                   Double,
                                                                   Long,
-                                                                  UInt64};
+                                                                  UInt64,
+                                                                  ComplexHalf,
+                                                                  ComplexDouble};
 
 }  // namespace
 
@@ -49,8 +51,9 @@ absl::StatusOr<TensorType> TypeOf(const at::Tensor& tensor) {
   }
   const auto* found = std::ranges::find(kScalarTypes, tensor.scalar_type());
   if (found == kScalarTypes.end()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "its dtype, ", c10::toString(tensor.scalar_type()), ", is not one of safetensors'"));
+    return absl::InvalidArgumentError(absl::StrCat("its dtype, ",
+                                                   c10::toString(tensor.scalar_type()),
+                                                   ", is not one that torchd can store or send"));
   }
   TensorType type{static_cast<DType>(found - kScalarTypes.begin()), tensor.sizes().vec()};
   if (type.dtype == DType::kF4) {

@@ -12,7 +12,7 @@
 
 namespace torchd {
 
-// Fails for a tensor that safetensors cannot describe: complex128, quantized, sparse, nested.
+// Fails for a tensor that has no plain bytes: quantized, sparse, nested.
 absl::StatusOr<TensorType> TypeOf(const at::Tensor& tensor);
 
 // A contiguous CPU tensor whose bytes `fill` writes. BOOL bytes above 1 become 1.

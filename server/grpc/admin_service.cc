@@ -5,11 +5,16 @@
 #include "absl/status/status_macros.h"
 
 #include "core/format/text.h"
+#include "core/serving/chunk_index.h"
+#include "core/serving/version_diff.h"
 #include "server/grpc/blocking.h"
+#include "server/grpc/changes.h"
 #include "server/grpc/describe.h"
+#include "server/grpc/senders.h"
 #include "server/grpc/services.h"
-#include "server/grpc/transfers.h"
+#include "server/grpc/uploads.h"
 #include "server/repository/config_proto.h"
+#include "server/repository/model_files.h"
 #include "torchd/v1/admin.grpc.pb.h"
 
 namespace torchd {
@@ -17,6 +22,19 @@ namespace {
 
 using Context = grpc::CallbackServerContext;
 using Unary = grpc::ServerUnaryReactor;
+
+absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& request,
+                                     const ChangeOptions& options) {
+  const auto share = [](const v1::Share& given) { return Share{given.version(), given.percent()}; };
+  if (request.has_activate()) return model.Activate(request.activate(), options);
+  if (request.resume()) return model.Resume(options);
+  if (request.has_label())
+    return model.Label(std::string(request.label().name()), request.label().version(), options);
+  if (request.has_canary()) return model.SetCanary(share(request.canary()), options);
+  if (request.has_shadow()) return model.SetShadow(share(request.shadow()), options);
+  return absl::InvalidArgumentError(
+      "set one of `activate`, `resume`, `label`, `canary` and `shadow`");
+}
 
 class AdminService final : public v1::Admin::CallbackService {
  public:
@@ -39,11 +57,14 @@ class AdminService final : public v1::Admin::CallbackService {
       const std::shared_ptr<const ModelStatus> status = model->status();
       *reply->mutable_model() = DescribeModel(*model, *status);
       for (const int64_t number : status->manifest.versions) {
-        ABSL_ASSIGN_OR_RETURN(const VersionRecord record, model->Record(number));
-        *reply->add_versions() = DescribeVersion(record, *status);
+        const absl::StatusOr<VersionRecord> record = model->Record(number);
+        if (!record.ok() && model->status() != status) continue;  // it has just been removed
+        ABSL_RETURN_IF_ERROR(record.status());
+        *reply->add_versions() = DescribeVersion(*record, *status);
       }
-      if (const auto& stack = status->manifest.activations; stack.size() > 1)
-        reply->set_rollback_version(stack[stack.size() - 2]);
+      reply->set_rollback_version(status->manifest.rollback_target());
+      if (status->shadow != nullptr)
+        *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
       return absl::OkStatus();
     });
   }
@@ -53,7 +74,8 @@ class AdminService final : public v1::Admin::CallbackService {
     return Run(calls_, context->DefaultReactor(),
                [this, context, request, reply]() -> absl::Status {
                  const absl::StatusOr<ModelConfig> config = FromProto(request->config());
-                 ABSL_RETURN_IF_ERROR(Annotate(config.status(), "config"));
+                 ABSL_RETURN_IF_ERROR(
+                     Annotate(config.ok() ? CheckSentConfig(*config) : config.status(), "config"));
                  return ReportChange(request->model(),
                                      repository_.Load(std::string(request->model()),
                                                       request->has_config() ? &*config : nullptr,
@@ -67,6 +89,16 @@ class AdminService final : public v1::Admin::CallbackService {
     return Change(context, request, reply, &Model::Unload);
   }
 
+  Unary* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
+                     v1::DeleteModelResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), [this, context, request, reply] {
+      return ReportChange(
+          request->model(),
+          repository_.Delete(std::string(request->model()), OptionsOf(*request, *context)),
+          *reply->mutable_change());
+    });
+  }
+
   Unary* Rollback(Context* context, const v1::RollbackRequest* request,
                   v1::RollbackResponse* reply) override {
     return Change(context, request, reply, &Model::Rollback);
@@ -74,20 +106,62 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* SetRouting(Context* context, const v1::SetRoutingRequest* request,
                     v1::SetRoutingResponse* reply) override {
-    return Change(
-        context, request, reply,
-        [request](Model& model, const ChangeOptions& options) -> absl::StatusOr<ChangeResult> {
-          if (request->has_activate()) return model.Activate(request->activate(), options);
-          if (request->resume()) return model.Resume(options);
-          return absl::InvalidArgumentError("set either `activate` or `resume`");
-        });
+    return Change(context, request, reply, [request](Model& model, const ChangeOptions& options) {
+      return Reroute(model, *request, options);
+    });
+  }
+
+  Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
+                      v1::DiffVersionsResponse* reply) override {
+    return Run(transfers_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
+      ABSL_ASSIGN_OR_RETURN(const VersionDiff diff,
+                            torchd::DiffVersions(*model, request->before(), request->after()));
+      *reply->mutable_diff() = DescribeDiff(diff);
+      return absl::OkStatus();
+    });
+  }
+
+  Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,
+                    v1::ListChunksResponse* reply) override {
+    return Run(transfers_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
+      for (const auto& file : chunks_.FilesOf(*model, request->with_modules())) {
+        reply->set_bits(file->bits);
+        v1::ListChunksResponse::File& listed = *reply->add_files();
+        listed.set_sha256(file->sha256);
+        listed.set_chunks(file->keys);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::ServerReadReactor<v1::UploadModelRequest>* UploadModel(
+      Context* context, v1::UploadModelResponse* reply) override {
+    auto* stream = new BlockingReader<v1::UploadModelRequest>(*context);
+    return Run(transfers_, stream, [this, stream, reply] {
+      if (options_.allow_module_upload)
+        return ReceiveModel(registry_, options_.max_upload_bytes, *stream,
+                            *reply->mutable_change());
+      return absl::PermissionDeniedError(
+          "uploading a module runs its code, so it is off unless torchd is started with "
+          "--allow-module-upload");
+    });
+  }
+
+  grpc::ServerWriteReactor<v1::WatchEventsResponse>* WatchEvents(
+      Context* context, const v1::WatchEventsRequest* request) override {
+    auto* stream = new BlockingWriter<v1::WatchEventsResponse>(*context);
+    return Run(watchers_, stream,
+               [this, stream, request] { return SendEvents(registry_, *request, *stream); });
   }
 
   grpc::ServerReadReactor<v1::UploadStateDictRequest>* UploadStateDict(
       Context* context, v1::UploadStateDictResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
     return Run(transfers_, stream, [this, stream, reply] {
-      return ReceiveStateDict(registry_, options_.max_upload_bytes, *stream, *reply);
+      return ReceiveStateDict(registry_, options_.max_upload_bytes, *stream,
+                              *reply->mutable_change());
     });
   }
 
@@ -102,7 +176,8 @@ class AdminService final : public v1::Admin::CallbackService {
                        v1::InspectModuleResponse* reply) override {
     return Run(calls_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      ABSL_ASSIGN_OR_RETURN(const ModuleReport report, model->InspectModule(request->version()));
+      ABSL_ASSIGN_OR_RETURN(const ModuleReport report,
+                            torchd::InspectModule(*model, request->version()));
       *reply = DescribeModule(report, *model->status());
       return absl::OkStatus();
     });
@@ -141,9 +216,11 @@ class AdminService final : public v1::Admin::CallbackService {
   Registry& registry_;
   Repository& repository_;
   const AdminOptions options_;
+  ChunkIndex chunks_;
   // Apart, so that stalled transfers cannot keep a rollback out.
   BackgroundPool calls_{"torchd-admin", 32};
   BackgroundPool transfers_{"torchd-transfer", 16};
+  BackgroundPool watchers_{"torchd-events", 64};
 };
 
 }  // namespace

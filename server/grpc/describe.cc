@@ -1,5 +1,7 @@
 #include "server/grpc/describe.h"
 
+#include <algorithm>
+
 #include "google/protobuf/util/time_util.h"
 
 #include "core/format/text.h"
@@ -7,6 +9,8 @@
 
 namespace torchd {
 namespace {
+
+using google::protobuf::util::TimeUtil;
 
 // These enums are in the same order as their messages', after the unspecified value.
 template <typename Proto, typename Enum>
@@ -44,9 +48,33 @@ v1::ValueInfo DescribeValue(const ValueSpec& spec) {
 }
 
 v1::VersionState StateOf(int64_t number, const ModelStatus& status) {
-  if (number == status.manifest.current()) return v1::VERSION_STATE_CURRENT;
-  if (number == status.manifest.pending) return v1::VERSION_STATE_STAGED;
+  const Manifest& manifest = status.manifest;
+  if (number == manifest.current()) return v1::VERSION_STATE_CURRENT;
+  if (number == manifest.canary.version) return v1::VERSION_STATE_CANARY;
+  if (number == manifest.shadow.version) return v1::VERSION_STATE_SHADOW;
+  if (number == manifest.pending || std::ranges::count(manifest.staged, number) > 0)
+    return v1::VERSION_STATE_STAGED;
   return status.Resident(number) != nullptr ? v1::VERSION_STATE_WARM : v1::VERSION_STATE_STORED;
+}
+
+v1::Share DescribeShare(const Share& share) {
+  v1::Share info;
+  info.set_version(share.version);
+  info.set_percent(share.percent);
+  return info;
+}
+
+google::protobuf::Timestamp DescribeTime(const std::string& text) {
+  google::protobuf::Timestamp time;
+  return TimeUtil::FromString(text, &time) ? time : google::protobuf::Timestamp();
+}
+
+v1::VersionDiff::Text DescribeText(const TextChange& change) {
+  v1::VersionDiff::Text info;
+  info.set_key(change.key);
+  if (change.before) info.set_before(*change.before);
+  if (change.after) info.set_after(*change.after);
+  return info;
 }
 
 }  // namespace
@@ -58,6 +86,10 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
   info.set_current_version(status.manifest.current());
   info.set_held(status.manifest.held);
   info.set_problem(status.problem);
+  const Manifest& manifest = status.manifest;
+  info.mutable_labels()->insert(manifest.labels.begin(), manifest.labels.end());
+  if (manifest.canary.version != 0) *info.mutable_canary() = DescribeShare(manifest.canary);
+  if (manifest.shadow.version != 0) *info.mutable_shadow() = DescribeShare(manifest.shadow);
   return info;
 }
 
@@ -65,8 +97,9 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   v1::VersionInfo info;
   info.set_version(record.number);
   info.set_state(StateOf(record.number, status));
-  if (!google::protobuf::util::TimeUtil::FromString(record.created, info.mutable_created()))
-    info.clear_created();
+  *info.mutable_created() = DescribeTime(record.created);
+  *info.mutable_weights_time() = DescribeTime(record.weights_time);
+  info.set_message(record.message);
   info.set_origin(record.origin);
   info.set_digest(record.digest());
   info.set_module_kind(record.module_kind);
@@ -74,6 +107,14 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   for (const StoredFile& file : record.checkpoint) *info.add_checkpoint() = DescribeFile(file);
   info.mutable_metadata()->insert(record.metadata.begin(), record.metadata.end());
   info.mutable_notes()->Assign(record.fit.notes.begin(), record.fit.notes.end());
+  for (const auto& [label, number] : status.manifest.labels) {
+    if (number == record.number) info.add_labels(label);
+  }
+  if (const std::shared_ptr<Version> version = status.Resident(record.number)) {
+    info.set_requests(version->requests);
+    info.set_errors(version->errors);
+    info.set_on_trial(version->trial.active());
+  }
   return info;
 }
 
@@ -91,7 +132,7 @@ v1::InspectModuleResponse DescribeModule(const ModuleReport& report, const Model
     *tensor.mutable_type() = DescribeType(spec.type);
     tensor.set_is_parameter(spec.is_parameter);
     for (const std::string& other : spec.filled_by) tensor.add_tied_to(Printable(other));
-    if (report.kinds.contains(spec.name)) tensor.set_kind(report.kinds.at(spec.name));
+    if (report.record.kinds.contains(spec.name)) tensor.set_kind(report.record.kinds.at(spec.name));
   }
   for (const auto& [name, schema, graph] : report.inspection.methods) {
     v1::InspectModuleResponse::Method& method = *info.add_methods();
@@ -108,6 +149,72 @@ v1::MethodInfo DescribeMethod(const Signature& signature) {
   for (const ValueSpec& spec : signature.inputs) *info.add_inputs() = DescribeValue(spec);
   for (const ValueSpec& spec : signature.outputs) *info.add_outputs() = DescribeValue(spec);
   info.set_problem(signature.unsupported_reason);
+  return info;
+}
+
+v1::Change DescribeChange(std::string_view model, const ChangeResult& result) {
+  v1::Change change;
+  change.set_model(model);
+  change.set_version(result.version);
+  change.set_previous_version(result.previous);
+  change.set_staged(result.staged);
+  change.set_replayed(result.replayed);
+  change.mutable_notes()->Assign(result.notes.begin(), result.notes.end());
+  if (result.diff) *change.mutable_diff() = DescribeDiff(*result.diff);
+  return change;
+}
+
+v1::VersionDiff DescribeDiff(const VersionDiff& diff) {
+  v1::VersionDiff info;
+  info.set_before(diff.before);
+  info.set_after(diff.after);
+  info.set_module_changed(diff.module_changed);
+  for (const TextChange& change : diff.config) *info.add_config() = DescribeText(change);
+  for (const TextChange& change : diff.metadata) *info.add_metadata() = DescribeText(change);
+  for (const TensorChange& change : diff.weights.tensors) {
+    v1::VersionDiff::Tensor& tensor = *info.add_tensors();
+    tensor.set_name(Printable(change.name));
+    if (change.before) *tensor.mutable_before() = DescribeType(*change.before);
+    if (change.after) *tensor.mutable_after() = DescribeType(*change.after);
+    tensor.set_changed_values(change.distance.differing());
+    tensor.set_largest_change(change.distance.largest());
+    tensor.set_relative_change(change.distance.relative());
+  }
+  info.set_unchanged_tensors(diff.weights.unchanged);
+  info.set_problem(diff.weights_problem);
+  return info;
+}
+
+v1::ShadowReport DescribeShadow(const ShadowReport& report) {
+  v1::ShadowReport info;
+  info.set_compared(report.count(ShadowResult::kCompared));
+  info.set_mismatched(report.count(ShadowResult::kMismatched));
+  info.set_errors(report.count(ShadowResult::kFailed));
+  info.set_dropped(report.count(ShadowResult::kDropped));
+  info.set_last_error(Printable(report.last_error));
+  const int64_t answered = std::max<int64_t>(info.compared() + info.mismatched(), 1);
+  const auto mean = [&](absl::Duration total) {
+    return TimeUtil::NanosecondsToDuration(absl::ToInt64Nanoseconds(total / answered));
+  };
+  *info.mutable_latency() = mean(report.run_time);
+  *info.mutable_live_latency() = mean(report.live_run_time);
+  info.set_largest_change(report.largest_change);
+  info.set_mean_relative_change(report.total_relative_change /
+                                static_cast<double>(std::max<int64_t>(info.compared(), 1)));
+  info.set_largest_relative_change(report.largest_relative_change);
+  return info;
+}
+
+v1::Event DescribeEvent(const Event& event) {
+  v1::Event info;
+  info.set_model(event.model);
+  *info.mutable_time() = DescribeTime(event.time);
+  info.set_action(event.action);
+  info.set_version(event.version);
+  info.set_current_version(event.current);
+  info.set_detail(IsUtf8(event.detail) ? event.detail : Printable(event.detail));
+  info.set_message(event.message);
+  info.set_request_id(event.request_id);
   return info;
 }
 

@@ -78,7 +78,10 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
   const std::shared_ptr<const ModelStatus> status = model->status();
   *reply.mutable_model() = DescribeModel(*model, *status);
-  const int64_t number = request.version() != 0 ? request.version() : status->manifest.current();
+  const absl::StatusOr<int64_t> resolved =
+      status->Resolve(request.version(), std::string(request.label()));
+  ABSL_RETURN_IF_ERROR(model->ForModel(resolved.status()));
+  const int64_t number = *resolved;
   if (number == 0) return absl::OkStatus();
   const std::shared_ptr<Version> version = status->Resident(number);
   if (version == nullptr) {
@@ -122,8 +125,12 @@ class InferenceService final : public v1::Inference::CallbackService {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     // Only a version that is not in memory needs the disk. Clients ask for the current one freely.
     const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(request->model());
-    if (model.ok() && !(*model)->Pick(request->version()).ok())
-      return RunBlocking(readers_, reactor, describe);
+    if (model.ok()) {
+      const std::shared_ptr<const ModelStatus> status = (*model)->status();
+      const auto number = status->Resolve(request->version(), std::string(request->label()));
+      if (number.ok() && status->Resident(*number) == nullptr)
+        return RunBlocking(readers_, reactor, describe);
+    }
     reactor->Finish(ToGrpc(describe()));
     return reactor;
   }

@@ -40,6 +40,7 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
   request.model = proto.model();
   request.version = proto.version();
   request.label = proto.label();
+  request.routing_key = proto.routing_key();
   request.method = proto.method();
   if (std::cmp_greater(proto.inputs_size(), kMaxInputs)) {
     return absl::InvalidArgumentError(

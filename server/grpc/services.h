@@ -15,6 +15,7 @@ std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry);
 
 struct AdminOptions {
   bool allowed = true;  // if not, every call is refused
+  bool allow_module_upload = false;
   uint64_t max_upload_bytes = uint64_t{16} << 30U;
 };
 

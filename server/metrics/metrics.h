@@ -5,24 +5,15 @@
 #include <string>
 #include <string_view>
 
-#include "prometheus/registry.h"
-
 #include "core/serving/observer.h"
 #include "core/serving/registry.h"
 
 namespace torchd {
 
-// Thread-safe. REQUIRES: it outlives its observers.
-class Metrics {
- public:
-  // Series are never removed, so `model` must not come from a request.
-  std::shared_ptr<ModelObserver> MakeObserver(std::string_view model);
+// For Registry::Options. An observer holds its model's series, so they go when the model does.
+std::shared_ptr<ModelObserver> MakeObserver(std::string_view model);
 
-  // In Prometheus's text format.
-  std::string Scrape(const Registry& registry, bool ready) const;
-
- private:
-  prometheus::Registry series_;
-};
+// In Prometheus's text format. REQUIRES: the registry's observers came from MakeObserver.
+std::string Scrape(const Registry& registry, bool ready);
 
 }  // namespace torchd

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"
@@ -42,6 +43,15 @@ void AddModel(Families& families, const Model& model) {
       status->state == ModelState::kServing, labels);
   Add(families, "torchd_model_held", "1 if a rollback holds the model.", status->manifest.held,
       labels);
+  const Manifest& manifest = status->manifest;
+  Add(families, "torchd_stored_versions", "Versions in the store.", manifest.versions.size(),
+      labels);
+  Add(families, "torchd_canary_version", "The canary's number, or 0.", manifest.canary.version,
+      labels);
+  Add(families, "torchd_canary_ratio", "The canary's part of the traffic.",
+      manifest.canary.percent / 100, labels);
+  Add(families, "torchd_shadow_version", "The shadow's number, or 0.", manifest.shadow.version,
+      labels);
   Add(families, "torchd_queue_depth", "Requests waiting for a worker.",
       model.traffic().queue.depth(), labels);
   Add(families, "torchd_open_streams", "PredictStream calls that hold a clone.",
@@ -53,8 +63,16 @@ void AddModel(Families& families, const Model& model) {
     Labels with_version = {labels[0], {"version", absl::StrCat(version->record.number)}};
     Add(families, "torchd_weight_bytes", "The parameters and buffers of a version in memory.",
         version->prepared->weight_bytes(), with_version);
+    Add(families, "torchd_version_requests_total", "Requests that a version in memory has run.",
+        version->requests.load(), with_version);
+    Add(families, "torchd_version_errors_total", "Those of them that failed in the model's run.",
+        version->errors.load(), with_version);
     if (version.get() != status->current()) continue;
     Add(families, "torchd_model_version", "The current version's number.", version->record.number,
+        labels);
+    Add(families, "torchd_checkpoint_age_seconds",
+        "Since the current version's weights were written, or else pushed.",
+        std::max(0.0, absl::ToDoubleSeconds(absl::Now() - TimeIn(version->record.weights_time))),
         labels);
     with_version.push_back({"digest", version->record.digest()});
     Add(families, "torchd_model_info", "The current version, and the SHA-256 of its weights.", 1,

@@ -9,6 +9,49 @@ namespace {
 
 constexpr int64_t kDefaultBatchSize = 8;
 
+absl::Duration DurationOf(const google::protobuf::Duration& duration) {
+  return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
+}
+
+absl::StatusOr<PlainValues> ValuesOf(const google::protobuf::RepeatedPtrField<v1::Value>& given) {
+  PlainValues values;
+  for (const v1::Value& value : given) {
+    ABSL_ASSIGN_OR_RETURN(values.emplace_back(), FromProto(value));
+  }
+  return values;
+}
+
+FitOptions FitOptionsOf(const v1::CheckpointConfig& given) {
+  return {.optional = {given.optional().begin(), given.optional().end()},
+          .allow_non_finite = given.allow_non_finite(),
+          .tied = {given.tied().begin(), given.tied().end()},
+          .rename = {given.rename().begin(), given.rename().end()},
+          .resizable = {given.resizable().begin(), given.resizable().end()},
+          .allow_narrowing = given.allow_narrowing(),
+          .key = std::string(given.key())};
+}
+
+absl::Status ReadRollout(const v1::ModelConfig& proto, ModelConfig& config) {
+  for (const v1::Gate& given : proto.gates()) {
+    Gate& gate = config.gates.emplace_back(Gate{.name = std::string(given.name())});
+    ABSL_ASSIGN_OR_RETURN(gate.inputs, ValuesOf(given.inputs()));
+    ABSL_ASSIGN_OR_RETURN(gate.outputs, ValuesOf(given.outputs()));
+    if (given.has_tolerance()) gate.tolerance = given.tolerance();
+    gate.relative_tolerance = given.relative_tolerance();
+  }
+  const v1::AutoRollbackConfig& rollback = proto.auto_rollback();
+  config.auto_rollback.enabled = proto.has_auto_rollback();
+  if (rollback.has_max_failure_rate())
+    config.auto_rollback.max_failure_rate = rollback.max_failure_rate();
+  if (rollback.has_min_requests()) config.auto_rollback.min_requests = rollback.min_requests();
+  if (rollback.has_period()) config.auto_rollback.period = DurationOf(rollback.period());
+  if (proto.retention().has_max_versions())
+    config.retention.max_versions = proto.retention().max_versions();
+  config.retention.max_age = DurationOf(proto.retention().max_age());
+  config.source = {std::string(proto.source().path()), std::string(proto.source().marker())};
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
@@ -26,28 +69,21 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   for (const auto& [name, given] : proto.outputs())
     config.outputs[name] = {std::string(given.rename()), std::string(given.kind())};
   for (const v1::Sample& given : proto.samples()) {
-    PlainValues& sample = config.samples.emplace_back();
-    for (const v1::Value& value : given.inputs()) {
-      ABSL_ASSIGN_OR_RETURN(sample.emplace_back(), FromProto(value));
-    }
+    ABSL_ASSIGN_OR_RETURN(config.samples.emplace_back(), ValuesOf(given.inputs()));
   }
   if (proto.has_batching()) {
     const v1::BatchingConfig& batching = proto.batching();
     config.batching.max_size = batching.has_max_size() ? batching.max_size() : kDefaultBatchSize;
-    config.batching.max_wait = absl::Seconds(batching.max_wait().seconds()) +
-                               absl::Nanoseconds(batching.max_wait().nanos());
+    config.batching.max_wait = DurationOf(batching.max_wait());
   }
   if (proto.has_max_queue()) config.max_queue = proto.max_queue();
   if (proto.has_max_streams()) config.max_streams = proto.max_streams();
   if (proto.has_keep_warm()) config.keep_warm = proto.keep_warm();
-  config.checkpoint.optional.assign(proto.checkpoint().optional().begin(),
-                                    proto.checkpoint().optional().end());
-  config.checkpoint.allow_non_finite = proto.checkpoint().allow_non_finite();
-  config.checkpoint.tied.insert(proto.checkpoint().tied().begin(), proto.checkpoint().tied().end());
+  config.checkpoint = FitOptionsOf(proto.checkpoint());
   if (!proto.device().empty()) config.device = proto.device();
   for (const auto& [name, kind] : proto.kinds())
     config.kinds[name].assign(kind.parents().begin(), kind.parents().end());
-  ABSL_RETURN_IF_ERROR(Validate(config));
+  ABSL_RETURN_IF_ERROR(ReadRollout(proto, config));
   return config;
 }
 

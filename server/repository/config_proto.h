@@ -7,7 +7,7 @@
 
 namespace torchd {
 
-// Fills in the defaults, and validates the result.
+// Fills in the defaults. The result has yet to be validated.
 absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto);
 
 }  // namespace torchd

@@ -1,22 +1,22 @@
 #include "server/repository/config_yaml.h"
 
-#include <set>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "google/protobuf/descriptor.h"
 #include "yaml-cpp/yaml.h"
 
-#include "core/format/array_file.h"
-#include "core/format/array_json.h"
 #include "core/format/text.h"
 #include "proto/values.h"
 #include "server/repository/config_proto.h"
+#include "server/repository/yaml_nodes.h"
+#include "server/repository/yaml_values.h"
 
 namespace torchd {
 namespace {
@@ -24,61 +24,16 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// Aliases let a short file stand for a huge or endless tree.
-constexpr size_t kMaxInlineSample = size_t{16} << 20U;
-
-absl::Status At(const YAML::Node& node, const absl::Status& status) {
-  return Annotate(status, absl::StrCat("line ", node.Mark().line + 1));
-}
-
-absl::Status Expected(const YAML::Node& node, std::string_view key, std::string_view what) {
-  return At(node, absl::InvalidArgumentError(
-                      absl::StrCat(Quote(key), " must be ", what,
-                                   node.IsScalar() ? ", not " + Quote(node.Scalar()) : "")));
-}
-
-// Calls `visit` with each key and value of a mapping. An empty value counts as an empty mapping.
-absl::Status ForEachKey(
-    const YAML::Node& node, std::string_view name,
-    absl::FunctionRef<absl::Status(const YAML::Node&, const YAML::Node&)> visit) {
-  if (node.IsNull()) return absl::OkStatus();
-  if (!node.IsMap()) return Expected(node, name, "a mapping of keys to values");
-  std::set<std::string> keys;
-  for (const auto& item : node) {
-    if (!keys.insert(item.first.Scalar()).second) {
-      return At(item.first, absl::InvalidArgumentError(absl::StrCat(
-                                "the key ", Quote(item.first.Scalar()), " is repeated")));
-    }
-    ABSL_RETURN_IF_ERROR(visit(item.first, item.second));
-  }
-  return absl::OkStatus();
-}
-
-// A list's members. One value where a list belongs counts as a list of one.
-std::vector<YAML::Node> Members(const YAML::Node& node) {
-  if (node.IsNull()) return {};
-  if (!node.IsSequence()) return {node};
-  return {node.begin(), node.end()};
-}
-
-// Typed by its look, unless it is quoted. Integers are decimal: 010 is ten.
-PlainValue ScalarValue(const YAML::Node& node) {
-  if (node.IsNull()) return {};
-  if (node.Tag() == "!") return node.Scalar();
-  if (int64_t number = 0; absl::SimpleAtoi(node.Scalar(), &number)) return number;
-  if (double number = 0; YAML::convert<double>::decode(node, number)) return number;
-  if (bool truth = false; node.Scalar().size() > 1 && YAML::convert<bool>::decode(node, truth))
-    return truth;
-  return node.Scalar();
-}
-
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message);
 
 absl::Status ReadDuration(const YAML::Node& node, std::string_view name, Message& message) {
   absl::Duration duration;
-  if (!absl::ParseDuration(absl::StrReplaceAll(node.Scalar(), {{" ", ""}}), &duration)) {
-    return Expected(node, name, "a time with its unit, such as 2ms");
-  }
+  const std::string text = absl::StrReplaceAll(node.Scalar(), {{" ", ""}});
+  const bool in_days =
+      text.ends_with('d') && text.find_first_not_of("0123456789.") == text.size() - 1;
+  if (!absl::ParseDuration(in_days ? text.substr(0, text.size() - 1) + "h" : text, &duration))
+    return Expected(node, name, "a time with its unit, such as 2ms, 10m or 30d");
+  if (in_days) duration *= 24;
   auto& proto = *google::protobuf::DynamicCastMessage<google::protobuf::Duration>(&message);
   proto.set_seconds(absl::IDivDuration(duration, absl::Seconds(1), &duration));
   proto.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
@@ -103,6 +58,13 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
     add ? access.AddInt64(&message, field, number) : access.SetInt64(&message, field, number);
   } else if (!node.IsScalar()) {
     return Expected(node, name, "a single value");
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
+    std::string_view text = node.Scalar();
+    const double scale = absl::ConsumeSuffix(&text, "%") ? 100 : 1;
+    double number = 0;
+    if (!absl::SimpleAtod(text, &number) && !YAML::convert<double>::decode(node, number))
+      return Expected(node, name, "a number");
+    access.SetDouble(&message, field, number / scale);
   } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
     bool truth = false;
     if (!YAML::convert<bool>::decode(node, truth)) return Expected(node, name, "true or false");
@@ -119,6 +81,12 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
 }
 
 absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Message& message) {
+  if (field->message_type() == v1::Value::descriptor()) return absl::OkStatus();  // as for a Sample
+  if (bool on = false; field->message_type() == v1::AutoRollbackConfig::descriptor() &&
+                       YAML::convert<bool>::decode(node, on)) {
+    if (on) message.GetReflection()->MutableMessage(&message, field);
+    return absl::OkStatus();
+  }
   if (field->is_map()) {
     return ForEachKey(
         node, field->name(), [&](const YAML::Node& key, const YAML::Node& value) -> absl::Status {
@@ -137,8 +105,9 @@ absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Mes
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message) {
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   if (&type == v1::Sample::descriptor()) return absl::OkStatus();  // needs the inputs' dtypes first
-  // A kind's parents may stand for the kind.
-  if (&type == v1::KindConfig::descriptor() && !node.IsMap())
+  // A kind's parents may stand for the kind, and a source's path for the source.
+  if ((&type == v1::KindConfig::descriptor() && !node.IsMap()) ||
+      (&type == v1::SourceConfig::descriptor() && node.IsScalar()))
     return ReadField(node, type.field(0), message);
   std::vector<std::string> keys;
   keys.reserve(type.field_count());
@@ -155,60 +124,27 @@ absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message&
       });
 }
 
-absl::Status AppendJson(const YAML::Node& node, size_t depth, std::string& json) {
-  if (depth > kMaxRank || json.size() > kMaxInlineSample) {
-    return absl::InvalidArgumentError(
-        "it is too large or too deep to write inline; use a .npy file");
+absl::Status ReadAllValues(const YAML::Node& root, FileReader read_file, ModelConfig& config) {
+  std::map<std::string, DType> dtypes;
+  for (const auto& [name, input] : config.inputs) {
+    if (input.dtype) dtypes[input.rename.empty() ? name : input.rename] = *input.dtype;
   }
-  if (node.IsSequence() || node.IsMap()) {
-    json += node.IsMap() ? '{' : '[';
-    for (std::string_view comma; const auto& item : node) {
-      json += std::exchange(comma, ",");
-      if (node.IsMap()) absl::StrAppend(&json, "\"", absl::CHexEscape(item.first.Scalar()), "\":");
-      ABSL_RETURN_IF_ERROR(
-          AppendJson(node.IsMap() ? item.second : YAML::Node(item), depth + 1, json));
+  for (size_t i = 0; i < config.samples.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(config.samples[i], ReadValues(Members(root["samples"])[i], "sample input",
+                                                        dtypes, read_file));
+  }
+  for (size_t i = 0; i < config.gates.size(); ++i) {
+    const YAML::Node gate = Members(root["gates"])[i];
+    if (gate.IsMap() && gate["inputs"]) {
+      ABSL_ASSIGN_OR_RETURN(config.gates[i].inputs,
+                            ReadValues(gate["inputs"], "gate input", dtypes, read_file));
     }
-    json += node.IsMap() ? '}' : ']';
-    return absl::OkStatus();
+    if (gate.IsMap() && gate["outputs"]) {
+      ABSL_ASSIGN_OR_RETURN(config.gates[i].outputs,
+                            ReadValues(gate["outputs"], "gate output", {}, read_file));
+    }
   }
-  const PlainValue value = ScalarValue(node);
-  if (const auto* number = std::get_if<int64_t>(&value)) absl::StrAppend(&json, *number);
-  if (const auto* number = std::get_if<double>(&value)) json += NumberAsJson(*number);
-  if (const auto* truth = std::get_if<bool>(&value)) json += *truth ? "true" : "false";
-  if (const auto* text = std::get_if<std::string>(&value))
-    absl::StrAppend(&json, "\"", absl::CHexEscape(*text), "\"");
-  if (node.IsNull()) json += "null";
   return absl::OkStatus();
-}
-
-absl::StatusOr<PlainValue> ReadSampleValue(const YAML::Node& node, std::optional<DType> dtype,
-                                           FileReader read_file) {
-  if (node.IsScalar() && IsArrayFileName(node.Scalar())) {
-    ABSL_ASSIGN_OR_RETURN(const std::string bytes, read_file(node.Scalar()));
-    absl::StatusOr<Array> array = ArrayFromFileContents(bytes, dtype);
-    if (!array.ok()) return Annotate(array.status(), Printable(node.Scalar()));
-    return *std::move(array);
-  }
-  if (node.IsNull() || (node.IsScalar() && !dtype)) return ScalarValue(node);
-  std::string json;
-  ABSL_RETURN_IF_ERROR(AppendJson(node, 0, json));
-  return ArrayFromJson(json, dtype);
-}
-
-absl::Status ReadSample(const YAML::Node& node, FileReader read_file, const ModelConfig& config,
-                        PlainValues& sample) {
-  return ForEachKey(
-      node, "samples", [&](const YAML::Node& key, const YAML::Node& given) -> absl::Status {
-        std::optional<DType> dtype;
-        for (const auto& [name, input] : config.inputs) {
-          if ((input.rename.empty() ? name : input.rename) == key.Scalar()) dtype = input.dtype;
-        }
-        absl::StatusOr<PlainValue> value = ReadSampleValue(given, dtype, read_file);
-        ABSL_RETURN_IF_ERROR(
-            At(key, Annotate(value.status(), absl::StrCat("sample input ", Quote(key.Scalar())))));
-        sample.push_back({key.Scalar(), *std::move(value)});
-        return absl::OkStatus();
-      });
 }
 
 }  // namespace
@@ -226,10 +162,8 @@ absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader 
     v1::ModelConfig proto;
     ABSL_RETURN_IF_ERROR(ReadMessage(root, "the config", proto));
     ABSL_ASSIGN_OR_RETURN(ModelConfig config, FromProto(proto));
-    for (size_t i = 0; i < config.samples.size(); ++i) {
-      ABSL_RETURN_IF_ERROR(
-          ReadSample(Members(root["samples"])[i], read_file, config, config.samples[i]));
-    }
+    ABSL_RETURN_IF_ERROR(ReadAllValues(root, read_file, config));
+    ABSL_RETURN_IF_ERROR(Validate(config));
     return config;
   } catch (const YAML::Exception& error) {
     return absl::InvalidArgumentError(

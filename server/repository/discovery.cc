@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/store/file_system.h"
 
@@ -26,8 +27,8 @@ bool LooksLikeModelFile(const std::string& name) {
 bool IsModelFolder(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
   return has("model.pt") || has("model.pt2") ||
-         (has("config.json") && (has("model.safetensors") || has("modules.json") ||
-                                 has("model.safetensors.index.json") || has("pytorch_model.bin")));
+         (has("config.json") && (has("modules.json") || has("torchd.yaml") ||
+                                 std::ranges::any_of(kCheckpointNames, has)));
 }
 
 // Hugging Face's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.

@@ -1,7 +1,6 @@
 // Finds the models under the daemon's PATH arguments.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -9,9 +8,6 @@
 #include "absl/status/statusor.h"
 
 namespace torchd {
-
-// What a model folder's module is called: TorchScript, AOTInductor, eager.
-inline constexpr std::array kModuleFiles = {"model.pt", "model.pt2", "config.json"};
 
 struct ModelLocation {
   std::string name;

@@ -1,8 +1,5 @@
 #include "server/repository/model_folder.h"
 
-#include <sys/stat.h>
-
-#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -10,50 +7,70 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/sha256.h"
+#include "core/format/shards.h"
 #include "core/format/text.h"
-#include "server/repository/config_yaml.h"
-#include "server/repository/sentence_modules.h"
+#include "server/repository/model_files.h"
+#include "server/repository/stamp.h"
 
 namespace torchd {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string StampOf(const fs::path& path) {
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0) return "";
-  return absl::StrCat(status.st_dev, " ", status.st_ino, " ", status.st_size, " ",
-                      status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec, " ",
-                      status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
-}
+// Notes the stamp of each file that it is asked about.
+class FilesOnDisk final : public ModelFiles {
+ public:
+  FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps)
+      : folder_(std::move(folder)), stamps_(stamps) {}
+
+  bool Has(const std::string& name) override {
+    std::error_code error;
+    return fs::symlink_status(Watch(name), error).type() != fs::file_type::not_found;
+  }
+
+  absl::StatusOr<SourceFile> Open(const std::string& name) override {
+    const fs::path path = Watch(name);
+    SourceFile file{.name = name, .modified = ModifiedAt(path)};
+    ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
+    ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
+    return file;
+  }
+
+ private:
+  fs::path Watch(const std::string& name) {
+    return stamps_.emplace(folder_ / name, StampOf(folder_ / name)).first->first;
+  }
+
+  const fs::path folder_;
+  std::map<fs::path, std::string>& stamps_;
+};
 
 }  // namespace
 
-ModelFolder::ModelFolder(ModelLocation location) : location_(std::move(location)) {
+ModelFolder::ModelFolder(ModelLocation location)
+    : location_(std::move(location)), follower_(location_.path) {
   // Stamps that no file has, so that a new folder is due as soon as it has settled.
-  for (const char* name :
-       {"model.pt", "model.pt2", "config.json", "model.safetensors", "torchd.yaml"}) {
+  const auto await = [this](const char* name) {
     read_[location_.is_folder ? location_.path / name : location_.path] = "unread";
-  }
+  };
+  for (const char* name : kModuleFiles) await(name);
+  for (const char* name : kCheckpointNames) await(name);
+  await("torchd.yaml");
 }
 
-absl::StatusOr<ModelSource> ModelFolder::Read() {
+absl::StatusOr<ModelSource> ModelFolder::Read(bool asked) {
   read_.clear();
   const fs::path& path = location_.path;
   ModelSource source;
-  ABSL_RETURN_IF_ERROR(ReadModule(source));
   if (location_.is_folder) {
-    if (Has(path / "model.safetensors")) {
-      ABSL_ASSIGN_OR_RETURN(source.checkpoint, Open(path / "model.safetensors"));
-    } else {
-      // Serving the module's own weights beside these would be silently wrong.
-      for (const char* other : {"model.safetensors.index.json", "pytorch_model.bin"}) {
-        if (!Has(path / other)) continue;
-        return absl::InvalidArgumentError(absl::StrCat("cannot read weights from ", other,
-                                                       "; save them as one model.safetensors"));
-      }
-    }
-    ABSL_RETURN_IF_ERROR(ReadConfig(source));
+    FilesOnDisk files(path, read_);
+    source_ = {};
+    ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, Quote(path.native()), source));
+    ABSL_RETURN_IF_ERROR(ReadWeights(asked, source));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(source.module,
+                          FilesOnDisk(path.parent_path(), read_).Open(path.filename()));
+    source.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
   }
   if (Restamp() != read_)
     return absl::UnavailableError("its files changed while they were being read");
@@ -62,74 +79,62 @@ absl::StatusOr<ModelSource> ModelFolder::Read() {
 
 bool ModelFolder::Poll() {
   const Stamps before = std::exchange(polled_, Restamp());
-  return polled_ != read_ && polled_ == before;
+  next_.reset();
+  if (polled_ != read_) return polled_ == before;
+  if (source_.path.empty()) return false;
+  if (Follower::Found newest = follower_.Newest(source_, /*settled=*/true); newest != followed_)
+    next_ = std::move(newest);
+  return next_.has_value();
 }
 
-bool ModelFolder::Has(const fs::path& path) {
-  read_.emplace(path, StampOf(path));
-  std::error_code error;
-  return fs::symlink_status(path, error).type() != fs::file_type::not_found;
-}
-
-absl::StatusOr<SourceFile> ModelFolder::Open(const fs::path& path) {
-  read_.emplace(path, StampOf(path));
-  SourceFile file{.name = path.filename()};
-  ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
-  ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
-  return file;
-}
-
-absl::Status ModelFolder::ReadModule(ModelSource& source) {
-  fs::path file = location_.path;
-  if (location_.is_folder) {
-    // A config.json beside either of the other two is what it was exported from.
-    const auto* name =
-        std::ranges::find_if(kModuleFiles, [&](const char* known) { return Has(file / known); });
-    if (name == kModuleFiles.end()) return ExplainMissingModule();
-    if (Has(file / "model.pt") && Has(file / "model.pt2"))
-      return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
-    file /= *name;
+absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
+  source_ = source.config.source;
+  const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);
+  followed_ = source_.path.empty() ? Follower::Found()
+              : polled && !asked   ? *polled
+                                   : follower_.Newest(source_, /*settled=*/false);
+  // The follower watches what it found. A trainer's other writes must not hold this folder up.
+  Stamps unwatched;
+  const bool follows = !followed_.match.empty();
+  const fs::path folder = follows ? followed_.file.parent_path() : location_.path;
+  FilesOnDisk files(folder, follows ? unwatched : read_);
+  if (!follows) {
+    for (const char* name : kCheckpointNames) files.Has(name);
   }
-  ABSL_ASSIGN_OR_RETURN(source.module, Open(file));
-  source.module_kind = file.extension() == ".pt2"         ? kAotInductor
-                       : file.filename() == "config.json" ? kEager
-                                                          : kTorchScript;
-  if (source.module_kind != kEager || !Has(location_.path / "modules.json"))
-    return absl::OkStatus();
-
-  const auto read = [&](const std::string& name) -> absl::StatusOr<std::string> {
-    if (!Has(location_.path / name)) return "";
-    return ReadFile(location_.path / name);
-  };
-  ABSL_ASSIGN_OR_RETURN(std::string merged, MergeSentenceModules(read));
-  source.module.sha256 = Sha256Of(merged);
-  source.module.bytes = StringSource(std::move(merged));
-  return absl::OkStatus();
+  const std::string name = follows ? followed_.file.filename().native() : CheckpointNameIn(folder);
+  if (name.empty()) return absl::OkStatus();
+  source.followed_path = followed_.match;
+  ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
+  return CheckShards(folder, source.checkpoint, asked);
 }
 
-absl::Status ModelFolder::ReadConfig(ModelSource& source) {
-  const char* name = Has(location_.path / "torchd.yaml") ? "torchd.yaml" : "torchd.yml";
-  if (!Has(location_.path / name)) return absl::OkStatus();
-  Sha256 digest;
-  const auto read = [&](const std::string& file_name) -> absl::StatusOr<std::string> {
-    ABSL_ASSIGN_OR_RETURN(const SourceFile file, Open(location_.path / file_name));
-    digest.Update(file.sha256);
-    return ReadAll(*file.bytes);
-  };
-  ABSL_ASSIGN_OR_RETURN(const std::string text, read(name));
-  absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, read);
-  if (!config.ok())
-    return absl::InvalidArgumentError(absl::StrCat(name, ": ", config.status().message()));
-  source.config = *std::move(config);
-  source.config_digest = digest.Finish();
+// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+// Only an index that is written after them vouches for those that were left alone.
+absl::Status ModelFolder::CheckShards(const fs::path& folder, const std::vector<SourceFile>& files,
+                                      bool asked) {
+  std::map<fs::path, Shard> now;
+  std::vector<std::string> untouched;
+  bool is_vouched_for = true;
+  bool index_is_new = true;
+  for (const SourceFile& file : files) {
+    const Shard& shard = now[folder / file.name] = {StampOf(folder / file.name), file.sha256};
+    const auto old = shards_.find(folder / file.name);
+    if (old == shards_.end()) continue;
+    if (&file == files.data()) {
+      index_is_new = old->second.stamp != shard.stamp;
+    } else if (old->second.stamp == shard.stamp) {
+      untouched.push_back(file.name);
+    } else if (old->second.sha256 != shard.sha256) {
+      is_vouched_for &= index_is_new && files[0].modified >= file.modified;
+    }
+  }
+  if (!asked && !is_vouched_for && !untouched.empty()) {
+    return absl::UnavailableError(
+        absl::StrCat("some shards have changed, but not yet ", QuoteList(untouched),
+                     "; if that is all, touch the index or run `torchctl load`"));
+  }
+  shards_ = std::move(now);
   return absl::OkStatus();
-}
-
-absl::Status ModelFolder::ExplainMissingModule() const {
-  return absl::FailedPreconditionError(absl::StrCat(
-      "there is no model.pt, model.pt2 or config.json in ", Quote(location_.path.native()),
-      "; each model needs a folder of its own with one of them, such as the model.pt that ",
-      "torch.jit.trace(model.eval(), example).save(path) writes"));
 }
 
 ModelFolder::Stamps ModelFolder::Restamp() const {

@@ -2,12 +2,15 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 #include "core/serving/model_source.h"
 #include "server/repository/discovery.h"
+#include "server/repository/follower.h"
 
 namespace torchd {
 
@@ -18,28 +21,35 @@ class ModelFolder {
 
   const ModelLocation& location() const { return location_; }
 
-  absl::StatusOr<ModelSource> Read();
+  // Unless a person has `asked`, refuses shards that look half replaced.
+  absl::StatusOr<ModelSource> Read(bool asked);
 
   // Whether the files differ from those that Read last saw, and are as they were at the last poll:
   // a file that is still being written is left alone.
   bool Poll();
 
  private:
-  // What stat says about each file, through any links; empty for one that is absent.
   using Stamps = std::map<std::filesystem::path, std::string>;
 
-  // These add the path to those that are watched.
-  bool Has(const std::filesystem::path& path);
-  absl::StatusOr<SourceFile> Open(const std::filesystem::path& path);
+  struct Shard {
+    std::string stamp;
+    std::string sha256;
+  };
 
-  absl::Status ReadModule(ModelSource& source);
-  absl::Status ReadConfig(ModelSource& source);
-  absl::Status ExplainMissingModule() const;
+  absl::Status ReadWeights(bool asked, ModelSource& source);
+  absl::Status CheckShards(const std::filesystem::path& folder,
+                           const std::vector<SourceFile>& files, bool asked);
   Stamps Restamp() const;
 
   const ModelLocation location_;
   Stamps read_;
   Stamps polled_;
+  std::map<std::filesystem::path, Shard> shards_;  // the last whole set, with its index
+
+  SourceConfig source_;
+  Follower follower_;
+  Follower::Found followed_;             // what Read last took
+  std::optional<Follower::Found> next_;  // what Poll found for it
 };
 
 }  // namespace torchd

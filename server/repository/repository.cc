@@ -60,6 +60,8 @@ void Repository::Start() {
       if (entry != nullptr) {
         const absl::MutexLock lock(entry->mutex);
         Sync(*entry);
+      } else {
+        model->ForgetFolder().IgnoreError();  // a failure is logged
       }
       --initial_loads_left_;
     });
@@ -76,7 +78,7 @@ bool Repository::Ready() {
   for (const std::shared_ptr<Model>& model : initial_) {
     const ModelState state = model->status()->state;
     serving += state == ModelState::kServing ? 1 : 0;
-    unloaded += state == ModelState::kUnloaded ? 1 : 0;
+    unloaded += state == ModelState::kUnloaded || state == ModelState::kAbsent ? 1 : 0;
   }
   if ((all_tried && serving + unloaded == initial_.size()) ||
       (options_.ready_when_any_serves && serving > 0))
@@ -87,12 +89,13 @@ bool Repository::Ready() {
 absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const ModelConfig* config,
                                               const ChangeOptions& options) {
   Discover().IgnoreError();  // the watcher reports it
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(name));
   Entry* entry = Find(name);
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                        registry_.Find(name, /*even_deleted=*/entry != nullptr));
   if (entry == nullptr) return model->Load(nullptr, config, options);
 
   const absl::MutexLock lock(entry->mutex);
-  const absl::StatusOr<ModelSource> source = entry->folder.Read();
+  const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
   absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
   const std::shared_ptr<const ModelStatus> status = model->status();
@@ -106,6 +109,25 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
       absl::StrCat("the folder's files are not in use: ", result.status().message()));
   model->Sync(source).IgnoreError();
   return stored;
+}
+
+absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
+                                                const ChangeOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                        registry_.Find(name, /*even_deleted=*/true));
+  ABSL_ASSIGN_OR_RETURN(ChangeResult result, model->Delete(options));
+  if (Entry* entry = Find(name)) {
+    const absl::MutexLock lock(entry->mutex);
+    if (!IsGone(entry->folder)) {
+      result.notes.push_back(absl::StrCat(
+          Quote(entry->folder.location().path.native()),
+          " was left alone; `torchctl load`, or a changed module there, brings the model back"));
+      return result;
+    }
+    entry->retry_at = absl::Now();  // so that the watcher sees that it is gone
+  }
+  model->ForgetFolder().IgnoreError();  // the next start tries again
+  return result;
 }
 
 absl::Status Repository::Discover() {
@@ -149,7 +171,8 @@ std::vector<Repository::Entry*> Repository::Entries() {
 }
 
 void Repository::Sync(Entry& entry) {
-  const absl::StatusOr<ModelSource> source = entry.folder.Read();
+  const absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
+  if (IsGone(entry.folder)) entry.model->ForgetFolder().IgnoreError();
   // The store goes on serving a model whose folder was removed.
   const bool ignore = IsGone(entry.folder) && entry.model->status()->manifest.current() != 0;
   const absl::Status synced = ignore ? absl::OkStatus() : entry.model->Sync(source);

@@ -35,13 +35,16 @@ class Repository {
   // Loads those models and starts watching, in the background. REQUIRES: called once.
   void Start();
 
-  // Whether the models that were there at the start are serving, or unloaded on purpose. Once true
+  // Whether the models that were there at the start are serving, unloaded or deleted. Once true
   // it stays true: a bad file that arrives later must not take the daemon out of service.
   bool Ready();
 
   // Blocks. `config` may be null.
   absl::StatusOr<ChangeResult> Load(const std::string& name, const ModelConfig* config,
                                     const ChangeOptions& options);
+
+  // Blocks. It leaves the model's folder alone.
+  absl::StatusOr<ChangeResult> Delete(const std::string& name, const ChangeOptions& options);
 
  private:
   struct Entry {

@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -11,13 +13,15 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch.testing import assert_close
 
 from tests.support import real_models
 from tests.support.daemon import Daemon
-from tests.support.modules import save_model
+from tests.support.modules import save_holder, save_model
 from tests.support.paths import BIN, EXAMPLE
+from tests.support.relay import Relay
 from tests.support.wire import predict_request
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -168,8 +172,44 @@ def clones(bench):
         bench.compare(f"A clone of 20 layers, {code}: µs", contenders, ["generation 1"], min)
 
 
+def delta(bench):
+    layers = {f"layer{i}": torch.randn(640, 1024) for i in range(100)}
+    tensors = layers | {"table": torch.randn(67_072, 1024)}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    daemon = Daemon(save_holder(bench.folder / "m", tensors), "--state-dir", bench.folder / "state")
+    bench.callback(daemon.stop)
+    file, steps = bench.folder / "weights", itertools.count()
+
+    def whole_tensors():
+        for name in random.sample(list(layers), 2):
+            tensors[name] += 1
+
+    def rows():
+        first = random.randrange(60_000)
+        tensors["table"][first : first + 1311] += 1
+
+    def push(save, change, *options):
+        change()
+        save("x" * next(steps))  # its length moves every tensor
+        with Relay(daemon.address) as relay:
+            daemon.ctl("push", "m", file, *options, server=relay.address)
+        assert daemon.pull("m") == file.read_bytes()
+        return f"{100 * relay.sent / size:.2f}% | {100 * relay.received / size:.2f}%"
+
+    print(f"\n| Pushing {size >> 20} MiB, 1% changed | Sent | Received |\n|---|--:|--:|")
+    for form, save in {
+        "safetensors": lambda note: safetensors.torch.save_file(tensors, file, {"note": note}),
+        "torch.save": lambda note: torch.save({"note": note, "model": tensors}, file),
+    }.items():
+        print(f"| {form}, with --whole | {push(save, rows, '--whole')} |")
+        print(f"| {form}, two whole tensors | {push(save, whole_tensors)} |")
+        print(f"| {form}, one run of rows | {push(save, rows)} |", flush=True)
+
+
 def main():
-    benchmarks = {function.__name__: function for function in (tiny, resnet, minilm, kinds, clones)}
+    benchmarks = {
+        function.__name__: function for function in (tiny, resnet, minilm, kinds, clones, delta)
+    }
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(benchmarks))
     parser.add_argument("--rounds", type=int, default=5)

@@ -1,9 +1,11 @@
 """What can be uploaded, what is refused, and what comes back."""
 
 import filecmp
+import gzip
 import hashlib
 import io
 import json
+import pickle
 import shutil
 import struct
 import threading
@@ -17,25 +19,13 @@ from torch.testing import assert_close
 
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
-from tests.support.modules import Mlp, save_model
-from tests.support.paths import SAMPLES
+from tests.support.files import as_r_writes, saved
+from tests.support.modules import Holder, Mlp, save_model
 from tests.support.wire import DTYPES, admin_pb, bytes_of, model_pb
 
 Part = admin_pb.UploadStateDictRequest
 START = Part(start=Part.Start(model="mlp"))
 GOOD = safetensors.torch.save(Mlp(1).state_dict())
-
-
-class Holder(nn.Module):
-    """Answers with its own buffers."""
-
-    def __init__(self, tensors):
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-
-    def forward(self):
-        return dict(self.named_buffers())
 
 
 def changed(**tensors):
@@ -96,41 +86,6 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
     daemon.push("m", tensors(1))
     assert {name: bytes_of(tensor) for name, tensor in daemon.predict("m").items()} == {
         name: bytes_of(tensor) for name, tensor in tensors(1).items()
-    }
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "SafeTensors.jl/model.with_metadata.safetensors",
-        "swift-safetensors/data.safetensors",
-        "burn/multi_layer.safetensors",
-    ],
-)
-def test_files_from_other_writers_give_the_values_that_python_reads(serve, models, name):
-    if not SAMPLES.exists():
-        pytest.skip(f"the public samples are not in {SAMPLES}")
-    expected = safetensors.torch.load_file(SAMPLES / name)
-
-    class Root(nn.Module):
-        def forward(self):
-            return dict(self.named_buffers())
-
-    root = Root()
-    for key, tensor in expected.items():
-        *path, leaf = key.split(".")
-        owner = root
-        for part in path:
-            if not hasattr(owner, part):
-                owner.add_module(part, nn.Module())
-            owner = getattr(owner, part)
-        owner.register_buffer(leaf, torch.zeros_like(tensor))
-    save_model(models / "m", torch.jit.trace(root, (), strict=False, check_trace=False))
-    daemon = serve()
-    daemon.ctl("push", "m", SAMPLES / name)
-    answered = daemon.predict("m")
-    assert {key: bytes_of(value) for key, value in answered.items()} == {
-        key: bytes_of(value) for key, value in expected.items()
     }
 
 
@@ -204,7 +159,21 @@ BAD_CHECKPOINTS = [
         ["Git LFS", "git lfs pull"],
     ),
     (b"<!DOCTYPE html><html>Not found</html>", ["HTML"]),
-    (saved_with(torch.save, Mlp().state_dict()), ["torch.save", "save_model"]),
+    (saved_with(torch.save, Mlp()), ["a pickled whole model", "state_dict()"]),
+    (saved({"model": Mlp()}), ["no dict of tensors", "whole model", "'model'"]),
+    (saved(Mlp(), _use_new_zipfile_serialization=False), ["a pickled whole model"]),
+    (saved(torch.zeros(3)), ["a lone tensor"]),
+    (saved(Mlp().state_dict())[:-100], ["truncated"]),
+    (saved(Mlp().state_dict(), _use_new_zipfile_serialization=False)[:-9], ["truncated"]),
+    (pickle.dumps(Mlp().state_dict()), ["a Python pickle that torch.save did not write"]),
+    (b"X\n\0\0\0\3\0\4\4\1", ["RDS", "current R torch"]),
+    (gzip.compress(b"X\n\0\0\0\3"), ["RDS", "current R torch"]),
+    (as_r_writes(Mlp().state_dict(), "state_dict", version=4), ["version 4", "too new"]),
+    (as_r_writes({"0x55d0": torch.zeros(1)}, "list", r_object=b"X"), ["an R list"]),
+    (b'{"hidden_size": 4}', ["JSON text", "weight_map"]),
+    (b'{"weight_map": {"a": "a.safetensors"}}', ["'a.safetensors', a shard of", "missing"]),
+    (b'{"weight_map": {"a": "../a.safetensors"}}', ["'../a.safetensors'", "relative"]),
+    (b'{"weight_map": {"a": "/a.safetensors"}}', ["'/a.safetensors'", "relative"]),
     (saved_with(torch.jit.save, torch.jit.script(Mlp())), ["a TorchScript module"]),
 ]
 
@@ -221,7 +190,12 @@ def test_a_bad_checkpoint_is_explained_and_changes_nothing(daemon, state, x):
 
 def test_a_malformed_upload_is_refused(daemon, state):
     before = contents_of(state)
-    data = Part(data=GOOD)
+    data, named = Part(data=GOOD), Part(file=model_pb.FileInfo(name="a"))
+    module = daemon.ctl("describe", "mlp")["version"]["digest"]
+
+    def stored(sha256, offset, size):
+        return Part(range=admin_pb.StoredRange(sha256=sha256, offset=offset, size=size))
+
     for parts, code, phrase in [
         ([], "INVALID_ARGUMENT", "`start`"),
         ([data], "INVALID_ARGUMENT", "`start`"),
@@ -229,6 +203,14 @@ def test_a_malformed_upload_is_refused(daemon, state):
         ([Part(start=Part.Start(model="nope")), data], "NOT_FOUND", "'nope'"),
         ([START, Part(file=model_pb.FileInfo(size=7)), data], "INVALID_ARGUMENT", "expected 7"),
         ([START, data, Part(sha256="0" * 64)], "DATA_LOSS", hashlib.sha256(GOOD).hexdigest()),
+        ([START, Part(file=model_pb.FileInfo(name="../x"))], "INVALID_ARGUMENT", "relative"),
+        ([START, named, data, named, data], "INVALID_ARGUMENT", "'a' twice"),
+        ([START, named, data, Part(file=model_pb.FileInfo(name="b"))], "INVALID_ARGUMENT", "index"),
+        ([START, stored("0" * 64, 0, 1)], "NOT_FOUND", "no stored file"),
+        ([START, stored("../manifest.json", 0, 1)], "NOT_FOUND", "no stored file"),
+        ([START, stored(module, 0, 2**40)], "INVALID_ARGUMENT", "pass the end"),
+        ([START, stored(module, -1, 1)], "INVALID_ARGUMENT", "pass the end"),
+        ([START, stored(module, 0, 1)], "INVALID_ARGUMENT", "`sha256`"),
     ]:
         with refused(code, phrase):
             daemon.admin.UploadStateDict(iter(parts))

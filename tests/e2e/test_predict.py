@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from tests.support.checks import refused
 from tests.support.daemon import Daemon
 from tests.support.modules import Mlp, save_model
-from tests.support.wire import DTYPES, bytes_of, encode, inference_pb, outputs_of, value_pb
+from tests.support.wire import WIRE_DTYPES, bytes_of, encode, inference_pb, outputs_of, value_pb
 
 
 class Pair(NamedTuple):
@@ -56,8 +56,8 @@ class Shapes(nn.Module):
         return x
 
     @torch.jit.export
-    def complex128(self, x: Tensor) -> Tensor:
-        return torch.complex(x.double(), x.double())
+    def quantized(self, x: Tensor) -> Tensor:
+        return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
 
     @torch.jit.export
     def huge(self, x: Tensor) -> Tensor:
@@ -85,10 +85,10 @@ def call(daemon, method, **inputs):
     return outputs_of(daemon.call("shapes", inputs, method=method).result())
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", WIRE_DTYPES)
 def test_every_dtype_goes_there_and_back(daemon, name):
     raw = torch.randint(2 if name == "BOOL" else 256, (3, 16), dtype=torch.uint8)
-    sent = raw.view(DTYPES[name])
+    sent = raw.view(WIRE_DTYPES[name])
     received = call(daemon, "identity", x=sent)["output"]
     assert (received.dtype, received.shape, bytes_of(received)) == (
         sent.dtype,
@@ -223,8 +223,8 @@ def test_a_models_own_error_arrives_without_a_traceback(daemon):
 
 
 def test_an_output_that_the_wire_cannot_carry_is_named(daemon, x):
-    with refused("UNIMPLEMENTED", "output 'output'", "ComplexDouble"):
-        call(daemon, "complex128", x=x)
+    with refused("UNIMPLEMENTED", "output 'output'", "QInt8"):
+        call(daemon, "quantized", x=x)
 
 
 def test_running_out_of_memory_fails_only_that_request(daemon, x):

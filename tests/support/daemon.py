@@ -129,19 +129,33 @@ class Daemon:
         parts += [part(data=checkpoint[i : i + 2**20]) for i in range(0, len(checkpoint), 2**20)]
         return self.admin.UploadStateDict(iter(parts)).change
 
-    def pull(self, model, version=0):
-        request = admin_pb.DownloadStateDictRequest(model=model, version=version)
+    def pull(self, model, version=0, **fields):
+        request = admin_pb.DownloadStateDictRequest(model=model, version=version, **fields)
         return b"".join(part.data for part in self.admin.DownloadStateDict(request))
 
-    def run_ctl(self, *arguments, **options):
-        command = [BIN / "torchctl", "--server", self.address, *map(str, arguments)]
+    def run_ctl(self, *arguments, server=None, **options):
+        command = [BIN / "torchctl", "--server", server or self.address, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
-    def ctl(self, *arguments):
+    def ctl(self, *arguments, server=None):
         """Runs torchctl --json, which must succeed."""
-        result = self.run_ctl("--json", *arguments)
+        result = self.run_ctl("--json", *arguments, server=server)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
+
+    def refusal(self, *arguments):
+        """Runs torchctl, which must be refused, and returns why."""
+        result = self.run_ctl(*arguments)
+        assert result.returncode == 1, result.stdout + result.stderr
+        return result.stderr
+
+    def versions(self, model):
+        listed = self.admin.ListVersions(admin_pb.ListVersionsRequest(model=model))
+        return {info.version: info for info in listed.versions}
+
+    def events(self, model):
+        request = admin_pb.WatchEventsRequest(model=model, history=1000, history_only=True)
+        return [response.event for response in self.admin.WatchEvents(request)]
 
     def info(self, model):
         models = self.admin.ListModels(admin_pb.ListModelsRequest()).models

@@ -50,6 +50,24 @@ class Accumulator(Mlp):
         return self.second(torch.tanh(self.first(x + self.total.add_(x.sum(0)))))
 
 
+class Holder(nn.Module):
+    """Answers with its own buffers, whose names may be dotted."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        for name, tensor in tensors.items():
+            *path, leaf = name.split(".")
+            owner = self
+            for part in path:
+                if not hasattr(owner, part):
+                    owner.add_module(part, nn.Module())
+                owner = getattr(owner, part)
+            owner.register_buffer(leaf, tensor)
+
+    def forward(self):
+        return dict(self.named_buffers())
+
+
 class Gated(Mlp):
     """Given a Gate's path, stays inside `forward` until the gate opens."""
 
@@ -83,3 +101,10 @@ def save_model(folder, module, config=None):
     if config is not None:
         (folder / "torchd.yaml").write_text(config)
     return folder
+
+
+def save_holder(folder, tensors, config=None):
+    """Writes the folder of a Holder whose own buffers are zeros like `tensors`."""
+    zeros = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in tensors.items()}
+    traced = torch.jit.trace(Holder(zeros), (), strict=False, check_trace=False)
+    return save_model(folder, traced, config)

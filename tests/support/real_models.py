@@ -8,6 +8,7 @@ import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
 from torch import nn
 
+GPT2 = "distilbert/distilgpt2"
 RESNET = "timm/resnet18.a1_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -49,14 +49,24 @@ DTYPES = {
     "I64": torch.int64,
     "U64": torch.uint64,
 }
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
+WIRE_DTYPES = DTYPES | {"C32": torch.complex32, "C128": torch.complex128}
+NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
 SCALARS = {bool: "bool_value", int: "int_value", float: "float_value", str: "string_value"}
 
 
 def bytes_of(tensor):
     if tensor.numel() == 0:
         return b""
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return (
+        tensor.detach()
+        .resolve_conj()
+        .resolve_neg()
+        .contiguous()
+        .reshape(-1)
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
 
 
 def of_kind(tensor, kind):
@@ -90,8 +100,8 @@ def decode(value):
     if name == "F4":
         shape[-1] //= 2
     if not value.tensor.data:
-        return torch.empty(shape, dtype=DTYPES[name])
-    return torch.frombuffer(bytearray(value.tensor.data), dtype=DTYPES[name]).reshape(shape)
+        return torch.empty(shape, dtype=WIRE_DTYPES[name])
+    return torch.frombuffer(bytearray(value.tensor.data), dtype=WIRE_DTYPES[name]).reshape(shape)
 
 
 def predict_request(model, inputs, **fields):

@@ -18,11 +18,11 @@
 #include "caffe2/serialize/inline_container.h"
 #include "re2/re2.h"
 
+#include "core/checkpoint/read_adapter.h"
 #include "core/format/file_kind.h"
 #include "core/format/json.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
-#include "core/module/read_adapter.h"
 
 namespace torchd {
 namespace {

@@ -183,7 +183,7 @@ class ServedPackage final : public Module {
       TensorCloner cloner;
       ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner));
       return std::make_unique<PreparedPackage>(program_, CloneAll(constants_, cloner),
-                                               layout_.bytes());
+                                               layout_.bytes(weights));
     });
   }
 

@@ -109,9 +109,9 @@ class ServedEager final : public Module {
   absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner cloner;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner));
+      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner, /*may_grow=*/true));
       return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner),
-                                             layout_.bytes());
+                                             layout_.bytes(weights));
     });
   }
 

@@ -1,4 +1,4 @@
-// All that a clone takes from an eager module. Internal to core/module/eager.
+// All that a clone takes from an eager module. Internal to core/module.
 #pragma once
 
 #include <memory>

@@ -8,10 +8,10 @@
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
+#include "core/checkpoint/read_adapter.h"
 #include "core/format/file_kind.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
-#include "core/module/read_adapter.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {

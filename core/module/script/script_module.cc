@@ -66,13 +66,14 @@ absl::StatusOr<ScriptModule> ScriptModule::Clone() const {
   });
 }
 
-absl::StatusOr<ScriptModule> ScriptModule::CloneWith(const StateDict& weights) const {
+absl::StatusOr<ScriptModule> ScriptModule::CloneWith(const StateDict& weights,
+                                                     bool may_grow) const {
   return CatchErrors([&]() -> absl::StatusOr<ScriptModule> {
     const IValue prototype = DeepClone(object_);
     TensorCloner tensors;
     StateDict own_weights;
     const StateLayout layout = LayOutScriptState(prototype.toObjectRef(), own_weights);
-    ABSL_RETURN_IF_ERROR(layout.Bind(weights, tensors));
+    ABSL_RETURN_IF_ERROR(layout.Bind(weights, tensors, may_grow));
     return ScriptModule(ObjectCloner(tensors).Clone(prototype).toObject(), extra_files_);
   });
 }

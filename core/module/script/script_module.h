@@ -41,8 +41,9 @@ class ScriptModule {
   // A deep clone; see docs/library.md. Its weights are copied when either side first writes.
   absl::StatusOr<ScriptModule> Clone() const;
 
-  // A deep clone that has `weights`, which are as for Module::Prepare.
-  absl::StatusOr<ScriptModule> CloneWith(const StateDict& weights) const;
+  // A deep clone that has `weights`, which are as for Module::Prepare. Only with `may_grow` can a
+  // first dimension be larger.
+  absl::StatusOr<ScriptModule> CloneWith(const StateDict& weights, bool may_grow = false) const;
 
   // "torch.nn.modules.linear.Linear"
   std::string type_name() const;

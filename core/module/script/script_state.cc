@@ -42,16 +42,20 @@ std::vector<StateLayout::Entry> ScriptStateOf(const c10::ivalue::Object& module,
   return std::move(state.entries);
 }
 
-StateLayout LayOutScriptState(const c10::ivalue::Object& prototype, StateDict& own_weights) {
+std::string WhyFixed(const c10::ivalue::Object& module) {
   State state;
-  Collect(prototype, "", /*recursive=*/true, state);
-  StateLayout layout(std::move(state.entries), &own_weights);
-  if (!state.packed.empty()) {
-    layout.MarkFixed(
-        absl::StrCat(Quote(state.packed), " holds packed weights, as quantized modules do"));
-  } else if (!prototype.type()->hasAttribute("training")) {
-    layout.MarkFixed("it is frozen, so its weights are constants in its code");
-  }
+  Collect(module, "", /*recursive=*/true, state);
+  if (!state.packed.empty())
+    return absl::StrCat(Quote(state.packed), " holds packed weights, as quantized modules do");
+  return module.type()->hasAttribute("training")
+             ? ""
+             : "it is frozen, so its weights are constants in its code";
+}
+
+StateLayout LayOutScriptState(const c10::ivalue::Object& prototype, StateDict& own_weights) {
+  StateLayout layout(ScriptStateOf(prototype, /*recursive=*/true), &own_weights);
+  if (std::string reason = WhyFixed(prototype); !reason.empty())
+    layout.MarkFixed(std::move(reason));
   return layout;
 }
 

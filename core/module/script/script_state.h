@@ -1,4 +1,4 @@
-// A TorchScript module's parameters and buffers. Internal to core/module/script.
+// A TorchScript module's parameters and buffers. Internal to core/module.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,10 @@ namespace torchd {
 
 std::vector<StateLayout::Entry> ScriptStateOf(const c10::ivalue::Object& module, bool recursive);
 
-// As StateLayout's constructor; also finds why no checkpoint could reach the weights. May throw.
+// Why no checkpoint could reach the module's weights; empty if one can.
+std::string WhyFixed(const c10::ivalue::Object& module);
+
+// As StateLayout's constructor; also records WhyFixed. May throw.
 StateLayout LayOutScriptState(const c10::ivalue::Object& prototype, StateDict& own_weights);
 
 }  // namespace torchd

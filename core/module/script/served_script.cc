@@ -135,11 +135,11 @@ class ServedScript final : public Module {
   absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner tensors;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors));
+      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors, /*may_grow=*/true));
       IValue master = ObjectCloner(tensors).Clone(prototype_.value());
       MakeShareable(master);
       return std::make_unique<PreparedScript>(std::move(master), methods_, device_,
-                                              layout_.bytes());
+                                              layout_.bytes(weights));
     });
   }
 
@@ -172,7 +172,7 @@ absl::StatusOr<std::string> ExportScriptModule(const ByteSource& file, const Sta
   ABSL_ASSIGN_OR_RETURN(ScriptModule module, ScriptModule::Load(file));
   module.Eval();
   if (weights != nullptr) {
-    ABSL_ASSIGN_OR_RETURN(module, module.CloneWith(*weights));
+    ABSL_ASSIGN_OR_RETURN(module, module.CloneWith(*weights, /*may_grow=*/true));
   }
   return module.Save();
 }

@@ -14,7 +14,7 @@ absl::StatusOr<Fit> Plan(const Names& parameters, const Names& checkpoint,
   for (const std::string& name : parameters) spec.tensors.push_back({.name = name});
   for (const std::string& name : buffers)
     spec.tensors.push_back({.name = name, .is_parameter = false});
-  std::vector<SafetensorsEntry> entries;
+  std::vector<StoredTensor> entries;
   entries.reserve(checkpoint.size());
   for (const std::string& name : checkpoint) entries.push_back({.name = name});
   return PlanFit(spec, entries, options);

@@ -22,6 +22,24 @@ TEST(TextTest, SuggestsOnlyNamesThatAreNear) {
   EXPECT_EQ(DidYouMean("pixels", names), "");
 }
 
+TEST(TextTest, ARuleCarriesOverWhatEachStarMatches) {
+  EXPECT_EQ(Rewrite("h.*.attn.*", "layer.*.attention.*", "h.10.attn.q.w"),
+            "layer.10.attention.q.w");
+  EXPECT_EQ(Rewrite("*.g", "*.weight", "a.g.g"), "a.g.weight");
+  EXPECT_EQ(Rewrite("a", "b", "a"), "b");
+  EXPECT_EQ(Rewrite("a.*", "b.*", "c.a.w"), std::nullopt);
+}
+
+TEST(TextTest, NaturalOrderReadsNumbersOfAnySize) {
+  const std::vector<std::string> names = {
+      "",    "e1-s99", "e2-s007", "e2-s7", "e2-s9", "e2-s10", "e2-s99999999999999999999",
+      "e10", "final"};
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (size_t j = 0; j < names.size(); ++j)
+      EXPECT_EQ(NaturalLess(names[i], names[j]), i < j) << names[i] << " " << names[j];
+  }
+}
+
 TEST(TextTest, AStarMatchesAnyRunOfCharacters) {
   EXPECT_TRUE(MatchesPattern("*.cache.*", "layer.0.cache.cos"));
   EXPECT_TRUE(MatchesPattern("a*", "a"));

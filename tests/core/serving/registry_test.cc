@@ -8,8 +8,10 @@
 #include "ATen/ops/zeros.h"
 #include "absl/synchronization/notification.h"
 
+#include "core/checkpoint/tree.h"
 #include "core/format/sha256.h"
 #include "core/module/eager/register.h"
+#include "core/serving/downloads.h"
 #include "core/store/local_store.h"
 #include "core/tensor/counters.h"
 #include "server/metrics/metrics.h"
@@ -81,20 +83,17 @@ class RegistryTest : public testing::Test {
   void Restart() {
     Stop();
     store_ = OpenLocalStore(folder_.path(), files_).value();
-    registry_.emplace(*store_, Registry::Options{.workers = {.workers = 3},
-                                                 .make_observer = [this](std::string_view name) {
-                                                   return metrics_.MakeObserver(name);
-                                                 }});
+    registry_.emplace(*store_,
+                      Registry::Options{.workers = {.workers = 3}, .make_observer = MakeObserver});
     model_ = registry_->FindOrAdd("m").value();
     EXPECT_THAT(model_->Restore(), IsOk());
   }
 
   absl::Status PushScale(float scale) {
-    const Checkpoint checkpoint{
-        .tensors = {{"scale", at::full({2}, scale)}, {"calls", at::zeros({})}}};
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StagedBlob> blob, store_->Stage("model.safetensors"));
-    ABSL_RETURN_IF_ERROR(blob->Append(ReadAll(*AsSafetensors(checkpoint).value()).value()));
-    return model_->Push(std::move(blob), false, {}).status();
+    const Tree state{Tree::Dict{{"scale", {at::full({2}, scale)}}, {"calls", {at::zeros({})}}}};
+    const SourceFile file{.name = "model.safetensors",
+                          .bytes = StringSource(SaveTreeToBytes(state).value())};
+    return model_->Push({&file, 1}, {}, {}).status();
   }
 
   float Answer(float x) {
@@ -105,7 +104,7 @@ class RegistryTest : public testing::Test {
 
   const int64_t live_before_ = TotalScopeCounters().live();
   TempFolder folder_;
-  Metrics metrics_;
+
   std::shared_ptr<FailingFiles> files_ = std::make_shared<FailingFiles>();
   std::unique_ptr<Store> store_;
   std::optional<Registry> registry_;
@@ -120,7 +119,9 @@ TEST_F(RegistryTest, AnEagerModuleIsServedSwappedRestoredAndRolledBack) {
   EXPECT_EQ(Answer(2), 2 * 3 * 3);
   ASSERT_THAT(model_->Rollback({}), IsOk());
   EXPECT_EQ(Answer(2), 2);
-  EXPECT_EQ(ReadSafetensorsHeader(*model_->OpenStateDict(1).value().bytes).value().entries.size(),
+  EXPECT_EQ(ReadSafetensorsHeader(*OpenStateDict(*model_, 1).value().files[0].bytes)
+                .value()
+                .entries.size(),
             3U);
   Stop();
   EXPECT_EQ(TotalScopeCounters().live(), live_before_);
@@ -135,11 +136,11 @@ TEST_F(RegistryTest, AnEagerModulesWritesReachNoLaterRequest) {
 TEST_F(RegistryTest, MemoryThatOutlivesARequestIsCountedAgainstItsModel) {
   using testing::HasSubstr;
   Answer(200);
-  EXPECT_THAT(metrics_.Scrape(*registry_, true),
+  EXPECT_THAT(Scrape(*registry_, true),
               testing::AllOf(HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 8\n"),
                              HasSubstr("torchd_scope_escaped_bytes_sum{model=\"m\"} 8\n")));
   Leaked().reset();
-  EXPECT_THAT(metrics_.Scrape(*registry_, true),
+  EXPECT_THAT(Scrape(*registry_, true),
               HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 0\n"));
 }
 
@@ -151,7 +152,7 @@ TEST_F(RegistryTest, AChangeThatComesBeforeTheRestoreStillBuildsOnTheStore) {
   model_ = registry_->FindOrAdd("m").value();
   EXPECT_EQ(model_->Rollback({}).value().previous, 2);
   ASSERT_THAT(model_->Restore(), IsOk());
-  EXPECT_THAT(model_->Pick(2), IsOk());
+  EXPECT_THAT(model_->RouteFor({.version = 2}), IsOk());
 }
 
 TEST_F(RegistryTest, EveryCallRespondsOnceThroughCancellationAndShutdown) {

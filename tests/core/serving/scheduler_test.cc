@@ -37,6 +37,18 @@ class SchedulerTest : public testing::Test {
   Scheduler scheduler_{100};
 };
 
+TEST_F(SchedulerTest, ABackgroundQueueGoesLastHoweverLittleItHasUsed) {
+  Queue background(/*is_background=*/true);
+  Job* copy = Add(background);
+  Scheduler::Charge(a_, absl::Hours(1));
+  Job* live = Add(a_);
+  EXPECT_THAT(Take(), ElementsAre(live));
+  std::vector<Job*> batch;
+  scheduler_.Take(now_, batch, /*allow_background=*/false);
+  EXPECT_THAT(batch, IsEmpty());
+  EXPECT_THAT(Take(), ElementsAre(copy));
+}
+
 TEST_F(SchedulerTest, ByDefaultABatchIsWhateverIsWaiting) {
   Job* job = Add(a_, "k");
   EXPECT_THAT(Take(), ElementsAre(job));

@@ -10,7 +10,7 @@
 #include "ATen/ops/where.h"
 #include "c10/core/InferenceMode.h"
 
-#include "core/checkpoint/weights.h"
+#include "core/checkpoint/tree.h"
 #include "core/tensor/clone.h"
 #include "core/tensor/cloner.h"
 #include "core/tensor/errors.h"
@@ -139,16 +139,14 @@ TEST_P(KindTest, OnlyAThreadThatTracksThemPassesThemOn) {
 }
 
 TEST_P(KindTest, SurvivesACheckpoint) {
-  const auto file = AsSafetensors({{{"a", Of("mel")}, {"b", Of("")}}, {{"step", "3"}}}).value();
-  const SafetensorsHeader header = ReadSafetensorsHeader(*file).value();
-  EXPECT_EQ(header.metadata,
+  const std::string file =
+      SaveTreeToBytes({Tree::Dict{{"a", {Of("mel")}}, {"b", {Of("")}}}}, {{"step", "3"}}).value();
+  EXPECT_EQ(ReadSafetensorsHeader(*StringSource(file)).value().metadata,
             (Metadata{{"__torchd__", R"({"kinds":{"a":"mel"},"version":1})"}, {"step", "3"}}));
-  const StateSpec spec{{{"a", {DType::kF64, {2, 2}}}, {"b", {DType::kF32, {2, 2}}}}};
-  const Fit fit = PlanFit(spec, header.entries, {}).value();
-  const StateDict read = ReadFitted(spec, fit, *file, header, kinds_).value();
-  EXPECT_EQ(Name(read.at("a")), "mel");
-  EXPECT_EQ(Name(read.at("b")), "");
-  EXPECT_THAT(ReadFitted(spec, fit, *file, header, {}),
+  const Tree read = LoadTreeFromBytes(file, {.kinds = kinds_}).value().tree;
+  EXPECT_EQ(Name(*read.Find("a")->As<at::Tensor>()), "mel");
+  EXPECT_EQ(Name(*read.Find("b")->As<at::Tensor>()), "");
+  EXPECT_THAT(LoadTreeFromBytes(file, {.kinds = KindHierarchy()}),
               IsInvalid("tensor 'a': there is no kind 'mel'"));
 }
 

@@ -1,5 +1,6 @@
 #include "server/repository/config_yaml.h"
 
+#include "core/serving/config_json.h"
 #include "tests/support/testing.h"
 
 namespace torchd::test {
@@ -28,6 +29,40 @@ keep_warm: 0
 checkpoint: {optional: cache.*, allow_non_finite: true}
 )";
 
+TEST(ConfigYamlTest, ReadsTheKeysForCheckpointsAndRollouts) {
+  const absl::StatusOr<ModelConfig> parsed = Parse(R"(
+checkpoint: {key: ema, rename: {"a.*": "b.*"}, resizable: wte.weight, allow_narrowing: yes}
+source: {path: runs/*, marker: DONE}
+gates: {name: g, inputs: {x: x.json}, outputs: {n: 3}, tolerance: .inf, relative_tolerance: 2 %}
+auto_rollback: {max_failure_rate: 0.5, min_requests: 7, period: 1h30m}
+retention: {max_versions: 0, max_age: 1.5d}
+)");
+  ASSERT_THAT(parsed, IsOk());
+  const ModelConfig config = ParseModelConfig(ToJson(*parsed)).value();
+  using Setting = std::pair<const std::string, std::string>;
+  EXPECT_THAT(Settings(config), testing::IsSupersetOf(std::vector<Setting>{
+                                    {"checkpoint.key", "ema"},
+                                    {"checkpoint.rename.a.*", "b.*"},
+                                    {"checkpoint.resizable", R"(["wte.weight"])"},
+                                    {"checkpoint.allow_narrowing", "true"},
+                                    {"source.path", "runs/*"},
+                                    {"source.marker", "DONE"},
+                                    {"auto_rollback.enabled", "true"},
+                                    {"auto_rollback.max_failure_rate", "0.5"},
+                                    {"auto_rollback.min_requests", "7"},
+                                    {"auto_rollback.period", "1h30m"},
+                                    {"retention.max_versions", "0"},
+                                    {"retention.max_age", "36h"}}));
+  EXPECT_EQ(config.gates.at(0).outputs, (PlainValues{{"n", int64_t{3}}}));
+  EXPECT_EQ(config.gates.at(0).relative_tolerance, 0.02);
+  EXPECT_GT(config.gates.at(0).tolerance, 1e300);
+  EXPECT_TRUE(Parse("auto_rollback: true").value().auto_rollback.enabled);
+  EXPECT_FALSE(Parse("auto_rollback: off").value().auto_rollback.enabled);
+  EXPECT_THAT(Parse("auto_rollback: {max_failure_rate: 5}"), IsInvalid("0.05 or 5%"));
+  EXPECT_THAT(Parse("retention: {max_age: 30}"), IsInvalid("with its unit"));
+  EXPECT_THAT(Parse("checkpoint: {rename: {a*: b}}"), IsInvalid("as many '*'"));
+}
+
 TEST(ConfigYamlTest, ReadsEveryKeyAndTheStoredFormKeepsThem) {
   const ModelConfig config = ParseModelConfig(ToJson(Parse(kEverything).value())).value();
   EXPECT_EQ(config.method, "encode");
@@ -47,7 +82,8 @@ TEST(ConfigYamlTest, ReadsEveryKeyAndTheStoredFormKeepsThem) {
   EXPECT_EQ(config.batching.max_wait, absl::Microseconds(1500));
   EXPECT_EQ(config.max_queue, 10);
   EXPECT_EQ(config.keep_warm, 0);
-  EXPECT_EQ(config.checkpoint, (FitOptions{{"cache.*"}, true}));
+  EXPECT_THAT(config.checkpoint.optional, testing::ElementsAre("cache.*"));
+  EXPECT_TRUE(config.checkpoint.allow_non_finite);
 }
 
 TEST(ConfigYamlTest, ReadsFilesAsEditorsSaveThem) {

@@ -7,6 +7,7 @@
 #include "torch/csrc/jit/mobile/import.h"
 #include "torch/csrc/jit/serialization/import.h"
 
+#include "core/module/module_state.h"
 #include "core/tensor/parameter.h"
 #include "tests/support/clone_checks.h"
 #include "tests/support/testing.h"
@@ -221,6 +222,18 @@ TEST(ScriptCloneTest, HoldsNothingOfItsSource) {
   EXPECT_TRUE(weight.expired());
   ExpectNoGrowth(module, [](const ScriptModule& source) { return source.Clone().value(); });
   EXPECT_EQ(Answer(module), 12);
+}
+
+TEST(ScriptModuleTest, ItsStateIsSavedAndLoaded) {
+  const ScriptModule trained = Make();
+  trained.Parameters()[0].second.detach().add_(1);
+  const std::string bytes = ModuleState(trained).SaveToBytes().value();
+  for (const auto mode : {ModuleState::Mode::kCopy, ModuleState::Mode::kAdopt}) {
+    const ScriptModule module = Make();
+    ASSERT_THAT(ModuleState(module).LoadFromBytes(bytes, {.mode = mode}), IsOk());
+    const Values outputs = module.FindMethod("forward")->Call({{"x", at::ones({2})}}).value();
+    EXPECT_EQ(outputs[0].tensor()->sum().item<double>(), 2 * 3 * 3);
+  }
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace torchd::client {
+namespace torchd {
 
 // A file that appears whole or not at all. A pipe or a device is written directly.
 class OutputFile {
@@ -27,4 +27,4 @@ class OutputFile {
   int descriptor_ = -1;
 };
 
-}  // namespace torchd::client
+}  // namespace torchd

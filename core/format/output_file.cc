@@ -1,4 +1,4 @@
-#include "client/cpp/output_file.h"
+#include "core/format/output_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 
 #include "core/format/byte_source.h"
 
-namespace torchd::client {
+namespace torchd {
 
 namespace fs = std::filesystem;
 
@@ -52,4 +52,4 @@ absl::Status OutputFile::Commit() {
   return absl::OkStatus();
 }
 
-}  // namespace torchd::client
+}  // namespace torchd

@@ -1,4 +1,4 @@
-// Lets LibTorch's archive reader read a ByteSource. Internal to core/module.
+// Lets LibTorch's archive reader read a ByteSource.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,77 @@
+// What the client's calls share. Internal to client/cpp.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "client/cpp/client.h"
+#include "core/format/text.h"
+#include "torchd/v1/admin.grpc.pb.h"
+#include "torchd/v1/inference.grpc.pb.h"
+
+namespace torchd::client {
+
+template <typename Request>
+Request RequestFor(const std::string& model, const ChangeOptions& options) {
+  Request request;
+  request.set_model(model);
+  request.set_request_id(options.request_id);
+  request.set_message(options.message);
+  if (options.if_current) request.set_if_current(*options.if_current);
+  return request;
+}
+
+template <typename Request>
+Request RequestFor(const std::string& model, int64_t version) {
+  Request request;
+  request.set_model(model);
+  request.set_version(version);
+  return request;
+}
+
+struct Client::Connection {
+  std::string address;
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<v1::Inference::Stub> inference = v1::Inference::NewStub(channel);
+  std::unique_ptr<v1::Admin::Stub> admin = v1::Admin::NewStub(channel);
+};
+
+class Client::Call {
+ public:
+  explicit Call(const Client& client) : connection_(*client.connection_) {
+    if (client.timeout_ != absl::InfiniteDuration())
+      context_.set_deadline(absl::ToChronoTime(absl::Now() + client.timeout_));
+  }
+
+  grpc::ClientContext* context() { return &context_; }
+
+  absl::Status Convert(const grpc::Status& grpc_status) const {
+    const absl::Status status(static_cast<absl::StatusCode>(grpc_status.error_code()),
+                              grpc_status.error_message());
+    const bool unreachable =
+        absl::IsUnavailable(status) && connection_.channel->GetState(false) != GRPC_CHANNEL_READY;
+    return unreachable ? Annotate(status, absl::StrCat("cannot reach torchd at ",
+                                                       Printable(connection_.address)))
+                       : status;
+  }
+
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> Unary(const std::unique_ptr<Stub>& stub,
+                                 grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                              Response*),
+                                 const Request& request) {
+    Response response;
+    ABSL_RETURN_IF_ERROR(Convert(((*stub).*method)(&context_, request, &response)));
+    return response;
+  }
+
+ private:
+  const Connection& connection_;
+  grpc::ClientContext context_;
+};
+
+}  // namespace torchd::client

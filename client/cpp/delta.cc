@@ -1,0 +1,73 @@
+#include "client/cpp/delta.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+#include "core/format/chunks.h"
+#include "core/format/sha256.h"
+
+namespace torchd::client {
+namespace {
+
+// So that the server copies while the rest is being cut, and never takes the call for stalled.
+constexpr int64_t kMaxRange = int64_t{16} << 20U;
+
+}  // namespace
+
+Delta::Delta(v1::ListChunksResponse stored) : stored_(std::move(stored)) {
+  if (stored_.bits() < kMinChunkBits || stored_.bits() > kMaxChunkBits) return;
+  for (int file = 0; file < stored_.files_size(); ++file) {
+    int64_t offset = 0;
+    for (std::string_view keys = stored_.files(file).chunks(); keys.size() >= kChunkKeySize;
+         keys.remove_prefix(kChunkKeySize)) {
+      by_key_.emplace(keys.substr(0, kChunkKeySize), chunks_.size());
+      chunks_.push_back({keys.substr(0, kChunkKeySize), file, offset});
+      offset += ChunkSizeIn(keys);
+    }
+  }
+}
+
+absl::StatusOr<std::string> Delta::Encode(const ByteSource& file, const Sink& sink) const {
+  Sha256 hash;
+  // One of these two is pending at a time.
+  std::string data;
+  v1::StoredRange range;
+  size_t next = 0;  // the chunk that would continue the range
+  const auto flush = [&] {
+    if (range.size() > 0) return sink.range(std::exchange(range, {}));
+    absl::Status sent = data.empty() ? absl::OkStatus() : sink.data(data);
+    data.clear();
+    return sent;
+  };
+  const auto add = [&](std::string_view chunk) -> absl::Status {
+    hash.Update(chunk);
+    if (chunks_.empty()) return sink.data(chunk);
+    const std::string key = ChunkKey(chunk);
+    const auto found = by_key_.find(key);
+    const bool continues = range.size() > 0 && range.size() < kMaxRange && next < chunks_.size() &&
+                           chunks_[next].key == key && chunks_[next].offset > 0;
+    if (found == by_key_.end()) {
+      if (range.size() > 0 || data.size() >= kChunkSize) {
+        ABSL_RETURN_IF_ERROR(flush());
+      }
+      data += chunk;
+      return absl::OkStatus();
+    }
+    if (!continues) {
+      ABSL_RETURN_IF_ERROR(flush());
+      next = found->second;
+      range.set_sha256(stored_.files(chunks_[next].file).sha256());
+      range.set_offset(chunks_[next].offset);
+    }
+    range.set_size(range.size() + std::ssize(chunk));
+    ++next;
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(chunks_.empty() ? ForEachChunk(file, add)
+                                       : ForEachCutChunk(file, stored_.bits(), add));
+  ABSL_RETURN_IF_ERROR(flush());
+  return hash.Finish();
+}
+
+}  // namespace torchd::client

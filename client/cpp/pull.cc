@@ -1,0 +1,126 @@
+// The client's downloads.
+#include <algorithm>
+#include <ranges>
+#include <system_error>
+#include <utility>
+
+#include "client/cpp/call.h"
+#include "core/format/output_file.h"
+#include "core/format/sha256.h"
+
+namespace torchd::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Writes the files of one download, and shows them only when all are whole.
+class Saver {
+ public:
+  // `as_pushed` says that the files are the version's own, of which there may be several.
+  Saver(fs::path path, bool as_pushed, Progress progress)
+      : path_(std::move(path)), as_pushed_(as_pushed), progress_(std::move(progress)) {}
+
+  template <typename Part>
+  absl::Status ReadAll(grpc::ClientReader<Part>& stream) {
+    for (Part part; stream.Read(&part);) {
+      if (part.has_version()) pulled_.version = part.version();
+      if (part.has_file()) {
+        ABSL_RETURN_IF_ERROR(Begin(part.file()));
+      }
+      if (outputs_.empty()) continue;
+      if (part.has_sha256() && part.sha256() == std::exchange(hash_, {}).Finish())
+        files_.back().set_sha256(part.sha256());
+      if (!part.has_data()) continue;
+      hash_.Update(part.data());
+      ABSL_RETURN_IF_ERROR(outputs_.back()->Append(part.data()));
+      if (progress_) progress_(received_ += part.data().size(), total_);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Pulled> Commit() {
+    if (files_.empty() || std::ranges::count(files_, "", &v1::FileInfo::sha256) > 0)
+      return absl::DataLossError("the download's SHA-256 is not the server's; try again");
+    // An index comes first, and must appear last.
+    for (const std::unique_ptr<OutputFile>& output : std::views::reverse(outputs_))
+      ABSL_RETURN_IF_ERROR(output->Commit());
+    pulled_.file = files_[0];
+    pulled_.shards.assign(files_.begin() + 1, files_.end());
+    return pulled_;
+  }
+
+ private:
+  absl::StatusOr<fs::path> PlaceOf(std::string name) const {
+    const bool is_sharded = as_pushed_ && pulled_.version.checkpoint_size() > 1;
+    std::error_code error;
+    if (!fs::is_directory(path_, error) && path_.has_filename()) {
+      if (!is_sharded) return path_;
+      if (path_.has_extension() || fs::exists(path_, error)) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "version ", pulled_.version.version(), " is in shards, and ", Quote(path_.native()),
+            " is not a folder; end the path with '/', or ask for one file with --fitted"));
+      }
+    }
+    ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
+    if (!is_sharded) {
+      name = fs::path(name).filename();
+      if (name.ends_with(".safetensors")) name = "model.safetensors";
+      // In a model folder, that name is the module's.
+      if (as_pushed_ && name == "model.pt") name = "weights.pt";
+    }
+    return path_ / name;
+  }
+
+  absl::Status Begin(const v1::FileInfo& file) {
+    ABSL_ASSIGN_OR_RETURN(const fs::path place, PlaceOf(std::string(file.name())));
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> output, OutputFile::Create(place));
+    outputs_.push_back(std::move(output));
+    files_.emplace_back().set_name(Printable(place.native()));
+    files_.back().set_size(file.size());
+    total_ = as_pushed_ && !pulled_.version.checkpoint().empty() ? 0 : file.size();
+    for (const v1::FileInfo& part : pulled_.version.checkpoint())
+      total_ += as_pushed_ ? part.size() : 0;
+    return absl::OkStatus();
+  }
+
+  const fs::path path_;
+  const bool as_pushed_;
+  const Progress progress_;
+  Pulled pulled_;
+  std::vector<std::unique_ptr<OutputFile>> outputs_;
+  std::vector<v1::FileInfo> files_;  // each with its digest, once that is checked
+  Sha256 hash_;
+  uint64_t received_ = 0;
+  uint64_t total_ = 0;
+};
+
+template <typename Call, typename Part>
+absl::StatusOr<Pulled> Save(Call& call, grpc::ClientReader<Part>& stream, Saver saver) {
+  const absl::Status written = saver.ReadAll(stream);
+  if (!written.ok()) call.context()->TryCancel();
+  const absl::Status finished = call.Convert(stream.Finish());
+  ABSL_RETURN_IF_ERROR(written.ok() ? finished : written);
+  return saver.Commit();
+}
+
+}  // namespace
+
+absl::StatusOr<Pulled> Client::Pull(const std::string& model, const fs::path& path,
+                                    const PullOptions& options) const {
+  auto request = RequestFor<v1::DownloadStateDictRequest>(model, options.version);
+  request.set_fitted(options.fitted);
+  request.mutable_tensors()->Assign(options.tensors.begin(), options.tensors.end());
+  Call call(*this);
+  return Save(call, *connection_->admin->DownloadStateDict(call.context(), request),
+              Saver(path, !options.fitted && options.tensors.empty(), options.progress));
+}
+
+absl::StatusOr<Pulled> Client::Export(const std::string& model, const fs::path& path,
+                                      const PullOptions& options) const {
+  const auto request = RequestFor<v1::ExportModuleRequest>(model, options.version);
+  Call call(*this);
+  return Save(call, *connection_->admin->ExportModule(call.context(), request),
+              Saver(path, /*as_pushed=*/false, options.progress));
+}
+
+}  // namespace torchd::client

@@ -1,0 +1,21 @@
+// Finds the weights in a checkpoint that holds more: optimizer state, an average, a step count.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "core/checkpoint/fit.h"
+#include "core/format/contents.h"
+
+namespace torchd {
+
+// Fits the dict that `options` names, or else the only one that fits.
+absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
+                                  const FitOptions& options);
+
+// The tensors under `key` as a flat dict. The numbers and strings beside them, on every level
+// above, and in a dict called "metadata", become metadata.
+absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key);
+
+}  // namespace torchd

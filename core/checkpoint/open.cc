@@ -1,0 +1,139 @@
+#include "core/checkpoint/open.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "caffe2/serialize/inline_container.h"
+
+#include "core/checkpoint/read_adapter.h"
+#include "core/format/file_kind.h"
+#include "core/format/safetensors_file.h"
+#include "core/format/text.h"
+#include "core/format/torch_save.h"
+#include "core/tensor/errors.h"
+
+namespace torchd {
+namespace {
+
+// torch.save compresses nothing, but people repack its archives.
+constexpr uint64_t kMaxExpansion = 200;
+constexpr uint64_t kSmallArchive = uint64_t{1} << 20U;
+
+class Archive : public std::enable_shared_from_this<Archive> {
+ public:
+  // May throw.
+  explicit Archive(SharedBytes file)
+      : file_(std::move(file)), reader_(std::make_shared<ReadAdapter>(*file_)) {}
+
+  // May throw.
+  absl::StatusOr<SharedBytes> Open(const std::string& name) {
+    if (!reader_.hasRecord(name))
+      return absl::InvalidArgumentError(absl::StrCat("the archive lacks ", Quote(name)));
+    const uint64_t size = reader_.getRecordSize(name);
+    constexpr uint64_t kMethodOffset = 8;  // in a zip's local header; method 0 is no compression
+    std::array<char, 2> method{};
+    ABSL_RETURN_IF_ERROR(
+        file_->ReadAt(reader_.getRecordHeaderOffset(name) + kMethodOffset, method));
+    if (method == std::array<char, 2>{}) {
+      const uint64_t offset = reader_.getRecordOffset(name);
+      if (CheckRange(*file_, offset, size).ok()) return Slice(file_, offset, size);
+      return absl::InvalidArgumentError(absl::StrCat("the archive ends inside ", Quote(name)));
+    }
+    const uint64_t limit = kMaxExpansion * std::max(file_->size(), kSmallArchive);
+    if (size > limit - expanded_) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the archive expands to over ", HumanBytes(limit), "; do not compress it"));
+    }
+    expanded_ += size;
+    return Deferred(size, [self = shared_from_this(), name, size] {
+      return CatchErrors([&]() -> absl::StatusOr<std::string> {
+        std::string bytes(size, '\0');
+        self->reader_.getRecord(name, bytes.data(), size);
+        return bytes;
+      });
+    });
+  }
+
+ private:
+  const SharedBytes file_;
+  caffe2::serialize::PyTorchStreamReader reader_;
+  uint64_t expanded_ = 0;
+};
+
+absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
+  const FileKind kind = GuessFileKind(*file);
+  if (kind == FileKind::kOldTorchSave) return ReadOldTorchSave(file);
+  if (kind != FileKind::kTorchSave) return ReadSafetensors(file);
+  return CatchErrors([&] {
+    const auto archive = std::make_shared<Archive>(file);
+    return ReadTorchSave([&](const std::string& name) { return archive->Open(name); });
+  });
+}
+
+absl::StatusOr<Contents> OpenOne(const NamedBytes& file) {
+  absl::StatusOr<Contents> contents = ReadByKind(file.bytes);
+  if (!contents.ok()) return Annotate(contents.status(), Printable(file.name));
+  return contents;
+}
+
+// Takes from `shard` the tensors that the index says it has.
+absl::Status TakeListed(Contents shard, const std::vector<std::string>& listed, Contents& whole,
+                        std::vector<std::string>& unlisted) {
+  absl::flat_hash_set<std::string_view> wanted(listed.begin(), listed.end());
+  for (StoredTensor& tensor : shard.tensors) {
+    if (wanted.erase(tensor.name) > 0) {
+      whole.tensors.push_back(std::move(tensor));
+    } else {
+      unlisted.push_back(tensor.name);
+    }
+  }
+  whole.metadata.merge(shard.metadata);
+  if (wanted.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("it lacks ", Quote(std::ranges::min(wanted)), ", which the index says it has"));
+}
+
+absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
+                                    std::span<const NamedBytes> files) {
+  const absl::StatusOr<ShardIndex> index = ReadShardIndex(*index_file.bytes);
+  ABSL_RETURN_IF_ERROR(Annotate(index.status(), Printable(index_file.name)));
+  for (const NamedBytes& file : files) {
+    if (&file == &index_file || index->tensors.contains(file.name)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(file.name), " is not one of the shards in ", Quote(index_file.name)));
+  }
+  Contents whole{.metadata = index->metadata};
+  std::vector<std::string> unlisted;
+  for (const auto& [name, listed] : index->tensors) {
+    const auto file = std::ranges::find(files, name, &NamedBytes::name);
+    if (file == files.end()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Quote(name), ", a shard of ", Quote(index_file.name), ", is missing"));
+    }
+    ABSL_ASSIGN_OR_RETURN(Contents shard, OpenOne(*file));
+    ABSL_RETURN_IF_ERROR(
+        Annotate(TakeListed(std::move(shard), listed, whole, unlisted), Printable(name)));
+  }
+  if (!unlisted.empty())
+    whole.notes.push_back("passed over what the index does not list: " + QuoteList(unlisted));
+  return whole;
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> OpenCheckpoint(std::span<const NamedBytes> files) {
+  const auto index = std::ranges::find_if(
+      files, [](const NamedBytes& file) { return LooksLikeIndex(*file.bytes); });
+  if (index != files.end()) return OpenShards(*index, files);
+  if (files.size() == 1) return OpenOne(files[0]);
+  return absl::InvalidArgumentError(
+      absl::StrCat("a checkpoint is one file, or shards with their index; none of these ",
+                   files.size(), " files is an index"));
+}
+
+}  // namespace torchd

@@ -1,0 +1,16 @@
+// Opens a checkpoint of any format that torchd reads, going by its bytes and not its name.
+#pragma once
+
+#include <span>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/contents.h"
+#include "core/format/shards.h"
+
+namespace torchd {
+
+// `files` are one file, or an index and its shards in any order. Errors name the file.
+absl::StatusOr<Contents> OpenCheckpoint(std::span<const NamedBytes> files);
+
+}  // namespace torchd

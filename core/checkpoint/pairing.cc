@@ -1,0 +1,140 @@
+#include "core/checkpoint/pairing.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/checkpoint/name_matching.h"
+#include "core/format/r_layout.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+using Entries = std::vector<StoredTensor>;
+
+// These carry nothing learned, and savers disagree on whether to write them.
+bool IsBookkeeping(std::string_view name) {
+  const std::string_view last = name.substr(name.rfind('.') + 1);
+  return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
+         name == kRObject;
+}
+
+class Pairing {
+ public:
+  Pairing(const StateSpec& spec, const Entries& entries, const FitOptions& options)
+      : spec_(spec), entries_(entries), options_(options), extras_(options.optional) {
+    extras_.insert(extras_.end(), options.ignore.begin(), options.ignore.end());
+  }
+
+  // The outcome under one spelling of each side.
+  Match Pair(const Spelling& wanted, const Spelling& offered, bool modernise) const {
+    const auto key = [&](const std::string& name) { return modernise ? ModernName(name) : name; };
+    absl::flat_hash_map<std::string, std::string_view> module_names;
+    for (size_t i = 0; i < spec_.tensors.size(); ++i)
+      module_names.emplace(key(wanted.names[i]), spec_.tensors[i].name);
+    Match match;
+    std::vector<size_t> unused;
+    absl::flat_hash_set<const ByteSource*> used;
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      const auto found = module_names.find(key(offered.names[i]));
+      if (found == module_names.end() ||
+          !match.sources.emplace(found->second, &entries_[i]).second) {
+        unused.push_back(i);
+      } else if (entries_[i].data != nullptr) {
+        used.insert(entries_[i].data.get());
+      }
+    }
+    for (const size_t i : unused) {
+      if (used.contains(entries_[i].data.get())) {
+        match.ignored.push_back(entries_[i].name);  // another name for a tensor that is read
+      } else {
+        SortExtra(entries_[i], offered.names[i], match);
+      }
+    }
+    for (const TensorSpec& tensor : spec_.tensors) {
+      if (!match.sources.contains(tensor.name)) SortLacking(tensor, match);
+    }
+    const auto note = [&](std::string_view what, const std::vector<std::string>& items) {
+      if (!items.empty()) match.notes.push_back(absl::StrCat(what, QuoteList(items)));
+    };
+    note("read the checkpoint's names without ", offered.dropped);
+    note("read the module's names without ", wanted.dropped);
+    note("renamed by the config's rules: ", offered.renamed);
+    if (modernise)
+      match.notes.emplace_back("matched old LayerNorm or weight-norm names to today's");
+    return match;
+  }
+
+ private:
+  void SortExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
+    // Ignoring a tensor that is in the code would serve its old values with the new weights.
+    const bool in_code = spec_.may_inline && IsInlinable(entry.type.shape) &&
+                         !IsBookkeeping(entry.name) && std::ranges::count(extras_, entry.name) == 0;
+    match.may_be_in_code |= in_code;
+    const bool optional =
+        !in_code && (IsBookkeeping(entry.name) || MatchesAny(extras_, entry.name) ||
+                     MatchesAny(extras_, respelled) || MatchesAny(spec_.unused, respelled));
+    (optional ? match.ignored : match.unknown).push_back(entry.name);
+  }
+
+  void SortLacking(const TensorSpec& tensor, Match& match) const {
+    const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
+    if (std::ranges::any_of(tensor.filled_by, has_source)) {
+      match.tied.push_back(tensor.name);
+    } else if (options_.partial) {
+      return;
+    } else if (!tensor.is_parameter &&
+               (IsBookkeeping(tensor.name) || MatchesAny(options_.optional, tensor.name))) {
+      match.kept.push_back(tensor.name);
+    } else if (tensor.optional) {
+      match.absent.push_back(tensor.name);
+    } else {
+      match.missing.push_back(&tensor);
+    }
+  }
+
+  const StateSpec& spec_;
+  const Entries& entries_;
+  const FitOptions& options_;
+  std::vector<std::string> extras_;  // patterns for the tensors that may be ignored
+};
+
+}  // namespace
+
+Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions& options) {
+  std::vector<std::string> module_names;
+  std::vector<std::string> checkpoint_names;
+  module_names.reserve(spec.tensors.size());
+  checkpoint_names.reserve(entries.size());
+  for (const TensorSpec& tensor : spec.tensors) module_names.push_back(tensor.name);
+  for (const StoredTensor& entry : entries) checkpoint_names.push_back(entry.name);
+  const Pairing pairing(spec, entries, options);
+  // A spelling under which everything is ignored is no match.
+  const auto is_full = [](const Match& match) {
+    return match.mismatches() == 0 && !match.sources.empty();
+  };
+  Match best = pairing.Pair({module_names}, {checkpoint_names}, false);
+  if (is_full(best)) return best;
+
+  const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);
+  std::vector<Spelling> all_offered = Spellings(checkpoint_names, /*any_common_prefix=*/false);
+  for (size_t i = 0, count = all_offered.size(); i < count; ++i) {
+    Spelling renamed = Renamed(all_offered[i], options.rename);
+    if (!renamed.renamed.empty()) all_offered.push_back(std::move(renamed));
+  }
+  for (const bool modernise : {false, true}) {
+    for (const Spelling& wanted : all_wanted) {
+      for (const Spelling& offered : all_offered) {
+        Match match = pairing.Pair(wanted, offered, modernise);
+        if (is_full(match)) return match;
+        if (match.mismatches() < best.mismatches()) best = std::move(match);
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace torchd

@@ -1,0 +1,93 @@
+#include "core/format/chunks.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+
+#include "core/format/sha256.h"
+
+namespace torchd {
+namespace {
+
+// Looking for one byte first is fast both here and in NumPy.
+constexpr char kAnchor = 5;
+constexpr uint64_t kMultiplier = 0x9e3779b97f4a7c15;
+
+size_t CutByContent(std::string_view window, unsigned bits) {
+  const uint64_t threshold = uint64_t{1} << (72 - bits);
+  for (size_t at = window.find(kAnchor, size_t{1} << (bits - 2));
+       at != std::string_view::npos && at + 8 <= window.size(); at = window.find(kAnchor, at + 1)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &window[at], sizeof(word));
+    if (word * kMultiplier < threshold) return at;
+  }
+  return window.size();
+}
+
+// The size of the chunk that starts `window`, which is as long as a chunk can be. torch.save puts
+// the file's own name before every tensor, so a zip entry's header is a chunk to itself.
+size_t FirstCut(std::string_view window, unsigned bits) {
+  constexpr std::string_view kZipEntry = "PK\3\4";
+  constexpr size_t kFixedPart = 30;  // it ends with the sizes of two more parts
+  if (window.starts_with(kZipEntry) && window.size() >= kFixedPart) {
+    std::array<uint16_t, 2> sizes{};
+    std::memcpy(sizes.data(), &window[kFixedPart - sizeof(sizes)], sizeof(sizes));
+    return std::min(kFixedPart + sizes[0] + sizes[1], window.size());
+  }
+  const size_t cut = CutByContent(window, bits);
+  return std::min(window.substr(0, cut).find(kZipEntry, 1), cut);
+}
+
+}  // namespace
+
+int ChunkBitsFor(uint64_t file_size) {
+  return std::clamp(static_cast<int>(std::bit_width(file_size)) - 16, kMinChunkBits, kMaxChunkBits);
+}
+
+absl::Status ForEachCutChunk(const ByteSource& file, int bits,
+                             absl::FunctionRef<absl::Status(std::string_view)> consume) {
+  const size_t largest = size_t{8} << static_cast<unsigned>(bits);
+  std::string buffer;
+  for (uint64_t offset = 0; offset < file.size();) {
+    buffer.resize(std::min<uint64_t>(8 * largest, file.size() - offset));
+    ABSL_RETURN_IF_ERROR(file.ReadAt(offset, buffer));
+    const size_t needed = offset + buffer.size() == file.size() ? 1 : largest;
+    for (std::string_view rest = buffer; rest.size() >= needed;) {
+      const size_t size = FirstCut(rest.substr(0, largest), bits);
+      ABSL_RETURN_IF_ERROR(consume(rest.substr(0, size)));
+      rest.remove_prefix(size);
+      offset += size;
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string ChunkKey(std::string_view chunk) {
+  const auto size = std::bit_cast<std::array<char, 4>>(static_cast<uint32_t>(chunk.size()));
+  std::string digest;
+  (void)absl::HexStringToBytes(Sha256Of(chunk), &digest);
+  return std::string(size.begin(), size.end()) + digest.substr(0, kChunkKeySize - size.size());
+}
+
+uint32_t ChunkSizeIn(std::string_view key) {
+  uint32_t size = 0;
+  std::memcpy(&size, key.data(), std::min(sizeof(size), key.size()));
+  return size;
+}
+
+absl::StatusOr<std::string> ChunkKeysOf(const ByteSource& file, int bits, size_t max_size) {
+  std::string keys;
+  const absl::Status read = ForEachCutChunk(file, bits, [&](std::string_view chunk) {
+    if (keys.size() + kChunkKeySize > max_size) return absl::CancelledError();
+    keys += ChunkKey(chunk);
+    return absl::OkStatus();
+  });
+  if (!read.ok() && !absl::IsCancelled(read)) return read;
+  return keys;
+}
+
+}  // namespace torchd

@@ -1,0 +1,35 @@
+// Cuts a file where its bytes say, so that two files that differ a little share most chunks,
+// whatever their format and however their parts have moved. admin.proto states the rule.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+
+namespace torchd {
+
+inline constexpr int kMinChunkBits = 14;
+inline constexpr int kMaxChunkBits = 22;
+
+// A chunk's size as a little-endian u32, then the start of its SHA-256.
+inline constexpr size_t kChunkKeySize = 16;
+
+// Chunks average about 2^bits bytes. This keeps a file to about 65,000 of them.
+int ChunkBitsFor(uint64_t file_size);
+
+// REQUIRES: `bits` is from kMinChunkBits to kMaxChunkBits.
+absl::Status ForEachCutChunk(const ByteSource& file, int bits,
+                             absl::FunctionRef<absl::Status(std::string_view)> consume);
+
+std::string ChunkKey(std::string_view chunk);
+uint32_t ChunkSizeIn(std::string_view key);
+
+// The keys of the file's chunks in order, as many as fit in `max_size` bytes.
+absl::StatusOr<std::string> ChunkKeysOf(const ByteSource& file, int bits, size_t max_size);
+
+}  // namespace torchd

@@ -1,0 +1,58 @@
+// Python's pickle, read as data: a call that it asks for is recorded and never made.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+
+namespace torchd {
+
+// Nodes can be shared, and can form cycles.
+struct PickleNode {
+  enum class Type : uint8_t {
+    kNone,
+    kBool,
+    kInt,
+    kFloat,
+    kString,
+    kList,        // a tuple too
+    kDict,        // `items` alternate between keys and values
+    kGlobal,      // `text` is "module.name"
+    kCall,        // `items` are what was set in the result, as a dict's are
+    kPersistent,  // `arguments` is its id
+    kOpaque,      // bytes, a set, or an integer beyond 64 bits
+  };
+
+  // What a call calls, such as "collections.OrderedDict"; empty for anything else.
+  std::string_view Callee() const {
+    return callee != nullptr && callee->type == Type::kGlobal ? callee->text : std::string_view();
+  }
+
+  Type type = Type::kNone;
+  int64_t integer = 0;  // a bool's too
+  double real = 0;
+  std::string text;
+  std::vector<const PickleNode*> items;
+  const PickleNode* callee = nullptr;
+  const PickleNode* arguments = nullptr;
+  const PickleNode* state = nullptr;  // what a call's result was built with
+};
+
+struct Pickle {
+  Pickle() = default;
+  Pickle(Pickle&&) = default;  // a copy's nodes would point into the original
+
+  std::deque<PickleNode> nodes;
+  const PickleNode* root = nullptr;
+  uint64_t end = 0;  // the offset after its last byte
+};
+
+// Reads one pickle of protocol 1 to 5, which starts at `offset`.
+absl::StatusOr<Pickle> ReadPickle(const ByteSource& source, uint64_t offset = 0);
+
+}  // namespace torchd

@@ -1,0 +1,36 @@
+// How PyTorch pickles a tensor and its storage. Internal to core/format.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/pickle.h"
+#include "core/format/strided.h"
+
+namespace torchd {
+
+struct PickledStorage {
+  std::string key;
+  std::optional<DType> dtype;  // absent if it is quantized
+  int64_t element_size = 1;
+  int64_t first_element = 0;  // before PyTorch 0.4, a storage could be a view of another
+};
+
+struct PickledTensor {
+  std::string storage_key;
+  StridedView view;
+  bool requires_grad = false;
+
+  TensorType type() const;
+};
+
+// Nothing if the node is no storage of a known type.
+std::optional<PickledStorage> StorageIn(const PickleNode& node);
+
+// Nothing if the node is no dense tensor. Fails if it is one, but malformed.
+absl::StatusOr<std::optional<PickledTensor>> TensorIn(const PickleNode& node);
+
+}  // namespace torchd

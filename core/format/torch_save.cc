@@ -1,0 +1,217 @@
+#include "core/format/torch_save.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/pickle.h"
+#include "core/format/pickled_tensor.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+using Type = PickleNode::Type;
+using FindStorage = absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& key)>;
+
+// Shared nodes let a small pickle stand for a huge tree. This counts its nodes, names and strings.
+constexpr uint64_t kMaxTreeBytes = uint64_t{1} << 30U;
+constexpr uint64_t kNodeBytes = 128;
+
+absl::Status BigEndian() {
+  return absl::InvalidArgumentError(
+      "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
+}
+
+const PickleNode* MemberOf(const PickleNode* dict, std::string_view key) {
+  for (size_t i = 0; dict != nullptr && i + 1 < dict->items.size(); i += 2) {
+    if (dict->items[i]->text == key) return dict->items[i + 1];
+  }
+  return nullptr;
+}
+
+bool IsWholeModel(const PickleNode& node) { return MemberOf(node.state, "_parameters") != nullptr; }
+
+// Keys and values in turn. Python 2 gave an OrderedDict its pairs as an argument.
+std::vector<const PickleNode*> PairsOf(const PickleNode& dict) {
+  if (!dict.items.empty() || dict.arguments == nullptr || dict.arguments->items.size() != 1)
+    return dict.items;
+  std::vector<const PickleNode*> pairs;
+  for (const PickleNode* pair : dict.arguments->items[0]->items) {
+    if (pair->items.size() == 2) pairs.insert(pairs.end(), pair->items.begin(), pair->items.end());
+  }
+  return pairs;
+}
+
+// Turns a pickle's nodes into an outline and its tensors.
+class Walker {
+ public:
+  explicit Walker(FindStorage find_storage) : find_storage_(find_storage) {}
+
+  absl::StatusOr<Contents> Read(const PickleNode& root) && {
+    if (IsWholeModel(root)) {
+      return absl::InvalidArgumentError(
+          "the file is a pickled whole model, which only Python can rebuild; save its weights "
+          "with torch.save(model.state_dict(), path)");
+    }
+    ABSL_ASSIGN_OR_RETURN(std::optional<Outline> outline, Visit(root, ""));
+    contents_.outline = std::move(outline).value_or(Outline());
+    const auto note = [&](std::string_view what, const std::vector<std::string>& paths) {
+      if (!paths.empty()) contents_.notes.push_back(absl::StrCat(what, ": ", QuoteList(paths)));
+    };
+    note("passed over a pickled whole model, whose state_dict() could be read", models_);
+    note("passed over what is not plain data", skipped_);
+    return std::move(contents_);
+  }
+
+ private:
+  using Visited = absl::StatusOr<std::optional<Outline>>;  // nothing for what is passed over
+
+  Visited Visit(const PickleNode& node, const std::string& path) {
+    if ((bytes_ += kNodeBytes + path.size() + node.text.size()) > kMaxTreeBytes) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its lists and dicts expand to over ", HumanBytes(kMaxTreeBytes)));
+    }
+    if (node.type == Type::kNone) return Outline();
+    if (node.type == Type::kBool) return Outline{node.integer != 0};
+    if (node.type == Type::kInt) return Outline{node.integer};
+    if (node.type == Type::kFloat) return Outline{node.real};
+    if (node.type == Type::kString) return Outline{node.text};
+    if (parents_.size() < kMaxNesting && std::ranges::count(parents_, &node) == 0) {
+      parents_.push_back(&node);
+      const absl::Cleanup leave = [this] { parents_.pop_back(); };
+      if (node.type == Type::kList) return VisitList(node, path);
+      if (node.type == Type::kDict || node.Callee() == "collections.OrderedDict" ||
+          (node.type == Type::kCall && !node.items.empty()))
+        return VisitDict(node, path);
+    }
+    Visited tensor = VisitTensor(node, path);
+    if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("tensor ", Quote(path)));
+    if (!tensor->has_value()) (IsWholeModel(node) ? models_ : skipped_).push_back(path);
+    return tensor;
+  }
+
+  Visited VisitList(const PickleNode& node, const std::string& path) {
+    Outline::List list;
+    for (const PickleNode* item : node.items) {
+      ABSL_ASSIGN_OR_RETURN(std::optional<Outline> member,
+                            Visit(*item, PathTo(path, absl::StrCat(list.size()))));
+      list.push_back(std::move(member).value_or(Outline()));
+    }
+    return Outline{std::move(list)};
+  }
+
+  Visited VisitDict(const PickleNode& node, const std::string& path) {
+    Outline::Dict dict;
+    const std::vector<const PickleNode*> pairs = PairsOf(node);
+    bytes_ += pairs.size();
+    for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
+      const PickleNode& key = *pairs[i];
+      if (key.type != Type::kString && key.type != Type::kInt) continue;
+      std::string name = key.type == Type::kInt ? absl::StrCat(key.integer) : key.text;
+      if (!IsUtf8(name)) name = Printable(name);
+      ABSL_ASSIGN_OR_RETURN(std::optional<Outline> member,
+                            Visit(*pairs[i + 1], PathTo(path, name)));
+      if (member) dict.push_back({std::move(name), *std::move(member)});
+    }
+    return Outline{std::move(dict)};
+  }
+
+  Visited VisitTensor(const PickleNode& node, const std::string& path) {
+    ABSL_ASSIGN_OR_RETURN(const std::optional<PickledTensor> tensor, TensorIn(node));
+    if (!tensor) return std::nullopt;
+    bytes_ += 4 * kNodeBytes;
+    SharedBytes& data = views_[{tensor->storage_key, tensor->view}];
+    if (data == nullptr) {
+      SharedBytes& storage = storages_[tensor->storage_key];
+      if (storage == nullptr) {
+        ABSL_ASSIGN_OR_RETURN(storage, find_storage_(tensor->storage_key));
+      }
+      ABSL_ASSIGN_OR_RETURN(data, ViewOf(storage, tensor->view));
+    }
+    contents_.tensors.push_back({.name = path,
+                                 .type = tensor->type(),
+                                 .data = data,
+                                 .requires_grad = tensor->requires_grad});
+    return Outline{TensorIndex{contents_.tensors.size() - 1}};
+  }
+
+  const FindStorage find_storage_;
+  Contents contents_;
+  std::map<std::string, SharedBytes> storages_;
+  std::map<std::pair<std::string, StridedView>, SharedBytes> views_;
+  std::vector<const PickleNode*> parents_;
+  std::vector<std::string> models_;
+  std::vector<std::string> skipped_;
+  uint64_t bytes_ = 0;
+};
+
+// Each storage is its count of elements, then those, in the order of `keys`.
+absl::StatusOr<std::map<std::string, SharedBytes>> FindOldStorages(const SharedBytes& file,
+                                                                   const Pickle& data,
+                                                                   const Pickle& keys) {
+  std::map<std::string, uint64_t> element_sizes;
+  for (const PickleNode& node : data.nodes) {
+    if (const auto storage = StorageIn(node)) element_sizes[storage->key] = storage->element_size;
+  }
+  std::map<std::string, SharedBytes> storages;
+  uint64_t offset = keys.end;
+  for (const PickleNode* key : keys.root->items) {
+    const uint64_t element_size = element_sizes[key->text];
+    if (element_size == 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the storage ", Quote(key->text), " is of an unknown type"));
+    }
+    std::array<char, 8> count{};
+    const bool has_count = file->ReadAt(offset, count).ok();
+    offset += count.size();
+    if (!has_count || std::bit_cast<uint64_t>(count) > (file->size() - offset) / element_size) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the file is truncated: it has only ", file->size(), " bytes"));
+    }
+    const uint64_t size = std::bit_cast<uint64_t>(count) * element_size;
+    storages[key->text] = Slice(file, std::exchange(offset, offset + size), size);
+  }
+  return storages;
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> ReadTorchSave(
+    absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> record) {
+  if (const absl::StatusOr<SharedBytes> order = record("byteorder");
+      order.ok() && (*order)->size() == 3 && ReadAll(**order).value_or("") == "big") {
+    return BigEndian();
+  }
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, record("data.pkl"));
+  ABSL_ASSIGN_OR_RETURN(const Pickle pickle, ReadPickle(*bytes));
+  const auto find_storage = [&](const std::string& key) { return record("data/" + key); };
+  return Walker(find_storage).Read(*pickle.root);
+}
+
+absl::StatusOr<Contents> ReadOldTorchSave(const SharedBytes& file) {
+  // A magic number, a version and facts about the machine come first. The data is little-endian
+  // whatever those say.
+  uint64_t offset = 0;
+  for (int i = 0; i < 3; ++i) {
+    ABSL_ASSIGN_OR_RETURN(const Pickle preamble, ReadPickle(*file, offset));
+    offset = preamble.end;
+  }
+  ABSL_ASSIGN_OR_RETURN(const Pickle data, ReadPickle(*file, offset));
+  ABSL_ASSIGN_OR_RETURN(const Pickle keys, ReadPickle(*file, data.end));
+  ABSL_ASSIGN_OR_RETURN(const auto storages, FindOldStorages(file, data, keys));
+  const auto find_storage = [&](const std::string& key) -> absl::StatusOr<SharedBytes> {
+    if (storages.contains(key)) return storages.at(key);
+    return absl::InvalidArgumentError(absl::StrCat("the file lacks the storage ", Quote(key)));
+  };
+  return Walker(find_storage).Read(*data.root);
+}
+
+}  // namespace torchd

@@ -1,0 +1,21 @@
+// What torch.save wrote, read as data only. What is not a tensor, a number, a string, a list or a
+// dict is passed over.
+#pragma once
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+#include "core/format/contents.h"
+
+namespace torchd {
+
+// `record` opens a file of the zip archive, such as "data.pkl".
+absl::StatusOr<Contents> ReadTorchSave(
+    absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> record);
+
+// The form from before PyTorch 1.6: five pickles, then the storages.
+absl::StatusOr<Contents> ReadOldTorchSave(const SharedBytes& file);
+
+}  // namespace torchd

@@ -1,0 +1,38 @@
+// Tells an uploader what the store has already.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+
+#include "core/serving/model.h"
+
+namespace torchd {
+
+// Thread-safe. Reads a file once, and remembers the latest files' chunks.
+class ChunkIndex {
+ public:
+  struct File {
+    std::string sha256;
+    int bits = 0;
+    std::string keys;  // as ChunkKeysOf gives them
+  };
+
+  // The weights of the current version and of the newest ones, all cut alike. Blocks.
+  std::vector<std::shared_ptr<const File>> FilesOf(const Model& model, bool with_modules);
+
+ private:
+  absl::StatusOr<std::shared_ptr<const File>> Index(const Model& model, const StoredFile& file,
+                                                    int bits);
+
+  absl::Mutex mutex_;
+  std::deque<std::shared_ptr<const File>> known_ ABSL_GUARDED_BY(mutex_);  // the oldest first
+  size_t known_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace torchd

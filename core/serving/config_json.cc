@@ -1,0 +1,204 @@
+#include "core/serving/config_json.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <stdexcept>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "nlohmann/json.hpp"
+
+#include "core/format/sha256.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+using Json = nlohmann::json;
+
+DType DTypeFrom(const Json& name) {
+  const std::optional<DType> dtype = DTypeFromName(name.get<std::string>());
+  if (!dtype) throw std::invalid_argument("unknown dtype");
+  return *dtype;
+}
+
+// A sample's value is {"name": ..., TYPE: ...}. Floats are stored as their bits: JSON has no NaN.
+Json Write(const NamedPlainValue& named) {
+  Json json = {{"name", named.name}, {"kind", named.kind}};
+  if (const auto* array = std::get_if<Array>(&named.value)) {
+    json["tensor"] = {{"dtype", Name(array->type.dtype)},
+                      {"shape", array->type.shape},
+                      {"base64", absl::Base64Escape(array->data)}};
+  }
+  if (const auto* value = std::get_if<int64_t>(&named.value)) json["int"] = *value;
+  if (const auto* value = std::get_if<double>(&named.value))
+    json["float_bits"] = std::bit_cast<uint64_t>(*value);
+  if (const auto* value = std::get_if<bool>(&named.value)) json["bool"] = *value;
+  if (const auto* value = std::get_if<std::string>(&named.value)) json["string"] = *value;
+  return json;
+}
+
+PlainValue ReadValue(const Json& json) {
+  if (json.contains("int")) return json["int"].get<int64_t>();
+  if (json.contains("float_bits")) return std::bit_cast<double>(json["float_bits"].get<uint64_t>());
+  if (json.contains("bool")) return json["bool"].get<bool>();
+  if (json.contains("string")) return json["string"].get<std::string>();
+  if (!json.contains("tensor")) return {};
+  const Json& tensor = json["tensor"];
+  Array array{.type = {DTypeFrom(tensor.at("dtype")), tensor.at("shape").get<Shape>()}};
+  if (!absl::Base64Unescape(tensor.at("base64").get<std::string>(), &array.data)) {
+    throw std::invalid_argument("bad base64");
+  }
+  return array;
+}
+
+Json Write(const PlainValues& values) {
+  Json json = Json::array();
+  for (const NamedPlainValue& value : values) json.push_back(Write(value));
+  return json;
+}
+
+PlainValues ReadValues(const Json& json) {
+  PlainValues values;
+  for (const Json& value : json)
+    values.push_back({value.at("name"), ReadValue(value), value.at("kind")});
+  return values;
+}
+
+absl::Duration DurationIn(const Json& json) { return absl::Nanoseconds(json.get<int64_t>()); }
+
+void ReadRollout(const Json& json, ModelConfig& config) {
+  for (const Json& gate : json.at("gates")) {
+    config.gates.push_back({gate.at("name"), ReadValues(gate.at("inputs")),
+                            ReadValues(gate.at("outputs")), gate.at("tolerance"),
+                            gate.at("relative_tolerance")});
+  }
+  const Json& rollback = json.at("auto_rollback");
+  config.auto_rollback = {rollback.at("enabled"), rollback.at("max_failure_rate"),
+                          rollback.at("min_requests"), DurationIn(rollback.at("period_ns"))};
+  config.retention = {json.at("retention").at("max_versions"),
+                      DurationIn(json.at("retention").at("max_age_ns"))};
+  config.source = {json.at("source").at("path"), json.at("source").at("marker")};
+}
+
+void WriteRollout(const ModelConfig& config, Json& json) {
+  json["gates"] = Json::array();
+  for (const Gate& gate : config.gates) {
+    // JSON has no infinity.
+    json["gates"].push_back({{"name", gate.name},
+                             {"inputs", Write(gate.inputs)},
+                             {"outputs", Write(gate.outputs)},
+                             {"tolerance", std::min(gate.tolerance, DBL_MAX)},
+                             {"relative_tolerance", std::min(gate.relative_tolerance, DBL_MAX)}});
+  }
+  json["auto_rollback"] = {{"enabled", config.auto_rollback.enabled},
+                           {"max_failure_rate", config.auto_rollback.max_failure_rate},
+                           {"min_requests", config.auto_rollback.min_requests},
+                           {"period_ns", absl::ToInt64Nanoseconds(config.auto_rollback.period)}};
+  json["retention"] = {{"max_versions", config.retention.max_versions},
+                       {"max_age_ns", absl::ToInt64Nanoseconds(config.retention.max_age)}};
+  json["source"] = {{"path", config.source.path}, {"marker", config.source.marker}};
+}
+
+void AddSettings(const Json& json, const std::string& key,
+                 std::map<std::string, std::string>& settings) {
+  if (json.is_object() || key == "samples" || key == "gates") {
+    for (const auto& [name, member] : json.items()) {
+      if (json.is_object()) {
+        AddSettings(member, PathTo(key, name), settings);
+      } else {
+        settings[PathTo(key, name)] = Sha256Of(member.dump()).substr(0, 12);
+      }
+    }
+  } else if (key.ends_with("_ns") && json.is_number()) {
+    settings[key.substr(0, key.size() - 3)] = absl::FormatDuration(DurationIn(json));
+  } else if (json != "") {
+    settings[key] = json.is_string() ? json.get<std::string>() : json.dump();
+  }
+}
+
+ModelConfig Read(const Json& json) {
+  const Json& checkpoint = json.at("checkpoint");
+  ModelConfig config{.method = json.at("method"),
+                     .batching = {.max_size = json.at("batching").at("max_size"),
+                                  .max_wait = DurationIn(json.at("batching").at("max_wait_ns"))},
+                     .max_queue = json.at("max_queue"),
+                     .max_streams = json.at("max_streams"),
+                     .keep_warm = json.at("keep_warm"),
+                     .device = json.at("device"),
+      .kinds = json.at("kinds")};
+  config.checkpoint = {.optional = checkpoint.at("optional"),
+                       .allow_non_finite = checkpoint.at("allow_non_finite"),
+                       .tied = checkpoint.at("tied"),
+                       .rename = checkpoint.at("rename"),
+                       .resizable = checkpoint.at("resizable"),
+                       .allow_narrowing = checkpoint.at("allow_narrowing"),
+                       .key = checkpoint.at("key")};
+  for (const auto& [name, stored] : json.at("inputs").items()) {
+    InputConfig& input = config.inputs[name];
+    input.rename = stored.at("rename");
+    input.kind = stored.at("kind");
+    if (stored.contains("dtype")) input.dtype = DTypeFrom(stored["dtype"]);
+    if (stored.contains("shape")) input.shape = stored["shape"].get<Shape>();
+  }
+  for (const auto& [name, stored] : json.at("outputs").items())
+    config.outputs[name] = {stored.at("rename"), stored.at("kind")};
+  for (const Json& stored : json.at("samples")) config.samples.push_back(ReadValues(stored));
+  ReadRollout(json, config);
+  return config;
+}
+
+}  // namespace
+
+std::string ToJson(const ModelConfig& config) {
+  Json json = {{"method", config.method},
+               {"inputs", Json::object()},
+               {"outputs", Json::object()},
+               {"samples", Json::array()},
+               {"batching",
+                {{"max_size", config.batching.max_size},
+                 {"max_wait_ns", absl::ToInt64Nanoseconds(config.batching.max_wait)}}},
+               {"max_queue", config.max_queue},
+               {"max_streams", config.max_streams},
+               {"keep_warm", config.keep_warm},
+               {"device", config.device},
+               {"kinds", config.kinds},
+               {"checkpoint",
+                {{"optional", config.checkpoint.optional},
+                 {"allow_non_finite", config.checkpoint.allow_non_finite},
+                 {"tied", config.checkpoint.tied},
+                 {"rename", config.checkpoint.rename},
+                 {"resizable", config.checkpoint.resizable},
+                 {"allow_narrowing", config.checkpoint.allow_narrowing},
+                 {"key", config.checkpoint.key}}}};
+  for (const auto& [name, input] : config.inputs) {
+    Json& stored = json["inputs"][name];
+    stored["rename"] = input.rename;
+    stored["kind"] = input.kind;
+    if (input.dtype) stored["dtype"] = Name(*input.dtype);
+    if (input.shape) stored["shape"] = *input.shape;
+  }
+  for (const auto& [name, output] : config.outputs)
+    json["outputs"][name] = {{"rename", output.rename}, {"kind", output.kind}};
+  for (const PlainValues& sample : config.samples) json["samples"].push_back(Write(sample));
+  WriteRollout(config, json);
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json) {
+  try {
+    return Read(Json::parse(json));
+  } catch (const std::exception& error) {
+    return absl::DataLossError(
+        absl::StrCat("the stored config is damaged: ", Printable(error.what())));
+  }
+}
+
+std::map<std::string, std::string> Settings(const ModelConfig& config) {
+  std::map<std::string, std::string> settings;
+  AddSettings(Json::parse(ToJson(config)), "", settings);
+  return settings;
+}
+
+}  // namespace torchd

@@ -1,0 +1,143 @@
+// The changes that follow a model's folder, and its coming and going. swap.cc carries them out.
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/serving/activation.h"
+#include "core/serving/model.h"
+
+namespace torchd {
+namespace {
+
+FolderDigests PartsOf(const ModelSource& source) {
+  return {source.module.sha256, source.config_digest, DigestOf(source.checkpoint)};
+}
+
+// The request that refused these files is not kept across a restart, so its verdict is. A config
+// edit does not let the same module or weights in, unless it brings something to judge them by.
+bool WasRefused(const Manifest& manifest, const ModelSource& source) {
+  if (manifest.refusal.empty() || !source.config.samples.empty() || !source.config.gates.empty())
+    return false;
+  const FolderDigests parts = PartsOf(source);
+  if (parts.module != manifest.refused.module || parts.checkpoint != manifest.refused.checkpoint)
+    return false;
+  return parts.config == manifest.refused.config || parts.module != manifest.seen.module ||
+         (!source.checkpoint.empty() && parts.checkpoint != manifest.seen.checkpoint);
+}
+
+}  // namespace
+
+absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
+  bool tried = false;
+  absl::Status synced = Change({"folder"}, {}, [&](Plan& plan) -> absl::Status {
+                          const bool stays_deleted =
+                              plan.manifest.deleted &&
+                              (!source.ok() || source->module.sha256 == plan.manifest.seen.module);
+                          if (!plan.manifest.loaded || stays_deleted) return absl::OkStatus();
+                          plan.reads_folder = true;
+                          ABSL_RETURN_IF_ERROR(source.status());
+                          if (WasRefused(plan.manifest, *source)) {
+                            return absl::FailedPreconditionError(absl::StrCat(
+                                plan.manifest.refusal, "; `torchctl load` tries again"));
+                          }
+                          tried = true;
+                          return PlanFromSource(&*source, nullptr, plan);
+                        }).status();
+  if (!tried || !absl::IsFailedPrecondition(synced) || status()->state != ModelState::kServing ||
+      !source->config.gates.empty())
+    return synced;
+  const auto remember = [&](Plan& plan) {
+    plan.manifest.refused = PartsOf(*source);
+    plan.manifest.refusal = status()->problem;
+    return absl::OkStatus();
+  };
+  Change({"refuse", /*is_swap=*/false}, {}, remember).IgnoreError();  // a failure is logged
+  return synced;
+}
+
+absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
+                                         const ModelConfig* config, const ChangeOptions& options) {
+  return Change({"load"}, options, [&](Plan& plan) {
+    plan.manifest.loaded = true;
+    // A config that came with the call may be what fails, and that is not the folder's problem.
+    plan.reads_folder = source != nullptr && (config == nullptr || plan.manifest.current() == 0);
+    if (source != nullptr && !source->ok()) return source->status();
+    return PlanFromSource(source != nullptr ? &**source : nullptr, config, plan);
+  });
+}
+
+absl::StatusOr<ChangeResult> Model::Unload(const ChangeOptions& options) {
+  return Change({"unload"}, options, [](Plan& plan) {
+    plan.manifest.loaded = false;
+    plan.manifest.warm.clear();
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<ChangeResult> Model::Delete(const ChangeOptions& options) {
+  return Change({"delete", /*is_swap=*/false}, options, [&](Plan& plan) {
+    if (status()->state == ModelState::kAbsent) return status()->WhyNotServing();
+    const Manifest& old = plan.manifest;
+    plan.manifest = Manifest{.generation = old.generation,
+                             .next_version = old.next_version,
+                             .deleted = true,
+                             .seen = old.seen,
+                             .recent_requests = old.recent_requests};
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Model::ForgetFolder() {
+  if (!status()->manifest.deleted || status()->manifest.seen == FolderDigests())
+    return absl::OkStatus();
+  const auto forget = [](Plan& plan) {
+    if (plan.manifest.deleted) plan.manifest.seen = {};
+    return absl::OkStatus();
+  };
+  return Change({"folder", /*is_swap=*/false}, {}, forget).status();
+}
+
+absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig* config,
+                                   Plan& plan) const {
+  Manifest& manifest = plan.manifest;
+  if (source == nullptr && manifest.current() == 0)
+    return absl::NotFoundError("it has no folder and no versions");
+  const bool automatic = config == nullptr;
+  ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, automatic)));
+  const VersionRecord base = draft.record;
+  if (std::exchange(manifest.deleted, false)) manifest.seen = {};
+  if (source != nullptr) {
+    ABSL_RETURN_IF_ERROR(ApplyChangedParts(*source, manifest, loader_.store(), draft));
+    manifest.refused = {};
+    manifest.refusal.clear();
+  }
+  if (config != nullptr) {
+    ABSL_RETURN_IF_ERROR(ApplyConfig(*config, loader_.store(), draft));
+  }
+  if (PartsOf(draft.record) == PartsOf(base)) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(RefitIfNeeded(base, draft));
+  draft.record.origin = automatic ? "folder" : "load";
+  draft.record.number = AddVersion(manifest, automatic ? Arrival::kAutomatic : Arrival::kCurrent);
+  if (source != nullptr && draft.has_new_weights && manifest.followed.path == source->followed_path)
+    plan.reason = manifest.followed.path.empty() ? "" : "took " + Quote(manifest.followed.path);
+  plan.draft = std::move(draft);
+  return absl::OkStatus();
+}
+
+// A version keeps its base's fit, unless the config now chooses other tensors.
+absl::Status Model::RefitIfNeeded(const VersionRecord& base, Draft& draft) const {
+  if (draft.record.fit.sources.empty() || draft.record.config.sha256 == base.config.sha256)
+    return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig before, loader_.OpenConfig(name(), {.record = base}));
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig after, loader_.OpenConfig(name(), draft));
+  if (before.checkpoint.key != after.checkpoint.key ||
+      before.checkpoint.rename != after.checkpoint.rename) {
+    draft.record.fit = {};
+    draft.has_new_weights = true;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

@@ -1,0 +1,43 @@
+#include "core/serving/model_status.h"
+
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+
+namespace torchd {
+
+std::shared_ptr<Version> ModelStatus::Resident(int64_t number) const {
+  for (const std::shared_ptr<Version>& version : resident) {
+    if (version->record.number == number) return version;
+  }
+  return nullptr;
+}
+
+const Module* ModelStatus::ModuleOf(const VersionRecord& record) const {
+  for (const std::shared_ptr<Version>& version : resident) {
+    if (version->record.module.sha256 == record.module.sha256) return version->module.get();
+  }
+  return nullptr;
+}
+
+absl::Status ModelStatus::WhyNotServing() const {
+  if (state == ModelState::kLoading) return absl::UnavailableError("it is still loading");
+  if (state == ModelState::kAbsent) return absl::NotFoundError("it does not exist");
+  if (state == ModelState::kUnloaded)
+    return absl::FailedPreconditionError("it is unloaded; `torchctl load` brings it back");
+  return absl::FailedPreconditionError(absl::StrCat("it failed to load: ", problem));
+}
+
+absl::StatusOr<int64_t> ModelStatus::Resolve(int64_t number, const std::string& label) const {
+  if (label.empty()) return number != 0 ? number : manifest.current();
+  if (const auto found = manifest.labels.find(label); found != manifest.labels.end())
+    return found->second;
+  std::vector<std::string> labels;
+  labels.reserve(manifest.labels.size());
+  for (const auto& [known, version] : manifest.labels) labels.push_back(known);
+  return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label),
+                                          DidYouMean(label, labels),
+                                          "; the labels are: ", QuoteList(labels)));
+}
+
+}  // namespace torchd

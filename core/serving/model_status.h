@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/shadow.h"
+#include "core/serving/version.h"
+#include "core/store/records.h"
+
+namespace torchd {
+
+enum class ModelState : uint8_t {
+  kLoading,
+  kServing,
+  kFailed,
+  kUnloaded,
+  kAbsent,  // deleted, or not created yet; only the registry knows of it
+};
+
+// An immutable picture of a model. Holding one keeps its versions in memory.
+struct ModelStatus {
+  ModelState state = ModelState::kLoading;
+  std::string problem;  // why it failed to load, or why its folder's files are not in use
+  Manifest manifest;
+  std::vector<std::shared_ptr<Version>> resident;  // those that answer, the current one first
+  std::shared_ptr<Shadow> shadow;
+
+  std::shared_ptr<Version> Resident(int64_t number) const;
+  absl::Status WhyNotServing() const;
+
+  // The record's module, if a version in memory has it; or else null.
+  const Module* ModuleOf(const VersionRecord& record) const;
+  const Version* current() const { return resident.empty() ? nullptr : resident[0].get(); }
+
+  // The number of the version with that label; with none, `number`, where 0 is the current one.
+  absl::StatusOr<int64_t> Resolve(int64_t number, const std::string& label) const;
+};
+
+}  // namespace torchd

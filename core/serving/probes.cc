@@ -1,0 +1,70 @@
+#include "core/serving/probes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/serving/run.h"
+#include "core/tensor/convert.h"
+
+namespace torchd {
+namespace {
+
+// Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
+void AdoptDType(const ValueSpec* spec, NamedValue& input) {
+  at::Tensor* tensor = input.tensor();
+  if (tensor == nullptr || spec == nullptr || !spec->example) return;
+  if (spec->dtype && *spec->dtype != spec->example->dtype) return;
+  const bool plain = tensor->scalar_type() == at::kLong || tensor->scalar_type() == at::kFloat;
+  const DType traced = spec->example->dtype;
+  if (plain && ClassOf(traced) == DTypeClass::kFloat && BitWidth(traced) >= 16)
+    *tensor = tensor->to(ToScalarType(traced));
+}
+
+}  // namespace
+
+absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
+  const Signature& signature = version.interface.signatures()[0];
+  ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
+  for (NamedValue& input : inputs) {
+    const ValueSpec* spec = FindSpec(signature.inputs, input.name);
+    AdoptDType(spec, input);
+    if (spec != nullptr && input.kind.empty()) input.kind = spec->kind;
+  }
+  ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
+  ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
+  return Probe{signature.method, std::move(renamed)};
+}
+
+absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
+  const auto& signatures = version.interface.signatures();
+  const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
+  if (signature == signatures.end())
+    return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
+  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
+  ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
+  std::unique_ptr<Replica> replica;
+  absl::StatusOr<Values> outputs = RunProbe(version, replica, probe).outputs;
+  if (outputs.ok()) return outputs;
+  return version.interface.Explain(outputs.status(), *signature, inputs, nullptr);
+}
+
+Finiteness FinitenessOf(const NamedValue& value) {
+  if (const at::Tensor* tensor = value.tensor())
+    return ScanFiniteness(TypeOf(*tensor)->dtype, BytesOf(*tensor));
+  const auto* number = std::get_if<double>(&value.value);
+  if (number == nullptr || std::isfinite(*number)) return Finiteness::kFinite;
+  return std::isnan(*number) ? Finiteness::kHasNan : Finiteness::kHasInfinity;
+}
+
+Finiteness FinitenessOf(const Values& values) {
+  Finiteness worst = Finiteness::kFinite;
+  for (const NamedValue& value : values) worst = std::max(worst, FinitenessOf(value));
+  return worst;
+}
+
+}  // namespace torchd

@@ -1,0 +1,21 @@
+// Tries a version on a request, apart from its traffic.
+#pragma once
+
+#include "absl/status/statusor.h"
+
+#include "core/format/floats.h"
+#include "core/serving/version.h"
+
+namespace torchd {
+
+// From inputs as a client would send them to the default method.
+absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
+
+// Runs on a clone of its own. The outputs have the module's names.
+absl::StatusOr<Values> Try(const Version& version, const Probe& probe);
+
+// REQUIRES: a tensor is dense and on the CPU, as inputs and outputs are.
+Finiteness FinitenessOf(const NamedValue& value);
+Finiteness FinitenessOf(const Values& values);
+
+}  // namespace torchd

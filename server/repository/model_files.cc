@@ -1,0 +1,116 @@
+#include "server/repository/model_files.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/sha256.h"
+#include "core/format/shards.h"
+#include "core/format/text.h"
+#include "server/repository/config_yaml.h"
+#include "server/repository/sentence_modules.h"
+
+namespace torchd {
+namespace {
+
+class UploadedFiles final : public ModelFiles {
+ public:
+  explicit UploadedFiles(const std::vector<SourceFile>& files) : files_(files) {}
+
+  bool Has(const std::string& name) override { return Open(name).ok(); }
+
+  absl::StatusOr<SourceFile> Open(const std::string& name) override {
+    const std::string normal = std::filesystem::path(name).lexically_normal();
+    const auto found = std::ranges::find(files_, normal, &SourceFile::name);
+    if (found != files_.end()) return *found;
+    return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is not in the upload"));
+  }
+
+ private:
+  const std::vector<SourceFile>& files_;
+};
+
+absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource& source) {
+  // A config.json beside either of the other two is what it was exported from.
+  const auto* name =
+      std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
+  if (name == kModuleFiles.end()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "there is no model.pt, model.pt2 or config.json in ", place,
+        "; each model needs a folder of its own with one of them, such as the model.pt that ",
+        "torch.jit.trace(model.eval(), example).save(path) writes"));
+  }
+  if (files.Has("model.pt") && files.Has("model.pt2"))
+    return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
+  ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
+  source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
+  if (source.module_kind != kEager || !files.Has("modules.json")) return absl::OkStatus();
+
+  const auto read = [&](const std::string& part) -> absl::StatusOr<std::string> {
+    if (!files.Has(part)) return "";
+    ABSL_ASSIGN_OR_RETURN(const SourceFile file, files.Open(part));
+    return ReadAll(*file.bytes);
+  };
+  ABSL_ASSIGN_OR_RETURN(const std::string merged, MergeSentenceModules(read));
+  source.module = {*name, Sha256Of(merged), StringSource(merged)};
+  return absl::OkStatus();
+}
+
+absl::Status ReadConfig(ModelFiles& files, ModelSource& source) {
+  const char* name = files.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
+  if (!files.Has(name)) return absl::OkStatus();
+  Sha256 digest;
+  const auto read = [&](const std::string& file_name) -> absl::StatusOr<std::string> {
+    ABSL_ASSIGN_OR_RETURN(const SourceFile file, files.Open(file_name));
+    digest.Update(file.sha256);
+    return ReadAll(*file.bytes);
+  };
+  ABSL_ASSIGN_OR_RETURN(const std::string text, read(name));
+  absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, read);
+  if (!config.ok())
+    return absl::InvalidArgumentError(absl::StrCat(name, ": ", config.status().message()));
+  source.config = *std::move(config);
+  source.config_digest = digest.Finish();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place, ModelSource& source) {
+  ABSL_RETURN_IF_ERROR(ReadModule(files, place, source));
+  return ReadConfig(files, source);
+}
+
+absl::StatusOr<std::vector<SourceFile>> ReadCheckpoint(ModelFiles& files, const std::string& name) {
+  std::vector<SourceFile> checkpoint;
+  const auto open = [&](const std::string& part) -> absl::StatusOr<SharedBytes> {
+    ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(part));
+    return checkpoint.back().bytes;
+  };
+  ABSL_RETURN_IF_ERROR(OpenWithShards(name, open).status());
+  return checkpoint;
+}
+
+absl::StatusOr<ModelSource> ReadUploadedModel(const std::vector<SourceFile>& upload) {
+  UploadedFiles files(upload);
+  ModelSource source;
+  ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, "the upload", source));
+  ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config));
+  const auto* name =
+      std::ranges::find_if(kCheckpointNames, [&](const char* known) { return files.Has(known); });
+  if (name != kCheckpointNames.end()) {
+    ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, *name));
+  }
+  return source;
+}
+
+absl::Status CheckSentConfig(const ModelConfig& config) {
+  if (config.source.path.empty()) return Validate(config);
+  return absl::InvalidArgumentError(
+      "`source` is followed only from the torchd.yaml of a model folder on the daemon's machine");
+}
+
+}  // namespace torchd

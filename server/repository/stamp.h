@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace torchd {
+
+// What stat says about a file, through any links; empty for one that is absent.
+std::string StampOf(const std::filesystem::path& path);
+
+std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path);
+
+}  // namespace torchd

@@ -1,0 +1,24 @@
+// Walks YAML, with errors that name the line. Internal to server/repository.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "yaml-cpp/yaml.h"
+
+namespace torchd {
+
+absl::Status At(const YAML::Node& node, const absl::Status& status);
+absl::Status Expected(const YAML::Node& node, std::string_view key, std::string_view what);
+
+// Calls `visit` with each key and value of a mapping. An empty value counts as an empty mapping.
+absl::Status ForEachKey(
+    const YAML::Node& node, std::string_view name,
+    absl::FunctionRef<absl::Status(const YAML::Node&, const YAML::Node&)> visit);
+
+// A list's members. One value where a list belongs counts as a list of one.
+std::vector<YAML::Node> Members(const YAML::Node& node);
+
+}  // namespace torchd

@@ -1,0 +1,126 @@
+"""Following a trainer's output."""
+
+import os
+import shutil
+import threading
+import time
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.daemon import until
+from tests.support.files import saved, write, write_shards
+from tests.support.load import under_load
+from tests.support.modules import Mlp, save_model
+
+
+def step_of(daemon):
+    return int(daemon.ctl("describe", "mlp")["version"]["metadata"].get("step", 0))
+
+
+def save_step(folder, step):
+    return write(
+        folder / f"step-{step}/model.safetensors", Mlp(step).state_dict(), {"step": str(step)}
+    )
+
+
+def test_the_newest_complete_checkpoint_serves_and_never_an_older_one(serve, models, x):
+    runs = save_model(models / "mlp", Mlp(), "source: runs/step-*/model.safetensors") / "runs"
+    for step in (2, 9, 10):
+        save_step(runs, step)
+    daemon = serve()
+    assert (step_of(daemon), list(daemon.versions("mlp"))) == (10, [1])
+    with under_load(daemon, "mlp", {1: Mlp(10), 2: Mlp(20), 3: Mlp(100)}):
+        whole = save_step(models / ".aside", 100).read_bytes()
+        (runs / "step-100").mkdir()
+        (runs / "step-100/model.safetensors").write_bytes(whole[:-4])
+        save_step(runs, 20)
+        until(lambda: step_of(daemon) == 20)
+        daemon.wait_for_log("passed over 'runs/step-100/model.safetensors' for now.*truncated")
+        (runs / "step-100/model.safetensors").write_bytes(whole)
+        until(lambda: step_of(daemon) == 100)
+        shutil.rmtree(runs / "step-100")
+        save_step(runs, 30)
+        assert daemon.ctl("load", "mlp")["version"] == 3
+    daemon.stop()
+    daemon = serve()
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(100)(x))
+    assert "took 'runs/step-100/model.safetensors'" in daemon.events("mlp")[-1].detail
+
+    save_step(models / "mlp/again", 1)
+    (models / "mlp/torchd.yaml").write_text("source: again/step-*")
+    until(lambda: step_of(daemon) == 1)
+
+
+@pytest.mark.parametrize(("marker", "name"), [("DONE", "DONE"), ("'*.ok'", "model.safetensors.ok")])
+def test_a_checkpoint_waits_for_its_marker(serve, models, tmp_path, marker, name):
+    runs = tmp_path / "runs"
+    save_model(models / "mlp", Mlp(), f"source: {{path: {runs}/step-*, marker: {marker}}}")
+    daemon = serve()
+    last = save_step(runs, 2)
+    (save_step(runs, 1).parent / name).touch()
+    until(lambda: step_of(daemon) == 1)
+    assert daemon.ctl("load", "mlp")["version"] == 2
+    (last.parent / name).touch()
+    until(lambda: step_of(daemon) == 2)
+
+
+def test_shards_and_torch_save_files_are_followed(serve, models, x):
+    folder = save_model(models / "odd [name]*", Mlp(), "source: out/*")
+    daemon = serve()
+    write_shards(folder / "out/checkpoint-1", Mlp(1).state_dict())
+    until(lambda: daemon.info(folder.name).current_version == 2)
+    assert_close(daemon.predict(folder.name, x=x)["output"], Mlp(1)(x))
+    (folder / "out/checkpoint-2.pt").write_bytes(saved({"model": Mlp(2).state_dict()}))
+    until(lambda: daemon.info(folder.name).current_version == 3)
+    assert_close(daemon.predict(folder.name, x=x)["output"], Mlp(2)(x))
+
+
+def test_a_diverged_checkpoint_is_reported_and_a_hold_only_stages(serve, models):
+    runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
+    save_step(runs, 1)
+    daemon = serve()
+    write(
+        runs / "step-2/model.safetensors", {k: v * torch.nan for k, v in Mlp().state_dict().items()}
+    )
+    until(lambda: "NaN" in daemon.info("mlp").problem)
+    save_step(runs, 3)
+    until(lambda: step_of(daemon) == 3 and not daemon.info("mlp").problem)
+    daemon.ctl("rollback", "mlp")
+    save_step(runs, 4)
+    until(lambda: 3 in daemon.versions("mlp"))
+    assert step_of(daemon) == 1
+    daemon.ctl("resume", "mlp")
+    assert step_of(daemon) == 4
+
+
+def test_a_trainer_that_is_faster_than_the_poll_is_still_followed(serve, models):
+    runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
+    daemon, done, steps = serve(poll="100ms"), threading.Event(), []
+
+    def train():
+        for step in range(1, 10_000):
+            save_step(runs, step)
+            if done.wait(0.01):
+                return
+
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    try:
+        until(lambda: steps.append(step_of(daemon)) or len(set(steps)) > 4)
+    finally:
+        done.set()
+        trainer.join()
+    assert steps == sorted(steps)
+
+
+def test_the_checkpoints_age_is_its_files_and_outlasts_a_config_edit(serve, models):
+    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+    os.utime(save_step(folder, 1), (time.time() - 5000,) * 2)
+    daemon = serve()
+    (folder / "torchd.yaml").write_text("source: step-*\nmax_queue: 5")
+    until(lambda: daemon.info("mlp").current_version == 2)
+    assert 5000 <= daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 6000
+    daemon.push("mlp", Mlp(2).state_dict())
+    assert daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 1000

@@ -1,0 +1,46 @@
+"""Steady traffic, for things that must happen under it."""
+
+import contextlib
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch.testing import assert_close
+
+from tests.support.daemon import until
+from tests.support.wire import outputs_of
+
+
+class Load:
+    def __init__(self):
+        self.answers, self.clients = [], []
+
+    def wait(self, count=20):
+        """Returns the versions that gave the next `count` answers."""
+        start = len(self.answers) + len(self.clients)  # those in flight came earlier
+        until(lambda: len(self.answers) >= start + count or any(c.done() for c in self.clients))
+        return Counter(response.version for _, response in self.answers[start : start + count])
+
+
+@contextlib.contextmanager
+def under_load(daemon, model, modules, make_input=lambda: torch.randn(2, 4), clients=2):
+    """No request may fail, and each answer must be that of `modules[version]`."""
+    load, done = Load(), threading.Event()
+
+    def client():
+        while not done.is_set():
+            x = make_input()
+            load.answers.append((x, daemon.call(model, {"x": x}).result()))
+
+    with ThreadPoolExecutor(clients) as pool:
+        load.clients = [pool.submit(client) for _ in range(clients)]
+        try:
+            load.wait(1)
+            yield load
+        finally:
+            done.set()
+        for future in load.clients:
+            future.result()
+    for x, response in load.answers[:: 1 + len(load.answers) // 1000]:
+        assert_close(outputs_of(response)["output"], modules[response.version](x), equal_nan=True)
