@@ -1,5 +1,6 @@
 #include "core/format/annotations.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <stdexcept>
@@ -111,6 +112,15 @@ absl::Status ApplyAnnotations(Contents& contents) {
   if (json["version"] > kVersion) {
     return Bad(absl::StrCat("has version ", json["version"].dump(),
                             ", and this torchd reads up to ", kVersion));
+  }
+  for (const std::string member : {"kinds", "ties", "requires_grad", "complex"}) {
+    const bool is_map = member == "kinds" || member == "ties";
+    const Json names = json.value(member, is_map ? Json::object() : Json::array());
+    if ((is_map ? names.is_object() : names.is_array()) &&
+        std::ranges::all_of(names, &Json::is_string))
+      continue;
+    return Bad(absl::StrCat("needs \"", member, "\" to ",
+                            is_map ? "map tensors' names to names" : "list tensors' names"));
   }
   try {
     Apply(json, contents);

@@ -153,7 +153,6 @@ def test_bad_arguments_are_named(models, state, tmp_path):
     twin = save_model(tmp_path / "elsewhere/mlp", Mlp())
     save_model(models / "mlp", Mlp())
     for arguments, status, phrase in [
-        ([], 2, "PATH is required"),
         ([models, "--workers", "0"], 2, "--workers"),
         ([models, "--grpc", "nonsense"], 2, "HOST:PORT"),
         ([models, "--drain-timeout", "5"], 2, "with its unit"),
@@ -163,6 +162,8 @@ def test_bad_arguments_are_named(models, state, tmp_path):
         result = run_torchd(*arguments, "--state-dir", state)
         assert result.returncode == status
         assert phrase in result.stderr
+    result = run_torchd()
+    assert (result.returncode, "PATH is required" in result.stderr) == (2, True)
 
 
 def test_beyond_loopback_admin_calls_need_an_explicit_opt_out(serve, models, x):

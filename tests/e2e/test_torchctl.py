@@ -153,7 +153,11 @@ def test_a_bad_value_is_explained(echo, value, phrase):
         ["describe"],
         ["predict", "echo", "x"],
         ["pull", "echo"],
-        ["activate", "echo", "one"],
+        ["activate", "echo", "0"],
+        ["canary", "echo", "2"],
+        ["canary", "echo", "2", "101"],
+        ["label", "echo", "stable"],
+        ["push", "echo", "file", "--base", "1"],
     ],
 )
 def test_wrong_usage_exits_with_2(echo, arguments):

@@ -24,17 +24,18 @@ class Load:
 
 
 @contextlib.contextmanager
-def under_load(daemon, model, modules, make_input=lambda: torch.randn(2, 4), clients=2):
+def under_load(daemon, model, modules, clients=2):
     """No request may fail, and each answer must be that of `modules[version]`."""
     load, done = Load(), threading.Event()
 
-    def client():
+    def client(seed):
+        generator = torch.Generator().manual_seed(seed)  # the global one seeds the tests' modules
         while not done.is_set():
-            x = make_input()
+            x = torch.randn(2, 4, generator=generator)
             load.answers.append((x, daemon.call(model, {"x": x}).result()))
 
     with ThreadPoolExecutor(clients) as pool:
-        load.clients = [pool.submit(client) for _ in range(clients)]
+        load.clients = [pool.submit(client, seed) for seed in range(clients)]
         try:
             load.wait(1)
             yield load
