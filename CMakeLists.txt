@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(torchd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TORCHD_BUILD_TESTS "Build the tests and define the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TORCHD_UNITY_BUILD "Compile several files at once, which halves a first build" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

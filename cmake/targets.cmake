@@ -8,6 +8,10 @@ function(torchd_configure name)
   target_sources(${name} PRIVATE ${ARG_SOURCES})
   target_link_libraries(${name} PUBLIC torchd_options ${ARG_DEPS})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  # Most of a build is the libraries' headers and templates, which files can share.
+  if(TORCHD_UNITY_BUILD)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+  endif()
 endfunction()
 
 # torchd_library(NAME SOURCES file... DEPS target...)

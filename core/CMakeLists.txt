@@ -43,13 +43,14 @@ torchd_library(torchd_store
   DEPS torchd_checkpoint absl::absl_log absl::time)
 
 torchd_library(torchd_serving
-  SOURCES serving/activation.cc serving/answers.cc serving/background_pool.cc
-          serving/batch_verdicts.cc serving/batching.cc serving/call.cc serving/chunk_index.cc
-          serving/config_json.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc
-          serving/execution.cc serving/folder_changes.cc serving/gates.cc serving/interface.cc
-          serving/loader.cc serving/model.cc serving/model_config.cc serving/model_source.cc
-          serving/model_status.cc serving/prepare.cc serving/probes.cc serving/pushes.cc
-          serving/registry.cc serving/retention.cc serving/rollout.cc serving/run.cc
-          serving/scheduler.cc serving/shadow.cc serving/split.cc serving/stream.cc serving/swap.cc
-          serving/threads.cc serving/trial.cc serving/version_diff.cc serving/warm_up.cc
+  SOURCES serving/activation.cc serving/answers.cc serving/auto_rollback.cc
+          serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
+          serving/chunk_index.cc serving/config_json.cc serving/dispatcher.cc serving/downloads.cc
+          serving/events.cc serving/execution.cc serving/folder_changes.cc serving/gates.cc
+          serving/interface.cc serving/loader.cc serving/model.cc serving/model_config.cc
+          serving/model_source.cc serving/model_status.cc serving/prepare.cc serving/probes.cc
+          serving/pushes.cc serving/registry.cc serving/retention.cc serving/rollout.cc
+          serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc serving/stream.cc
+          serving/swap.cc serving/threads.cc serving/trial.cc serving/version_diff.cc
+          serving/warm_up.cc
   DEPS torchd_module torchd_store Threads::Threads)

@@ -1,8 +1,8 @@
 torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
           repository/follower.cc repository/model_files.cc repository/model_folder.cc
-          repository/repository.cc repository/sentence_modules.cc repository/stamp.cc
-          repository/yaml_nodes.cc repository/yaml_values.cc
+          repository/repository.cc repository/sentence_modules.cc repository/shard_guard.cc
+          repository/stamp.cc repository/yaml_nodes.cc repository/yaml_values.cc
   DEPS torchd_serving torchd_proto yaml-cpp::yaml-cpp)
 
 torchd_library(torchd_grpc

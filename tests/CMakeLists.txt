@@ -1,4 +1,5 @@
 find_package(GTest CONFIG REQUIRED)
+set(TORCHD_UNITY_BUILD OFF)
 
 # One binary: each link against LibTorch is slow.
 torchd_executable(torchd_tests

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -39,6 +40,13 @@ def digest_of(path: str) -> bytes:
     return hashlib.sha256((BUILD / path).read_bytes()).digest()
 
 
+def sources_in(file: Path) -> list[Path]:
+    """The file itself, or those that a unity build has joined in it. Each is checked alone."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
+
+
 class Tidy:
     """clang-tidy, skipped for a file that has passed with the same flags, config and includes."""
 
@@ -46,7 +54,11 @@ class Tidy:
         self.cache = cache
         cache.mkdir(parents=True, exist_ok=True)
         database = json.loads((BUILD / "compile_commands.json").read_text())
-        self.commands = {Path(entry["file"]): shlex.split(entry["command"]) for entry in database}
+        self.commands = {
+            source: shlex.split(entry["command"])
+            for entry in database
+            for source in sources_in(Path(entry["file"]))
+        }
         self.setup = output_of(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_text()
 
     def key(self, flags: list[str], file: Path) -> str:

@@ -51,7 +51,7 @@ std::string Outcome(const v1::Change& change, const Invocation& given) {
 }
 
 Row RowFor(const v1::VersionDiff::Tensor& tensor) {
-  const std::string name(tensor.name());
+  const std::string& name = tensor.name();
   if (!tensor.has_before()) return {name, TypeOf(tensor.after()), "added"};
   if (!tensor.has_after()) return {name, TypeOf(tensor.before()), "removed"};
   std::string type = TypeOf(tensor.before());

@@ -7,6 +7,7 @@
 #include "client/cpp/call.h"
 #include "client/cpp/delta.h"
 #include "client/cpp/model_upload.h"
+#include "core/format/sha256.h"
 
 namespace torchd::client {
 namespace {
@@ -145,7 +146,17 @@ class Client::Upload {
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const std::filesystem::path& path,
                                         const PushOptions& options) const {
   ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenCheckpointFiles(path));
-  return Upload(*this, model, std::move(files), options).Run(&v1::Admin::Stub::UploadStateDict);
+  ABSL_ASSIGN_OR_RETURN(
+      v1::Change change,
+      Upload(*this, model, std::move(files), options).Run(&v1::Admin::Stub::UploadStateDict));
+  // The same tensors can belong to another architecture, such as one with more heads.
+  if (const absl::StatusOr<std::string> config = ReadFile(path / "config.json"); config.ok()) {
+    const v1::VersionInfo version = GetModel(model).value_or(v1::GetModelResponse()).version();
+    if (version.module_kind() == "eager" && version.module().sha256() != Sha256Of(*config))
+      change.add_notes(
+          "sent only the weights, and not the folder's own config.json; --create does");
+  }
+  return change;
 }
 
 absl::StatusOr<v1::Change> Client::Create(const std::string& model,

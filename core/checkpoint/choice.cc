@@ -1,7 +1,10 @@
 #include "core/checkpoint/choice.h"
 
 #include <algorithm>
-#include <map>
+#include <optional>
+#include <ranges>
+#include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -67,18 +70,46 @@ std::string ListKeys(std::vector<std::string> keys) {
   return QuoteList(keys);
 }
 
-void AddScalars(const Outline& node, bool descend, Metadata& metadata) {
+std::optional<std::string> TextOf(const StoredTensor& tensor) {
+  const auto& [dtype, shape] = tensor.type;
+  if (!shape.empty() || ClassOf(dtype) == DTypeClass::kComplex) return std::nullopt;
+  const absl::StatusOr<std::string> data = ReadAll(*tensor.data);
+  if (!data.ok()) return std::nullopt;
+  return ElementsAsJson({tensor.type, *data})[0];
+}
+
+// `tensors` is null where they are weights.
+std::optional<std::string> TextOf(const Outline& node, const std::vector<StoredTensor>* tensors) {
+  if (const auto* number = node.As<int64_t>()) return absl::StrCat(*number);
+  if (const auto* number = node.As<double>()) return NumberAsJson(*number);
+  if (const auto* truth = node.As<bool>()) return *truth ? "true" : "false";
+  if (const auto* text = node.As<std::string>()) return *text;
+  const auto* leaf = node.As<TensorIndex>();
+  return leaf != nullptr && tensors != nullptr ? TextOf((*tensors)[leaf->index]) : std::nullopt;
+}
+
+void AddScalars(const Outline& node, const std::vector<StoredTensor>* tensors,
+                const std::string& prefix, Contents& flat) {
   if (node.As<Outline::Dict>() == nullptr) return;
   node.ForEachMember([&](const std::string& key, const Outline& member) {
-    if (metadata.size() >= kMaxMetadataItems || key == "__r__") return;
-    if (descend && key == "metadata") AddScalars(member, false, metadata);
-    if (const auto* number = member.As<int64_t>()) metadata.emplace(key, absl::StrCat(*number));
-    if (const auto* number = member.As<double>()) metadata.emplace(key, NumberAsJson(*number));
-    if (const auto* truth = member.As<bool>()) metadata.emplace(key, *truth ? "true" : "false");
-    if (const auto* text = member.As<std::string>();
-        text != nullptr && text->size() <= kMaxMetadataText && IsUtf8(*text))
-      metadata.emplace(key, *text);
+    const std::optional<std::string> text = TextOf(member, tensors);
+    if (!text || key == "__r__") return;
+    if (flat.metadata.size() < kMaxMetadataItems && text->size() <= kMaxMetadataText &&
+        IsUtf8(*text)) {
+      flat.metadata.emplace(PathTo(prefix, key), *text);
+    } else if (flat.notes.empty()) {
+      flat.notes.push_back("some values are only in the file, and not in the metadata, such as " +
+                           Quote(key));
+    }
   });
+}
+
+void AddMetadata(const Outline& node, const std::vector<StoredTensor>* tensors, Contents& flat) {
+  AddScalars(node, tensors, "", flat);
+  for (const std::string name : {"metadata", "meta", "hyper_parameters"}) {
+    if (const Outline* dict = node.Find(name))
+      AddScalars(*dict, tensors, name.starts_with("meta") ? "" : name, flat);
+  }
 }
 
 void Flatten(const Contents& contents, const Outline& node, const std::string& path,
@@ -98,53 +129,69 @@ bool Descend(const Contents& contents, const Outline& node, const std::string& p
     if (const std::string inner = PathTo(path, name); !found && key.starts_with(inner))
       found = Descend(contents, member, inner, key, flat);
   });
-  if (found) AddScalars(node, true, flat.metadata);
+  if (found) AddMetadata(node, path == key ? nullptr : &contents.tensors, flat);
   return found;
 }
 
-// What a fit reads, so that two ways to the same tensors count as one.
-using Reading = std::map<std::string, const ByteSource*>;
-
 absl::StatusOr<Fit> FitAt(const StateSpec& spec, const Contents& contents, const std::string& key,
-                          const FitOptions& options, Reading& reading) {
+                          const FitOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, key));
   absl::StatusOr<Fit> fit = PlanFit(spec, dict.tensors, options);
   if (!fit.ok()) return key.empty() ? fit : Annotate(fit.status(), "under " + Quote(key));
+  // In a full checkpoint, the module would miss it.
+  for (const std::string& name : contents.unread_tensors) {
+    if (!options.partial || !name.starts_with(PathTo(key, ""))) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(name), " is not a dense tensor, so it cannot update one"));
+  }
   fit->key = key;
   if (!key.empty()) fit->notes.insert(fit->notes.begin(), "read the weights under " + Quote(key));
-  std::map<std::string_view, const ByteSource*> data;
-  for (const StoredTensor& tensor : dict.tensors) data[tensor.name] = tensor.data.get();
-  for (const auto& [name, source] : fit->sources) reading[name] = data[source];
+  if (contents.outline) fit->notes.insert(fit->notes.end(), dict.notes.begin(), dict.notes.end());
   return fit;
 }
 
+struct Attempt {
+  std::string key;
+  absl::StatusOr<Fit> fit;
+  size_t mismatches = 0;
+  std::set<const ByteSource*> reads;  // so that two ways to the same tensors count as one
+};
+
+Attempt TryAt(const StateSpec& spec, const Contents& contents, const std::string& key,
+              const FitOptions& options) {
+  const Contents dict = DictAt(contents, key).value_or(Contents());
+  const Match match = BestMatch(spec, dict.tensors, options);
+  Attempt attempt{key, FitAt(spec, contents, key, options), match.mismatches()};
+  for (const auto& [name, source] : match.sources) attempt.reads.insert(source->data.get());
+  return attempt;
+}
+
+// A dict with most of the same names is a rival even if it does not fit: the flaw may be in the one
+// that was meant.
 absl::StatusOr<Fit> FitOnlyCandidate(const StateSpec& spec, const Contents& contents,
                                      const std::vector<std::string>& keys,
                                      const FitOptions& options) {
-  std::map<Reading, Fit> fits;  // the smallest dict comes last, and stays
-  for (const std::string& key : keys) {
-    Reading reading;
-    absl::StatusOr<Fit> fit = FitAt(spec, contents, key, options, reading);
-    if (fit.ok()) fits[reading] = *std::move(fit);
-    if (!fit.ok() && (keys.size() == 1 || absl::IsFailedPrecondition(fit.status()))) return fit;
-  }
-  if (fits.size() == 1) return fits.begin()->second;
-  if (fits.size() > 1) {
-    std::vector<std::string> fitting;
-    fitting.reserve(fits.size());
-    for (const auto& [reading, fit] : fits) fitting.push_back(fit.key);
-    std::ranges::sort(fitting);
-    return absl::InvalidArgumentError(
-        absl::StrCat("several of its dicts could be the weights: ", ListKeys(fitting),
-                     "; pick one with --key, or with checkpoint.key in the model's config"));
-  }
-  const std::string nearest = std::ranges::min(keys, {}, [&](const std::string& key) {
-    const Contents dict = DictAt(contents, key).value_or(Contents());
-    const Match match = BestMatch(spec, dict.tensors, options);
-    return std::pair(match.sources.empty(), match.mismatches());
+  std::vector<Attempt> attempts;  // the smallest dict first
+  for (const std::string& key : std::views::reverse(keys))
+    attempts.push_back(TryAt(spec, contents, key, options));
+  const Attempt& best = *std::ranges::min_element(attempts, {}, [](const Attempt& attempt) {
+    return std::tuple(!attempt.fit.ok(), -std::ssize(attempt.reads), attempt.mismatches);
   });
-  Reading unused;
-  return FitAt(spec, contents, nearest, options, unused);
+  if (!best.fit.ok()) return best.fit;
+  std::vector<std::string> rivals = {best.key};
+  std::set<const ByteSource*> accounted_for = best.reads;
+  for (const Attempt& other : attempts) {
+    if (std::ranges::includes(accounted_for, other.reads) ||
+        (!other.fit.ok() && 2 * other.reads.size() <= best.reads.size()))
+      continue;
+    rivals.push_back(other.key);
+    accounted_for.insert(other.reads.begin(), other.reads.end());
+  }
+  if (rivals.size() == 1) return best.fit;
+  std::ranges::sort(rivals);
+  return absl::InvalidArgumentError(
+      absl::StrCat("several of its dicts could be the weights: ", ListKeys(rivals),
+                   "; pick one with --key, or with checkpoint.key in the model's config"));
 }
 
 absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
@@ -154,17 +201,19 @@ absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
         "it is an R list, which names its tensors by their addresses; torch_save the module or "
         "its state_dict()");
   }
-  const std::vector<std::string> keys = CandidateKeys(contents);
-  if (keys.empty()) {
+  std::vector<std::string> keys = CandidateKeys(contents);
+  const bool is_flat = keys == std::vector<std::string>{""};
+  if (!options.key.empty() && (!is_flat || options.key_is_required))
+    return FitAt(spec, contents, options.key == "." ? "" : options.key, options);
+  if (is_flat) return FitAt(spec, contents, "", options);
+  if (contents.tensors.empty() || contents.outline->As<TensorIndex>() != nullptr) {
     return absl::InvalidArgumentError(absl::StrCat(
-        contents.tensors.size() == 1 ? "it holds a lone tensor" : "it holds no dict of tensors",
+        contents.tensors.empty() ? "it holds no dict of tensors" : "it holds a lone tensor",
         "; save model.state_dict()"));
   }
-  const bool nests = keys.size() > 1 || !keys[0].empty();
-  if (options.key.empty() || (!nests && !options.key_is_required))
-    return FitOnlyCandidate(spec, contents, keys, options);
-  Reading unused;
-  return FitAt(spec, contents, options.key == "." ? "" : options.key, options, unused);
+  // The nesting may be the module's own, as in {"head": head.state_dict()}.
+  if (std::ranges::count(keys, "") == 0) keys.insert(keys.begin(), "");
+  return FitOnlyCandidate(spec, contents, keys, options);
 }
 
 }  // namespace
@@ -184,7 +233,11 @@ absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& content
 absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key) {
   if (!contents.outline && key.empty()) return contents;
   Contents flat{.metadata = contents.metadata};
-  if (contents.outline && Descend(contents, *contents.outline, "", key, flat)) return flat;
+  if (contents.outline && Descend(contents, *contents.outline, "", key, flat)) {
+    // transformers refuses a file that has metadata without this.
+    if (contents.metadata.empty() && !flat.metadata.empty()) flat.metadata.emplace("format", "pt");
+    return flat;
+  }
   std::vector<std::string> keys = CandidateKeys(contents);
   std::erase(keys, "");
   return absl::InvalidArgumentError(

@@ -10,12 +10,12 @@
 
 namespace torchd {
 
-// Fits the dict that `options` names, or else the only one that fits.
+// Fits the dict that `options` names, or else the only one that could be the module's.
 absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
                                   const FitOptions& options);
 
-// The tensors under `key` as a flat dict. The numbers and strings beside them, on every level
-// above, and in a dict called "metadata", become metadata.
+// The tensors under `key` as a flat dict. The scalars around them become metadata, as
+// docs/formats.md says.
 absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key);
 
 }  // namespace torchd

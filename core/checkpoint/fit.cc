@@ -57,6 +57,17 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
   return liberties;
 }
 
+// A prefix of the checkpoint's that stands before one of the missing names; empty if there is none.
+std::string StrayPrefix(const std::vector<std::string>& unknown, std::vector<std::string> missing) {
+  std::ranges::sort(missing);
+  for (const std::string& name : unknown) {
+    const size_t end = name.find('.') + 1;
+    if (end > 0 && std::ranges::binary_search(missing, name.substr(end)))
+      return name.substr(0, end);
+  }
+  return "";
+}
+
 absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std::string> problems) {
   const size_t total = problems.size() + match.mismatches();
   // Each kind of mismatch gets its share of the list.
@@ -81,6 +92,10 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
     problems.emplace_back(
         "list a buffer that is not meant to be saved under checkpoint.optional in the model's "
         "config");
+  }
+  if (const std::string prefix = StrayPrefix(match.unknown, missing_names); !prefix.empty()) {
+    problems.push_back(absl::StrCat("checkpoint.rename: {", Quote(prefix + "*"),
+                                    ": '*'} in the model's config would strip that prefix"));
   }
   if (match.may_be_in_code) {
     problems.emplace_back(

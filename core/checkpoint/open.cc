@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <set>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -20,9 +21,10 @@
 namespace torchd {
 namespace {
 
-// torch.save compresses nothing, but people repack its archives.
-constexpr uint64_t kMaxExpansion = 200;
-constexpr uint64_t kSmallArchive = uint64_t{1} << 20U;
+// Compression, ties and strides of 0 each let a few bytes stand for many.
+uint64_t MaxExpansionOf(const ByteSource& file) {
+  return 200 * std::max(file.size(), uint64_t{1} << 20U);
+}
 
 class Archive : public std::enable_shared_from_this<Archive> {
  public:
@@ -44,7 +46,8 @@ class Archive : public std::enable_shared_from_this<Archive> {
       if (CheckRange(*file_, offset, size).ok()) return Slice(file_, offset, size);
       return absl::InvalidArgumentError(absl::StrCat("the archive ends inside ", Quote(name)));
     }
-    const uint64_t limit = kMaxExpansion * std::max(file_->size(), kSmallArchive);
+    // torch.save compresses nothing, but people repack its archives.
+    const uint64_t limit = MaxExpansionOf(*file_);
     if (size > limit - expanded_) {
       return absl::InvalidArgumentError(
           absl::StrCat("the archive expands to over ", HumanBytes(limit), "; do not compress it"));
@@ -78,12 +81,21 @@ absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
 absl::StatusOr<Contents> OpenOne(const NamedBytes& file) {
   absl::StatusOr<Contents> contents = ReadByKind(file.bytes);
   if (!contents.ok()) return Annotate(contents.status(), Printable(file.name));
+  uint64_t room = MaxExpansionOf(*file.bytes);
+  for (const StoredTensor& tensor : contents->tensors) {
+    if (tensor.data->size() > room) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Printable(file.name), ": its tensors expand to over ",
+                       HumanBytes(MaxExpansionOf(*file.bytes)), ", at ", Quote(tensor.name)));
+    }
+    room -= tensor.data->size();
+  }
   return contents;
 }
 
 // Takes from `shard` the tensors that the index says it has.
 absl::Status TakeListed(Contents shard, const std::vector<std::string>& listed, Contents& whole,
-                        std::vector<std::string>& unlisted) {
+                        std::vector<std::string>& unlisted, std::set<std::string>& disputed) {
   absl::flat_hash_set<std::string_view> wanted(listed.begin(), listed.end());
   for (StoredTensor& tensor : shard.tensors) {
     if (wanted.erase(tensor.name) > 0) {
@@ -92,7 +104,10 @@ absl::Status TakeListed(Contents shard, const std::vector<std::string>& listed, 
       unlisted.push_back(tensor.name);
     }
   }
-  whole.metadata.merge(shard.metadata);
+  for (const auto& [key, value] : shard.metadata) {
+    if (whole.metadata.emplace(key, value).first->second != value) disputed.insert(key);
+  }
+
   if (wanted.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("it lacks ", Quote(std::ranges::min(wanted)), ", which the index says it has"));
@@ -109,6 +124,7 @@ absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
   }
   Contents whole{.metadata = index->metadata};
   std::vector<std::string> unlisted;
+  std::set<std::string> disputed;
   for (const auto& [name, listed] : index->tensors) {
     const auto file = std::ranges::find(files, name, &NamedBytes::name);
     if (file == files.end()) {
@@ -117,10 +133,14 @@ absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
     }
     ABSL_ASSIGN_OR_RETURN(Contents shard, OpenOne(*file));
     ABSL_RETURN_IF_ERROR(
-        Annotate(TakeListed(std::move(shard), listed, whole, unlisted), Printable(name)));
+        Annotate(TakeListed(std::move(shard), listed, whole, unlisted, disputed), Printable(name)));
   }
   if (!unlisted.empty())
     whole.notes.push_back("passed over what the index does not list: " + QuoteList(unlisted));
+  if (!disputed.empty()) {
+    whole.notes.push_back("took the first value of metadata on which the shards disagree: " +
+                          QuoteList(std::vector(disputed.begin(), disputed.end())));
+  }
   return whole;
 }
 

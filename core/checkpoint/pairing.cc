@@ -19,7 +19,7 @@ using Entries = std::vector<StoredTensor>;
 bool IsBookkeeping(std::string_view name) {
   const std::string_view last = name.substr(name.rfind('.') + 1);
   return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
-         name == kRObject;
+         name == "n_averaged" || name == kRObject;
 }
 
 class Pairing {
@@ -112,12 +112,16 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
   for (const TensorSpec& tensor : spec.tensors) module_names.push_back(tensor.name);
   for (const StoredTensor& entry : entries) checkpoint_names.push_back(entry.name);
   const Pairing pairing(spec, entries, options);
-  // A spelling under which everything is ignored is no match.
-  const auto is_full = [](const Match& match) {
-    return match.mismatches() == 0 && !match.sources.empty();
+  const auto rank = [](const Match& match) {
+    return std::pair(match.mismatches(), match.mismatches() == 0 ? -std::ssize(match.sources) : 0);
+  };
+  // Another spelling may read what this one ignores.
+  const auto is_final = [&](const Match& match) {
+    return match.mismatches() == 0 && !match.sources.empty() &&
+           (!options.partial || match.ignored.empty());
   };
   Match best = pairing.Pair({module_names}, {checkpoint_names}, false);
-  if (is_full(best)) return best;
+  if (is_final(best)) return best;
 
   const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);
   std::vector<Spelling> all_offered = Spellings(checkpoint_names, /*any_common_prefix=*/false);
@@ -129,8 +133,8 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
     for (const Spelling& wanted : all_wanted) {
       for (const Spelling& offered : all_offered) {
         Match match = pairing.Pair(wanted, offered, modernise);
-        if (is_full(match)) return match;
-        if (match.mismatches() < best.mismatches()) best = std::move(match);
+        if (is_final(match)) return match;
+        if (rank(match) < rank(best)) best = std::move(match);
       }
     }
   }

@@ -45,7 +45,7 @@ size_t FirstCut(std::string_view window, unsigned bits) {
 }  // namespace
 
 int ChunkBitsFor(uint64_t file_size) {
-  return std::clamp(static_cast<int>(std::bit_width(file_size)) - 16, kMinChunkBits, kMaxChunkBits);
+  return std::clamp(std::bit_width(file_size) - 16, kMinChunkBits, kMaxChunkBits);
 }
 
 absl::Status ForEachCutChunk(const ByteSource& file, int bits,
@@ -81,7 +81,7 @@ uint32_t ChunkSizeIn(std::string_view key) {
 
 absl::StatusOr<std::string> ChunkKeysOf(const ByteSource& file, int bits, size_t max_size) {
   std::string keys;
-  const absl::Status read = ForEachCutChunk(file, bits, [&](std::string_view chunk) {
+  absl::Status read = ForEachCutChunk(file, bits, [&](std::string_view chunk) {
     if (keys.size() + kChunkKeySize > max_size) return absl::CancelledError();
     keys += ChunkKey(chunk);
     return absl::OkStatus();

@@ -28,10 +28,11 @@ struct TensorIndex {
 using Outline = Nested<TensorIndex>;
 
 struct Contents {
-  std::vector<StoredTensor> tensors;  // in the file's order
-  Metadata metadata;                  // the user's
-  std::optional<Outline> outline;     // absent for a flat dict of tensors
-  std::vector<std::string> notes;     // what the reader passed over
+  std::vector<StoredTensor> tensors;        // in the file's order
+  Metadata metadata;                        // the user's
+  std::optional<Outline> outline;           // absent for a flat dict of tensors
+  std::vector<std::string> notes;           // what the reader passed over
+  std::vector<std::string> unread_tensors;  // of that, the sparse and quantized tensors
 };
 
 }  // namespace torchd

@@ -1,10 +1,12 @@
 #include "core/format/file_kind.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 
 namespace torchd {
 namespace {
@@ -17,8 +19,14 @@ std::string ReadRange(const ByteSource& source, uint64_t offset, uint64_t size) 
 // A zip's directory of names is at its end, and PyTorch writes the telling ones last.
 FileKind GuessZip(const ByteSource& source) {
   const uint64_t size = std::min<uint64_t>(source.size(), kChunkSize);
-  const std::string tail = ReadRange(source, source.size() - size, size);
-  if (!absl::StrContains(tail, "PK\x05\x06")) return FileKind::kCutOffZip;
+  std::string tail = ReadRange(source, source.size() - size, size);
+  const size_t end = tail.rfind("PK\x05\x06");
+  constexpr size_t kSizeField = 12;
+  constexpr size_t kZip64Records = 76;  // they may lie between the directory and its end
+  if (end == std::string::npos || tail.size() - end < kSizeField + 4) return FileKind::kCutOffZip;
+  uint32_t directory_size = 0;
+  std::memcpy(&directory_size, &tail[end + kSizeField], sizeof(directory_size));
+  tail.erase(0, tail.find("PK\x01\x02", end - std::min(end, directory_size + kZip64Records)));
   if (absl::StrContains(tail, "/archive_format")) return FileKind::kTorchExport;
   if (absl::StrContains(tail, "/constants.pkl")) return FileKind::kTorchScript;
   if (absl::StrContains(tail, "/data.pkl") || absl::StrContains(tail, "/.data/serialization_id")) {
@@ -43,15 +51,21 @@ FileKind GuessFileKind(const ByteSource& source) {
         absl::StrContains(head.substr(0, 32), "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20");
     return has_magic ? FileKind::kOldTorchSave : FileKind::kOtherPickle;
   }
+  if (head.starts_with("L119547037146038801333356")) return FileKind::kOldTorchSave;  // protocol 1
   if (head.starts_with(std::string_view("X\n\0\0\0", 5))) return FileKind::kRds;
   for (const char* magic : {"\x1f\x8b\x08", "BZh", "\xfd\x37zXZ"}) {
     if (head.starts_with(magic)) return FileKind::kCompressed;
   }
   if (head.starts_with("version https://git-lfs")) return FileKind::kLfsPointer;
   if (absl::StrContains(head, '\0')) return FileKind::kUnknown;
-  const std::string_view text = absl::StripLeadingAsciiWhitespace(head);
+  const std::string_view text =
+      absl::StripLeadingAsciiWhitespace(absl::StripPrefix(head, "\xef\xbb\xbf"));
   if (text.starts_with('<')) return FileKind::kHtml;
-  return text.starts_with('{') || text.starts_with('[') ? FileKind::kJson : FileKind::kUnknown;
+  if (text.starts_with('{') || text.starts_with('[')) return FileKind::kJson;
+  const auto is_text = [](char letter) {
+    return absl::ascii_isprint(letter) || absl::ascii_isspace(letter);
+  };
+  return std::ranges::all_of(head, is_text) ? FileKind::kText : FileKind::kUnknown;
 }
 
 std::string_view Describe(FileKind kind) {
@@ -85,6 +99,8 @@ std::string_view Describe(FileKind kind) {
       return "an HTML or XML page (perhaps a failed download)";
     case FileKind::kJson:
       return "JSON text";
+    case FileKind::kText:
+      return "plain text";
     case FileKind::kUnknown:
       break;
   }

@@ -24,6 +24,7 @@ enum class FileKind : uint8_t {
   kLfsPointer,
   kHtml,
   kJson,
+  kText,
 };
 
 // A guess from the first and last bytes; it does not validate.

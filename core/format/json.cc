@@ -1,21 +1,37 @@
 #include "core/format/json.h"
 
-#include <stdexcept>
-
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
 
 namespace torchd {
+namespace {
+
+constexpr int kMaxDepth = 128;
+
+// The parser's own callback would make it quadratic in the length of a list.
+bool IsTooDeep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size() && depth <= kMaxDepth; ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (in_string) {
+      if (text[i] == '\\') ++i;
+    } else if (text[i] == '[' || text[i] == '{') {
+      ++depth;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    }
+  }
+  return depth > kMaxDepth;
+}
+
+}  // namespace
 
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text) {
-  constexpr int kMaxDepth = 128;
-  const auto bound = [](int depth, nlohmann::json::parse_event_t, nlohmann::json&) {
-    if (depth > kMaxDepth) throw std::length_error("it is nested too deeply");
-    return true;
-  };
+  if (IsTooDeep(text)) return absl::InvalidArgumentError("not valid JSON: it is nested too deeply");
   try {
-    return nlohmann::json::parse(text, bound);
+    return nlohmann::json::parse(text);
   } catch (const std::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("not valid JSON: ", CauseOf(error)));
   }

@@ -20,6 +20,7 @@ using Type = PickleNode::Type;
 // A tensor takes about 30 instructions and 12 nodes.
 constexpr size_t kMaxNodes = 4'000'000;
 constexpr size_t kMaxInstructions = 32'000'000;
+constexpr size_t kMaxLine = 1024;
 constexpr size_t kMaxText = size_t{1} << 20U;  // a longer string is opaque
 
 // The names are pickletools'.
@@ -120,7 +121,7 @@ class Cursor {
   std::string Line() {
     std::string line;
     for (char letter = Take(1)[0]; letter != '\n'; letter = Take(1)[0]) {
-      if (line.size() == kMaxText) throw std::runtime_error("a name is too long");
+      if (line.size() == kMaxLine) throw std::runtime_error("a name is too long");
       line += letter;
     }
     return line;

@@ -45,7 +45,7 @@ struct PickleNode {
 
 struct Pickle {
   Pickle() = default;
-  Pickle(Pickle&&) = default;  // a copy's nodes would point into the original
+  Pickle(Pickle&&) noexcept = default;  // a copy's nodes would point into the original
 
   std::deque<PickleNode> nodes;
   const PickleNode* root = nullptr;

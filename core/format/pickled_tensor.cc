@@ -74,13 +74,13 @@ std::optional<PickledTensor> Rebuild(Nodes arguments, int version) {
   if (__builtin_add_overflow(view.offset, storage->first_element, &view.offset))
     throw std::invalid_argument("its offset is too large");
   if (version == 3) {
-    const absl::StatusOr<DType> dtype = ParseDType(At(arguments, 6).text);
+    const absl::StatusOr<DType> dtype = ParseDType(At(arguments, 6).text.substr(0, 64));
     if (!dtype.ok() || BitWidth(*dtype) == 6) return std::nullopt;
     view.dtype = *dtype;
   }
   view.element_size = std::max(BitWidth(view.dtype) / 8, 1);
   const Nodes flags = arguments.back()->type == Type::kDict ? arguments.back()->items : Nodes();
-  for (size_t i = 0; i + 1 < flags.size(); i += 2) {
+  for (size_t i = 0; i + 1 < std::min<size_t>(flags.size(), 8); i += 2) {
     view.conjugated |= flags[i]->text == "conj" && flags[i + 1]->integer != 0;
     view.negated |= flags[i]->text == "neg" && flags[i + 1]->integer != 0;
   }
@@ -120,7 +120,8 @@ TensorType PickledTensor::type() const {
 // The id is "storage", the class, the key, the device, the size, and once a view.
 std::optional<PickledStorage> StorageIn(const PickleNode& node) {
   const Nodes id = node.type == Type::kPersistent ? ItemsOf(node.arguments) : Nodes();
-  if (id.size() < 5 || id[0]->text != "storage") return std::nullopt;
+  if (id.size() < 5 || id[0]->text != "storage" || id[1]->type != Type::kGlobal)
+    return std::nullopt;
   const std::string_view name = std::string_view(id[1]->text).substr(id[1]->text.rfind('.') + 1);
   const auto* found = std::ranges::find(kStorageClasses, name, &StorageClass::name);
   if (found == kStorageClasses.end()) return std::nullopt;

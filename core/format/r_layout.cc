@@ -16,27 +16,27 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr const char* kKey = "__r__";
+constexpr const char* kRKey = "__r__";
 constexpr const char* kUnnamed = "...unnamed...";
-constexpr int kVersion = 3;
+constexpr int kRVersion = 3;
 
-absl::Status Bad(std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat("R's metadata key ", kKey, " ", problem));
+absl::Status BadRKey(std::string_view problem) {
+  return absl::InvalidArgumentError(absl::StrCat("R's metadata key ", kRKey, " ", problem));
 }
 
 absl::StatusOr<Json> ReadKey(const Metadata& metadata) {
-  const Json json = ParseJson(metadata.at(kKey)).value_or(Json());
+  Json json = ParseJson(metadata.at(kRKey)).value_or(Json());
   if (!json.contains("version") || !json["version"].is_number() || !json.contains("type"))
-    return Bad("must be a JSON object with a type and a version");
-  if (json["version"] > kVersion) {
-    return Bad(absl::StrCat("has version ", json["version"].dump(),
-                            ", which is too new; this torchd reads up to ", kVersion));
+    return BadRKey("must be a JSON object with a type and a version");
+  if (json["version"] > kRVersion) {
+    return BadRKey(absl::StrCat("has version ", json["version"].dump(),
+                                ", which is too new; this torchd reads up to ", kRVersion));
   }
   return json;
 }
 
 // R writes an empty map as [], and a list of one number as that number.
-void Apply(const Json& json, StoredTensor& tensor) {
+void ApplyRKey(const Json& json, StoredTensor& tensor) {
   const auto lists = [&](const char* map) {
     return json.contains(map) && json[map].contains(tensor.name);
   };
@@ -56,7 +56,7 @@ void Apply(const Json& json, StoredTensor& tensor) {
 
 }  // namespace
 
-bool IsFromR(const Metadata& metadata) { return metadata.contains(kKey); }
+bool IsFromR(const Metadata& metadata) { return metadata.contains(kRKey); }
 
 bool IsRList(const Metadata& metadata) {
   return IsFromR(metadata) && ReadKey(metadata).value_or(Json())["type"] == "list";
@@ -67,9 +67,9 @@ absl::Status ApplyRLayout(Contents& contents) {
   ABSL_ASSIGN_OR_RETURN(const Json json, ReadKey(contents.metadata));
   for (StoredTensor& tensor : contents.tensors) {
     try {
-      Apply(json, tensor);
+      ApplyRKey(json, tensor);
     } catch (const std::exception& error) {
-      return Bad(absl::StrCat("is wrong about ", Quote(tensor.name), ": ", CauseOf(error)));
+      return BadRKey(absl::StrCat("is wrong about ", Quote(tensor.name), ": ", CauseOf(error)));
     }
   }
   if (json["type"] == "tensor" && contents.tensors.size() == 1)
@@ -80,13 +80,14 @@ absl::Status ApplyRLayout(Contents& contents) {
 absl::Status MoveToRLayout(Contents& contents, bool flat_complex) {
   using Ordered = nlohmann::ordered_json;
   ABSL_RETURN_IF_ERROR(ReadKey(contents.metadata).status());
-  Ordered json = Ordered::parse(contents.metadata[kKey]);
+  Ordered json = Ordered::parse(contents.metadata[kRKey]);
   if (contents.outline && contents.outline->As<TensorIndex>() != nullptr) {
     contents.tensors[0].name = kUnnamed;
     contents.outline.reset();
     json["type"] = "tensor";
   } else if (json["type"] == "tensor" ||
-             std::ranges::count(contents.tensors, kRObject, &StoredTensor::name) == 0) {
+             (json["type"] == "module" &&
+              std::ranges::count(contents.tensors, kRObject, &StoredTensor::name) == 0)) {
     json["type"] = "state_dict";
   }
   Ordered requires_grad;
@@ -103,7 +104,7 @@ absl::Status MoveToRLayout(Contents& contents, bool flat_complex) {
   }
   json["requires_grad"] = requires_grad.empty() ? Ordered::array() : requires_grad;
   json["special_dtype"] = special.empty() ? Ordered::array() : special;
-  contents.metadata[kKey] = json.dump(-1, ' ', false, Ordered::error_handler_t::replace);
+  contents.metadata[kRKey] = json.dump(-1, ' ', false, Ordered::error_handler_t::replace);
   return absl::OkStatus();
 }
 

@@ -175,6 +175,8 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source
   if (!absl::IsInvalidArgument(header.status())) return header;
   const FileKind kind = GuessFileKind(source);
   if (kind == FileKind::kUnknown || kind == FileKind::kSafetensors) return header;
+  if (kind == FileKind::kEmpty || kind == FileKind::kCutOffZip)
+    return Invalid("the file is ", Describe(kind), "; wait until it is whole, or copy it again");
   return Invalid("the file is ", Describe(kind), ", not a checkpoint; ",
                  "safetensors.torch.save_model(model, path) writes one");
 }

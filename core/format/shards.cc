@@ -29,7 +29,7 @@ bool Exists(const fs::path& path) {
 bool LooksLikeIndex(const ByteSource& file) { return GuessFileKind(file) == FileKind::kJson; }
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const ByteSource& file) {
-  const absl::Status no_index = absl::InvalidArgumentError(
+  absl::Status no_index = absl::InvalidArgumentError(
       R"(the file is JSON text, but not a checkpoint's index, whose "weight_map" gives each )"
       "tensor's file");
   if (file.size() > kMaxIndexSize) return no_index;
@@ -75,7 +75,7 @@ absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
        entry.increment(error)) {
     const std::string name = entry->path().filename();
     if (name.ends_with(".index.json")) indexes.push_back(name);
-    for (const char* suffix : {".safetensors", ".pt", ".pth", ".ckpt"}) {
+    for (const char* suffix : {".safetensors", ".pt", ".pth", ".ckpt", ".bin"}) {
       if (name.ends_with(suffix) && !MatchesPattern("*-0*-of-0*", name)) files.push_back(name);
     }
   }

@@ -8,13 +8,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-
 namespace torchd {
 namespace {
-
-// A stride of 0 lets a few bytes stand for any number.
-constexpr uint64_t kMaxExpansion = uint64_t{1} << 30U;
 
 // Flips the sign bits of the real parts, the imaginary parts, or both.
 void FlipSigns(const StridedView& view, std::string& bytes) {
@@ -79,10 +74,6 @@ absl::StatusOr<SharedBytes> ViewOf(SharedBytes storage, const StridedView& view)
   SharedBytes span = Slice(std::move(storage), view.offset * view.element_size,
                            (last + 1 - view.offset) * view.element_size);
   if (is_dense) return span;
-  if (size > span->size() + kMaxExpansion) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it expands ", HumanBytes(span->size()), " to ", HumanBytes(size)));
-  }
   return Deferred(size, [span, view, size] { return Gather(*span, view, size); });
 }
 

@@ -23,7 +23,7 @@ struct StridedView {
   auto operator<=>(const StridedView&) const = default;
 };
 
-// Refuses a view that leaves its storage, or expands it beyond reason.
+// Refuses a view that leaves its storage.
 absl::StatusOr<SharedBytes> ViewOf(SharedBytes storage, const StridedView& view);
 
 }  // namespace torchd

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <map>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -30,14 +31,12 @@ absl::Status BigEndian() {
       "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
 }
 
-const PickleNode* MemberOf(const PickleNode* dict, std::string_view key) {
-  for (size_t i = 0; dict != nullptr && i + 1 < dict->items.size(); i += 2) {
-    if (dict->items[i]->text == key) return dict->items[i + 1];
-  }
-  return nullptr;
+// nn.Module sets this attribute among its first.
+bool IsWholeModel(const PickleNode& node) {
+  return node.state != nullptr &&
+         std::ranges::any_of(std::views::take(node.state->items, 32),
+                             [](const PickleNode* key) { return key->text == "_parameters"; });
 }
-
-bool IsWholeModel(const PickleNode& node) { return MemberOf(node.state, "_parameters") != nullptr; }
 
 // Keys and values in turn. Python 2 gave an OrderedDict its pairs as an argument.
 std::vector<const PickleNode*> PairsOf(const PickleNode& dict) {
@@ -45,7 +44,8 @@ std::vector<const PickleNode*> PairsOf(const PickleNode& dict) {
     return dict.items;
   std::vector<const PickleNode*> pairs;
   for (const PickleNode* pair : dict.arguments->items[0]->items) {
-    if (pair->items.size() == 2) pairs.insert(pairs.end(), pair->items.begin(), pair->items.end());
+    if (pair->items.size() != 2) break;
+    pairs.insert(pairs.end(), pair->items.begin(), pair->items.end());
   }
   return pairs;
 }
@@ -75,7 +75,8 @@ class Walker {
   using Visited = absl::StatusOr<std::optional<Outline>>;  // nothing for what is passed over
 
   Visited Visit(const PickleNode& node, const std::string& path) {
-    if ((bytes_ += kNodeBytes + path.size() + node.text.size()) > kMaxTreeBytes) {
+    bytes_ += kNodeBytes + path.size() + node.text.size();
+    if (bytes_ > kMaxTreeBytes) {
       return absl::InvalidArgumentError(
           absl::StrCat("its lists and dicts expand to over ", HumanBytes(kMaxTreeBytes)));
     }
@@ -94,7 +95,9 @@ class Walker {
     }
     Visited tensor = VisitTensor(node, path);
     if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("tensor ", Quote(path)));
-    if (!tensor->has_value()) (IsWholeModel(node) ? models_ : skipped_).push_back(path);
+    if (tensor->has_value()) return tensor;
+    (IsWholeModel(node) ? models_ : skipped_).push_back(path);
+    if (node.Callee().starts_with("torch._")) contents_.unread_tensors.push_back(path);
     return tensor;
   }
 
@@ -111,10 +114,13 @@ class Walker {
   Visited VisitDict(const PickleNode& node, const std::string& path) {
     Outline::Dict dict;
     const std::vector<const PickleNode*> pairs = PairsOf(node);
-    bytes_ += pairs.size();
     for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
       const PickleNode& key = *pairs[i];
-      if (key.type != Type::kString && key.type != Type::kInt) continue;
+      if (key.type != Type::kString && key.type != Type::kInt) {
+        bytes_ += kNodeBytes + path.size();
+        skipped_.push_back(PathTo(path, "(a key of another type)"));
+        continue;
+      }
       std::string name = key.type == Type::kInt ? absl::StrCat(key.integer) : key.text;
       if (!IsUtf8(name)) name = Printable(name);
       ABSL_ASSIGN_OR_RETURN(std::optional<Outline> member,

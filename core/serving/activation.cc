@@ -44,9 +44,21 @@ std::set<int64_t> RoutedVersions(const Manifest& manifest) {
   return routed;
 }
 
-bool TakesTraffic(const Manifest& manifest, int64_t number) {
-  return number == manifest.current() || number == manifest.canary.version ||
-         std::ranges::count(std::views::values(manifest.labels), number) > 0;
+bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number) {
+  const auto is_new_label = [&](const auto& label) {
+    return label.second == number && std::ranges::count(before.labels, label) == 0;
+  };
+  return (after.current() == number && before.current() != number) ||
+         (after.canary.version == number && before.canary.version != number) ||
+         std::ranges::any_of(after.labels, is_new_label);
+}
+
+int64_t LastProven(const Manifest& manifest) {
+  for (const int64_t number : std::views::reverse(manifest.activations)) {
+    if (number != manifest.current() && std::ranges::count(manifest.unproven, number) == 0)
+      return number;
+  }
+  return 0;
 }
 
 absl::Status CheckVersionExists(const Manifest& manifest, int64_t number) {

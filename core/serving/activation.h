@@ -29,8 +29,11 @@ inline int64_t BaseFor(const Manifest& manifest, bool automatic) {
 // The current version, the canary, the shadow, and those with labels.
 std::set<int64_t> RoutedVersions(const Manifest& manifest);
 
-// Whether the version answers requests that do not name it by number.
-bool TakesTraffic(const Manifest& manifest, int64_t number);
+// Whether the version becomes current or the canary, or gets a label.
+bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number);
+
+// The newest earlier activation that passed its trial or had none; 0 if there is none.
+int64_t LastProven(const Manifest& manifest);
 
 // NOT_FOUND, with the numbers that exist, if there is no such version.
 absl::Status CheckVersionExists(const Manifest& manifest, int64_t number);

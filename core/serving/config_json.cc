@@ -4,6 +4,7 @@
 #include <bit>
 #include <cfloat>
 #include <stdexcept>
+#include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -78,7 +79,7 @@ void ReadRollout(const Json& json, ModelConfig& config) {
   config.auto_rollback = {rollback.at("enabled"), rollback.at("max_failure_rate"),
                           rollback.at("min_requests"), DurationIn(rollback.at("period_ns"))};
   config.retention = {json.at("retention").at("max_versions"),
-                      DurationIn(json.at("retention").at("max_age_ns"))};
+                      absl::ToInt64Milliseconds(DurationIn(json.at("retention").at("max_age_ns")))};
   config.source = {json.at("source").at("path"), json.at("source").at("marker")};
 }
 
@@ -96,8 +97,9 @@ void WriteRollout(const ModelConfig& config, Json& json) {
                            {"max_failure_rate", config.auto_rollback.max_failure_rate},
                            {"min_requests", config.auto_rollback.min_requests},
                            {"period_ns", absl::ToInt64Nanoseconds(config.auto_rollback.period)}};
-  json["retention"] = {{"max_versions", config.retention.max_versions},
-                       {"max_age_ns", absl::ToInt64Nanoseconds(config.retention.max_age)}};
+  json["retention"] = {
+      {"max_versions", config.retention.max_versions},
+      {"max_age_ns", absl::ToInt64Nanoseconds(absl::Milliseconds(config.retention.max_age_ms))}};
   json["source"] = {{"path", config.source.path}, {"marker", config.source.marker}};
 }
 
@@ -113,21 +115,23 @@ void AddSettings(const Json& json, const std::string& key,
     }
   } else if (key.ends_with("_ns") && json.is_number()) {
     settings[key.substr(0, key.size() - 3)] = absl::FormatDuration(DurationIn(json));
-  } else if (json != "") {
-    settings[key] = json.is_string() ? json.get<std::string>() : json.dump();
+  } else if (std::string text = json.is_string() ? json.get<std::string>() : json.dump();
+             !text.empty()) {
+    settings[key] = std::move(text);
   }
 }
 
 ModelConfig Read(const Json& json) {
   const Json& checkpoint = json.at("checkpoint");
-  ModelConfig config{.method = json.at("method"),
-                     .batching = {.max_size = json.at("batching").at("max_size"),
-                                  .max_wait = DurationIn(json.at("batching").at("max_wait_ns"))},
-                     .max_queue = json.at("max_queue"),
-                     .max_streams = json.at("max_streams"),
-                     .keep_warm = json.at("keep_warm"),
-                     .device = json.at("device"),
-      .kinds = json.at("kinds")};
+  ModelConfig config;
+  config.method = json.at("method");
+  config.batching = {json.at("batching").at("max_size"),
+                     DurationIn(json.at("batching").at("max_wait_ns"))};
+  config.max_queue = json.at("max_queue");
+  config.max_streams = json.at("max_streams");
+  config.keep_warm = json.at("keep_warm");
+  config.device = json.at("device");
+  config.kinds = json.at("kinds");
   config.checkpoint = {.optional = checkpoint.at("optional"),
                        .allow_non_finite = checkpoint.at("allow_non_finite"),
                        .tied = checkpoint.at("tied"),

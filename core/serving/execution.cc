@@ -72,7 +72,10 @@ void Execution::RunAlone(PredictCall& call) {
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
   const bool samples = IsDueForSample(call) && !has_state_;
-  const std::shared_ptr<const Probe> probe = decides || samples ? Copy(call) : nullptr;
+  const bool is_on_trial = version_->trial.active() && !has_state_;
+  const std::shared_ptr<const Probe> probe =
+      decides || samples || is_on_trial ? Copy(call) : nullptr;
+  inputs_as_they_came_ = probe;
 
   RunResult result = RunInScope(*version_, stream != nullptr ? stream->replica_ : replica_,
                                 signature.method, std::array{&std::as_const(call.request.inputs)},
@@ -132,7 +135,10 @@ void Execution::Count(const PredictCall& call, const Values* outputs) {
   if (!version_->trial.active() || has_state_) return;
   const Fault fault =
       outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
-  if (version_->trial.Record(fault, [&] { return Copy(call); }, started_)) traffic_.judge(version_);
+  const auto copy = [&] {
+    return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
+  };
+  if (version_->trial.Record(fault, copy, started_)) traffic_.judge(version_);
 }
 
 std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {

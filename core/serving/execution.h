@@ -46,6 +46,8 @@ class Execution {
   const absl::Time started_;
   // The call is a stream's, but not its first, so a fresh clone may answer it differently.
   bool has_state_ = false;
+  std::shared_ptr<const Probe>
+      inputs_as_they_came_;  // of a call that runs alone, if they were copied
 };
 
 }  // namespace torchd

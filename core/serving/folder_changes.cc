@@ -7,6 +7,7 @@
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
+#include "core/serving/warm_up.h"
 
 namespace torchd {
 namespace {
@@ -18,9 +19,10 @@ FolderDigests PartsOf(const ModelSource& source) {
 // The request that refused these files is not kept across a restart, so its verdict is. A config
 // edit does not let the same module or weights in, unless it brings something to judge them by.
 bool WasRefused(const Manifest& manifest, const ModelSource& source) {
-  if (manifest.refusal.empty() || !source.config.samples.empty() || !source.config.gates.empty())
-    return false;
   const FolderDigests parts = PartsOf(source);
+  if (manifest.refusal.empty() || !source.config.samples.empty() ||
+      (!source.config.gates.empty() && parts.config != manifest.refused.config))
+    return false;
   if (parts.module != manifest.refused.module || parts.checkpoint != manifest.refused.checkpoint)
     return false;
   return parts.config == manifest.refused.config || parts.module != manifest.seen.module ||
@@ -45,8 +47,7 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
                           tried = true;
                           return PlanFromSource(&*source, nullptr, plan);
                         }).status();
-  if (!tried || !absl::IsFailedPrecondition(synced) || status()->state != ModelState::kServing ||
-      !source->config.gates.empty())
+  if (!tried || !FailedOnRecentRequest(synced) || status()->state != ModelState::kServing)
     return synced;
   const auto remember = [&](Plan& plan) {
     plan.manifest.refused = PartsOf(*source);
@@ -76,14 +77,15 @@ absl::StatusOr<ChangeResult> Model::Unload(const ChangeOptions& options) {
   });
 }
 
-absl::StatusOr<ChangeResult> Model::Delete(const ChangeOptions& options) {
+absl::StatusOr<ChangeResult> Model::Delete(const std::optional<std::string>& folder_module,
+                                           const ChangeOptions& options) {
   return Change({"delete", /*is_swap=*/false}, options, [&](Plan& plan) {
     if (status()->state == ModelState::kAbsent) return status()->WhyNotServing();
     const Manifest& old = plan.manifest;
     plan.manifest = Manifest{.generation = old.generation,
                              .next_version = old.next_version,
                              .deleted = true,
-                             .seen = old.seen,
+                             .seen = {.module = folder_module.value_or(old.seen.module)},
                              .recent_requests = old.recent_requests};
     return absl::OkStatus();
   });

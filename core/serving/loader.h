@@ -30,7 +30,8 @@ struct Draft {
   VersionRecord record;  // without a fit, if its checkpoint has yet to be fitted
   std::vector<std::shared_ptr<StagedBlob>> blobs;
   bool has_new_weights = false;  // so their values have yet to be checked
-  FitOptions asked;              // what its push adds to the config's options
+  bool has_new_config = false;
+  FitOptions asked;  // what its push adds to the config's options
 };
 
 // A version's weights as they are stored, and the module's view of them.

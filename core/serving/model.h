@@ -54,6 +54,9 @@ class Model {
   // Serves what the store says was being served, if anything. A change that comes first does this.
   absl::Status Restore();
 
+  // Sets the status's `problem`, until the folder is next read.
+  void ReportProblem(const std::string& problem);
+
   // folder_changes.cc
 
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
@@ -66,8 +69,10 @@ class Model {
                                     const ModelConfig* config, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> Unload(const ChangeOptions& options);
 
-  // Removes every version. Their numbers are not used again.
-  absl::StatusOr<ChangeResult> Delete(const ChangeOptions& options);
+  // Removes every version. Their numbers are not used again. `folder_module` is the digest of the
+  // module that is in the model's folder now, if that can be read; empty if there is no folder.
+  absl::StatusOr<ChangeResult> Delete(const std::optional<std::string>& folder_module,
+                                      const ChangeOptions& options);
 
   // Says that the model has no folder, so that any which appears brings a deleted model back.
   absl::Status ForgetFolder();
@@ -95,12 +100,14 @@ class Model {
   absl::StatusOr<ChangeResult> SetCanary(const Share& share, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> SetShadow(const Share& share, const ChangeOptions& options);
 
-  // Judges the suspects of the version's trial, and takes its traffic away if it has failed.
-  void Judge(Version& version);
-
   // Whether a version may have expired since the last change. True once for each call of Prune.
   bool IsDueForPruning();
   void Prune();
+
+  // auto_rollback.cc
+
+  // Judges the suspects of the version's trial, and takes its traffic away if it has failed.
+  void Judge(Version& version);
 
  private:
   // What a change wants to be true afterwards.
@@ -129,6 +136,8 @@ class Model {
   absl::Status CarryStagedConfig(Draft& draft, Plan& plan) const;
   absl::Status MergeOver(int64_t base, Draft& draft) const;
   absl::Status PlanRollback(Plan& plan) const;
+  absl::StatusOr<std::vector<std::shared_ptr<Version>>> BaselinesFor(Version& version) const;
+  void Withdraw(const Version& version, const std::string& verdict, int64_t fallback);
   absl::StatusOr<ChangeResult> ChangeShare(std::string_view action, Share Manifest::* which,
                                            const Share& share, const ChangeOptions& options);
 
@@ -152,7 +161,8 @@ class Model {
                                                         const std::string& message) const;
   absl::Status PrepareRouting(Plan& plan, const std::shared_ptr<Version>& created,
                               ModelStatus& next) const;
-  absl::Time PrepareRemovals(const RetentionConfig& config, Manifest& manifest) const;
+  absl::Time PrepareRemovals(Manifest& manifest) const;
+  void PrepareTrial(const Version& current, Plan& plan) const;
 
   VersionLoader& loader_;
   EventFeed& events_;

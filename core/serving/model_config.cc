@@ -28,8 +28,7 @@ absl::Status ValidateRollout(const ModelConfig& config) {
   if (min_requests < 1) return Refuse("auto_rollback.min_requests", "at least 1");
   if (period < absl::ZeroDuration()) return Refuse("auto_rollback.period", "at least 0s");
   if (config.retention.max_versions < 0) return Refuse("retention.max_versions", "at least 0");
-  if (config.retention.max_age < absl::ZeroDuration())
-    return Refuse("retention.max_age", "at least 0s");
+  if (config.retention.max_age_ms < 0) return Refuse("retention.max_age", "at least 0s");
   if (config.source.path.empty() && !config.source.marker.empty())
     return Refuse("source.path", "given with source.marker");
   for (const auto& [pattern, replacement] : config.checkpoint.rename) {

@@ -12,6 +12,7 @@
 
 #include "core/checkpoint/fit.h"
 #include "core/format/array.h"
+#include "core/store/records.h"
 #include "core/tensor/kind.h"
 
 namespace torchd {
@@ -49,12 +50,6 @@ struct AutoRollbackConfig {
   absl::Duration period = absl::Minutes(10);
 };
 
-// Zero is no limit.
-struct RetentionConfig {
-  int64_t max_versions = 20;
-  absl::Duration max_age = absl::ZeroDuration();
-};
-
 struct SourceConfig {
   std::string path;  // a glob; empty if the model follows nothing
   std::string marker;
@@ -74,7 +69,7 @@ struct ModelConfig {
   KindParents kinds;
   std::vector<Gate> gates;
   AutoRollbackConfig auto_rollback;
-  RetentionConfig retention;
+  Retention retention;
   SourceConfig source;
 };
 

@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/format/text.h"
 #include "core/serving/config_json.h"
@@ -39,6 +40,23 @@ void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
   record.weights_time = newest ? TimeAsText(*newest) : "";
 }
 
+absl::Status ApplyChangedWeights(const ModelSource& source, bool new_module, Manifest& manifest,
+                                 Store& store, Draft& draft) {
+  const Followed last = manifest.followed;
+  const Followed offered{Printable(source.config.source.path), Printable(source.followed_path),
+                         TimeAsText(absl::Now())};
+  if (!new_module && offered.pattern == last.pattern && NaturalLess(offered.path, last.path))
+    return absl::OkStatus();
+  if (offered.pattern != last.pattern || offered.path != last.path) manifest.followed = offered;
+  if (source.checkpoint.empty()) return absl::OkStatus();
+  const std::string digest = DigestOf(source.checkpoint);
+  if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
+  // The folder's own checkpoint is no news just because the source has stopped hiding it.
+  const bool was_hidden = !new_module && offered.path.empty() && !last.path.empty() &&
+                          source.checkpoint[0].modified < TimeIn(last.time);
+  return was_hidden ? absl::OkStatus() : ApplyCheckpoint(source.checkpoint, store, draft);
+}
+
 }  // namespace
 
 absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob) {
@@ -67,16 +85,7 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
     seen.module = source.module.sha256;
     seen.checkpoint.clear();
   }
-  const Followed offered{Printable(source.config.source.path), Printable(source.followed_path)};
-  const bool goes_back = !new_module && offered.pattern == manifest.followed.pattern &&
-                         NaturalLess(offered.path, manifest.followed.path);
-  if (!source.checkpoint.empty() && !goes_back) {
-    manifest.followed = offered;
-    if (const std::string digest = DigestOf(source.checkpoint); digest != seen.checkpoint) {
-      ABSL_RETURN_IF_ERROR(ApplyCheckpoint(source.checkpoint, store, draft));
-      seen.checkpoint = digest;
-    }
-  }
+  ABSL_RETURN_IF_ERROR(ApplyChangedWeights(source, new_module, manifest, store, draft));
   if (source.config_digest != seen.config || record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, store, draft));
     seen.config = source.config_digest;
@@ -86,6 +95,7 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
 
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft) {
   ABSL_RETURN_IF_ERROR(Validate(config));
+  draft.has_new_config = true;
   ABSL_ASSIGN_OR_RETURN(
       draft.record.config,
       Adopt({.name = "config.json", .bytes = StringSource(ToJson(config))}, store, draft));

@@ -9,12 +9,23 @@
 
 #include "core/format/text.h"
 #include "core/serving/activation.h"
+#include "core/serving/config_json.h"
 #include "core/serving/gates.h"
 #include "core/serving/model.h"
 #include "core/serving/warm_up.h"
 
 namespace torchd {
 namespace {
+
+void NoteConfigChange(const Version& before, const Version& after,
+                      std::vector<std::string>& notes) {
+  if (before.record.config.sha256 == after.record.config.sha256) return;
+  std::vector<std::string> keys;
+  for (const TextChange& change : DiffTexts(Settings(before.config), Settings(after.config)))
+    keys.push_back(change.key);
+  notes.push_back(absl::StrCat("its config differs from version ", before.record.number,
+                               "'s in: ", QuoteList(keys)));
+}
 
 // A version that was stored before the config had gates must pass today's.
 absl::Status CheckStored(const Version& version, const Version& current) {
@@ -59,6 +70,7 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
   ABSL_RETURN_IF_ERROR(CheckAnswers(*version, before->current()));
   ABSL_RETURN_IF_ERROR(CheckGates(*version, version->config.gates));
   record = version->record;
+  if (plan.draft->has_new_config) plan.manifest.retention = version->config.retention;
   plan.notes.insert(plan.notes.end(), record.fit.notes.begin(), record.fit.notes.end());
   return version;
 }
@@ -78,11 +90,8 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
       ABSL_ASSIGN_OR_RETURN(version,
                             PrepareStored(number, current != nullptr ? current : next.current()));
     }
-    const bool gains_traffic =
-        number == manifest.current() ||
-        (TakesTraffic(manifest, number) && !TakesTraffic(before->manifest, number));
-    if (gains_traffic && !plan.is_rollback && version != created && current != nullptr &&
-        version.get() != current) {
+    if (GainsTraffic(before->manifest, manifest, number) && !plan.is_rollback &&
+        version != created && current != nullptr && version.get() != current) {
       ABSL_RETURN_IF_ERROR(CheckStored(*version, *current));
     }
     next.resident.push_back(std::move(version));
@@ -90,6 +99,10 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
   };
 
   ABSL_RETURN_IF_ERROR(bring_in(manifest.current()));
+  // Gates belong to a version, and may leave with it.
+  if (current != nullptr && !plan.reads_folder &&
+      (!plan.draft || plan.draft->record.origin == "create"))
+    NoteConfigChange(*current, *next.current(), plan.notes);
   for (const int64_t number : RoutedVersions(manifest)) {
     const absl::Status brought = bring_in(number);
     // One that is damaged must not block every other change.
@@ -103,12 +116,29 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
   return absl::OkStatus();
 }
 
+// Notes which versions have yet to prove themselves, if `current` is new.
+void Model::PrepareTrial(const Version& current, Plan& plan) const {
+  Manifest& manifest = plan.manifest;
+  const std::shared_ptr<const ModelStatus> before = status();
+  if (manifest.current() == before->manifest.current()) return;
+  manifest.activated = plan.is_rollback ? "" : TimeAsText(absl::Now());
+  // A trainer may replace every version before its period is over.
+  const bool last_did_well =
+      before->current() != nullptr && before->resident[0]->trial.IsConvincing();
+  std::erase_if(manifest.unproven, [&](int64_t number) {
+    return std::ranges::count(manifest.activations, number) == 0 ||
+           (number == before->manifest.current() ? last_did_well : number == manifest.current());
+  });
+  if (current.config.auto_rollback.enabled && !plan.is_rollback && manifest.rollback_target() != 0)
+    manifest.unproven.push_back(manifest.current());
+}
+
 // Takes the expired versions out of `manifest`, and returns when to look again.
-absl::Time Model::PrepareRemovals(const RetentionConfig& config, Manifest& manifest) const {
+absl::Time Model::PrepareRemovals(Manifest& manifest) const {
   const auto created = [&](int64_t number) {
     return TimeIn(loader_.store().ReadVersion(name(), number).value_or(VersionRecord()).created);
   };
-  Expiry expiry = FindExpired(manifest, config, created, absl::Now());
+  Expiry expiry = FindExpired(manifest, created, absl::Now());
   for (const int64_t number : expiry.expired) {
     if (pins_->StartRemoval(number)) {
       RemoveVersion(manifest, number);

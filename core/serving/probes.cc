@@ -40,6 +40,12 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
   return Probe{signature.method, std::move(renamed)};
 }
 
+bool Takes(const Version& version, const Probe& probe) {
+  const absl::StatusOr<const Signature*> signature = version.interface.Find(probe.method);
+  const absl::StatusOr<Values> inputs = FromPlain(probe.inputs);
+  return signature.ok() && inputs.ok() && version.interface.Check(**signature, *inputs).ok();
+}
+
 absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
   const auto& signatures = version.interface.signatures();
   const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);

@@ -11,6 +11,9 @@ namespace torchd {
 // From inputs as a client would send them to the default method.
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
 
+// Whether the version's interface accepts the call, whatever a run would make of it.
+bool Takes(const Version& version, const Probe& probe);
+
 // Runs on a clone of its own. The outputs have the module's names.
 absl::StatusOr<Values> Try(const Version& version, const Probe& probe);
 

@@ -12,13 +12,17 @@ namespace torchd {
 namespace {
 
 absl::Status Place(const PushOptions& push, std::string_view origin, Draft& draft,
-                   Manifest& manifest) {
+                   Manifest& manifest, std::vector<std::string>& notes) {
   if (push.base != 0 && !push.fit.partial)
     return absl::InvalidArgumentError("only a partial push has a base version");
   draft.record.origin = origin;
   draft.record.number = AddVersion(manifest, push.stage       ? Arrival::kStaged
                                              : push.automatic ? Arrival::kAutomatic
                                                               : Arrival::kCurrent);
+  if (manifest.pending == draft.record.number && !push.labels.empty()) {
+    notes.emplace_back("moved no label, as the model is held");
+    return absl::OkStatus();
+  }
   for (const std::string& label : push.labels)
     ABSL_RETURN_IF_ERROR(SetLabel(manifest, label, draft.record.number));
   return absl::OkStatus();
@@ -40,7 +44,8 @@ absl::StatusOr<ChangeResult> Model::Push(std::span<const SourceFile> checkpoint,
       ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, push.base != 0 ? push.base : base));
       ABSL_RETURN_IF_ERROR(MergeOver(push.base != 0 ? push.base : base, draft));
     }
-    return Place(push, action.name, plan.draft.emplace(std::move(draft)), plan.manifest);
+    return Place(push, action.name, plan.draft.emplace(std::move(draft)), plan.manifest,
+                 plan.notes);
   });
 }
 
@@ -58,7 +63,8 @@ absl::StatusOr<ChangeResult> Model::Create(const ModelSource& source, const Push
     Manifest nothing_seen;
     Draft& draft = plan.draft.emplace(Draft{.asked = push.fit});
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(source, nothing_seen, loader_.store(), draft));
-    return Place(push, action.name, draft, plan.manifest);
+    draft.has_new_config = !source.config_digest.empty();
+    return Place(push, action.name, draft, plan.manifest, plan.notes);
   });
 }
 

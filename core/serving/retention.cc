@@ -6,18 +6,19 @@
 
 namespace torchd {
 
-Expiry FindExpired(const Manifest& manifest, const RetentionConfig& config,
-                   absl::FunctionRef<absl::Time(int64_t)> created, absl::Time now) {
+Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
+                   absl::Time now) {
   std::set<int64_t> kept = RoutedVersions(manifest);
   kept.insert(manifest.warm.begin(), manifest.warm.end());
-  kept.insert({manifest.rollback_target(), manifest.pending});
+  kept.insert({manifest.rollback_target(), LastProven(manifest), manifest.pending});
+  const Retention& config = manifest.retention;
   Expiry expiry;
   for (int64_t newer = std::ssize(manifest.versions); const int64_t number : manifest.versions) {
     --newer;
     if (newer == 0 || kept.contains(number)) continue;
     if (config.max_versions == 0 || newer < config.max_versions) {
-      if (config.max_age == absl::ZeroDuration()) break;
-      expiry.next = created(number) + config.max_age;
+      if (config.max_age_ms == 0) break;
+      expiry.next = created(number) + absl::Milliseconds(config.max_age_ms);
       if (expiry.next > now) break;
       expiry.next = absl::InfiniteFuture();
     }

@@ -10,7 +10,6 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
-#include "core/serving/model_config.h"
 #include "core/store/records.h"
 
 namespace torchd {
@@ -20,10 +19,10 @@ struct Expiry {
   absl::Time next = absl::InfiniteFuture();  // when another version will be too old
 };
 
-// The versions past a limit, except those that answer, that a rollback or a resume would activate,
-// and the newest.
-Expiry FindExpired(const Manifest& manifest, const RetentionConfig& config,
-                   absl::FunctionRef<absl::Time(int64_t)> created, absl::Time now);
+// The versions past a limit, except those that answer, that any rollback or a resume would
+// activate next, and the newest.
+Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
+                   absl::Time now);
 
 void RemoveVersion(Manifest& manifest, int64_t number);
 

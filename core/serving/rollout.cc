@@ -1,8 +1,6 @@
-// The changes to which stored versions answer, asked for or not. swap.cc carries them out.
+// The changes to which stored versions answer, and are kept. swap.cc carries them out.
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -10,31 +8,11 @@
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/probes.h"
 
 namespace torchd {
 namespace {
 
-// A flood of malformed requests must not keep a thread to itself, nor a core busy.
-constexpr int kMaxRounds = 20;
-constexpr absl::Duration kBetweenRounds = absl::Milliseconds(50);
-
 constexpr absl::Duration kPruningRetryDelay = absl::Seconds(30);
-
-// A suspect is guilty if `baseline` does better. It is malformed if both fail.
-Trial::Findings Examine(const std::vector<Trial::Suspect>& suspects, const Version& baseline) {
-  Trial::Findings findings;
-  for (const auto& [probe, fault] : suspects) {
-    const absl::StatusOr<Values> outputs = Try(baseline, *probe);
-    if (!outputs.ok() && fault == Fault::kError) continue;
-    const bool is_alike = outputs.ok() && static_cast<Fault>(FinitenessOf(*outputs)) >= fault;
-    const bool is_asked_for =
-        FinitenessOf(FromPlain(probe->inputs).value_or(Values())) != Finiteness::kFinite;
-    if (is_asked_for && fault != Fault::kError) continue;
-    ++(is_alike ? findings.innocent : findings.guilty);
-  }
-  return findings;
-}
 
 }  // namespace
 
@@ -84,43 +62,6 @@ absl::StatusOr<ChangeResult> Model::ChangeShare(std::string_view action, Share M
     plan.subject = (plan.manifest.*which).version;
     return absl::OkStatus();
   });
-}
-
-void Model::Judge(Version& version) {
-  const absl::Cleanup end = [&] { version.trial.EndJudging(); };
-  const int64_t number = version.record.number;
-  const std::shared_ptr<const ModelStatus> now = status();
-  const bool is_canary = number == now->manifest.canary.version;
-  const int64_t before = is_canary ? now->manifest.current() : now->manifest.rollback_target();
-  if (!version.trial.active() || before == 0) return;
-  absl::StatusOr<std::shared_ptr<Version>> baseline = now->Resident(before);
-  if (*baseline == nullptr) baseline = PrepareStored(before, &version);
-  if (!baseline.ok()) {
-    ABSL_LOG(WARNING) << ForModel(baseline.status()).message() << "; so there is no auto-rollback";
-    version.trial.Stop();
-    return;
-  }
-
-  std::optional<std::string> verdict;
-  for (int round = 0; round < kMaxRounds && !verdict; ++round) {
-    if (round > 0) absl::SleepFor(kBetweenRounds);
-    const std::optional<std::vector<Trial::Suspect>> suspects = version.trial.TakeSuspects();
-    if (!suspects) return;
-    verdict = version.trial.Conclude(Examine(*suspects, **baseline));
-  }
-  if (!verdict) return;
-  bool acted = false;
-  const auto withdraw = [&](Plan& plan) {
-    const bool is_current = number == plan.manifest.current();
-    acted = version.trial.active() && (is_current || number == plan.manifest.canary.version);
-    if (!acted) return absl::OkStatus();  // something else came first
-    plan.subject = number;
-    plan.reason = absl::StrCat("withdrew version ", number, ", as ", *verdict);
-    plan.manifest.canary = {};
-    return is_current ? PlanRollback(plan) : absl::OkStatus();
-  };
-  if (Change({"auto-rollback"}, {}, withdraw).ok() && acted)
-    traffic_->observer->OnAutomaticRollback();
 }
 
 bool Model::IsDueForPruning() {

@@ -49,6 +49,8 @@ absl::StatusOr<std::optional<ChangeResult>> Replay(const Manifest& manifest,
                       .replayed = true};
   if (first->upload != request.upload)
     result.notes.emplace_back("that request brought other files; these were not used");
+  if (first->version != 0 && !CheckVersionExists(manifest, first->version).ok())
+    result.notes.push_back(absl::StrCat("version ", first->version, " has since been removed"));
   return result;
 }
 
@@ -65,12 +67,10 @@ void UpdateTrials(const ModelStatus& before, const ModelStatus& next) {
     if (config.enabled && number == manifest.canary.version) {
       if (!was_resident || number != before.manifest.canary.version)
         version->trial.Start(config, absl::InfiniteFuture());
-    } else if (!config.enabled || number != manifest.current() || manifest.activated.empty() ||
-               manifest.rollback_target() == 0) {
+    } else if (number != manifest.current() || std::ranges::count(manifest.unproven, number) == 0) {
       version->trial.Stop();
     } else if (version.get() != before.current()) {
-      const absl::Time end = TimeIn(manifest.activated) + config.period;
-      if (before.current() != nullptr || absl::Now() < end) version->trial.Start(config, end);
+      version->trial.Start(config, TimeIn(manifest.activated) + config.period);
     }
   }
 }
@@ -92,7 +92,8 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   absl::Time prune_at = absl::InfiniteFuture();
   if (next.state == ModelState::kServing) {
     ABSL_RETURN_IF_ERROR(PrepareRouting(plan, created, next));
-    prune_at = PrepareRemovals(next.current()->config.retention, manifest);
+    PrepareTrial(*next.current(), plan);
+    prune_at = PrepareRemovals(manifest);
     if (before->state == ModelState::kServing) next.problem = before->problem;
   }
   ChangeResult result{.version = created != nullptr ? created->record.number
@@ -100,8 +101,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
                       .previous = before->manifest.current(),
                       .notes = std::move(plan.notes)};
   result.staged = created != nullptr && result.version != manifest.current();
-  const std::string now = TimeAsText(absl::Now());
-  if (manifest.current() != result.previous) manifest.activated = plan.is_rollback ? "" : now;
+
   if (!options.request_id.empty()) {
     RememberRequest(manifest, {options.request_id, std::string(action.name), result.version,
                                result.previous, result.staged, action.upload});
@@ -110,7 +110,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   if (has_changed) ++manifest.generation;
   std::vector<Event> events = EventsBetween(before->manifest, manifest,
                                             {.model = name(),
-                                             .time = now,
+                                             .time = TimeAsText(absl::Now()),
                                              .action = std::string(action.name),
                                              .version = result.version,
                                              .detail = plan.reason,
@@ -129,7 +129,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
 
   // Commit.
   bool took_effect = true;
-  const absl::Status committed = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
+  absl::Status committed = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
   if (!took_effect) return committed;
 
   // Publish.
@@ -219,6 +219,12 @@ absl::Status Model::Restore() {
   return ForModel(RestoreOnce());
 }
 
+void Model::ReportProblem(const std::string& problem) {
+  TakeTurn(nullptr);
+  const absl::Cleanup end_turn = [this] { EndTurn(); };
+  SetProblem(absl::FailedPreconditionError(problem));
+}
+
 absl::Status Model::RestoreOnce() {
   if (restored_) return *restored_;
   ModelStatus next{.state = status()->state};
@@ -271,12 +277,11 @@ void Model::EndTurn() {
 void Model::Publish(ModelStatus next) {
   const std::shared_ptr<const ModelStatus> before = status();
   const Share& shadow = next.manifest.shadow;
-  if (std::shared_ptr<Version> version = next.Resident(shadow.version)) {
+  if (const std::shared_ptr<Version> version = next.Resident(shadow.version)) {
     // Its figures compare it with one live version.
     const bool goes_on = before->shadow != nullptr && before->manifest.shadow == shadow &&
                          before->current() == next.current();
-    next.shadow =
-        goes_on ? before->shadow : std::make_shared<Shadow>(std::move(version), shadow.percent);
+    next.shadow = goes_on ? before->shadow : std::make_shared<Shadow>(version, shadow.percent);
   }
   UpdateTrials(*before, next);
   traffic_->current_version = next.current() != nullptr ? next.current()->record.number : 0;

@@ -8,10 +8,10 @@
 namespace torchd {
 namespace {
 
-constexpr size_t kMaxSample = 32;
-constexpr size_t kMaxSampleBytes = size_t{64} << 20U;
+constexpr size_t kMaxSuspects = 32;
+constexpr size_t kMaxSuspectBytes = size_t{64} << 20U;
 // Counts are halved here, so that a good start does not hide a bad turn.
-constexpr double kWindow = 1000;
+constexpr int64_t kWindow = 1000;
 
 size_t BytesIn(const Probe& probe) {
   size_t bytes = 0;
@@ -34,6 +34,7 @@ void Trial::Start(const AutoRollbackConfig& config, absl::Time end) {
 void Trial::Stop() {
   const absl::MutexLock lock(mutex_);
   counts_ = {};
+  kept_.clear();
   active_ = false;
 }
 
@@ -41,53 +42,52 @@ bool Trial::Record(Fault fault, absl::FunctionRef<std::shared_ptr<const Probe>()
                    absl::Time now) {
   const absl::MutexLock lock(mutex_);
   if (!active_) return false;
-  const auto enough = static_cast<double>(config_.min_requests);
-  const double known = counts_.answered + counts_.failed;
-  if (now > end_ && known >= enough && !judging_) {
-    counts_ = {};
-    active_ = false;
-    return false;
+  if ((counts_.answered + counts_.failed) / 2 >= std::max(kWindow / 2, config_.min_requests)) {
+    counts_.answered /= 2;
+    counts_.failed /= 2;
+    counts_.inherited /= 2;
   }
-  if (known >= std::max(kWindow, 2 * enough)) {
-    for (double* count : {&counts_.answered, &counts_.failed, &counts_.suspected}) *count /= 2;
-  }
-  (fault == Fault::kNone ? counts_.answered : counts_.suspected) += 1;
-  if (fault != Fault::kNone) {
-    // The newest suspects stay.
-    std::vector<Suspect>& sample = counts_.sample;
-    while (sample.size() >= kMaxSample || counts_.sample_bytes > kMaxSampleBytes) {
-      counts_.sample_bytes -= BytesIn(*sample.front().probe);
-      sample.erase(sample.begin());
-    }
-    if (std::shared_ptr<const Probe> probe = copy()) {
-      counts_.sample_bytes += BytesIn(*probe);
-      sample.push_back({std::move(probe), fault});
+  // While there is no room for a suspect, no request counts. That keeps the rate true.
+  if (!IsFull()) {
+    if (fault == Fault::kNone) {
+      ++counts_.answered;
+    } else if (std::shared_ptr<const Probe> probe = copy()) {
+      counts_.suspect_bytes += BytesIn(*probe);
+      counts_.suspects.push_back({std::move(probe), fault});
     }
   }
-  return Passes(counts_.failed + counts_.suspected) && !std::exchange(judging_, true);
+  return (NeedsJudging() || (now > end_ && Convinces())) && !std::exchange(judging_, true);
+}
+
+bool Trial::IsConvincing() const {
+  const absl::MutexLock lock(mutex_);
+  return Convinces();
+}
+
+bool Trial::IsOver(absl::Time now) const {
+  const absl::MutexLock lock(mutex_);
+  return now > end_ && Convinces();
 }
 
 std::optional<std::vector<Trial::Suspect>> Trial::TakeSuspects() {
   const absl::MutexLock lock(mutex_);
-  if (!Passes(counts_.failed + counts_.suspected)) return std::nullopt;
-  counts_.in_sample_taken = std::exchange(counts_.suspected, 0);
-  counts_.sample_taken = counts_.sample.size();
-  counts_.sample_bytes = 0;
-  return std::exchange(counts_.sample, {});
+  if (!NeedsJudging()) return std::nullopt;
+  counts_.suspect_bytes = 0;
+  return std::exchange(counts_.suspects, {});
 }
 
-std::optional<std::string> Trial::Conclude(const Findings& findings) {
+std::optional<Trial::Verdict> Trial::Conclude(const Findings& findings) {
   const absl::MutexLock lock(mutex_);
-  if (counts_.sample_taken > 0) {
-    const double weight = counts_.in_sample_taken / static_cast<double>(counts_.sample_taken);
-    counts_.failed += weight * static_cast<double>(findings.guilty);
-    counts_.answered += weight * static_cast<double>(findings.innocent);
-  }
+  counts_.failed += findings.guilty;
+  counts_.inherited += findings.inherited;
+  counts_.answered += findings.innocent;
   if (!Passes(counts_.failed)) return std::nullopt;
   const Counts counts = std::exchange(counts_, {});
-  return absl::StrFormat(
-      "%.0f of %.0f requests failed or had non-finite outputs, and the bound is %g%%",
-      counts.failed, counts.failed + counts.answered, 100 * config_.max_failure_rate);
+  return Verdict{
+      absl::StrFormat("%d of %d requests failed or had non-finite outputs, and the bound is %g%%",
+                      counts.failed, counts.failed + counts.answered,
+                      100 * config_.max_failure_rate),
+      2 * counts.inherited >= counts.failed};
 }
 
 void Trial::EndJudging() {
@@ -95,10 +95,33 @@ void Trial::EndJudging() {
   judging_ = false;
 }
 
-bool Trial::Passes(double failed) const {
-  const double total = counts_.answered + failed;
-  return total >= static_cast<double>(config_.min_requests) &&
-         failed > config_.max_failure_rate * total;
+void Trial::Keep(std::shared_ptr<Version> baseline) {
+  const absl::MutexLock lock(mutex_);
+  if (active_) kept_.push_back(std::move(baseline));
+}
+
+std::vector<std::shared_ptr<Version>> Trial::Kept() const {
+  const absl::MutexLock lock(mutex_);
+  return kept_;
+}
+
+bool Trial::IsFull() const {
+  return counts_.suspects.size() >= kMaxSuspects || counts_.suspect_bytes > kMaxSuspectBytes;
+}
+
+bool Trial::Passes(int64_t failed) const {
+  const int64_t total = counts_.answered + failed;
+  return total >= config_.min_requests &&
+         static_cast<double>(failed) > config_.max_failure_rate * static_cast<double>(total);
+}
+
+bool Trial::NeedsJudging() const {
+  return IsFull() || Passes(counts_.failed + std::ssize(counts_.suspects));
+}
+
+bool Trial::Convinces() const {
+  return counts_.answered + counts_.failed >= config_.min_requests &&
+         !Passes(counts_.failed + std::ssize(counts_.suspects));
 }
 
 }  // namespace torchd

@@ -21,8 +21,8 @@ namespace torchd {
 // In order of gravity; the first three are Finiteness's.
 enum class Fault : uint8_t { kNone, kInfinity, kNan, kError };
 
-// Only a run shows whether a request is malformed, so a failure is a suspect until the version
-// before has been tried on the same request. Thread-safe.
+// Only a run shows whether a request is malformed, so a failure is a suspect until an earlier
+// version has been tried on the same request. Thread-safe.
 class Trial {
  public:
   struct Suspect {
@@ -32,8 +32,14 @@ class Trial {
 
   // How many of the suspects were each of these. The rest were malformed.
   struct Findings {
-    size_t guilty = 0;
-    size_t innocent = 0;
+    int64_t guilty = 0;
+    int64_t innocent = 0;
+    int64_t inherited = 0;  // of the guilty, those on which the version before does no better
+  };
+
+  struct Verdict {
+    std::string reason;
+    bool is_inherited = false;  // so going back one version would not help
   };
 
   bool active() const { return active_.load(std::memory_order_relaxed); }
@@ -42,38 +48,47 @@ class Trial {
   void Start(const AutoRollbackConfig& config, absl::Time end);
   void Stop();
 
-  // Calls `copy` only for a suspect. Returns true, once until EndJudging, when the
-  // suspects would pass the bound.
+  // Calls `copy` only for a suspect. Returns true, once until EndJudging, when there is something
+  // to judge, or the trial is over.
   bool Record(Fault fault, absl::FunctionRef<std::shared_ptr<const Probe>()> copy, absl::Time now);
 
-  // A sample that stands for all the suspects so far; nothing unless they would pass the bound.
+  // Whether it has seen enough requests, and is within the bound so far.
+  bool IsConvincing() const;
+  bool IsOver(absl::Time now) const;
+
+  // Nothing unless they need judging.
   std::optional<std::vector<Suspect>> TakeSuspects();
 
-  // Takes the findings on that sample. If the bound is passed, says how, and counts afresh.
-  std::optional<std::string> Conclude(const Findings& findings);
+  // Takes the findings on those. If the bound is passed, says how, and counts afresh.
+  std::optional<Verdict> Conclude(const Findings& findings);
 
   void EndJudging();
 
+  // Holds on to a version that was loaded to judge by, until the trial stops.
+  void Keep(std::shared_ptr<Version> baseline);
+  std::vector<std::shared_ptr<Version>> Kept() const;
+
  private:
-  // Fractions, as a sample stands for more and as old requests fade.
   struct Counts {
-    double answered = 0;
-    double failed = 0;
-    double suspected = 0;
-    double in_sample_taken = 0;  // the suspects that the sample being judged stands for
-    size_t sample_taken = 0;
-    size_t sample_bytes = 0;
-    std::vector<Suspect> sample;
+    int64_t answered = 0;
+    int64_t failed = 0;
+    int64_t inherited = 0;
+    std::vector<Suspect> suspects;
+    size_t suspect_bytes = 0;
   };
 
-  bool Passes(double failed) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsFull() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool Passes(int64_t failed) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool NeedsJudging() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool Convinces() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   std::atomic<bool> active_ = false;
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
   AutoRollbackConfig config_ ABSL_GUARDED_BY(mutex_);
   absl::Time end_ ABSL_GUARDED_BY(mutex_);
   Counts counts_ ABSL_GUARDED_BY(mutex_);
   bool judging_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::shared_ptr<Version>> kept_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace torchd

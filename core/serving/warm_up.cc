@@ -5,6 +5,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
@@ -19,6 +20,8 @@ namespace {
 
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
+
+constexpr std::string_view kRecentRequest = "a recent request that version ";
 
 absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
@@ -125,12 +128,14 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
   if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
   for (const auto& [method, probe] : version.traffic->recent.Get()) {
     if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok()) {
-      return Refusal(
-          absl::StrCat("a recent request that version ", current->record.number, " answers"),
-          answered);
+      return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);
     }
   }
   return absl::OkStatus();
+}
+
+bool FailedOnRecentRequest(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), kRecentRequest);
 }
 
 }  // namespace torchd

@@ -17,4 +17,8 @@ void WarmUp(Version& version, const Version* current);
 // that `current` answers. A NaN where `current` gives none is no answer. `current` may be null.
 absl::Status CheckAnswers(const Version& version, const Version* current);
 
+// Whether that was the second reason, which unlike the first would not be found again after a
+// restart.
+bool FailedOnRecentRequest(const absl::Status& status);
+
 }  // namespace torchd

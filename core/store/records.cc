@@ -17,12 +17,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, messa
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
                                    infinite_tensors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
-                                   staged, labels, canary, shadow, activated, loaded, deleted, held,
-                                   pending, seen, followed, refused, refusal, recent_requests)
+                                   staged, labels, canary, shadow, activated, unproven, retention,
+                                   loaded, deleted, held, pending, seen, followed, refused, refusal,
+                                   recent_requests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
                                    message, request_id)
 

@@ -74,6 +74,7 @@ inline FolderDigests PartsOf(const VersionRecord& record) {
 struct Followed {
   std::string pattern;
   std::string path;
+  std::string time;  // when it was taken
 
   bool operator==(const Followed&) const = default;
 };
@@ -84,6 +85,14 @@ struct Share {
   double percent = 0;
 
   bool operator==(const Share&) const = default;
+};
+
+// Zero is no limit.
+struct Retention {
+  int64_t max_versions = 20;
+  int64_t max_age_ms = 0;
+
+  bool operator==(const Retention&) const = default;
 };
 
 // Lets a retry get the first answer.
@@ -109,7 +118,9 @@ struct Manifest {
   std::map<std::string, int64_t> labels;
   Share canary;
   Share shadow;
-  std::string activated;  // when the current version became so; empty if by a rollback
+  std::string activated;          // when the current version became so; empty if by a rollback
+  std::vector<int64_t> unproven;  // the activations that have not passed their trial
+  Retention retention;            // the last config's to arrive, whichever version is current
   bool loaded = true;
   bool deleted = false;  // only the numbering and the past requests are kept
   bool held = false;

@@ -101,7 +101,7 @@ class Receiver {
   }
 
   absl::Status Copy(const v1::StoredRange& range) {
-    const std::string digest(range.sha256());
+    const std::string& digest = range.sha256();
     if (stored_digest_ != digest || stored_ == nullptr) {
       absl::StatusOr<std::unique_ptr<ByteSource>> opened =
           store_.OpenBlob(model_, {.sha256 = digest});

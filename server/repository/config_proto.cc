@@ -47,7 +47,8 @@ absl::Status ReadRollout(const v1::ModelConfig& proto, ModelConfig& config) {
   if (rollback.has_period()) config.auto_rollback.period = DurationOf(rollback.period());
   if (proto.retention().has_max_versions())
     config.retention.max_versions = proto.retention().max_versions();
-  config.retention.max_age = DurationOf(proto.retention().max_age());
+  config.retention.max_age_ms = absl::ToInt64Milliseconds(
+      absl::Ceil(DurationOf(proto.retention().max_age()), absl::Milliseconds(1)));
   config.source = {std::string(proto.source().path()), std::string(proto.source().marker())};
   return absl::OkStatus();
 }

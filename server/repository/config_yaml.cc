@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/descriptor.h"
+#include "google/protobuf/descriptor.pb.h"
 #include "yaml-cpp/yaml.h"
 
 #include "core/format/text.h"
@@ -56,6 +57,9 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
     if (!absl::SimpleAtoi(node.Scalar(), &number))
       return Expected(node, name, add ? "whole numbers, with -1 for any size" : "a whole number");
     add ? access.AddInt64(&message, field, number) : access.SetInt64(&message, field, number);
+  } else if (node.IsNull() && field->cpp_type() == FieldDescriptor::CPPTYPE_STRING && !add &&
+             !field->containing_type()->options().map_entry()) {
+    return absl::OkStatus();  // `key:` with nothing after it leaves the default
   } else if (!node.IsScalar()) {
     return Expected(node, name, "a single value");
   } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {

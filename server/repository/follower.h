@@ -27,6 +27,10 @@ class Follower {
   // With `settled`, passes over a checkpoint that has changed since the last look.
   Found Newest(const SourceConfig& source, bool settled);
 
+  // Passes over a match until it changes, or until Forget.
+  void Reject(const Found& found) { looks_[found.match] = {found.stamp, false}; }
+  void Forget() { looks_.clear(); }
+
  private:
   struct Look {
     std::string stamp;

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -58,7 +57,13 @@ ModelFolder::ModelFolder(ModelLocation location)
   await("torchd.yaml");
 }
 
+absl::StatusOr<ModelSource> ModelFolder::ReadEarlier() {
+  follower_.Reject(followed_);
+  return Read(/*asked=*/false);
+}
+
 absl::StatusOr<ModelSource> ModelFolder::Read(bool asked) {
+  if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   const fs::path& path = location_.path;
   ModelSource source;
@@ -105,36 +110,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
   if (name.empty()) return absl::OkStatus();
   source.followed_path = followed_.match;
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
-  return CheckShards(folder, source.checkpoint, asked);
-}
-
-// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
-// Only an index that is written after them vouches for those that were left alone.
-absl::Status ModelFolder::CheckShards(const fs::path& folder, const std::vector<SourceFile>& files,
-                                      bool asked) {
-  std::map<fs::path, Shard> now;
-  std::vector<std::string> untouched;
-  bool is_vouched_for = true;
-  bool index_is_new = true;
-  for (const SourceFile& file : files) {
-    const Shard& shard = now[folder / file.name] = {StampOf(folder / file.name), file.sha256};
-    const auto old = shards_.find(folder / file.name);
-    if (old == shards_.end()) continue;
-    if (&file == files.data()) {
-      index_is_new = old->second.stamp != shard.stamp;
-    } else if (old->second.stamp == shard.stamp) {
-      untouched.push_back(file.name);
-    } else if (old->second.sha256 != shard.sha256) {
-      is_vouched_for &= index_is_new && files[0].modified >= file.modified;
-    }
-  }
-  if (!asked && !is_vouched_for && !untouched.empty()) {
-    return absl::UnavailableError(
-        absl::StrCat("some shards have changed, but not yet ", QuoteList(untouched),
-                     "; if that is all, touch the index or run `torchctl load`"));
-  }
-  shards_ = std::move(now);
-  return absl::OkStatus();
+  return shards_.Check(folder, source.followed_path, source.checkpoint, asked);
 }
 
 ModelFolder::Stamps ModelFolder::Restamp() const {

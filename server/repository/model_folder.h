@@ -4,13 +4,13 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 
 #include "core/serving/model_source.h"
 #include "server/repository/discovery.h"
 #include "server/repository/follower.h"
+#include "server/repository/shard_guard.h"
 
 namespace torchd {
 
@@ -20,9 +20,14 @@ class ModelFolder {
   explicit ModelFolder(ModelLocation location);
 
   const ModelLocation& location() const { return location_; }
+  ShardGuard& shards() { return shards_; }
 
   // Unless a person has `asked`, refuses shards that look half replaced.
   absl::StatusOr<ModelSource> Read(bool asked);
+
+  // Reads again, with the source's checkpoint before the one that Read gave. That one is not
+  // offered again until it or the folder's files change, or a person asks.
+  absl::StatusOr<ModelSource> ReadEarlier();
 
   // Whether the files differ from those that Read last saw, and are as they were at the last poll:
   // a file that is still being written is left alone.
@@ -31,20 +36,13 @@ class ModelFolder {
  private:
   using Stamps = std::map<std::filesystem::path, std::string>;
 
-  struct Shard {
-    std::string stamp;
-    std::string sha256;
-  };
-
   absl::Status ReadWeights(bool asked, ModelSource& source);
-  absl::Status CheckShards(const std::filesystem::path& folder,
-                           const std::vector<SourceFile>& files, bool asked);
   Stamps Restamp() const;
 
   const ModelLocation location_;
   Stamps read_;
   Stamps polled_;
-  std::map<std::filesystem::path, Shard> shards_;  // the last whole set, with its index
+  ShardGuard shards_;
 
   SourceConfig source_;
   Follower follower_;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <ranges>
 #include <system_error>
 #include <utility>
 
@@ -19,9 +20,28 @@ namespace {
 // For failures that are not the files' fault, such as a full disk.
 constexpr absl::Duration kRetryDelay = absl::Seconds(30);
 
+constexpr int kMaxFallbacks = 3;
+
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status);
+}
+
 bool IsGone(const ModelFolder& folder) {
   std::error_code error;
   return !std::filesystem::exists(folder.location().path, error);
+}
+
+// From the newest version that has the checkpoint which was last taken from the folder.
+void RestoreShards(const Model& model, ShardGuard& guard) {
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  const Manifest& manifest = status->manifest;
+  if (manifest.seen.checkpoint.empty()) return;
+  for (const int64_t number : std::views::reverse(manifest.versions)) {
+    const absl::StatusOr<VersionRecord> record = model.Record(number);
+    if (!record.ok() || record->digest() != manifest.seen.checkpoint) continue;
+    guard.Restore(*record, manifest.followed.path);
+    return;
+  }
 }
 
 }  // namespace
@@ -59,6 +79,7 @@ void Repository::Start() {
         ABSL_LOG(WARNING) << restored.message();
       if (entry != nullptr) {
         const absl::MutexLock lock(entry->mutex);
+        RestoreShards(*model, entry->folder.shards());
         Sync(*entry);
       } else {
         model->ForgetFolder().IgnoreError();  // a failure is logged
@@ -98,6 +119,8 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
   absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
+  if (!result.ok() && source.ok() && !source->followed_path.empty())
+    entry->retry_at = absl::Now();  // the watcher falls back on an earlier checkpoint
   const std::shared_ptr<const ModelStatus> status = model->status();
   if (result.ok() || config != nullptr || status->state != ModelState::kUnloaded ||
       status->manifest.current() == 0) {
@@ -115,18 +138,18 @@ absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
                                                 const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                         registry_.Find(name, /*even_deleted=*/true));
-  ABSL_ASSIGN_OR_RETURN(ChangeResult result, model->Delete(options));
-  if (Entry* entry = Find(name)) {
-    const absl::MutexLock lock(entry->mutex);
-    if (!IsGone(entry->folder)) {
-      result.notes.push_back(absl::StrCat(
-          Quote(entry->folder.location().path.native()),
-          " was left alone; `torchctl load`, or a changed module there, brings the model back"));
-      return result;
-    }
-    entry->retry_at = absl::Now();  // so that the watcher sees that it is gone
-  }
-  model->ForgetFolder().IgnoreError();  // the next start tries again
+  Entry* entry = Find(name);
+  if (entry == nullptr) return model->Delete("", options);
+  const absl::MutexLock lock(entry->mutex);
+  const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/false);
+  entry->retry_at = absl::Now();  // if the delete is refused, what was read has yet to be taken in
+  if (IsGone(entry->folder)) return model->Delete("", options);
+  ABSL_ASSIGN_OR_RETURN(
+      ChangeResult result,
+      model->Delete(source.ok() ? std::optional(source->module.sha256) : std::nullopt, options));
+  result.notes.push_back(absl::StrCat(
+      Quote(entry->folder.location().path.native()),
+      " was left alone; `torchctl load`, or a changed module there, brings the model back"));
   return result;
 }
 
@@ -171,11 +194,24 @@ std::vector<Repository::Entry*> Repository::Entries() {
 }
 
 void Repository::Sync(Entry& entry) {
-  const absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
-  if (IsGone(entry.folder)) entry.model->ForgetFolder().IgnoreError();
+  absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
+  Model& model = *entry.model;
+  if (IsGone(entry.folder)) model.ForgetFolder().IgnoreError();
   // The store goes on serving a model whose folder was removed.
-  const bool ignore = IsGone(entry.folder) && entry.model->status()->manifest.current() != 0;
-  const absl::Status synced = ignore ? absl::OkStatus() : entry.model->Sync(source);
+  const bool has_version = model.status()->manifest.current() != 0;
+  const absl::Status synced =
+      IsGone(entry.folder) && has_version ? absl::OkStatus() : model.Sync(source);
+  // A diverged checkpoint must keep out neither a good one before it nor a config edit.
+  if (IsRefusal(synced) && source.ok() && !source->followed_path.empty()) {
+    const std::string problem =
+        absl::StrCat(Printable(source->followed_path), ": ", model.status()->problem);
+    for (int tries = 0; tries < kMaxFallbacks && !source->followed_path.empty(); ++tries) {
+      source = entry.folder.ReadEarlier();
+      if (!source.ok() || (source->followed_path.empty() && !has_version)) break;
+      if (!IsRefusal(model.Sync(source))) break;
+    }
+    model.ReportProblem(problem);
+  }
   const bool may_pass =
       absl::IsInternal(synced) || absl::IsResourceExhausted(synced) || absl::IsUnknown(synced);
   entry.retry_at = may_pass ? absl::Now() + kRetryDelay : absl::InfiniteFuture();

@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 namespace torchd {
@@ -18,6 +20,14 @@ std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) return std::nullopt;
   return absl::TimeFromTimespec(status.st_mtim);
+}
+
+absl::Time ChangedAt(const std::filesystem::path& path) {
+  struct stat file{};
+  struct stat link{};
+  if (stat(path.c_str(), &file) != 0 || lstat(path.c_str(), &link) != 0)
+    return absl::InfinitePast();
+  return std::max(absl::TimeFromTimespec(file.st_ctim), absl::TimeFromTimespec(link.st_ctim));
 }
 
 }  // namespace torchd

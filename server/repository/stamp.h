@@ -13,4 +13,7 @@ std::string StampOf(const std::filesystem::path& path);
 
 std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path);
 
+// When the file, or the link to it, was put there or last changed. A copy cannot preserve this.
+absl::Time ChangedAt(const std::filesystem::path& path);
+
 }  // namespace torchd

@@ -1,6 +1,8 @@
 """A new version that fails loses its traffic, and a client's mistakes do not count."""
 
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -70,18 +72,93 @@ def test_a_failing_version_is_rolled_back_and_the_model_held(serve, models, faul
     daemon.wait_for_log("WARNING.*withdrew version 3")
 
 
+def verdict(daemon):
+    return next(e.detail for e in daemon.events("m") if e.action == "auto-rollback")
+
+
 def test_only_the_versions_own_failures_count(serve, models):
     save_model(models / "m", Faulty(), CONFIG)
     daemon = serve()
     push(daemon, RAISES)
     malformed = [torch.ones(1, 5), torch.ones(4), GOOD.long(), GOOD * torch.nan, "text"]
-    send(daemon, *malformed * 40, *([GOOD] * 9 + [BAD]) * 10, *malformed * 40)
-    assert daemon.versions("m")[2].errors > 200
+    # Fewer than 32 failures in all, so every request is counted.
+    send(daemon, *[GOOD] * 40, *malformed * 4, *[BAD] * 10)
     assert (rollbacks(daemon), daemon.info("m").current_version) == (0, 2)
-    # The verdict, once it comes, shows what was counted.
+    send(daemon, BAD)
+    until(lambda: rollbacks(daemon) == 1)
+    assert "11 of 51 requests" in verdict(daemon)
+
+
+def test_under_load_a_flood_of_mistakes_neither_causes_a_rollback_nor_hides_one(serve, models):
+    save_model(models / "m", Faulty(), CONFIG)
+    daemon, done = serve(), threading.Event()
+
+    def client(*inputs):
+        while not done.is_set():
+            send(daemon, *inputs)
+
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            pool.submit(client, GOOD, BAD)
+            for _ in range(2):
+                pool.submit(client, torch.ones(1, 5), GOOD * torch.nan)
+            push(daemon, FINE)
+            until(lambda: daemon.versions("m")[2].errors > 1000)
+            assert rollbacks(daemon) == 0
+            push(daemon, RAISES)
+            until(lambda: rollbacks(daemon) == 1)
+        finally:
+            done.set()
+    assert daemon.info("m").current_version == 2
+
+
+@pytest.mark.parametrize("fault", [RAISES, NAN])
+def test_a_run_of_bad_versions_goes_back_to_the_last_good_one(serve, models, fault):
+    save_model(models / "m", Faulty(), CONFIG + "retention: {max_versions: 1}")
+    daemon = serve()
+    push(daemon, FINE)
+    send(daemon, *[BAD] * 30)
+    for _ in range(4):
+        push(daemon, fault, labels=["stable"])
     until(lambda: send(daemon, BAD) or rollbacks(daemon) == 1)
-    failed, _, total = daemon.events("m")[-1].detail.split(", as ")[1].split()[:3]
-    assert 0.2 < int(failed) / int(total) < 0.7
+    assert (daemon.info("m").current_version, daemon.info("m").labels) == (2, {"stable": 2})
+    assert (
+        "moved no label"
+        in daemon.push("m", Faulty().state_dict(), automatic=True, labels=["stable"]).notes[0]
+    )
+
+
+class Masked(Faulty):
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return (x.div_(1 - self.fault) + mask).softmax(-1)
+
+
+def test_neither_a_mask_nor_a_write_to_the_input_hides_a_failure(serve, models):
+    save_model(models / "m", Masked(), "auto_rollback: true")
+    daemon = serve()
+    push(daemon, 1)
+    mask = torch.tensor([0, 0, 0, -torch.inf])
+    until(lambda: daemon.predict("m", x=BAD, mask=mask)["output"].isfinite().all())
+    assert "withdrew version 2" in verdict(daemon)
+
+
+class Renamed(Faulty):
+    def forward(self, z: Tensor) -> Tensor:
+        if z[0, 0] > 0:
+            raise ValueError("broken")
+        return self.first(z)
+
+
+def test_a_module_with_new_inputs_is_judged_by_its_samples(serve, models):
+    save_model(models / "m", Faulty())
+    daemon = serve(poll="0")
+    save_model(models / "m", Renamed(), CONFIG.replace("{x:", "{z:"))
+    daemon.ctl("load", "m")
+    for z in [torch.ones(1, 5)] * 3 + [BAD] * 27 + [GOOD] * 3:
+        with contextlib.suppress(grpc.RpcError):
+            daemon.predict("m", z=z)
+    until(lambda: rollbacks(daemon) == 1)
+    assert "27 of 30 requests" in verdict(daemon)
 
 
 def test_an_infinity_that_the_version_before_gives_too_is_no_failure(serve, models):
@@ -108,7 +185,7 @@ def test_a_failing_canary_is_ended_and_the_current_version_stays(serve, models):
 
 
 def test_a_trial_goes_on_after_a_restart(serve, models):
-    save_model(models / "m", Faulty(), CONFIG)
+    save_model(models / "m", Faulty(), CONFIG.replace("30}", "30, period: 1ms}"))
     daemon = serve()
     push(daemon, RAISES)
     daemon.kill()
@@ -123,7 +200,10 @@ def test_a_trial_ends_after_its_period_and_enough_requests(serve, models):
     push(daemon, RAISES)
     send(daemon, *[GOOD] * 29)
     assert daemon.versions("m")[2].on_trial
-    send(daemon, GOOD, GOOD)
+    send(daemon, GOOD)
+    daemon.wait_for_log("version 2 has passed its trial")
+    daemon.stop()
+    daemon = serve()
     assert not daemon.versions("m")[2].on_trial
     daemon.push("off", Faulty().state_dict())
     assert not daemon.versions("off")[2].on_trial

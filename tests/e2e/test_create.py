@@ -122,15 +122,25 @@ def test_unload_and_delete_survive_a_restart_and_numbers_are_not_reused(serve, s
 
 
 def test_a_deleted_models_folder_brings_it_back_only_on_purpose(daemon, serve, models, x):
+    daemon.predict("mlp", x=x)
+    save_model(models / "mlp", torch.nn.Linear(2, 2))
+    until(lambda: daemon.info("mlp").problem)
+    daemon.ctl("delete", "mlp")
+    daemon.stop()
+    daemon = serve()
+    assert names(daemon) == []
+    save_model(models / "mlp", Mlp())
+    until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 2)
+
     assert "was left alone" in daemon.ctl("delete", "mlp")["notes"][0]
     write(models / "mlp/model.safetensors", Mlp(1).state_dict())
     daemon.stop()
     daemon = serve()
     assert names(daemon) == []
-    assert daemon.ctl("load", "mlp")["version"] == 2
+    assert daemon.ctl("load", "mlp")["version"] == 3
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
 
     shutil.move(models / "mlp", models / ".aside")
     daemon.ctl("delete", "mlp")
     shutil.move(models / ".aside", models / "mlp")
-    until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 3)
+    until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 4)

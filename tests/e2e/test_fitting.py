@@ -103,7 +103,7 @@ def test_a_table_grows_where_the_config_says_it_may(serve, models, tmp_path, x, 
     assert_close(torch.jit.load(tmp_path / "grown.pt")(x), modules[3](x))
 
 
-def test_the_built_in_bert_takes_a_grown_vocabulary(serve, models):
+def test_the_built_in_bert_takes_a_grown_vocabulary(serve, models, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=20, intermediate_size=8, **sizes)
     bert = transformers.BertModel(config).eval()
@@ -111,7 +111,8 @@ def test_the_built_in_bert_takes_a_grown_vocabulary(serve, models):
     (models / "bert/torchd.yaml").write_text("checkpoint: {resizable: '*.word_embeddings.weight'}")
     daemon = serve()
     bert.resize_token_embeddings(24)
-    daemon.push("bert", bert.state_dict())
+    bert.save_pretrained(tmp_path / "grown")
+    assert "config.json; --create" in daemon.ctl("push", "bert", tmp_path / "grown")["notes"][-1]
     ids = torch.tensor([[1, 23, 5]])
     answer = daemon.predict("bert", input_ids=ids)["last_hidden_state"]
     assert_close(answer, bert(ids).last_hidden_state, rtol=1e-4, atol=1e-4)

@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import zipfile
 
@@ -88,6 +89,9 @@ def samples():
 def test_core_reads_every_sample_as_python_does(resave):
     for path in samples():
         assert exactly(tensors_in(resave(path))) == exactly(flatten(read_sample(path))), path
+    # Its __r__ is written anew from the dtypes and flags that were read.
+    for path in (SAMPLES / "r-layout").iterdir():
+        assert metadata_of(resave(path)) == metadata_of(path.read_bytes())
 
 
 def test_every_sample_serves_from_a_folder_and_from_an_upload(serve, models):
@@ -163,7 +167,7 @@ def awkward_tensors():
     }
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 4, 5])
 @pytest.mark.parametrize("form", [{}, OLD], ids=["zip", "old"])
 def test_views_parameters_and_ties_are_read_as_python_made_them(resave, form, protocol):
     tensors = awkward_tensors()
@@ -218,8 +222,10 @@ def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, 
             data = saved(
                 {
                     "epoch": version,
-                    "loss": 0.25,
-                    "run": "ünï",
+                    "loss": torch.tensor(0.25),
+                    "meta": {"run": "ünï"},
+                    "hyper_parameters": {"vocabulary": "/data/constants.pkl"},
+                    (1, 2): "an odd key",
                     "optimizer": optimizer.state_dict(),
                     key: modules[version].state_dict(),
                     "rng": torch.get_rng_state(),
@@ -236,10 +242,12 @@ def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, 
             assert_close(daemon.predict("mlp", x=x)["output"], modules[version](x))
             assert daemon.pull("mlp") == data
     assert not (tmp_path / "was called").exists()
-    metadata = {"epoch": "5", "loss": "0.25", "run": "ünï"}
+    assert "a key of another type" in change.notes[-1]
+    metadata = {"epoch": "5", "loss": "0.25", "run": "ünï", "format": "pt"}
+    metadata["hyper_parameters.vocabulary"] = "/data/constants.pkl"
     assert dict(daemon.versions("mlp")[5].metadata) == metadata
     fitted = daemon.pull("mlp", fitted=True)
-    assert metadata_of(fitted) == metadata | {"format": "pt"}
+    assert metadata_of(fitted) == metadata
     assert exactly(safetensors.torch.load(fitted)) == exactly(modules[5].state_dict())
 
 
@@ -264,6 +272,27 @@ def test_the_user_picks_where_several_dicts_fit(daemon, models, state, x):
         until(lambda v=version: daemon.info("mlp").current_version == v)
         assert_close(daemon.predict("mlp", x=x)["output"], Mlp(seed)(x))
     assert daemon.push("mlp", saved(Mlp(3).state_dict())).version == 5
+
+
+def test_a_flaw_in_one_dict_does_not_pick_the_other(daemon, x):
+    good = Mlp(1).state_dict()
+    averaged = torch.optim.swa_utils.AveragedModel(Mlp(2)).state_dict()
+    for other in (Mlp(2).double().state_dict(), Mlp(2).state_dict() | {"more": x}, averaged):
+        with refused("INVALID_ARGUMENT", "could be the weights: 'a', 'model'"):
+            daemon.push("mlp", saved({"model": other, "a": good}))
+    daemon.push("mlp", saved({"folds": {0: good, 1: averaged}}), key="folds.1")
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+
+
+def test_a_partial_push_takes_all_that_it_can_or_nothing(daemon, x):
+    daemon.push("mlp", saved({"second": Mlp(1).second.state_dict()}), partial=True)
+    first = Mlp(1).first.state_dict()
+    mixed = {"first.bias": first["bias"], "first._orig_mod.weight": first["weight"]}
+    daemon.push("mlp", mixed, partial=True, ignore=["*"])
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    sparse = {"first.bias": first["bias"], "first.weight": first["weight"].to_sparse()}
+    with refused("INVALID_ARGUMENT", "'first.weight' is not a dense tensor"):
+        daemon.push("mlp", saved(sparse), partial=True)
 
 
 def test_a_misfit_is_explained_for_the_dict_that_comes_nearest(daemon):
@@ -331,6 +360,24 @@ def test_a_folders_shards_are_taken_only_as_a_whole_set(daemon, models, tmp_path
 
         write(models / "mlp/model.safetensors", Mlp(3).state_dict())
         until(lambda: 4 in load.wait())
+
+
+def test_half_copied_shards_get_in_neither_by_a_restart_nor_by_an_early_index(serve, models, x):
+    folder = save_model(models / "mlp", Mlp())
+    for path in write_shards(models / ".old", Mlp(1).state_dict()).iterdir():
+        shutil.copy2(path, folder)
+    serve().stop()
+    first, *rest, index = sorted(write_shards(models / ".new", Mlp(2).state_dict()).iterdir())
+    for path in (index, first):
+        shutil.copy2(path, folder)
+    daemon = serve()
+    assert "some shards have changed" in daemon.info("mlp").problem
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    (folder / index.name).touch()
+    until(lambda: daemon.info("mlp").current_version == 2)
+    for path in rest:
+        shutil.copy2(path, folder)
+    until(lambda: torch.allclose(daemon.predict("mlp", x=x)["output"], Mlp(2)(x), atol=1e-6))
 
 
 def test_shards_replace_the_one_file_that_their_saver_left_behind(serve, models, x):

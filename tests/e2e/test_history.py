@@ -110,6 +110,18 @@ def test_twenty_versions_are_kept_unless_the_config_says_otherwise(serve, models
     assert len(daemon.versions("mlp")) == daemon.metric("torchd_stored_versions") == count
 
 
+def test_an_older_versions_config_does_not_bring_its_limits_back(serve, models):
+    folder = save_model(models / "mlp", Mlp(), "retention: {max_versions: 2}")
+    daemon = serve(poll="0")
+    (folder / "torchd.yaml").write_text("retention: {max_versions: 0}")
+    daemon.ctl("load", "mlp")
+    for seed in range(4):
+        daemon.push("mlp", Mlp(seed).state_dict())
+    daemon.ctl("activate", "mlp", 1)
+    daemon.push("mlp", Mlp(9).state_dict())
+    assert len(daemon.versions("mlp")) == 7
+
+
 def test_versions_age_out_with_no_further_change(serve, models):
     save_model(models / "short", Mlp(), "retention: {max_age: 2s}")
     save_model(models / "long", Mlp(), "retention: {max_age: 1d}")

@@ -90,7 +90,7 @@ def test_a_partial_push_is_laid_over_its_base(daemon, serve, state, x):
     daemon.stop()
     daemon = serve()
     assert_close(daemon.predict("mlp", x=x)["output"], modules[4](x))
-    assert metadata_of(daemon.pull("mlp", 3)) == {"step": "2", "owner": "a"}
+    assert metadata_of(daemon.pull("mlp", 3)) == {"step": "2", "owner": "a", "format": "pt"}
     assert len(list((state / "store/mlp/blobs").iterdir())) == 5  # module, config, three weights
 
 
@@ -155,6 +155,7 @@ def test_a_diff_has_pythons_figures(daemon, models):
         assert tensor["largest_change"] == pytest.approx(change.abs().max().item())
         assert tensor["relative_change"] == pytest.approx((change.norm() / before.norm()).item())
     assert diff["metadata"] == [
+        {"key": "format", "after": "pt"},
         {"key": "gone", "before": "x"},
         {"key": "step", "before": "1", "after": "2"},
     ]

@@ -232,12 +232,31 @@ def test_a_version_must_pass_the_gates_however_it_comes(serve, models, state, x)
 def test_a_version_from_before_the_gates_must_pass_them_except_in_a_rollback(serve, models, x):
     save_model(models / "mlp", Mlp(1), "outputs: {output: {rename: y}}")
     daemon = serve(poll="0")
+    daemon.ctl("label", "mlp", "first", 1)
     write(models / "mlp/model.safetensors", Mlp().state_dict())
     (models / "mlp/torchd.yaml").write_text(gates_for(Mlp(), x))
     daemon.ctl("load", "mlp")
     for command in (["activate", 1], ["canary", 1, 5], ["label", "old", 1]):
         assert "fails gate 'known'" in daemon.refusal(command[0], "mlp", *command[1:])
-    assert daemon.ctl("rollback", "mlp")["version"] == 1
+    change = daemon.ctl("rollback", "mlp")
+    assert change["version"] == 1
+    assert change["notes"] == ["its config differs from version 2's in: 'gates.0'"]
+
+
+def test_under_load_no_request_meets_a_version_that_fails_a_gate_or_a_request(serve, models):
+    known = -torch.ones(1, 4)
+    gate = {"inputs": {"x": known.tolist()}, "outputs": {"output": Mlp()(known).tolist()}}
+    folder = save_model(models / "mlp", Picky(), json.dumps({"gates": gate | {"tolerance": 100}}))
+    daemon = serve()
+    daemon.predict("mlp", x=-known)
+    write(folder / "model.safetensors", shifted(60))
+    until(lambda: "a recent request" in daemon.info("mlp").problem)
+    daemon.stop()
+    daemon = serve()
+    with under_load(daemon, "mlp", {1: Mlp()}):
+        for _ in range(10):
+            with refused("FAILED_PRECONDITION", "fails gate 1"):
+                daemon.push("mlp", shifted(-200))
 
 
 def test_a_gate_takes_files_and_says_what_is_wrong_with_it(serve, models, x):

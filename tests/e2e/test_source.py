@@ -95,6 +95,37 @@ def test_a_diverged_checkpoint_is_reported_and_a_hold_only_stages(serve, models)
     assert step_of(daemon) == 4
 
 
+def test_a_diverged_checkpoint_keeps_out_neither_an_earlier_one_nor_a_config_edit(serve, models):
+    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+    save_step(folder, 10)
+    write(
+        folder / "step-20/w.safetensors", {k: v * torch.nan for k, v in Mlp().state_dict().items()}
+    )
+    daemon = serve()
+    assert step_of(daemon) == 10
+    (folder / "torchd.yaml").write_text("source: step-*\nmax_queue: 5")
+    until(lambda: daemon.info("mlp").current_version == 2)
+    until(
+        lambda: daemon.info("mlp").problem.startswith(
+            "step-20: w.safetensors: the checkpoint has NaN"
+        )
+    )
+
+
+@pytest.mark.parametrize("config", ["source: later/step-*", ""])
+def test_leaving_a_source_does_not_bring_back_the_folders_first_weights(serve, models, config):
+    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+    write(folder / "model.safetensors", Mlp(1).state_dict(), {"step": "1"})
+    save_step(folder, 100)
+    daemon = serve(poll="0")
+    (folder / "torchd.yaml").write_text(config)
+    daemon.ctl("load", "mlp")
+    assert (daemon.ctl("load", "mlp")["version"], step_of(daemon)) == (2, 100)
+    write(folder / "model.safetensors", Mlp(2).state_dict(), {"step": "2"})
+    daemon.ctl("load", "mlp")
+    assert step_of(daemon) == 2
+
+
 def test_a_trainer_that_is_faster_than_the_poll_is_still_followed(serve, models):
     runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
     daemon, done, steps = serve(poll="100ms"), threading.Event(), []

@@ -34,7 +34,6 @@ TEST(TorchSaveTest, AViewMustLieWithinItsStorage) {
                                     Tensor("K\3", "K\2", minus_one), Tensor("K\0"s, "K\5", huge)})
     EXPECT_THAT(Read(tensor + "."), IsInvalid("do not fit its storage"));
   EXPECT_THAT(Read(Tensor("K\0"s, minus_one, "K\1") + "."), IsInvalid("negative"));
-  EXPECT_THAT(Read(Tensor("K\0"s, "J\xff\xff\xff\x7f", "K\0"s) + "."), IsInvalid("it expands 1 B"));
 }
 
 TEST(TorchSaveTest, EveryCutAndEveryChangedByteGivesAnAnswer) {

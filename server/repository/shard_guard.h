@@ -1,0 +1,35 @@
+// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+#include "core/serving/model_source.h"
+
+namespace torchd {
+
+// Not thread-safe.
+class ShardGuard {
+ public:
+  // Starts from a stored version that came from `followed_path`, or else from the model's folder.
+  void Restore(const VersionRecord& record, const std::string& followed_path);
+
+  // UNAVAILABLE if some of the shards have changed and others have not been written since the last
+  // whole set, unless the index was written after them. `trust` accepts any set.
+  absl::Status Check(const std::filesystem::path& folder, const std::string& followed_path,
+                     std::span<const SourceFile> files, bool trust);
+
+ private:
+  // The last whole set.
+  std::string followed_path_;
+  std::filesystem::path folder_;                // with links resolved; empty if it is not known
+  std::map<std::string, std::string> digests_;  // by name
+  absl::Time written_;
+};
+
+}  // namespace torchd
