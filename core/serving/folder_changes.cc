@@ -85,8 +85,9 @@ absl::StatusOr<ChangeResult> Model::Delete(const std::optional<std::string>& fol
     plan.manifest = Manifest{.generation = old.generation,
                              .next_version = old.next_version,
                              .deleted = true,
-                             .seen = {.module = folder_module.value_or(old.seen.module)},
+                             .seen = folder_module == "" ? FolderDigests() : old.seen,
                              .recent_requests = old.recent_requests};
+    if (folder_module) plan.manifest.seen.module = *folder_module;
     return absl::OkStatus();
   });
 }

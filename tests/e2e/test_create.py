@@ -144,3 +144,12 @@ def test_a_deleted_models_folder_brings_it_back_only_on_purpose(daemon, serve, m
     daemon.ctl("delete", "mlp")
     shutil.move(models / ".aside", models / "mlp")
     until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 4)
+
+
+def test_a_deleted_models_folder_leaves_its_uploaded_successor_alone(serve, models, tmp_path, x):
+    write(save_model(models / "m", Mlp()) / "model.safetensors", Mlp(1).state_dict())
+    daemon = serve(ALLOW)
+    daemon.ctl("delete", "m")
+    daemon.ctl("push", "m", save_model(tmp_path / "m", Mlp(2)), "--create")
+    assert daemon.ctl("load", "m")["version"] == 2
+    assert_close(daemon.predict("m", x=x)["output"], Mlp(2)(x))
