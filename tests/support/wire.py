@@ -4,21 +4,29 @@ import importlib
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 
 from tests.support.paths import ROOT
 
 
+def protoc(*arguments):
+    protos = [str(path) for path in (ROOT / "proto/torchd").rglob("*.proto")]
+    # In a process of its own: beside LibTorch's protobuf it hangs.
+    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
+    subprocess.run([*command, *arguments, *protos], check=True)
+
+
 def _generate(*names):
+    """The stubs go in a package called `stock`, since `torchd` is the Python client."""
     with tempfile.TemporaryDirectory() as out:
-        protos = [str(path) for path in (ROOT / "proto/torchd").rglob("*.proto")]
-        outputs = [f"--python_out={out}", f"--grpc_python_out={out}"]
-        # In a process of its own: beside LibTorch's protobuf it hangs.
-        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
-        subprocess.run([*protoc, *outputs, *protos], check=True)
+        protoc(f"--python_out={out}", f"--grpc_python_out={out}")
+        package = Path(out, "torchd").rename(Path(out, "stock"))
+        for file in package.rglob("*.py"):
+            file.write_text(file.read_text().replace("\nfrom torchd.", "\nfrom stock."))
         sys.path.insert(0, out)
-        modules = [importlib.import_module(f"torchd.v1.{name}") for name in names]
+        modules = [importlib.import_module(f"stock.v1.{name}") for name in names]
         sys.path.remove(out)
         return modules
 
