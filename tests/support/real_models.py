@@ -10,6 +10,7 @@ from torch import nn
 
 GPT2 = "distilbert/distilgpt2"
 RESNET = "timm/resnet18.a1_in1k"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -1,0 +1,54 @@
+"""Cuts a file where the daemon cuts its own. admin.proto has the rule."""
+
+import bisect
+import hashlib
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchd._sources import Source
+
+KEY_SIZE = 16
+_ANCHOR = 5
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_ZIP_ENTRY = b"PK\3\4"
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the sizes of two more parts
+_SMALLEST_READ = 4 << 20
+
+
+def key_of(chunk: memoryview) -> bytes:
+    return len(chunk).to_bytes(4, "little") + hashlib.sha256(chunk).digest()[: KEY_SIZE - 4]
+
+
+def _places_to_cut(block: bytes, bits: int) -> list[int]:
+    if len(block) < 8:
+        return []
+    anchors = np.flatnonzero(np.frombuffer(block, np.uint8)[:-7] == _ANCHOR)
+    words = np.ndarray((len(block) - 7,), "<u8", block, strides=(1,))[anchors]
+    places: list[int] = anchors[words * _MULTIPLIER < np.uint64(1 << (72 - bits))].tolist()
+    return places
+
+
+def _end_of_chunk(block: bytes, start: int, places: list[int], bits: int) -> int:
+    limit = min(start + (8 << bits), len(block))
+    if block.startswith(_ZIP_ENTRY, start) and limit - start >= _ZIP_HEADER.size:
+        parts: tuple[int, int] = _ZIP_HEADER.unpack_from(block, start)
+        return min(start + _ZIP_HEADER.size + sum(parts), limit)
+    first = bisect.bisect_left(places, start + (1 << (bits - 2)))
+    end = places[first] if first < len(places) and places[first] + 8 <= limit else limit
+    entry = block.find(_ZIP_ENTRY, start + 1, end)
+    return end if entry < 0 else entry
+
+
+def chunks_of(source: Source, bits: int) -> Iterator[memoryview]:
+    largest, offset = 8 << bits, 0
+    while offset < source.size:
+        block = source.read(offset, max(8 * largest, _SMALLEST_READ))
+        places, start = _places_to_cut(block, bits), 0
+        needed = 1 if offset + len(block) == source.size else largest
+        while len(block) - start >= needed:
+            end = _end_of_chunk(block, start, places, bits)
+            yield memoryview(block)[start:end]
+            start = end
+        offset += start

@@ -1,0 +1,167 @@
+"""Pulls, into memory and onto disk. Nothing is handed over until every digest is right."""
+
+import contextlib
+import hashlib
+import io
+import os
+import posixpath
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from torchd import _tensors
+from torchd._connection import Connection, Deadline, Replies
+from torchd._errors import DataLossError, InvalidArgumentError
+from torchd._folders import checked_name
+from torchd._options import PathLike, Progress
+from torchd._parsing import parse
+from torchd._schema import Message, message
+from torchd._state_dict import StateDict, from_safetensors
+from torchd._upload import STATE_DICT_FILE
+from torchd.replies import Download, VersionInfo
+
+
+class _Sink(Protocol):
+    def begin(self, version: Message, file: Message) -> None: ...
+
+    def write(self, data: bytes) -> None: ...
+
+
+def _receive(call: Replies, sink: _Sink, as_pushed: bool, progress: Progress | None) -> Message:
+    """Returns the VersionInfo."""
+    version: Message = None
+    digest = hashlib.sha256()
+    files = verified = done = total = 0
+    with call:
+        while (part := call.read()) is not None:
+            kind = part.WhichOneof("part")
+            if kind == "version":
+                version = part.version
+            elif kind == "file":
+                sink.begin(version, part.file)
+                files, digest = files + 1, hashlib.sha256()
+                stored = sum(file.size for file in version.checkpoint) if as_pushed else 0
+                total = stored or part.file.size
+            elif kind == "data":
+                data = part.data
+                digest.update(data)
+                sink.write(data)
+                done += len(data)
+                if progress:
+                    progress(done, total)
+            elif kind == "sha256":
+                verified += part.sha256 == digest.hexdigest()
+    if not files or verified != files:
+        raise DataLossError("the download's SHA-256 is not the daemon's; try again")
+    return version
+
+
+class _Memory:
+    def begin(self, version: Message, file: Message) -> None:
+        self.file, self._end = np.empty(file.size, np.uint8), 0
+
+    def write(self, data: bytes) -> None:
+        start, self._end = self._end, self._end + len(data)
+        if self._end > self.file.size:
+            raise DataLossError("the download is longer than the daemon said; try again")
+        self.file[start : self._end] = np.frombuffer(data, np.uint8)
+
+
+def _is_best_fitted(version: Message) -> bool:
+    """Whether a model is likelier to load the module's names than the checkpoint's.
+
+    A state dict loads back into the model that it came from, and a package may lack some tensors.
+    """
+    from_python = [file.name for file in version.checkpoint] == [STATE_DICT_FILE]
+    return not from_python and version.module_kind != "aotinductor"
+
+
+def pull(
+    connection: Connection,
+    model: str,
+    number: int,
+    fitted: bool | None,
+    tensors: Sequence[str],
+    framework: _tensors.Framework,
+    progress: Progress | None,
+    deadline: Deadline,
+) -> StateDict:
+    if fitted is None:
+        request = message("ListVersionsRequest", model=model)
+        listed = connection.ask("Admin.ListVersions", request, deadline)
+        number = number or listed.model.current_version
+        fitted = all(_is_best_fitted(each) for each in listed.versions if each.version == number)
+    # With a pattern, the daemon writes one safetensors file whatever format was pushed.
+    patterns = tensors if tensors or fitted else ["*"]
+    request = message(
+        "DownloadStateDictRequest", model=model, version=number, fitted=fitted, tensors=patterns
+    )
+    sink = _Memory()
+    call = connection.listen("Admin.DownloadStateDict", request, deadline)
+    version = _receive(call, sink, False, progress)
+    state = from_safetensors(sink.file, framework)
+    state.version, state.metadata = version.version, dict(version.metadata)
+    return state
+
+
+class _Disk:
+    def __init__(self, path: PathLike, as_pushed: bool) -> None:
+        self._path, self._as_pushed = Path(path), as_pushed
+        self._is_folder = self._path.is_dir() or os.fspath(path).endswith(("/", os.sep))
+        self._outputs: dict[Path, io.BufferedWriter] = {}
+
+    def _place_of(self, version: Message, name: str) -> Path:
+        is_sharded = self._as_pushed and len(version.checkpoint) > 1
+        if not self._is_folder and not is_sharded:
+            return self._path
+        if not self._is_folder and (self._path.suffix or self._path.is_file()):
+            raise InvalidArgumentError(
+                f"version {version.version} is in shards, and {str(self._path)!r} is not a folder; "
+                "end the path with '/', or ask for one file with fitted=True"
+            )
+        name = checked_name(name)
+        if not is_sharded:
+            name = posixpath.basename(name)
+            if name.endswith(".safetensors"):
+                name = "model.safetensors"
+            if self._as_pushed and name == "model.pt":  # in a model folder, that is the module
+                name = "weights.pt"
+        return self._path / name
+
+    def begin(self, version: Message, file: Message) -> None:
+        place = self._place_of(version, file.name)
+        target = Path(os.path.realpath(place))
+        if target.exists() and not target.is_file():
+            raise InvalidArgumentError(f"{str(place)!r} is not a regular file")
+        place.parent.mkdir(parents=True, exist_ok=True)
+        self._output = place.with_name(f".torchd-{secrets.token_hex(8)}").open("xb")
+        self._outputs[place] = self._output
+
+    def write(self, data: bytes) -> None:
+        self._output.write(data)
+
+    def commit(self) -> tuple[Path, ...]:
+        for output in self._outputs.values():
+            output.flush()
+            os.fsync(output.fileno())
+            output.close()
+        # An index comes first, and must appear last.
+        for place, output in reversed(self._outputs.items()):
+            os.replace(output.name, place)
+        return tuple(self._outputs)
+
+    def close(self) -> None:
+        for output in self._outputs.values():
+            with contextlib.suppress(OSError):
+                output.close()
+            Path(output.name).unlink(missing_ok=True)
+
+
+def save(call: Replies, path: PathLike, as_pushed: bool, progress: Progress | None) -> Download:
+    """`as_pushed` says that the files are the version's own, of which there may be several."""
+    with call, contextlib.closing(_Disk(path, as_pushed)) as disk:
+        version = _receive(call, disk, as_pushed, progress)
+        return Download(parse(VersionInfo, version), disk.commit())

@@ -1,0 +1,123 @@
+"""Which files a path stands for. The rules are the daemon's and torchctl's."""
+
+import fnmatch
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchd._errors import InvalidArgumentError
+
+MODULE_NAMES = ("model.pt", "model.pt2", "config.json")
+_CHECKPOINT_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "weights.pt",
+    "weights.pth",
+)
+_CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_MAX_INDEX_SIZE = 100_000_000
+_MAX_DEPTH = 4
+
+
+def checked_name(name: str) -> str:
+    """Refuses a name that could lead out of its folder."""
+    parts = name.replace("\\", "/").split("/")
+    if not name.isprintable() or "" in parts or ".." in parts or Path(name).drive:
+        raise InvalidArgumentError(
+            f"the file name {name!r} must be printable and relative, without '..'"
+        )
+    return posixpath.normpath(name)
+
+
+def _shards_of(path: Path) -> list[str]:
+    """Empty unless it is an index. Saying what is wrong with other files is left to the daemon."""
+    if not path.is_file() or path.stat().st_size > _MAX_INDEX_SIZE:
+        return []
+    with path.open("rb") as file:
+        start = file.read(4096)
+        if not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") or b"\0" in start:
+            return []
+        try:
+            shards = set(json.loads(start + file.read())["weight_map"].values())
+        except (ValueError, KeyError, AttributeError, TypeError):
+            return []
+    return sorted({checked_name(shard) for shard in shards if isinstance(shard, str)})
+
+
+def _with_shards(path: Path) -> dict[str, Path]:
+    return {name: path.parent / name for name in [path.name, *_shards_of(path)]}
+
+
+def _usual_checkpoint(folder: Path) -> Path | None:
+    found = next((folder / n for n in _CHECKPOINT_NAMES if os.path.lexists(folder / n)), None)
+    if found is None:
+        return None
+    # A saver that goes from one file to shards leaves that file behind.
+    index = folder / f"{found.name}.index.json"
+    is_newer = index.exists() and index.stat().st_mtime_ns > found.stat().st_mtime_ns
+    shards = _shards_of(index) if is_newer else []
+    return index if shards and all((folder / shard).exists() for shard in shards) else found
+
+
+def checkpoint_files(path: Path) -> dict[str, Path]:
+    """A checkpoint's files, by their names in an upload."""
+    found = _usual_checkpoint(path) if path.is_dir() else path
+    if found is not None:
+        return _with_shards(found)
+    names = sorted(entry.name for entry in path.iterdir())
+    candidates = [name for name in names if name.endswith(".index.json")] or [
+        name
+        for name in names
+        if name.endswith(_CHECKPOINT_SUFFIXES) and not fnmatch.fnmatchcase(name, "*-0*-of-0*")
+    ]
+    if len(candidates) != 1:
+        raise InvalidArgumentError(
+            f"{str(path)!r} has no model.safetensors, pytorch_model.bin or shard index; name the "
+            f"checkpoint's file{f', such as one of {candidates}' if candidates else ''}"
+        )
+    return _with_shards(path / candidates[0])
+
+
+def _names_under(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        relative = Path(parent).relative_to(folder)
+        if len(relative.parts) >= _MAX_DEPTH:
+            folders.clear()
+        yield from ((relative / name).as_posix() for name in sorted(files))
+
+
+def _with_mentioned(folder: Path, name: str) -> list[str]:
+    """The file if it is there, and those that its text mentions. Only the daemon parses it."""
+    if not os.path.lexists(folder / name):
+        return []
+    text = (folder / name).read_text("utf-8", "replace")
+
+    def is_mentioned(other: str) -> bool:
+        if name == "modules.json":  # it names the folders of a sentence model's parts
+            return other.endswith("/config.json") and posixpath.dirname(other) in text
+        return other.lower().endswith((".npy", ".json")) and other in text
+
+    return [name, *filter(is_mentioned, _names_under(folder))]
+
+
+def model_files(path: Path) -> dict[str, Path]:
+    """A model folder's files, or a lone module, by their names in an upload."""
+    if not path.is_dir() and (path.name not in MODULE_NAMES or not path.exists()):
+        return {"model.pt2" if path.suffix == ".pt2" else "model.pt": path}
+    folder = path if path.is_dir() else path.parent
+    names: list[str] = [name for name in MODULE_NAMES if os.path.lexists(folder / name)]
+    if not names:
+        raise InvalidArgumentError(
+            f"there is no model.pt, model.pt2 or config.json in {str(path)!r}"
+        )
+    if names == ["config.json"]:
+        names += _with_mentioned(folder, "modules.json")
+    elif "config.json" in names:
+        names.remove("config.json")
+    names += _with_mentioned(folder, "torchd.yaml") or _with_mentioned(folder, "torchd.yml")
+    weights = _usual_checkpoint(folder)
+    return {name: folder / name for name in names} | (_with_shards(weights) if weights else {})

@@ -1,0 +1,62 @@
+"""The arguments that several calls share."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from torchd._errors import InvalidArgumentError
+
+Version: TypeAlias = int | str  # a number, or a label
+PathLike: TypeAlias = str | os.PathLike[str]
+Progress: TypeAlias = Callable[[int, int], object]  # bytes done, and bytes in all
+
+
+class ChangeOptions(TypedDict, total=False):
+    message: str
+    if_current: int | None
+    request_id: str | None
+    timeout: float | None
+
+
+class PushOptions(ChangeOptions, total=False):
+    stage: bool
+    dry_run: bool
+    automatic: bool
+    labels: str | Sequence[str]
+    partial: bool
+    base: Version | None
+    key: str
+    ignore: str | Sequence[str]
+    allow_narrowing: bool
+    allow_non_finite: bool
+    whole: bool
+    progress: Progress | None
+
+
+def check_options(options: Mapping[str, Any], allowed: Any) -> None:
+    for name in sorted(options.keys() - allowed.__optional_keys__):
+        known = ", ".join(sorted(allowed.__optional_keys__))
+        raise TypeError(f"unexpected keyword argument {name!r}; the options are {known}")
+
+
+def as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def choice_of(version: Version | None) -> dict[str, Any]:
+    """The `version` or `label` field of a request. No label is a number, so "2" is version 2."""
+    if version is None:
+        return {}
+    if isinstance(version, str) and version:
+        return {"version": int(version)} if version.isdecimal() else {"label": version}
+    if isinstance(version, bool | str) or getattr(version, "ndim", 0) != 0:
+        raise _no_version(version)
+    try:
+        return {"version": operator.index(version)}
+    except TypeError:
+        raise _no_version(version) from None
+
+
+def _no_version(value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"version is {value!r:.80}; expected a number or a label")

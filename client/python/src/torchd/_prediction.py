@@ -1,0 +1,133 @@
+"""One Predict request, and its answer."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchd import _tensors, _values
+from torchd._connection import Connection
+from torchd._errors import InvalidArgumentError
+from torchd._options import Version, choice_of
+from torchd._schema import Message, message
+
+_OPTIONS = ("version", "method", "routing_key", "kinds", "framework", "request_id", "timeout")
+_MAX_MESSAGE = 2**31 - 2**20
+_MAX_INPUTS = 4096  # the daemon's limit
+
+
+class Prediction(Mapping[str, Any]):
+    """A model's outputs, by name, and the version that gave them."""
+
+    def __init__(
+        self, model: str, version: int, outputs: dict[str, Any], kinds: dict[str, str]
+    ) -> None:
+        self.model = model
+        self.version = version
+        self.kinds = kinds
+        """Of the outputs that have one."""
+        self._outputs = outputs
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._outputs:
+            raise KeyError(f"there is no output {name!r}; the outputs are {list(self)}")
+        return self._outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __repr__(self) -> str:
+        return f"Prediction({self.model!r}, version={self.version}, outputs={self._outputs!r})"
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return isinstance(value[0], int | float) or _is_list_of_numbers(value[0])
+
+
+class Question:
+    """A request, which has its own copy of the inputs, and the way to read its answer."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        model: str,
+        inputs: Mapping[str, Any] | None,
+        named: Mapping[str, Any],
+        *,
+        version: Version | None,
+        method: str | None,
+        routing_key: str | None,
+        kinds: Mapping[str, str] | None,
+        framework: _tensors.Framework | None,
+        request_id: str | None,
+        timeout: float | None,
+    ) -> None:
+        options = (version, method, routing_key, kinds, framework, request_id, timeout)
+        for option, value in zip(_OPTIONS, options, strict=True):
+            if _tensors.is_tensor(value):
+                raise InvalidArgumentError(
+                    f"{option} is an option; pass an input of that name in a dict, after the model"
+                )
+        _tensors.check_framework(framework)
+        self.deadline = connection.deadline(timeout)
+        inputs = {} if inputs is None else inputs
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError(
+                f"inputs go by name, as in x=..., or in a dict; got a bare {type(inputs).__name__}"
+            )
+        self.request = message(
+            "PredictRequest",
+            model=model,
+            method=method,
+            routing_key=routing_key,
+            request_id=request_id,
+            **choice_of(version),
+        )
+        leaves = [*_values.flatten(inputs), *_values.flatten(named)]
+        self._add(leaves, dict(kinds or {}))
+        uses_torch = any(_tensors.is_torch(value) for _, value in leaves)
+        self._framework: _tensors.Framework = framework or ("torch" if uses_torch else "numpy")
+        self._lists = [name for name, v in {**inputs, **named}.items() if _is_list_of_numbers(v)]
+
+    def _add(self, leaves: list[tuple[str, Any]], kinds: dict[str, str]) -> None:
+        seen, size = set(), 0
+        for name, value in leaves:
+            if name in seen:
+                raise InvalidArgumentError(f"input {name!r} is given twice")
+            seen.add(name)
+            is_tensor = _tensors.is_tensor(value)
+            if is_tensor:
+                _tensors.type_of(value, f"input {name!r}")
+                size += _tensors.byte_size(value)
+            if size > _MAX_MESSAGE:
+                raise InvalidArgumentError(f"input {name!r} takes the request past gRPC's 2 GiB")
+            target = self.request.inputs.add()
+            _values.encode(target, name, value)
+            if is_tensor and name in kinds:
+                target.tensor.MergeFrom(message("Tensor", kind=kinds.pop(name)))
+        if kinds:
+            raise InvalidArgumentError(f"kinds names {list(kinds)}, which are no tensor inputs")
+
+    def read(self, response: Message) -> Prediction:
+        values = response.outputs
+        outputs = {value.name: _values.decode(value, self._framework) for value in values}
+        kinds = {value.name: value.tensor.kind for value in values if value.tensor.kind}
+        return Prediction(response.model, response.version, outputs, kinds)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Adds to a refusal what only the client knows."""
+        try:
+            yield
+        except InvalidArgumentError as error:
+            for name in self._lists:
+                if f"no input '{name}." in str(error) or len(self.request.inputs) > _MAX_INPUTS:
+                    raise InvalidArgumentError(
+                        f"{error}; a list goes as its members, so for a tensor pass "
+                        f"numpy.asarray({name}, dtype)"
+                    ) from None
+            raise

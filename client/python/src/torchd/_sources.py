@@ -1,0 +1,55 @@
+"""The bytes that an upload reads: a file on disk, or one in memory."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Protocol
+
+from torchd._errors import DataLossError, InvalidArgumentError
+from torchd._tensors import Bytes
+
+
+class Source(Protocol):
+    name: str
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Gives fewer bytes only at the end."""
+
+    def close(self) -> None: ...
+
+
+class MemorySource:
+    def __init__(self, name: str, data: Bytes) -> None:
+        self.name, self.size, self._data = name, data.size, data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self._data[offset : offset + size].data)
+
+    def close(self) -> None:
+        del self._data
+
+
+class FileSource:
+    """Stays open, so that a retry sends the same file even if it has been replaced or removed."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InvalidArgumentError(f"{str(path)!r} is not a regular file")
+        self.name, self._path, self._file = name, path, path.open("rb")
+        self._first_stamp = self._stamp()
+        self.size = self._first_stamp[0]
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        data = self._file.read(size)
+        if self._stamp() != self._first_stamp:
+            raise DataLossError(f"{str(self._path)!r} was written to while it was being sent")
+        return data
+
+    def close(self) -> None:
+        self._file.close()

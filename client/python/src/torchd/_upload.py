@@ -1,0 +1,145 @@
+"""Pushes of weights and of whole models."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from torchd import _folders
+from torchd._changes import common_fields, number_of, with_retries
+from torchd._connection import Connection, Deadline
+from torchd._delta import Delta
+from torchd._errors import DataLossError, Error, InvalidArgumentError, NotFoundError
+from torchd._options import PathLike, PushOptions, as_list, check_options
+from torchd._schema import Message, message
+from torchd._sources import FileSource, MemorySource, Source
+from torchd._state_dict import to_safetensors
+from torchd.replies import Change
+
+STATE_DICT_FILE = "state_dict.safetensors"  # a pull knows by this name where a version came from
+_SMALLEST_DELTA = 128 << 10
+_PASSED_ON = ("stage", "dry_run", "automatic", "partial", "key")
+_LIBERTIES = ("allow_narrowing", "allow_non_finite")
+
+
+class HasStateDict(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+Weights: TypeAlias = Mapping[str, Any] | HasStateDict | PathLike
+
+
+def capture(
+    weights: Weights, metadata: Mapping[str, object] | None, kinds: Mapping[str, str] | None
+) -> Path | MemorySource:
+    """Copies tensors, so that later writes to them change neither the push nor a retry."""
+    if isinstance(weights, str | os.PathLike):
+        if metadata or kinds:
+            raise InvalidArgumentError(
+                "a file is pushed as it is; metadata and kinds can only go with a state dict"
+            )
+        return Path(weights)
+    state: object = weights.state_dict() if hasattr(weights, "state_dict") else weights
+    if not isinstance(state, Mapping):
+        raise InvalidArgumentError(
+            f"the weights are a {type(weights).__name__}; expected a state dict, a module or a path"
+        )
+    if kinds is None:  # those of a dict that was pulled
+        kinds = {k: v for k, v in getattr(state, "kinds", {}).items() if k in state}
+    return MemorySource(STATE_DICT_FILE, to_safetensors(state, metadata or {}, kinds))
+
+
+class Upload:
+    """One push. Making it checks the options, and sends nothing."""
+
+    def __init__(self, connection: Connection, model: str, options: PushOptions) -> None:
+        check_options(options, PushOptions)
+        self._connection, self._options = connection, options
+        self._start = message(
+            "UploadStateDictRequest.Start",
+            labels=as_list(options.get("labels", ())),
+            ignore=as_list(options.get("ignore", ())),
+            **common_fields(model, options),
+            **{name: options.get(name) for name in _PASSED_ON + _LIBERTIES},
+        )
+        self._sources: list[Source] = []
+        self._whole = options.get("whole", False)
+        self._used_ranges = False
+
+    def send_weights(self, weights: Path | MemorySource) -> Change:
+        deadline = self._connection.deadline(self._options.get("timeout"))
+        if isinstance(weights, MemorySource):
+            return self._run("UploadStateDict", iter([weights]), deadline)
+        change = self._run("UploadStateDict", _open(_folders.checkpoint_files(weights)), deadline)
+        if self._has_another_config(weights / "config.json", deadline):
+            note = "sent only the weights, and not the folder's own config.json; create() does"
+            return dataclasses.replace(change, notes=(*change.notes, note))
+        return change
+
+    def send_model(self, path: Path) -> Change:
+        deadline = self._connection.deadline(self._options.get("timeout"))
+        return self._run("UploadModel", _open(_folders.model_files(path)), deadline)
+
+    def _has_another_config(self, config: Path, deadline: Deadline) -> bool:
+        """The same tensors can belong to another architecture, such as one with more heads."""
+        try:
+            digest = hashlib.sha256(config.read_bytes()).hexdigest()
+            request = message("GetModelRequest", model=self._start.model)
+            version = self._connection.ask("Inference.GetModel", request, deadline).version
+        except (OSError, Error):
+            return False
+        return bool(version.module_kind == "eager" and version.module.sha256 != digest)
+
+    def _run(self, rpc: str, sources: Iterator[Source], deadline: Deadline) -> Change:
+        start = self._start
+        with contextlib.ExitStack() as stack:
+            self._sources = [stack.enter_context(contextlib.closing(each)) for each in sources]
+            self._total = sum(source.size for source in self._sources)
+            base = self._options.get("base")
+            start.base_version = number_of(self._connection, start.model, base, deadline)
+            return with_retries(lambda: self._attempt(rpc, deadline), start.request_id, deadline)
+
+    def _attempt(self, rpc: str, deadline: Deadline) -> Message:
+        self._used_ranges = False
+        try:
+            return self._send(rpc, Delta(self._stored_chunks(rpc, deadline)), deadline)
+        except (NotFoundError, DataLossError):
+            if not self._used_ranges:
+                raise
+        # A stored file has been removed since it was listed, or is damaged.
+        self._whole = True
+        return self._send(rpc, Delta(None), deadline)
+
+    def _stored_chunks(self, rpc: str, deadline: Deadline) -> Message | None:
+        if self._whole or self._total < _SMALLEST_DELTA:
+            return None
+        with_modules = rpc == "UploadModel"
+        request = message("ListChunksRequest", model=self._start.model, with_modules=with_modules)
+        try:
+            return self._connection.ask("Admin.ListChunks", request, deadline)
+        except Error:  # the upload will say why, if it matters
+            return None
+
+    def _send(self, rpc: str, delta: Delta, deadline: Deadline) -> Message:
+        progress, done = self._options.get("progress"), 0
+        call = self._connection.converse(f"Admin.{rpc}", deadline)
+        with call:
+            call.write(message(f"{rpc}Request", start=self._start))
+            for fields, size in (part for each in self._sources for part in delta.parts_of(each)):
+                if not call.write(message(f"{rpc}Request", **fields)):
+                    break
+                self._used_ranges |= "range" in fields
+                done += size
+                if progress and size:
+                    progress(done, self._total)
+            call.finish_writing()
+            reply = call.read()
+            call.read()  # the status
+            return reply
+
+
+def _open(files: Mapping[str, Path]) -> Iterator[Source]:
+    return (FileSource(name, path) for name, path in files.items())

@@ -1,0 +1,220 @@
+"""torchd.export, judged by what the daemon then answers."""
+
+import copy
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from torch import Tensor, nn
+
+import torchd
+from tests.support.checks import contents_of
+from tests.support.modules import Accumulator, Mlp
+from tests.support.real_models import SENTIMENT, resnet
+from tests.support.toolchain import setting
+
+FORMATS = ["torchscript", "aotinductor"]
+
+
+def export(module, inputs, folder, format, **options):
+    if format == "aotinductor":
+        options["inductor_configs"] = {"cpp.cxx": (setting("CMAKE_CXX_COMPILER"),)}
+    return torchd.export(module, inputs, folder, format=format, **options)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_distilbert(serve, models, connect, format):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SENTIMENT)
+
+    def tokens(*texts):
+        return tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
+
+    exported = export(model, tokens("One short example."), models / "m", format)
+    print(f"{len(exported.checked)} comparisons, largest error {exported.largest_error:.1e}")
+    assert (exported.inputs["input_ids"], exported.outputs) == ((-1, -1), ("logits",))
+    assert len({shapes["input_ids"] for shapes in exported.checked}) >= 5
+
+    client = connect(serve())
+    assert client.describe("m").warnings == ()
+    reviews = tokens("A warm, funny and clever film that I would gladly see again.", "Dull.")
+    for inputs in (reviews, tokens("Good"), tokens("very " * 600, "bad", "so so")):
+        logits = client.predict("m", **inputs)["logits"]
+        torch.testing.assert_close(logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
+    assert client.predict("m", reviews)["logits"].argmax(1).tolist() == [1, 0]
+
+    model.load_state_dict(client.pull("m"))
+    model.classifier.weight.neg_()
+    model.pre_classifier.weight.mul_(1.5)
+    change = client.push("m", model.state_dict())
+    print(f"{change.received_bytes} bytes were sent, and {change.reused_bytes} reused")
+    assert change.received_bytes < 0.02 * change.reused_bytes
+    logits = client.predict("m", reviews)["logits"]
+    torch.testing.assert_close(logits, model(**reviews).logits, atol=1e-4, rtol=1e-4)
+    assert logits.argmax(1).tolist() == [0, 1]
+    torch.testing.assert_close(dict(client.pull("m")), dict(model.state_dict()), rtol=0, atol=0)
+
+
+class Scores(NamedTuple):
+    words: Tensor
+    extra: list[Tensor]
+    absent: None
+
+
+class Awkward(nn.Module):
+    """Has what a traced or compiled file holds differently from a state dict."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(12, 4)
+        self.head = nn.Linear(4, 12, bias=False)
+        self.head.weight = self.embedding.weight
+        self.unused = nn.Linear(3, 3)
+        self.norm = nn.BatchNorm1d(4)
+        self.dropout = nn.Dropout(0.5)
+        self.gain = nn.Parameter(torch.rand(()))
+        self.register_buffer("offset", torch.arange(4.0), persistent=False)
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, ids, scale, features):
+        self.calls.add_(1)
+        summary = self.norm(features["age"] + features["pair"][0]) + self.offset + self.calls
+        words = self.head(self.dropout(self.embedding(ids)) + summary[:, None]) * self.gain
+        return Scores(words * scale, [summary, ids.sum(1)], None)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, connect, format):
+    def arguments(rows, length):
+        features = {"age": torch.randn(rows, 4), "pair": (torch.randn(rows, 4),)}
+        return torch.randint(12, (rows, length)), 2.0, features
+
+    model = Awkward(0)
+    model.unused.eval()
+    before = copy.deepcopy(model.state_dict())
+    config = {"inputs": {"features.age": {"kind": "years"}}, "kinds": {"years": None}}
+    exported = export(
+        model, arguments(1, 5), models / "m", format, config=config, check_inputs=[arguments(9, 30)]
+    )
+    assert exported.inputs == {"ids": (-1, -1), "features.age": (-1, 4), "features.pair.0": (-1, 4)}
+    assert (9, 30) in [shapes["ids"] for shapes in exported.checked]
+    assert (model.training, model.norm.training, model.unused.training) == (True, True, False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    client = connect(serve())
+    for seed, rows in enumerate((1, 7)):
+        if seed:
+            client.push("m", Awkward(seed).state_dict())
+        ids, scale, features = arguments(rows, 3)
+        answer = client.predict("m", ids=ids, features=features, kinds={"features.age": "years"})
+        words, extra, _ = Awkward(seed).eval()(ids, scale, features)
+        expected = {"words": words, "extra.0": extra[0], "extra.1": extra[1]}
+        torch.testing.assert_close(dict(answer), expected)
+        model.load_state_dict(client.pull("m"))
+        torch.testing.assert_close(model.state_dict(), Awkward(seed).state_dict())
+
+
+def test_a_resnet_takes_other_image_sizes(serve, models, connect):
+    model = resnet()
+    exported = torchd.export(model, torch.randn(1, 3, 64, 64), models / "m")
+    assert exported.inputs == {"x": (-1, 3, -1, -1)}
+    images = torch.randn(2, 3, 96, 48)
+    answer = connect(serve()).predict("m", x=images)
+    torch.testing.assert_close(answer["output"], model(images), atol=1e-4, rtol=1e-4)
+
+
+def test_half_precision_compiled_and_stateful_modules(serve, models, connect, x):
+    torchd.export(Mlp().bfloat16(), x.bfloat16(), models / "half")
+    torchd.export(torch.compile(Mlp()), x, models / "compiled", config={"batching": {}})
+    torchd.export(Accumulator(), {"x": x}, models / "stateful")
+    client = connect(serve())
+    output = client.predict("half", x=x.bfloat16())["output"]
+    torch.testing.assert_close(output, Mlp().bfloat16()(x.bfloat16()))
+    Mlp().load_state_dict(client.pull("compiled"))
+    assert client.describe("compiled").max_batch_size == 8
+    reference = Accumulator()
+    with client.stream("stateful") as stream:
+        for _ in range(2):
+            torch.testing.assert_close(stream.predict(x=x)["output"], reference(x))
+
+
+class BranchesOnSize(Mlp):
+    def forward(self, x):
+        return super().forward(x if x.shape[0] < 4 else -x)
+
+
+class BranchesOnValues(Mlp):
+    def forward(self, x: Tensor, scale: float = 1.0):
+        return self.first(x) * scale if bool(x.sum() > 0) else self.first(x * 2)
+
+
+class LoopsOverRows(Mlp):
+    def forward(self, x):
+        return torch.stack([self.first(row) for row in x])
+
+
+class Noisy(Mlp):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+def test_a_capture_that_answers_differently_is_not_written(models, x):
+    for module, phrase in [
+        (BranchesOnSize(), r"\{'x': \(4, 4\)\}.*differs from the module in 'output'"),
+        (BranchesOnValues(), "differs from the module"),
+        (LoopsOverRows(), r"\{'x': \(3, 4\)\}"),
+        (Noisy(), "the same inputs differently"),
+    ]:
+        with pytest.raises(torchd.ExportError, match=phrase):
+            torchd.export(module, x, models / "m")
+    with pytest.raises(torchd.ExportError, match="torch.export cannot capture"):
+        export(BranchesOnValues(), x, models / "m", "aotinductor")
+    with pytest.raises(torchd.ExportError, match="fixes or constrains"):
+        export(LoopsOverRows(), x, models / "m", "aotinductor", dynamic={"x": {0: "rows"}})
+    assert list(models.iterdir()) == []
+
+
+def test_the_remedies_that_the_error_names_work(serve, models, connect, x):
+    assert torchd.export(BranchesOnSize(), x, models / "fixed", dynamic={}).inputs == {"x": (2, 4)}
+    torchd.export(torch.jit.script(BranchesOnValues()), (x, 3.0), models / "scripted")
+    client = connect(serve())
+    torch.testing.assert_close(client.predict("fixed", x=x)["output"], Mlp()(x))
+    with pytest.raises(torchd.InvalidArgumentError, match=r"expected F32\[2,4\]"):
+        client.predict("fixed", x=x.repeat(3, 1))
+    for rows in (x, -x):
+        output = client.predict("scripted", x=rows, scale=5.0)["output"]
+        torch.testing.assert_close(output, BranchesOnValues()(rows, 5.0))
+
+
+def test_a_folder_is_replaced_only_on_request_and_on_success(serve, models, connect, x):
+    folder = torchd.export(Mlp(), x, models / "m").folder
+    (folder / "notes.txt").write_text("mine")
+    before = contents_of(folder)
+    with pytest.raises(torchd.InvalidArgumentError, match="overwrite=True"):
+        torchd.export(Mlp(1), x, folder)
+    with pytest.raises(torchd.ExportError):
+        torchd.export(Noisy(), x, folder, overwrite=True)
+    assert contents_of(folder) == before
+    (folder / "model.pt2").write_text("from an export in the other format")
+    torchd.export(Mlp(1), x, folder, overwrite=True)
+    assert contents_of(folder).keys() == before.keys()
+    torch.testing.assert_close(connect(serve()).predict("m", x=x)["output"], Mlp(1)(x))
+
+
+def test_wrong_arguments_are_named(models, x):
+    for inputs, options, phrase in [
+        (x.numpy(), {}, "from_numpy"),
+        ((x, x), {}, "do not fit forward"),
+        (x.double(), {}, "fails on example_inputs"),
+        (x, {"format": "onnx"}, "'onnx'"),
+        (x, {"dynamic": {"y": {0: "rows"}}}, "dynamic has 'y'"),
+        (x, {"dynamic": {"x": {2: "rows"}}}, "no dimension 2"),
+        (x, {"dynamic": {"x": {1: "width"}}}, "other size of 'width'"),
+        (x, {"check_inputs": [{"y": x}]}, "check_inputs"),
+        (x, {"config": {"bathcing": {}}}, "bathcing"),
+    ]:
+        with pytest.raises(torchd.InvalidArgumentError, match=phrase):
+            torchd.export(Mlp(), inputs, models / "m", **options)
+    assert list(models.iterdir()) == []
