@@ -116,6 +116,22 @@ def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, co
         torch.testing.assert_close(model.state_dict(), Awkward(seed).state_dict())
 
 
+def test_a_compiled_sequential_can_swap_its_weights(serve, models, connect, x):
+    def sequential(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), Mlp(seed))
+        model[2].weight = model[0].weight
+        model[1].register_buffer("running_mean", torch.arange(4.0), persistent=False)
+        model[3].unused = nn.Parameter(torch.ones(20))
+        return model.eval()
+
+    export(sequential(0), x, models / "m", "aotinductor")
+    client = connect(serve())
+    torch.testing.assert_close(dict(client.pull("m")), dict(sequential(0).state_dict()))
+    client.push("m", sequential(1))
+    torch.testing.assert_close(client.predict("m", input=x)["output"], sequential(1)(x))
+
+
 def test_a_resnet_takes_other_image_sizes(serve, models, connect):
     model = resnet()
     exported = torchd.export(model, torch.randn(1, 3, 64, 64), models / "m")
@@ -155,6 +171,11 @@ class LoopsOverRows(Mlp):
         return torch.stack([self.first(row) for row in x])
 
 
+class SkipsAFullMask(Mlp):
+    def forward(self, x, mask):
+        return self.first(x if mask.all() else x * mask)
+
+
 class Noisy(Mlp):
     def forward(self, x):
         return super().forward(x + torch.randn_like(x))
@@ -169,6 +190,8 @@ def test_a_capture_that_answers_differently_is_not_written(models, x):
     ]:
         with pytest.raises(torchd.ExportError, match=phrase):
             torchd.export(module, x, models / "m")
+    with pytest.raises(torchd.ExportError, match="differs from the module"):
+        torchd.export(SkipsAFullMask(), (x, torch.ones(2, 4, dtype=torch.bool)), models / "m")
     with pytest.raises(torchd.ExportError, match="torch.export cannot capture"):
         export(BranchesOnValues(), x, models / "m", "aotinductor")
     with pytest.raises(torchd.ExportError, match="fixes or constrains"):

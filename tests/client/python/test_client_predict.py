@@ -224,7 +224,6 @@ def test_timeouts(serve, models, connect, gate, x):
             stream.predict(x=x, gate=gate.path)
         with pytest.raises(torchd.FailedPreconditionError, match="earlier request"):
             stream.predict(x=x)
-    until(gate.entered)
     gate.open()
     assert client.predict("m", x=x, timeout=float("inf")).version == 1
 

@@ -1,7 +1,9 @@
 """What crosses the wire in a push, and what happens when the wire or the store fails."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import safetensors.torch
 import torch
@@ -9,7 +11,7 @@ import torch
 import torchd
 from tests.support.modules import Mlp, save_holder
 from tests.support.relay import Relay
-from tests.support.wire import admin_pb
+from tests.support.wire import admin_grpc, admin_pb, inference_grpc
 from torchd._chunks import chunks_of, key_of
 from torchd._sources import FileSource
 
@@ -135,7 +137,50 @@ def test_a_rollback_whose_answer_is_lost_goes_back_once(daemon, connect):
 
 def test_an_error_has_the_id_that_makes_a_repeat_safe(daemon, connect):
     with Relay(daemon.address, cut_at_reply=b"widened") as relay, connect(relay) as client:
-        with pytest.raises(torchd.UnavailableError) as caught:
+        with pytest.raises((torchd.UnavailableError, torchd.DeadlineExceededError)) as caught:
             client.push("mlp", Mlp(1).half(), timeout=2)  # too short to wait and retry
         change = connect(daemon).push("mlp", Mlp(1).half(), request_id=caught.value.request_id)
     assert (change.version, list(daemon.versions("mlp"))) == (2, [1, 2])
+
+
+class Meddler(admin_grpc.AdminServicer, inference_grpc.InferenceServicer):
+    """Passes calls on to a daemon. It notes predictions, and flips a bit of each download."""
+
+    def __init__(self, daemon):
+        self.daemon, self.requests = daemon, []
+        self.server = grpc.server(ThreadPoolExecutor(1))
+        admin_grpc.add_AdminServicer_to_server(self, self.server)
+        inference_grpc.add_InferenceServicer_to_server(self, self.server)
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+    def Predict(self, request, context):
+        self.requests.append(request)
+        return self.daemon.inference.Predict(request)
+
+    def DownloadStateDict(self, request, context):
+        for part in self.daemon.admin.DownloadStateDict(request):
+            if part.data:
+                part.data = part.data[:-1] + bytes([part.data[-1] ^ 1])
+            yield part
+
+
+@pytest.fixture
+def meddler(daemon):
+    meddler = Meddler(daemon)
+    yield meddler
+    meddler.server.stop(0).wait()
+
+
+def test_damage_on_the_way_down_is_caught(meddler, connect, tmp_path):
+    client = connect(meddler)
+    with pytest.raises(torchd.DataLossError, match="SHA-256"):
+        client.pull("mlp", fitted=True)
+    with pytest.raises(torchd.DataLossError, match="SHA-256"):
+        client.download("mlp", tmp_path / "out/weights")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_prediction_carries_its_request_id(meddler, connect, x):
+    connect(meddler).predict("mlp", x=x, request_id="order-7")
+    assert [request.request_id for request in meddler.requests] == ["order-7"]

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import threading
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 import torchd
 from tests.support.checks import contents_of
 from tests.support.modules import Mlp, Tied, save_holder, save_model
+from tests.support.real_models import MINILM, library, published_folder, tokenize
 from tests.support.wire import DTYPES, WIRE_DTYPES, bytes_of
 
 
@@ -295,3 +297,21 @@ def test_create_sends_a_folder_or_a_module(serve, connect, tmp_path, x):
     torch.testing.assert_close(daemon.predict("b", x=x), {"output": Mlp(2)(x)})
     with pytest.raises(torchd.InvalidArgumentError, match="no model.pt"):
         client.create("c", folder / "data")
+
+
+def test_a_hugging_face_folder_is_created_whole_but_pushed_as_weights(serve, connect, tmp_path):
+    folder = shutil.copytree(published_folder(MINILM), tmp_path / "minilm")
+    client = connect(serve("--allow-module-upload"))
+    client.create("m", folder)
+    reference = library("sentence_transformers").SentenceTransformer(str(folder))
+    expected = reference.encode(["A sentence."], convert_to_tensor=True)
+    answer = client.predict("m", tokenize("A sentence."))
+    torch.testing.assert_close(answer["sentence_embedding"], expected)
+
+    (folder / "modules.json").unlink()
+    client.create("plain", folder)
+    assert not any("config.json" in note for note in client.push("plain", folder).notes)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 6}))
+    change = client.push("plain", folder)
+    assert (change.received_bytes, "config.json" in change.notes[-1]) == (0, True)

@@ -5,6 +5,8 @@ a program can load its own stubs of the same protos too.
 """
 
 import functools
+import threading
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -14,24 +16,39 @@ from torchd._errors import InvalidArgumentError
 
 Message: TypeAlias = Any
 
-
-@functools.cache
-def _pool() -> Any:
-    pool: Any = descriptor_pool.DescriptorPool()
-    compiled = resources.files("torchd").joinpath("_schema.binpb").read_bytes()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
-        pool.AddSerializedFile(file.SerializeToString())
-    return pool
+_first_use = threading.Lock()
 
 
-@functools.cache
-def _class(full_name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(full_name))
+def _with_nested(descriptors: Any) -> Iterator[Any]:
+    for descriptor in descriptors:
+        yield descriptor
+        yield from _with_nested(descriptor.nested_types)
+
+
+class _Schema:
+    def __init__(self) -> None:
+        self.pool: Any = descriptor_pool.DescriptorPool()
+        # Every class is kept: protobuf 4 crashes on a field whose class has been collected.
+        self.classes: dict[str, Any] = {}
+        compiled = resources.files("torchd").joinpath("_schema.binpb").read_bytes()
+        for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+            self.pool.AddSerializedFile(file.SerializeToString())
+            outermost = self.pool.FindFileByName(file.name).message_types_by_name.values()
+            for descriptor in _with_nested(outermost):
+                self.classes[descriptor.full_name] = message_factory.GetMessageClass(descriptor)
+
+
+_load = functools.cache(_Schema)
+
+
+def _schema() -> _Schema:
+    with _first_use:  # messages of two pools do not mix
+        return _load()
 
 
 def message(name: str, /, **fields: Any) -> Message:
     """A message of the type `name`. A field that is None is left unset."""
-    cls = _class(f"torchd.v1.{name}")
+    cls = _schema().classes[f"torchd.v1.{name}"]
     try:
         return cls(**fields)
     except (TypeError, ValueError):
@@ -46,8 +63,8 @@ def message(name: str, /, **fields: Any) -> Message:
 def method(name: str) -> tuple[str, Any]:
     """The path of a method such as "Admin.Rollback", and the class of its replies."""
     service, _, short = name.partition(".")
-    found = _pool().FindServiceByName(f"torchd.v1.{service}").methods_by_name[short]
-    return f"/torchd.v1.{service}/{short}", _class(found.output_type.full_name)
+    found = _schema().pool.FindServiceByName(f"torchd.v1.{service}").methods_by_name[short]
+    return f"/torchd.v1.{service}/{short}", _schema().classes[found.output_type.full_name]
 
 
 def enum_name(owner: Message, field: str) -> str:

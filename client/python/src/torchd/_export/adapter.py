@@ -9,7 +9,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -18,6 +18,8 @@ from torchd._errors import ExportError, InvalidArgumentError
 from torchd._values import members_of
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
+
+_REGISTRIES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 @contextlib.contextmanager
@@ -87,7 +89,7 @@ def _outputs_of(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]
 def _signature_of(module: Any) -> inspect.Signature:
     if not isinstance(module, torch.jit.ScriptModule):
         return inspect.signature(module.forward)
-    schema: Any = module.forward.schema
+    schema = cast(Any, module.forward).schema
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     return inspect.Signature([inspect.Parameter(a.name, kind) for a in schema.arguments[1:]])
 
@@ -197,8 +199,8 @@ class Flattened:
         self.writes_to_itself |= bool(written)
         return outputs
 
-    def as_module(self) -> torch.nn.Module:
-        """Its parts are the module's own, so their names get no prefix."""
+    def as_module(self, owner: str = "") -> torch.nn.Module:
+        """Its parts are the module's own, under their own names unless there is an `owner`."""
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = ["self", *self.identifiers]
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
@@ -210,7 +212,9 @@ class Flattened:
         vars(forward)["__signature__"] = signature  # both formats name their inputs by it
         members = {"forward": forward, "__module__": "torchd"}
         adapter: torch.nn.Module = type(type(self.module).__name__, (torch.nn.Module,), members)()
-        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(adapter)[registry] = getattr(self.module, registry)
+        if owner:
+            adapter.add_module(owner, self.module)
+        else:
+            vars(adapter).update({name: getattr(self.module, name) for name in _REGISTRIES})
         adapter.training = False
         return adapter

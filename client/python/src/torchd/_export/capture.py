@@ -21,8 +21,9 @@ class Saved:
     load: Callable[[], Callable[[Tensors], Tensors]]  # from the file
     axes: list[Axis]
     arguments: list[str]  # the file's own names for the example's tensors
-    tensors: list[str]  # the names of the weights that it has
+    tensors: list[str]  # the module's names for the weights that the file has
     other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # that it did not fix
+    prefix: str = ""  # that the file adds to those names
 
 
 def _example_of(flat: Flattened, axes: list[Axis]) -> Tensors:
@@ -34,11 +35,12 @@ def _example_of(flat: Flattened, axes: list[Axis]) -> Tensors:
 
 @contextlib.contextmanager
 def _jit() -> Iterator[Any]:
+    jit: Any = torch.jit
     with warnings.catch_warnings():
         # The comparison finds out what the tracer can only warn of.
-        for category in (torch.jit.TracerWarning, DeprecationWarning, FutureWarning):
+        for category in (jit.TracerWarning, DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
-        yield torch.jit
+        yield jit
 
 
 def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
@@ -69,6 +71,13 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
     return Saved(load, axes, arguments, tensors)
 
 
+def _owner_in_package(flat: Flattened) -> str:
+    # The compiler does not mark a tensor as a weight if its name starts with a digit, as in an
+    # nn.Sequential. Under this name it does, and the daemon still fits the module's state dict.
+    names = [name for name, _ in (*flat.module.named_parameters(), *flat.module.named_buffers())]
+    return "model" if any(name[0].isdigit() for name in names) else ""
+
+
 def _program(flat: Flattened, axes: list[Axis], dims: list[Any]) -> Any:
     shapes: dict[str, dict[int, Any]] = {name: {} for name in flat.example}
     for axis, dim in zip(axes, dims, strict=True):
@@ -77,7 +86,8 @@ def _program(flat: Flattened, axes: list[Axis], dims: list[Any]) -> Any:
     named = dict(zip(flat.identifiers, shapes.values(), strict=True))
     with keeping_buffers(flat.module):
         example = _example_of(flat, axes)
-        return torch.export.export(flat.as_module(), (), example, dynamic_shapes=named)
+        adapter = flat.as_module(_owner_in_package(flat))
+        return torch.export.export(adapter, (), example, dynamic_shapes=named)
 
 
 def _with_ranges(flat: Flattened, axes: list[Axis]) -> list[Axis]:
@@ -136,4 +146,6 @@ def package(
         loaded = inductor.aoti_load_package(path)
         return lambda inputs: loaded(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
 
-    return Saved(load, axes, flat.identifiers, tensors)
+    prefix = f"{owner}." if (owner := _owner_in_package(flat)) else ""
+    tensors = [name.removeprefix(prefix) for name in tensors]
+    return Saved(load, axes, flat.identifiers, tensors, prefix=prefix)

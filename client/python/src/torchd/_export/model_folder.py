@@ -19,7 +19,7 @@ from torchd._export.adapter import Flattened
 from torchd._export.capture import Saved
 from torchd._state_dict import to_safetensors
 
-_OWN_FILES = ("model.pt", "model.pt2", "sample-*.npy", "sample-*.json")
+_OWN_FILES = ("model.pt", "model.pt2", "model.safetensors", "sample-*.npy", "sample-*.json")
 
 
 @contextlib.contextmanager
@@ -71,11 +71,11 @@ def _checkpoint_rules(flat: Flattened, saved: Saved) -> dict[str, Any]:
     state = flat.module.state_dict()
     kept = {_tensors.identity_of(state[name]): name for name in saved.tensors if name in state}
     buffers = dict(flat.module.named_buffers(remove_duplicate=False))
-    optional = [name for name in saved.tensors if name not in state and name in buffers]
+    optional = [saved.prefix + n for n in saved.tensors if n not in state and n in buffers]
     tied = {}
     for name in sorted(state.keys() - saved.tensors):
         if twin := kept.get(_tensors.identity_of(state[name])):
-            tied[name] = twin
+            tied[saved.prefix + name] = saved.prefix + twin
         else:
             optional.append(name)
     rules = {"optional": optional, "tied": tied}
