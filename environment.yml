@@ -13,6 +13,8 @@ dependencies:
   - cli11=2.7
   - libboost-headers>=1.88
   - openssl=3
+  - libzip=1
+  - zlib=1
   - cxx-compiler=2.0
   - cmake=4
   - ninja=1

@@ -6,7 +6,7 @@ torchd_library(torchd_format
           format/floats.cc format/json.cc format/npy.cc format/output_file.cc format/pickle.cc
           format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
           format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
-          format/text.cc format/torch_save.cc
+          format/text.cc format/torch_save.cc format/units.cc
   DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor absl::str_format
        absl::strings absl::synchronization nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
 
@@ -45,12 +45,13 @@ torchd_library(torchd_store
 torchd_library(torchd_serving
   SOURCES serving/activation.cc serving/answers.cc serving/auto_rollback.cc
           serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
-          serving/chunk_index.cc serving/config_json.cc serving/dispatcher.cc serving/downloads.cc
-          serving/events.cc serving/execution.cc serving/folder_changes.cc serving/gates.cc
-          serving/interface.cc serving/loader.cc serving/model.cc serving/model_config.cc
-          serving/model_source.cc serving/model_status.cc serving/prepare.cc serving/probes.cc
-          serving/pushes.cc serving/registry.cc serving/retention.cc serving/rollout.cc
-          serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc serving/stream.cc
-          serving/swap.cc serving/threads.cc serving/trial.cc serving/version_diff.cc
-          serving/warm_up.cc
+          serving/census.cc serving/chunk_index.cc serving/config_json.cc serving/declared.cc
+          serving/dispatcher.cc serving/downloads.cc serving/events.cc serving/execution.cc
+          serving/folder_changes.cc serving/gates.cc serving/interface.cc serving/loader.cc
+          serving/model.cc serving/model_config.cc serving/model_source.cc serving/model_status.cc
+          serving/numbered_folders.cc serving/positions.cc serving/prepare.cc serving/probes.cc
+          serving/pushes.cc serving/registry.cc serving/request_log.cc serving/retention.cc
+          serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
+          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc
+          serving/version_diff.cc serving/warm_up.cc
   DEPS torchd_module torchd_store Threads::Threads)

@@ -31,5 +31,7 @@ torchd_proto_library(torchd_v1
   MESSAGES torchd/v1/value torchd/v1/model
   SERVICES torchd/v1/inference torchd/v1/admin)
 torchd_proto_library(torchd_health SERVICES grpc/health/v1/health)
+torchd_proto_library(torchd_inference MESSAGES inference/model_config SERVICES inference/service)
 
 torchd_library(torchd_proto SOURCES values.cc DEPS torchd_v1 torchd_format)
+torchd_library(torchd_datatypes SOURCES datatypes.cc DEPS torchd_inference torchd_format)

@@ -2,27 +2,52 @@ torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
           repository/follower.cc repository/model_files.cc repository/model_folder.cc
           repository/repository.cc repository/sentence_modules.cc repository/shard_guard.cc
-          repository/stamp.cc repository/yaml_nodes.cc repository/yaml_values.cc
-  DEPS torchd_serving torchd_proto yaml-cpp::yaml-cpp)
+          repository/stamp.cc repository/triton_config.cc repository/triton_folder.cc
+          repository/triton_settings.cc repository/yaml_nodes.cc repository/yaml_values.cc
+  DEPS torchd_serving torchd_proto torchd_datatypes yaml-cpp::yaml-cpp)
+
+torchd_library(torchd_check
+  SOURCES check/check.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
+  DEPS torchd_repository libzip::zip)
+
+torchd_library(torchd_oip
+  SOURCES oip/catalog.cc oip/infer_call.cc oip/metadata.cc oip/tensors.cc
+  DEPS torchd_repository)
+
+torchd_library(torchd_metrics
+  SOURCES metrics/memory.cc metrics/metrics.cc metrics/snapshot.cc
+  DEPS torchd_serving torchd_proto prometheus-cpp::core)
 
 torchd_library(torchd_grpc
   SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
-          grpc/outbox.cc grpc/predict_codec.cc grpc/predict_stream.cc grpc/senders.cc grpc/server.cc
-          grpc/status.cc grpc/uploads.cc
-  DEPS torchd_repository torchd_health gRPC::grpc++_reflection)
+          grpc/open_call.cc grpc/open_service.cc grpc/open_stream.cc grpc/outbox.cc
+          grpc/predict_codec.cc grpc/predict_stream.cc grpc/senders.cc grpc/server.cc grpc/status.cc
+          grpc/uploads.cc
+  DEPS torchd_oip torchd_metrics torchd_health gRPC::grpc++_reflection)
 
-torchd_library(torchd_http SOURCES http/server.cc DEPS torchd_format Threads::Threads)
+torchd_library(torchd_http
+  SOURCES http/connection.cc http/encoding.cc http/exchange.cc http/server.cc
+  DEPS torchd_format Threads::Threads ZLIB::ZLIB)
 target_include_directories(torchd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 
-torchd_library(torchd_metrics
-  SOURCES metrics/metrics.cc metrics/snapshot.cc
-  DEPS torchd_serving prometheus-cpp::core)
+torchd_library(torchd_rest
+  SOURCES address.cc rest/infer_json.cc rest/rest_call.cc rest/routes.cc status/page.cc
+  DEPS torchd_http torchd_oip torchd_metrics)
+# The status page's files are built in.
+foreach(type html css js)
+  file(READ status/page.${type} page_${type})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/page.${type})
+endforeach()
+configure_file(status/files.h.in status_files.h @ONLY)
+target_include_directories(torchd_rest SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 torchd_library(torchd_daemon
-  SOURCES address.cc daemon.cc logging.cc
-  DEPS torchd_grpc torchd_http torchd_metrics absl::log_initialize absl::log_globals
-       absl::log_sink_registry)
+  SOURCES daemon.cc logging.cc
+  DEPS torchd_grpc torchd_rest absl::log_initialize absl::log_globals absl::log_sink_registry)
 
-torchd_executable(torchd SOURCES main.cc DEPS torchd_daemon CLI11::CLI11)
+torchd_executable(torchd SOURCES command_line.cc main.cc DEPS torchd_daemon torchd_check CLI11::CLI11)
 # Libraries given to --library call into the daemon.
 target_link_options(torchd PRIVATE LINKER:--dynamic-list=${CMAKE_CURRENT_SOURCE_DIR}/exports.list)
+foreach(target torchd_oip torchd_rest)
+  target_compile_definitions(${target} PRIVATE TORCHD_VERSION="${PROJECT_VERSION}")
+endforeach()

@@ -1,6 +1,7 @@
 #include "server/daemon.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
@@ -21,13 +22,16 @@
 #include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
+#include "core/serving/request_log.h"
 #include "core/serving/threads.h"
 #include "core/store/local_store.h"
 #include "core/tensor/allocator.h"
 #include "server/grpc/server.h"
 #include "server/http/server.h"
+#include "server/metrics/memory.h"
 #include "server/metrics/metrics.h"
 #include "server/repository/repository.h"
+#include "server/rest/routes.h"
 
 namespace torchd {
 namespace {
@@ -116,30 +120,49 @@ Dispatcher::Options SizeWorkers(const DaemonOptions& options) {
 }
 
 absl::StatusOr<std::unique_ptr<HttpServer>> Listen(std::string_view flag, Address& address,
-                                                   HttpServer::Routes routes) {
+                                                   HttpServer::Options options,
+                                                   HttpHandler handler) {
+  options.host = address.host;
+  options.port = address.port;
   absl::StatusOr<std::unique_ptr<HttpServer>> server =
-      HttpServer::Start(address.host, address.port, std::move(routes));
+      HttpServer::Start(options, std::move(handler));
   if (!server.ok()) return Annotate(server.status(), flag);
   address.port = (*server)->port();
   return server;
 }
 
-HttpResponse HealthReply(std::string_view name, bool passes) {
-  return {.status = passes ? 200 : 503,
-          .body = absl::StrCat("{\"", name, "\":", passes ? "true" : "false", "}")};
+HttpResponse AnswerScrape(const oip::Catalog& catalog, const HttpRequest& request) {
+  if (request.path != "/metrics")
+    return ErrorResponse(404, "no such path; this port serves /metrics");
+  if (request.method != "GET") return ErrorResponse(405, "use GET");
+  return {200, "text/plain; version=0.0.4; charset=utf-8",
+          Scrape(catalog.registry(), catalog.ServerReady())};
+}
+
+// A thousand connections would otherwise pass the usual soft limit.
+void AllowAllDescriptors() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1U << 16U));
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace
 
+absl::Status PrepareProcess(const DaemonOptions& options) {
+  InstallScopeAllocator();
+  AllowAllDescriptors();
+  // A package's own checks would refuse a batch of one; torchd's take their place.
+  unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
+  for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
+  return absl::OkStatus();
+}
+
 absl::Status RunDaemon(DaemonOptions options) {
   const StopSignals signals;
   DrainWatchdog watchdog;
-  InstallScopeAllocator();
-  // A package's own checks would refuse a batch of one; torchd's take their place.
-  unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
-
   for (const fs::path& path : options.paths) ABSL_RETURN_IF_ERROR(FindModels(path).status());
-  for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
+  ABSL_RETURN_IF_ERROR(PrepareProcess(options));
   if (options.state_dir.empty()) {
     ABSL_ASSIGN_OR_RETURN(options.state_dir, DefaultStateDir(options.paths));
   }
@@ -153,34 +176,40 @@ absl::Status RunDaemon(DaemonOptions options) {
   std::atomic<bool> draining = false;
   const auto ready = [&] { return !draining && repository->Ready(); };
 
+  const oip::Catalog catalog(registry, *repository, ready);
+
+  Routes routes(catalog,
+                {options.http.IsLoopback(), options.insecure_admin, options.max_message_bytes});
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<HttpServer> http,
+                        Listen("--http", options.http,
+                               {.max_body_bytes = options.max_message_bytes,
+                                .long_work_threads = std::clamp(UsableCpus(), 2, 16)},
+                               [&](const auto& exchange) { routes.Handle(exchange); }));
   ABSL_ASSIGN_OR_RETURN(
-      const auto probes,
-      Listen("--http", options.http,
-             {{"/v2/health/live", [] { return HealthReply("live", true); }},
-              {"/v2/health/ready", [&] { return HealthReply("ready", ready()); }}}));
-  const auto scrape = [&] {
-    return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8", Scrape(registry, ready())};
-  };
-  ABSL_ASSIGN_OR_RETURN(const auto scrapes,
-                        Listen("--metrics", options.metrics, {{"/metrics", scrape}}));
+      const auto scrapes,
+      Listen("--metrics", options.metrics, {.max_body_bytes = 1024}, [&](const auto& exchange) {
+        exchange->Reply(AnswerScrape(catalog, exchange->request));
+      }));
   const AdminOptions admin{.allowed = options.grpc.IsLoopback() || options.insecure_admin,
                            .allow_module_upload = options.allow_module_upload,
                            .max_upload_bytes = options.max_upload_bytes};
   const auto started = GrpcServer::Start(
-      registry, *repository, ready,
+      registry, *repository, catalog,
       {options.grpc.ToString(), static_cast<int>(options.max_message_bytes), admin});
   ABSL_RETURN_IF_ERROR(Annotate(started.status(), "--grpc"));
   GrpcServer& grpc = **started;
   options.grpc.port = grpc.port();
   ABSL_LOG(INFO) << "listening: grpc " << options.grpc.ToString() << " http "
                  << options.http.ToString() << " metrics " << options.metrics.ToString();
-  if (!admin.allowed)
+  if (!admin.allowed || (!options.http.IsLoopback() && !options.insecure_admin))
     ABSL_LOG(INFO) << "admin calls are off beyond loopback; --insecure-admin turns them on";
 
+  MarkProgramMemory();
   repository->Start();
-  for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 1000 : 20));) {
+  for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
     grpc.health().Refresh();
     registry.Prune();
+    ReturnFreedMemory(registry);
     if (!announced && ready()) {
       announced = true;
       grpc.health().Refresh();
@@ -195,7 +224,12 @@ absl::Status RunDaemon(DaemonOptions options) {
   absl::SleepFor(options.drain_delay);
   watchdog.Start(options.drain_timeout + kTimeToCancel);
   registry.events().Close();
+  const absl::Time deadline = absl::Now() + options.drain_timeout;
+  routes.Stop();
   grpc.Shutdown(options.drain_timeout);
+  http->Drain(deadline);
+  http.reset();
+  FlushRequestLog();
   ABSL_LOG(INFO) << "stopped";
   return absl::OkStatus();
 }

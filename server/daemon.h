@@ -34,6 +34,9 @@ struct DaemonOptions {
   bool allow_module_upload = false;
 };
 
+// What must come before any model is loaded. RunDaemon does it too.
+absl::Status PrepareProcess(const DaemonOptions& options);
+
 // Serves until SIGTERM or SIGINT, then drains. REQUIRES: the process has no other thread yet.
 absl::Status RunDaemon(DaemonOptions options);
 

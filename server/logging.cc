@@ -7,34 +7,66 @@
 #include "absl/log/initialize.h"
 #include "absl/log/log_sink.h"
 #include "absl/log/log_sink_registry.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "nlohmann/json.hpp"
 
 #include "core/format/text.h"
+#include "core/serving/log_fields.h"
 
 namespace torchd {
 namespace {
 
+std::string AsText(const absl::LogEntry& entry, const LogFields& fields) {
+  const std::string text =
+      absl::StrReplaceAll(entry.text_message(), {{":\n  ", ": "}, {"\n  ", "; "}});
+  return absl::StrFormat(
+      "%s %-7s %s%s",
+      absl::FormatTime("%Y-%m-%d %H:%M:%E3S", entry.timestamp(), absl::LocalTimeZone()),
+      absl::LogSeverityName(entry.log_severity()), Printable(text),
+      fields.request_id.empty() ? "" : " [request " + Quote(fields.request_id) + "]");
+}
+
+std::string AsJson(const absl::LogEntry& entry, const LogFields& fields) {
+  nlohmann::ordered_json json = {
+      {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", entry.timestamp(), absl::UTCTimeZone())},
+      {"level", absl::AsciiStrToLower(absl::LogSeverityName(entry.log_severity()))},
+      {"message", entry.text_message()}};
+  if (!fields.model.empty()) json["model"] = fields.model;
+  if (fields.version != 0) json["version"] = fields.version;
+  if (!fields.request_id.empty()) json["request_id"] = fields.request_id;
+  if (!fields.action.empty()) json["action"] = fields.action;
+  if (!fields.code.empty()) {
+    json["code"] = fields.code;
+    json["seconds"] = fields.seconds;
+  }
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
+}
+
 class LineSink final : public absl::LogSink {
  public:
+  explicit LineSink(bool json) : json_(json) {}
+
   void Send(const absl::LogEntry& entry) override {
-    const std::string text =
-        absl::StrReplaceAll(entry.text_message(), {{":\n  ", ": "}, {"\n  ", "; "}});
-    const std::string line = absl::StrFormat(
-        "%s %-7s %s\n",
-        absl::FormatTime("%Y-%m-%d %H:%M:%E3S", entry.timestamp(), absl::LocalTimeZone()),
-        absl::LogSeverityName(entry.log_severity()), Printable(text));
+    const LogFields fields = LogScope::Current() != nullptr ? *LogScope::Current() : LogFields();
+    const std::string line = (json_ ? AsJson : AsText)(entry, fields) + "\n";
     (void)std::fputs(line.c_str(), stderr);
   }
+
+ private:
+  const bool json_;
 };
 
 }  // namespace
 
-void StartLogging() {
-  static absl::NoDestructor<LineSink> sink;
+void StartLogging(const LogOptions& options) {
+  static absl::NoDestructor<LineSink> sink(options.json);
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::SetMinLogLevel(options.level);
   absl::AddLogSink(sink.get());
+  SetRequestLogging(options.requests);
 }
 
 }  // namespace torchd

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/release"
-FOLDERS = ["client", "core", "deploy", "proto", "server", "tests", "tools", ".ci", "run"]
+FOLDERS = ["client", "core", "deploy", "flags", "proto", "server", "tests", "tools", ".ci", "run"]
 
 
 def files_under(paths: list[Path]) -> list[Path]:

@@ -2,12 +2,15 @@
 
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "flags/flags.h"
 
+#include "client/cli/completion.h"
 #include "core/format/text.h"
 
 namespace torchd::cli {
@@ -48,6 +51,12 @@ class Commands {
     Change("load", "Load a model, or take in its folder's changes now");
     Change("unload", "Stop serving a model; its versions are kept");
     Change("delete", "Remove a model and all its versions");
+    app.add_subcommand("memory", "Show where the daemon's memory is");
+    app.add_subcommand("completion", "Print a script that completes torchctl's commands in a shell")
+        ->add_option("SHELL", given_.shell, "bash, zsh or fish")
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}).description(""))
+        ->type_name("");
   }
 
  private:
@@ -95,6 +104,10 @@ class Commands {
         ->add_option("--routing-key", given_.routing_key,
                      "The same key stays on one side of a canary")
         ->type_name("KEY");
+    predict
+        ->add_option("--request-id", given_.change.request_id,
+                     "Names the request in the daemon's log")
+        ->type_name("ID");
   }
 
   void AddPush() {
@@ -208,19 +221,12 @@ class Commands {
 void AddGlobalOptions(CLI::App& app, Invocation& given) {
   app.set_version_flag("--version", "torchctl " TORCHD_VERSION);
   app.add_option("--server", given.server, "torchd's gRPC address")
-      ->envname("TORCHD_SERVER")
+
       ->type_name("HOST:PORT")
       ->capture_default_str();
   app.add_flag("--json", given.json, "Print JSON, for scripts");
-  const auto parse_timeout = [&given](const std::string& text) {
-    if (!absl::ParseDuration(text, &given.timeout) || given.timeout <= absl::ZeroDuration()) {
-      throw CLI::ValidationError(
-          "--timeout", Quote(text) + " is not a time with its unit, such as 500ms or 30s");
-    }
-  };
-  app.add_option_function<std::string>("--timeout", parse_timeout,
-                                       "Give up on a call after this long")
-      ->type_name("TIME");
+  AddDuration(app, "--timeout", given.timeout, absl::Nanoseconds(1),
+              "Give up on a call after this long");
 }
 
 }  // namespace
@@ -230,8 +236,18 @@ std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given) {
   app.fallthrough()->require_subcommand(0, 1);
   AddGlobalOptions(app, given);
   const Commands commands(app, given);
+  if (argc > 1 && argv[1] == kCompleteCommand) {
+    for (const std::string& word :
+         Complete(app, std::vector<std::string>(argv + 2, argv + argc), given.server))
+      std::cout << word << '\n';
+    return 0;
+  }
+
+  for (CLI::App* command : app.get_subcommands({}))
+    NameVariables(*command, "TORCHD_" + command->get_name());
+  NameVariables(app, "TORCHD");
   try {
-    app.parse(argc, argv);
+    ParseWithVariables(app, argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -7,8 +7,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
+#include "client/cli/completion.h"
 #include "client/cli/inputs.h"
 #include "client/cli/json_report.h"
+#include "client/cli/memory_report.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
@@ -55,6 +57,7 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   const std::optional<int64_t> number = NumberIn(given.version);
   number ? request.set_version(*number) : request.set_label(given.version);
   request.set_routing_key(given.routing_key);
+  request.set_request_id(given.change.request_id);
   request.set_method(given.method);
   if (!method.problem().empty()) return client.Predict(request);  // for the server's reason
   for (const std::string& input : given.inputs) {
@@ -117,6 +120,8 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   };
   const std::string& command = given.command;
   if (command == "list") return report(client.ListModels());
+  if (command == "memory") return report(client.GetMemory());
+  if (command == "completion") return std::string(CompletionScript(given.shell));
   if (command == "describe") return report(GetModel(client, given.model, given.version));
   if (command == "versions") return report(client.ListVersions(given.model));
   if (command == "predict") return report(Predict(client, given));

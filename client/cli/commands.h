@@ -27,6 +27,7 @@ struct Invocation {
   std::vector<std::string> kinds;   // NAME=KIND
   std::string path;
   std::string label;
+  std::string shell;
   std::optional<double> percent;
   bool off = false;  // removes the label, or ends the canary or the shadow
   bool create = false;

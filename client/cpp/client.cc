@@ -101,6 +101,10 @@ absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
                            v1::ListModelsRequest());
 }
 
+absl::StatusOr<v1::GetMemoryResponse> Client::GetMemory() const {
+  return Call(*this).Unary(connection_->admin, &v1::Admin::Stub::GetMemory, v1::GetMemoryRequest());
+}
+
 absl::StatusOr<v1::ListVersionsResponse> Client::ListVersions(const std::string& model) const {
   v1::ListVersionsRequest request;
   request.set_model(model);

@@ -89,6 +89,7 @@ class Client {
   absl::StatusOr<v1::GetModelResponse> GetModel(const std::string& model,
                                                 const std::string& label) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
+  absl::StatusOr<v1::GetMemoryResponse> GetMemory() const;
   absl::StatusOr<v1::ListVersionsResponse> ListVersions(const std::string& model) const;
   absl::StatusOr<v1::VersionDiff> Diff(const std::string& model, int64_t before,
                                        int64_t after) const;

@@ -5,12 +5,16 @@
 #include <charconv>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
 #include "core/format/floats.h"
+#include "core/format/json.h"
 #include "core/format/text.h"
 
 namespace torchd {
@@ -163,42 +167,77 @@ std::string FloatAsJson(Float value) {
   return text;
 }
 
-}  // namespace
-
-absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype) {
-  Json json;
-  try {
-    json = Json::parse(QuoteBareNonFinite(text));
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();
-    return absl::InvalidArgumentError(
-        absl::StrCat("not valid JSON: ", Printable(what.substr(what.find("] ") + 2, 200))));
-  }
-  return json.is_object() ? FromObject(json, dtype) : FromLists(json, dtype, std::nullopt);
-}
-
-std::vector<std::string> ElementsAsJson(const Array& array) {
-  const DType dtype = RealPartOf(array.type.dtype);
+void ForEachElement(DType type, std::string_view data,
+                    absl::FunctionRef<void(std::string_view)> take) {
+  const DType dtype = RealPartOf(type);
   const auto width = static_cast<size_t>(BitWidth(dtype));
-  std::vector<std::string> elements;
-  for (size_t bit = 0; bit + width <= array.data.size() * 8; bit += width) {
+  for (size_t bit = 0; bit + width <= data.size() * 8; bit += width) {
     uint64_t word = 0;
-    std::memcpy(&word, &array.data[bit / 8], ((bit % 8) + width + 7) / 8);
+    std::memcpy(&word, &data[bit / 8], ((bit % 8) + width + 7) / 8);
     const uint64_t top_aligned = (word >> (bit % 8)) << (64 - width);
     const uint64_t bits = top_aligned >> (64 - width);
     if (dtype == DType::kBool) {
-      elements.emplace_back(bits != 0 ? "true" : "false");
+      take(bits != 0 ? "true" : "false");
     } else if (ClassOf(dtype) == DTypeClass::kUnsigned) {
-      elements.push_back(absl::StrCat(bits));
+      take(absl::StrCat(bits));
     } else if (ClassOf(dtype) == DTypeClass::kSigned) {
-      elements.push_back(absl::StrCat(static_cast<int64_t>(top_aligned) >> (64 - width)));
+      take(absl::StrCat(static_cast<int64_t>(top_aligned) >> (64 - width)));
     } else if (dtype == DType::kF64) {
-      elements.push_back(FloatAsJson(DecodeFloat(dtype, bits)));
+      take(FloatAsJson(DecodeFloat(dtype, bits)));
     } else {
-      elements.push_back(FloatAsJson(static_cast<float>(DecodeFloat(dtype, bits))));
+      take(FloatAsJson(static_cast<float>(DecodeFloat(dtype, bits))));
     }
   }
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ParseJsonWithNumbers(std::string_view text) {
+  const bool may_have_words = absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity");
+  return may_have_words ? ParseJson(QuoteBareNonFinite(text)) : ParseJson(text);
+}
+
+absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype) {
+  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJsonWithNumbers(text));
+  return json.is_object() ? FromObject(json, dtype) : FromLists(json, dtype, std::nullopt);
+}
+
+absl::StatusOr<Array> ArrayFromLists(const Json& lists, const TensorType& type) {
+  return FromLists(lists, type.dtype, type.shape);
+}
+
+std::optional<Array> ConvertExactly(const Array& array, DType dtype) {
+  if (BitWidth(dtype) < 8 || ClassOf(dtype) == DTypeClass::kComplex) return std::nullopt;
+  const auto from = static_cast<size_t>(BitWidth(array.type.dtype) / 8);
+  const auto to = static_cast<size_t>(BitWidth(dtype) / 8);
+  Array converted{{dtype, array.type.shape}, std::string(array.data.size() / from * to, '\0')};
+  for (size_t i = 0; i < array.data.size() / from; ++i) {
+    int64_t number = static_cast<signed char>(array.data[((i + 1) * from) - 1]) < 0 ? -1 : 0;
+    std::memcpy(&number, &array.data[i * from], from);
+    const bool is_float = ClassOf(dtype) == DTypeClass::kFloat;
+    const std::optional<uint64_t> bits =
+        is_float ? EncodeFloat(dtype, static_cast<double>(number)) : EncodeInteger(dtype, number);
+    if (!bits || (is_float && static_cast<__int128_t>(DecodeFloat(dtype, *bits)) != number))
+      return std::nullopt;
+    std::memcpy(&converted.data[i * to], &*bits, to);
+  }
+  return converted;
+}
+
+std::vector<std::string> ElementsAsJson(const Array& array) {
+  std::vector<std::string> elements;
+  ForEachElement(array.type.dtype, array.data,
+                 [&](std::string_view element) { elements.emplace_back(element); });
   return elements;
+}
+
+void AppendAsJson(DType dtype, std::string_view data, std::string& json) {
+  json += '[';
+  std::string_view comma;
+  ForEachElement(dtype, data, [&](std::string_view element) {
+    absl::StrAppend(&json, std::exchange(comma, ","), element);
+  });
+  json += ']';
 }
 
 std::string NumberAsJson(double value) { return FloatAsJson(value); }

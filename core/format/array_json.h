@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "nlohmann/json_fwd.hpp"
 
 #include "core/format/array.h"
 
@@ -18,8 +19,21 @@ namespace torchd {
 // dtype; a value that it cannot hold is refused.
 absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype);
 
+// As ParseJson, but it also takes the bare NaN and Infinity that Python writes.
+absl::StatusOr<nlohmann::json> ParseJsonWithNumbers(std::string_view text);
+
+// From a flat list or nested ones.
+absl::StatusOr<Array> ArrayFromLists(const nlohmann::json& lists, const TensorType& type);
+
+// The same values in another dtype, if that holds each of them exactly.
+// REQUIRES: `array` is of a signed integer dtype.
+std::optional<Array> ConvertExactly(const Array& array, DType dtype);
+
 // Each element as a JSON value that reads back exactly.
 std::vector<std::string> ElementsAsJson(const Array& array);
+
+// Appends them as one flat list.
+void AppendAsJson(DType dtype, std::string_view data, std::string& json);
 
 std::string NumberAsJson(double value);
 

@@ -27,6 +27,9 @@ struct ValueSpec {
 
   // The kind that an input must have or derive from, or that an output is given.
   std::string kind;
+
+  // The sizes that all its examples have had, and -1 where they differed.
+  std::optional<Shape> usual_shape;
 };
 
 struct Signature {

@@ -27,19 +27,24 @@ void OnNewCurrent(Manifest& manifest) {
 
 int64_t AddVersion(Manifest& manifest, Arrival arrival) {
   const int64_t number = manifest.versions.emplace_back(manifest.next_version++);
+  Arrive(manifest, number, arrival);
+  return number;
+}
+
+void Arrive(Manifest& manifest, int64_t number, Arrival arrival) {
   if (arrival == Arrival::kStaged) {
     manifest.staged.push_back(number);
   } else if (arrival == Arrival::kAutomatic && manifest.held) {
-    manifest.pending = number;
+    manifest.pending = number == manifest.current() ? 0 : number;
   } else {
     PushActivation(manifest, number);
   }
-  return number;
 }
 
 std::set<int64_t> RoutedVersions(const Manifest& manifest) {
   std::set<int64_t> routed = {manifest.current(), manifest.canary.version, manifest.shadow.version};
   for (const auto& [label, number] : manifest.labels) routed.insert(number);
+  routed.insert(manifest.folders.offered.begin(), manifest.folders.offered.end());
   routed.erase(0);
   return routed;
 }

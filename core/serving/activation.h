@@ -20,13 +20,16 @@ enum class Arrival : uint8_t {
 // Gives the next number to a new version.
 int64_t AddVersion(Manifest& manifest, Arrival arrival);
 
+// Routes a version that has its number.
+void Arrive(Manifest& manifest, int64_t number, Arrival arrival);
+
 // What a new version builds on. While the model is held, automatic ones pile up on those that were
 // staged before.
 inline int64_t BaseFor(const Manifest& manifest, bool automatic) {
   return automatic && manifest.pending != 0 ? manifest.pending : manifest.current();
 }
 
-// The current version, the canary, the shadow, and those with labels.
+// The current version, the canary, the shadow, and those that a label or a version policy names.
 std::set<int64_t> RoutedVersions(const Manifest& manifest);
 
 // Whether the version becomes current or the canary, or gets a label.

@@ -1,5 +1,6 @@
 #include "core/serving/call.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
@@ -7,13 +8,20 @@
 #include "absl/time/clock.h"
 
 #include "core/format/text.h"
+#include "core/serving/batching.h"
+#include "core/serving/request_log.h"
 #include "core/serving/version.h"
 
 namespace torchd {
 
 void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
   const int64_t number = version_->record.number;
-  observer().OnRequest(response.status().code(), absl::Now() - arrival);
+  const absl::Time now = absl::Now();
+  observer().OnRequest(response.status().code(), now - arrival);
+  if (!is_shadow_) {
+    AddToTotals(response.ok(), now);
+    Log(number, response.status(), now - arrival);
+  }
   request.inputs.clear();
   version_.reset();
   auto on_answered = std::exchange(on_answered_, nullptr);
@@ -29,6 +37,27 @@ void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
     Respond(response);
     std::move(on_answered)(*std::move(response));
   }
+}
+
+void PredictCall::AddToTotals(bool answered, absl::Time now) const {
+  constexpr auto kRelaxed = std::memory_order_relaxed;
+  VersionTotals& totals = version_->totals;
+  totals.last_request_ms.store(absl::ToUnixMillis(now), kRelaxed);
+  if (!answered) {
+    totals.failed.fetch_add(1, kRelaxed);
+    totals.failed_ns.fetch_add(absl::ToInt64Nanoseconds(now - arrival), kRelaxed);
+    return;
+  }
+  const ModelConfig& config = version_->config;
+  const bool takes_batches = config.declared.max_batch_size > 0 || config.batching.max_size > 1;
+  totals.answered.fetch_add(1, kRelaxed);
+  totals.rows.fetch_add(takes_batches ? std::max<int64_t>(RowsOf(request.inputs), 1) : 1, kRelaxed);
+  totals.queue_ns.fetch_add(absl::ToInt64Nanoseconds(started_ - arrival), kRelaxed);
+  totals.run_ns.fetch_add(absl::ToInt64Nanoseconds(now - started_), kRelaxed);
+}
+
+void PredictCall::Log(int64_t version, const absl::Status& result, absl::Duration latency) const {
+  if (ShouldLogRequest(result)) LogRequest({request.model, version, Id()}, result, latency);
 }
 
 ModelObserver& PredictCall::observer() const {

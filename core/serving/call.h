@@ -57,16 +57,29 @@ class PredictCall : private Job {
   PredictRequest request;
 
  protected:
+  // Called once the version is chosen, and before the inputs are checked against it: a front end
+  // that lacks some types of value can now tell which were meant. A stream's requests skip it.
+  virtual absl::Status Adapt(const std::shared_ptr<Version>& /*version*/) {
+    return absl::OkStatus();
+  }
+
+  // The client's name for the request. Asked for only if the request is logged, before Respond.
+  virtual std::string Id() const { return ""; }
+
   // Called exactly once, on any thread, and must not block. It may destroy the call.
   virtual void Respond(absl::StatusOr<PredictResponse> response) = 0;
 
  private:
   friend class Dispatcher;
   friend class Execution;
+  friend class Registry;
   friend class Shadow;
 
   // Reports the call, lets go of its inputs and version, and responds.
   void Finish(absl::StatusOr<PredictResponse> response);
+
+  void AddToTotals(bool answered, absl::Time now) const;
+  void Log(int64_t version, const absl::Status& result, absl::Duration latency) const;
 
   // A shadow is kept out of the model's own metrics.
   ModelObserver& observer() const;
@@ -76,7 +89,8 @@ class PredictCall : private Job {
 
   std::shared_ptr<Version> version_;
   const Signature* signature_ = nullptr;
-  std::string form_;  // empty if the call cannot be batched
+  absl::Time started_;  // when its run did
+  std::string form_;    // empty if the call cannot be batched
   std::atomic<bool> cancelled_ = false;
   bool is_shadow_ = false;
   absl::AnyInvocable<void(PredictResponse) &&> on_answered_;  // gets a copy, after the caller

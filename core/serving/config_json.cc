@@ -103,9 +103,40 @@ void WriteRollout(const ModelConfig& config, Json& json) {
   json["source"] = {{"path", config.source.path}, {"marker", config.source.marker}};
 }
 
+Json Write(const std::vector<DeclaredValue>& values) {
+  Json list = Json::array();
+  for (const DeclaredValue& value : values) {
+    Json json = {{"name", value.name},
+                 {"shape", value.shape},
+                 {"optional", value.optional},
+                 {"format", value.format},
+                 {"labels", value.labels}};
+    if (value.dtype) json["dtype"] = Name(*value.dtype);
+    if (value.module_shape) json["module_shape"] = *value.module_shape;
+    list.push_back(std::move(json));
+  }
+  return list;
+}
+
+std::vector<DeclaredValue> ReadDeclared(const Json& list) {
+  std::vector<DeclaredValue> values;
+  for (const Json& json : list) {
+    DeclaredValue& value = values.emplace_back();
+    json.at("name").get_to(value.name);
+    json.at("shape").get_to(value.shape);
+    json.at("optional").get_to(value.optional);
+    json.at("format").get_to(value.format);
+    json.at("labels").get_to(value.labels);
+    if (json.contains("dtype")) value.dtype = DTypeFrom(json["dtype"]);
+    if (json.contains("module_shape")) value.module_shape = json["module_shape"].get<Shape>();
+  }
+  return values;
+}
+
 void AddSettings(const Json& json, const std::string& key,
                  std::map<std::string, std::string>& settings) {
-  if (json.is_object() || key == "samples" || key == "gates") {
+  if (json.is_object() || key == "samples" || key == "gates" || key == "declared.inputs" ||
+      key == "declared.outputs") {
     for (const auto& [name, member] : json.items()) {
       if (json.is_object()) {
         AddSettings(member, PathTo(key, name), settings);
@@ -150,6 +181,12 @@ ModelConfig Read(const Json& json) {
     config.outputs[name] = {stored.at("rename"), stored.at("kind")};
   for (const Json& stored : json.at("samples")) config.samples.push_back(ReadValues(stored));
   ReadRollout(json, config);
+  config.max_request_size = json.value("max_request_size", int64_t{0});
+  if (const auto declared = json.find("declared"); declared != json.end()) {
+    config.declared.max_batch_size = declared->at("max_batch_size");
+    config.declared.inputs = ReadDeclared(declared->at("inputs"));
+    config.declared.outputs = ReadDeclared(declared->at("outputs"));
+  }
   return config;
 }
 
@@ -187,6 +224,12 @@ std::string ToJson(const ModelConfig& config) {
     json["outputs"][name] = {{"rename", output.rename}, {"kind", output.kind}};
   for (const PlainValues& sample : config.samples) json["samples"].push_back(Write(sample));
   WriteRollout(config, json);
+  if (config.max_request_size != 0) json["max_request_size"] = config.max_request_size;
+  if (config.declared != DeclaredValues()) {
+    json["declared"] = {{"max_batch_size", config.declared.max_batch_size},
+                        {"inputs", Write(config.declared.inputs)},
+                        {"outputs", Write(config.declared.outputs)}};
+  }
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
 #include "core/serving/batching.h"
@@ -51,6 +52,11 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
     if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
     if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
   }
+  if (const int64_t limit = version.config.max_request_size;
+      limit > 0 && std::cmp_greater(call.bytes, limit)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the inputs take ", call.bytes, " bytes, and max_request_size is ", limit));
+  }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
   call.rows = is_default_method && !in_stream && !version.batching.stopped() ? RowsOf(inputs) : 0;
   if (call.rows > 0) call.form_ = FormOf(inputs);
@@ -79,8 +85,16 @@ void Dispatcher::Cancel(PredictCall& call) {
 
 void Dispatcher::Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason) {
   observer.OnRequest(reason.code(), absl::ZeroDuration());
+  call.Log(0, reason, absl::ZeroDuration());
   call.request.inputs.clear();
   call.Respond(reason);
+}
+
+void Dispatcher::Refuse(PredictCall& call, std::shared_ptr<Version> version,
+                        const absl::Status& reason) {
+  call.arrival = absl::Now();
+  call.version_ = std::move(version);
+  call.Finish(reason);
 }
 
 void Dispatcher::Work(size_t worker) {

@@ -36,6 +36,8 @@ class Dispatcher {
   void Cancel(PredictCall& call);
 
   static void Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason);
+  static void Refuse(PredictCall& call, std::shared_ptr<Version> version,
+                     const absl::Status& reason);
 
  private:
   absl::Status Admit(PredictCall& call);

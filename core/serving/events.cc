@@ -1,12 +1,14 @@
 #include "core/serving/events.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
+#include "core/serving/log_fields.h"
 
 namespace torchd {
 namespace {
@@ -17,6 +19,8 @@ constexpr size_t kMaxKept = 1024;
 std::string Headline(const Manifest& before, const Manifest& after, int64_t version) {
   if (after.deleted) return before.deleted ? "" : "deleted";
   if (!after.loaded) return before.loaded ? absl::StrCat("unloaded version ", version) : "";
+  if (version != after.current() && std::ranges::count(after.folders.offered, version) > 0)
+    return absl::StrCat("version ", version, " answers by its number");
   if (version != after.current())
     return absl::StrCat(version == after.pending ? "held, so only " : "", "staged version ",
                         version);
@@ -38,8 +42,9 @@ std::vector<Event> EventsBetween(const Manifest& before, const Manifest& after,
     event.detail = std::move(detail);
     if (events.size() > 1) event.message.clear();
   };
-  const int64_t subject =
-      after.next_version != before.next_version ? after.next_version - 1 : after.current();
+  std::vector<int64_t> made;
+  std::ranges::set_difference(after.versions, before.versions, std::back_inserter(made));
+  const int64_t subject = made.empty() ? after.current() : made[0];
   if (std::string headline = Headline(before, after, subject); !cause.detail.empty()) {
     add(cause.action, cause.version,
         absl::StrCat(cause.detail, headline.empty() ? "" : "; ", headline));
@@ -67,6 +72,12 @@ std::vector<Event> EventsBetween(const Manifest& before, const Manifest& after,
   };
   add_share("canary", " gets ", before.canary, after.canary);
   add_share("shadow", " gets a copy of ", before.shadow, after.shadow);
+  if (after.pending != before.pending && after.pending != 0 && made.empty())
+    add(cause.action, after.pending, Headline({}, {.pending = after.pending}, after.pending));
+  for (const int64_t version : before.folders.offered) {
+    if (std::ranges::count(after.folders.offered, version) == 0)
+      add("folder", version, absl::StrCat("version ", version, " has left the version policy"));
+  }
   for (const int64_t version : before.versions) {
     if (!std::ranges::binary_search(after.versions, version))
       add("retention", version, absl::StrCat("removed version ", version));
@@ -75,6 +86,8 @@ std::vector<Event> EventsBetween(const Manifest& before, const Manifest& after,
 }
 
 void EventFeed::Add(Event event) {
+  const LogFields fields{event.model, event.version, event.request_id, event.action};
+  const LogScope scope(fields);
   const bool is_trouble = event.action == "refused" || event.action == "auto-rollback";
   ABSL_LOG(LEVEL(is_trouble ? absl::LogSeverity::kWarning : absl::LogSeverity::kInfo))
       << "model " << Quote(event.model) << ": " << event.detail
@@ -84,6 +97,11 @@ void EventFeed::Add(Event event) {
   if (events_.size() == kMaxKept) events_.pop_front();
   events_.push_back(std::move(event));
   ++end_;
+}
+
+std::vector<Event> EventFeed::Latest(size_t count) const {
+  const absl::MutexLock lock(mutex_);
+  return {events_.end() - static_cast<ptrdiff_t>(std::min(count, events_.size())), events_.end()};
 }
 
 uint64_t EventFeed::position() const {

@@ -23,6 +23,9 @@ class EventFeed {
   // Logs it, too.
   void Add(Event event);
 
+  // The oldest first.
+  std::vector<Event> Latest(size_t count) const;
+
   // Where a reader starts, to get what is added from now on.
   uint64_t position() const;
 

@@ -9,6 +9,7 @@
 #include "core/serving/probes.h"
 #include "core/serving/run.h"
 #include "core/serving/stream.h"
+#include "core/tensor/counters.h"
 
 namespace torchd {
 namespace {
@@ -31,6 +32,7 @@ Execution::Execution(std::span<Job* const> jobs, size_t worker)
 void Execution::Run() {
   std::erase_if(calls_, [&](PredictCall* call) {
     observer_.OnDequeue(started_ - call->arrival);
+    call->started_ = started_;
     const absl::Status abandoned = call->Abandoned(started_);
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
@@ -50,7 +52,7 @@ bool Execution::RunTogether() {
     rows.push_back(call->rows);
   }
   const RunResult result = RunInScope(*version_, replica_, calls_[0]->signature_->method, requests);
-  observer_.OnRun(calls_.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
+  CountRun(calls_.size(), *calls_[0], result.usage);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
   absl::StatusOr<std::vector<Values>> parts = SplitRows(*result.outputs, rows);
@@ -77,10 +79,13 @@ void Execution::RunAlone(PredictCall& call) {
       decides || samples || is_on_trial ? Copy(call) : nullptr;
   inputs_as_they_came_ = probe;
 
+  const ByteMeter meter;
   RunResult result = RunInScope(*version_, stream != nullptr ? stream->replica_ : replica_,
                                 signature.method, std::array{&std::as_const(call.request.inputs)},
                                 stream != nullptr ? State::kKeep : State::kReset);
-  observer_.OnRun(1, result.usage.peak_bytes, result.usage.escaped_bytes);
+  CountRun(1, call, result.usage);
+  if (stream != nullptr && result.outputs.ok())
+    stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
@@ -126,6 +131,11 @@ void Execution::Answer(PredictCall& call, Values outputs) {
       run_time < kQuickRun && (&call != calls_.back() || traffic_.queue.depth() > 0);
   call.Finish(
       PredictResponse{.outputs = std::move(outputs), .run_time = run_time, .more_soon = more_soon});
+}
+
+void Execution::CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage) {
+  observer_.OnRun(requests, usage.peak_bytes, usage.escaped_bytes);
+  if (!first.is_shadow_) version_->totals.runs.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Execution::Count(const PredictCall& call, const Values* outputs) {

@@ -26,6 +26,7 @@ class Execution {
   bool RunTogether();
   void RunAlone(PredictCall& call);
   void Answer(PredictCall& call, Values outputs);
+  void CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage);
 
   // Counts a run for the version, and for its trial. `outputs` is null if it failed.
   void Count(const PredictCall& call, const Values* outputs);

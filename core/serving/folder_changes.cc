@@ -29,24 +29,36 @@ bool WasRefused(const Manifest& manifest, const ModelSource& source) {
          (!source.checkpoint.empty() && parts.checkpoint != manifest.seen.checkpoint);
 }
 
+bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source) {
+  return !manifest.loaded ||
+         (manifest.deleted && (!source.ok() || source->module.sha256 == manifest.seen.module));
+}
+
 }  // namespace
 
 absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
-  bool tried = false;
-  absl::Status synced = Change({"folder"}, {}, [&](Plan& plan) -> absl::Status {
-                          const bool stays_deleted =
-                              plan.manifest.deleted &&
-                              (!source.ok() || source->module.sha256 == plan.manifest.seen.module);
-                          if (!plan.manifest.loaded || stays_deleted) return absl::OkStatus();
-                          plan.reads_folder = true;
-                          ABSL_RETURN_IF_ERROR(source.status());
-                          if (WasRefused(plan.manifest, *source)) {
-                            return absl::FailedPreconditionError(absl::StrCat(
-                                plan.manifest.refusal, "; `torchctl load` tries again"));
-                          }
-                          tried = true;
-                          return PlanFromSource(&*source, nullptr, plan);
-                        }).status();
+  Taken taken;
+  if (source.ok() && !source->numbered.empty()) {
+    Restore().IgnoreError();  // the folder may be what mends it
+    const Manifest manifest = status()->manifest;
+    if (!IgnoresFolder(manifest, source) && !WasRefused(manifest, *source))
+      taken = TakeFolders(*source, "folder", {});
+  }
+  absl::Status synced = taken.newest;
+  bool tried = !synced.ok();
+  const auto follow = [&](Plan& plan) -> absl::Status {
+    if (IgnoresFolder(plan.manifest, source)) return absl::OkStatus();
+    plan.reads_folder = true;
+    ABSL_RETURN_IF_ERROR(source.status());
+    if (WasRefused(plan.manifest, *source)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(plan.manifest.refusal, "; `torchctl load` tries again"));
+    }
+    tried = true;
+    return PlanFromSource(&*source, nullptr, plan);
+  };
+  if (synced.ok()) synced = Change({"folder"}, {}, follow).status();
+  if (!taken.problem.empty()) ReportProblem(taken.problem);
   if (!tried || !FailedOnRecentRequest(synced) || status()->state != ModelState::kServing)
     return synced;
   const auto remember = [&](Plan& plan) {
@@ -60,13 +72,26 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
 
 absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
-  return Change({"load"}, options, [&](Plan& plan) {
+  const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty();
+  ChangeOptions remaining = options;
+  Taken taken;
+  if (has_folders) {
+    const bool was_empty = status()->manifest.current() == 0;
+    taken = TakeFolders(**source, "load", options);
+    if (was_empty && options.if_current == 0) remaining.if_current.reset();
+  }
+  const auto load = [&](Plan& plan) {
     plan.manifest.loaded = true;
     // A config that came with the call may be what fails, and that is not the folder's problem.
     plan.reads_folder = source != nullptr && (config == nullptr || plan.manifest.current() == 0);
     if (source != nullptr && !source->ok()) return source->status();
+    if (!taken.problem.empty()) plan.notes.push_back(taken.problem);
     return PlanFromSource(source != nullptr ? &**source : nullptr, config, plan);
-  });
+  };
+  absl::StatusOr<ChangeResult> result =
+      taken.newest.ok() ? Change({"load"}, remaining, load) : taken.newest;
+  if (!taken.problem.empty()) ReportProblem(taken.problem);
+  return result;
 }
 
 absl::StatusOr<ChangeResult> Model::Unload(const ChangeOptions& options) {
@@ -86,7 +111,8 @@ absl::StatusOr<ChangeResult> Model::Delete(const std::optional<std::string>& fol
                              .next_version = old.next_version,
                              .deleted = true,
                              .seen = folder_module == "" ? FolderDigests() : old.seen,
-                             .recent_requests = old.recent_requests};
+                             .recent_requests = old.recent_requests,
+                             .folders = {.taken = old.folders.taken, .gaps = old.folders.gaps}};
     if (folder_module) plan.manifest.seen.module = *folder_module;
     return absl::OkStatus();
   });
@@ -108,9 +134,10 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
   if (source == nullptr && manifest.current() == 0)
     return absl::NotFoundError("it has no folder and no versions");
   const bool automatic = config == nullptr;
+  if (std::exchange(manifest.deleted, false)) manifest.seen = {};
+  if (source != nullptr) FollowFolders(*source, manifest);
   ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, automatic)));
   const VersionRecord base = draft.record;
-  if (std::exchange(manifest.deleted, false)) manifest.seen = {};
   if (source != nullptr) {
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(*source, manifest, loader_.store(), draft));
     manifest.refused = {};

@@ -107,6 +107,16 @@ absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inpu
   return absl::OkStatus();
 }
 
+void AddExample(const TensorType& type, ValueSpec& spec) {
+  Shape usual = spec.usual_shape.value_or(spec.example.value_or(type).shape);
+  if (usual.size() != type.shape.size()) usual.assign(type.shape.size(), -1);
+  for (size_t i = 0; i < usual.size(); ++i) {
+    if (usual[i] != type.shape[i]) usual[i] = -1;
+  }
+  spec.usual_shape = std::move(usual);
+  spec.example = type;
+}
+
 bool IsPattern(const ValueSpec& spec) { return absl::StrContains(spec.name, '*'); }
 
 }  // namespace
@@ -126,6 +136,7 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
   ABSL_RETURN_IF_ERROR(interface.Find("").status());
 
   Signature& signature = interface.signatures_[0];
+  ABSL_ASSIGN_OR_RETURN(interface.binding_, DeclaredBinding::Create(config.declared, signature));
   for (const auto& [name, input] : config.inputs) {
     ABSL_ASSIGN_OR_RETURN(ValueSpec* const found, ConfiguredSpec("input", signature.inputs, name));
     ValueSpec& spec = *found;
@@ -227,7 +238,7 @@ void Interface::Learn(std::string_view method, const PlainValues& inputs, const 
   Signature& signature = *std::ranges::find(signatures_, method, &Signature::method);
   const auto learn = [&](std::vector<ValueSpec>& specs, const std::string& name,
                          const TensorType& type) {
-    if (ValueSpec* spec = FindOrAddSpec(specs, name)) spec->example = type;
+    if (ValueSpec* spec = FindOrAddSpec(specs, name)) AddExample(type, *spec);
   };
   for (const auto& [name, value, kind] : inputs) {
     if (const auto* array = std::get_if<Array>(&value)) {

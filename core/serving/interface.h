@@ -10,6 +10,7 @@
 
 #include "core/module/signature.h"
 #include "core/module/value.h"
+#include "core/serving/declared.h"
 #include "core/serving/model_config.h"
 
 namespace torchd {
@@ -25,6 +26,11 @@ class Interface {
   const std::vector<Signature>& signatures() const { return signatures_; }
 
   const KindHierarchy& kinds() const { return kinds_; }
+
+  // Null if the method's values are the module's own.
+  const DeclaredBinding* BindingOf(std::string_view method) const {
+    return !binding_.empty() && method == signatures_[0].method ? &binding_ : nullptr;
+  }
 
   // An empty name means the default method.
   absl::StatusOr<const Signature*> Find(std::string_view method) const;
@@ -54,6 +60,7 @@ class Interface {
 
   std::vector<Signature> signatures_;
   KindHierarchy kinds_;
+  DeclaredBinding binding_;
   Names module_inputs_;  // by public name
   Names public_inputs_;  // by the module's name, as are the outputs
   Names public_outputs_;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -89,6 +90,8 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->record = record;
   version->traffic = std::move(traffic);
   const std::string& model = version->traffic->model;
+  const auto ticket = census_.Add(model, record.number);
+  absl::Cleanup give_up = [&] { census_.Remove(ticket); };
 
   ABSL_ASSIGN_OR_RETURN(version->config, OpenConfig(model, draft));
   if (version->config.batching.max_size < 2) version->batching.StopAll();
@@ -117,8 +120,15 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   while (version->replicas.size() < replicas_) {
     ABSL_ASSIGN_OR_RETURN(version->replicas.emplace_back(), version->prepared->Clone());
   }
-  return std::shared_ptr<Version>(
-      version.release(), [this](Version* unused) { reaper_.Post([unused] { delete unused; }); });
+  std::move(give_up).Cancel();
+  census_.Complete(ticket, *version);
+  return std::shared_ptr<Version>(version.release(), [this, ticket](Version* unused) {
+    reaper_.Post([this, ticket, unused] {
+      census_.Remove(ticket);
+      delete unused;
+      census_.NoteFreed();
+    });
+  });
 }
 
 absl::StatusOr<LoadedModule> VersionLoader::Reload(std::string_view model, const Draft& draft) {

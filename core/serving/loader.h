@@ -12,6 +12,7 @@
 #include "core/checkpoint/partial.h"
 #include "core/module/module.h"
 #include "core/serving/background_pool.h"
+#include "core/serving/census.h"
 #include "core/serving/version.h"
 #include "core/store/store.h"
 
@@ -63,6 +64,8 @@ class VersionLoader {
                                             const Module* module);
 
   Store& store() { return store_; }
+  Census& census() { return census_; }
+  const Census& census() const { return census_; }
 
  private:
   // Checks the digest of a file that comes from the store.
@@ -76,6 +79,7 @@ class VersionLoader {
   Store& store_;
 
   const size_t replicas_;
+  Census census_;
   BackgroundPool reaper_{"torchd-reaper", 1};
 };
 

@@ -1,8 +1,10 @@
 // What can be asked of a model without changing it.
 #include "core/serving/model.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -21,6 +23,23 @@ Model::Model(std::shared_ptr<Traffic> traffic, VersionLoader& loader, EventFeed&
 std::shared_ptr<const ModelStatus> Model::status() const {
   const absl::ReaderMutexLock lock(status_mutex_);
   return status_;
+}
+
+std::vector<std::string> Model::folder_notes() const {
+  const absl::MutexLock lock(notes_mutex_);
+  return folder_notes_;
+}
+
+void Model::SetFolderNotes(const std::vector<std::string>& notes) {
+  std::vector<std::string> known = notes;
+  {
+    const absl::MutexLock lock(notes_mutex_);
+    folder_notes_.swap(known);
+  }
+  for (const std::string& note : notes) {
+    if (std::ranges::count(known, note) == 0)
+      ABSL_LOG(WARNING) << "model " << Quote(name()) << ": " << note;
+  }
 }
 
 absl::StatusOr<Route> Model::RouteFor(const PredictRequest& request) const {

@@ -57,6 +57,10 @@ class Model {
   // Sets the status's `problem`, until the folder is next read.
   void ReportProblem(const std::string& problem);
 
+  // What the model's folder asks for in vain. New notes are logged.
+  std::vector<std::string> folder_notes() const;
+  void SetFolderNotes(const std::vector<std::string>& notes);
+
   // folder_changes.cc
 
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
@@ -141,6 +145,18 @@ class Model {
   absl::StatusOr<ChangeResult> ChangeShare(std::string_view action, Share Manifest::* which,
                                            const Share& share, const ChangeOptions& options);
 
+  // numbered_folders.cc. Each folder becomes its version in a change of its own, and then the
+  // folder's ordinary change says which of them answer.
+  struct Taken {
+    absl::Status newest;  // what became of the folder that is to be current
+    std::string problem;  // with the first that failed
+  };
+  Taken TakeFolders(const ModelSource& source, std::string_view action,
+                    const ChangeOptions& options);
+  absl::Status PlanFolder(const ModelSource& source, const NumberedModule& folder,
+                          Plan& plan) const;
+  static void FollowFolders(const ModelSource& source, Manifest& manifest);
+
   // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
   absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,
                                       absl::FunctionRef<absl::Status(Plan&)> decide);
@@ -175,6 +191,8 @@ class Model {
   std::optional<absl::Status> restored_;  // guarded by the turn
   mutable absl::Mutex status_mutex_;      // held only to copy or replace the pointer
   std::shared_ptr<const ModelStatus> status_ ABSL_GUARDED_BY(status_mutex_);
+  mutable absl::Mutex notes_mutex_;
+  std::vector<std::string> folder_notes_ ABSL_GUARDED_BY(notes_mutex_);
 };
 
 }  // namespace torchd

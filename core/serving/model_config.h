@@ -55,6 +55,27 @@ struct SourceConfig {
   std::string marker;
 };
 
+struct DeclaredValue {
+  std::string name;
+  std::optional<DType> dtype;         // none for strings
+  Shape shape;                        // with any batch dimension; -1 is any size
+  std::optional<Shape> module_shape;  // if the module has the same elements in another shape
+  bool optional = false;
+  std::string format;               // an image's layout, for clients to read
+  std::vector<std::string> labels;  // the names of an output's classes
+
+  bool operator==(const DeclaredValue&) const = default;
+};
+
+// Inputs and outputs as Triton's config lists them. They take the place of the method's own.
+struct DeclaredValues {
+  int64_t max_batch_size = 0;
+  std::vector<DeclaredValue> inputs;
+  std::vector<DeclaredValue> outputs;
+
+  bool operator==(const DeclaredValues&) const = default;
+};
+
 struct ModelConfig {
   std::string method = "forward";
   std::map<std::string, InputConfig> inputs;  // by the module's own names
@@ -71,6 +92,8 @@ struct ModelConfig {
   AutoRollbackConfig auto_rollback;
   Retention retention;
   SourceConfig source;
+  int64_t max_request_size = 0;  // 0 is no limit
+  DeclaredValues declared;
 };
 
 // Checks what can be checked without the module.

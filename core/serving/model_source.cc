@@ -78,10 +78,7 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
   FolderDigests& seen = manifest.seen;
   const bool new_module = source.module.sha256 != seen.module;
   if (new_module) {
-    ABSL_ASSIGN_OR_RETURN(record.module, Adopt(source.module, store, draft));
-    record.module_kind = source.module_kind;
-    record.infinite_tensors.clear();
-    DropCheckpoint({&source.module, 1}, record);
+    ABSL_RETURN_IF_ERROR(ApplyModule(source.module_kind, source.module, store, draft));
     seen.module = source.module.sha256;
     seen.checkpoint.clear();
   }
@@ -90,6 +87,15 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
     ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, store, draft));
     seen.config = source.config_digest;
   }
+  return absl::OkStatus();
+}
+
+absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Store& store,
+                         Draft& draft) {
+  ABSL_ASSIGN_OR_RETURN(draft.record.module, Adopt(module, store, draft));
+  draft.record.module_kind = kind;
+  draft.record.infinite_tensors.clear();
+  DropCheckpoint({&module, 1}, draft.record);
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,6 +31,13 @@ absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob);
 // Empty if there are no files.
 std::string DigestOf(std::span<const SourceFile> files);
 
+// A folder that holds one version's module, and has its number for a name.
+struct NumberedModule {
+  int64_t number = 0;
+  std::string module_kind;
+  absl::StatusOr<SourceFile> module = absl::UnknownError("it has not been read");
+};
+
 struct ModelSource {
   std::string module_kind;
   SourceFile module;
@@ -37,6 +45,13 @@ struct ModelSource {
   std::string followed_path;           // the checkpoint's, if config.source led to it
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
+
+  // The numbered folders that are to answer, if the model has such. `module` is that of the first,
+  // which is the newest.
+  std::vector<NumberedModule> numbered;
+  std::set<int64_t> folder_numbers;  // also of those that are not to answer
+
+  std::vector<std::string> notes;  // what the files ask for in vain
 };
 
 // Lays over `draft` the parts of `source` that changed since `manifest` saw them, and notes that it
@@ -46,6 +61,8 @@ struct ModelSource {
 absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
                                Draft& draft);
 
+absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Store& store,
+                         Draft& draft);
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft);
 absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Draft& draft);
 

@@ -1,5 +1,7 @@
 #include "core/serving/model_status.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
@@ -18,6 +20,15 @@ const Module* ModelStatus::ModuleOf(const VersionRecord& record) const {
     if (version->record.module.sha256 == record.module.sha256) return version->module.get();
   }
   return nullptr;
+}
+
+VersionRole ModelStatus::RoleOf(int64_t number) const {
+  if (number == manifest.current()) return VersionRole::kCurrent;
+  if (number == manifest.canary.version) return VersionRole::kCanary;
+  if (number == manifest.shadow.version) return VersionRole::kShadow;
+  if (number == manifest.pending || std::ranges::count(manifest.staged, number) > 0)
+    return VersionRole::kStaged;
+  return Resident(number) != nullptr ? VersionRole::kWarm : VersionRole::kStored;
 }
 
 absl::Status ModelStatus::WhyNotServing() const {

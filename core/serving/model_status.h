@@ -21,6 +21,8 @@ enum class ModelState : uint8_t {
   kAbsent,  // deleted, or not created yet; only the registry knows of it
 };
 
+enum class VersionRole : uint8_t { kCurrent, kWarm, kStaged, kStored, kCanary, kShadow };
+
 // An immutable picture of a model. Holding one keeps its versions in memory.
 struct ModelStatus {
   ModelState state = ModelState::kLoading;
@@ -31,6 +33,7 @@ struct ModelStatus {
 
   std::shared_ptr<Version> Resident(int64_t number) const;
   absl::Status WhyNotServing() const;
+  VersionRole RoleOf(int64_t number) const;
 
   // The record's module, if a version in memory has it; or else null.
   const Module* ModuleOf(const VersionRecord& record) const;

@@ -114,6 +114,9 @@ void Registry::Predict(PredictCall& call) {
       Refuse(call, opened);
       return;
     }
+  } else if (const absl::Status adapted = call.Adapt(route->version); !adapted.ok()) {
+    Dispatcher::Refuse(call, std::move(route->version), adapted);
+    return;
   }
   if (route->shadow != nullptr) route->shadow->Follow(call, dispatcher_);
   dispatcher_.Submit(call, std::move(route->version));

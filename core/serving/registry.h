@@ -65,6 +65,8 @@ class Registry {
   EventFeed& events() { return events_; }
   const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }
   Store& store() { return loader_.store(); }
+  Census& census() { return loader_.census(); }
+  const Census& census() const { return loader_.census(); }
 
  private:
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name, ModelState state);

@@ -42,6 +42,15 @@ absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica
   return outputs;
 }
 
+absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replica,
+                                     std::string_view method, const Values& inputs) {
+  const DeclaredBinding* binding = interface.BindingOf(method);
+  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs);
+  ABSL_ASSIGN_OR_RETURN(
+      Values outputs, RunWithKinds(interface.kinds(), replica, method, binding->ToModule(inputs)));
+  return binding->FromModule(std::move(outputs));
+}
+
 // An output that the scope does not own is a view of an input, a weight or a constant: copy it. One
 // that it owns may have become part of a state that is kept.
 absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
@@ -75,10 +84,10 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    const KindHierarchy& kinds = version.interface.kinds();
-    absl::StatusOr<Values> outputs = requests.size() == 1
-                                         ? RunWithKinds(kinds, *replica, method, *requests[0])
-                                         : RunWithKinds(kinds, *replica, method, Join(requests));
+    const Interface& interface = version.interface;
+    absl::StatusOr<Values> outputs =
+        requests.size() == 1 ? RunAsDeclared(interface, *replica, method, *requests[0])
+                             : RunAsDeclared(interface, *replica, method, Join(requests));
     if (outputs.ok()) {
       ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, *outputs));
     }

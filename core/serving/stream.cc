@@ -1,5 +1,6 @@
 #include "core/serving/stream.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -10,7 +11,25 @@ namespace torchd {
 
 Stream::~Stream() {
   replica_.reset();
-  if (version_ != nullptr) --version_->traffic->open_streams;
+  if (version_ == nullptr) return;
+  version_->stream_bytes -= bytes_;
+  --version_->open_streams;
+  --version_->traffic->open_streams;
+}
+
+void Stream::Grow(int64_t bytes, const Values& inputs, const Values& outputs) {
+  for (const NamedValue& input : inputs) {
+    const at::Tensor* tensor = input.tensor();
+    const bool was_kept =
+        tensor != nullptr && (tensor->use_count() > 1 || tensor->storage().use_count() > 1);
+    if (was_kept) bytes += static_cast<int64_t>(tensor->nbytes());
+  }
+  for (const NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) bytes -= static_cast<int64_t>(output.tensor()->nbytes());
+  }
+  bytes = std::max(bytes, -bytes_);
+  bytes_ += bytes;
+  version_->stream_bytes += bytes;
 }
 
 absl::Status Stream::Open(std::shared_ptr<Version> version, const std::string& label) {
@@ -19,6 +38,7 @@ absl::Status Stream::Open(std::shared_ptr<Version> version, const std::string& l
   for (int64_t count = open; count < limit;) {
     if (!open.compare_exchange_weak(count, count + 1)) continue;
     version_ = std::move(version);
+    ++version_->open_streams;
     label_ = label;
     return absl::OkStatus();
   }

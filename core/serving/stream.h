@@ -1,6 +1,7 @@
 // A series of requests that share one replica, and so the model's state.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -28,6 +29,10 @@ class Stream {
   // Fails if the model has all the streams that its config allows.
   absl::Status Open(std::shared_ptr<Version> version, const std::string& label);
 
+  // Accounts for a run, over which the worker's tensors grew by `bytes`.
+  void Grow(int64_t bytes, const Values& inputs, const Values& outputs);
+
+  int64_t bytes_ = 0;  // of the state that is its own
   std::shared_ptr<Version> version_;
   std::string label_;                 // that it was opened by, which may have moved since
   std::unique_ptr<Replica> replica_;  // cloned by the first worker to run it

@@ -10,6 +10,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/activation.h"
+#include "core/serving/log_fields.h"
 #include "core/serving/model.h"
 #include "core/serving/version_diff.h"
 
@@ -181,6 +182,8 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
     return fail(absl::CancelledError("the call ended before its turn came"));
   const absl::Cleanup end_turn = [this] { EndTurn(); };
   RestoreOnce().IgnoreError();  // the change may be what mends it
+  const LogFields fields{.model = name(), .request_id = options.request_id};
+  const LogScope log_scope(fields);
   const absl::Time start = absl::Now();
   const bool was_serving = status()->state == ModelState::kServing;
   const int64_t was_current = status()->manifest.current();
@@ -270,6 +273,7 @@ bool Model::TakeTurn(const std::function<bool()>& abandoned) {
 }
 
 void Model::EndTurn() {
+  loader_.census().NoteFreed();
   const absl::MutexLock lock(turn_mutex_);
   turn_is_free_ = true;
 }
@@ -284,6 +288,7 @@ void Model::Publish(ModelStatus next) {
     next.shadow = goes_on ? before->shadow : std::make_shared<Shadow>(version, shadow.percent);
   }
   UpdateTrials(*before, next);
+  for (const std::shared_ptr<Version>& version : next.resident) version->was_published = true;
   traffic_->current_version = next.current() != nullptr ? next.current()->record.number : 0;
   if (next.current() == nullptr) traffic_->recent.Clear();
   auto published = std::make_shared<const ModelStatus>(std::move(next));

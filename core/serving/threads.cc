@@ -12,12 +12,23 @@
 #include <vector>
 
 #include "ATen/Parallel.h"
+#include "absl/base/no_destructor.h"
+#include "absl/log/absl_log.h"
 #include "absl/strings/str_split.h"
+#include "c10/util/Exception.h"
 
 namespace torchd {
 namespace {
 
 using Path = std::filesystem::path;
+
+// LibTorch would write them to standard error itself, in a form of its own.
+class LoggedWarnings final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    ABSL_LOG_EVERY_N_SEC(WARNING, 1) << "LibTorch: " << warning.msg();
+  }
+};
 
 constexpr int kBackgroundNiceness = 10;
 
@@ -61,6 +72,8 @@ void SetOperatorThreads(int count) {
   at::get_num_threads();
   at::internal::lazy_init_num_threads();
   at::set_num_threads(count);
+  static absl::NoDestructor<LoggedWarnings> warnings;
+  c10::WarningUtils::set_warning_handler(warnings.get());
 }
 
 void BecomeBackgroundThread() {

@@ -17,6 +17,18 @@
 
 namespace torchd {
 
+// What a version has done since it came into memory, shadows aside.
+struct VersionTotals {
+  std::atomic<int64_t> answered = 0;
+  std::atomic<int64_t> rows = 0;      // of those; one each, unless the model takes batches
+  std::atomic<int64_t> queue_ns = 0;  // likewise
+  std::atomic<int64_t> run_ns = 0;
+  std::atomic<int64_t> failed = 0;  // for any reason, before a run or in one
+  std::atomic<int64_t> failed_ns = 0;
+  std::atomic<int64_t> runs = 0;
+  std::atomic<int64_t> last_request_ms = 0;
+};
+
 // A request pins its version by shared_ptr, and the last owner hands it to a background thread.
 // Once it is published only its thread-safe members change, and each replica, through its own
 // worker.
@@ -38,6 +50,10 @@ struct Version {
   std::atomic<int64_t> requests = 0;             // that it has run, shadows aside
   std::atomic<int64_t> errors = 0;
   Trial trial;
+  VersionTotals totals;
+  std::atomic<bool> was_published = false;
+  std::atomic<int64_t> open_streams = 0;
+  std::atomic<int64_t> stream_bytes = 0;
 
   // In this order: each must outlive those after it.
   std::shared_ptr<const Module> module;

@@ -21,19 +21,31 @@ namespace {
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
 
+constexpr uint64_t kMaxZeroBytes = uint64_t{1} << 30U;
+
 constexpr std::string_view kRecentRequest = "a recent request that version ";
 
 absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
+  const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
+    if (size > kMaxZeroBytes) return absl::ResourceExhaustedError("the input is too large to try");
+    zeros.push_back({name, Array{type, std::string(size, '\0')}});
+    return absl::OkStatus();
+  };
   for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
+    if (!spec.example && spec.dtype && spec.shape && !spec.optional) {
+      TensorType smallest{*spec.dtype, *spec.shape};
+      std::ranges::replace(smallest.shape, -1, 1);
+      ABSL_RETURN_IF_ERROR(add(spec.name, smallest));
+    }
     if (!spec.example) continue;
     if (spec.dtype && *spec.dtype != spec.example->dtype) {
       ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << ": the config makes input "
                         << Quote(spec.name) << " " << Name(*spec.dtype)
                         << ", but the module was traced with " << Name(spec.example->dtype);
     }
-    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(spec.example->dtype, spec.example->shape));
-    zeros.push_back({spec.name, Array{*spec.example, std::string(size, '\0')}});
+    ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
   }
   return SampleProbe(version, zeros);
 }
@@ -114,8 +126,11 @@ void WarmUp(Version& version, const Version* current) {
     WarmOn(SampleProbe(version, gate.inputs), Origin::kSample, runs, version);
   const RecentRequests::ByMethod recent = version.traffic->recent.Get();
   for (const auto& [method, probe] : recent) WarmOn(*probe, Origin::kRequest, runs, version);
-  if (!recent.contains(version.config.method) && version.config.gates.empty())
-    WarmOn(ZerosProbe(version), Origin::kZeros, runs, version);
+  // After a real request, zeros only show what the outputs are like.
+  if (version.config.gates.empty()) {
+    WarmOn(ZerosProbe(version), Origin::kZeros, recent.contains(version.config.method) ? 1 : runs,
+           version);
+  }
 }
 
 absl::Status CheckAnswers(const Version& version, const Version* current) {
@@ -126,6 +141,11 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
   if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
+  // A config that declares other inputs or outputs means to leave the old requests behind.
+  if (version.config.declared.inputs != current->config.declared.inputs ||
+      !std::ranges::equal(version.config.declared.outputs, current->config.declared.outputs, {},
+                          &DeclaredValue::name, &DeclaredValue::name))
+    return absl::OkStatus();
   for (const auto& [method, probe] : version.traffic->recent.Get()) {
     if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok()) {
       return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);

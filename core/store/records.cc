@@ -1,6 +1,7 @@
 #include "core/store/records.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
@@ -21,6 +22,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NumberedFolders, taken, offered, newest, gaps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, labels, canary, shadow, activated, unproven, retention,
                                    loaded, deleted, held, pending, seen, followed, refused, refusal,
@@ -45,7 +47,10 @@ absl::StatusOr<Record> Parse(std::string_view text) {
           absl::StrCat("it is in store format ", format, ", and this torchd reads up to format ",
                        kStoreFormat, "; use the newer torchd that wrote it"));
     }
-    return json.get<Record>();
+    auto record = json.get<Record>();
+    if constexpr (std::is_same_v<Record, Manifest>)
+      record.folders = json.value("folders", NumberedFolders());
+    return record;
   } catch (const Json::exception& error) {
     return absl::DataLossError(absl::StrCat("it is damaged: ", Printable(error.what())));
   }
@@ -76,6 +81,7 @@ std::string ToJson(const VersionRecord& record) { return Dump(record, 2); }
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = kStoreFormat;
+  if (manifest.folders != NumberedFolders()) json["folders"] = manifest.folders;
   return Dump(json, 2);
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -107,6 +108,16 @@ struct RecentRequest {
   bool operator==(const RecentRequest&) const = default;
 };
 
+// For a model whose folder has a numbered folder for each version.
+struct NumberedFolders {
+  std::map<int64_t, std::string> taken;  // the module's digest, for those that became versions
+  std::vector<int64_t> offered;          // those that answer, in order
+  int64_t newest = 0;                    // of those, when it was last made current
+  std::vector<std::pair<int64_t, int64_t>> gaps;  // first and last of the numbers that were skipped
+
+  bool operator==(const NumberedFolders&) const = default;
+};
+
 // All that can change. Version 0 means none.
 struct Manifest {
   int64_t generation = 0;  // 0 until the first commit
@@ -130,6 +141,7 @@ struct Manifest {
   FolderDigests refused;  // the folder, when a version made from it could not answer
   std::string refusal;    // why; empty if there is none
   std::vector<RecentRequest> recent_requests;
+  NumberedFolders folders;
 
   int64_t current() const { return activations.empty() ? 0 : activations.back(); }
   int64_t rollback_target() const { return activations.size() < 2 ? 0 : activations.rbegin()[1]; }

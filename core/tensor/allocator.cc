@@ -19,6 +19,7 @@ void Dispose(void* data) {
   Ledger* ledger = block->ledger.load(std::memory_order_relaxed);
   const bool in_scope = ledger != nullptr && ledger->Remove(block->size);
   CountScopeEvent(in_scope ? ScopeEvent::kDisposedInScope : ScopeEvent::kDisposedOutsideScope);
+  CountTensorBytes(-static_cast<int64_t>(block->size));
   if (BufferPool* pool = BufferPool::Current()) {
     pool->Give(block);
   } else {
@@ -36,6 +37,7 @@ void* Create(size_t size) {
     C10_THROW_ERROR(OutOfMemoryError, "out of memory allocating " + HumanBytes(size));
   }
   block->size = size;
+  CountTensorBytes(static_cast<int64_t>(size));
   block->ledger.store(ledger, std::memory_order_relaxed);
   if (ledger != nullptr) ledger->Add(size);
   CountScopeEvent(ledger != nullptr ? ScopeEvent::kCreatedInScope

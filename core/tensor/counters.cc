@@ -13,6 +13,7 @@ namespace {
 struct alignas(64) Slot {
   std::array<std::atomic<int64_t>, kScopeEventCount> counts{};
   std::atomic<bool> in_use = false;
+  std::atomic<int64_t> bytes = 0;  // created less disposed
 
   void AddTo(ScopeCounters& sum) const {
     for (size_t i = 0; i < kScopeEventCount; ++i) {
@@ -90,6 +91,25 @@ ScopeCounters TotalScopeCounters() {
   ScopeCounters sum;
   for (const Slot& slot : slots.all) slot.AddTo(sum);
   return sum;
+}
+
+ByteMeter::ByteMeter() {
+  ThreadLease();
+  counter_ = &thread_slot->bytes;
+  start_ = *counter_;
+}
+
+int64_t LiveTensorBytes() {
+  Slots& slots = GlobalSlots();
+  const absl::MutexLock lock(slots.mutex);
+  int64_t sum = 0;
+  for (const Slot& slot : slots.all) sum += slot.bytes.load(std::memory_order_relaxed);
+  return sum;
+}
+
+void CountTensorBytes(int64_t change) {
+  if (thread_slot == nullptr) ThreadLease();
+  thread_slot->bytes.fetch_add(change, std::memory_order_relaxed);
 }
 
 void CountScopeEvent(ScopeEvent event, int64_t times) {

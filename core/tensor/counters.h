@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,6 +36,26 @@ ScopeCounters ThreadScopeCounters();
 // The sum over all threads, ended ones included.
 ScopeCounters TotalScopeCounters();
 
+// The bytes of the buffers that one thread has created, less those that it has freed, since it made
+// the meter. Any thread may read it.
+class ByteMeter {
+ public:
+  ByteMeter();
+
+  int64_t bytes() const { return counter_->load(std::memory_order_relaxed) - start_; }
+
+ private:
+  const std::atomic<int64_t>* counter_;
+  int64_t start_;
+};
+
+// Of all buffers that are alive.
+int64_t LiveTensorBytes();
+
+// Of the buffers, alive or pooled, that are too large for malloc to be asked.
+int64_t MappedTensorBytes();
+
 void CountScopeEvent(ScopeEvent event, int64_t times = 1);
+void CountTensorBytes(int64_t change);
 
 }  // namespace torchd

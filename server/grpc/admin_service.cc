@@ -7,12 +7,14 @@
 #include "core/format/text.h"
 #include "core/serving/chunk_index.h"
 #include "core/serving/version_diff.h"
+#include "server/admin_access.h"
 #include "server/grpc/blocking.h"
 #include "server/grpc/changes.h"
 #include "server/grpc/describe.h"
 #include "server/grpc/senders.h"
 #include "server/grpc/services.h"
 #include "server/grpc/uploads.h"
+#include "server/metrics/memory.h"
 #include "server/repository/config_proto.h"
 #include "server/repository/model_files.h"
 #include "torchd/v1/admin.grpc.pb.h"
@@ -190,14 +192,19 @@ class AdminService final : public v1::Admin::CallbackService {
                [this, stream, request] { return SendModule(registry_, *request, *stream); });
   }
 
+  Unary* GetMemory(Context* context, const v1::GetMemoryRequest* /*request*/,
+                   v1::GetMemoryResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), [this, reply] {
+      *reply = MeasureMemory(registry_);
+      return absl::OkStatus();
+    });
+  }
+
  private:
   template <typename Reactor, typename Handler>
   Reactor* Run(BackgroundPool& pool, Reactor* reactor, Handler handler) {
     if (options_.allowed) return RunBlocking(pool, reactor, std::move(handler));
-    reactor->Finish(
-        {grpc::StatusCode::PERMISSION_DENIED,
-         "admin calls and downloads are off, because torchd listens beyond loopback; on a "
-         "network that you trust, start it with --insecure-admin"});
+    reactor->Finish(ToGrpc(AdminIsOff()));
     return reactor;
   }
 

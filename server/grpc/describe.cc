@@ -19,6 +19,7 @@ Proto Shifted(Enum value) {
 }
 static_assert(static_cast<int>(ModelState::kUnloaded) + 1 == v1::MODEL_STATE_UNLOADED);
 static_assert(static_cast<int>(ValueType::kAny) + 1 == v1::VALUE_TYPE_ANY);
+static_assert(static_cast<int>(VersionRole::kShadow) + 1 == v1::VERSION_STATE_SHADOW);
 
 v1::FileInfo DescribeFile(const StoredFile& file) {
   v1::FileInfo info;
@@ -45,16 +46,6 @@ v1::ValueInfo DescribeValue(const ValueSpec& spec) {
   if (spec.example) *info.mutable_example() = DescribeType(*spec.example);
   info.set_kind(spec.kind);
   return info;
-}
-
-v1::VersionState StateOf(int64_t number, const ModelStatus& status) {
-  const Manifest& manifest = status.manifest;
-  if (number == manifest.current()) return v1::VERSION_STATE_CURRENT;
-  if (number == manifest.canary.version) return v1::VERSION_STATE_CANARY;
-  if (number == manifest.shadow.version) return v1::VERSION_STATE_SHADOW;
-  if (number == manifest.pending || std::ranges::count(manifest.staged, number) > 0)
-    return v1::VERSION_STATE_STAGED;
-  return status.Resident(number) != nullptr ? v1::VERSION_STATE_WARM : v1::VERSION_STATE_STORED;
 }
 
 v1::Share DescribeShare(const Share& share) {
@@ -96,7 +87,7 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
 v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& status) {
   v1::VersionInfo info;
   info.set_version(record.number);
-  info.set_state(StateOf(record.number, status));
+  info.set_state(Shifted<v1::VersionState>(status.RoleOf(record.number)));
   *info.mutable_created() = DescribeTime(record.created);
   *info.mutable_weights_time() = DescribeTime(record.weights_time);
   info.set_message(record.message);

@@ -20,7 +20,7 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
  public:
   PredictReactor(Registry& registry, Outbox& outbox, const grpc::CallbackServerContext& context,
                  const v1::PredictRequest& proto, v1::PredictResponse& reply)
-      : registry_(registry), outbox_(outbox), reply_(reply) {
+      : registry_(registry), outbox_(outbox), context_(context), proto_(proto), reply_(reply) {
     if (const absl::Status decoded = Decode(context, proto, request); decoded.ok()) {
       registry.Predict(*this);
     } else {
@@ -32,6 +32,8 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
   void OnDone() override { delete this; }
 
  private:
+  std::string Id() const override { return RequestIdOf(context_, proto_.request_id()); }
+
   void Respond(absl::StatusOr<PredictResponse> response) override {
     reply_.set_model(request.model);
     const absl::Status status = response.ok() ? Encode(*response, reply_) : response.status();
@@ -47,6 +49,8 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
 
   Registry& registry_;
   Outbox& outbox_;
+  const grpc::CallbackServerContext& context_;
+  const v1::PredictRequest& proto_;
   v1::PredictResponse& reply_;
 };
 
@@ -95,6 +99,7 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   reply.set_weight_bytes(static_cast<int64_t>(version->prepared->weight_bytes()));
   reply.set_device(version->config.device);
   for (std::string& warning : version->Warnings()) reply.add_warnings(std::move(warning));
+  for (std::string& note : model->folder_notes()) reply.add_warnings(std::move(note));
   for (std::string& kind : version->interface.kinds().Names()) reply.add_kinds(std::move(kind));
   if (version->batching.AnyPossible()) reply.set_max_batch_size(version->config.batching.max_size);
   return absl::OkStatus();

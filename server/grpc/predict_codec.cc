@@ -31,12 +31,22 @@ absl::StatusOr<at::Tensor> DecodeTensor(const v1::Tensor& tensor) {
 
 }  // namespace
 
+absl::Time DeadlineOf(const grpc::CallbackServerContext& context) {
+  const auto deadline = context.deadline();
+  return deadline == std::chrono::system_clock::time_point::max() ? absl::InfiniteFuture()
+                                                                  : absl::FromChrono(deadline);
+}
+
+std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given) {
+  if (!given.empty()) return std::string(given);
+  const auto header = context.client_metadata().find("x-request-id");
+  if (header == context.client_metadata().end()) return "";
+  return {header->second.begin(), header->second.end()};
+}
+
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
                     PredictRequest& request) {
-  if (const auto deadline = context.deadline();
-      deadline != std::chrono::system_clock::time_point::max()) {
-    request.deadline = absl::FromChrono(deadline);
-  }
+  request.deadline = DeadlineOf(context);
   request.model = proto.model();
   request.version = proto.version();
   request.label = proto.label();
@@ -78,12 +88,14 @@ absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto)
                                                   : absl::MakeCordFromExternal(bytes, [tensor] {}));
     total += bytes.size();
   }
-  if (total > INT_MAX / 2 && proto.ByteSizeLong() > INT_MAX) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the outputs take ", HumanBytes(total),
-                     ", and a reply holds at most 2 GiB; send fewer rows"));
-  }
-  return absl::OkStatus();
+  return total > INT_MAX / 2 && proto.ByteSizeLong() > INT_MAX ? ReplyTooLarge(total)
+                                                               : absl::OkStatus();
+}
+
+absl::Status ReplyTooLarge(size_t bytes) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the outputs take ", HumanBytes(bytes),
+                   ", and a reply holds at most 2 GiB; send fewer rows"));
 }
 
 }  // namespace torchd

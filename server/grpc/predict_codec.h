@@ -1,6 +1,9 @@
 // Between Predict's messages and the core's request and response.
 #pragma once
 
+#include <string>
+#include <string_view>
+
 #include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 
@@ -9,10 +12,17 @@
 
 namespace torchd {
 
+absl::Time DeadlineOf(const grpc::CallbackServerContext& context);
+
+// `given`, or if that is empty the call's x-request-id header.
+std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given);
+
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
                     PredictRequest& request);
 
 // Fills in all but the model's name.
 absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto);
+
+absl::Status ReplyTooLarge(size_t bytes);
 
 }  // namespace torchd

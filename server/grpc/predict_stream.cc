@@ -28,6 +28,7 @@ class Reactor final : public PredictStreamReactor {
     }
     const auto call = std::make_shared<Call>(*this);
     call->request.stream = &*stream_;
+    call->id = RequestIdOf(context_, request_.request_id());
     const absl::Status decoded = Decode(context_, std::exchange(request_, {}), call->request);
     {
       const absl::MutexLock lock(mutex_);
@@ -68,7 +69,10 @@ class Reactor final : public PredictStreamReactor {
       status.ok() ? reactor.StartWrite(&reactor.reply_) : reactor.End(status);
     }
 
+    std::string Id() const override { return id; }
+
     Reactor& reactor;
+    std::string id;
     std::atomic<bool> submitted = false;
   };
 

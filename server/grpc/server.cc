@@ -17,12 +17,13 @@ GrpcServer::~GrpcServer() { Shutdown(absl::ZeroDuration()); }
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry,
                                                               Repository& repository,
-                                                              std::function<bool()> ready,
+                                                              const oip::Catalog& catalog,
                                                               const Options& options) {
   std::unique_ptr<GrpcServer> self(new GrpcServer);
   self->inference_ = MakeInferenceService(registry);
   self->admin_ = MakeAdminService(registry, repository, options.admin);
-  self->health_ = HealthService::Create(std::move(ready));
+  self->open_ = MakeOpenService(catalog, options.admin.allowed);
+  self->health_ = HealthService::Create([&catalog] { return catalog.ServerReady(); });
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -37,6 +38,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.RegisterService(self->inference_.get());
   builder.RegisterService(self->admin_.get());
+  builder.RegisterService(self->open_.get());
   builder.RegisterService(&self->health_->service());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
@@ -26,7 +25,7 @@ class GrpcServer {
 
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Registry& registry,
                                                            Repository& repository,
-                                                           std::function<bool()> ready,
+                                                           const oip::Catalog& catalog,
                                                            const Options& options);
   ~GrpcServer();
 
@@ -41,6 +40,7 @@ class GrpcServer {
 
   std::unique_ptr<grpc::Service> inference_;
   std::unique_ptr<grpc::Service> admin_;
+  std::unique_ptr<grpc::Service> open_;
   std::unique_ptr<HealthService> health_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;

@@ -7,11 +7,14 @@
 #include "grpcpp/impl/service_type.h"
 
 #include "core/serving/registry.h"
+#include "server/oip/catalog.h"
 #include "server/repository/repository.h"
 
 namespace torchd {
 
 std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry);
+
+std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, bool allow_admin);
 
 struct AdminOptions {
   bool allowed = true;  // if not, every call is refused

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -30,12 +31,27 @@ absl::Status OutOfOrder() {
 // Stages the files of one upload, from its parts after `start`.
 class Receiver {
  public:
-  Receiver(Store& store, std::string model, uint64_t max_bytes)
-      : store_(store), model_(std::move(model)), max_bytes_(max_bytes) {}
+  Receiver(Registry& registry, std::string model, uint64_t max_bytes)
+      : store_(registry.store()),
+        census_(registry.census()),
+        model_(std::move(model)),
+        max_bytes_(max_bytes) {
+    ++census_.open_uploads;
+  }
+  Receiver(const Receiver&) = delete;
+  Receiver& operator=(const Receiver&) = delete;
+  ~Receiver() {
+    --census_.open_uploads;
+    census_.NoteFreed();
+  }
 
   template <typename Part>
   absl::StatusOr<std::vector<SourceFile>> ReadAll(BlockingReader<Part>& stream) {
+    int64_t held = 0;
+    const absl::Cleanup let_go = [&] { census_.upload_bytes -= held; };
     for (Part part; stream.Read(part);) {
+      const int64_t before = std::exchange(held, std::ssize(part.data()));
+      census_.upload_bytes += held - before;
       if (part.has_file()) {
         ABSL_RETURN_IF_ERROR(Begin(part.file()));
       } else if (part.has_data()) {
@@ -140,6 +156,7 @@ class Receiver {
   }
 
   Store& store_;
+  Census& census_;
   const std::string model_;
   const uint64_t max_bytes_;
   uint64_t total_ = 0;
@@ -183,7 +200,7 @@ absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes,
   if (!stream.Read(first) || !first.has_start()) return OutOfOrder();
   const Start& start = first.start();
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(start.model()));
-  Receiver receiver(registry.store(), model->name(), max_bytes);
+  Receiver receiver(registry, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<SourceFile> files, receiver.ReadAll(stream));
   std::ranges::stable_partition(files,
                                 [](const SourceFile& file) { return LooksLikeIndex(*file.bytes); });
@@ -199,7 +216,7 @@ absl::Status ReceiveModel(Registry& registry, uint64_t max_bytes,
   const Start& start = first.start();
   const std::string name(start.model());
   ABSL_RETURN_IF_ERROR(CheckModelName(name));
-  Receiver receiver(registry.store(), name, max_bytes);
+  Receiver receiver(registry, name, max_bytes);
   ABSL_ASSIGN_OR_RETURN(const std::vector<SourceFile> files, receiver.ReadAll(stream));
   ABSL_ASSIGN_OR_RETURN(const ModelSource source, ReadUploadedModel(files));
   return receiver.Report(

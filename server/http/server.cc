@@ -2,130 +2,104 @@
 
 #include <pthread.h>
 
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/core/tcp_stream.hpp>
-#include <boost/beast/http.hpp>
 #include <chrono>
-#include <optional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "absl/synchronization/notification.h"
+
+#include "server/http/connection.h"
 
 namespace torchd {
 namespace {
 
 namespace asio = boost::asio;
-namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-constexpr std::chrono::seconds kIdleLimit(60);
-constexpr long kMaxConnections = 256;
+constexpr size_t kMaxConnections = 4096;
 
-HttpResponse Route(const HttpServer::Routes& routes, http::verb method, std::string_view target) {
-  const auto route = routes.find(target.substr(0, target.find('?')));
-  if (route == routes.end()) {
-    const std::string paths = absl::StrJoin(
-        routes, ", ", [](std::string* out, const auto& known) { out->append(known.first); });
-    return {.status = 404,
-            .body = absl::StrCat(R"({"error":"no such path; this port serves )", paths, "\"}")};
-  }
-  if (method != http::verb::get && method != http::verb::head)
-    return {.status = 405, .body = R"({"error":"use GET"})"};
-  return route->second();
-}
-
-class Connection : public std::enable_shared_from_this<Connection> {
- public:
-  Connection(tcp::socket socket, std::shared_ptr<const HttpServer::Routes> routes)
-      : stream_(std::move(socket)), routes_(std::move(routes)) {}
-
-  void Read() {
-    stream_.expires_after(kIdleLimit);
-    http::async_read(stream_, buffer_, parser_.emplace(),
-                     [self = shared_from_this()](error_code error, size_t) {
-                       if (!error) self->Reply(self->parser_->get());
-                     });
-  }
-
- private:
-  void Reply(const http::request<http::string_body>& request) {
-    HttpResponse answer = Route(*routes_, request.method(), request.target());
-    response_ = {static_cast<http::status>(answer.status), request.version(),
-                 std::move(answer.body)};
-    response_.set(http::field::content_type, answer.content_type);
-    response_.keep_alive(request.keep_alive());
-    response_.prepare_payload();
-    if (request.method() == http::verb::head) response_.body().clear();
-    stream_.expires_after(kIdleLimit);
-    http::async_write(stream_, response_, [self = shared_from_this()](error_code error, size_t) {
-      if (!error && self->response_.keep_alive()) self->Read();
-    });
-  }
-
-  boost::beast::tcp_stream stream_;
-  const std::shared_ptr<const HttpServer::Routes> routes_;
-  boost::beast::flat_buffer buffer_;
-  std::optional<http::request_parser<http::string_body>> parser_;
-  http::response<http::string_body> response_;
-};
-
-class Server final : public HttpServer {
+class Listener final : public HttpServer {
  public:
   // Throws if it cannot listen.
-  Server(const std::string& host, int port, Routes routes)
-      : routes_(std::make_shared<const Routes>(std::move(routes))),
-        acceptor_(context_, *tcp::resolver(context_).resolve(host, absl::StrCat(port)).begin()),
+  Listener(const Options& options, HttpHandler handler)
+      : context_(std::make_shared<HttpContext>(std::move(handler), options.max_body_bytes,
+                                               options.long_work_threads)),
+        acceptor_(
+            context_->io,
+            *tcp::resolver(context_->io).resolve(options.host, absl::StrCat(options.port)).begin()),
         port_(acceptor_.local_endpoint().port()) {
     Accept();
     thread_ = std::thread([this] {
       pthread_setname_np(pthread_self(), "torchd-http");
-      context_.run();
+      context_->io.run();
     });
   }
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
-  ~Server() override {
-    context_.stop();
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+
+  ~Listener() override {
+    absl::Notification closed;
+    asio::post(context_->io, [&] {
+      error_code ignored;
+      ignored = acceptor_.close(ignored);
+      auto& open = context_->connections;
+      // Closing one can end it at once, but no other.
+      for (HttpConnection* connection : std::vector(open.begin(), open.end())) connection->Close();
+      closed.Notify();
+    });
+    closed.WaitForNotification();
+    Drain(absl::InfiniteFuture());
+    context_->long_work.join();
+    work_.reset();
     thread_.join();
   }
 
   int port() const override { return port_; }
 
+  void Drain(absl::Time deadline) override {
+    const absl::MutexLock lock(context_->mutex);
+    context_->mutex.AwaitWithDeadline(
+        absl::Condition(
+            +[](int64_t* count) { return *count == 0; }, &context_->answering),
+        deadline);
+  }
+
  private:
   void Accept() {
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
-      // Each connection holds one reference to the routes. One too many is closed at once.
-      if (!error && routes_.use_count() <= kMaxConnections)
-        std::make_shared<Connection>(std::move(socket), routes_)->Read();
+      if (!acceptor_.is_open()) return;
+      // One too many is closed at once.
+      if (!error && context_->connections.size() < kMaxConnections)
+        ServeConnection(*context_, std::move(socket));
       // Out of descriptors, accepting fails at once, and would spin.
       pause_.expires_after(std::chrono::milliseconds(error ? 100 : 0));
       pause_.async_wait([this](error_code) { Accept(); });
     });
   }
 
-  const std::shared_ptr<const Routes> routes_;
-  asio::io_context context_{1};
+  const std::shared_ptr<HttpContext> context_;
+  asio::executor_work_guard<asio::io_context::executor_type> work_{context_->io.get_executor()};
   tcp::acceptor acceptor_;
-  asio::steady_timer pause_{context_};
+  asio::steady_timer pause_{context_->io};
   const int port_;
   std::thread thread_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
-                                                              Routes routes) {
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
+                                                              HttpHandler handler) {
   try {
-    return std::make_unique<Server>(host, port, std::move(routes));
+    return std::make_unique<Listener>(options, std::move(handler));
   } catch (const boost::system::system_error& error) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", host, ":", port, ": ", error.code().message()));
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", options.host, ":", options.port,
+                                               ": ", error.code().message()));
   }
 }
 

@@ -1,33 +1,35 @@
-// A small asynchronous HTTP/1.1 server for probes and scrapes.
+// An asynchronous HTTP/1.1 server.
 #pragma once
 
-#include <functional>
-#include <map>
+#include <cstdint>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "server/http/exchange.h"
 
 namespace torchd {
 
-struct HttpResponse {
-  int status = 200;
-  std::string content_type = "application/json";
-  std::string body;
-};
-
-// Serves on a thread of its own until it is destroyed.
+// Serves on threads of its own until it is destroyed, which waits for every reply that is owed.
 class HttpServer {
  public:
-  // By path. They answer GET and HEAD, and must not block.
-  using Routes = std::map<std::string, std::function<HttpResponse()>, std::less<>>;
+  struct Options {
+    std::string host;
+    int port = 0;  // 0 takes any free one
+    uint64_t max_body_bytes = 0;
+    int long_work_threads = 1;
+  };
 
-  // Port 0 takes any free one.
-  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
-                                                           Routes routes);
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,
+                                                           HttpHandler handler);
   virtual ~HttpServer() = default;
 
   virtual int port() const = 0;
+
+  // Waits until no request is being answered, or the deadline has passed.
+  virtual void Drain(absl::Time deadline) = 0;
 };
 
 }  // namespace torchd

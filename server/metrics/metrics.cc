@@ -99,6 +99,13 @@ class ModelMetrics final : public RequestCounter {
     escaped_bytes_.Observe(static_cast<double>(escaped_bytes));
   }
 
+  Latencies latencies() const {
+    const prometheus::ClientMetric::Histogram seen = latency_.Collect().histogram;
+    Latencies result{.count = seen.sample_count, .seconds = seen.sample_sum};
+    for (const auto& bucket : seen.bucket) result.counts_up_to.push_back(bucket.cumulative_count);
+    return result;
+  }
+
   void OnModelError() override { model_errors_.Increment(); }
 
   void OnSwap(SwapResult result, absl::Duration duration) override {
@@ -170,6 +177,12 @@ class ModelMetrics final : public RequestCounter {
 std::shared_ptr<ModelObserver> MakeObserver(std::string_view model) {
   if (model.empty()) return std::make_shared<RequestCounter>(model);
   return std::make_shared<ModelMetrics>(model);
+}
+
+std::vector<double> LatencyBounds() { return LatencyBuckets(); }
+
+Latencies LatenciesOf(const Model& model) {
+  return dynamic_cast<const ModelMetrics&>(*model.traffic().observer).latencies();
 }
 
 std::string Scrape(const Registry& registry, bool ready) {

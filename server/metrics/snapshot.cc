@@ -14,6 +14,7 @@
 
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"
+#include "server/metrics/memory.h"
 
 namespace torchd {
 namespace {
@@ -61,8 +62,6 @@ void AddModel(Families& families, const Model& model) {
       model.traffic().escaped->live_bytes.load(), labels);
   for (const std::shared_ptr<Version>& version : status->resident) {
     Labels with_version = {labels[0], {"version", absl::StrCat(version->record.number)}};
-    Add(families, "torchd_weight_bytes", "The parameters and buffers of a version in memory.",
-        version->prepared->weight_bytes(), with_version);
     Add(families, "torchd_version_requests_total", "Requests that a version in memory has run.",
         version->requests.load(), with_version);
     Add(families, "torchd_version_errors_total", "Those of them that failed in the model's run.",
@@ -102,15 +101,30 @@ void AddScopes(Families& families) {
       BufferPool::TotalIdleBytes());
 }
 
-void AddProcess(Families& families) {
-  int64_t virtual_pages = 0;
-  int64_t resident_pages = 0;
-  if (std::ifstream("/proc/self/statm") >> virtual_pages >> resident_pages) {
-    Add(families, "torchd_process_resident_memory_bytes", "Resident memory.",
-        resident_pages * getpagesize());
-    Add(families, "torchd_process_virtual_memory_bytes", "Virtual memory.",
-        virtual_pages * getpagesize());
+void AddMemory(Families& families, const v1::GetMemoryResponse& memory) {
+  Add(families, "torchd_process_resident_memory_bytes", "Resident memory.",
+      memory.resident_bytes());
+  for (const auto& [part, bytes] : PartsOf(memory))
+    Add(families, "torchd_memory_bytes", "Resident memory, by part.", bytes, {{"part", part}});
+  Add(families, "torchd_open_uploads", "Uploads that are being received or checked.",
+      memory.open_uploads());
+  for (const v1::GetMemoryResponse::Version& version : memory.versions()) {
+    Labels labels = {{"model", std::string(version.model())},
+                     {"version", absl::StrCat(version.version())}};
+    Add(families, "torchd_weight_bytes", "The parameters and buffers of a version in memory.",
+        version.weight_bytes(), labels);
+    labels.push_back({"holder", ""});
+    for (const std::string& holder : version.held_by()) {
+      labels.back().value = holder;
+      Add(families, "torchd_version_held", "1 for each thing that keeps a version in memory.", 1,
+          labels);
+    }
   }
+}
+
+void AddProcess(Families& families) {
+  if (int64_t pages = 0; std::ifstream("/proc/self/statm") >> pages)
+    Add(families, "torchd_process_virtual_memory_bytes", "Virtual memory.", pages * getpagesize());
   Add(families, "torchd_process_cpu_seconds_total", "User and system CPU time.",
       static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
 }
@@ -122,6 +136,7 @@ Families TakeSnapshot(const Registry& registry, bool ready) {
   Add(families, "torchd_ready", "1 if the daemon is ready for traffic.", ready);
   for (const std::shared_ptr<Model>& model : registry.Models()) AddModel(families, *model);
   AddScopes(families);
+  AddMemory(families, MeasureMemory(registry));
   AddProcess(families);
   return families;
 }

@@ -1,6 +1,7 @@
 #include "server/repository/config_proto.h"
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
 
 #include "proto/values.h"
 
@@ -81,7 +82,8 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   if (proto.has_max_streams()) config.max_streams = proto.max_streams();
   if (proto.has_keep_warm()) config.keep_warm = proto.keep_warm();
   config.checkpoint = FitOptionsOf(proto.checkpoint());
-  if (!proto.device().empty()) config.device = proto.device();
+  if (!proto.device().empty()) config.device = absl::AsciiStrToLower(proto.device());
+  config.max_request_size = proto.max_request_size();
   for (const auto& [name, kind] : proto.kinds())
     config.kinds[name].assign(kind.parents().begin(), kind.parents().end());
   ABSL_RETURN_IF_ERROR(ReadRollout(proto, config));

@@ -5,15 +5,18 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "yaml-cpp/yaml.h"
 
 #include "core/format/text.h"
+#include "core/format/units.h"
 #include "proto/values.h"
 #include "server/repository/config_proto.h"
 #include "server/repository/yaml_nodes.h"
@@ -28,13 +31,9 @@ using google::protobuf::Message;
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message);
 
 absl::Status ReadDuration(const YAML::Node& node, std::string_view name, Message& message) {
-  absl::Duration duration;
-  const std::string text = absl::StrReplaceAll(node.Scalar(), {{" ", ""}});
-  const bool in_days =
-      text.ends_with('d') && text.find_first_not_of("0123456789.") == text.size() - 1;
-  if (!absl::ParseDuration(in_days ? text.substr(0, text.size() - 1) + "h" : text, &duration))
-    return Expected(node, name, "a time with its unit, such as 2ms, 10m or 30d");
-  if (in_days) duration *= 24;
+  const std::optional<absl::Duration> time = ParseTime(node.Scalar());
+  if (!time) return Expected(node, name, "a time with its unit, such as 2ms, 10m or 30d");
+  absl::Duration duration = *time;
   auto& proto = *google::protobuf::DynamicCastMessage<google::protobuf::Duration>(&message);
   proto.set_seconds(absl::IDivDuration(duration, absl::Seconds(1), &duration));
   proto.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
@@ -52,7 +51,11 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
     const bool is_duration = field->message_type() == google::protobuf::Duration::descriptor();
     return is_duration ? ReadDuration(node, name, inner) : ReadMessage(node, name, inner);
   }
-  if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
+  if (field->name() == "max_request_size") {
+    const std::optional<uint64_t> size = ParseSize(node.Scalar());
+    if (!size) return Expected(node, name, "a size, such as 64MB or 64MiB");
+    access.SetInt64(&message, field, static_cast<int64_t>(*size));
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
     int64_t number = 0;
     if (!absl::SimpleAtoi(node.Scalar(), &number))
       return Expected(node, name, add ? "whole numbers, with -1 for any size" : "a whole number");
@@ -130,6 +133,9 @@ absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message&
 
 absl::Status ReadAllValues(const YAML::Node& root, FileReader read_file, ModelConfig& config) {
   std::map<std::string, DType> dtypes;
+  for (const DeclaredValue& input : config.declared.inputs) {
+    if (input.dtype) dtypes[input.name] = *input.dtype;
+  }
   for (const auto& [name, input] : config.inputs) {
     if (input.dtype) dtypes[input.rename.empty() ? name : input.rename] = *input.dtype;
   }
@@ -151,27 +157,43 @@ absl::Status ReadAllValues(const YAML::Node& root, FileReader read_file, ModelCo
   return absl::OkStatus();
 }
 
+// A word on what editors and web pages leave in a file, and YAML has no use for.
+std::string HintAbout(std::string_view text, int line_number) {
+  const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  if (line_number < 0 || line_number >= std::ssize(lines)) return "";
+  const std::string_view line = lines[line_number];
+  const bool has_tab = absl::StrContains(line.substr(0, line.find_first_not_of(" \t")), '\t');
+  return has_tab ? "; indent with spaces, not tabs" : "";
+}
+
 }  // namespace
 
-absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file) {
+absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file,
+                                            const ConfigBase& base) {
+  // yaml-cpp knows no line that ends in a lone CR. UTF-16 is left to it.
+  const std::string lines = absl::StrContains(text, '\0')
+                                ? text
+                                : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
   try {
     std::vector<YAML::Node> documents;
-    for (const YAML::Node& document : YAML::LoadAll(text)) {
+    for (const YAML::Node& document : YAML::LoadAll(lines)) {
       if (!document.IsNull()) documents.push_back(document);
     }
-    if (documents.empty()) return ModelConfig();
+    if (documents.empty()) documents.emplace_back(YAML::NodeType::Null);
     if (documents.size() > 1)
       return At(documents[1], absl::InvalidArgumentError("a second YAML document starts here"));
     const YAML::Node& root = documents[0];
-    v1::ModelConfig proto;
+    v1::ModelConfig proto = base.settings;
     ABSL_RETURN_IF_ERROR(ReadMessage(root, "the config", proto));
     ABSL_ASSIGN_OR_RETURN(ModelConfig config, FromProto(proto));
+    config.declared = base.declared;
     ABSL_RETURN_IF_ERROR(ReadAllValues(root, read_file, config));
     ABSL_RETURN_IF_ERROR(Validate(config));
     return config;
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("line ", error.mark.line + 1, ": not valid YAML: ", Printable(error.msg)));
+    return absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1,
+                                                   ": not valid YAML: ", Printable(error.msg),
+                                                   HintAbout(lines, error.mark.line)));
   }
 }
 

@@ -9,6 +9,7 @@
 #include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/store/file_system.h"
+#include "server/repository/triton_folder.h"
 
 namespace torchd {
 namespace {
@@ -17,16 +18,17 @@ namespace fs = std::filesystem;
 
 // Close enough that its folder deserves an error rather than silence.
 bool LooksLikeModelFile(const std::string& name) {
-  return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" || name == "1" ||
-         name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".pt2") ||
-         name.ends_with(".safetensors") || name == "pytorch_model.bin" || name == "config.json";
+  return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" ||
+         VersionNumberIn(name) || name.ends_with(".pt") || name.ends_with(".pth") ||
+         name.ends_with(".pt2") || name.ends_with(".safetensors") || name == "pytorch_model.bin" ||
+         name == "config.json";
 }
 
 // Such a folder may have others inside, which belong to it: 1_Pooling, onnx, a trainer's
 // checkpoints.
 bool IsModelFolder(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-  return has("model.pt") || has("model.pt2") ||
+  return has("model.pt") || has("model.pt2") || has("config.pbtxt") ||
          (has("config.json") && (has("modules.json") || has("torchd.yaml") ||
                                  std::ranges::any_of(kCheckpointNames, has)));
 }
@@ -57,7 +59,12 @@ absl::StatusOr<std::vector<ModelLocation>> FindModels(const fs::path& path) {
   if (error)
     return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot read ", Quote(path.native())));
   if (!fs::is_directory(status)) {
-    if (std::ranges::count(kModuleFiles, root.filename()) == 0)
+    if (root.extension() == ".mar") {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quote(path.native()), " is a TorchServe archive; `torchd --check` on it says ",
+          "what can be served from it, and how"));
+    }
+    if (std::ranges::count(kModuleFiles, root.filename()) == 0 && root.filename() != "config.pbtxt")
       return std::vector<ModelLocation>{{root.stem(), root, false}};
     root = Tidy(root.parent_path());
   }

@@ -3,11 +3,16 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace torchd {
+
+inline constexpr std::string_view kWhatAModelIs =
+    "a model is a folder that holds a model.pt, a model.pt2, a config.json, or Triton's "
+    "config.pbtxt";
 
 struct ModelLocation {
   std::string name;
@@ -15,8 +20,8 @@ struct ModelLocation {
   bool is_folder = true;
 };
 
-// `path` is a folder of model folders, one model folder, or one module file. One of kModuleFiles
-// stands for its folder. Folders that hold nothing of a model's are passed over.
+// `path` is a folder of model folders, one model folder, or one module file. One of kModuleFiles,
+// or a config.pbtxt, stands for its folder. Folders that hold nothing of a model's are passed over.
 absl::StatusOr<std::vector<ModelLocation>> FindModels(const std::filesystem::path& path);
 
 }  // namespace torchd

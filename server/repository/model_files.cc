@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -59,29 +60,31 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource
   return absl::OkStatus();
 }
 
-absl::Status ReadConfig(ModelFiles& files, ModelSource& source) {
-  const char* name = files.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
-  if (!files.Has(name)) return absl::OkStatus();
-  Sha256 digest;
-  const auto read = [&](const std::string& file_name) -> absl::StatusOr<std::string> {
-    ABSL_ASSIGN_OR_RETURN(const SourceFile file, files.Open(file_name));
-    digest.Update(file.sha256);
-    return ReadAll(*file.bytes);
-  };
-  ABSL_ASSIGN_OR_RETURN(const std::string text, read(name));
-  absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, read);
+}  // namespace
+
+absl::StatusOr<std::string> ConfigReader::operator()(const std::string& name) {
+  ABSL_ASSIGN_OR_RETURN(const SourceFile file, files_.Open(name));
+  digests_ += file.sha256;
+  return ReadAll(*file.bytes);
+}
+
+absl::Status ConfigReader::ReadYaml(const ConfigBase& base, ModelSource& source) {
+  const char* name = files_.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
+  std::string text;
+  if (files_.Has(name)) {
+    ABSL_ASSIGN_OR_RETURN(text, (*this)(name));
+  }
+  absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, std::ref(*this), base);
   if (!config.ok())
     return absl::InvalidArgumentError(absl::StrCat(name, ": ", config.status().message()));
   source.config = *std::move(config);
-  source.config_digest = digest.Finish();
+  source.config_digest = digests_.empty() ? "" : Sha256Of(digests_);
   return absl::OkStatus();
 }
 
-}  // namespace
-
 absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place, ModelSource& source) {
   ABSL_RETURN_IF_ERROR(ReadModule(files, place, source));
-  return ReadConfig(files, source);
+  return ConfigReader(files).ReadYaml({}, source);
 }
 
 absl::StatusOr<std::vector<SourceFile>> ReadCheckpoint(ModelFiles& files, const std::string& name) {

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 
 #include "core/serving/model_source.h"
+#include "server/repository/config_yaml.h"
 
 namespace torchd {
 
@@ -17,6 +18,21 @@ class ModelFiles {
 
   virtual bool Has(const std::string& name) = 0;
   virtual absl::StatusOr<SourceFile> Open(const std::string& name) = 0;
+};
+
+// Reads the files that make up a config, and keeps their digests.
+class ConfigReader {
+ public:
+  explicit ConfigReader(ModelFiles& files) : files_(files) {}
+
+  absl::StatusOr<std::string> operator()(const std::string& name);
+
+  // Fills in the config and its digest, with or without a torchd.yaml.
+  absl::Status ReadYaml(const ConfigBase& base, ModelSource& source);
+
+ private:
+  ModelFiles& files_;
+  std::string digests_;
 };
 
 // Fills in the module and the config. `place` says where the files are, for errors.

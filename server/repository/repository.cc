@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <system_error>
 #include <utility>
@@ -58,8 +59,7 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   repository->initial_ = registry.Models();
   repository->initial_loads_left_ = repository->initial_.size();
   if (repository->initial_.empty()) {
-    ABSL_LOG(WARNING) << "found no models; a model is a folder that holds a model.pt, a model.pt2 "
-                         "or a config.json";
+    ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs;
   }
   return repository;
 }
@@ -118,6 +118,13 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   const absl::MutexLock lock(entry->mutex);
   const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
+  std::optional<ModelConfig> merged;
+  if (source.ok()) model->SetFolderNotes(source->notes);
+  if (source.ok() && config != nullptr) {
+    // A config that comes with the call stands for torchd.yaml, not for config.pbtxt.
+    merged.emplace(*config).declared = source->config.declared;
+    config = &*merged;
+  }
   absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
   if (!result.ok() && source.ok() && !source->followed_path.empty())
     entry->retry_at = absl::Now();  // the watcher falls back on an earlier checkpoint
@@ -196,6 +203,7 @@ std::vector<Repository::Entry*> Repository::Entries() {
 void Repository::Sync(Entry& entry) {
   absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
   Model& model = *entry.model;
+  if (source.ok()) model.SetFolderNotes(source->notes);
   if (IsGone(entry.folder)) model.ForgetFolder().IgnoreError();
   // The store goes on serving a model whose folder was removed.
   const bool has_version = model.status()->manifest.current() != 0;

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "re2/re2.h"
@@ -129,6 +130,10 @@ std::vector<PackageConstant> ReadConstants(std::string_view source, std::string_
     PackageConstant& constant = constants.emplace_back(info["name"], info["original_fqn"]);
     if (info["type"].ends_with("::Parameter)")) constant.role = PackageConstant::Role::kParameter;
     if (info["type"].ends_with("::Buffer)")) constant.role = PackageConstant::Role::kBuffer;
+    // The compiler cannot tell which of the two it is if the name starts with a digit, as those of
+    // a Sequential do.
+    if (info["type"].ends_with("::Unknown)") && absl::ascii_isdigit(constant.name[0]))
+      constant.role = PackageConstant::Role::kBuffer;
     // Anything but a parameter counts as written unless each use after its declaration is a read.
     const std::string& name = constant.variable;
     constant.may_be_written =

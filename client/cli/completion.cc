@@ -1,0 +1,167 @@
+#include "client/cli/completion.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "client/cpp/client.h"
+#include "core/format/text.h"
+
+namespace torchd::cli {
+namespace {
+
+constexpr absl::Duration kPatience = absl::Seconds(1);
+
+// Bash breaks words at ':' and '=', so the line is split again here.
+constexpr std::string_view kBash = R"sh(_torchctl() {
+  local line=${COMP_LINE:0:COMP_POINT} words word part
+  read -a words <<<"$line"
+  [[ $line != *[^\\]' ' ]] || words+=("")
+  part=${words[-1]%"$2"}
+  COMPREPLY=()
+  while IFS= read -r word; do
+    printf -v word %q "${word#"$part"}"
+    COMPREPLY+=("$word")
+  done < <("$1" __complete "${words[@]:1}" 2>/dev/null)
+  [[ ${COMPREPLY[0]-} != *= ]] || compopt -o nospace 2>/dev/null
+}
+complete -o default -F _torchctl torchctl
+)sh";
+
+constexpr std::string_view kZsh = R"sh(#compdef torchctl
+_torchctl() {
+  local -a found
+  found=(${(f)"$(${(Q)words[1]} __complete "${(@Q)words[2,CURRENT]}" 2>/dev/null)"})
+  if (( $#found )); then
+    compadd -S '' -- ${(M)found:#*=}
+    compadd -- ${found:#*=}
+  else
+    compset -P '*='
+    _files
+  fi
+}
+if [[ $funcstack[1] == _torchctl ]]; then _torchctl "$@"; else compdef _torchctl torchctl; fi
+)sh";
+
+constexpr std::string_view kFish = R"sh(function __torchctl_complete
+    set -l words (commandline -opc)
+    set -l last (commandline -ct)
+    $words[1] __complete $words[2..] "$last" 2>/dev/null
+end
+complete -c torchctl -f -a '(__torchctl_complete)'
+complete -c torchctl -F -n 'not count (__torchctl_complete) >/dev/null'
+)sh";
+
+// What the words before the last one have said.
+struct Typed {
+  const CLI::App* command = nullptr;
+  const CLI::Option* awaited = nullptr;  // a flag whose value is next
+  std::vector<std::string> arguments;
+  std::string server;
+};
+
+Typed ReadWords(const CLI::App& app, std::span<const std::string> words, std::string server) {
+  Typed typed{.server = std::move(server)};
+  for (const std::string& word : words) {
+    if (const CLI::Option* flag = std::exchange(typed.awaited, nullptr)) {
+      if (flag->check_lname("server")) typed.server = word;
+    } else if (word.starts_with("--server=")) {
+      typed.server = word.substr(word.find('=') + 1);
+    } else if (word.starts_with('-')) {
+      flag = typed.command != nullptr ? typed.command->get_option_no_throw(word) : nullptr;
+      if (flag == nullptr) flag = app.get_option_no_throw(word);
+      if (flag != nullptr && flag->get_expected_min() > 0) typed.awaited = flag;
+    } else if (typed.command == nullptr) {
+      typed.command = app.get_subcommand_no_throw(word);
+    } else {
+      typed.arguments.push_back(word);
+    }
+  }
+  return typed;
+}
+
+std::vector<std::string> FlagsOf(const CLI::App& app, const Typed& typed) {
+  std::vector<std::string> flags;
+  for (const CLI::App* owner : {typed.command, &app}) {
+    if (owner == nullptr) continue;
+    for (const CLI::Option* option : owner->get_options()) {
+      if (typed.command != nullptr && option == app.get_version_ptr()) continue;
+      for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+    }
+  }
+  return flags;
+}
+
+// Asks the daemon where it has to. One that does not answer has nothing to offer.
+std::vector<std::string> ValuesOf(const CLI::Option& option, const Typed& typed) {
+  const client::Client client = client::Client(typed.server).WithTimeout(kPatience);
+  const std::string name = option.get_single_name();
+  std::vector<std::string> values;
+  if (name == "SHELL") return {"bash", "fish", "zsh"};
+  if (name == "MODEL") {
+    const auto listed = client.ListModels().value_or(v1::ListModelsResponse());
+    for (const v1::ModelInfo& model : listed.models()) values.push_back(model.name());
+  }
+  if (typed.arguments.empty()) return values;
+  if (name == "INPUTS" || name == "method") {
+    const auto model = client.GetModel(typed.arguments[0]).value_or(v1::GetModelResponse());
+    for (const v1::MethodInfo& method : model.methods()) {
+      if (name == "method") values.push_back(method.name());
+      if (name == "method" || !values.empty()) continue;
+      for (const v1::ValueInfo& input : method.inputs())
+        values.push_back(input.name().substr(0, input.name().find(".*")) + "=");
+    }
+  } else if (name == "N" || name == "A" || name == "B" || option.get_type_name() == "N|LABEL") {
+    const auto listed =
+        client.ListVersions(typed.arguments[0]).value_or(v1::ListVersionsResponse());
+    for (const v1::VersionInfo& version : listed.versions()) {
+      values.push_back(absl::StrCat(version.version()));
+      values.insert(values.end(), version.labels().begin(), version.labels().end());
+    }
+  }
+  return values;
+}
+
+std::vector<std::string> Candidates(const CLI::App& app, const Typed& typed,
+                                    std::string_view last) {
+  if (typed.awaited != nullptr) return ValuesOf(*typed.awaited, typed);
+  if (last.starts_with('-')) return FlagsOf(app, typed);
+  std::vector<std::string> names;
+  if (typed.command == nullptr) {
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    return names;
+  }
+  const auto places = typed.command->get_options(&CLI::Option::get_positional);
+  if (typed.arguments.size() < places.size())
+    return ValuesOf(*places[typed.arguments.size()], typed);
+  const bool repeats = !places.empty() && places.back()->get_expected_max() > 1;
+  return repeats ? ValuesOf(*places.back(), typed) : names;
+}
+
+}  // namespace
+
+std::string_view CompletionScript(std::string_view shell) {
+  return shell == "bash" ? kBash : shell == "zsh" ? kZsh : kFish;
+}
+
+std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words,
+                                  std::string server) {
+  if (words.empty()) return {};
+  if (const char* set = std::getenv("TORCHD_SERVER"); set != nullptr && *set != '\0') server = set;
+  const std::string& last = words.back();
+  std::vector<std::string> found =
+      Candidates(app, ReadWords(app, words.first(words.size() - 1), std::move(server)), last);
+  std::erase_if(found, [&](const std::string& word) {
+    return !word.starts_with(last) || Printable(word) != word ||
+           (word == last && last.ends_with('='));
+  });
+  std::ranges::sort(found);
+  found.erase(std::ranges::unique(found).begin(), found.end());
+  return found;
+}
+
+}  // namespace torchd::cli

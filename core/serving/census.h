@@ -1,0 +1,64 @@
+// Every version that is in memory, whether or not it still answers.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+
+#include "core/tensor/counters.h"
+
+namespace torchd {
+
+struct Version;
+
+struct VersionMemory {
+  std::string model;
+  int64_t number = 0;
+  std::string device = "cpu";
+  int64_t weight_bytes = 0;  // while it is being read, the tensors so far
+  int64_t open_streams = 0;
+  int64_t stream_bytes = 0;
+  bool is_loading = true;
+};
+
+// Thread-safe.
+class Census {
+  struct Entry {
+    std::string model;
+    int64_t number;
+    ByteMeter reading;
+    const Version* version = nullptr;
+  };
+
+ public:
+  using Ticket = std::list<Entry>::iterator;
+
+  // To be called by the thread that is about to read the version.
+  Ticket Add(const std::string& model, int64_t number);
+
+  // REQUIRES: `version` is prepared, and outlives the ticket.
+  void Complete(Ticket ticket, const Version& version);
+  void Remove(Ticket ticket);
+
+  // In order of model and number. A version that is in memory twice is listed once, with the sums.
+  std::vector<VersionMemory> Take() const;
+
+  // Says that a change or a version has ended, and so that the allocator has memory to give back.
+  void NoteFreed() { has_freed_ = true; }
+  bool TakeFreed() { return has_freed_.exchange(false); }
+
+  // For the front ends to keep up.
+  std::atomic<int64_t> open_uploads = 0;
+  std::atomic<int64_t> upload_bytes = 0;
+
+ private:
+  std::atomic<bool> has_freed_ = false;
+  mutable absl::Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace torchd

@@ -1,0 +1,201 @@
+#include "server/check/torchserve.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+
+#include "core/format/file_kind.h"
+#include "core/format/json.h"
+#include "core/format/shards.h"
+#include "core/format/text.h"
+#include "core/store/file_system.h"
+#include "core/store/store.h"
+#include "server/check/trial_load.h"
+#include "server/check/zip_file.h"
+
+namespace torchd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kArchiveManifest = "MAR-INF/MANIFEST.json";
+
+struct Archive {
+  fs::path path;
+  fs::path files;  // where they can be read
+  std::string name;
+  std::string weights;  // these are the manifest's, and may be empty
+  std::string model_code;
+  std::string handler;
+  std::string settings;
+};
+
+// Names in the archive, each with its name in a model folder.
+using Placement = std::vector<std::pair<std::string, std::string>>;
+
+absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratch) {
+  std::error_code error;
+  Archive archive{.path = path, .files = fs::is_directory(path, error) ? path : scratch};
+  if (archive.files == scratch) {
+    ABSL_RETURN_IF_ERROR(Unzip(path, scratch));
+  }
+  if (!fs::exists(archive.files / kArchiveManifest, error))
+    return absl::InvalidArgumentError(absl::StrCat("it has no ", kArchiveManifest));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(archive.files / kArchiveManifest));
+  const absl::StatusOr<nlohmann::json> manifest = ParseJson(text);
+  ABSL_RETURN_IF_ERROR(Annotate(manifest.status(), kArchiveManifest));
+  const auto field = [&](const char* key) {
+    const nlohmann::json::json_pointer where(absl::StrCat("/model/", key));
+    const bool is_there = manifest->contains(where) && manifest->at(where).is_string();
+    return is_there ? manifest->at(where).get<std::string>() : "";
+  };
+  archive.name =
+      CheckModelName(field("modelName")).ok() ? field("modelName") : path.stem().native();
+  archive.weights = field("serializedFile");
+  archive.model_code = field("modelFile");
+  archive.handler = field("handler");
+  archive.settings = field("configFile");
+  if (!archive.weights.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckRelativeName(archive.weights));
+  }
+  return archive;
+}
+
+FileKind KindOfWeights(const Archive& archive) {
+  const auto file = OpenFile(archive.files / archive.weights);
+  return file.ok() ? GuessFileKind(**file) : FileKind::kUnknown;
+}
+
+// Empty if there is no module that torchd might run.
+Placement PlacementOf(const Archive& archive) {
+  const FileKind kind = KindOfWeights(archive);
+  if (kind == FileKind::kTorchScript) return {{archive.weights, "model.pt"}};
+  if (kind == FileKind::kTorchExport) return {{archive.weights, "model.pt2"}};
+  std::vector<std::string> names =
+      FileSystem().List(archive.files).value_or(std::vector<std::string>());
+  if (std::ranges::count(names, "config.json") == 0) return {};
+  std::ranges::sort(names);
+  Placement placement;
+  for (const std::string& name : names) {
+    if (name == "config.json" || name.ends_with(".safetensors") ||
+        name.starts_with("pytorch_model") || std::ranges::count(kCheckpointNames, name) > 0)
+      placement.emplace_back(name, name);
+  }
+  if (placement.size() == 1 && !archive.weights.empty())
+    placement.emplace_back(archive.weights, "weights.pt");
+  return placement;
+}
+
+absl::StatusOr<Verdict> TryPlacement(const Archive& archive, const Placement& placement) {
+  const ScratchFolder folder;
+  for (const auto& [from, to] : placement)
+    fs::create_symlink(fs::absolute(archive.files / from), folder.path() / to);
+  return TryModel({archive.name, folder.path()});
+}
+
+std::string ShellWord(std::string_view word) {
+  const auto is_plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("_-./", letter);
+  };
+  if (std::ranges::all_of(word, is_plain)) return std::string(word);
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
+}
+
+std::string Commands(const Archive& archive, const Placement& placement) {
+  const std::string folder = "models/" + archive.name;
+  std::string commands = absl::StrCat("mkdir -p ", ShellWord(folder), "\n");
+  for (const auto& [from, to] : placement) {
+    const std::string target = ShellWord(absl::StrCat(folder, "/", to));
+    if (archive.files == archive.path) {
+      absl::StrAppend(&commands, "cp ", ShellWord((archive.path / from).native()), " ", target,
+                      "\n");
+    } else {
+      absl::StrAppend(&commands, "unzip -p ", ShellWord(archive.path.native()), " ",
+                      ShellWord(from), " > ", target, "\n");
+    }
+  }
+  return commands + "torchd models";
+}
+
+std::string HowToExport(const Archive& archive) {
+  const FileKind kind = KindOfWeights(archive);
+  const bool are_weights = kind == FileKind::kTorchSave || kind == FileKind::kOldTorchSave ||
+                           kind == FileKind::kSafetensors;
+  return absl::StrCat(
+      archive.weights.empty() ? "it names no model file"
+      : are_weights ? Quote(archive.weights) + " has weights, but no code that runs without Python"
+                    : Quote(archive.weights) + " is neither TorchScript nor an AOTInductor package",
+      "\nunzip the archive, build the model in Python as ",
+      Quote(archive.model_code.empty() ? archive.handler : archive.model_code),
+      " does, load its weights, and export it once:\n  torchd.export(model, example_inputs, ",
+      nlohmann::json("models/" + archive.name).dump(), ")",
+      are_weights ? "\nafter that, `torchctl push` takes such weights as they are" : "");
+}
+
+std::string AboutHandler(const std::string& handler) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kKnown = {{
+      {"image_classifier",
+       "decode the image, resize it to 256, crop it to 224, normalize it, and take the softmax's "
+       "top 5"},
+      {"image_segmenter", "decode the image, resize it to 256, crop it to 224 and normalize it"},
+      {"object_detector", "decode the image, and filter the boxes by their scores"},
+      {"text_classifier", "tokenize the text, and take the softmax"},
+  }};
+  const auto* known = std::ranges::find(kKnown, handler, &decltype(kKnown)::value_type::first);
+  return absl::StrCat("the handler ", Quote(handler), " is Python and is not run; clients send ",
+                      "tensors, so they must ",
+                      known != kKnown.end() ? known->second : "do its preprocess and postprocess");
+}
+
+}  // namespace
+
+bool IsTorchServeArchive(const fs::path& path) {
+  std::error_code error;
+  return fs::is_directory(path, error) ? fs::exists(path / kArchiveManifest, error)
+                                       : path.extension() == ".mar";
+}
+
+bool CheckTorchServeArchive(const fs::path& path, std::ostream& out) {
+  const ScratchFolder scratch;
+  const absl::StatusOr<Archive> archive = OpenArchive(path, scratch.path());
+  out << Printable(path.native()) << ": ";
+  if (!archive.ok()) {
+    out << "blocked\n" << Indented(archive.status().message(), 2);
+    return false;
+  }
+  const Placement placement = PlacementOf(*archive);
+  Verdict verdict;
+  if (!placement.empty()) {
+    const absl::StatusOr<Verdict> tried = TryPlacement(*archive, placement);
+    verdict = tried.value_or(Verdict{.problem = std::string(tried.status().message())});
+  }
+  const bool passes = !placement.empty() && verdict.problem.empty();
+  if (passes) {
+    out << "ok, once it is unpacked\n"
+        << Indented(verdict.versions[0], 2) << Indented("to serve it:", 2)
+        << Indented(Commands(*archive, placement), 4);
+  } else {
+    out << "blocked\n";
+    if (!verdict.problem.empty()) out << Indented(verdict.problem, 2);
+    if (placement.empty() || placement.size() > 1) out << Indented(HowToExport(*archive), 2);
+  }
+  if (!archive->handler.empty()) verdict.notes.push_back(AboutHandler(archive->handler));
+  if (!archive->settings.empty()) {
+    verdict.notes.push_back(
+        absl::StrCat(Quote(archive->settings), " is not read; its batchSize and maxBatchDelay are ",
+                     "batching.max_size and batching.max_wait in a torchd.yaml"));
+  }
+  for (const std::string& note : verdict.notes) out << Indented("note: " + note, 2);
+  return passes;
+}
+
+}  // namespace torchd

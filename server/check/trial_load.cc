@@ -1,0 +1,69 @@
+#include "server/check/trial_load.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+#include "core/format/text.h"
+#include "core/serving/registry.h"
+#include "core/serving/threads.h"
+#include "core/store/local_store.h"
+#include "server/repository/model_folder.h"
+
+namespace torchd {
+
+ScratchFolder::ScratchFolder() {
+  std::string name = std::filesystem::temp_directory_path() / "torchd-check-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr)
+    throw std::system_error(errno, std::generic_category(), "cannot make " + Quote(name));
+  path_ = name;
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code error;
+  std::filesystem::remove_all(path_, error);
+}
+
+absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
+  Verdict verdict;
+  if (const absl::Status named = CheckModelName(location.name); !named.ok()) {
+    verdict.problem = named.message();
+    return verdict;
+  }
+  const ScratchFolder scratch;
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(scratch.path()));
+  Registry registry(*store, {.workers = {.workers = 1, .threads_per_worker = UsableCpus()}});
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindOrAdd(location.name));
+  const absl::StatusOr<ModelSource> source = ModelFolder(location).Read(/*asked=*/false);
+  model->Sync(source).IgnoreError();  // the status has it
+  if (source.ok()) verdict.notes = source->notes;
+
+  const std::shared_ptr<const ModelStatus> status = model->status();
+  verdict.problem = status->problem;
+  for (const int64_t number : status->manifest.versions) {
+    const std::shared_ptr<Version> version = status->Resident(number);
+    if (version == nullptr) continue;
+    verdict.versions.push_back(
+        absl::StrCat("version ", number, ": ", Describe(version->interface.signatures()[0])));
+    for (const auto& notes : {version->Warnings(), version->record.fit.notes}) {
+      for (const std::string& note : notes) {
+        if (std::ranges::count(verdict.notes, note) == 0) verdict.notes.push_back(note);
+      }
+    }
+  }
+  return verdict;
+}
+
+std::string Indented(std::string_view lines, size_t spaces) {
+  std::string text;
+  for (const std::string_view line : absl::StrSplit(lines, '\n'))
+    absl::StrAppend(&text, std::string(spaces, ' '), Printable(line), "\n");
+  return text;
+}
+
+}  // namespace torchd

@@ -1,0 +1,32 @@
+// Between the Open Inference Protocol's gRPC messages and its call.
+#pragma once
+
+#include "absl/status/status.h"
+#include "grpcpp/server_context.h"
+#include "inference/service.pb.h"
+
+#include "core/serving/registry.h"
+#include "server/oip/infer_call.h"
+
+namespace torchd {
+
+class OpenCall : public oip::InferCall {
+ public:
+  // Decodes the request, and passes it on. It is not needed after that.
+  void Start(Registry& registry, const grpc::CallbackServerContext& context,
+             const inference::ModelInferRequest& proto);
+
+ protected:
+  // After a failure, `proto` has only the request's id.
+  absl::Status Encode(absl::StatusOr<PredictResponse> response,
+                      inference::ModelInferResponse& proto);
+
+ private:
+  absl::Status Decode(const inference::ModelInferRequest& proto);
+  std::string Id() const override;
+
+  const grpc::CallbackServerContext* context_ = nullptr;
+  std::string id_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,154 @@
+// The Open Inference Protocol's gRPC service.
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "inference/service.grpc.pb.h"
+
+#include "server/admin_access.h"
+#include "server/grpc/blocking.h"
+#include "server/grpc/open_call.h"
+#include "server/grpc/open_stream.h"
+#include "server/grpc/outbox.h"
+#include "server/grpc/services.h"
+
+namespace torchd {
+namespace {
+
+class InferReactor final : public grpc::ServerUnaryReactor, public OpenCall {
+ public:
+  InferReactor(Registry& registry, Outbox& outbox, inference::ModelInferResponse& reply)
+      : registry_(registry), outbox_(outbox), reply_(reply) {}
+
+  void OnCancel() override { registry_.Cancel(*this); }
+  void OnDone() override { delete this; }
+
+ private:
+  void Respond(absl::StatusOr<PredictResponse> response) override {
+    const bool more_soon = response.ok() && response->more_soon;
+    const absl::Status status = Encode(std::move(response), reply_);
+    status.ok() ? outbox_.Send(*this, more_soon) : grpc::ServerUnaryReactor::Finish(ToGrpc(status));
+  }
+
+  Registry& registry_;
+  Outbox& outbox_;
+  inference::ModelInferResponse& reply_;
+};
+
+class OpenService final : public inference::GRPCInferenceService::CallbackService {
+  using Context = grpc::CallbackServerContext;
+  using Unary = grpc::ServerUnaryReactor;
+
+ public:
+  OpenService(const oip::Catalog& catalog, bool allow_admin)
+      : catalog_(catalog), allow_admin_(allow_admin) {}
+
+  Unary* ServerLive(Context* context, const inference::ServerLiveRequest* /*request*/,
+                    inference::ServerLiveResponse* reply) override {
+    reply->set_live(true);
+    return Done(context);
+  }
+
+  Unary* ServerReady(Context* context, const inference::ServerReadyRequest* /*request*/,
+                     inference::ServerReadyResponse* reply) override {
+    reply->set_ready(catalog_.ServerReady());
+    return Done(context);
+  }
+
+  Unary* ModelReady(Context* context, const inference::ModelReadyRequest* request,
+                    inference::ModelReadyResponse* reply) override {
+    reply->set_ready(catalog_.ModelReady(request->name(), request->version()).ok());
+    return Done(context);
+  }
+
+  Unary* ServerMetadata(Context* context, const inference::ServerMetadataRequest* /*request*/,
+                        inference::ServerMetadataResponse* reply) override {
+    *reply = oip::Catalog::ServerMetadata();
+    return Done(context);
+  }
+
+  Unary* ModelMetadata(Context* context, const inference::ModelMetadataRequest* request,
+                       inference::ModelMetadataResponse* reply) override {
+    return Done(context, catalog_.Metadata(request->name(), request->version()), reply);
+  }
+
+  Unary* ModelConfig(Context* context, const inference::ModelConfigRequest* request,
+                     inference::ModelConfigResponse* reply) override {
+    return Done(context, catalog_.Config(request->name(), request->version()),
+                reply->mutable_config());
+  }
+
+  Unary* ModelStatistics(Context* context, const inference::ModelStatisticsRequest* request,
+                         inference::ModelStatisticsResponse* reply) override {
+    return Done(context, catalog_.Statistics(request->name(), request->version()), reply);
+  }
+
+  Unary* ModelInfer(Context* context, const inference::ModelInferRequest* request,
+                    inference::ModelInferResponse* reply) override {
+    auto* reactor = new InferReactor(catalog_.registry(), *outbox_, *reply);
+    reactor->Start(catalog_.registry(), *context, *request);
+    return reactor;
+  }
+
+  OpenStreamReactor* ModelStreamInfer(Context* context) override {
+    return StartOpenStream(catalog_.registry(), *context);
+  }
+
+  Unary* RepositoryIndex(Context* context, const inference::RepositoryIndexRequest* request,
+                         inference::RepositoryIndexResponse* reply) override {
+    *reply = catalog_.Index(request->ready());
+    return Done(context);
+  }
+
+  Unary* RepositoryModelLoad(Context* context, const inference::RepositoryModelLoadRequest* request,
+                             inference::RepositoryModelLoadResponse* /*reply*/) override {
+    return Change(context, [this, request](const ChangeOptions& options) {
+      std::vector<std::string> parameters;
+      for (const auto& [name, value] : request->parameters()) parameters.push_back(name);
+      return catalog_.Load(std::string(request->model_name()), parameters, options);
+    });
+  }
+
+  Unary* RepositoryModelUnload(Context* context,
+                               const inference::RepositoryModelUnloadRequest* request,
+                               inference::RepositoryModelUnloadResponse* /*reply*/) override {
+    return Change(context, [this, request](const ChangeOptions& options) {
+      return catalog_.Unload(std::string(request->model_name()), options);
+    });
+  }
+
+ private:
+  static Unary* Done(Context* context, const absl::Status& status = absl::OkStatus()) {
+    Unary* reactor = context->DefaultReactor();
+    reactor->Finish(ToGrpc(status));
+    return reactor;
+  }
+
+  template <typename Reply>
+  static Unary* Done(Context* context, absl::StatusOr<Reply> result, Reply* reply) {
+    if (!result.ok()) return Done(context, result.status());
+    *reply = *std::move(result);
+    return Done(context);
+  }
+
+  template <typename Action>
+  Unary* Change(Context* context, Action action) {
+    if (!allow_admin_) return Done(context, AdminIsOff());
+    return RunBlocking(changes_, context->DefaultReactor(), [context, action] {
+      return action({.abandoned = [context] { return context->IsCancelled(); }});
+    });
+  }
+
+  const oip::Catalog& catalog_;
+  const bool allow_admin_;
+  const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>();
+  BackgroundPool changes_{"torchd-admin", 32};
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, bool allow_admin) {
+  return std::make_unique<OpenService>(catalog, allow_admin);
+}
+
+}  // namespace torchd

@@ -1,0 +1,143 @@
+#include "server/grpc/open_stream.h"
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+
+#include "core/format/text.h"
+#include "server/grpc/open_call.h"
+
+namespace torchd {
+namespace {
+
+// Past either, the stream is not read until its client has taken some answers.
+constexpr size_t kMaxUnsentAnswers = 256;
+constexpr size_t kMaxUnsentBytes = size_t{64} << 20U;
+
+// Requests run at once, so that they can share a batch. One that fails does not end the stream.
+class InferStream final : public OpenStreamReactor {
+ public:
+  InferStream(Registry& registry, grpc::CallbackServerContext& context)
+      : registry_(registry), context_(context) {
+    StartRead(&request_);
+  }
+
+  void OnReadDone(bool ok) override {
+    if (ok) Submit();
+    Advance([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      is_reading_ = false;
+      has_read_all_ = has_read_all_ || !ok;
+    });
+  }
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) Abandon();
+    Advance([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      is_writing_ = false;
+      DropFirst();
+    });
+  }
+
+  void OnCancel() override { Abandon(); }
+  void OnDone() override { delete this; }
+
+ private:
+  struct Call final : OpenCall {
+    explicit Call(InferStream& stream) : stream(stream) {}
+
+    void Respond(absl::StatusOr<PredictResponse> response) override {
+      inference::ModelInferResponse& answer = *reply.mutable_infer_response();
+      const absl::Status status = Encode(std::move(response), answer);
+      if (!status.ok()) reply.set_error_message(Printable(status.message()));
+      (*answer.mutable_parameters())["triton_final_response"].set_bool_param(true);
+      const size_t size = reply.ByteSizeLong();
+      stream.Advance([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        stream.unsent_bytes_ += size - std::exchange(bytes, size);
+        is_answered = true;
+      });
+    }
+
+    InferStream& stream;
+    inference::ModelStreamInferResponse reply;
+    std::atomic<bool> is_submitted = false;
+    size_t bytes = 0;  // of its request, and then of its reply; under the stream's lock, as is
+    bool is_answered = false;
+  };
+
+  void Submit() {
+    const auto call = std::make_shared<Call>(*this);
+    {
+      const absl::MutexLock lock(mutex_);
+      call->bytes = request_.ByteSizeLong();
+      unsent_bytes_ += call->bytes;
+      calls_.push_back(call);
+    }
+    call->Start(registry_, context_, std::exchange(request_, {}));
+    call->is_submitted = true;
+    if (is_abandoned_) registry_.Cancel(*call);
+  }
+
+  void Abandon() {
+    is_abandoned_ = true;
+    std::vector<std::shared_ptr<Call>> calls;
+    {
+      const absl::MutexLock lock(mutex_);
+      calls.assign(calls_.begin(), calls_.end());
+    }
+    for (const std::shared_ptr<Call>& call : calls) {
+      if (call->is_submitted) registry_.Cancel(*call);
+    }
+  }
+
+  void DropFirst() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    unsent_bytes_ -= calls_.front()->bytes;
+    calls_.pop_front();
+  }
+
+  // Makes a change under the lock, and starts whatever is then due. The call cannot end while an
+  // operation that this has claimed is yet to be started, so it may use the reactor until then.
+  template <typename Change>
+  void Advance(Change change) {
+    absl::ReleasableMutexLock lock(mutex_);
+    change();
+    const auto has_answer = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return !is_writing_ && !calls_.empty() && calls_.front()->is_answered;
+    };
+    const bool is_abandoned = is_abandoned_;
+    while (is_abandoned && has_answer()) DropFirst();
+    const Call* to_write = has_answer() ? calls_.front().get() : nullptr;
+    const bool reads = !is_reading_ && !has_read_all_ && !is_abandoned &&
+                       calls_.size() < kMaxUnsentAnswers && unsent_bytes_ < kMaxUnsentBytes;
+    is_writing_ = is_writing_ || to_write != nullptr;
+    is_reading_ = is_reading_ || reads;
+    const bool ends = !is_reading_ && calls_.empty() && !std::exchange(has_ended_, true);
+    lock.Release();
+    if (to_write != nullptr) StartWrite(&to_write->reply);
+    if (reads) StartRead(&request_);
+    if (ends) Finish(is_abandoned ? grpc::Status::CANCELLED : grpc::Status::OK);
+  }
+
+  Registry& registry_;
+  grpc::CallbackServerContext& context_;
+  inference::ModelInferRequest request_;
+  std::atomic<bool> is_abandoned_ = false;
+  absl::Mutex mutex_;
+  std::deque<std::shared_ptr<Call>> calls_ ABSL_GUARDED_BY(mutex_);  // until their replies are sent
+  size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool is_reading_ ABSL_GUARDED_BY(mutex_) = true;
+  bool is_writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_read_all_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace
+
+OpenStreamReactor* StartOpenStream(Registry& registry, grpc::CallbackServerContext& context) {
+  return new InferStream(registry, context);
+}
+
+}  // namespace torchd

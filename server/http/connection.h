@@ -1,0 +1,42 @@
+// One client's connection to an HttpServer. Internal to server/http.
+#pragma once
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/thread_pool.hpp>
+#include <cstdint>
+#include <memory>
+#include <set>
+
+#include "absl/synchronization/mutex.h"
+
+#include "server/http/exchange.h"
+
+namespace torchd {
+
+class HttpConnection {
+ public:
+  virtual ~HttpConnection() = default;
+
+  // Drops it, and abandons its request.
+  virtual void Close() = 0;
+};
+
+// What a server's connections share. An exchange keeps it alive, as it may be used from any thread.
+struct HttpContext : std::enable_shared_from_this<HttpContext> {
+  HttpContext(HttpHandler handler, uint64_t max_body_bytes, int long_work_threads)
+      : handler(std::move(handler)), max_body_bytes(max_body_bytes), long_work(long_work_threads) {}
+
+  const HttpHandler handler;
+  const uint64_t max_body_bytes;
+  std::set<HttpConnection*> connections;  // only for the thread that runs `io`
+  absl::Mutex mutex;
+  int64_t answering ABSL_GUARDED_BY(mutex) = 0;  // from the handler's call to the reply's last byte
+  boost::asio::io_context io{1};
+  boost::asio::thread_pool long_work;
+};
+
+// Answers the socket's requests, one at a time, for as long as it stays open.
+void ServeConnection(HttpContext& context, boost::asio::ip::tcp::socket socket);
+
+}  // namespace torchd

@@ -1,0 +1,68 @@
+#include "server/http/encoding.h"
+
+#include <zlib.h>
+
+#include <array>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+#include "core/format/text.h"
+
+namespace torchd {
+
+std::vector<std::string> SegmentsOf(std::string_view path) {
+  std::vector<std::string> segments;
+  for (std::string_view rest : absl::StrSplit(path, '/', absl::SkipEmpty())) {
+    std::string& segment = segments.emplace_back();
+    for (std::string byte; !rest.empty();) {
+      const bool is_escape =
+          rest[0] == '%' && rest.size() >= 3 && absl::HexStringToBytes(rest.substr(1, 2), &byte);
+      segment += is_escape ? byte[0] : rest[0];
+      rest.remove_prefix(is_escape ? 3 : 1);
+    }
+  }
+  return segments;
+}
+
+absl::Status Decompress(HttpRequest& request, uint64_t max_bytes) {
+  const std::string encoding = absl::AsciiStrToLower(request.Header("content-encoding"));
+  if (encoding.empty() || encoding == "identity") return absl::OkStatus();
+  if (encoding != "gzip" && encoding != "deflate") {
+    return absl::UnimplementedError(
+        absl::StrCat("the Content-Encoding ", Quote(encoding), " is neither gzip nor deflate"));
+  }
+  constexpr int kEitherHeader = 32;
+  z_stream stream{};
+  if (inflateInit2(&stream, MAX_WBITS + kEitherHeader) != Z_OK)
+    return absl::ResourceExhaustedError("out of memory");
+  const absl::Cleanup end = [&] { inflateEnd(&stream); };
+  stream.next_in = reinterpret_cast<Bytef*>(request.body.data());
+  stream.avail_in = request.body.size();
+
+  std::string plain;
+  std::array<char, size_t{64} << 10U> buffer{};
+  int result = Z_OK;
+  while (result == Z_OK) {
+    stream.next_out = reinterpret_cast<Bytef*>(buffer.data());
+    stream.avail_out = buffer.size();
+    result = inflate(&stream, Z_NO_FLUSH);
+    plain.append(buffer.data(), buffer.size() - stream.avail_out);
+    if (plain.size() > max_bytes) {
+      return absl::InvalidArgumentError(absl::StrCat("the request unpacks to more than ",
+                                                     HumanBytes(max_bytes),
+                                                     "; torchd's --max-message-size raises that"));
+    }
+  }
+  if (result != Z_STREAM_END || stream.avail_in != 0)
+    return absl::InvalidArgumentError(
+        absl::StrCat("the body is not one whole ", encoding, " stream"));
+  request.body = std::move(plain);
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

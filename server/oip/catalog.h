@@ -1,0 +1,53 @@
+// The protocol's calls other than inference, for both transports.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "inference/service.pb.h"
+
+#include "core/serving/registry.h"
+#include "server/repository/repository.h"
+
+namespace torchd::oip {
+
+// Thread-safe. Only Load and Unload block; they are admin calls, which the transport must guard.
+class Catalog {
+ public:
+  Catalog(Registry& registry, Repository& repository, std::function<bool()> ready)
+      : registry_(registry), repository_(repository), ready_(std::move(ready)) {}
+
+  Registry& registry() const { return registry_; }
+  bool ServerReady() const { return ready_(); }
+  static inference::ServerMetadataResponse ServerMetadata();
+
+  // Why a request to the model would not be answered, if it would not.
+  absl::Status ModelReady(std::string_view model, std::string_view version) const;
+
+  absl::StatusOr<inference::ModelMetadataResponse> Metadata(std::string_view model,
+                                                            std::string_view version) const;
+  absl::StatusOr<inference::ModelConfig> Config(std::string_view model,
+                                                std::string_view version) const;
+  absl::StatusOr<inference::ModelStatisticsResponse> Statistics(std::string_view model,
+                                                                std::string_view version) const;
+  inference::RepositoryIndexResponse Index(bool only_ready) const;
+
+  // `parameters` are the names of those that came with the call.
+  absl::Status Load(const std::string& model, std::span<const std::string> parameters,
+                    const ChangeOptions& options) const;
+  absl::Status Unload(const std::string& model, const ChangeOptions& options) const;
+
+ private:
+  absl::StatusOr<std::shared_ptr<Version>> Find(std::string_view model,
+                                                std::string_view version) const;
+
+  Registry& registry_;
+  Repository& repository_;
+  const std::function<bool()> ready_;
+};
+
+}  // namespace torchd::oip

@@ -1,0 +1,58 @@
+// The Open Inference Protocol has one type of value: a tensor of numbers or of strings.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/module/signature.h"
+#include "core/module/value.h"
+
+namespace torchd::oip {
+
+struct Tensor {
+  std::string name;
+  std::optional<DType> dtype;  // none for strings
+  Shape shape;
+  at::Tensor numbers;  // dense
+  std::vector<std::string> strings;
+  std::string kind;
+
+  size_t count() const { return dtype ? numbers.numel() : strings.size(); }
+};
+
+// Checks the two, and leaves the elements to one of the functions below.
+absl::StatusOr<Tensor> StartTensor(std::string_view name, std::string_view datatype,
+                                   std::span<const int64_t> shape);
+
+// From the protocol's raw form.
+absl::Status Fill(std::string_view raw, Tensor& tensor);
+
+// Fails unless the shape is for this many elements.
+absl::Status CheckCount(const Tensor& tensor, size_t count);
+
+void AppendRaw(const Tensor& tensor, std::string& out);
+size_t RawSize(const Tensor& tensor);
+
+// An int, float, bool or string.
+absl::StatusOr<Value> ElementOf(const Tensor& tensor, size_t index);
+
+// A tensor of one dimension. REQUIRES: the values are all of the type, which is a scalar one.
+absl::StatusOr<Tensor> Gather(std::string name, ValueType type,
+                              std::span<const NamedValue> scalars);
+
+// Of the tensors that stand for such scalars.
+std::optional<DType> DTypeOfScalars(ValueType type);
+
+// Triton's classification extension: the largest `count` of each row, or of the whole tensor, as
+// "VALUE:INDEX" or "VALUE:INDEX:LABEL".
+absl::StatusOr<Tensor> TopClasses(const Tensor& scores, size_t count, bool by_row,
+                                  std::span<const std::string> labels);
+
+}  // namespace torchd::oip

@@ -1,0 +1,77 @@
+#include "server/rest/rest_call.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+
+#include "core/tensor/errors.h"
+#include "server/http/encoding.h"
+#include "server/oip/infer_call.h"
+#include "server/rest/infer_json.h"
+
+namespace torchd {
+namespace {
+
+// More than this, coming or going, is not converted on the server's thread.
+constexpr size_t kQuickBytes = size_t{32} << 10U;
+
+class RestCall final : public oip::InferCall, public std::enable_shared_from_this<RestCall> {
+ public:
+  explicit RestCall(std::shared_ptr<HttpExchange> exchange) : exchange_(std::move(exchange)) {}
+
+  void Start(Registry& registry, uint64_t max_body_bytes) {
+    HttpRequest& given = exchange_->request;
+    const absl::Status decoded = CatchErrors([&]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(Decompress(given, max_body_bytes));
+      return DecodeInfer(given, *this, form_);
+    });
+    std::string().swap(given.body);
+    self_ = shared_from_this();
+    decoded.ok() ? registry.Predict(*this) : registry.Refuse(*this, decoded);
+    exchange_->OnAbandoned([&registry, weak = weak_from_this()] {
+      if (const std::shared_ptr<RestCall> call = weak.lock()) registry.Cancel(*call);
+    });
+  }
+
+ private:
+  std::string Id() const override {
+    return form_.id.value_or(std::string(exchange_->request.Header("x-request-id")));
+  }
+
+  void Respond(absl::StatusOr<PredictResponse> response) override {
+    size_t bytes = 0;
+    for (size_t i = 0; response.ok() && i < response->outputs.size(); ++i) {
+      if (const at::Tensor* tensor = response->outputs[i].tensor()) bytes += tensor->nbytes();
+    }
+    exchange_->Run(
+        bytes > kQuickBytes, [self = std::move(self_), response = std::move(response)]() mutable {
+          absl::StatusOr<HttpResponse> reply = CatchErrors(
+              [&] { return self->Encode(std::exchange(response, absl::CancelledError())); });
+          self->exchange_->Reply(reply.ok() ? *std::move(reply) : ErrorResponse(reply.status()));
+        });
+  }
+
+  absl::StatusOr<HttpResponse> Encode(const absl::StatusOr<PredictResponse>& response) {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<oip::Tensor> outputs, Pack(response));
+    return EncodeInfer(request.model, response->version, outputs, form_);
+  }
+
+  const std::shared_ptr<HttpExchange> exchange_;
+  ReplyForm form_;
+  std::shared_ptr<RestCall> self_;  // until it responds
+};
+
+}  // namespace
+
+void StartRestCall(Registry& registry, const std::shared_ptr<HttpExchange>& exchange,
+                   std::string model, std::string_view version, uint64_t max_body_bytes) {
+  const auto call = std::make_shared<RestCall>(exchange);
+  call->request.model = std::move(model);
+  oip::ChooseVersion(version, call->request);
+  const HttpRequest& given = exchange->request;
+  exchange->Run(given.body.size() > kQuickBytes || !given.Header("content-encoding").empty(),
+                [call, &registry, max_body_bytes] { call->Start(registry, max_body_bytes); });
+}
+
+}  // namespace torchd
