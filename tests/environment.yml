@@ -6,19 +6,25 @@ dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - grpcurl
+  - sysroot_linux-64=2.39  # perf_analyzer needs a newer glibc than the machine may have
   - pip
   # conda-forge's builds of these would replace the PyTorch above, or clash with its protobuf.
   - pip:
       - torch==2.14.1
       - grpcio==1.86.*
-      - grpcio-health-checking==1.86.*
-      - grpcio-tools==1.86.*
+      # The last for protobuf 6, which tritonclient and kserve need.
+      - grpcio-health-checking==1.81.*
+      - grpcio-tools==1.81.*
+      - kserve==0.21.0
       - prometheus-client==0.27.*
       - pytest==9.*
       - pytest-timeout==2.*
       - safetensors==0.8.*
       - scikit-learn==1.10.*
+      - selenium==4.*
       - sentence-transformers==6.3.0
       - timm==1.0.32
+      - torch-model-archiver==0.12.0
       - torchvision==0.29.2
       - transformers==5.27.1
+      - tritonclient[grpc,http]==2.75.0
