@@ -2,15 +2,17 @@
 
 import dataclasses
 import datetime
+import json
 import typing
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 import torchd
 from tests.support.daemon import until
-from tests.support.modules import Mlp
+from tests.support.modules import Mlp, save_model
 from tests.support.wire import admin_pb, inference_pb
 from torchd import replies
 
@@ -116,6 +118,35 @@ def test_load_takes_a_config_as_torchd_yaml_has_it(client, x):
     for wrong, phrase in [({"batch": {}}, '"batch"'), ({"batching": {"max_wait": 2}}, "max_wait")]:
         with pytest.raises(torchd.InvalidArgumentError, match=phrase):
             client.load("mlp", wrong)
+
+
+def test_a_config_takes_the_units_and_dtypes_that_the_daemon_reads(serve, models, connect):
+    def config(size, time, dtype):
+        inputs = {"x": {"dtype": dtype}}
+        return {"max_request_size": size, "retention": {"max_age": time}, "inputs": inputs}
+
+    cases = [
+        ("64MiB", "1h30m", "f32"),
+        ("1.5 kb", "30 Days", "Float32"),
+        ("4096", "0", "F32"),
+        (4096, "2.5 mins 5ms", "float32"),
+    ]
+    for index, case in enumerate(cases):
+        save_model(models / f"m{index}", Mlp(), json.dumps(config(*case)))
+    client = connect(serve())
+    for index, case in enumerate(cases):
+        client.load(f"m{index}", config(*case) | {"max_queue": 7})
+        assert [each.key for each in client.diff(f"m{index}", 1).config] == ["max_queue"]
+    for dtype in (np.float32, np.dtype("f4")):
+        client.load("m3", config(4096, "150005ms", dtype) | {"max_queue": 8})
+        assert [each.key for each in client.diff("m3", 1).config] == ["max_queue"]
+    for case, phrase in [
+        (("64 megs", "1s", "F32"), "max_request_size is '64 megs'"),
+        ((1, "1 week", "F32"), "max_age is '1 week'"),
+        ((1, "1s", "F33"), "inputs.x.dtype is 'F33'"),
+    ]:
+        with pytest.raises(torchd.InvalidArgumentError, match=phrase):
+            client.load("m0", config(*case))
 
 
 def test_watching(client, daemon):

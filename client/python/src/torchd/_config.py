@@ -12,23 +12,56 @@ from torchd._errors import InvalidArgumentError
 from torchd._options import as_list
 from torchd._schema import Message, message
 
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("ns nsec nanosecond", 1e-9),
+        ("us µs μs usec microsecond", 1e-6),
+        ("ms msec millisecond", 1e-3),
+        ("s sec second", 1),
+        ("m min minute", 60),
+        ("h hr hour", 3600),
+        ("d day", 86400),
+    )
+    for name in names.split()
+}
 _DURATIONS = {"batching": "max_wait", "auto_rollback": "period", "retention": "max_age"}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_TIME = _NUMBER + r"([^\d.]+)"
+
+
+def _squeezed(value: object) -> str:
+    return str(value).lower().replace(" ", "")
 
 
 def _duration(value: object, key: str) -> str:
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds():.6f}s"
-    found = re.fullmatch(rf"(\d+(?:\.\d*)?)({'|'.join(_SECONDS)})", str(value))
-    if not found:
+    text = "0s" if str(value) == "0" else _squeezed(value)
+    parts = [
+        (float(number), unit.removesuffix("s") if len(unit) > 2 else unit)
+        for number, unit in re.findall(_TIME, text)
+    ]
+    if not re.fullmatch(f"(?:{_TIME})+", text) or any(unit not in _SECONDS for _, unit in parts):
         raise InvalidArgumentError(f'{key} is {value!r}; expected a timedelta, or such as "5ms"')
-    return f"{float(found[1]) * _SECONDS[found[2]]:.6f}s"
+    return f"{sum(number * _SECONDS[unit] for number, unit in parts):.6f}s"
 
 
-def _dtype(value: object) -> str:
-    name = str(value).removeprefix("torch.")
-    known = _tensors.BY_LIBRARY_NAME.get(name)
-    return f"DTYPE_{known.name if known else name}"
+def _size(value: str, key: str) -> int:
+    found = re.fullmatch(rf"{_NUMBER}(?:([kmgt])(i?))?b?", _squeezed(value))
+    if not found or not (found[2] or float(found[1]).is_integer()):
+        raise InvalidArgumentError(f'{key} is {value!r}; expected bytes, or such as "64MiB"')
+    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return round(float(found[1]) * unit)
+
+
+def _dtype(value: object, name: str) -> str:
+    text = _squeezed(getattr(value, "__name__", value)).removeprefix("torch.")
+    text = text.removeprefix("dtype_")
+    known = _tensors.BY_LIBRARY_NAME.get(text) or _tensors.DTYPES.get(text.upper())
+    if known is None:
+        raise InvalidArgumentError(f'inputs.{name}.dtype is {value!r}; expected such as "F32"')
+    return f"DTYPE_{known.name}"
 
 
 def _values_of(values: Mapping[str, Any]) -> list[Any]:
@@ -45,11 +78,15 @@ def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
             form[section] = dict(form[section] or {})
             if key in form[section]:
                 form[section][key] = _duration(form[section][key], f"{section}.{key}")
+    if isinstance(form.get("max_request_size"), str):
+        form["max_request_size"] = _size(form["max_request_size"], "max_request_size")
     rate = form.get("auto_rollback", {}).get("max_failure_rate")
     if isinstance(rate, str) and rate.endswith("%"):
         form["auto_rollback"]["max_failure_rate"] = float(rate[:-1]) / 100
     form["inputs"] = {
-        name: {key: _dtype(value) if key == "dtype" else value for key, value in rules.items()}
+        name: {
+            key: _dtype(value, name) if key == "dtype" else value for key, value in rules.items()
+        }
         for name, rules in form.get("inputs", {}).items()
     }
     form["kinds"] = {
