@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -138,7 +139,7 @@ def test_containers_and_scalars(forms, x):
     assert list(answer.values()) == [2, 4.0, False, "é!", None]
 
 
-def test_what_cannot_be_sent_is_refused_by_name(forms, x):
+def test_what_cannot_be_sent_is_refused_by_name(forms, x, monkeypatch):
     huge = np.broadcast_to(np.float32(0), (2**29,))
     for value, phrase in [
         (np.array(["a"]), "'x' has the dtype <U1"),
@@ -159,6 +160,7 @@ def test_what_cannot_be_sent_is_refused_by_name(forms, x):
         forms.predict("m", {"x": x}, x=x)
     with pytest.raises(ValueError, match="inputs go by name"):
         forms.predict("m", x)
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)  # another package may have brought it
     with pytest.raises(torchd.UnimplementedError, match="'output' is BF16.*framework="):
         forms.predict("m", x=x.numpy(), method="half_precision")
 

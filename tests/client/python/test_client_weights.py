@@ -4,6 +4,8 @@ import io
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import nn
 import torchd
 from tests.support.checks import contents_of
 from tests.support.modules import Mlp, Tied, save_holder, save_model
+from tests.support.paths import ROOT
 from tests.support.real_models import MINILM, library, published_folder, tokenize
 from tests.support.wire import DTYPES, WIRE_DTYPES, bytes_of
 
@@ -209,6 +212,50 @@ def test_the_options_of_a_push(client, daemon, tmp_path):
     torch.testing.assert_close(dict(client.pull("mlp")), dict(Mlp(3).state_dict()))
     with pytest.raises(torchd.AbortedError):
         client.push("mlp", Mlp(), if_current=1)
+
+
+def test_ignore_leaves_out_what_is_no_tensor(client, daemon):
+    state = {**Mlp(1).state_dict(), "first._extra_state": {"step": 3}, "note[0]": None}
+    with pytest.raises(torchd.InvalidArgumentError, match=r"pass ignore='note\[0\]'"):
+        client.push("mlp", state, ignore="*._extra_state")
+    client.push("mlp", state, ignore=["first.*", "note[0]"])
+    assert daemon.pull("mlp") == safetensors.torch.save(Mlp(1).state_dict())
+
+
+# The start of a program, under which any Python exits as 3.12.1 does.
+LIKE_3_12_1 = """
+import sys, threading, time
+import grpc, numpy as np
+from google.protobuf import descriptor_pb2, json_format
+real, sys.version_info = sys.version_info, (3, 12, 1)
+import torchd
+sys.version_info = real
+
+def refuse(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+def begin_to_exit():
+    threading.Thread.start = refuse
+
+client, table = torchd.Client(sys.argv[1]), np.arange(2**20, dtype=np.float32)
+"""
+
+
+def test_a_program_can_exit_without_closing_its_client(serve, models):
+    save_holder(models / "m", {"table": torch.zeros(2**20)})
+    daemon = serve()
+
+    def run(program):
+        command = [sys.executable, "-c", LIKE_3_12_1 + program, daemon.address]
+        folder = ROOT / "client/python/src"
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
+
+    ended = run("client.push_in_background('m', {'table': table}); begin_to_exit()")
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert daemon.pull("m") == safetensors.torch.save({"table": torch.arange(2.0**20)})
+    for call in ("push('m', {'table': table})", "pull('m')"):
+        ended = run(f"begin_to_exit(); client.{call}")
+        assert "FailedPreconditionError: the call cannot be made" in ended.stderr
 
 
 def test_training_on_does_not_change_a_background_push(client, daemon, caplog):

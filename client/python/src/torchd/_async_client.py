@@ -19,7 +19,7 @@ from torchd._client import Client
 from torchd._options import PushOptions, Version
 from torchd._prediction import Prediction, Question
 from torchd._streams import Stream, Watch
-from torchd._upload import Weights
+from torchd._upload import Upload, Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -214,7 +214,9 @@ class AsyncClient(_Twin[Client]):
         **options: "Unpack[PushOptions]",
     ) -> Coroutine[Any, Any, replies.Change]:
         """As `Client.push`. The tensors are copied by this call, before anything is awaited."""
-        return _in_thread(self._blocking._ready_push(model, weights, metadata, kinds, options))
+        upload = Upload(self._blocking._connection, model, options)
+        captured = upload.capture(weights, metadata, kinds)
+        return _in_thread(lambda: upload.send_weights(captured))
 
     def stream(
         self, model: str, *, version: Version | None = None, routing_key: str | None = None

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -29,12 +30,14 @@ from torchd._prediction import Prediction, Question
 from torchd._schema import Message, message
 from torchd._state_dict import StateDict
 from torchd._streams import Stream, Watch
-from torchd._upload import Upload, Weights, capture
+from torchd._upload import Upload, Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _DEFAULT_ADDRESS = "127.0.0.1:8001"
+# These start no thread after the main one has ended, even while they wait for others.
+_NO_THREADS_AT_EXIT = (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 
 class Client:
@@ -128,7 +131,8 @@ class Client:
         It copies the tensors, sends only what the daemon lacks, and returns when the version
         serves. Metadata that is no str is stored as JSON.
         """
-        return self._ready_push(model, weights, metadata, kinds, options)()
+        upload = Upload(self._connection, model, options)
+        return upload.send_weights(upload.capture(weights, metadata, kinds))
 
     def push_in_background(
         self,
@@ -146,25 +150,18 @@ class Client:
         self._background_turn.acquire()
         try:
             self._connection.check_open()
-            push = self._ready_push(model, weights, metadata, kinds, options)
-            future = self._background.submit(push)
+            upload = Upload(self._connection, model, options)
+            captured = upload.capture(weights, metadata, kinds)
+            future = self._background.submit(upload.send_weights, captured)
         except BaseException:
             self._background_turn.release()
             raise
         future.add_done_callback(lambda _: self._background_turn.release())
         future.add_done_callback(functools.partial(_log_failure, model))
+        if _NO_THREADS_AT_EXIT:
+            future.add_done_callback(lambda _: upload.has_begun.set())
+            upload.has_begun.wait()
         return future
-
-    def _ready_push(
-        self,
-        model: str,
-        weights: Weights,
-        metadata: Mapping[str, object] | None,
-        kinds: Mapping[str, str] | None,
-        options: PushOptions,
-    ) -> Callable[[], replies.Change]:
-        upload = Upload(self._connection, model, options)
-        return functools.partial(upload.send_weights, capture(weights, metadata, kinds))
 
     def create(
         self, model: str, path: PathLike, **options: "Unpack[PushOptions]"

@@ -56,6 +56,14 @@ def _serialize(request: Message) -> Any:
     return request.SerializeToString()
 
 
+def _check_threads() -> None:
+    """gRPC needs threads for a call that streams, and hangs the exit if it cannot start one."""
+    try:
+        threading.Thread(daemon=True).start()
+    except RuntimeError as error:
+        raise FailedPreconditionError(f"the call cannot be made: {error}") from None
+
+
 class Connection:
     def __init__(self, address: str, timeout: float | None) -> None:
         if not isinstance(address, str) or address.startswith(("http://", "https://", "grpc://")):
@@ -81,6 +89,8 @@ class Connection:
 
     def _method(self, shape: str, name: str) -> Any:
         self.check_open()
+        if shape != "unary_unary":
+            _check_threads()
         if name not in self._methods:
             path, reply = _schema.method(name)
             self._methods[name] = getattr(self._channel, shape)(path, _serialize, reply.FromString)

@@ -31,8 +31,12 @@ class StateDict(dict[str, Any]):
         return collections.OrderedDict, (), None, None, iter(self.items())
 
 
+def is_storable(value: object) -> bool:
+    return _tensors.is_tensor(value) or isinstance(value, np.generic)
+
+
 def _plain(value: Any) -> Any:
-    if _tensors.is_tensor(value) or isinstance(value, np.generic):
+    if is_storable(value):
         plain = value.tolist()
         if not isinstance(plain, np.generic):
             return plain
@@ -56,10 +60,11 @@ def _metadata_of(metadata: Mapping[str, object]) -> dict[str, str]:
 def _check_entry(name: object, value: object) -> None:
     if not isinstance(name, str) or name == _METADATA:
         raise InvalidArgumentError(f"a tensor cannot be named {name!r}")
-    if not _tensors.is_tensor(value):
-        hint = "; if it holds the weights, push it alone" if isinstance(value, Mapping) else ""
+    if not is_storable(value):
+        hint = "If it holds the weights, push it alone. " if isinstance(value, Mapping) else ""
         raise InvalidArgumentError(
-            f"{name!r} is a {type(value).__name__}; expected a tensor or an array{hint}"
+            f"{name!r} is a {type(value).__name__}; expected a tensor or an array. {hint}"
+            f"To leave it out, pass ignore={name!r}"
         )
 
 

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -16,7 +18,7 @@ from torchd._errors import DataLossError, Error, InvalidArgumentError, NotFoundE
 from torchd._options import PathLike, PushOptions, as_list, check_options
 from torchd._schema import Message, message
 from torchd._sources import FileSource, MemorySource, Source
-from torchd._state_dict import to_safetensors
+from torchd._state_dict import is_storable, to_safetensors
 from torchd.replies import Change
 
 STATE_DICT_FILE = "state_dict.safetensors"  # a pull knows by this name where a version came from
@@ -32,24 +34,9 @@ class HasStateDict(Protocol):
 Weights: TypeAlias = Mapping[str, Any] | HasStateDict | PathLike
 
 
-def capture(
-    weights: Weights, metadata: Mapping[str, object] | None, kinds: Mapping[str, str] | None
-) -> Path | MemorySource:
-    """Copies tensors, so that later writes to them change neither the push nor a retry."""
-    if isinstance(weights, str | os.PathLike):
-        if metadata or kinds:
-            raise InvalidArgumentError(
-                "a file is pushed as it is; metadata and kinds can only go with a state dict"
-            )
-        return Path(weights)
-    state: object = weights.state_dict() if hasattr(weights, "state_dict") else weights
-    if not isinstance(state, Mapping):
-        raise InvalidArgumentError(
-            f"the weights are a {type(weights).__name__}; expected a state dict, a module or a path"
-        )
-    if kinds is None:  # those of a dict that was pulled
-        kinds = {k: v for k, v in getattr(state, "kinds", {}).items() if k in state}
-    return MemorySource(STATE_DICT_FILE, to_safetensors(state, metadata or {}, kinds))
+def _matches(name: object, patterns: Sequence[str]) -> bool:
+    expressions = (".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns)
+    return any(re.fullmatch(expression, str(name)) for expression in expressions)
 
 
 class Upload:
@@ -68,6 +55,34 @@ class Upload:
         self._sources: list[Source] = []
         self._whole = options.get("whole", False)
         self._used_ranges = False
+        self.has_begun = threading.Event()
+        """Set once gRPC has started the threads that the upload needs."""
+
+    def capture(
+        self,
+        weights: Weights,
+        metadata: Mapping[str, object] | None,
+        kinds: Mapping[str, str] | None,
+    ) -> Path | MemorySource:
+        """Copies tensors, so that later writes to them change neither the push nor a retry."""
+        if isinstance(weights, str | os.PathLike):
+            if metadata or kinds:
+                raise InvalidArgumentError(
+                    "a file is pushed as it is; metadata and kinds can only go with a state dict"
+                )
+            return Path(weights)
+        state: object = weights.state_dict() if hasattr(weights, "state_dict") else weights
+        if not isinstance(state, Mapping):
+            raise InvalidArgumentError(
+                f"the weights are a {type(weights).__name__}; expected a state dict, a module or "
+                "a path"
+            )
+        if kinds is None:  # those of a dict that was pulled
+            kinds = {k: v for k, v in getattr(state, "kinds", {}).items() if k in state}
+        # The daemon ignores only the tensors that it has no use for, so they are all sent.
+        ignore = self._start.ignore
+        kept = {k: v for k, v in state.items() if is_storable(v) or not _matches(k, ignore)}
+        return MemorySource(STATE_DICT_FILE, to_safetensors(kept, metadata or {}, kinds))
 
     def send_weights(self, weights: Path | MemorySource) -> Change:
         deadline = self._connection.deadline(self._options.get("timeout"))
@@ -126,6 +141,7 @@ class Upload:
     def _send(self, rpc: str, delta: Delta, deadline: Deadline) -> Message:
         progress, done = self._options.get("progress"), 0
         call = self._connection.converse(f"Admin.{rpc}", deadline)
+        self.has_begun.set()
         with call:
             call.write(message(f"{rpc}Request", start=self._start))
             for fields, size in (part for each in self._sources for part in delta.parts_of(each)):
