@@ -211,6 +211,108 @@ def test_the_remedies_that_the_error_names_work(serve, models, connect, x):
         torch.testing.assert_close(output, BranchesOnValues()(rows, 5.0))
 
 
+class Gain(Mlp):
+    """`read` gives its gain. The gain starts at 0, as a residual branch's often does."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.gain, self.read = nn.Parameter(torch.zeros(())), read
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.read(self.gain))
+
+
+def test_a_capture_that_a_push_would_not_reach_is_not_written(models, x):
+    for read in (Tensor.item, float, lambda gain: gain.data, lambda gain: float(gain.numpy())):
+        model = Gain(read)
+        with pytest.raises(torchd.ExportError, match="with other weights.*differs"):
+            torchd.export(model, x, models / "m")
+        torch.testing.assert_close(model.state_dict(), Gain(read).state_dict(), rtol=0, atol=0)
+    assert list(models.iterdir()) == []
+
+
+class Caching(Mlp):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.merged, self.offset = None, torch.arange(3.0)
+        self.first.weight.data = self.first.weight.data.T.contiguous().T
+        self.register_buffer("spread", torch.ones(1).expand(3))
+
+    def forward(self, x):
+        if self.merged is None:
+            self.merged = self.second.weight @ self.first.weight
+        if self.offset is None:  # a default, and no cache
+            self.offset = torch.zeros(3)
+        return x @ self.merged.T * self.spread + self.offset
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_push_reaches_what_the_module_caches(serve, models, connect, x, format):
+    model = Caching(0)
+    model(x)
+    export(model, x, models / "m", format)
+    client = connect(serve())
+    client.push("m", Caching(1))
+    torch.testing.assert_close(client.predict("m", x=x)["output"], Caching(1)(x))
+
+
+def test_a_masked_logit_hides_no_difference(models, x):
+    class Masked(BranchesOnSize):
+        def forward(self, x):
+            return super().forward(x) + torch.tensor([0, 0, -1e9])
+
+    with pytest.raises(torchd.ExportError, match="differs from the module"):
+        torchd.export(Masked(), x, models / "m")
+
+
+def test_a_size_that_the_trace_fixes_stays_as_in_the_example(serve, models, connect):
+    class LoopsOverSteps(Mlp):
+        def forward(self, x):
+            return sum(self.first(x[:, step]) for step in range(x.shape[1]))
+
+    model, example = LoopsOverSteps(), torch.randn(2, 5, 4)
+    for options in ({"dynamic": {"x": {1: "steps"}}}, {"check_inputs": [torch.randn(2, 6, 4)]}):
+        with pytest.raises(torchd.ExportError, match=r"\(2, 6, 4\).*differs from the module"):
+            torchd.export(model, example, models / "m", **options)
+    assert torchd.export(model, example, models / "m").inputs == {"x": (-1, 5, 4)}
+    client, rows = connect(serve()), torch.randn(7, 5, 4)
+    torch.testing.assert_close(client.predict("m", x=rows)["output"], model(rows))
+    with pytest.raises(torchd.InvalidArgumentError, match="expected F32"):
+        client.predict("m", x=torch.randn(2, 6, 4))
+
+
+def test_wrapped_and_partly_compiled_modules(serve, models, connect, x):
+    def partly_compiled(seed):
+        model = Mlp(seed)
+        model.first = torch.compile(model.first)
+        model.second.compile()
+        return model
+
+    def parallel(seed):
+        return torch.compile(nn.DataParallel(Mlp(seed)))
+
+    for make in (partly_compiled, parallel):
+        model = make(0)
+        before = [dict(vars(part)) for part in model.modules()]
+        torchd.export(model, x, models / make.__name__)
+        assert [vars(part) for part in model.modules()] == before
+    client = connect(serve())
+    for make in (partly_compiled, parallel):
+        client.push(make.__name__, make(1))
+        torch.testing.assert_close(client.predict(make.__name__, x=x)["output"], Mlp(1)(x))
+
+
+def test_a_module_that_acts_on_its_mode_is_put_back(models, x):
+    class Merging(Mlp):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = Merging().train()
+    torchd.export(model, x, models / "m")
+    assert (model.training, model.is_merged) == (True, False)
+
+
 def test_a_folder_is_replaced_only_on_request_and_on_success(serve, models, connect, x):
     folder = torchd.export(Mlp(), x, models / "m").folder
     (folder / "notes.txt").write_text("mine")
@@ -230,6 +332,7 @@ def test_wrong_arguments_are_named(models, x):
     for inputs, options, phrase in [
         (x.numpy(), {}, "from_numpy"),
         ((x, x), {}, "do not fit forward"),
+        ([x, x], {}, "a list goes in a tuple"),
         (x.double(), {}, "fails on example_inputs"),
         (x, {"format": "onnx"}, "'onnx'"),
         (x, {"dynamic": {"y": {0: "rows"}}}, "dynamic has 'y'"),

@@ -1,7 +1,7 @@
 """`torchd.export`. The other modules here import torch, and so wait for the first call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,8 +44,8 @@ def export(
 
     `dynamic` names the sizes that may vary, as in `{"x": {0: "batch"}}`; those with one name vary
     together. By default they are all that the module lets vary. The saved file is compared with the
-    module at several such sizes, and on each of `check_inputs`. An output may be off by
-    `tolerance` times its largest value: by default 1e-4, or 3e-2 with half precision.
+    module at several such sizes, with other weights, and on each of `check_inputs`. An output may
+    be off by `tolerance` times its largest value: by default 1e-4, or 3e-2 with half precision.
 
     `config` has more keys for torchd.yaml. A folder that is not empty needs `overwrite`.
     """
@@ -73,7 +73,15 @@ def export(
         else:
             settings = inductor_configs or {}
             saved = capture.package(flat, axes, staging, settings, dynamic is None)
-        checked, error = verify.compare(flat, saved, extra, tolerance)
+        try:
+            checked, error = verify.compare(flat, saved, extra, tolerance)
+        except ExportError:
+            # A trace may have fixed a size that the module lets vary, such as an image's.
+            batch_only = [axis for axis in saved.axes if axis.is_batch]
+            if dynamic is not None or extra or batch_only == saved.axes:
+                raise
+            saved = replace(saved, axes=batch_only)
+            checked, error = verify.compare(flat, saved, extra, tolerance)
         shapes = sizes.shapes_of(flat.example, saved.axes)
         model_folder.fill(staging, flat, saved, shapes, config or {})
     return Exported(target, shapes, tuple(flat.outputs), checked, error)

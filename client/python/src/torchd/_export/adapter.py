@@ -29,12 +29,47 @@ def evaluating(module: Any) -> Iterator[None]:
             f"the module is a {type(module).__name__}; expected an nn.Module"
         )
     modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
+    was_training = getattr(module, "training", False)
     module.eval()
     try:
-        yield
+        with _uncompiled(module):
+            yield
     finally:
+        module.train(was_training)  # a module may do more there than set its flag
         for part, mode in modes:
             part.training = mode
+
+
+@contextlib.contextmanager
+def _with_attributes(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Sets plain attributes of modules, and afterwards restores all that those modules had."""
+    changes = list(changes)
+    before = [(vars(part), dict(vars(part))) for part, _, _ in changes]
+    try:
+        for part, name, value in changes:
+            vars(part)[name] = value
+        yield
+    finally:
+        for attributes, saved in before:
+            attributes.clear()
+            attributes.update(saved)
+
+
+def _uncompiled(module: Any) -> contextlib.AbstractContextManager[None]:
+    """The tracer refuses what torch.compile made, which would also compile at each size tried."""
+    changes = []
+    for part in module.modules():
+        if vars(part).get("_compiled_call_impl"):
+            changes.append((part, "_compiled_call_impl", None))
+        if "_orig_mod" in part._modules:
+            changes.append((part, "forward", part._orig_mod))
+    return _with_attributes(changes)
+
+
+def _unwrapped(module: Any) -> Any:
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
 @contextlib.contextmanager
@@ -108,7 +143,7 @@ class Flattened:
     """A module and its example, whose tensors go by their names on the wire."""
 
     def __init__(self, module: Any, example_inputs: Any) -> None:
-        self.module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+        self.module = _unwrapped(module)
         self._positional, self._keywords = self._arguments(example_inputs)
         self.example, self.constants = self._leaves(example_inputs)
         if not self.example:
@@ -129,6 +164,29 @@ class Flattened:
             raise InvalidArgumentError(f"the module fails on example_inputs: {error}") from error
         if not self.outputs:
             raise ExportError("the module gives no tensor")
+        self._caches = self._find_caches()
+
+    def _find_caches(self) -> list[tuple[Any, str, None]]:
+        """The plain attributes whose tensors the module makes again when it finds them None."""
+        owners: dict[str, dict[Any, torch.Tensor]] = {}
+        for part in self.module.modules():
+            for name, value in vars(part).items():
+                if isinstance(value, torch.Tensor):
+                    owners.setdefault(name, {})[part] = value
+        caches = []
+        for name, tensors in owners.items():
+            with _with_attributes((part, name, None) for part in tensors):
+                with contextlib.suppress(Exception):
+                    self.run(self.example)
+                for part, tensor in tensors.items():
+                    remade = vars(part).get(name)
+                    if isinstance(remade, torch.Tensor) and torch.equal(remade, tensor):
+                        caches.append((part, name, None))
+        return caches
+
+    def without_caches(self) -> contextlib.AbstractContextManager[None]:
+        """A full cache would be captured as a constant, and not as what it is made from."""
+        return _with_attributes(self._caches)
 
     def _arguments(self, inputs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The positional arguments, and the keyword ones, each by name."""
@@ -139,7 +197,8 @@ class Flattened:
         try:
             bound = signature.bind_partial(*values).arguments
         except TypeError as error:
-            raise InvalidArgumentError(f"the inputs do not fit forward: {error}") from None
+            hint = "; as one argument, a list goes in a tuple" if isinstance(inputs, list) else ""
+            raise InvalidArgumentError(f"the inputs do not fit forward: {error}{hint}") from None
         named: dict[str, Any] = {}
         for name, value in bound.items():
             if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:

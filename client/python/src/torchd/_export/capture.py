@@ -18,7 +18,7 @@ from torchd._export.sizes import Axis, resized
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    load: Callable[[], Callable[[Tensors], Tensors]]  # from the file
+    load: Callable[[Tensors], Callable[[Tensors], Tensors]]  # the file, with these new weights
     axes: list[Axis]
     arguments: list[str]  # the file's own names for the example's tensors
     tensors: list[str]  # the module's names for the weights that the file has
@@ -47,7 +47,7 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
     """Traces the module, unless it is TorchScript already."""
     path, script = str(folder / "model.pt"), flat.module
     try:
-        with keeping_buffers(flat.module), _jit() as jit:
+        with keeping_buffers(flat.module), flat.without_caches(), _jit() as jit:
             if not isinstance(script, jit.ScriptModule):
                 example = tuple(_example_of(flat, axes).values())
                 script = jit.trace(flat.as_module(), example, strict=False, check_trace=False)
@@ -56,9 +56,12 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
     except Exception as error:
         raise ExportError(f"the module cannot be traced: {error}") from error
 
-    def load() -> Callable[[Tensors], Tensors]:
+    def load(weights: Tensors) -> Callable[[Tensors], Tensors]:
         with _jit() as jit:
             loaded = jit.load(path)
+        for name, tensor in loaded.state_dict(keep_vars=True).items():
+            if name in weights:
+                tensor.data = weights[name].clone()
         if script is flat.module:
             return functools.partial(flat.call, loaded)
         return lambda inputs: dict(loaded(*inputs.values()))
@@ -84,7 +87,7 @@ def _program(flat: Flattened, axes: list[Axis], dims: list[Any]) -> Any:
         for name, dimension in axis.places:
             shapes[name][dimension] = dim
     named = dict(zip(flat.identifiers, shapes.values(), strict=True))
-    with keeping_buffers(flat.module):
+    with keeping_buffers(flat.module), flat.without_caches():
         example = _example_of(flat, axes)
         adapter = flat.as_module(_owner_in_package(flat))
         return torch.export.export(adapter, (), example, dynamic_shapes=named)
@@ -142,10 +145,13 @@ def package(
     except Exception as error:
         raise ExportError(f"AOTInductor cannot compile the module: {error}") from error
 
-    def load() -> Callable[[Tensors], Tensors]:
-        loaded = inductor.aoti_load_package(path)
-        return lambda inputs: loaded(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
-
     prefix = f"{owner}." if (owner := _owner_in_package(flat)) else ""
     tensors = [name.removeprefix(prefix) for name in tensors]
+
+    def load(weights: Tensors) -> Callable[[Tensors], Tensors]:
+        loaded = inductor.aoti_load_package(path)
+        if constants := {prefix + name: weights[name] for name in tensors if name in weights}:
+            loaded.load_constants(constants, check_full_update=False)
+        return lambda inputs: loaded(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
+
     return Saved(load, axes, flat.identifiers, tensors, prefix=prefix)

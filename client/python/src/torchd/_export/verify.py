@@ -1,7 +1,8 @@
-"""Compares the saved file's answers with the module's, at other sizes and values."""
+"""Compares the saved file's answers with the module's, at other sizes, values and weights."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -16,6 +17,11 @@ _ADVICE = (
     "If the module branches on a size, leave that size out of `dynamic`. If it branches on values, "
     "export torch.jit.script(module). If this is only rounding, raise `tolerance`"
 )
+_WEIGHTS_ADVICE = (
+    "A push would not reach all of it. A weight that is read through .data, .item(), float() or "
+    "NumPy is fixed in the code: use the tensor itself, or export torch.jit.script(module)"
+)
+_MASKED = 9e3  # masks add -1e4, or less
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
@@ -59,28 +65,44 @@ def _error_of(got: torch.Tensor, expected: torch.Tensor) -> float:
     same = (got == expected) | (got.isnan() & expected.isnan())
     if same.all():
         return 0.0
-    # A masked logit, at its dtype's lowest value, is no guide to the others' size.
-    scale = torch.where(expected.abs() < 1e30, expected.abs(), 0).max()
-    error = float((got - expected)[~same].abs().max() / scale)
+    # A masked logit is no guide to the others' size, and differs only by its own rounding.
+    sizes = expected.abs()
+    is_masked = ~(sizes < 1e30) | (expected.real < -_MASKED)
+    scale = torch.where(is_masked, 0, sizes).max()
+    scales = torch.maximum(sizes, scale)
+    error = float(((got - expected).abs() / scales)[~same].max())
     return math.inf if math.isnan(error) else error
 
 
-def _check(got: Tensors, expected: Tensors, tolerance: float, where: str) -> float:
+def _check(
+    run: Callable[[Tensors], Tensors],
+    inputs: Tensors,
+    expected: Tensors,
+    tolerance: float,
+    where: str,
+    advice: str,
+) -> float:
+    where = f"{where}, the exported model"
+    try:
+        got = run({name: tensor.clone() for name, tensor in inputs.items()})
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise ExportError(f"{where} fails: {cause}. {advice}") from error
     if got.keys() != expected.keys():
-        raise ExportError(f"{where} gives {list(got)}, and the module {list(expected)}. {_ADVICE}")
+        raise ExportError(f"{where} gives {list(got)}, and the module {list(expected)}. {advice}")
     largest = 0.0
     for name, wanted in expected.items():
         types = [f"{each.dtype}{list(each.shape)}" for each in (got[name], wanted)]
         if types[0] != types[1]:
             raise ExportError(
-                f"{where} gives {name!r} as {types[0]}, and the module as {types[1]}. {_ADVICE}"
+                f"{where} gives {name!r} as {types[0]}, and the module as {types[1]}. {advice}"
             )
         largest = max(largest, _error_of(got[name], wanted))
         if largest > tolerance:
             amount = f"by {largest:.2g} of its largest value, past the tolerance of {tolerance:g}"
             raise ExportError(
                 f"{where} differs from the module in {name!r}, "
-                f"{amount if math.isfinite(largest) else 'and not by rounding'}. {_ADVICE}"
+                f"{amount if math.isfinite(largest) else 'and not by rounding'}. {advice}"
             )
     return largest
 
@@ -118,6 +140,32 @@ def _is_finite(outputs: Tensors) -> bool:
     return all(bool(t.float().isfinite().all()) for t in outputs.values() if t.is_floating_point())
 
 
+def _changed(weight: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    """Keeps the layout, which a package is compiled for."""
+    stored = weight.data[tuple(slice(None if stride else 1) for stride in weight.stride())]
+    change = torch.where(torch.rand(stored.shape, generator=random) < 0.5, -0.2, 0.2)
+    # A gate often starts at 0. In a buffer, that is likelier to be part of a mask.
+    is_gate = isinstance(weight, torch.nn.Parameter) and not stored.any()
+    values = change if is_gate else stored * (1 + change)
+    return torch.empty_like(stored).copy_(values).expand(weight.shape)
+
+
+@contextlib.contextmanager
+def _other_weights(flat: Flattened) -> Iterator[Tensors]:
+    """Gives the module other floats for a while, and yields its state dict with them."""
+    random = torch.Generator().manual_seed(0)
+    state = flat.module.state_dict(keep_vars=True)
+    own = [(tensor, tensor.data) for tensor in dict.fromkeys(state.values())]
+    try:
+        for tensor, data in own:
+            if data.is_floating_point() and data.element_size() > 1:
+                tensor.data = _changed(tensor, random)
+        yield flat.module.state_dict()
+    finally:
+        for tensor, data in own:
+            tensor.data = data
+
+
 def compare(
     flat: Flattened, saved: Saved, extra: list[Tensors], tolerance: float | None
 ) -> tuple[tuple[dict[str, tuple[int, ...]], ...], float]:
@@ -135,13 +183,14 @@ def compare(
     checked, largest, run = [], 0.0, None
     for inputs, expected in _cases(flat, saved, extra):
         if run is None or flat.writes_to_itself:
-            run = saved.load()
+            run = saved.load({})
         checked.append(shapes_of(inputs))
-        where = f"on inputs of {checked[-1]}, the exported model"
-        try:
-            got = run({name: tensor.clone() for name, tensor in inputs.items()})
-        except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            raise ExportError(f"{where} fails: {cause}. {_ADVICE}") from error
-        largest = max(largest, _check(got, expected, tolerance, where))
+        where = f"on inputs of {checked[-1]}"
+        largest = max(largest, _check(run, inputs, expected, tolerance, where, _ADVICE))
+    with _other_weights(flat) as weights, flat.without_caches():
+        outputs = answer(flat, flat.example)
+    if weights and outputs is not None and _is_finite(outputs) == _is_finite(flat.outputs):
+        run, where = saved.load(weights), "with other weights"
+        off = _check(run, flat.example, outputs, tolerance, where, _WEIGHTS_ADVICE)
+        largest = max(largest, off)
     return tuple(checked), largest
