@@ -52,6 +52,6 @@ torchd_library(torchd_serving
           serving/numbered_folders.cc serving/positions.cc serving/prepare.cc serving/probes.cc
           serving/pushes.cc serving/registry.cc serving/request_log.cc serving/retention.cc
           serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
-          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc
+          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc
           serving/version_diff.cc serving/warm_up.cc
   DEPS torchd_module torchd_store Threads::Threads)

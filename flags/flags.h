@@ -9,6 +9,8 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 
@@ -50,6 +52,17 @@ inline std::string VariableOf(const CLI::Option& option) {
   return value != nullptr ? value : "";
 }
 
+// A flag whose variable says "false" is not given, and so excludes no other.
+inline void UnsetFalseFlags(CLI::App& app) {
+  for (const CLI::Option* option : app.get_options()) {
+    if (bool truth = true; option->get_expected_min() == 0 &&
+                           (absl::EqualsIgnoreCase(VariableOf(*option), "off") ||
+                            (absl::SimpleAtob(VariableOf(*option), &truth) && !truth)))
+      unsetenv(option->get_envname().c_str());
+  }
+  for (CLI::App* command : app.get_subcommands({})) UnsetFalseFlags(*command);
+}
+
 // As App::parse, which would pass over a variable whose value it refuses, and does not say that a
 // bad value came from one.
 inline void ParseWithVariables(CLI::App& app, int argc, char** argv) {
@@ -62,6 +75,7 @@ inline void ParseWithVariables(CLI::App& app, int argc, char** argv) {
       }
     }
   };
+  UnsetFalseFlags(app);
   try {
     app.parse(argc, argv);
     for_each_set([](CLI::Option& option) {

@@ -7,7 +7,7 @@ torchd_library(torchd_repository
   DEPS torchd_serving torchd_proto torchd_datatypes yaml-cpp::yaml-cpp)
 
 torchd_library(torchd_check
-  SOURCES check/check.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
+  SOURCES check/check.cc check/scratch.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
   DEPS torchd_repository libzip::zip)
 
 torchd_library(torchd_oip
@@ -31,7 +31,8 @@ torchd_library(torchd_http
 target_include_directories(torchd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 
 torchd_library(torchd_rest
-  SOURCES address.cc rest/infer_json.cc rest/rest_call.cc rest/routes.cc status/page.cc
+  SOURCES address.cc rest/infer_json.cc rest/outline.cc rest/rest_call.cc rest/routes.cc
+          status/page.cc
   DEPS torchd_http torchd_oip torchd_metrics)
 # The status page's files are built in.
 foreach(type html css js)

@@ -183,6 +183,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<HttpServer> http,
                         Listen("--http", options.http,
                                {.max_body_bytes = options.max_message_bytes,
+                                .max_total_body_bytes = options.max_queued_bytes,
                                 .long_work_threads = std::clamp(UsableCpus(), 2, 16)},
                                [&](const auto& exchange) { routes.Handle(exchange); }));
   ABSL_ASSIGN_OR_RETURN(

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 
 #include "server/check/check.h"
+#include "server/check/scratch.h"
 #include "server/command_line.h"
 
 namespace torchd {
@@ -13,6 +14,8 @@ namespace {
 
 absl::StatusOr<bool> Run(const CommandLine& given) {
   if (given.check) {
+    const ScratchFolder scratch;
+    KeepTemporaryFilesIn(scratch);
     ABSL_RETURN_IF_ERROR(PrepareProcess(given.daemon));
     return Check(given.daemon.paths, std::cout);
   }

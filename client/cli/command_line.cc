@@ -221,7 +221,6 @@ class Commands {
 void AddGlobalOptions(CLI::App& app, Invocation& given) {
   app.set_version_flag("--version", "torchctl " TORCHD_VERSION);
   app.add_option("--server", given.server, "torchd's gRPC address")
-
       ->type_name("HOST:PORT")
       ->capture_default_str();
   app.add_flag("--json", given.json, "Print JSON, for scripts");
@@ -242,7 +241,6 @@ std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given) {
       std::cout << word << '\n';
     return 0;
   }
-
   for (CLI::App* command : app.get_subcommands({}))
     NameVariables(*command, "TORCHD_" + command->get_name());
   NameVariables(app, "TORCHD");

@@ -99,7 +99,7 @@ std::vector<std::string> FlagsOf(const CLI::App& app, const Typed& typed) {
 // Asks the daemon where it has to. One that does not answer has nothing to offer.
 std::vector<std::string> ValuesOf(const CLI::Option& option, const Typed& typed) {
   const client::Client client = client::Client(typed.server).WithTimeout(kPatience);
-  const std::string name = option.get_single_name();
+  const std::string& name = option.get_single_name();
   std::vector<std::string> values;
   if (name == "SHELL") return {"bash", "fish", "zsh"};
   if (name == "MODEL") {

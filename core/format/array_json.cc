@@ -76,33 +76,102 @@ std::optional<uint64_t> EncodeInteger(DType dtype, const Json& value) {
   return static_cast<uint64_t>(number);
 }
 
+absl::Status WrongCount(const TensorType& type, uint64_t wanted, uint64_t count) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(Describe(type), " needs ", wanted, " numbers, but there are ", count));
+}
+
+// REQUIRES: the array's data has room for it, and is zero there.
+absl::Status SetElement(size_t index, const Json& element, Array& array) {
+  const DType dtype = RealPartOf(array.type.dtype);
+  const auto width = static_cast<size_t>(BitWidth(dtype));
+  std::optional<uint64_t> bits;
+  if (ClassOf(dtype) != DTypeClass::kFloat) {
+    bits = EncodeInteger(dtype, element);
+  } else if (const std::optional<double> number = AsDouble(element)) {
+    bits = EncodeFloat(dtype, *number);
+  }
+  if (!bits) {
+    return absl::InvalidArgumentError(absl::StrCat("element ", index, " is ", Show(element),
+                                                   ", which ", Name(dtype), " cannot hold"));
+  }
+  const size_t offset = index * width / 8;
+  const size_t shift = index * width % 8;
+  const uint64_t word = (*bits << shift) | static_cast<unsigned char>(array.data[offset]);
+  std::memcpy(&array.data[offset], &word, (shift + width + 7) / 8);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Array> Encode(TensorType type, const Elements& elements) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
-  const DType dtype = RealPartOf(type.dtype);
-  const auto width = static_cast<size_t>(BitWidth(dtype));
-  if (size * 8 != elements.size() * width) {
-    return absl::InvalidArgumentError(absl::StrCat(Describe(type), " needs ", size * 8 / width,
-                                                   " numbers, but there are ", elements.size()));
-  }
+  const auto width = static_cast<size_t>(BitWidth(RealPartOf(type.dtype)));
+  if (size * 8 != elements.size() * width)
+    return WrongCount(type, size * 8 / width, elements.size());
   Array array{std::move(type), std::string(size, '\0')};
-  for (size_t i = 0; i < elements.size(); ++i) {
-    std::optional<uint64_t> bits;
-    if (ClassOf(dtype) != DTypeClass::kFloat) {
-      bits = EncodeInteger(dtype, *elements[i]);
-    } else if (const std::optional<double> number = AsDouble(*elements[i])) {
-      bits = EncodeFloat(dtype, *number);
-    }
-    if (!bits) {
-      return absl::InvalidArgumentError(absl::StrCat("element ", i, " is ", Show(*elements[i]),
-                                                     ", which ", Name(dtype), " cannot hold"));
-    }
-    const size_t offset = i * width / 8;
-    const size_t shift = i * width % 8;
-    const uint64_t word = (*bits << shift) | static_cast<unsigned char>(array.data[offset]);
-    std::memcpy(&array.data[offset], &word, (shift + width + 7) / 8);
-  }
+  for (size_t i = 0; i < elements.size(); ++i)
+    ABSL_RETURN_IF_ERROR(SetElement(i, *elements[i], array));
   return array;
 }
+
+// Writes the elements of nested lists into an array as they are parsed.
+class ListReader final : public nlohmann::json_sax<Json> {
+ public:
+  // Elements past `room` are only counted.
+  ListReader(Array& array, size_t room) : array_(array), room_(room) {}
+
+  bool null() override { return Add(nullptr); }
+  bool boolean(bool value) override { return Add(value); }
+  bool number_integer(int64_t value) override { return Add(value); }
+  bool number_unsigned(uint64_t value) override { return Add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
+  bool string(std::string& value) override { return Add(value); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool start_object(size_t /*size*/) override { return Fail("an element is an object"); }
+  bool key(std::string& /*value*/) override { return false; }
+  bool end_object() override { return false; }
+
+  bool start_array(size_t /*size*/) override {
+    starts_.push_back(count);
+    return starts_.size() <= kMaxRank || Fail("the lists nest too deeply");
+  }
+
+  // An inner list must hold a whole row, or plane, of the shape.
+  bool end_array() override {
+    const size_t held = count - starts_.back();
+    starts_.pop_back();
+    size_t whole = 1;
+    for (auto size = array_.type.shape.rbegin(); whole != held && size != array_.type.shape.rend();
+         ++size)
+      whole *= *size;
+    return starts_.empty() || whole == held ||
+           Fail(absl::StrCat("a list of ", held, " numbers does not fit the shape ",
+                             Describe(array_.type.shape)));
+  }
+
+  bool parse_error(size_t /*place*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    return Fail("not valid JSON: " + CauseOf(error));
+  }
+
+  absl::Status status;
+  size_t count = 0;
+
+ private:
+  bool Add(const Json& element) {
+    if (count < room_) status = SetElement(count, element, array_);
+    ++count;
+    return status.ok();
+  }
+
+  bool Fail(std::string_view why) {
+    status = absl::InvalidArgumentError(why);
+    return false;
+  }
+
+  Array& array_;
+  const size_t room_;
+  std::vector<size_t> starts_;  // the count when each open list began
+};
 
 absl::StatusOr<Array> FromLists(const Json& lists, std::optional<DType> dtype,
                                 std::optional<Shape> stated_shape) {
@@ -136,6 +205,10 @@ absl::StatusOr<Array> FromObject(const Json& object, std::optional<DType> dtype)
     }
   }
   return FromLists(object["data"], dtype, std::move(shape));
+}
+
+bool MayHaveNonFinite(std::string_view text) {
+  return absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity");
 }
 
 // Python's json module writes NaN and Infinity bare, which JSON has no words for.
@@ -193,8 +266,7 @@ void ForEachElement(DType type, std::string_view data,
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonWithNumbers(std::string_view text) {
-  const bool may_have_words = absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity");
-  return may_have_words ? ParseJson(QuoteBareNonFinite(text)) : ParseJson(text);
+  return MayHaveNonFinite(text) ? ParseJson(QuoteBareNonFinite(text)) : ParseJson(text);
 }
 
 absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype) {
@@ -202,8 +274,18 @@ absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> 
   return json.is_object() ? FromObject(json, dtype) : FromLists(json, dtype, std::nullopt);
 }
 
-absl::StatusOr<Array> ArrayFromLists(const Json& lists, const TensorType& type) {
-  return FromLists(lists, type.dtype, type.shape);
+absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& type) {
+  ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
+  const uint64_t wanted = size / std::max(1, BitWidth(RealPartOf(type.dtype)) / 8);
+  // A shape that the text is too short for is given no memory.
+  const bool can_fit = wanted <= (text.size() + 1) / 2;
+  Array array{type, std::string(can_fit ? size : 0, '\0')};
+  ListReader reader(array, can_fit ? wanted : 0);
+  MayHaveNonFinite(text) ? Json::sax_parse(QuoteBareNonFinite(text), &reader)
+                         : Json::sax_parse(text, &reader);
+  ABSL_RETURN_IF_ERROR(reader.status);
+  if (reader.count != wanted) return WrongCount(type, wanted, reader.count);
+  return array;
 }
 
 std::optional<Array> ConvertExactly(const Array& array, DType dtype) {

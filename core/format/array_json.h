@@ -22,8 +22,9 @@ absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> 
 // As ParseJson, but it also takes the bare NaN and Infinity that Python writes.
 absl::StatusOr<nlohmann::json> ParseJsonWithNumbers(std::string_view text);
 
-// From a flat list or nested ones.
-absl::StatusOr<Array> ArrayFromLists(const nlohmann::json& lists, const TensorType& type);
+// From a flat list, or nested ones that agree with the shape. It builds no tree, so it takes little
+// more memory than its result. REQUIRES: the dtype is of whole bytes, and not complex.
+absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& type);
 
 // The same values in another dtype, if that holds each of them exactly.
 // REQUIRES: `array` is of a signed integer dtype.

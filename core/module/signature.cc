@@ -1,5 +1,6 @@
 #include "core/module/signature.h"
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,11 @@
 #include "core/format/text.h"
 
 namespace torchd {
+
+bool FitsShape(const Shape& shape, const Shape& pattern) {
+  return std::ranges::equal(
+      pattern, shape, [](int64_t wanted, int64_t size) { return wanted == -1 || wanted == size; });
+}
 
 const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name) {
   for (const ValueSpec& spec : specs) {

@@ -30,6 +30,8 @@ struct ValueSpec {
 
   // The sizes that all its examples have had, and -1 where they differed.
   std::optional<Shape> usual_shape;
+
+  bool is_in_list = false;  // some '*' of its name is a list index
 };
 
 struct Signature {
@@ -38,6 +40,9 @@ struct Signature {
   std::vector<ValueSpec> outputs;
   std::string unsupported_reason;  // why the method cannot be called; empty if it can
 };
+
+// In `pattern`, -1 is any size.
+bool FitsShape(const Shape& shape, const Shape& pattern);
 
 // The spec with exactly this name, or else the first whose pattern matches, or else null.
 const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name);

@@ -93,12 +93,23 @@ absl::Status PopActivation(Manifest& manifest) {
   if (manifest.rollback_target() == 0 && manifest.canary.version == 0) {
     return absl::FailedPreconditionError(absl::StrCat(
         "there is nothing to roll back to: no stored version was active before version ",
-        manifest.current()));
+        manifest.current(),
+        manifest.versions.size() > 1 ? "; `activate` takes any that is stored" : ""));
   }
   if (manifest.rollback_target() != 0) manifest.activations.pop_back();
   OnNewCurrent(manifest);
   manifest.held = true;
   return absl::OkStatus();
+}
+
+void ForgetActivations(Manifest& manifest, const std::set<int64_t>& numbers, int64_t fallback) {
+  const int64_t was_current = manifest.current();
+  std::vector<int64_t>& stack = manifest.activations;
+  std::erase_if(stack, [&](int64_t number) { return numbers.contains(number); });
+  stack.erase(std::ranges::unique(stack).begin(), stack.end());
+  if (stack.empty()) stack.push_back(fallback);
+  if (numbers.contains(manifest.pending)) manifest.pending = 0;
+  if (manifest.current() != was_current) OnNewCurrent(manifest);
 }
 
 absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number) {

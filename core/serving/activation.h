@@ -47,6 +47,10 @@ void PushActivation(Manifest& manifest, int64_t number);
 // Ends any canary, goes back to the version that was current before, and holds the model.
 absl::Status PopActivation(Manifest& manifest);
 
+// Makes it as if these had never been current or staged by a hold. `fallback` is for an empty
+// stack.
+void ForgetActivations(Manifest& manifest, const std::set<int64_t>& numbers, int64_t fallback);
+
 // Version 0 removes the label.
 absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number);
 

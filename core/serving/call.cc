@@ -16,6 +16,10 @@ namespace torchd {
 
 void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
   const int64_t number = version_->record.number;
+  if (response.ok()) {
+    if (absl::Status accepted = Accept(*version_, *response); !accepted.ok())
+      response = std::move(accepted);
+  }
   const absl::Time now = absl::Now();
   observer().OnRequest(response.status().code(), now - arrival);
   if (!is_shadow_) {

@@ -59,7 +59,11 @@ class PredictCall : private Job {
  protected:
   // Called once the version is chosen, and before the inputs are checked against it: a front end
   // that lacks some types of value can now tell which were meant. A stream's requests skip it.
-  virtual absl::Status Adapt(const std::shared_ptr<Version>& /*version*/) {
+  virtual absl::Status Adapt(const Version& /*version*/) { return absl::OkStatus(); }
+
+  // Called with an answer before it is counted, so that one which the front end cannot send counts
+  // and is logged as a failure. Must not block.
+  virtual absl::Status Accept(const Version& /*version*/, const PredictResponse& /*response*/) {
     return absl::OkStatus();
   }
 

@@ -184,6 +184,7 @@ ModelConfig Read(const Json& json) {
   config.max_request_size = json.value("max_request_size", int64_t{0});
   if (const auto declared = json.find("declared"); declared != json.end()) {
     config.declared.max_batch_size = declared->at("max_batch_size");
+    config.declared.allows_timeouts = declared->at("allows_timeouts");
     config.declared.inputs = ReadDeclared(declared->at("inputs"));
     config.declared.outputs = ReadDeclared(declared->at("outputs"));
   }
@@ -227,6 +228,7 @@ std::string ToJson(const ModelConfig& config) {
   if (config.max_request_size != 0) json["max_request_size"] = config.max_request_size;
   if (config.declared != DeclaredValues()) {
     json["declared"] = {{"max_batch_size", config.declared.max_batch_size},
+                        {"allows_timeouts", config.declared.allows_timeouts},
                         {"inputs", Write(config.declared.inputs)},
                         {"outputs", Write(config.declared.outputs)}};
   }

@@ -23,9 +23,8 @@ std::vector<std::string> ModuleNames(bool are_inputs, const std::vector<Declared
     if (const ValueSpec* list = FindScalarList(specs, value.name)) return list->name;
     return FindSpec(specs, value.name) != nullptr ? value.name : "";
   };
-  const ValueSpec* lone = LoneContainer(specs);
-  const bool by_key =
-      lone != nullptr && lone->type == ValueType::kTensor && (are_inputs || lone->name == "*");
+  const ValueSpec* lone = LoneDict(specs);
+  const bool by_key = lone != nullptr;
   const bool by_name = are_inputs && std::ranges::none_of(values, &std::string::empty, own_name);
   const bool by_position = std::ranges::all_of(
       values, [](const DeclaredValue& value) { return PositionIn(value.name).has_value(); });
@@ -67,7 +66,17 @@ std::optional<std::string> Carried(const std::string& name, const std::string& f
   return to + name.substr(from.size());
 }
 
+constexpr std::string_view kMismatch = "the module's answer does not fit config.pbtxt: ";
+
+absl::Status Mismatch(std::string_view how) {
+  return absl::InternalError(absl::StrCat(kMismatch, how));
+}
+
 }  // namespace
+
+bool IsDeclaredMismatch(const absl::Status& status) {
+  return absl::IsInternal(status) && status.message().starts_with(kMismatch);
+}
 
 absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
     std::string_view what, const std::vector<DeclaredValue>& values,
@@ -151,15 +160,16 @@ absl::StatusOr<Values> DeclaredBinding::FromModule(Values outputs) const {
     }
     if (is_list) continue;
     if (declared.size() == before) {
-      return absl::InternalError(
-          absl::StrCat("the module gave nothing for output ", Quote(value.name)));
+      std::vector<std::string> names;
+      for (const NamedValue& output : outputs) names.push_back(output.name);
+      return Mismatch(absl::StrCat("there is nothing for output ", Quote(value.name), " among ",
+                                   QuoteList(names)));
     }
     at::Tensor* tensor = declared.back().tensor();
     if (tensor == nullptr || !value.dtype) continue;
     if (tensor->scalar_type() != ToScalarType(*value.dtype)) {
-      return absl::InternalError(absl::StrCat("output ", Quote(value.name), " is ",
-                                              Describe(declared.back().value),
-                                              ", but config.pbtxt says ", Name(*value.dtype)));
+      return Mismatch(absl::StrCat("output ", Quote(value.name), " is ",
+                                   Describe(declared.back().value), ", not ", Name(*value.dtype)));
     }
     if (value.module_shape) *tensor = Reshaped(*tensor, *value.module_shape, value.shape);
   }

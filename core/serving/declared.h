@@ -12,6 +12,9 @@
 
 namespace torchd {
 
+// Whether a run failed because its outputs lack one that is declared, or have another dtype.
+bool IsDeclaredMismatch(const absl::Status& status);
+
 // It acts within a run, so to the rest of the engine the declared names are the module's own. Two
 // versions can then name their arguments differently and still be tried on one request. Immutable.
 class DeclaredBinding {

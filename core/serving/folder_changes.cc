@@ -21,7 +21,8 @@ FolderDigests PartsOf(const ModelSource& source) {
 bool WasRefused(const Manifest& manifest, const ModelSource& source) {
   const FolderDigests parts = PartsOf(source);
   if (manifest.refusal.empty() || !source.config.samples.empty() ||
-      (!source.config.gates.empty() && parts.config != manifest.refused.config))
+      ((!source.config.gates.empty() || !source.config.declared.inputs.empty()) &&
+       parts.config != manifest.refused.config))
     return false;
   if (parts.module != manifest.refused.module || parts.checkpoint != manifest.refused.checkpoint)
     return false;
@@ -135,13 +136,21 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
     return absl::NotFoundError("it has no folder and no versions");
   const bool automatic = config == nullptr;
   if (std::exchange(manifest.deleted, false)) manifest.seen = {};
-  if (source != nullptr) FollowFolders(*source, manifest);
-  ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, automatic)));
-  const VersionRecord base = draft.record;
+  const bool is_numbered = source != nullptr && !source->numbered.empty();
   if (source != nullptr) {
-    ABSL_RETURN_IF_ERROR(ApplyChangedParts(*source, manifest, loader_.store(), draft));
     manifest.refused = {};
     manifest.refusal.clear();
+  }
+  if (is_numbered) {
+    ABSL_RETURN_IF_ERROR(FollowFolders(*source, /*takes_config=*/automatic, plan));
+    if (automatic) return absl::OkStatus();
+  }
+  ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, automatic)));
+  const VersionRecord base = draft.record;
+  if (source != nullptr && !is_numbered) {
+    manifest.folders.offered.clear();
+    manifest.folders.followed.clear();
+    ABSL_RETURN_IF_ERROR(ApplyChangedParts(*source, manifest, loader_.store(), draft));
   }
   if (config != nullptr) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(*config, loader_.store(), draft));

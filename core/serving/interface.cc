@@ -58,10 +58,7 @@ bool Fits(const ValueSpec& spec, const NamedValue& input) {
   if (input.tensor() == nullptr) return false;
   const absl::StatusOr<TensorType> given = TypeOf(*input.tensor());
   if (!given.ok() || (spec.dtype && given->dtype != *spec.dtype)) return false;
-  return !spec.shape ||
-         std::ranges::equal(*spec.shape, given->shape, [](int64_t wanted, int64_t size) {
-           return wanted == -1 || wanted == size;
-         });
+  return !spec.shape || FitsShape(given->shape, *spec.shape);
 }
 
 // One whose members are containers too has no spec called "NAME.*".
@@ -250,6 +247,10 @@ void Interface::Learn(std::string_view method, const PlainValues& inputs, const 
     learn(signature.outputs, Renamed(signature, public_outputs_, output.name),
           *TypeOf(*output.tensor()));
   }
+}
+
+void Interface::ForgetExamples() {
+  for (ValueSpec& spec : signatures_[0].inputs) spec.example.reset();
 }
 
 std::string Interface::Renamed(const Signature& signature, const Names& names,

@@ -52,6 +52,9 @@ class Interface {
   // Records a call that worked as the signature's examples. Both lists have the module's names.
   void Learn(std::string_view method, const PlainValues& inputs, const Values& outputs);
 
+  // For the default method's inputs, when they turn out not to work.
+  void ForgetExamples();
+
  private:
   using Names = absl::flat_hash_map<std::string, std::string>;
 

@@ -121,6 +121,7 @@ class Model {
     std::optional<int64_t> subject;  // the version to report, if not the new or the current one
     std::string reason;              // for a change that nobody asked for
     bool is_rollback = false;        // so nothing is checked, and no trial starts
+    bool reconfigures = false;       // so the draft is a stored version, with another config
     bool reads_folder = false;       // so its outcome is the model's `problem`
     std::vector<std::string> notes;
   };
@@ -155,7 +156,8 @@ class Model {
                     const ChangeOptions& options);
   absl::Status PlanFolder(const ModelSource& source, const NumberedModule& folder,
                           Plan& plan) const;
-  static void FollowFolders(const ModelSource& source, Manifest& manifest);
+  absl::Status PlanReconfiguration(int64_t number, const ModelSource& source, Plan& plan) const;
+  absl::Status FollowFolders(const ModelSource& source, bool takes_config, Plan& plan) const;
 
   // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
   absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,

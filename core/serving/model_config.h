@@ -70,6 +70,7 @@ struct DeclaredValue {
 // Inputs and outputs as Triton's config lists them. They take the place of the method's own.
 struct DeclaredValues {
   int64_t max_batch_size = 0;
+  bool allows_timeouts = false;  // whether a request's `timeout` parameter counts
   std::vector<DeclaredValue> inputs;
   std::vector<DeclaredValue> outputs;
 

@@ -18,8 +18,8 @@ std::optional<size_t> PositionIn(std::string_view name);
 // value, called "NAME.*". A lone list of tensors has one at each position.
 std::string NameAt(const std::vector<ValueSpec>& specs, size_t position);
 
-// If all the values are members of one list or dict, its pattern; or else null.
-const ValueSpec* LoneContainer(const std::vector<ValueSpec>& specs);
+// If all the values are the tensors of one dict, its pattern; or else null.
+const ValueSpec* LoneDict(const std::vector<ValueSpec>& specs);
 
 // The spec of a list of ints, floats, bools or strings with this name, or null.
 const ValueSpec* FindScalarList(const std::vector<ValueSpec>& specs, std::string_view name);

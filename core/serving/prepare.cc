@@ -41,7 +41,8 @@ absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
                                                         const Version* current) const {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, loader_.Load(draft, traffic_, current));
   WarmUp(*version, current);
-  if (current == nullptr || current->module != version->module) {
+  if (current == nullptr || current->module != version->module ||
+      current->config.declared != version->config.declared) {
     for (const std::string& warning : version->Warnings())
       ABSL_LOG(WARNING) << "model " << Quote(name()) << " version " << draft.record.number << ": "
                         << warning;
@@ -63,8 +64,10 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
   if (!plan.draft) return nullptr;
   const std::shared_ptr<const ModelStatus> before = status();
   VersionRecord& record = plan.draft->record;
-  record.created = TimeAsText(absl::Now());
-  record.message = message;
+  if (!plan.reconfigures) {
+    record.created = TimeAsText(absl::Now());
+    record.message = message;
+  }
   if (record.weights_time.empty()) record.weights_time = record.created;
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, Prepare(*plan.draft, before->current()));
   ABSL_RETURN_IF_ERROR(CheckAnswers(*version, before->current()));

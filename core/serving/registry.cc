@@ -114,7 +114,7 @@ void Registry::Predict(PredictCall& call) {
       Refuse(call, opened);
       return;
     }
-  } else if (const absl::Status adapted = call.Adapt(route->version); !adapted.ok()) {
+  } else if (const absl::Status adapted = call.Adapt(*route->version); !adapted.ok()) {
     Dispatcher::Refuse(call, std::move(route->version), adapted);
     return;
   }

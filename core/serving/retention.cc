@@ -30,6 +30,7 @@ Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_
 void RemoveVersion(Manifest& manifest, int64_t number) {
   std::erase(manifest.versions, number);
   std::erase(manifest.staged, number);
+  manifest.folders.configs.erase(number);
   std::vector<int64_t>& stack = manifest.activations;
   std::erase(stack, number);
   stack.erase(std::ranges::unique(stack).begin(), stack.end());

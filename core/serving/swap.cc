@@ -101,7 +101,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
                                                     : plan.subject.value_or(manifest.current()),
                       .previous = before->manifest.current(),
                       .notes = std::move(plan.notes)};
-  result.staged = created != nullptr && result.version != manifest.current();
+  result.staged = created != nullptr && !plan.reconfigures && result.version != manifest.current();
 
   if (!options.request_id.empty()) {
     RememberRequest(manifest, {options.request_id, std::string(action.name), result.version,
@@ -150,7 +150,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
 absl::Status Model::Write(const Plan& plan, std::vector<Event> events, bool& took_effect) {
   Commit commit{.manifest = plan.manifest, .events = std::move(events)};
   if (plan.draft) {
-    commit.new_version = &plan.draft->record;
+    if (!plan.reconfigures) commit.new_version = &plan.draft->record;
     const std::vector<StoredFile> files = plan.draft->record.files();
     for (const std::shared_ptr<StagedBlob>& blob : plan.draft->blobs) {
       if (std::ranges::count(files, blob->Finish().sha256, &StoredFile::sha256) > 0)
@@ -225,6 +225,9 @@ absl::Status Model::Restore() {
 void Model::ReportProblem(const std::string& problem) {
   TakeTurn(nullptr);
   const absl::Cleanup end_turn = [this] { EndTurn(); };
+  // A deleted model that its folder cannot bring back must not go unseen.
+  if (status()->state == ModelState::kAbsent)
+    Publish({.state = ModelState::kFailed, .manifest = status()->manifest});
   SetProblem(absl::FailedPreconditionError(problem));
 }
 

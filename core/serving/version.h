@@ -34,17 +34,14 @@ struct VersionTotals {
 // worker.
 struct Version {
   // What an operator should know about it, though it serves.
-  std::vector<std::string> Warnings() const {
-    std::vector<std::string> warnings = module->warnings();
-    if (is_random) warnings.emplace_back("its answers are random: one request got different ones");
-    return warnings;
-  }
+  std::vector<std::string> Warnings() const;
 
   VersionRecord record;
   ModelConfig config;
   Interface interface;
   std::shared_ptr<Traffic> traffic;
-  bool is_random = false;  // it answered one request in two ways
+  bool is_random = false;     // it answered one request in two ways
+  absl::Status zeros_result;  // of its warm-up on zeros, if it had one
   BatchVerdicts batching;
   std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
   std::atomic<int64_t> requests = 0;             // that it has run, shadows aside

@@ -85,6 +85,17 @@ absl::Status Refusal(std::string_view what, const absl::Status& failure) {
       absl::StrCat("the version cannot answer ", what, ": ", failure.message()));
 }
 
+// A config.pbtxt with other inputs or outputs means to leave the old requests behind, unless the
+// module cannot take what it declares.
+bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
+  const DeclaredValues& now = version.config.declared;
+  const DeclaredValues& before = current.config.declared;
+  return !now.inputs.empty() && version.zeros_result.ok() &&
+         (now.inputs != before.inputs ||
+          !std::ranges::equal(now.outputs, before.outputs, {}, &DeclaredValue::name,
+                              &DeclaredValue::name));
+}
+
 enum class Origin : uint8_t { kSample, kRequest, kZeros };
 
 void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version& version) {
@@ -93,6 +104,7 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
   RunResult result;
   for (int run = 0; run < runs; ++run) {
     const RunResult before = std::exchange(result, RunProbe(version, replica, *probe));
+    if (origin == Origin::kZeros) version.zeros_result = result.outputs.status();
     if (!result.outputs.ok()) return;
     if (run == 0) continue;
     version.is_random |= !CatchErrors([&]() -> absl::StatusOr<bool> {
@@ -131,9 +143,14 @@ void WarmUp(Version& version, const Version* current) {
     WarmOn(ZerosProbe(version), Origin::kZeros, recent.contains(version.config.method) ? 1 : runs,
            version);
   }
+  if (!version.zeros_result.ok() && !version.config.declared.inputs.empty())
+    version.interface.ForgetExamples();
 }
 
 absl::Status CheckAnswers(const Version& version, const Version* current) {
+  // Any other failure on zeros may be down to their values.
+  if (IsDeclaredMismatch(version.zeros_result))
+    return absl::InvalidArgumentError(version.zeros_result.message());
   for (size_t i = 0; i < version.config.samples.size(); ++i) {
     const absl::StatusOr<Probe> probe = SampleProbe(version, version.config.samples[i]);
     const absl::Status answered =
@@ -141,11 +158,7 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
   if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
-  // A config that declares other inputs or outputs means to leave the old requests behind.
-  if (version.config.declared.inputs != current->config.declared.inputs ||
-      !std::ranges::equal(version.config.declared.outputs, current->config.declared.outputs, {},
-                          &DeclaredValue::name, &DeclaredValue::name))
-    return absl::OkStatus();
+  if (ChangesItsValuesOnPurpose(version, *current)) return absl::OkStatus();
   for (const auto& [method, probe] : version.traffic->recent.Get()) {
     if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok()) {
       return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);

@@ -15,6 +15,7 @@ void WarmUp(Version& version, const Version* current);
 
 // Fails if `version` cannot answer its samples; or, with none, if it cannot answer a recent request
 // that `current` answers. A NaN where `current` gives none is no answer. `current` may be null.
+// It also fails if the outputs for zeros were not those that the config declares.
 absl::Status CheckAnswers(const Version& version, const Version* current);
 
 // Whether that was the second reason, which unlike the first would not be found again after a

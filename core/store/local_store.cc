@@ -117,7 +117,7 @@ class LocalStore final : public Store {
         absl::StrCat(Quote(path.native()), " is missing; restore it, or remove its folder"));
   }
 
-  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number) override {
+  absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
     const Path path = FolderOf(model) / "versions" / RecordName(number);
     return Parsed(path, Read(path), ParseVersionRecord);
   }
@@ -167,8 +167,9 @@ class LocalStore final : public Store {
   absl::Status Sweep(std::string_view model) override {
     ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
     std::set<std::string> kept;
+    for (const auto& [number, applied] : manifest.folders.configs) kept.insert(applied.file.sha256);
     for (const int64_t number : manifest.versions) {
-      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadVersion(model, number));
+      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadRecord(model, number));
       kept.insert(RecordName(number));
       for (const StoredFile& file : record.files()) kept.insert(file.sha256);
     }

@@ -22,7 +22,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NumberedFolders, taken, offered, newest, gaps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AppliedConfig, source, file)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NumberedFolders, taken, offered, followed, gaps, configs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, labels, canary, shadow, activated, unproven, retention,
                                    loaded, deleted, held, pending, seen, followed, refused, refusal,

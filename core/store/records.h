@@ -22,6 +22,8 @@ struct StoredFile {
   std::string name;
   std::string sha256;
   uint64_t size = 0;
+
+  bool operator==(const StoredFile&) const = default;
 };
 
 // Identifies a checkpoint: its one file's SHA-256, or else that of what sha256sum prints for its
@@ -108,12 +110,23 @@ struct RecentRequest {
   bool operator==(const RecentRequest&) const = default;
 };
 
+struct AppliedConfig {
+  std::string source;  // the digest of the files that it was read from
+  StoredFile file;
+
+  bool operator==(const AppliedConfig&) const = default;
+};
+
 // For a model whose folder has a numbered folder for each version.
 struct NumberedFolders {
   std::map<int64_t, std::string> taken;  // the module's digest, for those that became versions
   std::vector<int64_t> offered;          // those that answer, in order
-  int64_t newest = 0;                    // of those, when it was last made current
+  std::vector<int64_t> followed;         // those that were made current as the highest, in order
   std::vector<std::pair<int64_t, int64_t>> gaps;  // first and last of the numbers that were skipped
+
+  // These take the place of the records' own. The folders give the numbers, so an edit of the
+  // config cannot have one.
+  std::map<int64_t, AppliedConfig> configs;
 
   bool operator==(const NumberedFolders&) const = default;
 };

@@ -1,11 +1,21 @@
 #include "core/store/store.h"
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
 
 namespace torchd {
+
+absl::StatusOr<VersionRecord> Store::ReadVersion(std::string_view model, int64_t number) {
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
+  ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
+  if (const auto applied = manifest.folders.configs.find(number);
+      applied != manifest.folders.configs.end())
+    record.config = applied->second.file;
+  return record;
+}
 
 absl::Status CheckModelName(std::string_view name) {
   if (name.empty() || name.size() > 200 || name[0] == '.' || absl::StrContains(name, '/') ||

@@ -45,7 +45,11 @@ class Store {
 
   // A model that was never committed has a default Manifest.
   virtual absl::StatusOr<Manifest> ReadManifest(std::string_view model) = 0;
-  virtual absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number) = 0;
+  // As it was committed.
+  virtual absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) = 0;
+
+  // With any config that the manifest has put in place of the record's.
+  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                                const StoredFile& file) = 0;
 

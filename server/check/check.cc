@@ -31,15 +31,18 @@ std::vector<fs::path> ArchivesAt(const fs::path& path) {
 }
 
 bool Report(const std::string& name, const Verdict& verdict, std::ostream& out) {
-  const bool passes = verdict.problem.empty();
+  const bool passes = verdict.problem.empty() && !verdict.is_doubtful;
   out << Printable(name) << ": "
       << (passes                     ? "ok"
+          : verdict.problem.empty()  ? "doubtful"
           : verdict.versions.empty() ? "blocked"
                                      : "partly blocked")
       << '\n';
-  if (!passes) out << Indented(verdict.problem, 2);
+  if (!verdict.problem.empty()) out << Indented(verdict.problem, 2);
   for (const std::string& version : verdict.versions) out << Indented(version, 2);
   for (const std::string& note : verdict.notes) out << Indented("note: " + note, 2);
+  if (verdict.is_doubtful)
+    out << "  if zeros are no input for it, give it `samples` in a torchd.yaml\n";
   out.flush();
   return passes;
 }

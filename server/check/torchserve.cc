@@ -19,6 +19,7 @@
 #include "core/format/text.h"
 #include "core/store/file_system.h"
 #include "core/store/store.h"
+#include "server/check/scratch.h"
 #include "server/check/trial_load.h"
 #include "server/check/zip_file.h"
 
@@ -45,6 +46,10 @@ using Placement = std::vector<std::pair<std::string, std::string>>;
 absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratch) {
   std::error_code error;
   Archive archive{.path = path, .files = fs::is_directory(path, error) ? path : scratch};
+  if (archive.files == scratch && path.extension() != ".mar") {
+    return absl::InvalidArgumentError(
+        "unpack it with `tar -xf`, and check the folder that it holds");
+  }
   if (archive.files == scratch) {
     ABSL_RETURN_IF_ERROR(Unzip(path, scratch));
   }
@@ -66,7 +71,17 @@ absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratc
   archive.settings = field("configFile");
   if (!archive.weights.empty()) {
     ABSL_RETURN_IF_ERROR(CheckRelativeName(archive.weights));
+    return archive;
   }
+  // A handler may load a module that came as an extra file.
+  std::vector<std::string> modules =
+      FileSystem().List(archive.files).value_or(std::vector<std::string>());
+  std::erase_if(modules, [&](const std::string& name) {
+    const auto file = OpenFile(archive.files / name);
+    const FileKind kind = file.ok() ? GuessFileKind(**file) : FileKind::kUnknown;
+    return kind != FileKind::kTorchScript && kind != FileKind::kTorchExport;
+  });
+  if (modules.size() == 1) archive.weights = modules[0];
   return archive;
 }
 
@@ -160,8 +175,9 @@ std::string AboutHandler(const std::string& handler) {
 
 bool IsTorchServeArchive(const fs::path& path) {
   std::error_code error;
-  return fs::is_directory(path, error) ? fs::exists(path / kArchiveManifest, error)
-                                       : path.extension() == ".mar";
+  return fs::is_directory(path, error)
+             ? fs::exists(path / kArchiveManifest, error)
+             : path.extension() == ".mar" || path.native().ends_with(".tar.gz");
 }
 
 bool CheckTorchServeArchive(const fs::path& path, std::ostream& out) {

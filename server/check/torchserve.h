@@ -6,7 +6,7 @@
 
 namespace torchd {
 
-// A .mar file, or a folder that holds one's contents.
+// A .mar or .tar.gz file, or a folder that holds one's contents.
 bool IsTorchServeArchive(const std::filesystem::path& path);
 
 // Returns whether its files, once they are in a model folder, are served without any Python.

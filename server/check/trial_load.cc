@@ -1,9 +1,6 @@
 #include "server/check/trial_load.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
-#include <system_error>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -13,21 +10,10 @@
 #include "core/serving/registry.h"
 #include "core/serving/threads.h"
 #include "core/store/local_store.h"
+#include "server/check/scratch.h"
 #include "server/repository/model_folder.h"
 
 namespace torchd {
-
-ScratchFolder::ScratchFolder() {
-  std::string name = std::filesystem::temp_directory_path() / "torchd-check-XXXXXX";
-  if (mkdtemp(name.data()) == nullptr)
-    throw std::system_error(errno, std::generic_category(), "cannot make " + Quote(name));
-  path_ = name;
-}
-
-ScratchFolder::~ScratchFolder() {
-  std::error_code error;
-  std::filesystem::remove_all(path_, error);
-}
 
 absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
   Verdict verdict;
@@ -50,6 +36,8 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
     if (version == nullptr) continue;
     verdict.versions.push_back(
         absl::StrCat("version ", number, ": ", Describe(version->interface.signatures()[0])));
+    verdict.is_doubtful = verdict.is_doubtful ||
+                          (!version->zeros_result.ok() && !version->config.declared.inputs.empty());
     for (const auto& notes : {version->Warnings(), version->record.fit.notes}) {
       for (const std::string& note : notes) {
         if (std::ranges::count(verdict.notes, note) == 0) verdict.notes.push_back(note);

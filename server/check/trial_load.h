@@ -1,8 +1,8 @@
 // Loads a model as the daemon would, into a store that is thrown away.
 #pragma once
 
-#include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -11,25 +11,11 @@
 
 namespace torchd {
 
-// Removed, with all that is in it, when this is destroyed.
-class ScratchFolder {
- public:
-  // Throws if it cannot be made.
-  ScratchFolder();
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-
- private:
-  std::filesystem::path path_;
-};
-
 struct Verdict {
   std::vector<std::string> versions;  // each that loaded, with its signature
   std::string problem;                // empty if nothing blocks it; may have several lines
   std::vector<std::string> notes;
+  bool is_doubtful = false;  // it loads, but did not answer what its config.pbtxt declares
 };
 
 absl::StatusOr<Verdict> TryModel(const ModelLocation& location);

@@ -131,13 +131,16 @@ absl::Status OpenCall::Decode(const inference::ModelInferRequest& proto) {
   return absl::OkStatus();
 }
 
+absl::Status OpenCall::CheckOutputs(std::span<const oip::Tensor> outputs) const {
+  size_t total = 0;
+  for (const oip::Tensor& tensor : outputs) total += oip::RawSize(tensor);
+  return total > kMaxOutputBytes ? ReplyTooLarge(total) : absl::OkStatus();
+}
+
 absl::Status OpenCall::Encode(absl::StatusOr<PredictResponse> response,
                               inference::ModelInferResponse& proto) {
   proto.set_id(id_);
-  ABSL_ASSIGN_OR_RETURN(const std::vector<oip::Tensor> outputs, Pack(response));
-  size_t total = 0;
-  for (const oip::Tensor& tensor : outputs) total += oip::RawSize(tensor);
-  if (total > kMaxOutputBytes) return ReplyTooLarge(total);
+  ABSL_ASSIGN_OR_RETURN(const std::vector<oip::Tensor> outputs, TakeOutputs(response.status()));
   proto.set_model_name(request.model);
   proto.set_model_version(absl::StrCat(response->version));
   for (const oip::Tensor& tensor : outputs) {

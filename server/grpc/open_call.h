@@ -23,6 +23,7 @@ class OpenCall : public oip::InferCall {
 
  private:
   absl::Status Decode(const inference::ModelInferRequest& proto);
+  absl::Status CheckOutputs(std::span<const oip::Tensor> outputs) const override;
   std::string Id() const override;
 
   const grpc::CallbackServerContext* context_ = nullptr;

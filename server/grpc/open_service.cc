@@ -3,8 +3,10 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "inference/service.grpc.pb.h"
 
+#include "core/format/text.h"
 #include "server/admin_access.h"
 #include "server/grpc/blocking.h"
 #include "server/grpc/open_call.h"
@@ -40,8 +42,8 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   using Unary = grpc::ServerUnaryReactor;
 
  public:
-  OpenService(const oip::Catalog& catalog, bool allow_admin)
-      : catalog_(catalog), allow_admin_(allow_admin) {}
+  OpenService(const oip::Catalog& catalog, OpenStreams& streams, bool allow_admin)
+      : catalog_(catalog), streams_(streams), allow_admin_(allow_admin) {}
 
   Unary* ServerLive(Context* context, const inference::ServerLiveRequest* /*request*/,
                     inference::ServerLiveResponse* reply) override {
@@ -91,7 +93,7 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   }
 
   OpenStreamReactor* ModelStreamInfer(Context* context) override {
-    return StartOpenStream(catalog_.registry(), *context);
+    return streams_.Start(*context);
   }
 
   Unary* RepositoryIndex(Context* context, const inference::RepositoryIndexRequest* request,
@@ -140,15 +142,38 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   }
 
   const oip::Catalog& catalog_;
+  OpenStreams& streams_;
   const bool allow_admin_;
   const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>();
   BackgroundPool changes_{"torchd-admin", 32};
 };
 
+class UnknownMethods final : public grpc::CallbackGenericService {
+  class Refusal final : public grpc::ServerGenericBidiReactor {
+   public:
+    explicit Refusal(const std::string& method) {
+      Finish(ToGrpc(absl::UnimplementedError(absl::StrCat(
+          "there is no method ", Quote(method),
+          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : ""))));
+    }
+    void OnDone() override { delete this; }
+  };
+
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* context) override {
+    return new Refusal(context->method());
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, bool allow_admin) {
-  return std::make_unique<OpenService>(catalog, allow_admin);
+std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
+                                               bool allow_admin) {
+  return std::make_unique<OpenService>(catalog, streams, allow_admin);
+}
+
+std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService() {
+  return std::make_unique<UnknownMethods>();
 }
 
 }  // namespace torchd

@@ -1,5 +1,6 @@
 #include "server/grpc/open_stream.h"
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <memory>
@@ -14,16 +15,24 @@
 namespace torchd {
 namespace {
 
-// Past either, the stream is not read until its client has taken some answers.
+// Past these, the stream is not read until its client has taken some answers. A request that has no
+// answer yet counts as the largest so far, and until there is one, few are let in.
 constexpr size_t kMaxUnsentAnswers = 256;
 constexpr size_t kMaxUnsentBytes = size_t{64} << 20U;
+constexpr size_t kMaxBeforeFirstAnswer = 16;
+
+}  // namespace
 
 // Requests run at once, so that they can share a batch. One that fails does not end the stream.
-class InferStream final : public OpenStreamReactor {
+class OpenStreams::Stream final : public OpenStreamReactor {
  public:
-  InferStream(Registry& registry, grpc::CallbackServerContext& context)
-      : registry_(registry), context_(context) {
+  Stream(OpenStreams& owner, grpc::CallbackServerContext& context)
+      : owner_(owner), registry_(owner.registry_), context_(context) {
     StartRead(&request_);
+  }
+
+  void Stop() {
+    Advance([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { is_stopping_ = true; });
   }
 
   void OnReadDone(bool ok) override {
@@ -43,11 +52,18 @@ class InferStream final : public OpenStreamReactor {
   }
 
   void OnCancel() override { Abandon(); }
-  void OnDone() override { delete this; }
+  void OnDone() override {
+    {
+      const absl::MutexLock lock(owner_.mutex_);
+      owner_.open_.erase(this);
+    }
+    if (held_much_) registry_.census().NoteFreed();
+    delete this;
+  }
 
  private:
   struct Call final : OpenCall {
-    explicit Call(InferStream& stream) : stream(stream) {}
+    explicit Call(Stream& stream) : stream(stream) {}
 
     void Respond(absl::StatusOr<PredictResponse> response) override {
       inference::ModelInferResponse& answer = *reply.mutable_infer_response();
@@ -58,10 +74,11 @@ class InferStream final : public OpenStreamReactor {
       stream.Advance([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
         stream.unsent_bytes_ += size - std::exchange(bytes, size);
         is_answered = true;
+        if (status.ok()) stream.largest_answer_ = std::max(stream.largest_answer_, size);
       });
     }
 
-    InferStream& stream;
+    Stream& stream;
     inference::ModelStreamInferResponse reply;
     std::atomic<bool> is_submitted = false;
     size_t bytes = 0;  // of its request, and then of its reply; under the stream's lock, as is
@@ -72,8 +89,10 @@ class InferStream final : public OpenStreamReactor {
     const auto call = std::make_shared<Call>(*this);
     {
       const absl::MutexLock lock(mutex_);
-      call->bytes = request_.ByteSizeLong();
+      if (has_ended_) return;
+      call->bytes = std::max(request_.ByteSizeLong(), largest_answer_);
       unsent_bytes_ += call->bytes;
+      if (unsent_bytes_ > kMaxUnsentBytes / 4) held_much_ = true;
       calls_.push_back(call);
     }
     call->Start(registry_, context_, std::exchange(request_, {}));
@@ -98,8 +117,8 @@ class InferStream final : public OpenStreamReactor {
     calls_.pop_front();
   }
 
-  // Makes a change under the lock, and starts whatever is then due. The call cannot end while an
-  // operation that this has claimed is yet to be started, so it may use the reactor until then.
+  // Makes a change under the lock, and starts whatever is then due. The call cannot end while a
+  // write that this has claimed is yet to be started, so it may use the reactor until then.
   template <typename Change>
   void Advance(Change change) {
     absl::ReleasableMutexLock lock(mutex_);
@@ -110,21 +129,30 @@ class InferStream final : public OpenStreamReactor {
     const bool is_abandoned = is_abandoned_;
     while (is_abandoned && has_answer()) DropFirst();
     const Call* to_write = has_answer() ? calls_.front().get() : nullptr;
-    const bool reads = !is_reading_ && !has_read_all_ && !is_abandoned &&
-                       calls_.size() < kMaxUnsentAnswers && unsent_bytes_ < kMaxUnsentBytes;
+    const bool has_room =
+        calls_.size() < (largest_answer_ > 0 ? kMaxUnsentAnswers : kMaxBeforeFirstAnswer) &&
+        unsent_bytes_ < kMaxUnsentBytes;
+    const bool reads = !is_reading_ && !has_read_all_ && !is_abandoned && !is_stopping_ && has_room;
     is_writing_ = is_writing_ || to_write != nullptr;
     is_reading_ = is_reading_ || reads;
-    const bool ends = !is_reading_ && calls_.empty() && !std::exchange(has_ended_, true);
+    const bool ends =
+        (!is_reading_ || is_stopping_) && calls_.empty() && !std::exchange(has_ended_, true);
+    const bool was_cut_short = !has_read_all_;
+    if (reads) StartRead(&request_);  // under the lock, as Stop does not wait for a read
     lock.Release();
     if (to_write != nullptr) StartWrite(&to_write->reply);
-    if (reads) StartRead(&request_);
-    if (ends) Finish(is_abandoned ? grpc::Status::CANCELLED : grpc::Status::OK);
+    if (!ends) return;
+    Finish(is_abandoned    ? grpc::Status::CANCELLED
+           : was_cut_short ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "torchd is stopping")
+                           : grpc::Status::OK);
   }
 
+  OpenStreams& owner_;
   Registry& registry_;
   grpc::CallbackServerContext& context_;
   inference::ModelInferRequest request_;
   std::atomic<bool> is_abandoned_ = false;
+  std::atomic<bool> held_much_ = false;
   absl::Mutex mutex_;
   std::deque<std::shared_ptr<Call>> calls_ ABSL_GUARDED_BY(mutex_);  // until their replies are sent
   size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -132,12 +160,22 @@ class InferStream final : public OpenStreamReactor {
   bool is_writing_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_read_all_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  size_t largest_answer_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-}  // namespace
+OpenStreamReactor* OpenStreams::Start(grpc::CallbackServerContext& context) {
+  auto* stream = new Stream(*this, context);
+  const absl::MutexLock lock(mutex_);
+  open_.insert(stream);
+  if (is_stopping_) stream->Stop();
+  return stream;
+}
 
-OpenStreamReactor* StartOpenStream(Registry& registry, grpc::CallbackServerContext& context) {
-  return new InferStream(registry, context);
+void OpenStreams::Stop() {
+  const absl::MutexLock lock(mutex_);
+  is_stopping_ = true;
+  for (Stream* stream : open_) stream->Stop();
 }
 
 }  // namespace torchd

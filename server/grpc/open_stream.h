@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+
+#include "absl/synchronization/mutex.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
 #include "inference/service.pb.h"
@@ -11,7 +14,24 @@ namespace torchd {
 using OpenStreamReactor =
     grpc::ServerBidiReactor<inference::ModelInferRequest, inference::ModelStreamInferResponse>;
 
-// Serves one ModelStreamInfer call. The reactor deletes itself.
-OpenStreamReactor* StartOpenStream(Registry& registry, grpc::CallbackServerContext& context);
+// The ModelStreamInfer calls that are open. Thread-safe. REQUIRES: it outlives them.
+class OpenStreams {
+ public:
+  explicit OpenStreams(Registry& registry) : registry_(registry) {}
+
+  // The reactor deletes itself.
+  OpenStreamReactor* Start(grpc::CallbackServerContext& context);
+
+  // Ends each, now or later, once it has answered the requests that it has read.
+  void Stop();
+
+ private:
+  class Stream;
+
+  Registry& registry_;
+  absl::Mutex mutex_;
+  std::set<Stream*> open_ ABSL_GUARDED_BY(mutex_);
+  bool is_stopping_ ABSL_GUARDED_BY(mutex_) = false;
+};
 
 }  // namespace torchd

@@ -11,7 +11,7 @@
 
 namespace torchd {
 
-GrpcServer::GrpcServer() = default;
+GrpcServer::GrpcServer(Registry& registry) : open_streams_(registry) {}
 
 GrpcServer::~GrpcServer() { Shutdown(absl::ZeroDuration()); }
 
@@ -19,10 +19,10 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
                                                               Repository& repository,
                                                               const oip::Catalog& catalog,
                                                               const Options& options) {
-  std::unique_ptr<GrpcServer> self(new GrpcServer);
+  std::unique_ptr<GrpcServer> self(new GrpcServer(registry));
   self->inference_ = MakeInferenceService(registry);
   self->admin_ = MakeAdminService(registry, repository, options.admin);
-  self->open_ = MakeOpenService(catalog, options.admin.allowed);
+  self->open_ = MakeOpenService(catalog, self->open_streams_, options.admin.allowed);
   self->health_ = HealthService::Create([&catalog] { return catalog.ServerReady(); });
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -39,6 +39,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.RegisterService(self->inference_.get());
   builder.RegisterService(self->admin_.get());
   builder.RegisterService(self->open_.get());
+  builder.RegisterCallbackGenericService(self->unknown_methods_.get());
   builder.RegisterService(&self->health_->service());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) {
@@ -52,6 +53,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
 void GrpcServer::Shutdown(absl::Duration grace) {
   if (server_ == nullptr) return;
   health_->Close();
+  open_streams_.Stop();
   server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
   server_.reset();
 }

@@ -36,8 +36,10 @@ class GrpcServer {
   void Shutdown(absl::Duration grace);
 
  private:
-  GrpcServer();
+  explicit GrpcServer(Registry& registry);
 
+  OpenStreams open_streams_;
+  std::unique_ptr<grpc::CallbackGenericService> unknown_methods_ = MakeUnknownMethodService();
   std::unique_ptr<grpc::Service> inference_;
   std::unique_ptr<grpc::Service> admin_;
   std::unique_ptr<grpc::Service> open_;

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <memory>
 
+#include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/impl/service_type.h"
 
 #include "core/serving/registry.h"
+#include "server/grpc/open_stream.h"
 #include "server/oip/catalog.h"
 #include "server/repository/repository.h"
 
@@ -14,7 +16,11 @@ namespace torchd {
 
 std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry);
 
-std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, bool allow_admin);
+std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
+                                               bool allow_admin);
+
+// Gives a reason, where gRPC would give none.
+std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService();
 
 struct AdminOptions {
   bool allowed = true;  // if not, every call is refused

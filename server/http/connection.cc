@@ -1,5 +1,6 @@
 #include "server/http/connection.h"
 
+#include <algorithm>
 #include <atomic>
 #include <boost/asio/dispatch.hpp>
 #include <boost/asio/post.hpp>
@@ -90,17 +91,22 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  ~Connection() override { context_.connections.erase(this); }
+  ~Connection() override {
+    Hold(0);
+    context_.connections.erase(this);
+  }
 
   void ReadHeader() {
     parser_.emplace().header_limit(kMaxHeaderBytes);
-    parser_->body_limit(context_.max_body_bytes);
+    parser_->body_limit(context_.options.max_body_bytes);
     stream_.expires_after(kStallLimit);
     http::async_read_header(stream_, buffer_, *parser_, Then(&Connection::OnHeader));
   }
 
   void Send(HttpResponse answer) {
     exchange_.reset();
+    parser_.reset();
+    Hold(0);
     watch_.cancel();
     if (error_code ignored; std::exchange(is_watching_, false))
       ignored = stream_.socket().cancel(ignored);
@@ -144,8 +150,13 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void OnBodyPart(error_code error) {
+    Hold(parser_->get().body().size());
+    const HttpServer::Options& limits = context_.options;
     if (error) {
       Refuse(error);
+    } else if (held_ > 0 &&
+               context_.body_bytes > std::max(limits.max_total_body_bytes, limits.max_body_bytes)) {
+      SendLast(ErrorResponse(429, "too many large requests are waiting; try again later"));
     } else if (parser_->is_done()) {
       Handle(parser_->release());
     } else {
@@ -159,20 +170,28 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (error.category() != error_code(http::error::bad_method).category() ||
         error == http::error::end_of_stream || error == http::error::partial_message)
       return;
+    if (error == http::error::body_limit) {
+      SendLast(ErrorResponse(413, absl::StrCat("the request is larger than ",
+                                               HumanBytes(context_.options.max_body_bytes),
+                                               "; torchd's --max-message-size raises that")));
+    } else if (error == http::error::header_limit) {
+      SendLast(ErrorResponse(431, "the headers are larger than " + HumanBytes(kMaxHeaderBytes)));
+    } else {
+      SendLast(
+          ErrorResponse(400, absl::StrCat("this is not an HTTP/1.1 request (", error.message(),
+                                          "); gRPC has a port of its own, and there is no TLS")));
+    }
+  }
+
+  // For a request that was not read to its end.
+  void SendLast(HttpResponse refusal) {
     keep_alive_ = is_head_ = false;
     version_ = 11;
     Count(1);
-    if (error == http::error::body_limit) {
-      Send(ErrorResponse(
-          413, absl::StrCat("the request is larger than ", HumanBytes(context_.max_body_bytes),
-                            "; torchd's --max-message-size raises that")));
-    } else if (error == http::error::header_limit) {
-      Send(ErrorResponse(431, "the headers are larger than " + HumanBytes(kMaxHeaderBytes)));
-    } else {
-      Send(ErrorResponse(400, absl::StrCat("this is not an HTTP/1.1 request (", error.message(),
-                                           "); gRPC has a port of its own, and there is no TLS")));
-    }
+    Send(std::move(refusal));
   }
+
+  void Hold(uint64_t bytes) { context_.body_bytes += bytes - std::exchange(held_, bytes); }
 
   void Handle(http::request<http::string_body> request) {
     keep_alive_ = request.keep_alive();
@@ -243,6 +262,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   std::shared_ptr<Exchange> exchange_;  // while its reply is owed
   http::response<http::string_body> response_;
   std::optional<http::response_serializer<http::string_body>> serializer_;
+  uint64_t held_ = 0;  // its part of the context's body_bytes
   unsigned version_ = 11;
   bool keep_alive_ = false;
   bool is_head_ = false;

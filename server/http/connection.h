@@ -10,7 +10,7 @@
 
 #include "absl/synchronization/mutex.h"
 
-#include "server/http/exchange.h"
+#include "server/http/server.h"
 
 namespace torchd {
 
@@ -24,12 +24,13 @@ class HttpConnection {
 
 // What a server's connections share. An exchange keeps it alive, as it may be used from any thread.
 struct HttpContext : std::enable_shared_from_this<HttpContext> {
-  HttpContext(HttpHandler handler, uint64_t max_body_bytes, int long_work_threads)
-      : handler(std::move(handler)), max_body_bytes(max_body_bytes), long_work(long_work_threads) {}
+  HttpContext(HttpHandler handler, const HttpServer::Options& options)
+      : handler(std::move(handler)), options(options), long_work(options.long_work_threads) {}
 
   const HttpHandler handler;
-  const uint64_t max_body_bytes;
-  std::set<HttpConnection*> connections;  // only for the thread that runs `io`
+  const HttpServer::Options options;
+  uint64_t body_bytes = 0;  // this and the next are only for the thread that runs `io`
+  std::set<HttpConnection*> connections;
   absl::Mutex mutex;
   int64_t answering ABSL_GUARDED_BY(mutex) = 0;  // from the handler's call to the reply's last byte
   boost::asio::io_context io{1};

@@ -28,8 +28,7 @@ class Listener final : public HttpServer {
  public:
   // Throws if it cannot listen.
   Listener(const Options& options, HttpHandler handler)
-      : context_(std::make_shared<HttpContext>(std::move(handler), options.max_body_bytes,
-                                               options.long_work_threads)),
+      : context_(std::make_shared<HttpContext>(std::move(handler), options)),
         acceptor_(
             context_->io,
             *tcp::resolver(context_->io).resolve(options.host, absl::StrCat(options.port)).begin()),
@@ -43,6 +42,7 @@ class Listener final : public HttpServer {
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only if memory runs out
   ~Listener() override {
     absl::Notification closed;
     asio::post(context_->io, [&] {

@@ -19,6 +19,7 @@ class HttpServer {
     std::string host;
     int port = 0;  // 0 takes any free one
     uint64_t max_body_bytes = 0;
+    uint64_t max_total_body_bytes = 0;  // of the requests that have no reply yet; at least one body
     int long_work_threads = 1;
   };
 

@@ -146,7 +146,13 @@ absl::Status Catalog::Load(const std::string& model, std::span<const std::string
                                                  " is not supported; change the model's folder ",
                                                  "and load it, or use `torchctl push`"));
   }
-  return repository_.Load(model, nullptr, options).status();
+  ABSL_ASSIGN_OR_RETURN(const ChangeResult result, repository_.Load(model, nullptr, options));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> loaded, registry_.Find(model));
+  // The protocol has no room for notes, and its clients take success to mean the folder's files.
+  const std::string problem = loaded->status()->problem;
+  if (problem.empty()) return absl::OkStatus();
+  return loaded->ForModel(absl::FailedPreconditionError(
+      absl::StrCat(problem, "; version ", result.version, " is serving")));
 }
 
 absl::Status Catalog::Unload(const std::string& model, const ChangeOptions& options) const {

@@ -15,6 +15,9 @@
 
 namespace torchd::oip {
 
+inline constexpr std::string_view kMissingExtensions =
+    "torchd lacks Triton's extensions for shared memory, tracing and log settings";
+
 // Thread-safe. Only Load and Unload block; they are admin calls, which the transport must guard.
 class Catalog {
  public:

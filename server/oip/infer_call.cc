@@ -46,8 +46,7 @@ bool Knows(const std::vector<ValueSpec>& specs, const std::string& name) {
 std::string OwnName(const std::vector<ValueSpec>& specs, const std::string& name, bool is_input,
                     bool is_declared) {
   if (is_declared || Knows(specs, name)) return name;
-  if (const ValueSpec* lone = LoneContainer(specs);
-      is_input && lone != nullptr && lone->type == ValueType::kTensor)
+  if (const ValueSpec* lone = LoneDict(specs); is_input && lone != nullptr)
     return MemberOf(lone->name, name);
   const std::optional<size_t> position = PositionIn(name);
   const std::string found = position ? NameAt(specs, *position) : "";
@@ -85,16 +84,14 @@ absl::Status Unpack(Tensor tensor, const std::string& name, const std::vector<Va
 }
 
 // Tensors as they are, scalars as tensors of one element, and each list of scalars as one tensor.
+// The members of a list that has a None in it stay apart.
 absl::StatusOr<std::vector<Tensor>> AsTensors(std::span<const NamedValue> outputs,
                                               const std::vector<ValueSpec>& specs) {
   std::vector<Tensor> tensors;
   for (const ValueSpec& spec : specs) {
     const std::string list = spec.name.substr(0, spec.name.rfind(".*"));
-    const auto is_member = [&](const NamedValue& output) {
-      return output.name.starts_with(list + ".");
-    };
-    if (FindScalarList(specs, list) == &spec && list.find('*') == std::string::npos &&
-        std::ranges::none_of(outputs, is_member)) {
+    if (FindScalarList(specs, list) == &spec &&
+        std::ranges::count(outputs, ByIndex(list, 0), &NamedValue::name) == 0) {
       ABSL_ASSIGN_OR_RETURN(tensors.emplace_back(), Gather(list, spec.type, {}));
     }
   }
@@ -108,18 +105,22 @@ absl::StatusOr<std::vector<Tensor>> AsTensors(std::span<const NamedValue> output
           {first.name, found.dtype, std::move(found.shape), *numbers, {}, first.kind});
       continue;
     }
-    std::string name = first.name.substr(0, first.name.rfind(".0"));
-    if (first.name != ByIndex(name, 0) || FindScalarList(specs, name) == nullptr) name = first.name;
-    while (count < outputs.size() && outputs[count].name == ByIndex(name, count) &&
-           outputs[count].value.index() == first.value.index())
-      ++count;
-    ABSL_ASSIGN_OR_RETURN(tensors.emplace_back(), Gather(name, type, outputs.first(count)));
+    const std::string list = first.name.substr(0, first.name.rfind(".0"));
+    bool is_list = first.name == ByIndex(list, 0) && FindScalarList(specs, list) != nullptr;
+    for (; is_list && count < outputs.size() && outputs[count].name == ByIndex(list, count);
+         ++count)
+      is_list = outputs[count].value.index() == first.value.index();
+    if (!is_list) count = 1;
+    ABSL_ASSIGN_OR_RETURN(tensors.emplace_back(),
+                          Gather(is_list ? list : first.name, type, outputs.first(count)));
   }
   return tensors;
 }
 
 // A list of strings has no shape of its own, so it takes the declared one where that can hold it.
-void TakeShape(Shape shape, Tensor& strings) {
+// `rows` are the request's, or 0 if the model has no batch dimension.
+void TakeShape(Shape shape, int64_t rows, Tensor& strings) {
+  if (rows > 0) shape[0] = rows;
   int64_t fixed = 1;
   for (const int64_t size : shape) {
     if (size != -1 && __builtin_mul_overflow(fixed, size, &fixed)) return;
@@ -130,9 +131,20 @@ void TakeShape(Shape shape, Tensor& strings) {
     strings.shape = std::move(shape);
 }
 
-const DeclaredValue* FindDeclared(const ModelConfig& config, const std::string& name) {
-  const auto found = std::ranges::find(config.declared.outputs, name, &DeclaredValue::name);
-  return found != config.declared.outputs.end() ? &*found : nullptr;
+const DeclaredValue* FindDeclared(const std::vector<DeclaredValue>& values,
+                                  const std::string& name) {
+  const auto found = std::ranges::find(values, name, &DeclaredValue::name);
+  return found != values.end() ? &*found : nullptr;
+}
+
+template <typename Items>
+absl::Status NoSuchOutput(const std::string& name, const Items& outputs) {
+  std::vector<std::string> names;
+  names.reserve(outputs.size());
+  for (const auto& output : outputs) names.push_back(output.name);
+  return absl::InvalidArgumentError(absl::StrCat("there is no output ", Quote(name),
+                                                 DidYouMean(name, names),
+                                                 "; the outputs are: ", QuoteList(names)));
 }
 
 }  // namespace
@@ -153,10 +165,7 @@ absl::Status InferCall::SetParameters(const Parameters& parameters) {
           "torchd has no sequences; a PredictStream call keeps a model's state between requests");
     }
   }
-  int64_t micros = 0;
-  ABSL_RETURN_IF_ERROR(Read(parameters, "timeout", micros));
-  if (micros > 0)
-    request.deadline = std::min(request.deadline, absl::Now() + absl::Microseconds(micros));
+  ABSL_RETURN_IF_ERROR(Read(parameters, "timeout", timeout_micros_));
   ABSL_RETURN_IF_ERROR(Read(parameters, "method", request.method));
   return Read(parameters, "routing_key", request.routing_key);
 }
@@ -182,65 +191,83 @@ absl::Status InferCall::AskFor(std::string name, const Parameters& parameters) {
   return Read(parameters, "classification", wanted_.emplace_back(std::move(name)).classes);
 }
 
-absl::Status InferCall::Adapt(const std::shared_ptr<Version>& version) {
-  ABSL_ASSIGN_OR_RETURN(method_, version->interface.Find(request.method));
-  routed_ = version;
-  const bool is_declared = version->interface.BindingOf(method_->method) != nullptr;
-  for (Tensor& tensor : std::exchange(inputs_, {})) {
-    const std::string name = OwnName(method_->inputs, tensor.name, true, is_declared);
-    const absl::Status unpacked = Unpack(std::move(tensor), name, method_->inputs, request.inputs);
-    if (!unpacked.ok()) return Annotate(unpacked, "input " + Quote(name));
-  }
+absl::Status InferCall::Adapt(const Version& version) {
+  ABSL_ASSIGN_OR_RETURN(method_, version.interface.Find(request.method));
+  const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
+  // Triton passes over it unless the config allows it, so its clients may send anything.
+  if (is_declared && !version.config.declared.allows_timeouts) timeout_micros_ = 0;
+  if (timeout_micros_ > 0)
+    request.deadline =
+        std::min(request.deadline, absl::Now() + absl::Microseconds(timeout_micros_));
+  ABSL_RETURN_IF_ERROR(AdaptInputs(version));
   for (Wanted& output : wanted_) {
     output.own_name = OwnName(method_->outputs, output.name, false, is_declared);
-    if (Knows(method_->outputs, output.own_name)) continue;
-    std::vector<std::string> names;
-    names.reserve(method_->outputs.size());
-    for (const ValueSpec& spec : method_->outputs) names.push_back(spec.name);
-    return absl::InvalidArgumentError(absl::StrCat("there is no output ", Quote(output.name),
-                                                   DidYouMean(output.name, names),
-                                                   "; the outputs are: ", QuoteList(names)));
+    if (!Knows(method_->outputs, output.own_name))
+      return NoSuchOutput(output.name, method_->outputs);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Tensor>> InferCall::Pack(
-    const absl::StatusOr<PredictResponse>& response) {
-  const std::shared_ptr<Version> version = std::move(routed_);
-  inputs_.clear();
-  ABSL_RETURN_IF_ERROR(response.status());
-  const ModelConfig& config = version->config;
-  ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> all, AsTensors(response->outputs, method_->outputs));
-  for (Tensor& tensor : all) {
-    if (const DeclaredValue* declared = FindDeclared(config, tensor.name);
-        declared != nullptr && !tensor.dtype)
-      TakeShape(declared->shape, tensor);
+absl::Status InferCall::AdaptInputs(const Version& version) {
+  const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
+  if (!inputs_.empty() && !inputs_[0].shape.empty()) rows_ = inputs_[0].shape[0];
+  for (Tensor& tensor : std::exchange(inputs_, {})) {
+    const std::string name = OwnName(method_->inputs, tensor.name, true, is_declared);
+    // The engine checks the shapes of numbers, but sees strings one by one.
+    const DeclaredValue* declared =
+        is_declared ? FindDeclared(version.config.declared.inputs, name) : nullptr;
+    if (declared != nullptr && !declared->dtype && !FitsShape(tensor.shape, declared->shape)) {
+      return absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " has the shape ",
+                                                     Describe(tensor.shape), "; expected ",
+                                                     Describe(declared->shape)));
+    }
+    const absl::Status unpacked = Unpack(std::move(tensor), name, method_->inputs, request.inputs);
+    if (!unpacked.ok()) return Annotate(unpacked, "input " + Quote(name));
   }
-  std::vector<Tensor> chosen;
+  return absl::OkStatus();
+}
+
+absl::Status InferCall::Accept(const Version& version, const PredictResponse& response) {
+  const DeclaredValues& config = version.config.declared;
+  const bool has_batches = config.max_batch_size > 0;
+  ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> all, AsTensors(response.outputs, method_->outputs));
+  for (Tensor& tensor : all) {
+    const DeclaredValue* declared = FindDeclared(config.outputs, tensor.name);
+    if (declared != nullptr && !tensor.dtype)
+      TakeShape(declared->shape, has_batches ? rows_ : 0, tensor);
+  }
   for (const auto& [name, own_name, classes] : wanted_) {
     const auto found = std::ranges::find(all, own_name, &Tensor::name);
-    if (found == all.end())
-      return absl::InvalidArgumentError(absl::StrCat("the model gave no output ", Quote(name)));
-    chosen.push_back(*found);
-    chosen.back().name = name;
-    if (classes == 0 || DatatypeName(found->dtype).empty()) continue;
-    const DeclaredValue* declared = FindDeclared(config, own_name);
-    const bool by_row =
-        declared != nullptr ? config.declared.max_batch_size > 0 : found->shape.size() > 1;
-    absl::StatusOr<Tensor> top =
-        TopClasses(chosen.back(), classes, by_row,
-                   declared != nullptr ? declared->labels : std::span<const std::string>());
+    if (found == all.end()) return NoSuchOutput(name, all);
+    Tensor& output = outputs_.emplace_back(*found);
+    output.name = name;
+    if (classes == 0 || DatatypeName(output.dtype).empty()) continue;
+    const DeclaredValue* declared = FindDeclared(config.outputs, own_name);
+    absl::StatusOr<Tensor> top = declared != nullptr
+                                     ? TopClasses(output, classes, has_batches, declared->labels)
+                                     : TopClasses(output, classes, output.shape.size() > 1, {});
     ABSL_RETURN_IF_ERROR(Annotate(top.status(), "output " + Quote(name)));
-    chosen.back() = *std::move(top);
+    output = *std::move(top);
   }
-  if (wanted_.empty()) chosen = std::move(all);
-  for (const Tensor& tensor : chosen) {
+  if (wanted_.empty()) outputs_ = std::move(all);
+  for (const Tensor& tensor : outputs_) {
     if (!tensor.dtype || !DatatypeName(tensor.dtype).empty()) continue;
     return absl::UnimplementedError(absl::StrCat("output ", Quote(tensor.name), " is ",
                                                  Name(*tensor.dtype),
                                                  ", which this protocol lacks; Predict has it"));
   }
-  return chosen;
+  return CheckOutputs(outputs_);
+}
+
+absl::StatusOr<std::vector<Tensor>> InferCall::TakeOutputs(const absl::Status& result) {
+  inputs_.clear();
+  std::vector<Tensor> outputs = std::exchange(outputs_, {});
+  if (absl::IsDeadlineExceeded(result) && timeout_micros_ > 0) {
+    return absl::DeadlineExceededError(absl::StrCat(
+        result.message(), "; its parameter 'timeout' is ", timeout_micros_, " microseconds"));
+  }
+  ABSL_RETURN_IF_ERROR(result);
+  return outputs;
 }
 
 }  // namespace torchd::oip

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -34,9 +34,12 @@ class InferCall : public PredictCall {
   static absl::Status CheckTensorParameters(const Parameters& parameters);
 
  protected:
-  // The outputs that were asked for, in that order; or else all. It lets go of the version, and
-  // must be called for a failure too.
-  absl::StatusOr<std::vector<Tensor>> Pack(const absl::StatusOr<PredictResponse>& response);
+  // The outputs that were asked for, in that order, or else all; or the failure, in the protocol's
+  // words. To be called once, with what Respond got.
+  absl::StatusOr<std::vector<Tensor>> TakeOutputs(const absl::Status& result);
+
+  // For a transport that cannot send every answer.
+  virtual absl::Status CheckOutputs(std::span<const Tensor> outputs) const = 0;
 
  private:
   struct Wanted {
@@ -45,11 +48,15 @@ class InferCall : public PredictCall {
     int64_t classes = 0;
   };
 
-  absl::Status Adapt(const std::shared_ptr<Version>& version) override;
+  absl::Status Adapt(const Version& version) override;
+  absl::Status AdaptInputs(const Version& version);
+  absl::Status Accept(const Version& version, const PredictResponse& response) override;
 
   std::vector<Tensor> inputs_;
   std::vector<Wanted> wanted_;
-  std::shared_ptr<Version> routed_;
+  std::vector<Tensor> outputs_;
+  int64_t timeout_micros_ = 0;
+  int64_t rows_ = 0;  // the first input's first size
   const Signature* method_ = nullptr;
 };
 

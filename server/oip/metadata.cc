@@ -79,16 +79,19 @@ std::vector<Described> AsSpecified(const std::vector<ValueSpec>& specs, bool are
       if (spec.dtype) value.datatype = DatatypeName(spec.dtype);
       value.shape = LikelyShape(spec, are_inputs, batches, varying);
     } else {
-      const bool is_list = spec.name.ends_with(".*");
-      if (is_list) value.name.resize(value.name.size() - 2);
+      const std::string list = spec.name.substr(0, spec.name.rfind(".*"));
+      const bool is_list = FindScalarList(specs, list) == &spec;
+      if (is_list) value.name = list;
       value.datatype = DatatypeName(DTypeOfScalars(spec.type));
       value.shape = {is_list ? -1 : 1};
     }
-    // A pattern says nothing more once examples have named its members.
+    // A pattern says nothing more once examples have named its members. Among outputs it is left
+    // out regardless, as tools ask for each by its name.
     const bool has_members = std::ranges::any_of(specs, [&](const ValueSpec& other) {
       return &other != &spec && MatchesPattern(value.name, other.name);
     });
-    if (!has_members) described.push_back(std::move(value));
+    if (!has_members && (are_inputs || !absl::StrContains(value.name, '*')))
+      described.push_back(std::move(value));
   }
   return described;
 }

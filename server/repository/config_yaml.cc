@@ -109,6 +109,16 @@ absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Mes
   return absl::OkStatus();
 }
 
+std::string NearestKey(const google::protobuf::Descriptor& type, const std::string& key,
+                       const std::vector<std::string>& keys) {
+  for (int i = 0; i < type.field_count(); ++i) {
+    const google::protobuf::Descriptor* inner = type.field(i)->message_type();
+    if (inner != nullptr && !type.field(i)->is_repeated() && inner->FindFieldByName(key) != nullptr)
+      return absl::StrCat(" (did you mean it under '", type.field(i)->name(), "'?)");
+  }
+  return DidYouMean(key, keys);
+}
+
 absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message& message) {
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   if (&type == v1::Sample::descriptor()) return absl::OkStatus();  // needs the inputs' dtypes first
@@ -125,9 +135,10 @@ absl::Status ReadMessage(const YAML::Node& node, std::string_view name, Message&
       node, name, [&](const YAML::Node& key, const YAML::Node& value) -> absl::Status {
         if (const FieldDescriptor* field = type.FindFieldByName(key.Scalar()))
           return ReadField(value, field, message);
-        return At(key, absl::InvalidArgumentError(absl::StrCat(
-                           "unknown key ", Quote(key.Scalar()), DidYouMean(key.Scalar(), keys),
-                           "; the keys here are: ", QuoteList(keys, keys.size()))));
+        return At(key,
+                  absl::InvalidArgumentError(absl::StrCat(
+                      "unknown key ", Quote(key.Scalar()), NearestKey(type, key.Scalar(), keys),
+                      "; the keys here are: ", QuoteList(keys, keys.size()))));
       });
 }
 
@@ -155,6 +166,17 @@ absl::Status ReadAllValues(const YAML::Node& root, FileReader read_file, ModelCo
     }
   }
   return absl::OkStatus();
+}
+
+// Gives the line to an error whose first word is a key's dotted path.
+absl::Status AtItsKey(const YAML::Node& root, const absl::Status& status) {
+  const std::string_view message = status.message();
+  YAML::Node node = root;
+  for (const std::string_view key : absl::StrSplit(message.substr(0, message.find(' ')), '.')) {
+    if (!node.IsMap() || !std::as_const(node)[std::string(key)]) return status;
+    node.reset(std::as_const(node)[std::string(key)]);
+  }
+  return At(node, status);
 }
 
 // A word on what editors and web pages leave in a file, and YAML has no use for.
@@ -188,7 +210,7 @@ absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader 
     ABSL_ASSIGN_OR_RETURN(ModelConfig config, FromProto(proto));
     config.declared = base.declared;
     ABSL_RETURN_IF_ERROR(ReadAllValues(root, read_file, config));
-    ABSL_RETURN_IF_ERROR(Validate(config));
+    ABSL_RETURN_IF_ERROR(AtItsKey(root, Validate(config)));
     return config;
   } catch (const YAML::Exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1,

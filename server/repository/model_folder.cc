@@ -1,6 +1,5 @@
 #include "server/repository/model_folder.h"
 
-#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -72,20 +71,13 @@ absl::StatusOr<ModelSource> ModelFolder::Read(bool asked) {
   if (location_.is_folder) {
     FilesOnDisk files(path, read_);
     source_ = {};
-    const auto has = [&](const char* name) { return files.Has(name); };
-    std::set<int64_t> numbers;
-    const bool has_own_module = std::ranges::any_of(kModuleFiles, has);
-    if (has("config.pbtxt") || !has_own_module) {
-      has(".");  // so that a new numbered folder is noticed
-      numbers = VersionNumbersIn(path);
-    }
-    if (!numbers.empty() || (has("config.pbtxt") && !has_own_module)) {
-      ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, numbers, source));
+    if (const std::optional<std::set<int64_t>> numbers = TritonVersionsIn(path, files)) {
+      ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, source));
     } else {
       ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, Quote(path.native()), source));
       ABSL_RETURN_IF_ERROR(ReadWeights(asked, source));
-      if (has("config.pbtxt"))
-        source.notes.emplace_back("config.pbtxt is ignored, as there is no numbered folder");
+      if (files.Has("config.pbtxt"))
+        source.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
     }
   } else {
     ABSL_ASSIGN_OR_RETURN(source.module,

@@ -59,7 +59,8 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   repository->initial_ = registry.Models();
   repository->initial_loads_left_ = repository->initial_.size();
   if (repository->initial_.empty()) {
-    ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs;
+    ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs
+                      << "; for TorchServe's archives, try --check";
   }
   return repository;
 }

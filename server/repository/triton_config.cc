@@ -113,6 +113,8 @@ absl::StatusOr<DeclaredValues> DeclaredIn(const inference::ModelConfig& config,
   if (config.max_batch_size() < 0)
     return absl::InvalidArgumentError("max_batch_size must be at least 0");
   DeclaredValues declared{.max_batch_size = config.max_batch_size()};
+  declared.allows_timeouts =
+      config.dynamic_batching().default_queue_policy().allow_timeout_override();
   const bool batched = declared.max_batch_size > 0;
   for (const inference::ModelInput& input : config.input()) {
     ABSL_RETURN_IF_ERROR(

@@ -71,13 +71,24 @@ std::optional<int64_t> VersionNumberIn(std::string_view folder_name) {
   return number;
 }
 
-std::set<int64_t> VersionNumbersIn(const std::filesystem::path& folder) {
+std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& folder,
+                                                  ModelFiles& files) {
+  const auto has = [&](const std::string& name) { return files.Has(name); };
+  const bool has_config = has("config.pbtxt");
+  const bool has_own_module =
+      has("model.pt") || has("model.pt2") || (has("config.json") && !has_config);
+  if (has_own_module && !has_config) return std::nullopt;
+  has(".");  // so that a new numbered folder is noticed
   std::set<int64_t> numbers;
+  bool any_has_module = false;
   for (const std::string& name : FileSystem().List(folder).value_or(std::vector<std::string>())) {
     std::error_code error;
     const std::optional<int64_t> number = VersionNumberIn(name);
-    if (number && std::filesystem::is_directory(folder / name, error)) numbers.insert(*number);
+    if (!number || !has(name) || !std::filesystem::is_directory(folder / name, error)) continue;
+    numbers.insert(*number);
+    any_has_module = any_has_module || has(name + "/model.pt") || has(name + "/model.pt2");
   }
+  if (has_own_module ? !any_has_module : numbers.empty() && !has_config) return std::nullopt;
   return numbers;
 }
 
@@ -100,11 +111,15 @@ absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
   for (const int64_t number : Chosen(config->policy, numbers, source.notes))
     source.numbered.push_back(ReadNumbered(files, number, config->module_file));
   for (std::string& note : source.notes) note.insert(0, "config.pbtxt: ");
+  for (const char* stray : {"model.pt", "model.pt2", "model.safetensors"}) {
+    if (files.Has(stray))
+      source.notes.push_back(absl::StrCat(stray, " is ignored, as it is in no numbered folder"));
+  }
   if (source.numbered.empty()) {
     return absl::FailedPreconditionError(
-        numbers.empty()
-            ? "there is a config.pbtxt, but no numbered folder such as 1/ with a model.pt"
-            : "config.pbtxt: version_policy chooses none of the numbered folders");
+        numbers.empty() ? "there is a config.pbtxt, but no folder such as 1/ with a model.pt; a "
+                          "version's number cannot start with 0"
+                        : "config.pbtxt: version_policy chooses none of the numbered folders");
   }
   source.module_kind = source.numbered[0].module_kind;
   source.module = source.numbered[0].module.value_or(SourceFile());

@@ -17,8 +17,9 @@ namespace torchd {
 // As for Triton, a name that starts with 0 is no version's.
 std::optional<int64_t> VersionNumberIn(std::string_view folder_name);
 
-// Those of the folders inside `folder`.
-std::set<int64_t> VersionNumbersIn(const std::filesystem::path& folder);
+// The numbers of the folders inside; nothing if it is an ordinary model folder.
+std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& folder,
+                                                  ModelFiles& files);
 
 // One numbered folder that cannot be read does not fail the others.
 absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,

@@ -93,9 +93,8 @@ std::vector<std::string> IgnoredSettings(const inference::ModelConfig& config) {
   note(batching.preserve_ordering(), "preserve_ordering", "a stream's answers are always in order");
   note(batching.priority_levels() > 0 || batching.default_priority_level() > 0, "priority_levels");
   note(batching.priority_queue_policy_size() > 0, "priority_queue_policy");
-  note(queue.default_timeout_microseconds() > 0 || queue.allow_timeout_override() ||
-           queue.timeout_action() != inference::ModelQueuePolicy::REJECT,
-       "the timeout of default_queue_policy", "a request's own timeout or deadline counts");
+  note(queue.default_timeout_microseconds() > 0, "default_timeout_microseconds");
+  note(queue.timeout_action() != inference::ModelQueuePolicy::REJECT, "timeout_action");
   return ignored;
 }
 

@@ -14,6 +14,7 @@
 #include "core/format/text.h"
 #include "core/tensor/convert.h"
 #include "proto/datatypes.h"
+#include "server/rest/outline.h"
 
 namespace torchd {
 namespace {
@@ -65,17 +66,26 @@ absl::Status CollectStrings(const Json& data, oip::Tensor& tensor) {
   return absl::OkStatus();
 }
 
-absl::Status FillFromData(const Json& data, oip::Tensor& tensor) {
-  if (!tensor.dtype) {
-    ABSL_RETURN_IF_ERROR(CollectStrings(data, tensor));
-    return oip::CheckCount(tensor, tensor.strings.size());
+absl::Status FillFromData(const Json& data, const RequestOutline& outline, oip::Tensor& tensor) {
+  const Json& index = Member(data, "apart");
+  const bool is_apart = index.is_number_unsigned() && index < outline.data.size();
+  const std::string own_text = is_apart ? "" : data.dump();
+  const RequestOutline::Data list =
+      is_apart ? outline.data[index.get<size_t>()] : RequestOutline::Data{own_text};
+  if (tensor.dtype) {
+    ABSL_ASSIGN_OR_RETURN(const Array array,
+                          ArrayFromLists(list.text, {*tensor.dtype, tensor.shape}));
+    return oip::Fill(array.data, tensor);
   }
-  ABSL_ASSIGN_OR_RETURN(const Array array, ArrayFromLists(data, {*tensor.dtype, tensor.shape}));
-  return oip::Fill(array.data, tensor);
+  if (list.values > kMaxTreeValues) return MustBe("data", "as many strings as the shape says");
+  ABSL_ASSIGN_OR_RETURN(const Json strings, ParseJsonWithNumbers(list.text));
+  ABSL_RETURN_IF_ERROR(CollectStrings(strings, tensor));
+  return oip::CheckCount(tensor, tensor.strings.size());
 }
 
 // Takes the input's bytes, if it has any, from the front of `binary`.
-absl::Status DecodeInput(const Json& input, std::string_view& binary, oip::InferCall& call) {
+absl::Status DecodeInput(const Json& input, const RequestOutline& outline, std::string_view& binary,
+                         oip::InferCall& call) {
   const Json& datatype = Member(input, "datatype");
   const Json& shape = Member(input, "shape");
   if (!datatype.is_string()) return MustBe("datatype", R"(a string, such as "FP32")");
@@ -92,7 +102,7 @@ absl::Status DecodeInput(const Json& input, std::string_view& binary, oip::Infer
     return absl::InvalidArgumentError(
         "it needs 'data' or the parameter 'binary_data_size', not both");
   if (size.is_null()) {
-    ABSL_RETURN_IF_ERROR(FillFromData(data, tensor));
+    ABSL_RETURN_IF_ERROR(FillFromData(data, outline, tensor));
   } else if (size.is_number_unsigned() && size.get<uint64_t>() <= binary.size()) {
     ABSL_RETURN_IF_ERROR(oip::Fill(binary.substr(0, size.get<size_t>()), tensor));
     binary.remove_prefix(size.get<size_t>());
@@ -118,19 +128,13 @@ absl::Status ForEachNamed(const Json& request, const char* key, std::string_view
   return absl::OkStatus();
 }
 
-absl::Status AppendData(const oip::Tensor& tensor, std::string& json) {
+void AppendData(const oip::Tensor& tensor, std::string& json) {
   if (tensor.dtype) {
     AppendAsJson(*tensor.dtype, BytesOf(tensor.numbers), json);
-    return absl::OkStatus();
-  }
-  if (!std::ranges::all_of(tensor.strings, IsUtf8)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("output ", Quote(tensor.name),
-                     " is not UTF-8; ask for it with the parameter 'binary_data'"));
+    return;
   }
   const auto format = [](std::string* out, const std::string& text) { *out += JsonString(text); };
   absl::StrAppend(&json, "[", absl::StrJoin(tensor.strings, ",", format), "]");
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -144,7 +148,8 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
     return MustBe("Inference-Header-Content-Length",
                   absl::StrCat("the JSON's length, from 1 to the body's ", body.size(), " bytes"));
   }
-  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJsonWithNumbers(body.substr(0, length)));
+  ABSL_ASSIGN_OR_RETURN(const RequestOutline outline, OutlineOf(body.substr(0, length)));
+  const Json& json = outline.json;
   if (!json.is_object() || !json.contains("inputs")) {
     return absl::InvalidArgumentError(
         R"(a request is like {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]})");
@@ -159,7 +164,7 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
 
   std::string_view binary = body.substr(length);
   ABSL_RETURN_IF_ERROR(ForEachNamed(json, "inputs", "input", [&](const Json& input) {
-    return DecodeInput(input, binary, call);
+    return DecodeInput(input, outline, binary, call);
   }));
   if (!binary.empty()) {
     return absl::InvalidArgumentError(
@@ -173,9 +178,18 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
   });
 }
 
-absl::StatusOr<HttpResponse> EncodeInfer(std::string_view model, int64_t version,
-                                         std::span<const oip::Tensor> outputs,
-                                         const ReplyForm& form) {
+absl::Status CheckEncodable(std::span<const oip::Tensor> outputs, const ReplyForm& form) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (form.IsBinary(i) || std::ranges::all_of(outputs[i].strings, IsUtf8)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("output ", Quote(outputs[i].name),
+                     " is not UTF-8; ask for it with the parameter 'binary_data'"));
+  }
+  return absl::OkStatus();
+}
+
+HttpResponse EncodeInfer(std::string_view model, int64_t version,
+                         std::span<const oip::Tensor> outputs, const ReplyForm& form) {
   HttpResponse response;
   std::string& json = response.body;
   absl::StrAppend(&json, R"({"model_name":)", JsonString(model), R"(,"model_version":")", version,
@@ -195,7 +209,7 @@ absl::StatusOr<HttpResponse> EncodeInfer(std::string_view model, int64_t version
       binary.push_back(&tensor);
     } else {
       json += R"(,"data":)";
-      ABSL_RETURN_IF_ERROR(AppendData(tensor, json));
+      AppendData(tensor, json);
     }
     if (!parameters.empty())
       absl::StrAppend(&json, R"(,"parameters":{)", absl::StrJoin(parameters, ","), "}");

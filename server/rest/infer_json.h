@@ -30,8 +30,10 @@ struct ReplyForm {
 // Fills in `form` as far as it gets.
 absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, ReplyForm& form);
 
-absl::StatusOr<HttpResponse> EncodeInfer(std::string_view model, int64_t version,
-                                         std::span<const oip::Tensor> outputs,
-                                         const ReplyForm& form);
+absl::Status CheckEncodable(std::span<const oip::Tensor> outputs, const ReplyForm& form);
+
+// REQUIRES: CheckEncodable has passed.
+HttpResponse EncodeInfer(std::string_view model, int64_t version,
+                         std::span<const oip::Tensor> outputs, const ReplyForm& form);
 
 }  // namespace torchd

@@ -35,6 +35,10 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
   }
 
  private:
+  absl::Status CheckOutputs(std::span<const oip::Tensor> outputs) const override {
+    return CheckEncodable(outputs, form_);
+  }
+
   std::string Id() const override {
     return form_.id.value_or(std::string(exchange_->request.Header("x-request-id")));
   }
@@ -53,7 +57,7 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
   }
 
   absl::StatusOr<HttpResponse> Encode(const absl::StatusOr<PredictResponse>& response) {
-    ABSL_ASSIGN_OR_RETURN(const std::vector<oip::Tensor> outputs, Pack(response));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<oip::Tensor> outputs, TakeOutputs(response.status()));
     return EncodeInfer(request.model, response->version, outputs, form_);
   }
 

@@ -74,7 +74,15 @@ HttpResponse AsIndex(const inference::RepositoryIndexResponse& index) {
   return {.body = list.dump()};
 }
 
+HttpResponse ModelNames(const Registry& registry) {
+  std::vector<std::string> names;
+  for (const std::shared_ptr<Model>& model : registry.Models()) names.push_back(model->name());
+  return {.body = nlohmann::json{{"models", names}}.dump()};
+}
+
 absl::StatusOr<nlohmann::json> ObjectIn(const std::string& body) {
+  if (body.size() > kMaxSmallBody)
+    return absl::InvalidArgumentError("the body is too large; this call takes no files");
   if (absl::StripAsciiWhitespace(body).empty()) return nlohmann::json::object();
   ABSL_ASSIGN_OR_RETURN(nlohmann::json json, ParseJson(body));
   if (!json.is_object())
@@ -120,6 +128,10 @@ std::optional<HttpResponse> Routes::Route(Path path,
     if (path[1] == "models") return RouteModel(path.subspan(2), exchange);
     if (path[1] == "repository") return RouteRepository(path.subspan(2), exchange);
   }
+  for (const char* extension : {"systemsharedmemory", "cudasharedmemory", "trace", "logging"}) {
+    if (path.size() > 1 && path[0] == "v2" && path[1] == extension)
+      return ErrorResponse(501, oip::kMissingExtensions);
+  }
   std::optional<HttpResponse> response;
   if (Is(path, {"status.json"})) {
     if (request.method != "GET") return WrongMethod("GET");
@@ -130,6 +142,7 @@ std::optional<HttpResponse> Routes::Route(Path path,
   }
   if (path.size() < 2) response = StatusPage::File(path.empty() ? "" : path[0]);
   if (Is(path, {"v2"})) response = AsResponse(oip::Catalog::ServerMetadata());
+  if (Is(path, {"v2", "models"})) response = ModelNames(catalog_.registry());
   if (Is(path, {"v2", "health", "live"})) response = Health("live", true);
   if (Is(path, {"v2", "health", "ready"})) response = Health("ready", catalog_.ServerReady());
   if (!response) return NoSuchPath(request);
@@ -169,7 +182,6 @@ std::optional<HttpResponse> Routes::RouteRepository(Path path,
   if (!is_change && !Is(path, {"index"})) return NoSuchPath(request);
   if (request.method != "POST") return WrongMethod("POST");
   if (!is_change) {
-    if (request.body.size() > kMaxSmallBody) return ErrorResponse(413, "the body is too large");
     const absl::StatusOr<nlohmann::json> body = ObjectIn(request.body);
     if (!body.ok()) return ErrorResponse(body.status());
     return AsIndex(catalog_.Index(body->contains("ready") && (*body)["ready"] == true));

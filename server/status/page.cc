@@ -64,8 +64,9 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
   for (const auto& [key, value] : record.metadata | std::views::take(kShownMetadataKeys))
     json["metadata"].push_back(Json::array({Clipped(key), Clipped(value)}));
   if (version != nullptr) {
-    json["requests"] = version->requests.load();
-    json["errors"] = version->errors.load();
+    const int64_t failed = version->totals.failed;
+    json["requests"] = version->totals.answered + failed;
+    json["errors"] = failed;
     json["weight_bytes"] = version->prepared->weight_bytes();
   }
   return json;

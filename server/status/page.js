@@ -106,21 +106,37 @@ function plot(id, format, series) {
   update(figure.querySelector("p"), [...legend, element("span", "", `peak ${format(peak)}`)]);
 }
 
-function traffic(version) {
+// What it gets of the requests that name no version.
+function routing(version) {
   if (version.copied_percent) return quiet(`copies of ${version.copied_percent}%`);
-  if (!version.percent) return quiet(version.requests === undefined ? "" : "by name");
-  const bar = element("progress");
-  bar.max = 100;
-  bar.value = version.percent;
-  return [bar, `${rounded(version.percent)}%`];
+  if (version.percent) return `${rounded(version.percent)}%`;
+  return quiet(version.requests === undefined ? "" : "by name");
 }
 
-function versionRow(version) {
+// Each version's part of all the model's requests since the last poll; empty if there were none.
+function shares(model) {
+  const before = previous?.models.find((old) => old.name === model.name)?.versions ?? [];
+  const counts = model.versions.map(({ number, requests }) =>
+    Math.max(0, (requests ?? 0) - (before.find((old) => old.number === number)?.requests ?? 0)),
+  );
+  const total = counts.reduce((sum, count) => sum + count, 0);
+  return before.length && total ? counts.map((count) => count / total) : [];
+}
+
+function traffic(share) {
+  if (share === undefined) return quiet("idle");
+  const bar = element("progress");
+  bar.value = share;
+  return [bar, `${Math.round(100 * share)}%`];
+}
+
+function versionRow(version, share) {
   const isInMemory = version.requests !== undefined;
   const hidden = version.metadata_keys - version.metadata.length;
   return [
     [`${version.number} `, badge(version.role), ...version.labels.map((label) => text(label, "label"))],
-    traffic(version),
+    routing(version),
+    isInMemory ? traffic(share) : "",
     !isInMemory ? "" : [
       version.requests.toLocaleString("en"),
       version.errors ? element("div", "problem", `${version.errors.toLocaleString("en")} failed`) : null,
@@ -137,9 +153,11 @@ function versionRow(version) {
 
 function modelCard(model, data) {
   const { rate, mean } = activity([model], data);
+  const parts = shares(model);
+  const rows = model.versions.map((version, i) => versionRow(version, parts[i]));
   const hidden = model.version_count - model.versions.length;
   const totals = mean === null ? "" : `${perSecond(rate)}, mean ${duration(mean)}`;
-  const headings = ["Version", "Traffic", "Requests", "Weights", "Made", "Metadata"];
+  const headings = ["Version", "Routed", "Traffic now", "Requests", "Weights", "Made", "Metadata"];
   return element(
     "article",
     "",
@@ -152,7 +170,7 @@ function modelCard(model, data) {
       element("span", "totals quiet", totals),
     ),
     model.problem ? element("p", "problem", text(model.problem)) : null,
-    model.versions.length ? table(headings, model.versions.map(versionRow)) : null,
+    rows.length ? table(headings, rows) : null,
     hidden > 0 ? element("p", "quiet", `and ${hidden} more in the store`) : null,
   );
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import zipfile
@@ -11,7 +12,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.modules import Mlp, save_model
+from tests.support.daemon import until
+from tests.support.modules import Gated, Mlp, save_model
 from tests.support.paths import BIN
 from tests.support.programs import need
 from tests.support.real_models import transformers
@@ -86,6 +88,7 @@ def test_it_lists_all_that_blocks_each_model(check, models):
     save_model(models / "typo", Mlp(), "\nbacthing: {}")
     save_triton(models / "two", 'backend: "python" sequence_batching {}', {1: Mlp()})
     folder = save_triton(models / "half", "version_policy { all {} }", {1: Mlp(), 2: Mlp()})
+    save_triton(models / "width", MLP_CONFIG.replace("[ 4 ]", "[ 5 ]"), {1: Mlp()})
     (folder / "1/model.pt").rename(folder / "1/model.onnx")
     status, report = check(models)
     assert status == 1
@@ -97,7 +100,20 @@ def test_it_lists_all_that_blocks_each_model(check, models):
     assert "line 2: unknown key 'bacthing' (did you mean 'batching'?)" in blocks["typo"]
     assert re.search(r"backend 'python'.*\n.*sequence_batching", blocks["two"])
     assert re.match(r"partly blocked\n.*1/model.onnx is neither.*\n  version 2", blocks["half"])
-    assert report.endswith("1 of 5 models can be served as they are\n")
+    assert re.match(r"doubtful\n.*\n.*fails on zeros.*cannot be multiplied", blocks["width"])
+    assert report.endswith("1 of 6 models can be served as they are\n")
+
+
+def test_an_interrupted_check_leaves_nothing_behind(models, gate, tmp_path):
+    save_model(models / "m", Gated(), f"samples: [{{x: [[1.0, 2, 3, 4]], gate: {gate.path}}}]")
+    (tmp_path / "scratch").mkdir()
+    process = subprocess.Popen(
+        [BIN / "torchd", "--check", models], env=os.environ | {"TMPDIR": f"{tmp_path}/scratch"}
+    )
+    until(gate.entered)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert list((tmp_path / "scratch").iterdir()) == []
 
 
 def test_it_fails_where_there_is_nothing_to_check(check, models):
@@ -119,6 +135,12 @@ def test_the_commands_for_a_torchscript_archive_work(check, serve, tmp_path, x):
     assert (refused.returncode, "`torchd --check`" in refused.stderr) == (1, True)
     archive(tmp_path, "unpacked", tmp_path / "it's traced.pt", "--archive-format", "no-archive")
     assert check(tmp_path / "unpacked")[0] == 0
+    archive(tmp_path, "tarred", tmp_path / "it's traced.pt", "--archive-format", "tgz")
+    assert "unpack it with `tar -xf`" in check(tmp_path / "tarred.tar.gz")[1]
+    with zipfile.ZipFile(tmp_path / "extra.mar", "w") as file:
+        file.writestr("MAR-INF/MANIFEST.json", '{"model": {"handler": "loads_it.py"}}')
+        file.write(tmp_path / "it's traced.pt", "extra.bin")
+    assert "extra.bin > models/extra/model.pt" in check(tmp_path / "extra.mar")[1]
 
 
 def test_the_commands_for_a_hugging_face_archive_work(check, serve, tmp_path):

@@ -77,6 +77,16 @@ def test_variables_stand_for_flags_and_flags_win(tmp_path, state, x):
         assert [model["name"] for model in json.loads(listed.stdout)["models"]] == ["one", "two"]
         run("torchctl", "unload", "one", TORCHD_SERVER=daemon.address, TORCHD_UNLOAD_MESSAGE="why")
         assert daemon.events("one")[-1].message == "why"
+        result = run(
+            "torchctl",
+            "label",
+            "two",
+            "a",
+            "1",
+            TORCHD_SERVER=daemon.address,
+            TORCHD_LABEL_REMOVE="0",
+        )
+        assert (result.stderr, daemon.info("two").labels) == ("", {"a": 1})
     finally:
         daemon.stop()
 

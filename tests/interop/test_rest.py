@@ -3,9 +3,12 @@
 import gzip
 import http.client
 import json
+import re
+import select
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +68,8 @@ def test_data_may_be_flat_nested_or_whole_numbers_and_json_as_editors_save_it(da
     nulls = request(x, parameters=None) | {"id": None, "outputs": None, "parameters": None}
     for body in [
         request(x),
-        request(x, data=list(range(8))),
+        request(x, data=list(range(8))) | {"id": '"data": [\\'},
+        json.dumps(request(x)).replace('"data"', '"d\\u0061ta"'),
         nulls,
         b"\xef\xbb\xbf" + json.dumps(request(x), indent=2).replace("\n", "\r\n").encode(),
         iter([json.dumps(request(x)).encode()[:20], json.dumps(request(x)).encode()[20:]]),
@@ -86,6 +90,33 @@ def test_curl_with_a_large_body(daemon, tmp_path):
     assert_close(output_of(json.loads(result.stdout)), Mlp()(x))
 
 
+def test_a_json_tensor_takes_a_few_times_its_texts_size(serve, models):
+    save_model(models / "mlp", Mlp(), "max_request_size: 1KB")
+    daemon = serve()
+
+    def peak():
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
+
+    before, count = peak(), 2**24
+    body = json.dumps(request(torch.ones(0), shape=[count], data="*")).replace(
+        '"*"', f"[{'0,' * (count - 1)}0]"
+    )
+    assert f"inputs take {4 * count} bytes" in call(daemon, INFER, body)[1]["error"]
+    assert peak() - before < 6 * len(body)
+
+
+def test_bodies_share_a_budget(serve, models, x):
+    save_model(models / "mlp", Mlp())
+    daemon = serve("--max-message-size", "1MB", "--max-queued-size", "1MB")
+    large = request(x) | {"id": "i" * 600_000}
+    with open_socket(daemon) as slow:
+        slow.sendall(raw(large)[:-1])
+        until(lambda: call(daemon, INFER, large)[0] == 429 or select.select([slow], [], [], 0)[0])
+        assert daemon.get("/v2/health/live")[0] == 200
+    until(lambda: call(daemon, INFER, large)[0] == 200)
+
+
 def test_each_mistake_has_its_status_and_names_its_cause(serve, models, x):
     save_model(models / "mlp", Mlp())
     daemon = serve("--max-message-size", "1MB")
@@ -101,7 +132,13 @@ def test_each_mistake_has_its_status_and_names_its_cause(serve, models, x):
         (request(x, shape=[-1, 4]), {}, 400, "negative"),
         (request(x, shape=[2**40, 2**40]), {}, 400, "input 'x'"),
         (request(x, shape=[3, 4]), {}, 400, "needs 12 numbers, but there are 8"),
-        (request(x, data=[[1], [2, 3]]), {}, 400, "lists differ in length"),
+        (request(x, data=[[1], [2, 3]]), {}, 400, "a list of 2 numbers does not fit the shape"),
+        (request(x, data=x.T.tolist()), {}, 400, "a list of 2 numbers does not fit the shape"),
+        (request(x, data=[{}] * 8), {}, 400, "an element is an object"),
+        (request(x, data=[None] * 8), {}, 400, "element 0 is 'null'"),
+        (json.dumps(request(x))[:-4], {}, 400, "not valid JSON"),
+        (json.dumps(request(x)).replace("]]", ",]]"), {}, 400, "not valid JSON"),
+        (request(x) | {"other": [0] * 200_000}, {}, 400, "more than 100000 values"),
         (request(x, datatype="INT8", data=[300] * 8), {}, 400, "element 0 is '300'"),
         (request(x, datatype="INT64", data=[0.5] * 8), {}, 400, "cannot hold"),
         (request(x, datatype="BYTES"), {}, 400, "must be strings"),
@@ -124,6 +161,7 @@ def test_each_mistake_has_its_status_and_names_its_cause(serve, models, x):
         got, reply = call(daemon, INFER, body, **headers)
         assert (got, message in reply["error"]) == (status, True), reply
     assert call(daemon, "/v2/models/%ff%22/infer", request(x))[0] == 404
+    assert call(daemon, "/v2/models", method="GET") == (200, {"models": ["mlp"]})
     assert call(daemon, "/predictions/mlp", request(x))[0] == 404
     assert call(daemon, INFER, method="GET") == (405, {"error": "use POST"})
     assert call(daemon, "/v2/repository/models/mlp/unload", method="GET")[0] == 405

@@ -62,10 +62,11 @@ def test_it_shows_versions_traffic_and_events_and_follows_changes(daemon, browse
         until(lambda: all(points_in(browser, plot) >= 2 for plot in ("rate", "latency", "memory")))
         assert float(text_of(browser, "#rate b").removesuffix("/s").replace(",", "")) > 0
         assert text_of(browser, "#latency b").endswith("s")
+        until(lambda: [row[2] for row in rows_of(browser, "#models")] == ["25%", "75%"])
     assert text_of(browser, "#health") == "ready"
     assert text_of(browser, "#memory b").endswith("MiB")
     canary, current = rows_of(browser, "#models")
-    assert (canary[0], canary[1], canary[5]) == ("2 canarynext", "25%", "step 1200")
+    assert (canary[0], canary[1], canary[6]) == ("2 canarynext", "25%", "step 1200")
     assert (current[0], current[1]) == ("1 current", "75%")
     assert rows_of(browser, "#events")[0][1:] == [
         "mlp",
@@ -75,6 +76,8 @@ def test_it_shows_versions_traffic_and_events_and_follows_changes(daemon, browse
 
     daemon.ctl("activate", "mlp", 2)
     until(lambda: [row[1] for row in rows_of(browser, "#models")] == ["100%", "by name"])
+    assert daemon.call("mlp", {}, version=1).exception()
+    until(lambda: rows_of(browser, "#models")[1][3].endswith("1 failed"))
     assert browser.get_log("browser") == []
     assert browser.find_elements(By.CSS_SELECTOR, "form, button, input, a") == []
     fetched = browser.execute_script(

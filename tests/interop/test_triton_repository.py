@@ -1,5 +1,6 @@
 """Model folders as Triton lays them out."""
 
+import queue
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.daemon import until
 from tests.support.exporting import compile_package
-from tests.support.modules import Mlp, save_model
+from tests.support.modules import Gated, Mlp, save_model
 from tests.support.triton import MLP_CONFIG, save_triton, save_version
 
 ALL = "version_policy { all {} }"
@@ -25,6 +26,11 @@ class Three(nn.Module):
 class Keyed(nn.Module):
     def forward(self, features: dict[str, Tensor]):
         return features["left"] - features["right"]
+
+
+class Listed(nn.Module):
+    def forward(self, xs: list[Tensor]):
+        return [xs[0] + xs[1], xs[0] - xs[1]]
 
 
 class Words(nn.Module):
@@ -86,6 +92,7 @@ def test_names_bind_by_argument_by_position_by_order_or_by_key(serve, models, co
         "argument": (Three, {"b": b, "a": a}, {"P__2": a * b, "S__0": a + b}),
         "position": (Three, {"second__1": b, "first__0": a}, {"OUTPUT__1": a - b}),
         "order": (Three, {"b": a, "z__0": b}, {"sum": a + b, "difference__0": a - b}),
+        "list": (Listed, {"IN__1": b, "IN__0": a}, {"OUT__1": a - b}),
         "key": (Keyed, {"right": b, "left": a}, {"OUTPUT__0": a - b}),
     }
     for name, (cls, inputs, outputs) in cases.items():
@@ -127,6 +134,9 @@ def test_strings_reshapes_and_labels(serve, models, connect, kind, x):
         "ID__1": ("INT64", [-1, 1]),
     }
 
+    with pytest.raises(InferenceServerException, match=r"shape \[1,2\]; expected \[-1,1\]"):
+        triton.ask("words", {"TEXT__0": texts.T, "ID__1": np.int64([[3]])})
+
     result = triton.ask("m", {"INPUT__0": x}, outputs=triton.outputs("OUTPUT__0", class_count=5))
     names = [
         [entry.decode().split(":", 2)[2] for entry in row] for row in result.as_numpy("OUTPUT__0")
@@ -138,14 +148,44 @@ def test_strings_reshapes_and_labels(serve, models, connect, kind, x):
 
 def test_the_declared_types_are_enforced(serve, models, connect, x):
     save_triton(models / "m", MLP_CONFIG, {1: Mlp()})
-    save_triton(
-        models / "wrong", MLP_CONFIG.replace("FP32 dims: [ 3", "INT64 dims: [ 3"), {1: Mlp()}
-    )
-    triton = connect(serve())
+    save_triton(models / "dims", MLP_CONFIG.replace("[ 3 ]", "[ 1000 ]"), {1: Mlp()})
+    save_triton(models / "width", MLP_CONFIG.replace("[ 4 ]", "[ 5 ]"), {1: Mlp()})
+    daemon = serve()
+    triton = connect(daemon)
     with pytest.raises(InferenceServerException, match=r"is F32\[4\]; expected F32\[-1,4\]"):
         triton.ask("m", {"INPUT__0": x[0]})
-    with pytest.raises(InferenceServerException, match="but config.pbtxt says I64"):
-        triton.ask("wrong", {"INPUT__0": x})
+    assert daemon.ctl("describe", "m")["warnings"] == []
+    assert (
+        "F32[-1,1000], but it is such as F32[1,3]" in daemon.ctl("describe", "dims")["warnings"][0]
+    )
+    assert "fails on zeros" in daemon.ctl("describe", "width")["warnings"][0]
+    assert (
+        "known to work"
+        not in daemon.call("width", {"INPUT__0": torch.ones(2, 5)}).exception().details()
+    )
+
+
+def test_a_requests_timeout_counts_only_if_the_config_allows_it(serve, models, connect, gate, x):
+    allowed = "dynamic_batching { default_queue_policy { allow_timeout_override: true } }"
+    save_triton(models / "m", MLP_CONFIG, {1: Mlp()})
+    save_triton(models / "strict", MLP_CONFIG + allowed, {1: Mlp()})
+    save_model(models / "gated", Gated())
+    daemon = serve("--workers", 1)
+    blocker = daemon.call("gated", {"x": x, "gate": gate.path})
+    until(gate.entered)
+    triton, replies = connect(daemon), {"m": queue.SimpleQueue(), "strict": queue.SimpleQueue()}
+    for name, box in replies.items():
+        triton.async_infer(
+            name,
+            triton.inputs({"INPUT__0": x}),
+            lambda result, error, box=box: box.put(error or result),
+            timeout=1,
+        )
+    until(lambda: daemon.metric("torchd_queue_depth") + daemon.metric("torchd_requests_total") == 2)
+    gate.open()
+    blocker.result()
+    assert_close(replies["m"].get(timeout=60).as_numpy("OUTPUT__0"), Mlp()(x).numpy())
+    assert "'timeout' is 1 microseconds" in replies["strict"].get(timeout=60).message()
 
 
 def test_batching_settings_are_used_and_tuning_is_reported(serve, models):
@@ -206,6 +246,10 @@ def test_a_setting_that_changes_results_refuses_only_its_model(serve, models, x)
         ),
         "escape": ('default_model_filename: "../../m/1/model.pt"', "default_model_filename"),
         "no file": ('default_model_filename: "other.pt"', "there is no '1/other.pt'"),
+        "dtype": (
+            MLP_CONFIG.replace("FP32 dims: [ 3", "INT64 dims: [ 3"),
+            "output 'OUTPUT__0' is F32[1,3], not I64",
+        ),
         "no choice": ("version_policy { specific { versions: 2 } }", "chooses none"),
     }
     for name, (config, _) in refused.items():
@@ -300,22 +344,96 @@ def test_pushes_rollbacks_and_holds_outlast_a_restart(serve, models, connect, x)
     check(connect(serve()), x, 4, 4)
 
 
-def test_a_config_edit_makes_a_version_and_a_new_folder_may_bring_new_names(
+def test_a_config_edit_reaches_the_folders_versions_and_takes_no_number(serve, models, connect, x):
+    folder = save_triton(
+        models / "m", MLP_CONFIG.replace("[ 4 ]", "[ 5 ]") + ALL, {1: Mlp(1), 2: Mlp(2)}
+    )
+    serve().stop()
+    (folder / "config.pbtxt").write_text(MLP_CONFIG + ALL)
+    for _restart in range(2):
+        daemon = serve(poll="0")
+        triton = connect(daemon)
+        check(triton, x, 1, 1, asked="1")
+        check(triton, x, 2, 2)
+        daemon.stop()
+    shutil.move(folder, models.parent)
+    daemon = serve(poll="0")
+    triton = connect(daemon)
+    check(triton, x, 1, 1, asked="1")
+
+    shutil.move(models.parent / "m", models)
+    save_version(folder, 3, Mlp(3))
+    triton.load_model("m")
+    check(triton, x, 3, 3)
+    daemon.push("m", Mlp(4).state_dict())
+    (folder / "config.pbtxt").write_text(MLP_CONFIG + ALL + "dynamic_batching {}")
+    triton.load_model("m")
+    check(triton, x, 4, 4)
+    assert [
+        daemon.ctl("describe", "m", "--version", n)["max_batch_size"] for n in daemon.versions("m")
+    ] == [8] * 4
+    assert daemon.events("m")[-1].detail == "version 4 took the changed config"
+
+
+def test_a_slip_in_the_config_is_refused_but_a_new_folder_may_bring_new_names(
     serve, models, connect, x
 ):
     folder = save_triton(models / "m", MLP_CONFIG, {1: Mlp(1)})
-    daemon = serve(poll="0")
-    triton = connect(daemon)
-    (folder / "config.pbtxt").write_text(MLP_CONFIG + "dynamic_batching {}")
-    triton.load_model("m")
-    check(triton, x, 1, 2)
-    check(triton, x, 1, 1, asked="1")
+    triton = connect(serve(poll="0"))
+    check(triton, x, 1, 1)
+    for slip, message in [
+        (MLP_CONFIG.replace("[ 4 ]", "[ 5 ]"), "a recent request"),
+        ("", "lists no inputs"),
+    ]:
+        (folder / "config.pbtxt").write_text(slip)
+        with pytest.raises(InferenceServerException, match=message):
+            triton.load_model("m")
+        check(triton, x, 1, 1)
 
     (folder / "config.pbtxt").write_text(tensors("input", "a", "b") + tensors("output", "sum"))
-    save_version(folder, 3, Three())
+    save_version(folder, 2, Three())
     triton.load_model("m")
-    assert answering(triton) == [3]
+    assert answering(triton) == [2]
     assert_close(triton.ask("m", {"a": x, "b": x}).as_numpy("sum"), (x + x).numpy())
+
+
+@pytest.mark.parametrize(
+    ("choice", "seed", "version"),
+    [(("activate", "m", 1), 1, 1), (("rollback", "m"), 1, 1), (("push", "m", "weights.pt"), 7, 3)],
+)
+def test_removing_a_folder_brings_back_what_a_person_chose(
+    serve, models, connect, x, monkeypatch, tmp_path, choice, seed, version
+):
+    monkeypatch.chdir(tmp_path)
+    torch.save(Mlp(7).state_dict(), "weights.pt")
+    folder = save_triton(models / "m", MLP_CONFIG, {1: Mlp(1)})
+    daemon = serve(poll="0")
+    save_version(folder, 2, Mlp(2))
+    daemon.ctl("load", "m")
+    daemon.ctl(*choice)
+    save_version(folder, 10, Mlp(10))
+    daemon.ctl("load", "m")
+    shutil.rmtree(folder / "10")
+    daemon.ctl("load", "m")
+    daemon.ctl("resume", "m")
+    check(connect(daemon), x, seed, version)
+
+
+def test_an_overwritten_folder_is_never_reported_as_loaded(serve, models, connect, x):
+    folder = save_triton(models / "m", MLP_CONFIG + ALL, {1: Mlp(1), 2: Mlp(2)})
+    daemon = serve(poll="0")
+    triton = connect(daemon)
+    for number, advice in [(1, "restore or remove"), (2, "so rename")]:
+        triton.unload_model("m")
+        torch.jit.script(Mlp(9)).save(folder / f"{number}/model.pt")
+        with pytest.raises(InferenceServerException, match=f"{advice}.*version 2 is serving"):
+            triton.load_model("m")
+        check(triton, x, number, number, asked=str(number))
+    daemon.ctl("delete", "m")
+    daemon.stop()
+    torch.jit.script(Mlp(8)).save(folder / "2/model.pt")
+    daemon = serve(ready=False)
+    assert "next free number, 3" in until(lambda: (info := daemon.info("m")) and info.problem)
 
 
 def test_unloading_and_deleting_keep_the_folders_numbers(serve, models, connect, x):

@@ -10,6 +10,7 @@ import torch
 import tritonclient.grpc.aio
 from torch import Tensor, nn
 from torch.testing import assert_close
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from tests.support.daemon import Daemon, until
@@ -42,6 +43,17 @@ class Plain(nn.Module):
         return ["".join([word] * times) for word in words], scale * total, "done"
 
 
+class Odd(nn.Module):
+    def forward(self, xs: list[Tensor]):
+        holes: list[int | None] = [1, None, 3]
+        return xs[0] - xs[1], {"a": 0.5}, holes
+
+
+class Blows(nn.Module):
+    def forward(self, x: Tensor):
+        return x.repeat(262_144)
+
+
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     """For tests that change nothing."""
@@ -51,6 +63,7 @@ def shared(tmp_path_factory):
     save_model(root / "models/echo", Echo())
     save_model(root / "models/pair", Pair())
     save_model(root / "models/plain", Plain())
+    save_model(root / "models/odd", Odd())
     daemon = Daemon(root / "models", "--state-dir", root / "state")
     yield daemon
     daemon.stop()
@@ -126,6 +139,30 @@ def test_strings_scalars_and_lists_travel_as_tensors(triton):
         "scale": ("FP64", [1]),
         "sizes": ("INT64", [-1]),
     }
+
+
+def test_what_is_no_plain_list_comes_member_by_member(shared, connect, x):
+    triton = connect(shared, "http")
+    result = triton.ask("odd", {"INPUT__1": x, "INPUT__0": x * 3})
+    names = [output["name"] for output in result.get_response()["outputs"]]
+    assert names == ["output.0", "output.1.a", "output.2.0", "output.2.2"]
+    assert_close(result.as_numpy("output.0"), (x * 2).numpy())
+    assert "output.1" not in triton.tensors("outputs", "odd")
+
+    with pytest.raises(
+        InferenceServerException, match="model 'odd' version 1: .* outputs are: 'output.0'"
+    ):
+        triton.ask(
+            "odd", {"xs.0": x, "xs.1": x}, outputs=triton.outputs("output.1.b"), request_id="r"
+        )
+    assert shared.metric("torchd_requests_total", model="odd", code="INVALID_ARGUMENT") == 1
+    shared.wait_for_log("no output 'output.1.b'.*request 'r'")
+
+
+def test_a_missing_extension_is_named(triton):
+    for call in (triton.unregister_system_shared_memory, triton.get_log_settings):
+        with pytest.raises(InferenceServerException, match="lacks Triton's extensions"):
+            call()
 
 
 def test_the_top_classes_of_each_row(triton, x):
@@ -357,3 +394,33 @@ def test_a_streams_requests_share_a_batch_and_leave_the_queue_when_it_is_cancell
     for stream in (kept, dropped):
         stream.triton.close()
         stream.triton.loop.close()
+
+
+def test_a_stream_that_is_not_read_holds_few_answers(serve, models):
+    save_model(models / "m", Blows())
+    daemon = serve()
+    before = daemon.metric("torchd_process_resident_memory_bytes")
+    request = service_pb2.ModelInferRequest(
+        model_name="m",
+        inputs=[{"name": "x", "datatype": "FP32", "shape": [4]}],
+        raw_input_contents=[bytes(16)],
+    )
+    replies = service_pb2_grpc.GRPCInferenceServiceStub(daemon.channel).ModelStreamInfer(
+        iter([request] * 100)
+    )
+    for taken in range(1, 101):
+        assert len(next(replies).infer_response.raw_output_contents[0]) == 2**22
+        # Beside the 64 MiB in the daemon, some are on their way in gRPC's buffers.
+        assert daemon.metric("torchd_requests_total") <= taken + 40
+    assert list(replies) == []
+    until(lambda: daemon.metric("torchd_process_resident_memory_bytes") < before + 2**27)
+
+
+def test_an_idle_stream_does_not_hold_up_a_drain(serve, models, connect, x):
+    save_model(models / "mlp", Mlp())
+    daemon = serve("--drain-timeout", "1h")
+    stream = Streaming(connect(daemon))
+    stream.send("mlp", {"x": x})
+    stream.next()
+    daemon.stop()
+    assert "torchd is stopping" in stream.next().message()

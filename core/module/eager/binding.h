@@ -98,7 +98,9 @@ struct Binding<std::optional<T>> {
 template <typename T>
 struct Binding<std::vector<T>> {
   static void Describe(const std::string& name, bool /*optional*/, std::vector<ValueSpec>& specs) {
+    const size_t first = specs.size();
     Binding<T>::Describe(OrOutput(name) + ".*", true, specs);
+    for (size_t i = first; i < specs.size(); ++i) specs[i].is_in_list = true;
   }
   static std::vector<T> Read(const std::string& name, const Values& values, size_t& used) {
     std::vector<T> list;

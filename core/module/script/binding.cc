@@ -66,7 +66,10 @@ absl::Status ListLeaves(const std::string& name, const TypePtr& type, bool optio
     return ListLeaves(name, maybe->getElementType(), true, specs);
   }
   if (const auto* list = type->castRaw<c10::ListType>()) {
-    return ListLeaves(OrOutput(name) + ".*", list->getElementType(), true, specs);
+    const size_t first = specs.size();
+    absl::Status listed = ListLeaves(OrOutput(name) + ".*", list->getElementType(), true, specs);
+    for (size_t i = first; i < specs.size(); ++i) specs[i].is_in_list = true;
+    return listed;
   }
   if (const auto* dict = type->castRaw<c10::DictType>()) {
     const TypeKind key = dict->getKeyType()->kind();

@@ -29,6 +29,13 @@ keep_warm: 0
 checkpoint: {optional: cache.*, allow_non_finite: true}
 )";
 
+TEST(ConfigYamlTest, SaysWhereAMisplacedKeyOrAValueOutOfRangeIs) {
+  EXPECT_THAT(Parse("max_wait: 5ms").status().message(), testing::HasSubstr("under 'batching'"));
+  EXPECT_THAT(Parse("batching:\n  max_size: 2\n  max_wait: 20s").status().message(),
+              testing::StartsWith("line 3: batching.max_wait"));
+  EXPECT_THAT(Parse("batching:\n\tmax_size: 2").status().message(), testing::HasSubstr("not tabs"));
+}
+
 TEST(ConfigYamlTest, ReadsTheKeysForCheckpointsAndRollouts) {
   const absl::StatusOr<ModelConfig> parsed = Parse(R"(
 checkpoint: {key: ema, rename: {"a.*": "b.*"}, resizable: wte.weight, allow_narrowing: yes}
