@@ -1,0 +1,108 @@
+"""Calls ONNX Runtime in a loop. Reads commands and writes replies as lines of JSON."""
+
+import contextlib
+import itertools
+import json
+import math
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import onnxruntime
+import torch
+from layout import Layout
+from padding import row_of, stack
+
+WINDOW = 32  # the requests that a server would have in hand to sort
+
+
+class Loop:
+    def __init__(self):
+        job = torch.load("job.pt")
+        self._inputs, self._outputs = Layout(job["inputs"]), Layout(job["outputs"])
+        self._requests = [[tensor.numpy() for tensor in request] for request in job["requests"]]
+        self._sessions = {}
+
+    def export(self):
+        torch.onnx.export(
+            torch.export.load("model.pt2"),
+            f="model.onnx",
+            input_names=self._inputs.names,
+            output_names=self._outputs.names,
+            opset_version=23,  # the first with a fused Attention
+        )
+
+    def save_answers(self, rows):
+        answers = [None] * len(self._requests)
+        for indices, feed in self._calls(rows):
+            outputs = self._session(0, 1).run(self._outputs.names, feed)
+            for row, index in enumerate(indices):
+                answers[index] = {
+                    name: torch.tensor(row_of(output, row, self._length(index) if padded else None))
+                    for name, output, padded in zip(
+                        self._outputs.names, outputs, self._outputs.padded, strict=True
+                    )
+                }
+        torch.save(answers, "answers.pt")
+
+    def rate(self, seconds, rows, loops, threads):
+        feeds = [feed for _, feed in self._calls(rows)]
+        # Sorted, the short ones would come first, and a run that ends midway would favour them.
+        random.Random(0).shuffle(feeds)
+        sessions = [self._session(loop, threads) for loop in range(loops)]
+        for session in sessions:
+            session.run(None, feeds[-1])
+        rotation, start = itertools.cycle(feeds), time.perf_counter()
+
+        def rate_of(session):
+            calls = 0
+            while (taken := time.perf_counter() - start) < seconds:
+                session.run(None, next(rotation))
+                calls += 1
+            return calls * rows / taken
+
+        with ThreadPoolExecutor(loops) as pool:
+            return sum(pool.map(rate_of, sessions))
+
+    def _length(self, index):
+        padded = itertools.compress(self._requests[index], self._inputs.padded)
+        return max((array.shape[1] for array in padded), default=0)
+
+    def _calls(self, rows):
+        """The requests of each call, by index, and its inputs."""
+        count, order = len(self._requests), []
+        for first in range(0, count, WINDOW):
+            order += sorted(range(first, min(first + WINDOW, count)), key=self._length)
+        # Repeats the requests until every call is full.
+        order *= rows // math.gcd(count, rows)
+        for indices in (order[first : first + rows] for first in range(0, len(order), rows)):
+            columns = zip(*(self._requests[index] for index in indices), strict=True)
+            batches = map(stack, columns, self._inputs.padded)
+            yield indices, dict(zip(self._inputs.names, batches, strict=True))
+
+    def _session(self, loop, threads):
+        # Loops of one thread share a session and so its weights. Others each need their own pool.
+        key = (loop if threads > 1 else 0, threads)
+        if key not in self._sessions:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+            # That fusion makes MiniLM a tenth slower, and onnxruntime.transformers adds nothing.
+            self._sessions[key] = onnxruntime.InferenceSession(
+                "model.onnx", options, disabled_optimizers=["SkipLayerNormFusion"]
+            )
+        return self._sessions[key]
+
+
+def main():
+    loop = Loop()
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        with contextlib.redirect_stdout(sys.stderr):
+            reply = getattr(loop, name)(*arguments)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()
