@@ -15,7 +15,7 @@ torchd_library(torchd_oip
   DEPS torchd_repository)
 
 torchd_library(torchd_metrics
-  SOURCES metrics/memory.cc metrics/metrics.cc metrics/snapshot.cc
+  SOURCES metrics/memory.cc metrics/metrics.cc metrics/series.cc metrics/snapshot.cc
   DEPS torchd_serving torchd_proto prometheus-cpp::core)
 
 torchd_library(torchd_grpc

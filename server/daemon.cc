@@ -116,7 +116,8 @@ Dispatcher::Options SizeWorkers(const DaemonOptions& options) {
   return {.workers = workers,
           .threads_per_worker = threads,
           .max_queued_bytes = options.max_queued_bytes,
-          .max_pooled_bytes = options.max_pooled_bytes};
+          .max_pooled_bytes = options.max_pooled_bytes,
+          .threads_when_alone = options.threads == 0 && threads < cpus ? cpus : 0};
 }
 
 absl::StatusOr<std::unique_ptr<HttpServer>> Listen(std::string_view flag, Address& address,

@@ -34,7 +34,7 @@ add_dependencies(torchd_tests test_device test_modules test_operators test_resav
 torchd_executable(bench_clones SOURCES bench/clones.cc DEPS torchd_module)
 torchd_executable(bench_echo SOURCES bench/echo.cc DEPS torchd_v1)
 torchd_executable(bench_kinds SOURCES bench/kinds.cc DEPS torchd_serving)
-torchd_executable(bench_load SOURCES bench/load.cc DEPS torchd_v1 torchd_format)
+torchd_executable(bench_load SOURCES bench/load.cc DEPS torchd_v1 torchd_format CLI11::CLI11)
 torchd_executable(bench_loop SOURCES bench/loop.cc DEPS torchd_proto torchd_serving)
 set(benchmarks bench_clones bench_echo bench_kinds bench_load bench_loop)
 set_target_properties(${benchmarks} PROPERTIES EXCLUDE_FROM_ALL ON)

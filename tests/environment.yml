@@ -16,6 +16,7 @@ dependencies:
       - grpcio-health-checking==1.81.*
       - grpcio-tools==1.81.*
       - kserve==0.21.0
+      - matplotlib==3.*
       - prometheus-client==0.27.*
       - pytest==9.*
       - pytest-timeout==2.*

@@ -104,6 +104,8 @@ class Commands {
         ->add_option("--routing-key", given_.routing_key,
                      "The same key stays on one side of a canary")
         ->type_name("KEY");
+    predict->add_option("--priority", given_.priority, "Higher goes first; the default is 0")
+        ->type_name("N");
     predict
         ->add_option("--request-id", given_.change.request_id,
                      "Names the request in the daemon's log")

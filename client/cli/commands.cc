@@ -57,6 +57,7 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   const std::optional<int64_t> number = NumberIn(given.version);
   number ? request.set_version(*number) : request.set_label(given.version);
   request.set_routing_key(given.routing_key);
+  request.set_priority(given.priority);
   request.set_request_id(given.change.request_id);
   request.set_method(given.method);
   if (!method.problem().empty()) return client.Predict(request);  // for the server's reason

@@ -23,6 +23,7 @@ struct Invocation {
   std::string other_version;  // diff's second
   std::string method;
   std::string routing_key;
+  int32_t priority = 0;
   std::vector<std::string> inputs;  // NAME=VALUE
   std::vector<std::string> kinds;   // NAME=KIND
   std::string path;

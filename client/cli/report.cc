@@ -150,7 +150,7 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
   if (!reply.kinds().empty()) rows.push_back({"kinds", absl::StrJoin(reply.kinds(), ", ")});
   if (!reply.methods().empty()) {
     rows.push_back({"device", reply.device()});
-
+    rows.push_back({"optimized", reply.optimization()});
     rows.push_back({"batching", reply.max_batch_size() > 0
                                     ? absl::StrCat("up to ", reply.max_batch_size(), " rows")
                                     : "off"});

@@ -12,6 +12,8 @@
 
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/state_spec.h"
+#include "core/kernels/precision.h"
+#include "core/module/padding.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
 
@@ -46,6 +48,15 @@ class PreparedModule {
   virtual absl::StatusOr<std::unique_ptr<Replica>> Clone() const = 0;
 
   virtual size_t weight_bytes() const = 0;
+
+  // A faster form, which does not need this one to stay. Its answers have yet to be checked.
+  // UNIMPLEMENTED says why this kind of module has none; any other error is a failure.
+  virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision /*precision*/) const {
+    return absl::UnimplementedError("its code is compiled already");
+  }
+
+  // How many layers Optimize has packed.
+  virtual size_t packed_layers() const { return 0; }
 };
 
 // A module's structure, for people to read.
@@ -73,6 +84,9 @@ class Module {
   virtual const StateSpec& state_spec() const = 0;
   virtual const std::vector<Signature>& signatures() const = 0;
   virtual absl::StatusOr<Inspection> Inspect() const = 0;
+
+  // For a config that declares none.
+  virtual Padding padding() const { return {}; }
 
   // What an operator should know about it, though it serves.
   virtual const std::vector<std::string>& warnings() const = 0;

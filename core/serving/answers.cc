@@ -11,23 +11,23 @@ namespace torchd {
 namespace {
 
 // Kernels sum in another order for another batch size, so floats differ in their last digits.
-bool Close(const at::Tensor& a, const at::Tensor& b) {
+bool Close(const at::Tensor& a, const at::Tensor& b, bool is_coarse) {
   if (a.sizes() != b.sizes() || a.dtype() != b.dtype()) return false;
   if (BytesOf(a) == BytesOf(b)) return true;
   if (!a.is_floating_point() && !a.is_complex()) return false;
   const at::ScalarType wide = a.is_complex() ? at::kComplexDouble : at::kDouble;
-  const double tolerance = a.element_size() >= 4 ? 1e-4 : 3e-2;
+  const double tolerance = a.element_size() >= 4 && !is_coarse ? 1e-4 : 3e-2;
   const double scale = a.to(wide).abs().nan_to_num(0, 0, 0).max().item<double>();
   return a.to(wide).allclose(b.to(wide), tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
-bool Same(const NamedValue& a, const NamedValue& b) {
+bool Same(const NamedValue& a, const NamedValue& b, bool is_coarse = false) {
   if (a.name != b.name || a.kind != b.kind || a.value.index() != b.value.index()) return false;
   return std::visit(
       [&]<typename T>(const T& value) {
         const T& other = std::get<T>(b.value);
         if constexpr (std::is_same_v<T, at::Tensor>) {
-          return Close(value, other);
+          return Close(value, other, is_coarse);
         } else if constexpr (std::is_same_v<T, double>) {
           return value == other || (std::isnan(value) && std::isnan(other)) ||
                  std::abs(value - other) <= 1e-4 * std::abs(value);
@@ -40,7 +40,10 @@ bool Same(const NamedValue& a, const NamedValue& b) {
 
 }  // namespace
 
-bool SameAnswers(const Values& a, const Values& b) { return std::ranges::equal(a, b, Same); }
+bool SameAnswers(const Values& a, const Values& b, bool is_coarse) {
+  return std::ranges::equal(a, b,
+                            [&](const auto& x, const auto& y) { return Same(x, y, is_coarse); });
+}
 
 std::optional<Distance> DistanceBetween(const Values& reference, const Values& other) {
   Distance distance;

@@ -7,9 +7,10 @@
 
 namespace torchd {
 
-// Whether two runs gave the same outputs, but for rounding. May throw.
+// Whether two runs gave the same outputs, but for rounding. With `is_coarse`, they were worked
+// out in less precision than their dtype has. May throw.
 // REQUIRES: the tensors are dense and on the CPU.
-bool SameAnswers(const Values& a, const Values& b);
+bool SameAnswers(const Values& a, const Values& b, bool is_coarse = false);
 
 // How far `other` is from `reference`; nothing if their names, shapes or texts differ. As above.
 std::optional<Distance> DistanceBetween(const Values& reference, const Values& other);

@@ -13,6 +13,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/answers.h"
+#include "core/serving/padded.h"
 #include "core/serving/run.h"
 #include "core/tensor/errors.h"
 
@@ -55,11 +56,15 @@ Values Vary(Values values, bool shrink) {
 absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<Replica>& replica,
                                              const Probe& probe) {
   ABSL_ASSIGN_OR_RETURN(const Values first, FromPlain(probe.inputs));
+  Values shorter = first;
+  const int64_t length = LengthOf(version.padding, first);
+  if (length == 1) return false;
+  if (length > 1) Shorten(version.padding, length * 3 / 4, shorter);
   Values second;
   std::array<RunResult, 2> alone;
   bool varies = false;
   for (const bool shrink : {true, false}) {
-    second = Vary(first, shrink);
+    second = Vary(shorter, shrink);
     ABSL_ASSIGN_OR_RETURN(PlainValues variation, ToPlain(second));
     if (variation == probe.inputs) continue;
     varies = true;
@@ -71,17 +76,21 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
                                 "it fails on other values, so a batch cannot be checked"));
   alone[0] = RunProbe(version, replica, probe);
   ABSL_RETURN_IF_ERROR(alone[0].outputs.status());
-  const RunResult together =
-      RunInScope(version, replica, probe.method, std::array{&first, &std::as_const(second)});
+  const std::array both = {&first, &std::as_const(second)};
+  const RunResult together = RunInScope(version, replica, probe.method, both);
   if (alone[0].wrote_to_itself || alone[1].wrote_to_itself || together.wrote_to_itself) {
     StopBatchingStatefulVersion(version);
     return false;
   }
   ABSL_RETURN_IF_ERROR(Annotate(together.outputs.status(), "it fails on a batch"));
-  ABSL_ASSIGN_OR_RETURN(const auto parts,
-                        SplitRows(*together.outputs, std::array{RowsOf(first), RowsOf(second)}));
-  if (!SameAnswers(*alone[0].outputs, parts[0]) || !SameAnswers(*alone[1].outputs, parts[1])) {
-    return absl::FailedPreconditionError("its answers in a batch differ from its answers alone");
+  ABSL_ASSIGN_OR_RETURN(const auto parts, SplitRows(version.padding, *together.outputs, both));
+  const bool is_coarse = version.config.precision != Precision::kFp32;
+  if (!SameAnswers(*alone[0].outputs, parts[0], is_coarse) ||
+      !SameAnswers(*alone[1].outputs, parts[1], is_coarse)) {
+    return absl::FailedPreconditionError(
+        length == 0 ? "its answers in a batch differ from its answers alone"
+                    : "its answers in a padded batch differ from its answers alone; check that "
+                      "it masks the padding, and that each output of that length has `trim`");
   }
   return true;
 }
@@ -106,8 +115,9 @@ int64_t RowsOf(const Values& values) {
   return rows;
 }
 
-std::string FormOf(const Values& inputs) {
+std::string FormOf(const Version& version, const Values& inputs) {
   std::string form;
+  AppendWord(form, LengthOf(version.padding, inputs) > 0);
   for (const NamedValue& input : inputs) {
     AppendText(form, input.name);
     AppendText(form, input.kind);
@@ -128,16 +138,27 @@ std::string BatchKey(const Version& version, const std::string& form, const Valu
   key.reserve(form.size() + 48);
   AppendWord(key, &version);
   AppendText(key, form);
+  const bool pads = LengthOf(version.padding, inputs) > 0;
   for (const NamedValue& input : inputs) {
     if (const auto* number = std::get_if<double>(&input.value)) AppendWord(key, *number);
     if (input.tensor() == nullptr) continue;
-    for (const int64_t size : input.tensor()->sizes().slice(1)) AppendWord(key, size);
+    const auto pad = pads ? version.padding.inputs.find(input.name) : version.padding.inputs.end();
+    for (int64_t dim = 1; dim < input.tensor()->dim(); ++dim) {
+      if (pad == version.padding.inputs.end() || dim != pad->second.dim)
+        AppendWord(key, input.tensor()->size(dim));
+    }
   }
   return key;
 }
 
-absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs,
-                                              std::span<const int64_t> rows) {
+absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Values& outputs,
+                                              std::span<const Values* const> requests) {
+  std::vector<int64_t> rows;
+  std::vector<int64_t> lengths;
+  for (const Values* request : requests) {
+    rows.push_back(RowsOf(*request));
+    lengths.push_back(LengthOf(padding, *request));
+  }
   const int64_t total = std::reduce(rows.begin(), rows.end());
   std::vector<Values> parts(rows.size());
   for (const NamedValue& output : outputs) {
@@ -151,6 +172,11 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs,
     for (size_t i = 0; i < rows.size(); start += rows[i++]) {
       parts[i].push_back({output.name, tensor->narrow(0, start, rows[i]), output.kind});
     }
+  }
+  const int64_t longest = std::ranges::max(lengths);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (lengths[i] == longest) continue;
+    ABSL_RETURN_IF_ERROR(CatchErrors([&] { return Trim(padding, longest, lengths[i], parts[i]); }));
   }
   return parts;
 }

@@ -18,14 +18,14 @@ int64_t RowsOf(const Values& values);
 
 // The inputs' names, kinds, dtypes and ranks, and the scalars that can choose a path through the
 // model. With another rank, say, the first dimension may be features and not rows.
-std::string FormOf(const Values& inputs);
+std::string FormOf(const Version& version, const Values& inputs);
 
-// Equal for requests to one version that differ only in their rows.
+// Equal for requests to one version that differ only in their rows, and in what can be padded.
 std::string BatchKey(const Version& version, const std::string& form, const Values& inputs);
 
-// Each request's rows of the outputs, as views. Fails unless every output has one row for each row
-// of input.
-absl::StatusOr<std::vector<Values>> SplitRows(const Values& outputs, std::span<const int64_t> rows);
+// Each request's part of the outputs. Fails unless every output has one row for each row of input.
+absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Values& outputs,
+                                              std::span<const Values* const> requests);
 
 // Allows batches of the probe's form if it and a variation of it get the same answers together as
 // apart. A first dimension that merely happens to be the batch's size cannot pass this.

@@ -31,6 +31,7 @@ struct PredictRequest {
   std::string method;       // empty is the config's
   Values inputs;            // the model may write to them
   absl::Time deadline = absl::InfiniteFuture();
+  int32_t priority = 0;  // among the model's requests; the highest goes first
 
   // If it is open already, `model`, `version` and `label` may be left out.
   Stream* stream = nullptr;

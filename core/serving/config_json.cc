@@ -8,6 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
 
 #include "core/format/sha256.h"
@@ -66,6 +67,9 @@ PlainValues ReadValues(const Json& json) {
     values.push_back({value.at("name"), ReadValue(value), value.at("kind")});
   return values;
 }
+
+// From text, as JSON has no infinity.
+double ReadNumber(const Json& text) { return std::stod(text.get<std::string>()); }
 
 absl::Duration DurationIn(const Json& json) { return absl::Nanoseconds(json.get<int64_t>()); }
 
@@ -176,15 +180,21 @@ ModelConfig Read(const Json& json) {
     input.kind = stored.at("kind");
     if (stored.contains("dtype")) input.dtype = DTypeFrom(stored["dtype"]);
     if (stored.contains("shape")) input.shape = stored["shape"].get<Shape>();
+    if (stored.contains("pad"))
+      input.pad = {stored["pad"].at("dim"), ReadNumber(stored["pad"].at("value"))};
   }
   for (const auto& [name, stored] : json.at("outputs").items())
-    config.outputs[name] = {stored.at("rename"), stored.at("kind")};
+    config.outputs[name] = {stored.at("rename"), stored.at("kind"), stored.value("trim", Shape())};
   for (const Json& stored : json.at("samples")) config.samples.push_back(ReadValues(stored));
   ReadRollout(json, config);
   config.max_request_size = json.value("max_request_size", int64_t{0});
+  config.optimize = json.value("optimize", false);
+  config.precision = PrecisionFromName(json.value("precision", "fp32")).value();
+  config.max_workers = json.value("max_workers", int64_t{0});
   if (const auto declared = json.find("declared"); declared != json.end()) {
     config.declared.max_batch_size = declared->at("max_batch_size");
     config.declared.allows_timeouts = declared->at("allows_timeouts");
+    config.declared.default_priority_level = declared->value("default_priority_level", int64_t{0});
     config.declared.inputs = ReadDeclared(declared->at("inputs"));
     config.declared.outputs = ReadDeclared(declared->at("outputs"));
   }
@@ -205,6 +215,9 @@ std::string ToJson(const ModelConfig& config) {
                {"max_streams", config.max_streams},
                {"keep_warm", config.keep_warm},
                {"device", config.device},
+               {"optimize", config.optimize},
+               {"precision", Name(config.precision)},
+               {"max_workers", config.max_workers},
                {"kinds", config.kinds},
                {"checkpoint",
                 {{"optional", config.checkpoint.optional},
@@ -220,15 +233,21 @@ std::string ToJson(const ModelConfig& config) {
     stored["kind"] = input.kind;
     if (input.dtype) stored["dtype"] = Name(*input.dtype);
     if (input.shape) stored["shape"] = *input.shape;
+    if (input.pad)
+      stored["pad"] = {{"dim", input.pad->dim},
+                       {"value", absl::StrFormat("%.17g", input.pad->value)}};
   }
-  for (const auto& [name, output] : config.outputs)
+  for (const auto& [name, output] : config.outputs) {
     json["outputs"][name] = {{"rename", output.rename}, {"kind", output.kind}};
+    if (!output.trim.empty()) json["outputs"][name]["trim"] = output.trim;
+  }
   for (const PlainValues& sample : config.samples) json["samples"].push_back(Write(sample));
   WriteRollout(config, json);
   if (config.max_request_size != 0) json["max_request_size"] = config.max_request_size;
   if (config.declared != DeclaredValues()) {
     json["declared"] = {{"max_batch_size", config.declared.max_batch_size},
                         {"allows_timeouts", config.declared.allows_timeouts},
+                        {"default_priority_level", config.declared.default_priority_level},
                         {"inputs", Write(config.declared.inputs)},
                         {"outputs", Write(config.declared.outputs)}};
   }

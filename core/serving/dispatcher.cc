@@ -11,13 +11,16 @@
 
 #include "core/serving/batching.h"
 #include "core/serving/execution.h"
+#include "core/serving/padded.h"
 #include "core/serving/threads.h"
 #include "core/tensor/buffer_pool.h"
 
 namespace torchd {
 
 Dispatcher::Dispatcher(const Options& options)
-    : options_(options), scheduler_(options.max_queued_bytes) {
+    : options_(options),
+      idle_cores_(options.threads_when_alone),
+      scheduler_(options.max_queued_bytes) {
   for (int worker = 0; worker < options.workers; ++worker)
     workers_.emplace_back(&Dispatcher::Work, this, worker);
 }
@@ -34,10 +37,16 @@ Dispatcher::~Dispatcher() {
 void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
   call.arrival = absl::Now();
   call.version_ = std::move(version);
-  if (const absl::Status admitted = Admit(call); !admitted.ok()) call.Finish(admitted);
+  std::vector<Job*> evicted;
+  if (const absl::Status admitted = Admit(call, evicted); !admitted.ok()) call.Finish(admitted);
+  for (Job* job : evicted) {
+    static_cast<PredictCall*>(job)->Finish(absl::ResourceExhaustedError(
+        "the queue is full, and the request gave way to one of higher priority or for a less busy "
+        "model; try again later"));
+  }
 }
 
-absl::Status Dispatcher::Admit(PredictCall& call) {
+absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   const Version& version = *call.version_;
   Values& inputs = call.request.inputs;
   ABSL_RETURN_IF_ERROR(call.Abandoned(call.arrival));
@@ -48,6 +57,9 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
   // Streams have a bound of their own, and a refusal would cost one its state.
   const bool in_stream = call.request.stream != nullptr;
   call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
+  call.must_run = in_stream;
+  call.priority = call.request.priority;
+  call.max_workers = version.config.max_workers;
   for (const NamedValue& input : inputs) {
     if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
     if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
@@ -59,15 +71,16 @@ absl::Status Dispatcher::Admit(PredictCall& call) {
   }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
   call.rows = is_default_method && !in_stream && !version.batching.stopped() ? RowsOf(inputs) : 0;
-  if (call.rows > 0) call.form_ = FormOf(inputs);
+  if (call.rows > 0) call.form_ = FormOf(version, inputs);
   if (call.rows > 0 && version.batching.Allows(call.form_)) {
     call.batch_key = BatchKey(version, call.form_, inputs);
     call.max_rows = version.config.batching.max_size;
     call.max_wait = version.config.batching.max_wait;
+    if (!version.padding.is_free) call.length = LengthOf(version.padding, inputs);
   }
   {
     const absl::MutexLock lock(mutex_);
-    ABSL_RETURN_IF_ERROR(scheduler_.Add(call));
+    ABSL_RETURN_IF_ERROR(scheduler_.Add(call, evicted));
   }
   work_arrived_.Signal();
   return absl::OkStatus();
@@ -117,7 +130,7 @@ void Dispatcher::Work(size_t worker) {
       if (queue->is_background()) ++running_shadows_;
     }
 
-    Execution execution(batch, worker);
+    Execution execution(batch, worker, idle_cores_);
     execution.Run();
     spent = absl::Now() - execution.started();
     if (served != execution.version().traffic) served = execution.version().traffic;
@@ -137,6 +150,7 @@ bool Dispatcher::Next(std::vector<Job*>& batch) {
       if (!scheduler_.empty()) work_arrived_.Signal();
       return true;
     }
+    // What is left then is held back by max_workers, for a worker that is running to take.
     if (stopping_) return false;
     work_arrived_.WaitWithDeadline(&mutex_, due);
   }

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 
 #include "core/serving/call.h"
+#include "core/serving/idle_cores.h"
 #include "core/serving/observer.h"
 #include "core/serving/scheduler.h"
 
@@ -22,6 +23,7 @@ class Dispatcher {
     int threads_per_worker = 1;
     size_t max_queued_bytes = size_t{1} << 30U;
     size_t max_pooled_bytes = size_t{256} << 20U;  // idle buffers, over all workers
+    int threads_when_alone = 0;  // for a run that overlaps no other; 0 for no more than usual
   };
 
   explicit Dispatcher(const Options& options);
@@ -40,13 +42,14 @@ class Dispatcher {
                      const absl::Status& reason);
 
  private:
-  absl::Status Admit(PredictCall& call);
+  absl::Status Admit(PredictCall& call, std::vector<Job*>& evicted);
   void Work(size_t worker);
 
   // Waits for a batch; returns false when it is time to stop.
   bool Next(std::vector<Job*>& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
+  IdleCores idle_cores_;
   absl::Mutex mutex_;
   absl::CondVar work_arrived_;
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);

@@ -19,8 +19,9 @@ constexpr int64_t kMicrosBetweenSamples = 1'000'000;
 
 }  // namespace
 
-Execution::Execution(std::span<Job* const> jobs, size_t worker)
-    : version_(static_cast<PredictCall*>(jobs[0])->version_),
+Execution::Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores)
+    : idle_cores_(idle_cores),
+      version_(static_cast<PredictCall*>(jobs[0])->version_),
       replica_(version_->replicas[worker]),
       traffic_(*version_->traffic),
       observer_(static_cast<PredictCall*>(jobs[0])->observer()),
@@ -44,18 +45,23 @@ void Execution::Run() {
   if (replica_ == nullptr) replica_ = version_->prepared->Clone().value_or(nullptr);
 }
 
+RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
+                              std::span<const Values* const> requests, State state) {
+  const IdleCores::Turn turn(idle_cores_, version_->last_run_ns);
+  return RunInScope(*version_, replica, method, requests, state);
+}
+
 bool Execution::RunTogether() {
   std::vector<const Values*> requests;
-  std::vector<int64_t> rows;
-  for (const PredictCall* call : calls_) {
-    requests.push_back(&call->request.inputs);
-    rows.push_back(call->rows);
-  }
-  const RunResult result = RunInScope(*version_, replica_, calls_[0]->signature_->method, requests);
+  requests.reserve(calls_.size());
+  for (const PredictCall* call : calls_) requests.push_back(&call->request.inputs);
+  const RunResult result =
+      RunModel(replica_, calls_[0]->signature_->method, requests, State::kReset);
   CountRun(calls_.size(), *calls_[0], result.usage);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
-  absl::StatusOr<std::vector<Values>> parts = SplitRows(*result.outputs, rows);
+  absl::StatusOr<std::vector<Values>> parts =
+      SplitRows(version_->padding, *result.outputs, requests);
   if (!parts.ok()) {
     StopBatchingForm(*version_, calls_[0]->form_, *requests[0], parts.status().message());
     return false;
@@ -69,7 +75,7 @@ bool Execution::RunTogether() {
 void Execution::RunAlone(PredictCall& call) {
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
-  const bool decides = !form.empty() && version_->batching.Claim(form);
+  const bool decides = !form.empty() && call.batch_key.empty() && version_->batching.Claim(form);
   Stream* const stream = call.request.stream;
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
@@ -80,9 +86,9 @@ void Execution::RunAlone(PredictCall& call) {
   inputs_as_they_came_ = probe;
 
   const ByteMeter meter;
-  RunResult result = RunInScope(*version_, stream != nullptr ? stream->replica_ : replica_,
-                                signature.method, std::array{&std::as_const(call.request.inputs)},
-                                stream != nullptr ? State::kKeep : State::kReset);
+  RunResult result = RunModel(stream != nullptr ? stream->replica_ : replica_, signature.method,
+                              std::array{&std::as_const(call.request.inputs)},
+                              stream != nullptr ? State::kKeep : State::kReset);
   CountRun(1, call, result.usage);
   if (stream != nullptr && result.outputs.ok())
     stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "core/serving/call.h"
+#include "core/serving/idle_cores.h"
+#include "core/serving/run.h"
 #include "core/serving/version.h"
 
 namespace torchd {
@@ -14,7 +16,7 @@ namespace torchd {
 class Execution {
  public:
   // REQUIRES: `jobs` are PredictCalls, not empty, and can share a batch.
-  Execution(std::span<Job* const> jobs, size_t worker);
+  Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores);
 
   void Run();
 
@@ -22,6 +24,9 @@ class Execution {
   absl::Time started() const { return started_; }
 
  private:
+  RunResult RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
+                     std::span<const Values* const> requests, State state);
+
   // Returns false, with no call finished, if the calls must run one by one.
   bool RunTogether();
   void RunAlone(PredictCall& call);
@@ -39,6 +44,7 @@ class Execution {
   // A copy of the call's inputs, taken before the model can write to them; null if that fails.
   static std::shared_ptr<const Probe> Copy(const PredictCall& call);
 
+  IdleCores& idle_cores_;
   std::vector<PredictCall*> calls_;
   const std::shared_ptr<Version> version_;
   std::unique_ptr<Replica>& replica_;

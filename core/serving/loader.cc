@@ -16,6 +16,8 @@
 #include "core/module/eager/served_eager.h"
 #include "core/module/script/served_script.h"
 #include "core/serving/config_json.h"
+#include "core/serving/optimization.h"
+#include "core/serving/padded.h"
 #include "core/tensor/device.h"
 
 namespace torchd {
@@ -109,6 +111,7 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
                         Interface::Create(version->module->signatures(), version->config));
 
   version->sampled_at = std::vector<std::atomic<int64_t>>(version->interface.signatures().size());
+  version->padding = PaddingOf(version->config, *version->module);
 
   if (!record.checkpoint.empty()) {
     ABSL_ASSIGN_OR_RETURN(weights, ReadWeights(model, draft, *version));
@@ -117,6 +120,8 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
         "the module has no weights of its own; put a model.safetensors beside its config.json");
   }
   ABSL_ASSIGN_OR_RETURN(version->prepared, version->module->Prepare(weights));
+  weights.clear();
+  Optimize(*version);
   while (version->replicas.size() < replicas_) {
     ABSL_ASSIGN_OR_RETURN(version->replicas.emplace_back(), version->prepared->Clone());
   }

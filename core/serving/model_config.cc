@@ -39,6 +39,30 @@ absl::Status ValidateRollout(const ModelConfig& config) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateSpeed(const ModelConfig& config) {
+  if (config.max_workers < 0) return Refuse("max_workers", "at least 0");
+  if (!config.optimize && config.precision != Precision::kFp32)
+    return Refuse("precision", "fp32 when optimize is false");
+  constexpr std::string_view kNotRows = "at least 1, as dimension 0 holds the rows";
+  bool pads = false;
+  for (const auto& [name, input] : config.inputs) {
+    if (!input.pad) continue;
+    pads = true;
+    const std::string key = absl::StrCat("inputs.", Printable(name), ".pad");
+    if (input.pad->dim < 1) return Refuse(key + ".dim", kNotRows);
+    if (input.shape &&
+        (input.pad->dim >= std::ssize(*input.shape) || (*input.shape)[input.pad->dim] != -1))
+      return Refuse(key, "along a dimension that is -1 in the input's shape");
+  }
+  for (const auto& [name, output] : config.outputs) {
+    if (output.trim.empty()) continue;
+    const std::string key = absl::StrCat("outputs.", Printable(name), ".trim");
+    if (std::ranges::min(output.trim) < 1) return Refuse(key, kNotRows);
+    if (!pads) return Refuse(key, "given with the `pad` of an input");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Validate(const ModelConfig& config) {
@@ -62,6 +86,7 @@ absl::Status Validate(const ModelConfig& config) {
                     "made of sizes, and -1 for any size");
     }
   }
+  ABSL_RETURN_IF_ERROR(ValidateSpeed(config));
   return ValidateRollout(config);
 }
 

@@ -12,6 +12,8 @@
 
 #include "core/checkpoint/fit.h"
 #include "core/format/array.h"
+#include "core/kernels/precision.h"
+#include "core/module/padding.h"
 #include "core/store/records.h"
 #include "core/tensor/kind.h"
 
@@ -22,11 +24,13 @@ struct InputConfig {
   std::optional<DType> dtype;
   std::optional<Shape> shape;
   std::string kind;
+  std::optional<Pad> pad;
 };
 
 struct OutputConfig {
   std::string rename;
   std::string kind;
+  std::vector<int64_t> trim;
 };
 
 struct BatchingConfig {
@@ -70,7 +74,8 @@ struct DeclaredValue {
 // Inputs and outputs as Triton's config lists them. They take the place of the method's own.
 struct DeclaredValues {
   int64_t max_batch_size = 0;
-  bool allows_timeouts = false;  // whether a request's `timeout` parameter counts
+  bool allows_timeouts = false;        // whether a request's `timeout` parameter counts
+  int64_t default_priority_level = 0;  // 0 if a request's `priority` parameter does not count
   std::vector<DeclaredValue> inputs;
   std::vector<DeclaredValue> outputs;
 
@@ -95,6 +100,9 @@ struct ModelConfig {
   SourceConfig source;
   int64_t max_request_size = 0;  // 0 is no limit
   DeclaredValues declared;
+  bool optimize = true;
+  Precision precision = Precision::kFp32;
+  int64_t max_workers = 0;  // 0 is no limit
 };
 
 // Checks what can be checked without the module.

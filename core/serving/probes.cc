@@ -14,6 +14,8 @@
 namespace torchd {
 namespace {
 
+constexpr uint64_t kMaxZeroBytes = uint64_t{1} << 30U;
+
 // Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
 void AdoptDType(const ValueSpec* spec, NamedValue& input) {
   at::Tensor* tensor = input.tensor();
@@ -38,6 +40,26 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
   ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
   ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
   return Probe{signature.method, std::move(renamed)};
+}
+
+absl::StatusOr<Probe> ZerosProbe(const Version& version) {
+  PlainValues zeros;
+  const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
+    if (size > kMaxZeroBytes) return absl::ResourceExhaustedError("the input is too large to try");
+    zeros.push_back({name, Array{type, std::string(size, '\0')}});
+    return absl::OkStatus();
+  };
+  for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
+    if (!spec.example && spec.dtype && spec.shape && !spec.optional) {
+      TensorType smallest{*spec.dtype, *spec.shape};
+      std::ranges::replace(smallest.shape, -1, 1);
+      ABSL_RETURN_IF_ERROR(add(spec.name, smallest));
+    }
+    if (!spec.example) continue;
+    ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
+  }
+  return SampleProbe(version, zeros);
 }
 
 bool Takes(const Version& version, const Probe& probe) {

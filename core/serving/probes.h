@@ -11,6 +11,9 @@ namespace torchd {
 // From inputs as a client would send them to the default method.
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
 
+// Zeros for the default method, of its inputs' example types or else the smallest declared ones.
+absl::StatusOr<Probe> ZerosProbe(const Version& version);
+
 // Whether the version's interface accepts the call, whatever a run would make of it.
 bool Takes(const Version& version, const Probe& probe);
 

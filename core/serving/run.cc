@@ -3,28 +3,17 @@
 #include <array>
 #include <utility>
 
-#include "ATen/ops/cat.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "c10/core/InferenceMode.h"
 
 #include "core/format/text.h"
+#include "core/serving/padded.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
-
-Values Join(std::span<const Values* const> requests) {
-  Values joined = *requests[0];
-  std::vector<at::Tensor> parts(requests.size());
-  for (size_t input = 0; input < joined.size(); ++input) {
-    if (joined[input].tensor() == nullptr) continue;
-    for (size_t i = 0; i < parts.size(); ++i) parts[i] = *(*requests[i])[input].tensor();
-    joined[input].value = at::cat(parts);
-  }
-  return joined;
-}
 
 absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
                                     std::string_view method, const Values& inputs) {
@@ -49,6 +38,12 @@ absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replic
   ABSL_ASSIGN_OR_RETURN(
       Values outputs, RunWithKinds(interface.kinds(), replica, method, binding->ToModule(inputs)));
   return binding->FromModule(std::move(outputs));
+}
+
+absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
+                                 std::span<const Values* const> requests) {
+  const RowLengths lengths(LengthsByRow(version.padding, requests));
+  return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests));
 }
 
 // An output that the scope does not own is a view of an input, a weight or a constant: copy it. One
@@ -84,10 +79,9 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    const Interface& interface = version.interface;
     absl::StatusOr<Values> outputs =
-        requests.size() == 1 ? RunAsDeclared(interface, *replica, method, *requests[0])
-                             : RunAsDeclared(interface, *replica, method, Join(requests));
+        requests.size() == 1 ? RunAsDeclared(version.interface, *replica, method, *requests[0])
+                             : RunJoined(version, *replica, method, requests);
     if (outputs.ok()) {
       ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, *outputs));
     }

@@ -10,26 +10,61 @@
 
 namespace torchd {
 
-absl::Status Scheduler::Add(Job& job) {
+namespace {
+
+// A padded batch takes a job if that leaves it with at most this much padding: a share of its real
+// positions, and a few more, as a run has a cost of its own.
+constexpr int64_t kPositionsPerPadding = 16;
+constexpr int64_t kFreePadding = 16;
+constexpr size_t kMaxCandidates = 256;
+
+}  // namespace
+
+absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   Queue& queue = *job.queue;
   if (queue.is_background_) job.bytes = 0;
-  if (!queue.is_background_ && queue.jobs_.size() >= job.max_queue) {
+  while (!queue.is_background_) {
+    const bool is_full = queue.jobs_.size() >= job.max_queue;
+    if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) break;
+    if (Job* const victim = VictimFor(job, !is_full)) {
+      Remove(*evicted.emplace_back(victim));
+      continue;
+    }
     return absl::ResourceExhaustedError(
-        absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later"));
-  }
-  if (!queue.is_background_ && bytes_ > 0 && bytes_ + job.bytes > max_bytes_) {
-    return absl::ResourceExhaustedError(absl::StrCat("waiting requests would pass the limit of ",
-                                                     HumanBytes(max_bytes_), "; try again later"));
+        is_full
+            ? absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later")
+            : absl::StrCat("waiting requests would pass the limit of ", HumanBytes(max_bytes_),
+                           "; try again later"));
   }
   if (queue.jobs_.empty()) {
     queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
     active_.push_back(&queue);
   }
-  queue.jobs_.push_back(&job);
+  if (queue.jobs_.empty() || queue.jobs_.back()->priority >= job.priority) {
+    queue.jobs_.push_back(&job);
+  } else {
+    queue.jobs_.insert(
+        std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(), &Job::priority), &job);
+  }
+  queue.bytes_ += job.bytes;
   queue.depth_.store(queue.jobs_.size(), std::memory_order_relaxed);
   bytes_ += job.bytes;
   job.waiting = true;
   return absl::OkStatus();
+}
+
+Job* Scheduler::VictimFor(const Job& job, bool for_bytes) const {
+  const auto last_of = [](const Queue& queue) -> Job* {
+    const auto found =
+        std::ranges::find(queue.jobs_.rbegin(), queue.jobs_.rend(), false, &Job::must_run);
+    return found != queue.jobs_.rend() ? *found : nullptr;
+  };
+  if (for_bytes) {
+    const Queue& largest = **std::ranges::max_element(active_, {}, &Queue::bytes_);
+    if (largest.bytes_ > job.queue->bytes_ + job.bytes) return last_of(largest);
+  }
+  Job* const last = last_of(*job.queue);
+  return last != nullptr && last->priority < job.priority ? last : nullptr;
 }
 
 bool Scheduler::Remove(Job& job) {
@@ -48,6 +83,8 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
   Job* leader = nullptr;
   for (const Queue* candidate : active_) {
     if (candidate->is_background_ && !allow_background) continue;
+    const int64_t max_workers = candidate->jobs_.back()->max_workers;
+    if (max_workers > 0 && candidate->running_ >= max_workers) continue;
     if (leader != nullptr && rank(candidate) >= rank(leader->queue)) continue;
     if (Job* due = FirstDue(*candidate, now, earliest)) leader = due;
   }
@@ -56,9 +93,18 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
   floor = std::max(floor, leader->queue->used_);
 
   std::deque<Job*>& jobs = leader->queue->jobs_;
-  const Job& first = *batch.emplace_back(leader);
+  ++leader->queue->running_;
+  batch.push_back(leader);
   jobs.erase(std::ranges::find(jobs, leader));
-  int64_t room = first.batch_key.empty() ? 0 : first.max_rows - first.rows;
+  if (!leader->batch_key.empty())
+    leader->length > 0 ? FillPaddedBatch(jobs, batch) : FillBatch(jobs, batch);
+  for (Job* job : batch) Forget(*job);
+  return now;
+}
+
+void Scheduler::FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch) {
+  const Job& first = *batch[0];
+  int64_t room = first.max_rows - first.rows;
   for (auto job = jobs.begin(); job != jobs.end() && room > 0;) {
     if ((*job)->batch_key == first.batch_key && (*job)->rows <= room) {
       room -= batch.emplace_back(*job)->rows;
@@ -67,8 +113,30 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
       ++job;
     }
   }
-  for (Job* job : batch) Forget(*job);
-  return now;
+}
+
+void Scheduler::FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch) {
+  const Job& first = *batch[0];
+  std::vector<Job*> nearest;
+  for (auto job = jobs.begin(); job != jobs.end() && nearest.size() < kMaxCandidates; ++job) {
+    if ((*job)->batch_key == first.batch_key) nearest.push_back(*job);
+  }
+  std::ranges::stable_sort(nearest, {},
+                           [&](const Job* job) { return std::abs(job->length - first.length); });
+  int64_t rows = first.rows;
+  int64_t longest = first.length;
+  int64_t real = first.rows * first.length;
+  for (Job* job : nearest) {
+    const int64_t with_job = real + (job->rows * job->length);
+    const int64_t padding = ((rows + job->rows) * std::max(longest, job->length)) - with_job;
+    if (rows + job->rows > first.max_rows ||
+        padding > kFreePadding + (with_job / kPositionsPerPadding))
+      continue;
+    rows += job->rows;
+    longest = std::max(longest, job->length);
+    real = with_job;
+    jobs.erase(std::ranges::find(jobs, batch.emplace_back(job)));
+  }
 }
 
 Job* Scheduler::FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest) {
@@ -92,6 +160,7 @@ void Scheduler::Forget(Job& job) {
   Queue& queue = *job.queue;
   job.waiting = false;
   bytes_ -= job.bytes;
+  queue.bytes_ -= job.bytes;
   queue.depth_.store(queue.jobs_.size(), std::memory_order_relaxed);
   if (queue.jobs_.empty()) std::erase(active_, &queue);
 }

@@ -28,6 +28,11 @@ struct Job {
   int64_t rows = 1;
   int64_t max_rows = 1;
   absl::Duration max_wait;
+  int64_t length = 0;  // a batch is padded to its longest; 0 if that costs nothing
+
+  int32_t priority = 0;     // within its queue, the highest goes first
+  bool must_run = false;    // once it is queued, it does not give way to another
+  int64_t max_workers = 0;  // that may run its queue's jobs at once; 0 is no limit
 
   bool waiting = false;  // the scheduler's own
 };
@@ -49,20 +54,24 @@ class Queue {
   friend class Scheduler;
 
   const bool is_background_ = false;
-  std::deque<Job*> jobs_;
+  std::deque<Job*> jobs_;  // by priority, and then by age
+  size_t bytes_ = 0;
+  int64_t running_ = 0;  // batches
   std::atomic<size_t> depth_ = 0;
   absl::Duration used_;
 };
 
 // Fair by time: of the queues with work, the one that has used the workers least goes next. Within
-// a queue the oldest batch that is due goes first. Not thread-safe. Jobs and queues stay alive
+// a queue the first batch that is due goes first. Not thread-safe. Jobs and queues stay alive
 // while they wait.
 class Scheduler {
  public:
   explicit Scheduler(size_t max_bytes) : max_bytes_(max_bytes) {}
 
-  // RESOURCE_EXHAUSTED past the queue's bound, or the bound on all queues' bytes.
-  absl::Status Add(Job& job);
+  // RESOURCE_EXHAUSTED past the queue's bound, or the bound on all queues' bytes. To make room it
+  // moves to `evicted` the last jobs of its own queue, if they have a lower priority, or of a queue
+  // that holds more bytes: so a flood on one model cannot keep another's requests out.
+  absl::Status Add(Job& job, std::vector<Job*>& evicted);
 
   // Returns false if the job is not waiting.
   bool Remove(Job& job);
@@ -70,13 +79,22 @@ class Scheduler {
   // Moves the next batch into `batch`. If none is due, returns when one will be.
   absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true);
 
-  static void Charge(Queue& queue, absl::Duration time) { queue.used_ += time; }
+  // For each batch that was taken, when it has run.
+  static void Charge(Queue& queue, absl::Duration time) {
+    queue.used_ += time;
+    --queue.running_;
+  }
 
   bool empty() const { return active_.empty(); }
 
  private:
   // The job that leads the first batch that is due. With none, lowers `earliest` to when one is.
   static Job* FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest);
+  static void FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
+  static void FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
+
+  // The job that should give way to `job`; null if there is none.
+  Job* VictimFor(const Job& job, bool for_bytes) const;
   void Forget(Job& job);
 
   const size_t max_bytes_;

@@ -43,6 +43,9 @@ struct Version {
   bool is_random = false;     // it answered one request in two ways
   absl::Status zeros_result;  // of its warm-up on zeros, if it had one
   BatchVerdicts batching;
+  Padding padding;
+  std::string optimization;  // what was done, or why nothing was
+  std::atomic<int64_t> last_run_ns = 0;
   std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
   std::atomic<int64_t> requests = 0;             // that it has run, shadows aside
   std::atomic<int64_t> errors = 0;

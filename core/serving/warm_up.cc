@@ -21,34 +21,7 @@ namespace {
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
 
-constexpr uint64_t kMaxZeroBytes = uint64_t{1} << 30U;
-
 constexpr std::string_view kRecentRequest = "a recent request that version ";
-
-absl::StatusOr<Probe> ZerosProbe(const Version& version) {
-  PlainValues zeros;
-  const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
-    if (size > kMaxZeroBytes) return absl::ResourceExhaustedError("the input is too large to try");
-    zeros.push_back({name, Array{type, std::string(size, '\0')}});
-    return absl::OkStatus();
-  };
-  for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
-    if (!spec.example && spec.dtype && spec.shape && !spec.optional) {
-      TensorType smallest{*spec.dtype, *spec.shape};
-      std::ranges::replace(smallest.shape, -1, 1);
-      ABSL_RETURN_IF_ERROR(add(spec.name, smallest));
-    }
-    if (!spec.example) continue;
-    if (spec.dtype && *spec.dtype != spec.example->dtype) {
-      ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << ": the config makes input "
-                        << Quote(spec.name) << " " << Name(*spec.dtype)
-                        << ", but the module was traced with " << Name(spec.example->dtype);
-    }
-    ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
-  }
-  return SampleProbe(version, zeros);
-}
 
 bool HasNan(const NamedValue& value) { return FinitenessOf(value) == Finiteness::kHasNan; }
 
@@ -96,6 +69,15 @@ bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
                               &DeclaredValue::name));
 }
 
+void WarnOfOtherDTypes(const Version& version) {
+  for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
+    if (!spec.example || !spec.dtype || *spec.dtype == spec.example->dtype) continue;
+    ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << ": the config makes input "
+                      << Quote(spec.name) << " " << Name(*spec.dtype)
+                      << ", but the module was traced with " << Name(spec.example->dtype);
+  }
+}
+
 enum class Origin : uint8_t { kSample, kRequest, kZeros };
 
 void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version& version) {
@@ -120,7 +102,8 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
       version.batching.stopped())
     return;
   const Values inputs = FromPlain(probe->inputs).value_or(Values());
-  if (const std::string form = FormOf(inputs); RowsOf(inputs) > 0 && version.batching.Claim(form)) {
+  if (const std::string form = FormOf(version, inputs);
+      RowsOf(inputs) > 0 && version.batching.Claim(form)) {
     DecideBatching(version, replica, form, *probe);
   }
 }
@@ -140,6 +123,7 @@ void WarmUp(Version& version, const Version* current) {
   for (const auto& [method, probe] : recent) WarmOn(*probe, Origin::kRequest, runs, version);
   // After a real request, zeros only show what the outputs are like.
   if (version.config.gates.empty()) {
+    WarnOfOtherDTypes(version);
     WarmOn(ZerosProbe(version), Origin::kZeros, recent.contains(version.config.method) ? 1 : runs,
            version);
   }

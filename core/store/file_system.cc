@@ -16,6 +16,8 @@ namespace {
 
 using Path = FileSystem::Path;
 
+constexpr off_t kFlushStep = off_t{8} << 20U;
+
 class Descriptor final : public WritableFile, public FileLock {
  public:
   Descriptor(int descriptor, Path path) : descriptor_(descriptor), path_(std::move(path)) {}
@@ -30,7 +32,13 @@ class Descriptor final : public WritableFile, public FileLock {
   }
 
   absl::Status Append(std::string_view bytes) override {
-    return WriteFully(descriptor_, bytes, path_);
+    ABSL_RETURN_IF_ERROR(WriteFully(descriptor_, bytes, path_));
+    // So that the disk works while more arrives. Sync reports whatever goes wrong.
+    if ((written_ += std::ssize(bytes)) - flushed_ >= kFlushStep) {
+      sync_file_range(descriptor_, flushed_, written_ - flushed_, SYNC_FILE_RANGE_WRITE);
+      flushed_ = written_;
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Sync() override {
@@ -46,6 +54,8 @@ class Descriptor final : public WritableFile, public FileLock {
  private:
   const int descriptor_;
   const Path path_;
+  off_t written_ = 0;
+  off_t flushed_ = 0;
 };
 
 absl::Status FromErrorCode(const std::error_code& error, std::string_view action,

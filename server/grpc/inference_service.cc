@@ -98,6 +98,7 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
     *reply.add_methods() = DescribeMethod(signature);
   reply.set_weight_bytes(static_cast<int64_t>(version->prepared->weight_bytes()));
   reply.set_device(version->config.device);
+  reply.set_optimization(version->optimization);
   for (std::string& warning : version->Warnings()) reply.add_warnings(std::move(warning));
   for (std::string& note : model->folder_notes()) reply.add_warnings(std::move(note));
   for (std::string& kind : version->interface.kinds().Names()) reply.add_kinds(std::move(kind));

@@ -90,7 +90,7 @@ absl::Status FillFromContents(const inference::InferTensorContents& contents, oi
 }  // namespace
 
 void OpenCall::Start(Registry& registry, const grpc::CallbackServerContext& context,
-                     const inference::ModelInferRequest& proto) {
+                     inference::ModelInferRequest& proto) {
   context_ = &context;
   id_ = proto.id();
   request.deadline = DeadlineOf(context);
@@ -100,7 +100,7 @@ void OpenCall::Start(Registry& registry, const grpc::CallbackServerContext& cont
 
 std::string OpenCall::Id() const { return RequestIdOf(*context_, id_); }
 
-absl::Status OpenCall::Decode(const inference::ModelInferRequest& proto) {
+absl::Status OpenCall::Decode(inference::ModelInferRequest& proto) {
   request.model = proto.model_name();
   oip::ChooseVersion(proto.model_version(), request);
   ABSL_RETURN_IF_ERROR(SetParameters(ParametersOf(proto.parameters())));
@@ -113,8 +113,9 @@ absl::Status OpenCall::Decode(const inference::ModelInferRequest& proto) {
                           oip::StartTensor(input.name(), input.datatype(), input.shape()));
     if (is_raw && (index >= proto.raw_input_contents_size() || input.contents().ByteSizeLong() > 0))
       return absl::InvalidArgumentError("either every input is in raw_input_contents, or none is");
-    ABSL_RETURN_IF_ERROR(is_raw ? oip::Fill(proto.raw_input_contents(index), tensor)
-                                : FillFromContents(input.contents(), tensor));
+    ABSL_RETURN_IF_ERROR(
+        is_raw ? oip::Adopt(std::move(*proto.mutable_raw_input_contents(index)), tensor)
+               : FillFromContents(input.contents(), tensor));
     return AddInput(std::move(tensor), parameters);
   };
   for (int i = 0; i < proto.inputs_size(); ++i) {

@@ -12,9 +12,10 @@ namespace torchd {
 
 class OpenCall : public oip::InferCall {
  public:
-  // Decodes the request, and passes it on. It is not needed after that.
+  // Decodes the request, and passes it on. It may take bytes out of `proto`, which is not needed
+  // after that.
   void Start(Registry& registry, const grpc::CallbackServerContext& context,
-             const inference::ModelInferRequest& proto);
+             inference::ModelInferRequest& proto);
 
  protected:
   // After a failure, `proto` has only the request's id.
@@ -22,7 +23,7 @@ class OpenCall : public oip::InferCall {
                       inference::ModelInferResponse& proto);
 
  private:
-  absl::Status Decode(const inference::ModelInferRequest& proto);
+  absl::Status Decode(inference::ModelInferRequest& proto);
   absl::Status CheckOutputs(std::span<const oip::Tensor> outputs) const override;
   std::string Id() const override;
 

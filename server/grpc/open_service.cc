@@ -88,7 +88,9 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   Unary* ModelInfer(Context* context, const inference::ModelInferRequest* request,
                     inference::ModelInferResponse* reply) override {
     auto* reactor = new InferReactor(catalog_.registry(), *outbox_, *reply);
-    reactor->Start(catalog_.registry(), *context, *request);
+    // gRPC made the message for this call alone.
+    reactor->Start(catalog_.registry(), *context,
+                   const_cast<inference::ModelInferRequest&>(*request));
     return reactor;
   }
 

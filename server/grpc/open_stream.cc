@@ -95,7 +95,8 @@ class OpenStreams::Stream final : public OpenStreamReactor {
       if (unsent_bytes_ > kMaxUnsentBytes / 4) held_much_ = true;
       calls_.push_back(call);
     }
-    call->Start(registry_, context_, std::exchange(request_, {}));
+    call->Start(registry_, context_, request_);
+    request_ = {};
     call->is_submitted = true;
     if (is_abandoned_) registry_.Cancel(*call);
   }

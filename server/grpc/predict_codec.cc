@@ -52,6 +52,7 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
   request.label = proto.label();
   request.routing_key = proto.routing_key();
   request.method = proto.method();
+  request.priority = proto.priority();
   if (std::cmp_greater(proto.inputs_size(), kMaxInputs)) {
     return absl::InvalidArgumentError(
         absl::StrCat("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs));

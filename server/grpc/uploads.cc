@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
@@ -50,13 +51,13 @@ class Receiver {
     int64_t held = 0;
     const absl::Cleanup let_go = [&] { census_.upload_bytes -= held; };
     for (Part part; stream.Read(part);) {
-      const int64_t before = std::exchange(held, std::ssize(part.data()));
+      const int64_t before = std::exchange(held, static_cast<int64_t>(part.data().size()));
       census_.upload_bytes += held - before;
       if (part.has_file()) {
         ABSL_RETURN_IF_ERROR(Begin(part.file()));
       } else if (part.has_data()) {
         received_ += part.data().size();
-        ABSL_RETURN_IF_ERROR(Append(part.data()));
+        ABSL_RETURN_IF_ERROR(AppendPieces(part.data()));
       } else if (part.has_range()) {
         ABSL_RETURN_IF_ERROR(Copy(part.range()));
       } else {
@@ -116,6 +117,15 @@ class Receiver {
     return blob_->Append(bytes);
   }
 
+  // gRPC's threads, which also serve requests, have left the bytes in the pieces that they came in.
+  absl::Status AppendPieces(const absl::Cord& data) {
+    for (size_t start = 0; start == 0 || start < data.size(); start += kChunkSize) {
+      absl::CopyCordToString(data.Subcord(start, kChunkSize), &joined_);
+      ABSL_RETURN_IF_ERROR(Append(joined_));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Copy(const v1::StoredRange& range) {
     const std::string& digest = range.sha256();
     if (stored_digest_ != digest || stored_ == nullptr) {
@@ -167,6 +177,7 @@ class Receiver {
   std::unique_ptr<StagedBlob> blob_;
   v1::FileInfo declared_;
   bool needs_digest_ = false;
+  std::string joined_;
 
   // The stored file that the last range was of.
   std::string stored_digest_;

@@ -2,25 +2,21 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <iterator>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "prometheus/counter.h"
-#include "prometheus/histogram.h"
-#include "prometheus/registry.h"
 #include "prometheus/text_serializer.h"
 
+#include "server/metrics/series.h"
 #include "server/metrics/snapshot.h"
 
 namespace torchd {
 namespace {
 
-using prometheus::Counter;
-using prometheus::Family;
-using prometheus::Histogram;
-using Buckets = Histogram::BucketBoundaries;
+using Buckets = std::vector<double>;
+using Families = std::vector<prometheus::MetricFamily>;
 
 constexpr size_t kStatusCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
 constexpr std::array kSwapResults = {"success", "staged", "refused", "failed"};
@@ -39,47 +35,42 @@ Buckets ByteBuckets() {
 // Counts requests only: all that there is to count when they name no known model.
 class RequestCounter : public ModelObserver {
  public:
-  explicit RequestCounter(std::string_view model)
-      : model_(model),
-        requests_(CounterFamily("torchd_requests_total",
-                                "Predict requests finished, by gRPC status code.")) {
-    Requests(model.empty() ? absl::StatusCode::kNotFound : absl::StatusCode::kOk);
-  }
+  explicit RequestCounter(std::string_view model) : model_(model) {}
 
   void OnRequest(absl::StatusCode code, absl::Duration /*latency*/) override {
-    Requests(code).Increment();
+    by_code_[static_cast<size_t>(code)].Increment();
   }
 
-  void AddTo(std::vector<prometheus::MetricFamily>& families) const {
-    for (prometheus::MetricFamily& own : series_.Collect()) {
-      const auto family = std::ranges::find(families, own.name, &prometheus::MetricFamily::name);
-      if (family == families.end()) {
-        families.push_back(std::move(own));
-      } else {
-        std::ranges::move(own.metric, std::back_inserter(family->metric));
-      }
+  virtual void AddTo(Families& families) const {
+    const auto usual = model_.empty() ? absl::StatusCode::kNotFound : absl::StatusCode::kOk;
+    for (size_t i = 0; i < kStatusCodes; ++i) {
+      const auto code = static_cast<absl::StatusCode>(i);
+      if (by_code_[i].count() == 0 && code != usual) continue;
+      AddSeries(families, "torchd_requests_total",
+                "Predict requests finished, by gRPC status code.", by_code_[i],
+                {"code", absl::StatusCodeToString(code)});
     }
   }
 
  protected:
-  Family<Counter>& CounterFamily(const char* name, const char* help) {
-    return prometheus::BuildCounter().Name(name).Help(help).Register(series_);
+  template <typename Series>
+  void AddSeries(Families& families, const char* name, const char* help, const Series& series,
+                 const prometheus::ClientMetric::Label& label = {}) const {
+    auto family = std::ranges::find(families, name, &prometheus::MetricFamily::name);
+    if (family == families.end()) {
+      using enum prometheus::MetricType;
+      family = families.insert(
+          family, {name, help, std::is_same_v<Series, CounterSeries> ? Counter : Histogram});
+    }
+    prometheus::ClientMetric& metric = family->metric.emplace_back(series.Collect());
+    metric.label = {{"model", model_}};
+    if (!label.name.empty()) metric.label.push_back(label);
+    std::ranges::sort(metric.label, {}, &prometheus::ClientMetric::Label::name);
   }
-
-  const std::string model_;
-  prometheus::Registry series_;
 
  private:
-  // Family::Add locks and allocates, so each series is looked up once.
-  Counter& Requests(absl::StatusCode code) {
-    std::atomic<Counter*>& counter = by_code_[static_cast<size_t>(code)];
-    if (counter == nullptr)
-      counter = &requests_.Add({{"model", model_}, {"code", absl::StatusCodeToString(code)}});
-    return *counter;
-  }
-
-  Family<Counter>& requests_;
-  std::array<std::atomic<Counter*>, kStatusCodes> by_code_{};
+  const std::string model_;
+  std::array<CounterSeries, kStatusCodes> by_code_;
 };
 
 class ModelMetrics final : public RequestCounter {
@@ -109,67 +100,64 @@ class ModelMetrics final : public RequestCounter {
   void OnModelError() override { model_errors_.Increment(); }
 
   void OnSwap(SwapResult result, absl::Duration duration) override {
-    swaps_[static_cast<size_t>(result)]->Increment();
+    swaps_[static_cast<size_t>(result)].Increment();
     swap_time_.Observe(absl::ToDoubleSeconds(duration));
   }
 
   void OnAutomaticRollback() override { rollbacks_.Increment(); }
 
   void OnShadow(ShadowResult result, absl::Duration run_time, double distance) override {
-    shadows_[static_cast<size_t>(result)]->Increment();
+    shadows_[static_cast<size_t>(result)].Increment();
     if (result == ShadowResult::kCompared) shadow_distance_.Observe(distance);
     if (result == ShadowResult::kCompared || result == ShadowResult::kMismatched)
       shadow_time_.Observe(absl::ToDoubleSeconds(run_time));
   }
 
+  void AddTo(Families& families) const override {
+    RequestCounter::AddTo(families);
+    const auto add = [&](const char* name, const char* help, const auto& series) {
+      AddSeries(families, name, help, series);
+    };
+    const auto add_by_result = [&](const char* name, const char* help, const auto& counters,
+                                   std::span<const char* const> results) {
+      for (size_t i = 0; i < results.size(); ++i)
+        AddSeries(families, name, help, counters[i], {"result", results[i]});
+    };
+    add("torchd_request_duration_seconds", "From a decoded request to its result.", latency_);
+    add("torchd_queue_duration_seconds", "Time that a request waited for a worker.", queue_time_);
+    add("torchd_batch_size", "Requests in one run of the model.", batch_size_);
+    add("torchd_scope_peak_bytes", "The most tensor memory that a request or batch had at once.",
+        peak_bytes_);
+    add("torchd_scope_escaped_bytes", "Tensor memory that outlived its request or batch.",
+        escaped_bytes_);
+    add("torchd_swap_duration_seconds",
+        "Time to prepare, commit and publish a swap, or to refuse it.", swap_time_);
+    add("torchd_model_errors_total", "Requests that failed in the model's run.", model_errors_);
+    add("torchd_automatic_rollbacks_total",
+        "Versions that lost their traffic by failing too often.", rollbacks_);
+    add_by_result("torchd_swaps_total", "Attempts to change the version that serves, by result.",
+                  swaps_, kSwapResults);
+    add_by_result("torchd_shadow_requests_total", "Copies of requests for a shadow, by result.",
+                  shadows_, kShadowResults);
+    add("torchd_shadow_duration_seconds", "A shadow's run, without its wait.", shadow_time_);
+    add("torchd_shadow_distance_ratio",
+        "The norm of a shadow's answer less the live one, over the live one's norm.",
+        shadow_distance_);
+  }
+
  private:
-  std::vector<Counter*> AddByResult(const char* name, const char* help,
-                                    std::span<const char* const> results) {
-    std::vector<Counter*> counters;
-    for (const char* result : results)
-      counters.push_back(&CounterFamily(name, help).Add({{"model", model_}, {"result", result}}));
-    return counters;
-  }
-
-  Histogram& AddHistogram(const char* name, const char* help, const Buckets& buckets) {
-    return prometheus::BuildHistogram().Name(name).Help(help).Register(series_).Add(
-        {{"model", model_}}, buckets);
-  }
-
-  Histogram& latency_ = AddHistogram("torchd_request_duration_seconds",
-                                     "From a decoded request to its result.", LatencyBuckets());
-  Histogram& queue_time_ =
-      AddHistogram("torchd_queue_duration_seconds", "Time that a request waited for a worker.",
-                   LatencyBuckets());
-  Histogram& batch_size_ = AddHistogram("torchd_batch_size", "Requests in one run of the model.",
-                                        {1, 2, 4, 8, 16, 32, 64, 128, 256});
-  Histogram& peak_bytes_ =
-      AddHistogram("torchd_scope_peak_bytes",
-                   "The most tensor memory that a request or batch had at once.", ByteBuckets());
-  Histogram& escaped_bytes_ =
-      AddHistogram("torchd_scope_escaped_bytes",
-                   "Tensor memory that outlived its request or batch.", ByteBuckets());
-  Histogram& swap_time_ =
-      AddHistogram("torchd_swap_duration_seconds",
-                   "Time to prepare, commit and publish a swap, or to refuse it.",
-                   {0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300});
-  Counter& model_errors_ =
-      CounterFamily("torchd_model_errors_total", "Requests that failed in the model's run.")
-          .Add({{"model", model_}});
-  Counter& rollbacks_ = CounterFamily("torchd_automatic_rollbacks_total",
-                                      "Versions that lost their traffic by failing too often.")
-                            .Add({{"model", model_}});
-  const std::vector<Counter*> swaps_ = AddByResult(
-      "torchd_swaps_total", "Attempts to change the version that serves, by result.", kSwapResults);
-  const std::vector<Counter*> shadows_ =
-      AddByResult("torchd_shadow_requests_total", "Copies of requests for a shadow, by result.",
-                  kShadowResults);
-  Histogram& shadow_time_ = AddHistogram("torchd_shadow_duration_seconds",
-                                         "A shadow's run, without its wait.", LatencyBuckets());
-  Histogram& shadow_distance_ =
-      AddHistogram("torchd_shadow_distance_ratio",
-                   "The norm of a shadow's answer less the live one, over the live one's norm.",
-                   {0, 1e-6, 1e-5, 1e-4, 0.001, 0.01, 0.03, 0.1, 0.3, 1, 3});
+  HistogramSeries latency_{LatencyBuckets()};
+  HistogramSeries queue_time_{LatencyBuckets()};
+  HistogramSeries batch_size_{{1, 2, 4, 8, 16, 32, 64, 128, 256}};
+  HistogramSeries peak_bytes_{ByteBuckets()};
+  HistogramSeries escaped_bytes_{ByteBuckets()};
+  HistogramSeries swap_time_{{0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300}};
+  HistogramSeries shadow_time_{LatencyBuckets()};
+  HistogramSeries shadow_distance_{{0, 1e-6, 1e-5, 1e-4, 0.001, 0.01, 0.03, 0.1, 0.3, 1, 3}};
+  CounterSeries model_errors_;
+  CounterSeries rollbacks_;
+  std::array<CounterSeries, kSwapResults.size()> swaps_;
+  std::array<CounterSeries, kShadowResults.size()> shadows_;
 };
 
 }  // namespace

@@ -18,6 +18,8 @@
 namespace torchd::oip {
 namespace {
 
+constexpr int64_t kUsualLevel = 1000;
+
 // Leaves `out` alone if there is no such parameter.
 template <typename Type>
 absl::Status Read(const Parameters& parameters, std::string_view name, Type& out) {
@@ -166,6 +168,7 @@ absl::Status InferCall::SetParameters(const Parameters& parameters) {
     }
   }
   ABSL_RETURN_IF_ERROR(Read(parameters, "timeout", timeout_micros_));
+  ABSL_RETURN_IF_ERROR(Read(parameters, "priority", priority_level_));
   ABSL_RETURN_IF_ERROR(Read(parameters, "method", request.method));
   return Read(parameters, "routing_key", request.routing_key);
 }
@@ -199,6 +202,10 @@ absl::Status InferCall::Adapt(const Version& version) {
   if (timeout_micros_ > 0)
     request.deadline =
         std::min(request.deadline, absl::Now() + absl::Microseconds(timeout_micros_));
+  // Level 1 is the highest.
+  const int64_t usual = is_declared ? version.config.declared.default_priority_level : kUsualLevel;
+  if (priority_level_ > 0 && usual > 0)
+    request.priority = static_cast<int32_t>(usual - std::min<int64_t>(priority_level_, INT32_MAX));
   ABSL_RETURN_IF_ERROR(AdaptInputs(version));
   for (Wanted& output : wanted_) {
     output.own_name = OwnName(method_->outputs, output.name, false, is_declared);

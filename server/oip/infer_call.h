@@ -56,6 +56,7 @@ class InferCall : public PredictCall {
   std::vector<Wanted> wanted_;
   std::vector<Tensor> outputs_;
   int64_t timeout_micros_ = 0;
+  int64_t priority_level_ = 0;
   int64_t rows_ = 0;  // the first input's first size
   const Signature* method_ = nullptr;
 };

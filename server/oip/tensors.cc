@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "c10/core/CPUAllocator.h"
 
 #include "core/format/floats.h"
 #include "core/format/text.h"
@@ -23,6 +24,7 @@ namespace torchd::oip {
 namespace {
 
 constexpr size_t kLengthSize = sizeof(uint32_t);
+constexpr size_t kMinAdoptedSize = 16384;
 
 absl::Status FillStrings(std::string_view raw, Tensor& tensor) {
   while (!raw.empty() && tensor.strings.size() <= kMaxInputs) {
@@ -36,6 +38,14 @@ absl::Status FillStrings(std::string_view raw, Tensor& tensor) {
     raw.remove_prefix(kLengthSize + length);
   }
   return CheckCount(tensor, tensor.strings.size());
+}
+
+absl::Status CheckRawSize(const Tensor& tensor, size_t given) {
+  ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(*tensor.dtype, tensor.shape));
+  if (size == given) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("it has ", given, " bytes; expected ", size,
+                                                 " for ", DatatypeName(tensor.dtype),
+                                                 Describe(tensor.shape)));
 }
 
 double AsScore(const Value& element) {
@@ -67,17 +77,30 @@ absl::Status CheckCount(const Tensor& tensor, size_t count) {
 
 absl::Status Fill(std::string_view raw, Tensor& tensor) {
   if (!tensor.dtype) return FillStrings(raw, tensor);
-  ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(*tensor.dtype, tensor.shape));
-  if (size != raw.size()) {
-    return absl::InvalidArgumentError(absl::StrCat("it has ", raw.size(), " bytes; expected ", size,
-                                                   " for ", DatatypeName(tensor.dtype),
-                                                   Describe(tensor.shape)));
-  }
+  ABSL_RETURN_IF_ERROR(CheckRawSize(tensor, raw.size()));
   ABSL_ASSIGN_OR_RETURN(tensor.numbers,
                         MakeTensor({*tensor.dtype, tensor.shape}, [&](std::span<char> bytes) {
                           std::ranges::copy(raw, bytes.begin());
                           return absl::OkStatus();
                         }));
+  return absl::OkStatus();
+}
+
+absl::Status Adopt(std::string raw, Tensor& tensor) {
+  // A bool's bytes must be made 0 or 1, and narrower types have shapes of their own.
+  if (raw.size() < kMinAdoptedSize || !tensor.dtype || tensor.dtype == DType::kBool ||
+      BitWidth(*tensor.dtype) < 8)
+    return Fill(raw, tensor);
+  ABSL_RETURN_IF_ERROR(CheckRawSize(tensor, raw.size()));
+  auto* const bytes = new std::string(std::move(raw));
+  c10::DataPtr data(
+      bytes->data(), bytes, [](void* owner) { delete static_cast<std::string*>(owner); },
+      c10::kCPU);
+  tensor.numbers = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage({}, bytes->size(), std::move(data), c10::GetCPUAllocator(), /*resizable=*/true),
+      c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(ToScalarType(*tensor.dtype)));
+  tensor.numbers.unsafeGetTensorImpl()->set_sizes_contiguous(tensor.shape);
   return absl::OkStatus();
 }
 

@@ -34,6 +34,9 @@ absl::StatusOr<Tensor> StartTensor(std::string_view name, std::string_view datat
 // From the protocol's raw form.
 absl::Status Fill(std::string_view raw, Tensor& tensor);
 
+// The same, but a large tensor takes over `raw` and so is not copied again.
+absl::Status Adopt(std::string raw, Tensor& tensor);
+
 // Fails unless the shape is for this many elements.
 absl::Status CheckCount(const Tensor& tensor, size_t count);
 

@@ -3,6 +3,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 
+#include "core/format/text.h"
 #include "proto/values.h"
 
 namespace torchd {
@@ -67,9 +68,14 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
       ABSL_ASSIGN_OR_RETURN(input.dtype, FromProto(given.dtype()));
     }
     if (!given.shape().empty()) input.shape.emplace(given.shape().begin(), given.shape().end());
+    if (given.has_pad())
+      input.pad = {given.pad().has_dim() ? given.pad().dim() : Pad().dim, given.pad().value()};
   }
-  for (const auto& [name, given] : proto.outputs())
-    config.outputs[name] = {std::string(given.rename()), std::string(given.kind())};
+  for (const auto& [name, given] : proto.outputs()) {
+    config.outputs[name] = {std::string(given.rename()),
+                            std::string(given.kind()),
+                            {given.trim().begin(), given.trim().end()}};
+  }
   for (const v1::Sample& given : proto.samples()) {
     ABSL_ASSIGN_OR_RETURN(config.samples.emplace_back(), ValuesOf(given.inputs()));
   }
@@ -86,6 +92,14 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   config.max_request_size = proto.max_request_size();
   for (const auto& [name, kind] : proto.kinds())
     config.kinds[name].assign(kind.parents().begin(), kind.parents().end());
+  if (proto.has_optimize()) config.optimize = proto.optimize();
+  const std::optional<Precision> precision = PrecisionFromName(proto.precision());
+  if (!precision && !proto.precision().empty()) {
+    return absl::InvalidArgumentError("precision must be fp32, bf16 or int8, not " +
+                                      Quote(proto.precision()));
+  }
+  config.precision = precision.value_or(Precision::kFp32);
+  config.max_workers = proto.max_workers();
   ABSL_RETURN_IF_ERROR(ReadRollout(proto, config));
   return config;
 }

@@ -58,7 +58,8 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
   } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
     int64_t number = 0;
     if (!absl::SimpleAtoi(node.Scalar(), &number))
-      return Expected(node, name, add ? "whole numbers, with -1 for any size" : "a whole number");
+      return Expected(node, name,
+                      name == "shape" ? "whole numbers, with -1 for any size" : "a whole number");
     add ? access.AddInt64(&message, field, number) : access.SetInt64(&message, field, number);
   } else if (node.IsNull() && field->cpp_type() == FieldDescriptor::CPPTYPE_STRING && !add &&
              !field->containing_type()->options().map_entry()) {
@@ -207,7 +208,9 @@ absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader 
     const YAML::Node& root = documents[0];
     v1::ModelConfig proto = base.settings;
     ABSL_RETURN_IF_ERROR(ReadMessage(root, "the config", proto));
-    ABSL_ASSIGN_OR_RETURN(ModelConfig config, FromProto(proto));
+    absl::StatusOr<ModelConfig> converted = FromProto(proto);
+    ABSL_RETURN_IF_ERROR(AtItsKey(root, converted.status()));
+    ModelConfig config = *std::move(converted);
     config.declared = base.declared;
     ABSL_RETURN_IF_ERROR(ReadAllValues(root, read_file, config));
     ABSL_RETURN_IF_ERROR(AtItsKey(root, Validate(config)));

@@ -115,6 +115,10 @@ absl::StatusOr<DeclaredValues> DeclaredIn(const inference::ModelConfig& config,
   DeclaredValues declared{.max_batch_size = config.max_batch_size()};
   declared.allows_timeouts =
       config.dynamic_batching().default_queue_policy().allow_timeout_override();
+  if (config.dynamic_batching().priority_levels() > 0) {
+    declared.default_priority_level = static_cast<int64_t>(
+        std::clamp<uint64_t>(config.dynamic_batching().default_priority_level(), 1, INT32_MAX));
+  }
   const bool batched = declared.max_batch_size > 0;
   for (const inference::ModelInput& input : config.input()) {
     ABSL_RETURN_IF_ERROR(

@@ -91,7 +91,6 @@ std::vector<std::string> IgnoredSettings(const inference::ModelConfig& config) {
   note(batching.preferred_batch_size_size() > 0, "preferred_batch_size",
        "a batch takes what is waiting, up to max_batch_size");
   note(batching.preserve_ordering(), "preserve_ordering", "a stream's answers are always in order");
-  note(batching.priority_levels() > 0 || batching.default_priority_level() > 0, "priority_levels");
   note(batching.priority_queue_policy_size() > 0, "priority_queue_policy");
   note(queue.default_timeout_microseconds() > 0, "default_timeout_microseconds");
   note(queue.timeout_action() != inference::ModelQueuePolicy::REJECT, "timeout_action");

@@ -3,6 +3,7 @@
 import asyncio
 import queue
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -405,13 +406,14 @@ def test_a_stream_that_is_not_read_holds_few_answers(serve, models):
         inputs=[{"name": "x", "datatype": "FP32", "shape": [4]}],
         raw_input_contents=[bytes(16)],
     )
-    replies = service_pb2_grpc.GRPCInferenceServiceStub(daemon.channel).ModelStreamInfer(
-        iter([request] * 100)
-    )
+    # The client would otherwise widen its window, and take in answers that it has not read.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(daemon.address, options))
+    replies = stub.ModelStreamInfer(iter([request] * 100))
     for taken in range(1, 101):
         assert len(next(replies).infer_response.raw_output_contents[0]) == 2**22
         # Beside the 64 MiB in the daemon, some are on their way in gRPC's buffers.
-        assert daemon.metric("torchd_requests_total") <= taken + 40
+        assert daemon.metric("torchd_requests_total") <= taken + 24
     assert list(replies) == []
     until(lambda: daemon.metric("torchd_process_resident_memory_bytes") < before + 2**27)
 

@@ -35,7 +35,16 @@ int64_t LabelCount(const Options& config) {
   return config.Size("num_labels", 1, 2);
 }
 
-class Bert final : public nn::Module {
+// Which tokens count.
+at::Tensor MaskOf(const at::Tensor& ids, const std::optional<at::Tensor>& attention_mask) {
+  if (attention_mask) return attention_mask->ne(0);
+  at::Tensor mask = at::ones_like(ids);
+  int64_t row = 0;
+  for (const int64_t length : RowLengths::Current()) mask[row++].slice(0, length).zero_();
+  return mask;
+}
+
+class Bert final : public nn::Module, public BuiltIn {
  public:
   static constexpr bool kStateless = true;
 
@@ -44,7 +53,11 @@ class Bert final : public nn::Module {
         pooling_(SentencePooling::From(config)),
         head_(pooling_ ? Head::kNone : *HeadOf(name())),
         base_(name() == "BertModel" ? *this : AddGroup(*this, "bert", "BertModel")),
-        encoder_(config, base_) {
+        encoder_(config, base_, fused) {
+    padding.is_free = true;
+    for (const char* name : {"input_ids", "attention_mask", "token_type_ids", "position_ids"})
+      padding.inputs[name] = Pad();
+    padding.outputs[head_ == Head::kTokens ? "logits" : "last_hidden_state"] = {1};
     const int64_t width = encoder_.width();
     if (head_ != Head::kTokens) {
       pooler_ = AddGroup(base_, "pooler", "BertPooler")
@@ -94,8 +107,8 @@ class Bert final : public nn::Module {
     if (pooler_->weight.numel() > 0 && pooler_->bias.numel() > 0)
       outputs.push_back({"pooler_output", pooled()});
     if (pooling_) {
-      const at::Tensor mask = attention_mask ? attention_mask->ne(0) : at::ones_like(input_ids);
-      outputs.push_back({"sentence_embedding", pooling_->Pool(hidden, mask)});
+      outputs.push_back(
+          {"sentence_embedding", pooling_->Pool(hidden, MaskOf(input_ids, attention_mask))});
     }
     return outputs;
   }

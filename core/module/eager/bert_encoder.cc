@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/kernels/operators.h"
 #include "core/module/eager/catalog.h"
 #include "core/module/eager/group.h"
 #include "core/module/value.h"
@@ -49,10 +50,15 @@ at::Tensor LookUp(nn::Embedding& table, std::string_view name, const at::Tensor&
   return table(ids);
 }
 
+nn::Linear AddLinear(nn::Module& owner, const char* name, int64_t inputs, int64_t outputs) {
+  return owner.register_module(name, nn::Linear(inputs, outputs));
+}
+
 }  // namespace
 
-BertEncoder::BertEncoder(const Options& config, nn::Module& owner)
-    : width_(config.Size("hidden_size", 1, 768)),
+BertEncoder::BertEncoder(const Options& config, nn::Module& owner, FusedLayers& fused)
+    : fused_(fused),
+      width_(config.Size("hidden_size", 1, 768)),
       heads_(config.Size("num_attention_heads", 1, 12)),
       epsilon_(config.Get("layer_norm_eps", 1e-12)),
       activation_(FindActivation(config)) {
@@ -77,18 +83,17 @@ BertEncoder::BertEncoder(const Options& config, nn::Module& owner)
   }
 }
 
-BertEncoder::Activation BertEncoder::FindActivation(const Options& config) {
-  const Activation exact = [](const at::Tensor& x) { return at::gelu(x); };
-  const Activation approximate = [](const at::Tensor& x) { return at::gelu(x, "tanh"); };
-  const std::map<std::string, Activation> known = {{"gelu", exact},
-                                                   {"gelu_python", exact},
-                                                   {"gelu_new", approximate},
-                                                   {"gelu_fast", approximate},
-                                                   {"gelu_pytorch_tanh", approximate},
-                                                   {"relu", at::relu},
-                                                   {"silu", at::silu},
-                                                   {"swish", at::silu},
-                                                   {"tanh", at::tanh}};
+Activation BertEncoder::FindActivation(const Options& config) {
+  using enum Activation;
+  const std::map<std::string, Activation> known = {{"gelu", kGelu},
+                                                   {"gelu_python", kGelu},
+                                                   {"gelu_new", kGeluTanh},
+                                                   {"gelu_fast", kGeluTanh},
+                                                   {"gelu_pytorch_tanh", kGeluTanh},
+                                                   {"relu", kRelu},
+                                                   {"silu", kSilu},
+                                                   {"swish", kSilu},
+                                                   {"tanh", kTanh}};
   const auto found = known.find(config.Get<std::string>("hidden_act", "gelu"));
   if (found == known.end()) RefuseOption(config, "hidden_act");
   return found->second;
@@ -101,18 +106,21 @@ nn::LayerNorm BertEncoder::AddNorm(nn::Module& owner) const {
 
 BertEncoder::Output BertEncoder::AddOutput(nn::Module& owner, int64_t inputs) const {
   nn::Module& output = AddGroup(owner, "output", "BertOutput");
-  return {output.register_module("dense", nn::Linear(inputs, width_)), AddNorm(output)};
+  const std::vector dense = {AddLinear(output, "dense", inputs, width_)};
+  return {&fused_.emplace_back(dense, Activation::kNone), AddNorm(output)};
 }
 
 BertEncoder::Layer BertEncoder::AddLayer(nn::Module& owner, int64_t intermediate_size) const {
   nn::Module& attention = AddGroup(owner, "attention", "BertAttention");
   nn::Module& self = AddGroup(attention, "self", "BertSelfAttention");
-  return {self.register_module("query", nn::Linear(width_, width_)),
-          self.register_module("key", nn::Linear(width_, width_)),
-          self.register_module("value", nn::Linear(width_, width_)),
-          AddOutput(attention, width_),
-          AddGroup(owner, "intermediate", "BertIntermediate")
-              .register_module("dense", nn::Linear(width_, intermediate_size)),
+  std::vector<nn::Linear> parts;
+  for (const char* name : {"query", "key", "value"})
+    parts.push_back(AddLinear(self, name, width_, width_));
+  const FusedLayer& joined = fused_.emplace_back(parts, Activation::kNone);
+  const Output attended = AddOutput(attention, width_);
+  parts = {AddLinear(AddGroup(owner, "intermediate", "BertIntermediate"), "dense", width_,
+                     intermediate_size)};
+  return {&joined, attended, &fused_.emplace_back(parts, activation_),
           AddOutput(owner, intermediate_size)};
 }
 
@@ -143,29 +151,55 @@ at::Tensor BertEncoder::Embed(const Inputs& inputs) {
   return norm_(sum);
 }
 
-at::Tensor BertEncoder::Attend(Layer& layer, const at::Tensor& hidden,
+at::Tensor BertEncoder::Attend(const Layer& layer, const at::Tensor& projected,
                                const std::optional<at::Tensor>& mask) const {
-  const auto by_head = [&](nn::Linear& projection) {
-    return projection(hidden).unflatten(2, {heads_, -1}).transpose(1, 2);
-  };
-  return at::scaled_dot_product_attention(by_head(layer.query), by_head(layer.key),
-                                          by_head(layer.value), mask)
-      .transpose(1, 2)
-      .flatten(2);
+  const std::vector<at::Tensor> parts =
+      projected.unflatten(2, {3, heads_, -1}).permute({2, 0, 3, 1, 4}).unbind();
+  const at::Tensor by_head =
+      layer.query_key_value->is_packed()
+          ? Attention(parts[0], parts[1], parts[2], mask)
+          : at::scaled_dot_product_attention(parts[0], parts[1], parts[2], mask);
+  return by_head.transpose(1, 2).flatten(2);
+}
+
+// `projected` has one row, of all the rows' real tokens.
+at::Tensor BertEncoder::AttendByRow(const Layer& layer, const at::Tensor& projected,
+                                    const std::optional<at::Tensor>& mask) const {
+  std::vector<at::Tensor> rows;
+  int64_t start = 0;
+  for (const int64_t length : RowLengths::Current()) {
+    std::optional<at::Tensor> own_mask;
+    if (mask) own_mask = mask->narrow(0, std::ssize(rows), 1).narrow(3, 0, length);
+    rows.push_back(Attend(layer, projected.narrow(1, start, length), own_mask));
+    start += length;
+  }
+  return at::cat(rows, 1);
 }
 
 at::Tensor BertEncoder::Encode(const Inputs& inputs) {
-  at::Tensor hidden = Embed(inputs);
+  const at::Tensor embedded = Embed(inputs);
   std::optional<at::Tensor> mask;
   if (inputs.attention_mask) mask = inputs.attention_mask->ne(0).unsqueeze(1).unsqueeze(1);
+  const at::IntArrayRef lengths(RowLengths::Current().data(), RowLengths::Current().size());
+  std::vector<at::Tensor> real_tokens;  // views of `embedded`
+  for (const int64_t length : lengths)
+    real_tokens.push_back(embedded.narrow(0, std::ssize(real_tokens), 1).narrow(1, 0, length));
+
+  at::Tensor hidden = lengths.empty() ? embedded : at::cat(real_tokens, 1);
   const auto add_to_hidden = [&](Output& output, const at::Tensor& x) {
-    hidden = output.norm(output.dense(x).add_(hidden));
+    hidden = output.norm((*output.dense)(x, hidden));
   };
   for (Layer& layer : layers_) {
-    add_to_hidden(layer.attended, Attend(layer, hidden, mask));
-    add_to_hidden(layer.output, activation_(layer.intermediate(hidden)));
+    const at::Tensor projected = (*layer.query_key_value)(hidden);
+    add_to_hidden(layer.attended, lengths.empty() ? Attend(layer, projected, mask)
+                                                  : AttendByRow(layer, projected, mask));
+    add_to_hidden(layer.output, (*layer.intermediate)(hidden));
   }
-  return hidden;
+  if (lengths.empty()) return hidden;
+  embedded.zero_();
+  const std::vector<at::Tensor> rows = hidden.split_with_sizes(lengths, 1);
+  for (size_t row = 0; row < rows.size(); ++row) real_tokens[row].copy_(rows[row]);
+  return embedded;
 }
 
 }  // namespace torchd

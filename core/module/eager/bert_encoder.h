@@ -9,6 +9,7 @@
 #include "torch/nn/modules/linear.h"
 #include "torch/nn/modules/normalization.h"
 
+#include "core/module/eager/fused.h"
 #include "core/module/eager/options.h"
 
 namespace torchd {
@@ -22,25 +23,23 @@ class BertEncoder {
   };
 
   // Registers its layers in `owner`, as `embeddings` and `encoder`.
-  BertEncoder(const Options& config, torch::nn::Module& owner);
+  BertEncoder(const Options& config, torch::nn::Module& owner, FusedLayers& fused);
 
   int64_t width() const { return width_; }
 
-  // The last hidden state.
+  // The last hidden state. What RowLengths calls padding is skipped, and comes out as zeros.
   at::Tensor Encode(const Inputs& inputs);
 
  private:
-  using Activation = at::Tensor (*)(const at::Tensor&);
-
   // A projection that is added to a residual and normalised.
   struct Output {
-    torch::nn::Linear dense;
+    const FusedLayer* dense;
     torch::nn::LayerNorm norm;
   };
   struct Layer {
-    torch::nn::Linear query, key, value;
+    const FusedLayer* query_key_value;
     Output attended;
-    torch::nn::Linear intermediate;
+    const FusedLayer* intermediate;
     Output output;
   };
 
@@ -49,9 +48,12 @@ class BertEncoder {
   Output AddOutput(torch::nn::Module& owner, int64_t inputs) const;
   Layer AddLayer(torch::nn::Module& owner, int64_t intermediate_size) const;
   at::Tensor Embed(const Inputs& inputs);
-  at::Tensor Attend(Layer& layer, const at::Tensor& hidden,
+  at::Tensor Attend(const Layer& layer, const at::Tensor& projected,
                     const std::optional<at::Tensor>& mask) const;
+  at::Tensor AttendByRow(const Layer& layer, const at::Tensor& projected,
+                         const std::optional<at::Tensor>& mask) const;
 
+  FusedLayers& fused_;
   const int64_t width_;
   const int64_t heads_;
   const double epsilon_;

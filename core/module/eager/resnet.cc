@@ -14,7 +14,9 @@
 #include "torch/nn/modules/linear.h"
 #include "torch/nn/modules/normalization.h"
 
+#include "core/kernels/operators.h"
 #include "core/module/eager/catalog.h"
+#include "core/module/eager/fused.h"
 #include "core/module/eager/group.h"
 #include "core/module/eager/register.h"
 #include "core/module/eager/resnet_variant.h"
@@ -28,6 +30,13 @@ using Attention = ResNetVariant::Attention;
 
 // The network is a chain of steps, each holding the layers that it registered.
 using Step = std::function<at::Tensor(const at::Tensor&)>;
+
+// A convolution and its norm, then a residual if that is defined, then an activation.
+using Unit = std::function<at::Tensor(const at::Tensor& x, const at::Tensor& residual)>;
+
+Step Alone(Unit unit) {
+  return [unit = std::move(unit)](const at::Tensor& x) { return unit(x, {}); };
+}
 
 Step Chain(std::vector<Step> steps) {
   return [steps = std::move(steps)](at::Tensor x) {
@@ -56,65 +65,75 @@ at::Tensor Blur(const at::Tensor& x) {
 // Adds the layers, and follows how many channels there are.
 class Builder {
  public:
-  Builder(const ResNetVariant& variant, int64_t channels)
-      : variant_(variant), channels_(channels) {}
+  Builder(const ResNetVariant& variant, int64_t channels, FusedLayers& fused)
+      : variant_(variant), channels_(channels), fused_(fused) {}
 
   int64_t channels() const { return channels_; }
 
   Step Stem(nn::Module& net) {
-    std::vector<Step> steps;
-    if (const auto& widths = variant_.deep_stem) {
-      nn::Module& stem = AddGroup(net, "conv1", "Sequential");
-      steps = {Conv(stem, "0", (*widths)[0], 3, 2), Norm(stem, "1"), Relu,
-               Conv(stem, "3", (*widths)[1], 3),    Norm(stem, "4"), Relu,
-               Conv(stem, "6", (*widths)[2], 3)};
-    } else {
-      steps = {Conv(net, "conv1", 64, 7, 2)};
-    }
-    steps.insert(steps.end(), {Norm(net, "bn1"), Relu, StemPool(net)});
-    return Chain(std::move(steps));
+    const auto& widths = variant_.deep_stem;
+    if (!widths) return Chain({Rectify(Conv(net, "conv1", 64, 7, 2), net, "bn1"), StemPool(net)});
+    nn::Module& stem = AddGroup(net, "conv1", "Sequential");
+    return Chain({Rectify(Conv(stem, "0", (*widths)[0], 3, 2), stem, "1"),
+                  Rectify(Conv(stem, "3", (*widths)[1], 3), stem, "4"),
+                  Rectify(Conv(stem, "6", (*widths)[2], 3), net, "bn1"), StemPool(net)});
   }
 
   Step Block(nn::Module& block, int64_t planes, int64_t stride) {
     const int64_t inputs = channels_;
     const bool smooths = stride > 1 && variant_.anti_alias != AntiAlias::kNone;
     const auto strided = [&](const char* conv, const char* norm, int64_t width, int64_t groups) {
-      const Step step = Chain(
-          {Conv(block, conv, width, 3, smooths ? 1 : stride, groups), Norm(block, norm), Relu});
+      const Step step =
+          Rectify(Conv(block, conv, width, 3, smooths ? 1 : stride, groups), block, norm);
       return smooths ? Chain({step, Smooth()}) : step;
     };
-    std::vector<Step> steps;
+    const bool attends = variant_.attention != Attention::kNone;
+    const Activation activation = attends ? Activation::kNone : Activation::kRelu;
+    Step first;
+    Unit last;
     if (variant_.bottleneck) {
       const int64_t width = planes * variant_.group_width / 64 * variant_.groups;
-      steps = {Conv(block, "conv1", width, 1),
-               Norm(block, "bn1"),
-               Relu,
-               strided("conv2", "bn2", width, variant_.groups),
-               Conv(block, "conv3", planes * 4, 1),
-               Norm(block, "bn3")};
+      first = Chain({Rectify(Conv(block, "conv1", width, 1), block, "bn1"),
+                     strided("conv2", "bn2", width, variant_.groups)});
+      last = Norm(Conv(block, "conv3", planes * 4, 1), block, "bn3", activation);
     } else {
-      steps = {strided("conv1", "bn1", planes, 1), Conv(block, "conv2", planes, 3),
-               Norm(block, "bn2")};
+      first = strided("conv1", "bn1", planes, 1);
+      last = Norm(Conv(block, "conv2", planes, 3), block, "bn2", activation);
     }
-    if (variant_.attention != Attention::kNone) steps.push_back(Attend(block));
+    if (attends) {
+      last = [branch = Chain({Alone(last), Attend(block)})](const at::Tensor& x,
+                                                            const at::Tensor& residual) {
+        return branch(x).add_(residual).relu_();
+      };
+    }
     const Step shortcut =
         stride > 1 || inputs != channels_ ? Shortcut(block, inputs, stride) : Chain({});
-    return [branch = Chain(std::move(steps)), shortcut](const at::Tensor& x) {
-      return branch(x).add_(shortcut(x)).relu_();
-    };
+    return [first, last, shortcut](const at::Tensor& x) { return last(first(x), shortcut(x)); };
   }
 
  private:
-  Step Conv(nn::Module& owner, const char* name, int64_t outputs, int64_t size, int64_t stride = 1,
-            int64_t groups = 1) {
+  nn::Conv2d Conv(nn::Module& owner, const char* name, int64_t outputs, int64_t size,
+                  int64_t stride = 1, int64_t groups = 1) {
     nn::Conv2dOptions options(std::exchange(channels_, outputs), outputs, size);
     options.stride(stride).padding(size / 2).groups(groups).bias(false);
-    return Add(owner, name, nn::Conv2d(options));
+    return owner.register_module(name, nn::Conv2d(options));
   }
 
-  Step Norm(nn::Module& owner, const char* name) const {
-    return variant_.group_norm ? Add(owner, name, nn::GroupNorm(32, channels_))
-                               : Add(owner, name, nn::BatchNorm2d(channels_));
+  Unit Norm(const nn::Conv2d& conv, nn::Module& owner, const char* name,
+            Activation activation = Activation::kNone) const {
+    if (!variant_.group_norm) {
+      return std::cref(fused_.emplace_back(
+          conv, owner.register_module(name, nn::BatchNorm2d(channels_)), activation));
+    }
+    return [&layer = fused_.emplace_back(conv, nullptr, Activation::kNone),
+            norm = Add(owner, name, nn::GroupNorm(32, channels_)),
+            after = Epilogue{activation}](const at::Tensor& x, const at::Tensor& residual) {
+      return after.Apply(norm(layer(x)), residual);
+    };
+  }
+
+  Step Rectify(const nn::Conv2d& conv, nn::Module& owner, const char* norm) const {
+    return Alone(Norm(conv, owner, norm, Activation::kRelu));
   }
 
   // Halves the size without a strided convolution's aliasing.
@@ -126,11 +145,11 @@ class Builder {
   Step StemPool(nn::Module& net) {
     if (variant_.convolves_for_stem_pool) {
       nn::Module& pool = AddGroup(net, "maxpool", "Sequential");
-      return Chain({Conv(pool, "0", channels_, 3, 2), Norm(pool, "1"), Relu});
+      return Rectify(Conv(pool, "0", channels_, 3, 2), pool, "1");
     }
     if (variant_.anti_alias == AntiAlias::kAverage) return Smooth();
     const int64_t stride = variant_.anti_alias == AntiAlias::kBlur ? 1 : 2;
-    const Step pool = [stride](const at::Tensor& x) { return at::max_pool2d(x, 3, stride, 1); };
+    const Step pool = [stride](const at::Tensor& x) { return MaxPool(x, 3, stride, 1); };
     return stride == 1 ? Chain({pool, Smooth()}) : pool;
   }
 
@@ -138,13 +157,13 @@ class Builder {
     nn::Module& shortcut = AddGroup(block, "downsample", "Sequential");
     const int64_t outputs = std::exchange(channels_, inputs);
     if (!variant_.pools_shortcut)
-      return Chain({Conv(shortcut, "0", outputs, 1, stride), Norm(shortcut, "1")});
+      return Alone(Norm(Conv(shortcut, "0", outputs, 1, stride), shortcut, "1"));
     const Step pool = [stride](const at::Tensor& x) {
       return stride == 1 ? x
                          : at::avg_pool2d(x, 2, stride, 0, /*ceil_mode=*/true,
                                           /*count_include_pad=*/false);
     };
-    return Chain({pool, Conv(shortcut, "1", outputs, 1), Norm(shortcut, "2")});
+    return Chain({pool, Alone(Norm(Conv(shortcut, "1", outputs, 1), shortcut, "2"))});
   }
 
   // Scales each channel by a function of all the channels' means.
@@ -171,6 +190,7 @@ class Builder {
 
   const ResNetVariant variant_;
   int64_t channels_;
+  FusedLayers& fused_;
 };
 
 // What timm's config.json says besides the architecture's name.
@@ -214,13 +234,13 @@ Step GlobalPool(const std::string& pool) {
   };
 }
 
-class ResNet final : public nn::Module {
+class ResNet final : public nn::Module, public BuiltIn {
  public:
   static constexpr bool kStateless = true;
 
   explicit ResNet(const Options& config) : nn::Module("ResNet"), settings_(config) {
     const ResNetVariant variant = *ParseResNetName(ArchitectureName(config));
-    Builder builder(variant, settings_.input_size[0]);
+    Builder builder(variant, settings_.input_size[0], fused);
     std::vector<Step> steps = {builder.Stem(*this)};
     for (size_t stage = 0; stage < variant.blocks.size(); ++stage) {
       nn::Module& layer = AddGroup(*this, absl::StrCat("layer", stage + 1), "Sequential");

@@ -1,7 +1,9 @@
 #include "core/module/eager/served_eager.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -9,6 +11,7 @@
 
 #include "core/format/text.h"
 #include "core/module/eager/catalog.h"
+#include "core/module/eager/fused.h"
 #include "core/module/eager/hollow.h"
 #include "core/module/eager/snapshot.h"
 #include "core/tensor/errors.h"
@@ -61,8 +64,14 @@ class EagerReplica final : public Replica {
 
 class PreparedEager final : public PreparedModule {
  public:
-  PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes)
-      : recipe_(recipe), master_(std::move(master)), weight_bytes_(weight_bytes) {
+  // One for each of a built-in module's fused layers, or null.
+  using Packed = std::vector<std::shared_ptr<const PackedLayer>>;
+
+  PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes, Packed packed = {})
+      : recipe_(recipe),
+        master_(std::move(master)),
+        weight_bytes_(weight_bytes),
+        packed_(std::move(packed)) {
     // A storage's first lazy clone must not race with another.
     TensorCloner first;
     CloneState(master_, first);
@@ -72,32 +81,58 @@ class PreparedEager final : public PreparedModule {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
       TensorCloner cloner;
       ABSL_ASSIGN_OR_RETURN(auto module, Restore(master_, recipe_.builder(), cloner));
+      for (size_t i = 0; i < packed_.size(); ++i)
+        dynamic_cast<BuiltIn&>(*module).fused[i].Use(packed_[i]);
       return std::make_unique<EagerReplica>(recipe_, std::move(module), cloner);
     });
   }
 
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
+      const c10::NoGradGuard no_grad;
+      TensorCloner cloner;
+      ABSL_ASSIGN_OR_RETURN(const auto module, Restore(master_, recipe_.builder(), cloner));
+      auto* const built_in = dynamic_cast<BuiltIn*>(module.get());
+      if (built_in == nullptr) return absl::UnimplementedError("its code is a library's own");
+      Packed packed;
+      size_t bytes = 0;
+      for (FusedLayer& layer : built_in->fused) {
+        if (packed.emplace_back(layer.TakePacked(precision))) bytes += packed.back()->bytes();
+      }
+      EagerSnapshot rest = SnapshotOf(*module);
+      for (const StateLayout::Entry& entry : rest.state) bytes += entry.tensor.nbytes();
+      return std::make_unique<PreparedEager>(recipe_, std::move(rest), bytes, std::move(packed));
+    });
+  }
+
   size_t weight_bytes() const override { return weight_bytes_; }
+  size_t packed_layers() const override {
+    return std::ranges::count_if(packed_, [](const auto& layer) { return layer != nullptr; });
+  }
 
  private:
   const Recipe& recipe_;
   const EagerSnapshot master_;
   const size_t weight_bytes_;
+  const Packed packed_;
 };
 
 class ServedEager final : public Module {
  public:
-  ServedEager(Recipe recipe, EagerSnapshot prototype, Description description)
+  ServedEager(Recipe recipe, EagerSnapshot prototype, Description description, Padding padding)
       : recipe_(std::move(recipe)),
         prototype_(std::move(prototype)),
         layout_(prototype_.state, nullptr),
         signatures_{{"forward", std::move(description.inputs), std::move(description.outputs)}},
-        warnings_(std::move(description.warnings)) {
+        warnings_(std::move(description.warnings)),
+        padding_(std::move(padding)) {
     layout_.spec().unused = std::move(description.unused_tensors);
   }
 
   const StateSpec& state_spec() const override { return layout_.spec(); }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
+  Padding padding() const override { return padding_; }
 
   absl::StatusOr<Inspection> Inspect() const override {
     Inspection inspection{.methods = {{"forward", Describe(signatures_[0])}}};
@@ -130,6 +165,7 @@ class ServedEager final : public Module {
   StateLayout layout_;
   const std::vector<Signature> signatures_;
   const std::vector<std::string> warnings_;
+  const Padding padding_;
 };
 
 absl::StatusOr<LoadedModule> Build(const Options& options, c10::Device device) {
@@ -147,8 +183,10 @@ absl::StatusOr<LoadedModule> Build(const Options& options, c10::Device device) {
   for (StateLayout::Entry& entry : snapshot.state)
     entry.optional = MatchesAny(description.optional_tensors, entry.name);
   TensorCloner to_device(device);
+  const auto* const built_in = dynamic_cast<const BuiltIn*>(prototype.get());
   const auto module = std::make_shared<ServedEager>(
-      std::move(recipe), CloneState(std::move(snapshot), to_device), std::move(description));
+      std::move(recipe), CloneState(std::move(snapshot), to_device), std::move(description),
+      built_in != nullptr ? built_in->padding : Padding());
   return LoadedModule{module,
                       module->state_spec().needs_checkpoint ? StateDict() : module->OwnBuffers()};
 }

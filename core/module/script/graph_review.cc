@@ -5,32 +5,26 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "torch/csrc/jit/api/function_impl.h"
 #include "torch/csrc/jit/ir/alias_analysis.h"
 #include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/passes/inliner.h"
+
+#include "core/module/script/nodes.h"
 
 namespace torchd {
 namespace {
 
 namespace jit = torch::jit;
 
-void ForEachNode(jit::Block* block, absl::FunctionRef<void(jit::Node*)> visit) {
-  for (jit::Node* node : block->nodes()) {
-    visit(node);
-    for (jit::Block* inner : node->blocks()) ForEachNode(inner, visit);
-  }
-}
-
 std::vector<jit::Value*> TensorConstants(jit::Graph& graph) {
   std::vector<jit::Value*> constants;
-  ForEachNode(graph.block(), [&](jit::Node* node) {
+  for (jit::Node* node : NodesIn(graph.block())) {
     if (node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value) &&
         node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
       constants.push_back(node->output());
     }
-  });
+  }
   return constants;
 }
 
@@ -105,22 +99,22 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
   const std::shared_ptr<jit::Graph> inlined = graph->copy();
   jit::Inline(*inlined);
   bool forks = false;
-  ForEachNode(inlined->block(), [&](jit::Node* node) {
+  for (jit::Node* node : NodesIn(inlined->block())) {
     const std::string_view kind = node->kind().toQualString();
     facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
     forks |= node->hasAttribute(c10::attr::Subgraph);
     const c10::FunctionSchema* schema = node->maybeSchema();
-    if (schema == nullptr || RunsInOneModeOnly(node)) return;
+    if (schema == nullptr || RunsInOneModeOnly(node)) continue;
     if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
       facts.fixed_training = kind;
     if (facts.draws.empty() && Draws(node, *schema)) facts.draws = kind;
-  });
+  }
   CopyWrittenConstants(graph, inlined);
   if (!forks) return;
   jit::Inline(*graph);
-  ForEachNode(graph->block(), [&](jit::Node* node) {
+  for (jit::Node* node : NodesIn(graph->block())) {
     if (node->hasAttribute(c10::attr::Subgraph)) Review(node->g(c10::attr::Subgraph), facts);
-  });
+  }
 }
 
 }  // namespace

@@ -42,6 +42,12 @@ ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& fu
   hooks_ = owner.getForwardHooks();
 }
 
+ScriptMethod ScriptMethod::WithCode(const std::shared_ptr<torch::jit::Graph>& graph) const {
+  ScriptMethod method = *this;
+  method.own_code_ = std::make_shared<const torch::jit::Code>(graph, name());
+  return method;
+}
+
 Signature ScriptMethod::Describe(const std::vector<IValue>& examples) const {
   c10::TypePtr type = ResultType(*function_);
   for (const torch::jit::Function* hook : hooks_) {
@@ -90,11 +96,13 @@ absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Val
 }
 
 IValue ScriptMethod::RunFunction(std::vector<IValue> stack) const {
-  if (!KindTracking::IsOn()) return Invoke(*function_, std::move(stack));
-  std::call_once(unfused_->compiled, [&] {
-    unfused_->code.emplace(torch::jit::toGraphFunction(*function_).optimized_graph(), name());
-  });
-  torch::jit::InterpreterState(*unfused_->code).run(stack);
+  if (own_code_ == nullptr && !KindTracking::IsOn()) return Invoke(*function_, std::move(stack));
+  if (own_code_ == nullptr) {
+    std::call_once(unfused_->compiled, [&] {
+      unfused_->code.emplace(torch::jit::toGraphFunction(*function_).optimized_graph(), name());
+    });
+  }
+  torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *unfused_->code).run(stack);
   return std::move(stack.back());
 }
 

@@ -12,6 +12,11 @@
 #include "core/module/signature.h"
 #include "core/module/value.h"
 
+namespace torch::jit {
+struct Code;
+struct Graph;
+}  // namespace torch::jit
+
 namespace torchd {
 
 // Thread-safe. REQUIRES: the module's class outlives it.
@@ -21,6 +26,15 @@ class ScriptMethod {
   ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, bool differentiates);
 
   const std::string& name() const { return function_->name(); }
+  torch::jit::Function& function() const { return *function_; }
+
+  // Whether a call is its function's code and no more.
+  bool is_self_contained() const {
+    return !differentiates_ && pre_hooks_.empty() && hooks_.empty();
+  }
+
+  // The same method, but running `graph` as it is. May throw.
+  ScriptMethod WithCode(const std::shared_ptr<torch::jit::Graph>& graph) const;
 
   // `examples` are as for SignatureOf.
   Signature Describe(const std::vector<c10::IValue>& examples) const;
@@ -37,6 +51,7 @@ class ScriptMethod {
   torch::jit::Function* function_;
   bool differentiates_;
   std::shared_ptr<Unfused> unfused_;
+  std::shared_ptr<const torch::jit::Code> own_code_;
   // A child's hooks are compiled into its parent's code; the root's are the caller's to run.
   std::vector<torch::jit::Function*> pre_hooks_;
   std::vector<torch::jit::Function*> hooks_;

@@ -15,6 +15,7 @@
 #include "core/module/script/graph_review.h"
 #include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
+#include "core/module/script/optimize.h"
 #include "core/module/script/script_module.h"
 #include "core/module/script/script_state.h"
 #include "core/tensor/errors.h"
@@ -53,13 +54,23 @@ class ScriptReplica final : public Replica {
   const ObjectWatcher objects_;
 };
 
+// A storage's first lazy clone must not race with another, so it is made before `root` is shared.
+IValue MakeShareable(const IValue& root) {
+  TensorCloner tensors;
+  return ObjectCloner(tensors).Clone(root);
+}
+
 class PreparedScript final : public PreparedModule {
  public:
-  PreparedScript(IValue master, const Methods& methods, c10::Device device, size_t weight_bytes)
+  PreparedScript(IValue master, Methods methods, c10::Device device, size_t weight_bytes,
+                 size_t packed_layers = 0)
       : master_(std::move(master)),
-        methods_(methods),
+        methods_(std::move(methods)),
         device_(device),
-        weight_bytes_(weight_bytes) {}
+        weight_bytes_(weight_bytes),
+        packed_layers_(packed_layers) {
+    MakeShareable(master_);
+  }
 
   absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
@@ -70,20 +81,25 @@ class PreparedScript final : public PreparedModule {
     });
   }
 
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
+      ABSL_ASSIGN_OR_RETURN(OptimizedScript script,
+                            OptimizeScript(methods_, MakeShareable(master_), precision));
+      return std::make_unique<PreparedScript>(std::move(script.state), std::move(script.methods),
+                                              device_, script.weight_bytes, script.packed_layers);
+    });
+  }
+
   size_t weight_bytes() const override { return weight_bytes_; }
+  size_t packed_layers() const override { return packed_layers_; }
 
  private:
   const IValue master_;
-  const Methods& methods_;
+  const Methods methods_;
   const c10::Device device_;
   const size_t weight_bytes_;
+  const size_t packed_layers_;
 };
-
-// A storage's first lazy clone must not race with another, so it is made before `root` is shared.
-void MakeShareable(const IValue& root) {
-  TensorCloner tensors;
-  ObjectCloner(tensors).Clone(root);
-}
 
 class ServedScript final : public Module {
  public:
@@ -137,7 +153,6 @@ class ServedScript final : public Module {
       TensorCloner tensors;
       ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors, /*may_grow=*/true));
       IValue master = ObjectCloner(tensors).Clone(prototype_.value());
-      MakeShareable(master);
       return std::make_unique<PreparedScript>(std::move(master), methods_, device_,
                                               layout_.bytes(weights));
     });

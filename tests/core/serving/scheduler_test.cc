@@ -19,7 +19,7 @@ class SchedulerTest : public testing::Test {
                                       .rows = rows,
                                       .max_rows = 4,
                                       .max_wait = max_wait});
-    EXPECT_THAT(scheduler_.Add(job), IsOk());
+    EXPECT_THAT(scheduler_.Add(job, evicted_), IsOk());
     return &job;
   }
 
@@ -34,6 +34,7 @@ class SchedulerTest : public testing::Test {
   Queue a_;
   Queue b_;
   std::deque<Job> jobs_;
+  std::vector<Job*> evicted_;
   Scheduler scheduler_{100};
 };
 
@@ -106,13 +107,15 @@ TEST_F(SchedulerTest, ARemovedJobGivesBackItsPlaceAndBytes) {
   Job first{.queue = &a_, .max_queue = 1, .bytes = 80};
   Job same_queue{.queue = &a_, .max_queue = 1};
   Job large{.queue = &b_, .bytes = 30};
-  ASSERT_THAT(scheduler_.Add(first), IsOk());
-  EXPECT_THAT(scheduler_.Add(same_queue), Fails(absl::StatusCode::kResourceExhausted, "max_queue"));
-  EXPECT_THAT(scheduler_.Add(large), Fails(absl::StatusCode::kResourceExhausted, "100 B"));
+  ASSERT_THAT(scheduler_.Add(first, evicted_), IsOk());
+  EXPECT_THAT(scheduler_.Add(same_queue, evicted_),
+              Fails(absl::StatusCode::kResourceExhausted, "max_queue"));
+  EXPECT_THAT(scheduler_.Add(large, evicted_),
+              Fails(absl::StatusCode::kResourceExhausted, "100 B"));
   EXPECT_TRUE(scheduler_.Remove(first));
   EXPECT_FALSE(scheduler_.Remove(first));
-  EXPECT_THAT(scheduler_.Add(same_queue), IsOk());
-  EXPECT_THAT(scheduler_.Add(large), IsOk());
+  EXPECT_THAT(scheduler_.Add(same_queue, evicted_), IsOk());
+  EXPECT_THAT(scheduler_.Add(large, evicted_), IsOk());
 }
 
 }  // namespace

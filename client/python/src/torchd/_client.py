@@ -80,6 +80,7 @@ class Client:
         version: Version | None = None,
         method: str | None = None,
         routing_key: str | None = None,
+        priority: int = 0,
         kinds: Mapping[str, str] | None = None,
         framework: _tensors.Framework | None = None,
         request_id: str | None = None,
@@ -91,6 +92,7 @@ class Client:
         Only `inputs` can hold one that has an option's name. The outputs are tensors if any input
         is one, and otherwise arrays, unless `framework` says which. `request_id` names the
         request in the daemon's log.
+        Of a model's waiting requests, the one of highest `priority` runs first.
         """
         question = Question(
             self._connection,
@@ -100,6 +102,7 @@ class Client:
             version=version,
             method=method,
             routing_key=routing_key,
+            priority=priority,
             kinds=kinds,
             framework=framework,
             request_id=request_id,

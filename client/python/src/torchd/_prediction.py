@@ -10,7 +10,16 @@ from torchd._errors import InvalidArgumentError
 from torchd._options import Version, choice_of
 from torchd._schema import Message, message
 
-_OPTIONS = ("version", "method", "routing_key", "kinds", "framework", "request_id", "timeout")
+_OPTIONS = (
+    "version",
+    "method",
+    "routing_key",
+    "priority",
+    "kinds",
+    "framework",
+    "request_id",
+    "timeout",
+)
 _MAX_MESSAGE = 2**31 - 2**20
 _MAX_INPUTS = 4096  # the daemon's limit
 
@@ -61,12 +70,13 @@ class Question:
         version: Version | None,
         method: str | None,
         routing_key: str | None,
+        priority: int,
         kinds: Mapping[str, str] | None,
         framework: _tensors.Framework | None,
         request_id: str | None,
         timeout: float | None,
     ) -> None:
-        options = (version, method, routing_key, kinds, framework, request_id, timeout)
+        options = (version, method, routing_key, priority, kinds, framework, request_id, timeout)
         for option, value in zip(_OPTIONS, options, strict=True):
             if _tensors.is_tensor(value):
                 raise InvalidArgumentError(
@@ -84,6 +94,7 @@ class Question:
             model=model,
             method=method,
             routing_key=routing_key,
+            priority=priority,
             request_id=request_id,
             **choice_of(version),
         )

@@ -52,6 +52,7 @@ class Stream:
                 version=self._version if is_first else None,
                 method=method,
                 routing_key=self._routing_key if is_first else None,
+                priority=0,
                 kinds=kinds,
                 framework=framework,
                 request_id=request_id,

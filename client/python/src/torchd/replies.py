@@ -125,6 +125,8 @@ class Description:
     device: str
     warnings: tuple[str, ...]
     kinds: tuple[str, ...]
+    optimization: str
+    """What was done to make it faster, or why nothing was."""
 
 
 @dataclass(frozen=True)

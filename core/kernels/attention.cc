@@ -1,0 +1,202 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "ATen/ExpandUtils.h"
+#include "ATen/ops/empty_like.h"
+#include "ATen/ops/scaled_dot_product_attention.h"
+
+#include "core/kernels/operators.h"
+#include "core/kernels/vectors.h"
+
+namespace torchd {
+namespace {
+
+// Products are made in blocks of this shape, which fill the vector registers.
+constexpr int64_t kBlockRows = 4;
+constexpr int64_t kBlockColumns = 32;
+constexpr int64_t kMaxKeys = 512;  // past this, a head's keys and values leave the cache
+
+template <typename Element>
+struct Rows {
+  Element* data = nullptr;
+  int64_t stride = 0;
+
+  Element* operator[](int64_t row) const { return data + (row * stride); }
+};
+
+struct AttentionHead {
+  Rows<const float> query, key, value;
+  Rows<const float> added;      // to the scores; or else
+  Rows<const uint8_t> allowed;  // or neither
+  Rows<float> output;
+  int64_t queries, keys, width;
+  float scale;
+  bool is_causal;
+};
+
+int64_t InWholeBlocks(int64_t count) {
+  return (count + kBlockColumns - 1) / kBlockColumns * kBlockColumns;
+}
+
+// For x <= 0, within 2e-7 of the truth; 0 far below that, and NaN for NaN.
+[[gnu::always_inline]] inline float ExpOfNegative(float x) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  const float rounded = (x * 1.44269504F) + kRounder;
+  const float twos = rounded - kRounder;
+  const float rest = x - (twos * 0.693359375F) + (twos * 2.12194440e-4F);
+  float series = 1.F / 720;
+  for (const float term : {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1.F, 1.F})
+    series = (series * rest) + term;
+  const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23U);
+  return x < -87 ? 0 : series * power;
+}
+
+using BlockRows = std::array<const float*, kBlockRows>;
+using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
+
+[[gnu::always_inline]] inline Block MultiplyBlock(const BlockRows& left, Rows<const float> right,
+                                                  int64_t depth) {
+  Block sums{};
+  for (int64_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < kBlockRows; ++row) {
+#pragma omp simd
+      for (int64_t i = 0; i < kBlockColumns; ++i) sums[row][i] += left[row][k] * right[k][i];
+    }
+  }
+  return sums;
+}
+
+// Turns a query's scores into weights, and returns what makes them sum to 1. As in LibTorch, a
+// query that may see no key gets zeros.
+[[gnu::always_inline]] inline float Weigh(const AttentionHead& head, int64_t query, int64_t keys,
+                                          float* __restrict scores) {
+  if (head.added.data != nullptr) {
+    for (int64_t i = 0; i < keys; ++i) scores[i] += head.added[query][i];
+  } else if (head.allowed.data != nullptr) {
+    const uint8_t* const allowed = head.allowed[query];
+#pragma omp simd
+    for (int64_t i = 0; i < keys; ++i) scores[i] += allowed[i] != 0 ? 0 : -INFINITY;
+  }
+  const int64_t padded = InWholeBlocks(keys);
+  std::fill(scores + (head.is_causal ? std::min(query + 1, keys) : keys), scores + padded,
+            -INFINITY);
+  float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+  for (int64_t i = 0; i < padded; ++i) largest = scores[i] > largest ? scores[i] : largest;
+  if (largest == -INFINITY) largest = 0;
+  float total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < padded; ++i) {
+    scores[i] = ExpOfNegative(scores[i] - largest);
+    total += scores[i];
+  }
+  return total == 0 ? 0 : 1 / total;
+}
+
+// `scratch` has room for the keys and for a block's rows of scores.
+TORCHD_VECTORIZED void AttendOneHead(const AttentionHead& head, float* __restrict scratch) {
+  const int64_t padded = InWholeBlocks(head.keys);
+  const Rows<float> turned{scratch, padded};
+  const Rows<float> scores{turned[head.width], padded};
+  for (int64_t i = 0; i < head.width; ++i) {
+    for (int64_t key = 0; key < head.keys; ++key) turned[i][key] = head.key[key][i] * head.scale;
+    std::fill(turned[i] + head.keys, turned[i] + padded, 0);
+  }
+  for (int64_t first = 0; first < head.queries; first += kBlockRows) {
+    const int64_t rows = std::min(kBlockRows, head.queries - first);
+    const int64_t keys = head.is_causal ? std::min(first + rows, head.keys) : head.keys;
+    BlockRows queries{};
+    BlockRows weights{};
+    for (int64_t row = 0; row < kBlockRows; ++row) {
+      queries[row] = head.query[first + std::min(row, rows - 1)];
+      weights[row] = scores[row];
+    }
+    for (int64_t column = 0; column < keys; column += kBlockColumns) {
+      const Block block = MultiplyBlock(queries, {turned.data + column, padded}, head.width);
+      for (int64_t row = 0; row < kBlockRows; ++row)
+        std::ranges::copy(block[row], scores[row] + column);
+    }
+    std::array<float, kBlockRows> factors{};
+    for (int64_t row = 0; row < rows; ++row)
+      factors[row] = Weigh(head, first + row, keys, scores[row]);
+    for (int64_t column = 0; column < head.width; column += kBlockColumns) {
+      const Block block =
+          MultiplyBlock(weights, {head.value.data + column, head.value.stride}, keys);
+      for (int64_t row = 0; row < rows; ++row) {
+#pragma omp simd
+        for (int64_t i = 0; i < kBlockColumns; ++i)
+          head.output[first + row][column + i] = block[row][i] * factors[row];
+      }
+    }
+  }
+}
+
+bool IsShortAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  const auto is_usual = [](const at::Tensor& tensor) {
+    return IsDenseFloat(tensor) && tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1;
+  };
+  return is_usual(query) && is_usual(key) && is_usual(value) && key.sizes() == value.sizes() &&
+         query.sizes().slice(0, 2) == key.sizes().slice(0, 2) && query.size(3) == key.size(3) &&
+         key.size(3) % kBlockColumns == 0 && key.size(2) <= kMaxKeys;
+}
+
+template <typename Element>
+Rows<Element> RowsOfHead(const at::Tensor& tensor, int64_t batch, int64_t head) {
+  auto* const data = static_cast<Element*>(const_cast<void*>(tensor.const_data_ptr()));
+  return {data + (batch * tensor.stride(0)) + (head * tensor.stride(1)), tensor.stride(2)};
+}
+
+}  // namespace
+
+at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
+                     std::optional<double> scale, bool has_groups) {
+  const auto plain = [&] {
+    return at::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
+                                            has_groups);
+  };
+  if (dropout != 0 || !IsShortAttention(query, key, value)) return plain();
+  const int64_t heads = query.size(1);
+  const int64_t width = query.size(3);
+  const std::array sizes = {query.size(0), heads, query.size(2), key.size(2)};
+  at::Tensor by_score;
+  if (mask) {
+    const bool is_bool = mask->scalar_type() == at::kBool && mask->layout() == at::kStrided;
+    if (is_causal || !(is_bool || IsDenseFloat(*mask)) || mask->dim() < 2 ||
+        !at::is_expandable_to(mask->sizes(), sizes))
+      return plain();
+    by_score = mask->expand(sizes);
+    if (by_score.stride(3) != 1 && sizes[3] > 1) return plain();
+  }
+  at::Tensor output = at::empty_like(query);
+  if (output.stride(3) != 1) return plain();
+  const int64_t per_thread = (width + kBlockRows) * InWholeBlocks(sizes[3]);
+  const at::Tensor scratch = NewTensor({at::get_num_threads(), per_thread});
+  auto* const memory = scratch.mutable_data_ptr<float>();
+  at::parallel_for(0, sizes[0] * heads, 1, [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      const auto rows = [&](const at::Tensor& tensor) {
+        return RowsOfHead<const float>(tensor, i / heads, i % heads);
+      };
+      AttentionHead head{.query = rows(query),
+                         .key = rows(key),
+                         .value = rows(value),
+                         .output = RowsOfHead<float>(output, i / heads, i % heads),
+                         .queries = sizes[2],
+                         .keys = sizes[3],
+                         .width = width,
+                         .scale = static_cast<float>(scale.value_or(1 / std::sqrt(width))),
+                         .is_causal = is_causal};
+      if (mask && mask->is_floating_point()) head.added = rows(by_score);
+      if (mask && !mask->is_floating_point())
+        head.allowed = RowsOfHead<const uint8_t>(by_score, i / heads, i % heads);
+      AttendOneHead(head, memory + (at::get_thread_num() * per_thread));
+    }
+  });
+  return output;
+}
+
+}  // namespace torchd

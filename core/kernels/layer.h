@@ -1,0 +1,75 @@
+// Layers whose weights are packed once, for this CPU, and fused with what follows them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+
+#include "ATen/core/Tensor.h"
+
+#include "core/kernels/precision.h"
+
+namespace torchd {
+
+enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
+
+// What follows a layer's own work: a residual is added, if there is one, and then the activation.
+struct Epilogue {
+  // How the model wrote the sum, which matters where it broadcasts or changes the dtype.
+  using Sum = at::Tensor (*)(const at::Tensor& output, const at::Tensor& residual);
+
+  // By LibTorch's own operators. `residual` may be undefined. May throw.
+  at::Tensor Apply(at::Tensor output, const at::Tensor& residual) const;
+
+  Activation activation = Activation::kNone;
+  Sum sum = [](const at::Tensor& output, const at::Tensor& residual) {
+    return output.add(residual);
+  };
+};
+
+// Immutable and thread-safe. It shares no memory with the tensors that it was made from.
+class PackedLayer {
+ public:
+  virtual ~PackedLayer() = default;
+
+  // `residual` may be undefined. Throws what LibTorch would for an input that does not fit.
+  virtual at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const = 0;
+
+  virtual size_t bytes() const = 0;
+};
+
+struct LinearLayer {
+  at::Tensor weight;  // outputs by inputs, with any strides
+  at::Tensor bias;    // may be undefined
+};
+
+struct ConvolutionLayer {
+  using Pair = std::array<int64_t, 2>;
+
+  // A batch norm in eval mode. Its weight and bias may be undefined.
+  struct Norm {
+    at::Tensor weight, bias, mean, variance;
+    double epsilon = 0;
+  };
+
+  at::Tensor weight;
+  at::Tensor bias;  // may be undefined
+  Pair stride = {1, 1};
+  Pair padding = {0, 0};
+  Pair dilation = {1, 1};
+  int64_t groups = 1;
+  Norm norm;  // none if its mean is undefined
+};
+
+// Whether the tensors are F32, on the CPU, not empty, and of shapes that belong together.
+bool CanPack(const LinearLayer& layer);
+bool CanPack(const ConvolutionLayer& layer);
+
+// A convolution's output is channels-last, and with int8 it stays in F32. These may throw, as when
+// the CPU lacks the precision. REQUIRES: CanPack(layer).
+std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
+                                        Precision precision);
+std::unique_ptr<const PackedLayer> Pack(const ConvolutionLayer& layer, Epilogue epilogue,
+                                        Precision precision);
+
+}  // namespace torchd

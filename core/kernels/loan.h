@@ -1,0 +1,24 @@
+// Idle cores that a thread uses for one run.
+#pragma once
+
+#include <atomic>
+
+namespace torchd {
+
+// While it exists, the calling thread's operators use `threads`, until `recalled` is set.
+class CoreLoan {
+ public:
+  CoreLoan(int threads, const std::atomic<bool>& recalled);
+  CoreLoan(const CoreLoan&) = delete;
+  CoreLoan& operator=(const CoreLoan&) = delete;
+  ~CoreLoan();
+
+  // Ends the calling thread's loan if it has been recalled. Packed layers call this as they start.
+  static void ReturnIfRecalled();
+
+ private:
+  const int own_threads_;
+  const std::atomic<bool>& recalled_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,72 @@
+// oneDNN's compiled kernels, and weights in the layouts that they want. Internal to core/kernels.
+// Everything here may throw.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "oneapi/dnnl/dnnl.hpp"
+
+#include "core/kernels/layer.h"
+
+namespace torchd {
+
+const dnnl::engine& CpuEngine();
+
+// With `activation` fused in. REQUIRES: it is none, or CanFuse(activation).
+dnnl::primitive_attr AttributesWith(Activation activation);
+bool CanFuse(Activation activation);
+
+// Of an F32, BF16 or I8 tensor, with its strides.
+dnnl::memory::desc LayoutOf(const at::Tensor& tensor);
+dnnl::memory::data_type DataTypeOf(at::ScalarType dtype);
+
+// Thread-safe. The layout that a convolution wants depends on its input's size, so the weights move
+// to the one that was last needed.
+class PackedWeights {
+ public:
+  struct Form {
+    dnnl::memory::desc layout;
+    at::Tensor bytes;
+  };
+
+  void Set(const at::Tensor& plain, const dnnl::memory::desc& layout);
+
+  std::shared_ptr<const Form> Current() const { return form_.load(); }
+  std::shared_ptr<const Form> In(const dnnl::memory::desc& layout) const;
+
+  size_t bytes() const { return Current()->bytes.nbytes(); }
+
+ private:
+  mutable std::atomic<std::shared_ptr<const Form>> form_;
+};
+
+// A kernel for one shape. It belongs to one thread, which keeps a bounded number of them.
+class Primitive {
+ public:
+  // All that a kernel depends on but the number of threads. Versions of a model share their keys.
+  using Key = absl::InlinedVector<int64_t, 20>;
+  using Describe = absl::FunctionRef<dnnl::primitive_desc(const dnnl::memory::desc& weights)>;
+
+  // `describe` is called if the thread has none for `key`. Valid until the next call.
+  static Primitive& Find(Key key, const PackedWeights& weights, Describe describe);
+
+  // `bias` may be null.
+  void Run(const void* input, const PackedWeights& weights, const void* bias, void* output);
+
+ private:
+  explicit Primitive(const dnnl::primitive_desc& description);
+
+  dnnl::primitive kernel_;
+  std::vector<dnnl::memory> memories_;
+  std::vector<dnnl_exec_arg_t> arguments_;
+  int64_t scratch_bytes_;
+  dnnl::memory::desc weights_layout_;
+};
+
+}  // namespace torchd

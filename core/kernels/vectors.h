@@ -1,0 +1,33 @@
+// What torchd's own loops share. Internal to core/kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "ATen/EmptyTensor.h"
+#include "ATen/Parallel.h"
+#include "ATen/core/Tensor.h"
+
+// Compiles a function for AVX-512, AVX2 and the baseline; the loader picks one.
+#define TORCHD_VECTORIZED [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+
+namespace torchd {
+
+// Elements below which a second thread costs more than it saves.
+inline constexpr int64_t kParallelGrain = 32768;
+
+inline bool IsDenseFloat(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kFloat && tensor.is_cpu() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
+// Without the dispatcher's cost.
+inline at::Tensor NewTensor(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat,
+                            at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+  return at::detail::empty_cpu(sizes, dtype, /*pin_memory=*/false, format);
+}
+
+// As LibTorch's, this passes NaN on. oneDNN's gives 0 for it, which would hide a broken model.
+[[gnu::always_inline]] inline float Rectified(float value) { return value < 0 ? 0 : value; }
+
+}  // namespace torchd

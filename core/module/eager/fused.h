@@ -1,0 +1,50 @@
+// The layers of the built-in architectures that can be packed. Internal to core/module/eager.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "torch/nn/modules/batchnorm.h"
+#include "torch/nn/modules/conv.h"
+#include "torch/nn/modules/linear.h"
+
+#include "core/kernels/layer.h"
+#include "core/module/padding.h"
+
+namespace torchd {
+
+// Runs by LibTorch's operators until it is given a packed form. Its methods may throw.
+class FusedLayer {
+ public:
+  // The outputs of `parts` are joined.
+  FusedLayer(std::vector<torch::nn::Linear> parts, Activation activation);
+
+  // `norm` may be null.
+  FusedLayer(torch::nn::Conv2d convolution, torch::nn::BatchNorm2d norm, Activation activation);
+
+  at::Tensor operator()(const at::Tensor& input, const at::Tensor& residual = {}) const;
+
+  // Empties the weights that it has packed. Null if it cannot pack them.
+  std::shared_ptr<const PackedLayer> TakePacked(Precision precision);
+
+  void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
+  bool is_packed() const { return packed_ != nullptr; }
+
+ private:
+  std::vector<torch::nn::Linear> parts_;
+  torch::nn::Conv2d convolution_ = nullptr;
+  torch::nn::BatchNorm2d norm_ = nullptr;
+  Epilogue epilogue_;
+  std::shared_ptr<const PackedLayer> packed_;
+};
+
+using FusedLayers = std::deque<FusedLayer>;
+
+// A built-in architecture derives from this too.
+struct BuiltIn {
+  FusedLayers fused;  // in the same order in every clone
+  Padding padding;
+};
+
+}  // namespace torchd

@@ -1,0 +1,45 @@
+// Specialises a TorchScript method to one module's attributes. LibTorch's own freezing keeps the
+// weights for as long as the module's classes live. Internal to core/module/script.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ATen/core/ivalue.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "torch/csrc/jit/ir/ir.h"
+
+namespace torchd {
+
+using StorageSet = absl::flat_hash_set<const c10::StorageImpl*>;
+
+// Adds those of the tensors in `value`.
+void AddStorages(const c10::IValue& value, StorageSet& storages);
+
+// Its methods are called once each, in this order, and may throw.
+class FrozenMethod {
+ public:
+  // Makes the attributes constants, and works out what depends only on them. UNIMPLEMENTED if the
+  // method writes to the module, or uses it other than by reading attributes.
+  absl::Status Freeze(torch::jit::Function& method, const c10::IValue& module);
+
+  const std::shared_ptr<torch::jit::Graph>& graph() const { return graph_; }
+
+  // Takes what is left of the attributes out of the code again, so that each replica has clones of
+  // them. In place of the module, the graph then takes a tuple whose member `index` is the result.
+  c10::IValue TakeState(size_t index);
+
+ private:
+  absl::Status ReadAttributes(const c10::IValue& module);
+  absl::Status CheckOnlyReads() const;
+
+  std::shared_ptr<torch::jit::Graph> graph_;
+  StorageSet in_code_;  // which other versions share
+
+  // Attributes that no constant can hold, and the graph's extra inputs that stand for them.
+  std::vector<c10::IValue> containers_;
+  std::vector<torch::jit::Value*> container_inputs_;
+};
+
+}  // namespace torchd

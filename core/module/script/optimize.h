@@ -1,0 +1,27 @@
+// Internal to core/module/script.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "ATen/core/ivalue.h"
+#include "absl/status/statusor.h"
+
+#include "core/kernels/precision.h"
+#include "core/module/script/method.h"
+
+namespace torchd {
+
+struct OptimizedScript {
+  std::vector<ScriptMethod> methods;
+  c10::IValue state;  // what they take in place of the module
+  size_t packed_layers = 0;
+  size_t weight_bytes = 0;
+};
+
+// Fails as PreparedModule::Optimize does. May throw. REQUIRES: no other thread uses `module`.
+absl::StatusOr<OptimizedScript> OptimizeScript(std::span<const ScriptMethod> methods,
+                                               const c10::IValue& module, Precision precision);
+
+}  // namespace torchd

@@ -1,0 +1,133 @@
+#include "core/serving/optimization.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ATen/ops/arange.h"
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+#include "core/format/text.h"
+#include "core/serving/answers.h"
+#include "core/serving/probes.h"
+#include "core/serving/run.h"
+#include "core/tensor/errors.h"
+
+namespace torchd {
+namespace {
+
+// A lower precision is a choice, so only what must be a fault is refused. Gates can ask for more.
+constexpr double kMaxReducedError = 0.25;
+
+struct Expectation {
+  Probe probe;
+  Values outputs;  // of the plain module
+};
+
+// Zeros would leave the first layer's weights out of the check, and turn off every mask.
+absl::StatusOr<Probe> WithMadeUpValues(Probe probe) {
+  ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(probe.inputs));
+  for (NamedValue& input : inputs) {
+    const at::Tensor* tensor = input.tensor();
+    if (tensor == nullptr) continue;
+    if (tensor->is_floating_point()) {
+      tensor->view(-1).copy_(at::arange(tensor->numel(), at::kDouble).square_().sin_().abs_());
+    } else {
+      tensor->fill_(1);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(probe.inputs, ToPlain(inputs));
+  return probe;
+}
+
+absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe) {
+  std::unique_ptr<Replica> replica;
+  return RunProbe(version, replica, probe).outputs;
+}
+
+// A recent request only adds to the others, so that a restart comes to the same decision.
+std::vector<Expectation> Expectations(const Version& version) {
+  std::vector<Expectation> all;
+  const auto add = [&](const absl::StatusOr<Probe>& probe) {
+    if (!probe.ok()) return;
+    if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe); outputs.ok())
+      all.push_back({*probe, *std::move(outputs)});
+  };
+  for (const PlainValues& sample : version.config.samples) add(SampleProbe(version, sample));
+  if (!all.empty()) return all;
+  for (const Gate& gate : version.config.gates) add(SampleProbe(version, gate.inputs));
+  if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok()) {
+    if (all.empty()) add(CatchErrors([&] { return WithMadeUpValues(*zeros); }));
+    if (all.empty()) add(zeros);
+  }
+  if (all.empty() || version.config.precision != Precision::kFp32) return all;
+  for (const auto& [method, probe] : version.traffic->recent.Get()) {
+    if (Takes(version, *probe)) add(*probe);
+  }
+  return all;
+}
+
+// Returns the largest error, as a share of an answer's norm.
+absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectation> expectations) {
+  double error = 0;
+  for (const auto& [probe, expected] : expectations) {
+    const absl::StatusOr<Values> outputs = AnswerOf(version, probe);
+    if (!outputs.ok())
+      return absl::InternalError(absl::StrCat("that form fails: ", outputs.status().message()));
+    const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
+    if (!distance) return absl::InternalError("that form's outputs have other shapes");
+    error = std::max(error, distance->relative());
+    if (version.config.precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
+                                                     : !(error <= kMaxReducedError)) {
+      return absl::InternalError(
+          absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
+    }
+  }
+  return error;
+}
+
+absl::StatusOr<std::string> TryOptimizing(Version& version) {
+  const ModelConfig& config = version.config;
+  if (!config.optimize) return absl::UnimplementedError("the config turns it off");
+  if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
+  if (!config.kinds.empty()) return absl::UnimplementedError("kinds need each operator apart");
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other,
+                        version.prepared->Optimize(config.precision));
+  const std::vector<Expectation> expectations = Expectations(version);
+  if (expectations.empty())
+    return absl::UnimplementedError(
+        "it has no input to be checked on; give `samples` in its config");
+  std::swap(version.prepared, other);
+  const absl::StatusOr<double> error = CatchErrors([&] { return ErrorOf(version, expectations); });
+  if (error.ok()) {
+    const size_t layers = version.prepared->packed_layers();
+    return absl::StrFormat("%d layer%s in %s, with an error of %.1e at warm-up", layers,
+                           layers == 1 ? "" : "s", Name(config.precision), *error);
+  }
+  std::swap(version.prepared, other);
+  const auto repeats = [&](const Expectation& first) {
+    return SameAnswers(first.outputs, AnswerOf(version, first.probe).value_or(Values()));
+  };
+  return std::ranges::all_of(expectations, repeats)
+             ? error.status()
+             : absl::UnimplementedError("its answers are random, so they cannot be checked");
+}
+
+}  // namespace
+
+void Optimize(Version& version) {
+  const absl::StatusOr<std::string> outcome = CatchErrors([&] { return TryOptimizing(version); });
+  version.optimization =
+      outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
+  if (!outcome.ok() &&
+      (!absl::IsUnimplemented(outcome.status()) || version.config.precision != Precision::kFp32)) {
+    ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
+                      << version.record.number << " runs as it is, not optimized in "
+                      << Name(version.config.precision) << ", because "
+                      << outcome.status().message();
+  }
+}
+
+}  // namespace torchd

@@ -1,0 +1,35 @@
+#include "server/metrics/series.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace torchd {
+
+prometheus::ClientMetric CounterSeries::Collect() const {
+  prometheus::ClientMetric metric;
+  metric.counter.value = static_cast<double>(count());
+  return metric;
+}
+
+HistogramSeries::HistogramSeries(std::vector<double> bounds)
+    : bounds_(std::move(bounds)), buckets_(bounds_.size() + 1) {}
+
+void HistogramSeries::Observe(double value) {
+  buckets_[std::ranges::lower_bound(bounds_, value) - bounds_.begin()].Increment();
+  if (value != 0) sum_.fetch_add(value, std::memory_order_relaxed);
+}
+
+prometheus::ClientMetric HistogramSeries::Collect() const {
+  prometheus::ClientMetric metric;
+  prometheus::ClientMetric::Histogram& histogram = metric.histogram;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    histogram.sample_count += buckets_[i].count();
+    histogram.bucket.push_back(
+        {histogram.sample_count, i < bounds_.size() ? bounds_[i] : HUGE_VAL});
+  }
+  histogram.sample_sum = sum_.load(std::memory_order_relaxed);
+  return metric;
+}
+
+}  // namespace torchd

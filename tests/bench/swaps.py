@@ -1,0 +1,249 @@
+"""What a swap costs in time and memory, and what it does to requests."""
+
+import concurrent.futures
+import hashlib
+import itertools
+import os
+import random
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+from tests.bench import workloads
+from tests.bench.harness import figure, memory, print_table
+from tests.support.daemon import until
+from tests.support.modules import save_holder
+from tests.support.paths import EXAMPLE
+from tests.support.relay import Relay
+from tests.support.wire import admin_pb
+
+MIB = 1 << 20
+FEW_VERSIONS = "retention: {max_versions: 3}\n"
+
+
+def timed(action, *arguments, **options):
+    start = time.perf_counter()
+    action(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def retrain(work):
+    """Changes every weight a little, so that no push can reuse a byte."""
+    for parameter in work.module.parameters():
+        parameter.mul_(1 + random.uniform(0.001, 0.002))
+    work.__dict__.pop("answers", None)
+
+
+def save_weights(work, file):
+    safetensors.torch.save_file(work.module.state_dict(), file)
+    os.sync()
+    return file
+
+
+def copy_hash_and_sync(source, target):
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(MIB))
+    with source.open("rb", buffering=0) as reader, target.open("wb", buffering=0) as writer:
+        while size := reader.readinto(buffer):
+            digest.update(buffer[:size])
+            writer.write(buffer[:size])
+        os.fsync(writer.fileno())
+
+
+def push(bench):
+    work = workloads.linear_stack(32, 2048)
+    file = bench.folder / "weights.safetensors"
+
+    def copy(_):
+        save_weights(work, file)
+        (bench.folder / "copy").unlink(missing_ok=True)
+        os.sync()
+        return timed(copy_hash_and_sync, file, bench.folder / "copy")
+
+    def until_it_serves(change, ask):
+        seconds = timed(lambda: (change(), ask()))
+        work.check([ask()])
+        time.sleep(1.5)  # for whatever it does in the background afterwards
+        return seconds
+
+    def pushed(daemon, flags, _):
+        retrain(work)
+        save_weights(work, file)
+        ask = partial(daemon.predict, "m", **work.requests[0])
+        return until_it_serves(partial(daemon.ctl, "push", "m", file, *flags), ask)
+
+    def reloaded(peer, _):
+        retrain(work)
+        work.script.save(bench.folder / "next.pt")
+        os.sync()
+        ask = partial(peer.predict, work.requests[0])
+        return until_it_serves(partial(peer.reload, bench.folder / "next.pt"), ask)
+
+    def rolled_back(daemon, _):
+        ask = partial(daemon.predict, "m", **work.requests[0])
+        before = ask()
+        pushed(daemon, ["--whole"], None)
+        seconds = timed(lambda: (daemon.admin.Rollback(admin_pb.RollbackRequest(model="m")), ask()))
+        assert_close(ask(), before)
+        return seconds
+
+    usual, plain = (
+        bench.start(work.save(bench.new_folder() / "m", FEW_VERSIONS + config))
+        for config in ("", "optimize: false")
+    )
+    contenders = {
+        "copy, hash and sync": copy,
+        "torchd, push": partial(pushed, usual, []),
+        "torchd, push, not optimised": partial(pushed, plain, []),
+        "torchd, rollback": partial(rolled_back, usual),
+    }
+    theirs = bench.peers(work.for_peers(bench.new_folder(), 1))
+    contenders |= {f"{name}, reload": partial(reloaded, peer) for name, peer in theirs.items()}
+    baselines = {"copy": ["copy, hash and sync"], "push": ["torchd, push"]}
+    bench.compare("512 MiB until it serves, s", contenders, baselines, chart=True)
+
+
+class Swapper:
+    """Pushes wholly new weights back to back. Its client yields the cores, as if remote."""
+
+    def __init__(self, bench, daemon, model, work):
+        folder, self.daemon, self.model = bench.new_folder(), daemon, model
+        files = []
+        for i in range(4):  # more than the store keeps
+            retrain(work)
+            files.append(save_weights(work, folder / f"{i}.safetensors"))
+        self.files = itertools.cycle(files)
+
+    def swap(self):
+        def yield_cores():
+            os.nice(10)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+        result = self.daemon.run_ctl("push", self.model, next(self.files), preexec_fn=yield_cores)
+        assert result.returncode == 0, result.stderr
+
+    def during(self, measure):
+        """What `measure` gives, and the time of each swap that began meanwhile."""
+        times = []
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            result = pool.submit(measure)
+            while not result.done():
+                times.append(timed(self.swap))
+        return result.result(), times
+
+
+def disturb(bench, title, target, swapper):
+    seconds = 3 * bench.seconds
+    capacity = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2))
+    half_load = partial(target.load, seconds, rate=capacity / 2)
+    swap_times = []
+
+    def with_swaps(_):
+        outcome, times = swapper.during(half_load)
+        swap_times.append(max(times[:-1] or times))  # the last outlasted the load
+        return outcome.p99
+
+    def idle_swaps(_):
+        return statistics.median(timed(swapper.swap) for _ in range(3))
+
+    contenders = {"no swaps": lambda _: half_load().p99, "swaps": with_swaps, "idle": idle_swaps}
+    results = bench.take_turns(contenders, rounds=min(bench.rounds, 3))
+    times = {"idle": results.pop("idle"), "at half load, the slowest": swap_times[1:]}
+    bench.report(
+        f"{title}, {capacity / 2:.0f} a second: p99, ms", results, {"no swaps": ["no swaps"]}
+    )
+    bench.report("One of those swaps, s", times, {"idle": ["idle"]})
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        swap = pool.submit(lambda: (time.sleep(0.5), timed(swapper.swap))[1])
+        while not swap.done():
+            target.load(10, in_flight=32)
+    print(f"\nAt full load, one swap took {figure(swap.result())} s.")
+
+
+def interference(bench):
+    models, light, large = bench.new_folder(), workloads.brief(), workloads.linear_stack(16, 2048)
+    light.save(models / "m")
+    large.save(models / "large", FEW_VERSIONS)
+    daemon = bench.start(models)
+    light.check(light.ask(daemon))
+    swapper = Swapper(bench, daemon, "large", large)
+    disturb(
+        bench, "A 1 ms model beside 256 MiB swaps", bench.target_of(daemon, light.requests), swapper
+    )
+    daemon.stop()
+
+    work = workloads.minilm()
+    daemon = bench.start(work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}"))
+    work.check(work.ask(daemon))
+    swapper = Swapper(bench, daemon, "m", work)
+    disturb(bench, "MiniLM during its own swaps", bench.target_of(daemon, work.requests), swapper)
+
+
+def settled_memory(daemon):
+    until(lambda: len(daemon.ctl("memory")["versions"]) == 1)
+    time.sleep(1.5)  # freed memory goes back about once a second
+    return memory(daemon)
+
+
+def footprint(bench):
+    idle = bench.start(EXAMPLE / "digits", "--workers", 8)
+    idle.predict("digits", x=torch.zeros(1, 64))
+    base, resident_base = settled_memory(idle), memory(idle, "VmRSS", "status")
+    idle.stop()
+    work = workloads.linear_stack(32, 2048)
+    size, rows = sum(parameter.nbytes for parameter in work.module.parameters()), []
+    for name, config in (("not optimised", "optimize: false"), ("optimised", "")):
+        folder = work.save(bench.new_folder() / "m", f"{FEW_VERSIONS}keep_warm: 0\n{config}")
+        daemon = bench.start(folder, "--workers", 8)
+        target = bench.target_of(daemon, work.requests)
+        target.load(1, in_flight=32)
+        serving = settled_memory(daemon) - base
+        Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # forgets the peak
+        for _ in range(5):
+            retrain(work)
+            daemon.ctl("push", "m", save_weights(work, bench.folder / "weights.safetensors"))
+            target.load(0.5, in_flight=32)
+        work.check(work.ask(daemon))
+        peak = memory(daemon, "VmHWM", "status") - resident_base
+        parts = serving, peak, settled_memory(daemon) - base
+        rows.append((name, *(f"{part / size:.2f}" for part in parts)))
+        daemon.stop()
+    heading = "Memory above the idle daemon ÷ 512 MiB of weights"
+    print_table((heading, "Serving", "Peak in a swap", "After 5 swaps"), rows)
+
+
+def delta(bench):
+    layers = {f"layer{i}": torch.randn(640, 1024) for i in range(100)}
+    tensors = layers | {"table": torch.randn(67_072, 1024)}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    daemon = bench.start(save_holder(bench.folder / "m", tensors))
+    file, steps = bench.folder / "weights", itertools.count()
+
+    def whole_tensors():
+        for name in random.sample(list(layers), 2):
+            tensors[name] += 1
+
+    def rows():
+        first = random.randrange(60_000)
+        tensors["table"][first : first + 1311] += 1
+
+    def push(save, change, *options):
+        change()
+        save("x" * next(steps))  # its length moves every tensor
+        with Relay(daemon.address) as relay:
+            daemon.ctl("push", "m", file, *options, server=relay.address)
+        assert daemon.pull("m") == file.read_bytes()
+        return f"{100 * relay.sent / size:.2f}% | {100 * relay.received / size:.2f}%"
+
+    print(f"\n| Pushing {size >> 20} MiB, 1% changed | Sent | Received |\n|---|--:|--:|")
+    for form, save in {
+        "safetensors": lambda note: safetensors.torch.save_file(tensors, file, {"note": note}),
+        "torch.save": lambda note: torch.save({"note": note, "model": tensors}, file),
+    }.items():
+        print(f"| {form}, with --whole | {push(save, rows, '--whole')} |")
+        print(f"| {form}, two whole tensors | {push(save, whole_tensors)} |")
+        print(f"| {form}, one run of rows | {push(save, rows)} |", flush=True)
