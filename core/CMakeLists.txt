@@ -7,8 +7,9 @@ torchd_library(torchd_format
           format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
           format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
           format/text.cc format/torch_save.cc format/units.cc
-  DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor absl::str_format
-       absl::strings absl::synchronization nlohmann_json::nlohmann_json OpenSSL::Crypto simdjson::simdjson)
+  DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor
+       absl::str_format absl::strings absl::synchronization nlohmann_json::nlohmann_json
+       OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
 
 torchd_library(torchd_tensor
   SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
@@ -32,17 +33,19 @@ torchd_library(torchd_checkpoint
   DEPS torchd_tensor)
 
 torchd_library(torchd_module
-  SOURCES module/libraries.cc module/module.cc module/module_state.cc module/padding.cc module/signature.cc
-          module/state_layout.cc module/value.cc module/aoti/call_spec.cc module/aoti/imports.cc
-          module/aoti/input_rules.cc module/aoti/kernel_guards.cc module/aoti/package.cc
-          module/aoti/runner.cc module/aoti/served_package.cc module/aoti/size_expression.cc
-          module/aoti/size_one.cc module/aoti/wrapper_source.cc module/eager/bert.cc
-          module/eager/bert_encoder.cc module/eager/catalog.cc module/eager/clone.cc
-          module/eager/fused.cc module/eager/hollow.cc module/eager/options.cc module/eager/resnet.cc
-          module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
+  SOURCES module/libraries.cc module/module.cc module/module_state.cc module/padding.cc
+          module/signature.cc module/state_layout.cc module/value.cc module/aoti/call_spec.cc
+          module/aoti/imports.cc module/aoti/input_rules.cc module/aoti/kernel_guards.cc
+          module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
+          module/aoti/size_expression.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc
+          module/eager/bert.cc module/eager/bert_encoder.cc module/eager/catalog.cc
+          module/eager/clone.cc module/eager/fused.cc module/eager/hollow.cc module/eager/options.cc
+          module/eager/resnet.cc module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
           module/eager/served_eager.cc module/script/archive.cc module/script/binding.cc
-          module/script/class_edit.cc module/script/freeze.cc module/script/graph_review.cc module/script/layouts.cc module/script/method.cc
-          module/script/object_clone.cc module/script/optimize.cc module/script/packed_nodes.cc module/script/packing.cc module/script/script_module.cc module/script/script_state.cc
+          module/script/class_edit.cc module/script/freeze.cc module/script/graph_review.cc
+          module/script/layouts.cc module/script/method.cc module/script/object_clone.cc
+          module/script/optimize.cc module/script/packed_nodes.cc module/script/packing.cc
+          module/script/script_module.cc module/script/script_state.cc
           module/script/served_script.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
@@ -56,9 +59,10 @@ torchd_library(torchd_serving
           serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
           serving/census.cc serving/chunk_index.cc serving/config_json.cc serving/declared.cc
           serving/dispatcher.cc serving/downloads.cc serving/events.cc serving/execution.cc
-          serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc serving/interface.cc serving/loader.cc
-          serving/model.cc serving/model_config.cc serving/model_source.cc serving/model_status.cc
-          serving/numbered_folders.cc serving/optimization.cc serving/padded.cc serving/positions.cc serving/prepare.cc serving/probes.cc
+          serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc serving/interface.cc
+          serving/loader.cc serving/model.cc serving/model_config.cc serving/model_source.cc
+          serving/model_status.cc serving/numbered_folders.cc serving/optimization.cc
+          serving/padded.cc serving/positions.cc serving/prepare.cc serving/probes.cc
           serving/pushes.cc serving/registry.cc serving/request_log.cc serving/retention.cc
           serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
           serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc

@@ -22,6 +22,7 @@ Delta::Delta(v1::ListChunksResponse stored) : stored_(std::move(stored)) {
     for (std::string_view keys = stored_.files(file).chunks(); keys.size() >= kChunkKeySize;
          keys.remove_prefix(kChunkKeySize)) {
       by_key_.emplace(keys.substr(0, kChunkKeySize), chunks_.size());
+      key_starts_.insert(keys.substr(0, kChunkKeyStartSize));
       chunks_.push_back({keys.substr(0, kChunkKeySize), file, offset});
       offset += ChunkSizeIn(keys);
     }
@@ -43,7 +44,7 @@ absl::StatusOr<std::string> Delta::Encode(const ByteSource& file, const Sink& si
   const auto add = [&](std::string_view chunk) -> absl::Status {
     hash.Update(chunk);
     if (chunks_.empty()) return sink.data(chunk);
-    const std::string key = ChunkKey(chunk);
+    const std::string key = key_starts_.contains(ChunkKeyStart(chunk)) ? ChunkKey(chunk) : "";
     const auto found = by_key_.find(key);
     const bool continues = range.size() > 0 && range.size() < kMaxRange && next < chunks_.size() &&
                            chunks_[next].key == key && chunks_[next].offset > 0;

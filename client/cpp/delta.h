@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
@@ -41,6 +42,7 @@ class Delta {
   const v1::ListChunksResponse stored_;
   std::vector<Chunk> chunks_;  // of each file in turn
   absl::flat_hash_map<std::string_view, size_t> by_key_;
+  absl::flat_hash_set<std::string_view> key_starts_;
 };
 
 }  // namespace torchd::client

@@ -1,14 +1,13 @@
 #include "core/format/chunks.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
-
-#include "core/format/sha256.h"
 
 namespace torchd {
 namespace {
@@ -16,6 +15,17 @@ namespace {
 // Looking for one byte first is fast both here and in NumPy.
 constexpr char kAnchor = 5;
 constexpr uint64_t kMultiplier = 0x9e3779b97f4a7c15;
+constexpr size_t kHeadSize = 256;
+
+std::string BytesOfWord(uint32_t word) {
+  const auto bytes = std::bit_cast<std::array<char, sizeof(word)>>(word);
+  return {bytes.begin(), bytes.end()};
+}
+
+// The one fast checksum that Python's standard library has too.
+std::string Crc32Of(std::string_view bytes) {
+  return BytesOfWord(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
 
 size_t CutByContent(std::string_view window, unsigned bits) {
   const uint64_t threshold = uint64_t{1} << (72 - bits);
@@ -66,12 +76,11 @@ absl::Status ForEachCutChunk(const ByteSource& file, int bits,
   return absl::OkStatus();
 }
 
-std::string ChunkKey(std::string_view chunk) {
-  const auto size = std::bit_cast<std::array<char, 4>>(static_cast<uint32_t>(chunk.size()));
-  std::string digest;
-  (void)absl::HexStringToBytes(Sha256Of(chunk), &digest);
-  return std::string(size.begin(), size.end()) + digest.substr(0, kChunkKeySize - size.size());
+std::string ChunkKeyStart(std::string_view chunk) {
+  return BytesOfWord(chunk.size()) + Crc32Of(chunk.substr(0, kHeadSize));
 }
+
+std::string ChunkKey(std::string_view chunk) { return ChunkKeyStart(chunk) + Crc32Of(chunk); }
 
 uint32_t ChunkSizeIn(std::string_view key) {
   uint32_t size = 0;

@@ -16,8 +16,9 @@ namespace torchd {
 inline constexpr int kMinChunkBits = 14;
 inline constexpr int kMaxChunkBits = 22;
 
-// A chunk's size as a little-endian u32, then the start of its SHA-256.
-inline constexpr size_t kChunkKeySize = 16;
+// A key is a chunk's size and two checksums. Its start is far quicker to work out than its end.
+inline constexpr size_t kChunkKeySize = 12;
+inline constexpr size_t kChunkKeyStartSize = 8;
 
 // Chunks average about 2^bits bytes. This keeps a file to about 65,000 of them.
 int ChunkBitsFor(uint64_t file_size);
@@ -26,6 +27,7 @@ int ChunkBitsFor(uint64_t file_size);
 absl::Status ForEachCutChunk(const ByteSource& file, int bits,
                              absl::FunctionRef<absl::Status(std::string_view)> consume);
 
+std::string ChunkKeyStart(std::string_view chunk);
 std::string ChunkKey(std::string_view chunk);
 uint32_t ChunkSizeIn(std::string_view key);
 

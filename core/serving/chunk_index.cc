@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <ranges>
-#include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 
 #include "core/format/chunks.h"
@@ -50,18 +50,34 @@ std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const M
   return offered;
 }
 
+void ChunkIndex::Refresh(const Model& model) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (std::ranges::count(known_, model.name(), &File::model) == 0) return;
+  }
+  FilesOf(model, /*with_modules=*/false);
+}
+
 absl::StatusOr<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::Index(const Model& model,
                                                                           const StoredFile& file,
                                                                           int bits) {
   {
     const absl::MutexLock lock(mutex_);
+    while (being_read_.contains(file.sha256)) read_.Wait(&mutex_);
     for (const std::shared_ptr<const File>& known : known_) {
       if (known->sha256 == file.sha256 && known->bits == bits) return known;
     }
+    being_read_.insert(file.sha256);
   }
+  const absl::Cleanup done = [&] {
+    const absl::MutexLock lock(mutex_);
+    being_read_.erase(file.sha256);
+    read_.SignalAll();
+  };
   ABSL_ASSIGN_OR_RETURN(const auto bytes, model.loader().store().OpenBlob(model.name(), file));
   ABSL_ASSIGN_OR_RETURN(std::string keys, ChunkKeysOf(*bytes, bits, kMaxOfferedBytes));
-  auto indexed = std::make_shared<const File>(File{file.sha256, bits, std::move(keys)});
+  auto indexed =
+      std::make_shared<const File>(File{model.name(), file.sha256, bits, std::move(keys)});
   const absl::MutexLock lock(mutex_);
   known_bytes_ += known_.emplace_back(indexed)->keys.size();
   for (; known_bytes_ > kMaxKnownBytes || known_.size() > kMaxKnownFiles; known_.pop_front())

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@ namespace torchd {
 class ChunkIndex {
  public:
   struct File {
+    std::string model;
     std::string sha256;
     int bits = 0;
     std::string keys;  // as ChunkKeysOf gives them
@@ -26,11 +28,16 @@ class ChunkIndex {
   // The weights of the current version and of the newest ones, all cut alike. Blocks.
   std::vector<std::shared_ptr<const File>> FilesOf(const Model& model, bool with_modules);
 
+  // Reads the model's new files ahead of the next upload, if an earlier one asked for any. Blocks.
+  void Refresh(const Model& model);
+
  private:
   absl::StatusOr<std::shared_ptr<const File>> Index(const Model& model, const StoredFile& file,
                                                     int bits);
 
   absl::Mutex mutex_;
+  absl::CondVar read_;
+  std::set<std::string> being_read_ ABSL_GUARDED_BY(mutex_);               // digests
   std::deque<std::shared_ptr<const File>> known_ ABSL_GUARDED_BY(mutex_);  // the oldest first
   size_t known_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -161,9 +161,12 @@ class AdminService final : public v1::Admin::CallbackService {
   grpc::ServerReadReactor<v1::UploadStateDictRequest>* UploadStateDict(
       Context* context, v1::UploadStateDictResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
-    return Run(transfers_, stream, [this, stream, reply] {
-      return ReceiveStateDict(registry_, options_.max_upload_bytes, *stream,
-                              *reply->mutable_change());
+    return Run(transfers_, stream, [this, stream, reply]() -> absl::Status {
+      v1::Change& change = *reply->mutable_change();
+      ABSL_RETURN_IF_ERROR(ReceiveStateDict(registry_, options_.max_upload_bytes, *stream, change));
+      if (auto model = registry_.Find(change.model()); model.ok())
+        indexers_.TryStart([this, model = *std::move(model)] { chunks_.Refresh(*model); });
+      return absl::OkStatus();
     });
   }
 
@@ -224,6 +227,7 @@ class AdminService final : public v1::Admin::CallbackService {
   Repository& repository_;
   const AdminOptions options_;
   ChunkIndex chunks_;
+  BackgroundPool indexers_{"torchd-index", 2};
   // Apart, so that stalled transfers cannot keep a rollback out.
   BackgroundPool calls_{"torchd-admin", 32};
   BackgroundPool transfers_{"torchd-transfer", 16};

@@ -11,7 +11,9 @@ from tests.support import real_models
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.exporting import save_folder
+from tests.support.queues import enqueue, runs
 from tests.support.real_models import library, published_folder
+from tests.support.wire import outputs_of
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 TEXTS = ["Wolfgang lives in Berlin.", "Hi", "A third, longer than either, to be padded against."]
@@ -114,6 +116,22 @@ def test_options_and_optional_inputs(serve, models, inputs, activation):
     inputs["position_ids"] = torch.tensor([[4, 3, 2, 1, 11]])
     inputs["token_type_ids"] = torch.randint(2, (3, 5))
     assert_close(serve().predict("m", **inputs), dict(model(**inputs)), **CLOSE)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_bert_batches_any_lengths_with_no_padding_config(
+    serve_busy, models, gate, inputs, optimize
+):
+    model = save_bert(models / "m")
+    samples = "samples: [{input_ids: [[3, 4, 5]], attention_mask: [[1, 1, 1]]}]"
+    daemon = serve_busy(None, f"batching: {{max_size: 8}}\noptimize: {optimize}\n{samples}")
+    rows = [torch.randint(50, (1, length)) for length in (1, 12, 7)]
+    requests = [inputs, *({"input_ids": ids, "attention_mask": ids * 0 + 1} for ids in rows)]
+    calls = enqueue(daemon, requests)
+    gate.open()
+    for request, call in zip(requests, calls, strict=True):
+        assert_close(outputs_of(call.result()), dict(model(**request)), **CLOSE)
+    assert runs(daemon) == 1
 
 
 def test_checkpoints_without_a_pooler_or_with_a_pretraining_head(serve, models, inputs):

@@ -3,6 +3,7 @@
 import hashlib
 import struct
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -225,6 +226,21 @@ def chunks_of(data, bits):
         start = end
 
 
+def test_a_chunk_that_only_has_a_stored_ones_key_is_sent_after_all(serve, models, tmp_path):
+    weights = torch.randint(256, (2**19,), dtype=torch.uint8)
+    weights[300_000:300_064] = 0
+    daemon = serve(path=save_holder(models / "m", {"w": weights}))
+    daemon.push("m", {"w": weights})
+    before = daemon.pull("m")
+    # CRC-32's own polynomial, which leaves the checksum as it was.
+    weights[300_030:300_035] = torch.tensor([0x41, 0x06, 0x71, 0xDB, 0x01])
+    safetensors.torch.save_file({"w": weights}, tmp_path / "w.safetensors")
+    after = (tmp_path / "w.safetensors").read_bytes()
+    assert zlib.crc32(after) == zlib.crc32(before)
+    assert daemon.ctl("push", "m", tmp_path / "w.safetensors")["received_bytes"] == len(after)
+    assert daemon.pull("m") == after
+
+
 def test_another_client_can_cut_the_same_chunks(serve, models):
     tensors = large_tensors() | {"zeros": torch.zeros(100_000)}
     save_holder(models / "m", tensors)
@@ -233,7 +249,7 @@ def test_another_client_can_cut_the_same_chunks(serve, models):
     listed = daemon.admin.ListChunks(admin_pb.ListChunksRequest(model="m"))
     assert listed.files[0].sha256 == hashlib.sha256(data).hexdigest()
     assert listed.files[0].chunks == b"".join(
-        struct.pack("<I", len(chunk)) + hashlib.sha256(chunk).digest()[:12]
+        struct.pack("<III", len(chunk), zlib.crc32(chunk[:256]), zlib.crc32(chunk))
         for chunk in chunks_of(data, listed.bits)
     )
 

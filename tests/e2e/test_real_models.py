@@ -55,6 +55,7 @@ def test_answers_as_torch_does_through_swaps(serve, models, tmp_path, name, buil
     assert daemon.ctl("push", "model", checkpoint)["version"] == 3
     assert_answers_as(daemon, published, inputs)
     assert daemon.ctl("describe", "model")["max_batch_size"] == 8
+    assert " layers in fp32" in daemon.ctl("describe", "model")["optimization"]
     daemon.ctl("pull", "model", "-o", tmp_path / "pulled")
     assert (tmp_path / "pulled").read_bytes() == checkpoint.read_bytes()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import ml_dtypes
@@ -395,6 +396,34 @@ def test_a_streams_requests_share_a_batch_and_leave_the_queue_when_it_is_cancell
     for stream in (kept, dropped):
         stream.triton.close()
         stream.triton.loop.close()
+
+
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+def test_priority_one_is_the_highest(serve, models, gate, transport):
+    save_model(models / "gated", Gated())
+    save_model(models / "mlp", Mlp(), "max_queue: 1")
+    daemon, x = serve("--workers", 1), torch.randn(2000, 4)  # large enough to be used in place
+    blocker = daemon.call("gated", {"x": x, "gate": gate.path})
+    until(gate.entered)
+
+    def ask(priority):
+        triton = Triton(daemon, transport)
+        try:
+            return triton.ask("mlp", {"x": x}, priority=priority).as_numpy("output")
+        finally:
+            triton.close()
+            triton.loop.close()
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            second = pool.submit(ask, 2)
+            until(lambda: daemon.metric("torchd_queue_depth", model="mlp") == 1)
+            first = pool.submit(ask, 1)
+            assert "gave way" in str(second.exception(60))
+        finally:
+            gate.open()
+    assert_close(first.result(), Mlp()(x).numpy())
+    blocker.result()
 
 
 def test_a_stream_that_is_not_read_holds_few_answers(serve, models):

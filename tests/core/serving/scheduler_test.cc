@@ -118,5 +118,39 @@ TEST_F(SchedulerTest, ARemovedJobGivesBackItsPlaceAndBytes) {
   EXPECT_THAT(scheduler_.Add(large, evicted_), IsOk());
 }
 
+TEST_F(SchedulerTest, APaddedBatchTakesTheNearestLengths) {
+  std::vector<Job*> jobs;
+  for (const int64_t length : {100, 10, 98, 60, 103, 12}) {
+    jobs.push_back(Add(a_, "k"));
+    jobs.back()->length = length;
+  }
+  EXPECT_THAT(Take(), ElementsAre(jobs[0], jobs[2], jobs[4]));
+  EXPECT_THAT(Take(), ElementsAre(jobs[1], jobs[5]));
+  EXPECT_THAT(Take(), ElementsAre(jobs[3]));
+}
+
+TEST_F(SchedulerTest, EqualPrioritiesKeepTheirOrderAndAStreamsJobNeverGivesWay) {
+  Job of_stream{.queue = &a_, .max_queue = 3, .priority = -5, .must_run = true};
+  Job usual{.queue = &a_, .max_queue = 3};
+  Job urgent{.queue = &a_, .max_queue = 3, .priority = 1};
+  Job as_urgent = urgent;
+  Job too_late = urgent;
+  for (Job* job : {&of_stream, &usual, &urgent, &as_urgent})
+    ASSERT_THAT(scheduler_.Add(*job, evicted_), IsOk());
+  EXPECT_THAT(scheduler_.Add(too_late, evicted_),
+              Fails(absl::StatusCode::kResourceExhausted, "max_queue"));
+  EXPECT_THAT(evicted_, ElementsAre(&usual));
+  for (Job* job : {&urgent, &as_urgent, &of_stream}) EXPECT_THAT(Take(), ElementsAre(job));
+}
+
+TEST_F(SchedulerTest, AQueueAtItsMaxWorkersWaitsForOneOfThem) {
+  const std::array jobs = {Add(a_), Add(a_)};
+  for (Job* job : jobs) job->max_workers = 1;
+  EXPECT_THAT(Take(), ElementsAre(jobs[0]));
+  EXPECT_THAT(Take(), IsEmpty());
+  Scheduler::Charge(a_, Milliseconds(1));
+  EXPECT_THAT(Take(), ElementsAre(jobs[1]));
+}
+
 }  // namespace
 }  // namespace torchd::test

@@ -93,6 +93,25 @@ TEST(ConfigYamlTest, ReadsEveryKeyAndTheStoredFormKeepsThem) {
   EXPECT_TRUE(config.checkpoint.allow_non_finite);
 }
 
+TEST(ConfigYamlTest, ReadsTheKeysForSpeed) {
+  const absl::StatusOr<ModelConfig> parsed = Parse(R"(
+precision: INT8
+max_workers: 2
+inputs: {a: {pad: {dim: 2, value: -1.5}}, b: {pad: {}}}
+outputs: {c: {trim: [1, 3]}, d: {trim: 2}}
+)");
+  ASSERT_THAT(parsed, IsOk());
+  const ModelConfig config = ParseModelConfig(ToJson(*parsed)).value();
+  EXPECT_EQ(config.precision, Precision::kInt8);
+  EXPECT_EQ(config.max_workers, 2);
+  EXPECT_EQ(config.inputs.at("a").pad.value_or(Pad()).dim, 2);
+  EXPECT_EQ(config.inputs.at("a").pad.value_or(Pad()).value, -1.5);
+  EXPECT_EQ(config.inputs.at("b").pad.value_or(Pad{.dim = 0}).dim, 1);
+  EXPECT_THAT(config.outputs.at("c").trim, testing::ElementsAre(1, 3));
+  EXPECT_THAT(config.outputs.at("d").trim, testing::ElementsAre(2));
+  EXPECT_FALSE(ParseModelConfig(ToJson(Parse("optimize: no").value())).value().optimize);
+}
+
 TEST(ConfigYamlTest, ReadsFilesAsEditorsSaveThem) {
   EXPECT_EQ(ToJson(Parse("# nothing yet\n").value()), ToJson(ModelConfig()));
   EXPECT_EQ(Parse("\xef\xbb\xbf---\r\nmethod: a\r\nmax_queue: 5\r\n---\r\n").value().method, "a");
@@ -114,6 +133,12 @@ TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
       {"samples: [{x: &loop [*loop]}]", "too large or too deep"},
       {"method: a\n---\nmethod: b", "second YAML document"},
       {"method: [", "not valid YAML"},
+      {"\nprecision: fp8", "line 2: precision must be fp32, bf16 or int8, not 'fp8'"},
+      {"precision: int8\noptimize: false", "fp32 when optimize is false"},
+      {"max_workers: -1", "max_workers must be at least 0"},
+      {"inputs: {x: {pad: {dim: 0}}}", "dimension 0 holds the rows"},
+      {"inputs: {x: {shape: [-1, 4], pad: {}}}", "a dimension that is -1"},
+      {"outputs: {y: {trim: 1}}", "with the `pad` of an input"},
       {"just text", "must be a mapping"},
   };
   for (const auto& [text, phrase] : cases) EXPECT_THAT(Parse(text), IsInvalid(phrase));

@@ -1,15 +1,17 @@
 """Cuts a file where the daemon cuts its own. admin.proto has the rule."""
 
 import bisect
-import hashlib
 import struct
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from torchd._sources import Source
 
-KEY_SIZE = 16
+KEY_SIZE = 12
+KEY_START_SIZE = 8
+_HEAD_SIZE = 256
 _ANCHOR = 5
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _ZIP_ENTRY = b"PK\3\4"
@@ -17,8 +19,13 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the sizes of two more part
 _SMALLEST_READ = 4 << 20
 
 
+def key_start_of(chunk: memoryview) -> bytes:
+    """Far quicker than the whole key."""
+    return struct.pack("<II", len(chunk), zlib.crc32(chunk[:_HEAD_SIZE]))
+
+
 def key_of(chunk: memoryview) -> bytes:
-    return len(chunk).to_bytes(4, "little") + hashlib.sha256(chunk).digest()[: KEY_SIZE - 4]
+    return key_start_of(chunk) + struct.pack("<I", zlib.crc32(chunk))
 
 
 def _places_to_cut(block: bytes, bits: int) -> list[int]:

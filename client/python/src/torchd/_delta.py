@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchd._chunks import KEY_SIZE, chunks_of, key_of
+from torchd._chunks import KEY_SIZE, KEY_START_SIZE, chunks_of, key_of, key_start_of
 from torchd._schema import Message
 from torchd._sources import Source
 
@@ -33,6 +33,7 @@ class Delta:
         """`stored` is a ListChunksResponse. Without one, everything goes as bytes."""
         self._chunks: list[_Chunk] = []  # of each file in turn
         self._places: dict[bytes, int] = {}
+        self._key_starts: set[bytes] = set()
         if stored is None or stored.bits not in _KNOWN_BITS:
             return
         self._bits: int = stored.bits
@@ -42,6 +43,7 @@ class Delta:
                 key = keys[start : start + KEY_SIZE]
                 self._places.setdefault(key, len(self._chunks))
                 self._chunks.append(_Chunk(key, sha256, offset))
+                self._key_starts.add(key[:KEY_START_SIZE])
                 offset += int.from_bytes(key[:4], "little")
 
     def parts_of(self, source: Source) -> Iterator[tuple[dict[str, Any], int]]:
@@ -68,7 +70,7 @@ class Delta:
         place = 0  # of the chunk that would continue the run
         for chunk in chunks_of(source, self._bits):
             digest.update(chunk)
-            key = key_of(chunk)
+            key = key_of(chunk) if key_start_of(chunk) in self._key_starts else b""
             if run and (run.size >= _MAX_RANGE or not self._continues(place, key)):
                 yield run
                 run = None

@@ -1,0 +1,161 @@
+"""Which requests share a run, and that sharing changes no answer."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from tests.support.checks import refused
+from tests.support.modules import Mlp, save_model
+from tests.support.queues import assert_each_answered_as, enqueue, runs
+from tests.support.wire import outputs_of
+
+BATCHING = "batching: {max_size: 8}\nsamples:\n  - x: [[0.5, 1, 2, 3]]"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected_runs"),
+    [(BATCHING + "\n  - x: [[[0.5, 1, 2, 3]]]", 4), ("", 7)],
+    ids=["on", "off"],
+)
+def test_waiting_requests_of_one_shape_share_a_run(serve_busy, gate, config, expected_runs):
+    daemon = serve_busy(Mlp(), config)
+    shapes = [(1, 4), (3, 4), (2, 5, 4), (4, 4), (1, 5, 4), (2, 4), (20, 4)]
+    inputs = [torch.randn(shape) for shape in shapes]
+    calls = enqueue(daemon, inputs)
+    gate.open()
+    assert_each_answered_as(Mlp(), inputs, calls)
+    assert runs(daemon) == expected_runs
+
+
+def test_max_wait_holds_a_batch_until_it_is_full(serve, models):
+    save_model(models / "m", Mlp(), BATCHING.replace("8}", "3, max_wait: 10s}"))
+    daemon = serve()
+    inputs = torch.randn(3, 1, 4)
+    calls = [*enqueue(daemon, inputs[:2]), daemon.call("m", {"x": inputs[2]})]
+    assert_each_answered_as(Mlp(), inputs, calls)
+    assert runs(daemon) == 1
+
+
+class Picky(nn.Module):
+    def forward(self, x: Tensor):
+        assert bool(x.min() > -100), "too small"
+        return x.mul_(2)
+
+
+def test_one_bad_request_does_not_fail_its_batch_mates(serve_busy, gate):
+    daemon = serve_busy(Picky(), BATCHING)
+    good = torch.randn(2, 1, 4)
+    first, bad, last = enqueue(daemon, [good[0], torch.full((1, 4), -200.0), good[1]])
+    gate.open()
+    assert_each_answered_as(lambda x: x * 2, good, [first, last])
+    with refused("INVALID_ARGUMENT", "too small"):
+        bad.result()
+    assert runs(daemon) == 1 + 3
+
+
+class Summed(nn.Module):
+    """Four requests of one row make a batch as long as this output."""
+
+    def forward(self, x: Tensor):
+        return x.sum(0)
+
+
+class Centred(nn.Module):
+    def forward(self, x: Tensor):
+        return x - x.mean(0)
+
+
+class Pairwise(nn.Module):
+    def forward(self, x: Tensor):
+        return x @ x.t()
+
+
+class SummedWhenLarge(nn.Module):
+    def forward(self, x: Tensor):
+        return x.sum() if bool(x.max() > 100) else x
+
+
+class CountsWhenLarge(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x: Tensor):
+        self.count += int((x > 100).sum())
+        return x + self.count
+
+
+@pytest.mark.parametrize("kind", [Summed, Centred, Pairwise, SummedWhenLarge, CountsWhenLarge])
+@pytest.mark.parametrize("config", [BATCHING, "batching:"], ids=["sample", "no_sample"])
+def test_a_model_whose_rows_are_not_independent_runs_one_by_one(serve_busy, gate, kind, config):
+    daemon = serve_busy(kind(), config)
+    inputs = torch.randn(4, 1, 4) + 200
+    calls = enqueue(daemon, inputs)
+    gate.open()
+    assert_each_answered_as(lambda x: kind()(x), inputs, calls)
+    daemon.wait_for_log("'m' version 1 runs .* one by one")
+    assert daemon.ctl("describe", "m")["max_batch_size"] == 0
+
+
+def test_each_rank_of_input_is_judged_apart(serve_busy, gate):
+    class Softmax(nn.Module):
+        def forward(self, x: Tensor):
+            return x.softmax(-1)
+
+    daemon = serve_busy(Softmax(), BATCHING)
+    inputs = [*torch.randn(3, 4), *torch.randn(3, 1, 4)]
+    calls = enqueue(daemon, inputs)
+    gate.open()
+    assert_each_answered_as(Softmax(), inputs, calls)
+    assert runs(daemon) == 3 + 1
+
+
+def test_integer_inputs_are_varied_too(serve, models):
+    class Normalised(nn.Module):
+        def forward(self, x: Tensor):
+            return x.float() / x.max()
+
+    save_model(models / "m", Normalised(), "batching:\nsamples: [{x: [[1, 2, 4]]}]")
+    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+
+
+class Masked(nn.Module):
+    def forward(self, x: Tensor, mask: Tensor):
+        mean = (x * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
+        return {"mean": mean, "centred": x - mean, "pairs": x[:, :, None] * x[:, None, :]}
+
+
+PADDED = """
+batching: {max_size: 8}
+inputs: {x: {pad: {dim: 1, value: 7}}, mask: {pad: {value: 0}}}
+outputs: {centred: {trim: 1}, pairs: {trim: [1, 2]}}
+samples: [{x: [[1.5, 2, 3, 5]], mask: [[1, 1, 1, 1]]}]
+"""
+
+
+def sequences(*lengths):
+    return [{"x": torch.randn(1, n), "mask": torch.ones(1, n, dtype=torch.long)} for n in lengths]
+
+
+def test_near_lengths_are_padded_together_and_trimmed(serve_busy, gate):
+    daemon = serve_busy(Masked(), PADDED)
+    requests = sequences(3, 200, 1, 5, 204, 4)
+    calls = enqueue(daemon, requests)
+    gate.open()
+    for request, call in zip(requests, calls, strict=True):
+        assert_close(outputs_of(call.result()), Masked()(**request))
+    assert runs(daemon) == 2
+
+
+@pytest.mark.parametrize(
+    "mistake", [("pad: {value: 0}", "pad: {value: 1}"), ("centred: {trim: 1}, ", "")]
+)
+def test_padding_that_would_change_an_answer_is_not_used(serve_busy, gate, mistake):
+    daemon = serve_busy(Masked(), PADDED.replace(*mistake))
+    requests = sequences(3, 4, 5)
+    calls = enqueue(daemon, requests)
+    gate.open()
+    for request, call in zip(requests, calls, strict=True):
+        assert_close(outputs_of(call.result()), Masked()(**request))
+    daemon.wait_for_log("one by one, because its answers in a padded batch differ")

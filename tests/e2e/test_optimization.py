@@ -1,0 +1,266 @@
+"""An optimised version must answer as Python does, on inputs that its warm-up never saw."""
+
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from tests.support.checks import refused
+from tests.support.daemon import until
+from tests.support.modules import Accumulator, Mlp, Tied, save_model
+
+IMAGES = "inputs: {x: {dtype: F32, shape: [-1, 3, -1, -1]}}"
+ROWS = "samples: [{x: [[0.5, 1, 2, 3]]}]\n"
+
+
+def optimization(daemon, model="m"):
+    return daemon.ctl("describe", model)["optimization"]
+
+
+def assert_answers_as(module, daemon, model="m", **inputs):
+    got = daemon.predict(model, **inputs)["output"]
+    assert_close(got, module(**inputs), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def normed(inputs, outputs, size, **options):
+    norm = nn.BatchNorm2d(outputs)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.uniform_(0.5, 1.5)
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, **options), norm)
+
+
+class Convolutions(nn.Module):
+    """Each way in which a convolution is packed, and what is fused with it."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = normed(3, 32, 5, stride=2, padding=2, bias=False)
+        self.tiled = normed(32, 32, 3, padding=1)
+        self.depthwise = normed(32, 32, 3, padding=2, dilation=2, groups=32)
+        self.grouped = nn.Conv2d(32, 40, (1, 3), padding=(0, 1), groups=4)
+        self.gate = nn.Conv2d(40, 40, 1)
+        self.head = nn.Linear(40, 5)
+
+    def forward(self, x: Tensor):
+        x = F.max_pool2d(F.relu(self.stem(x)), 3, 2, 1)
+        y = self.tiled(x)
+        y += x
+        y = F.silu(self.depthwise(y.relu_()))
+        y = F.gelu(self.grouped(y))
+        y = self.gate(y.mean((2, 3), keepdim=True)) + y  # the sum broadcasts the layer's output
+        return torch.cat([self.head(y.amax((2, 3))), y.view(y.size(0), -1)], 1)
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced"])
+def test_convolutions_at_any_size(serve, models, form):
+    module = Convolutions().eval()
+    traced = torch.jit.trace(module, torch.randn(1, 3, 32, 32))
+    save_model(models / "m", traced if form == "traced" else module, IMAGES)
+    daemon = serve()
+    assert optimization(daemon).startswith("6 layers in fp32")
+    for shape in [(1, 3, 1, 1), (2, 3, 17, 5), (1, 3, 64, 64), (3, 3, 51, 110), (1, 3, 64, 64)]:
+        assert_answers_as(module, daemon, x=torch.randn(shape))
+
+
+class Rectified(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 32, 1), nn.Conv2d(32, 32, 3, padding=1)
+
+    def forward(self, x: Tensor):
+        return F.max_pool2d(self.second(self.first(x).relu()).relu(), 2)
+
+
+def test_nan_is_passed_on_and_stays_in_its_row(serve, models):
+    module = Rectified()
+    save_model(models / "m", module, IMAGES.replace("-1, -1]", "16, 16]"))
+    daemon = serve()
+    assert optimization(daemon).startswith("2 layers")
+    x = torch.randn(2, 3, 16, 16)
+    x[0, 1, 7, 7] = torch.nan
+    got, expected = daemon.predict("m", x=x)["output"], module(x)
+    assert got[expected.isnan()].isnan().all()
+    assert_close(got[1], expected[1], rtol=1e-4, atol=1e-4)
+
+
+class Linears(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.shared = nn.Linear(4, 70), nn.Linear(70, 70, bias=False)
+        self.matrix, self.offset = nn.Parameter(torch.randn(70, 9)), nn.Parameter(torch.randn(70))
+
+    def forward(self, x: Tensor):
+        x = F.gelu(self.wide(x), approximate="tanh")
+        x = x + self.shared(self.shared(x).tanh())
+        x = x.transpose(0, -2) + self.offset
+        return x @ self.matrix
+
+
+def test_linear_layers_at_any_size(serve, models):
+    module = Linears()
+    save_model(models / "m", module, ROWS)
+    daemon = serve()
+    assert optimization(daemon).startswith("4 layers")
+    for shape in [(1, 4), (0, 4), (127, 4), (128, 4), (300, 4), (3, 50, 4)]:
+        assert_answers_as(module, daemon, x=torch.randn(shape))
+    with refused("INVALID_ARGUMENT", "2x5 and 4x70"):
+        daemon.predict("m", x=torch.randn(2, 5))
+    with refused("INVALID_ARGUMENT", "dtype"):
+        daemon.predict("m", x=torch.randn(2, 4).double())
+
+
+class WritesToTheResidual(Mlp):
+    def forward(self, x: Tensor):
+        residual = x.repeat(1, 2)
+        y = self.first(x)
+        residual.mul_(x.size(0))
+        return y + residual
+
+
+class KeepsTheResidual(Mlp):
+    def forward(self, x: Tensor):
+        residual = x.repeat(1, 2)
+        view = residual[1:]
+        residual += self.first(x)
+        return torch.cat([residual, view])
+
+
+class UsesBothSides(Mlp):
+    def forward(self, x: Tensor):
+        y = self.first(x)
+        return y.relu() - y
+
+
+@pytest.mark.parametrize("kind", [WritesToTheResidual, KeepsTheResidual, UsesBothSides])
+def test_fusing_keeps_what_the_rest_of_the_code_sees(serve, models, kind):
+    save_model(models / "m", kind(), ROWS)
+    daemon = serve()
+    assert optimization(daemon).startswith("1 layer ")
+    assert_answers_as(kind(), daemon, x=torch.randn(3, 4))
+
+
+class Attends(Mlp):
+    def forward(self, x: Tensor, keys: Tensor, mask: Tensor | None = None, causal: bool = False):
+        x = x + self.first(x[..., :4]).sum(-1, keepdim=True)
+        return F.scaled_dot_product_attention(x, keys, keys.flip(-1), mask, is_causal=causal)
+
+
+def test_attention_with_each_kind_of_mask(serve, models):
+    shape = "{dtype: F32, shape: [-1, -1, -1, 64]}"
+    save_model(models / "m", Attends(), f"inputs: {{x: {shape}, keys: {shape}}}")
+    daemon = serve()
+    assert optimization(daemon).startswith("1 layer ")
+    for queries, keys in [(1, 1), (5, 33), (40, 7), (3, 600)]:
+        inputs = {"x": torch.randn(2, 3, queries, 64), "keys": torch.randn(2, 3, keys, 64)}
+        allowed = torch.rand(2, 1, queries, keys) > 0.4
+        allowed[0, 0, 0] = False
+        added = torch.randn(queries, keys).masked_fill(~allowed[0, 0], -torch.inf)
+        for more in [{}, {"causal": True}, {"mask": allowed}, {"mask": added}]:
+            assert_answers_as(Attends(), daemon, **inputs, **more)
+
+
+class Magnifies(Mlp):
+    """Its answer is the rounding error of a layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.second = nn.Linear(8, 512)
+        self.third = nn.Linear(512, 64)
+
+    def forward(self, x: Tensor):
+        return (self.third(self.second(self.first(x)).tanh()) * 1e8).sin()
+
+
+def test_a_form_that_answers_otherwise_is_not_used(serve, models):
+    save_model(models / "m", Magnifies(), ROWS)
+    daemon = serve()
+    daemon.wait_for_log("WARNING.*'m' version 1 runs as it is.*answers differ")
+    assert optimization(daemon).startswith("no, because that form's answers differ")
+
+
+@pytest.mark.parametrize(
+    ("module", "config", "reason"),
+    [
+        (Mlp, ROWS + "optimize: false", "the config turns it off"),
+        (Mlp, "", "give `samples`"),
+        (Accumulator, ROWS, "writes to its own state"),
+        (lambda: Tied(0), ROWS, "no F32 linear layer"),
+    ],
+)
+def test_describe_says_why_not(serve, models, x, module, config, reason):
+    save_model(models / "m", module(), config)
+    daemon = serve()
+    assert reason in optimization(daemon)
+    assert_answers_as(module(), daemon, x=x)
+
+
+def test_push_pull_rollback_and_restart(serve, models, x):
+    save_model(models / "m", Mlp(0), ROWS + "keep_warm: 0")
+    daemon = serve()
+    for seed in (1, 2):
+        daemon.push("m", Mlp(seed).state_dict())
+        assert optimization(daemon).startswith("2 layers")
+        assert_answers_as(Mlp(seed), daemon, x=x)
+    for version in (1, 3):
+        pulled = safetensors.torch.load(daemon.pull("m", version, fitted=True))
+        assert_close(pulled, dict(Mlp(version - 1).state_dict()), rtol=0, atol=0)
+    daemon.ctl("rollback", "m")
+    assert_answers_as(Mlp(1), daemon, x=x)
+    daemon.stop()
+    assert_answers_as(Mlp(1), serve(), x=x)
+
+
+def test_swaps_keep_one_copy_of_the_weights(serve, models):
+    def wide():
+        return nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.LayerNorm(1024))
+
+    save_model(models / "m", torch.jit.trace(wide(), torch.zeros(1, 4)), "keep_warm: 0")
+    daemon = serve("--workers", "4")
+    for _ in range(20):
+        module = wide()
+        daemon.push("m", module.state_dict())
+        assert_answers_as(module, daemon, input=torch.randn(2, 4))
+    assert optimization(daemon).startswith("2 layers")
+    size = sum(parameter.nbytes for parameter in module.parameters())
+    assert size <= daemon.metric("torchd_weight_bytes", version="21") < 1.1 * size
+    parts = ("weights", "other_tensors")
+    until(lambda: sum(daemon.metric("torchd_memory_bytes", part=p) for p in parts) < 1.1 * size)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.03), ("BFloat16", 0.01)])
+def test_a_lower_precision_is_near_or_says_why_it_is_not_used(serve, models, precision, bound):
+    module = nn.Sequential(nn.Linear(256, 300), nn.GELU(), nn.Linear(300, 64))
+    x = torch.randn(130, 256) * torch.logspace(-3, 3, 130)[:, None]
+    save_model(models / "m", torch.jit.trace(module, x), f"precision: {precision}")
+    daemon = serve()
+    got, expected = daemon.predict("m", input=x)["output"], module(x)
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+    if optimization(daemon).startswith("no"):
+        daemon.wait_for_log("WARNING.*not optimized in .*this CPU ")
+        assert errors.max() < 1e-5
+    else:
+        assert 1e-4 < errors.max() < bound
+        assert_close(daemon.predict("m", input=x[7:8])["output"], got[7:8], rtol=1e-2, atol=1e-3)
+
+
+def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, models):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    module, x = nn.Sequential(nn.Linear(1024, 1024)), torch.randn(2048, 1024)
+    save_model(models / "m", torch.jit.trace(module, x[:1]))
+
+    def worker_threads(*flags):
+        """Those that OpenMP starts have the name of the one that started them."""
+        daemon = serve("--workers", len(os.sched_getaffinity(0)), *flags)
+        for _ in range(3):
+            assert_answers_as(module, daemon, input=x)
+        names = [f.read_text() for f in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm")]
+        daemon.stop()
+        return names.count("torchd-worker\n")
+
+    assert worker_threads() > worker_threads("--threads", 1)
