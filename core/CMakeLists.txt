@@ -43,9 +43,9 @@ torchd_library(torchd_module
           module/eager/resnet.cc module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
           module/eager/served_eager.cc module/script/archive.cc module/script/binding.cc
           module/script/class_edit.cc module/script/freeze.cc module/script/graph_review.cc
-          module/script/layouts.cc module/script/method.cc module/script/object_clone.cc
-          module/script/optimize.cc module/script/packed_nodes.cc module/script/packing.cc
-          module/script/script_module.cc module/script/script_state.cc
+          module/script/hidden_aliases.cc module/script/layouts.cc module/script/method.cc
+          module/script/object_clone.cc module/script/optimize.cc module/script/packed_nodes.cc
+          module/script/packing.cc module/script/script_module.cc module/script/script_state.cc
           module/script/served_script.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 

@@ -37,21 +37,20 @@ absl::StatusOr<std::string> Delta::Encode(const ByteSource& file, const Sink& si
   size_t next = 0;  // the chunk that would continue the range
   const auto flush = [&] {
     if (range.size() > 0) return sink.range(std::exchange(range, {}));
-    absl::Status sent = data.empty() ? absl::OkStatus() : sink.data(data);
-    data.clear();
-    return sent;
+    return data.empty() ? absl::OkStatus() : sink.data(std::exchange(data, {}));
   };
   const auto add = [&](std::string_view chunk) -> absl::Status {
     hash.Update(chunk);
-    if (chunks_.empty()) return sink.data(chunk);
+    if (chunks_.empty()) return sink.data(std::string(chunk));
     const std::string key = key_starts_.contains(ChunkKeyStart(chunk)) ? ChunkKey(chunk) : "";
     const auto found = by_key_.find(key);
     const bool continues = range.size() > 0 && range.size() < kMaxRange && next < chunks_.size() &&
                            chunks_[next].key == key && chunks_[next].offset > 0;
     if (found == by_key_.end()) {
-      if (range.size() > 0 || data.size() >= kChunkSize) {
+      if (range.size() > 0 || data.size() + chunk.size() > kChunkSize) {
         ABSL_RETURN_IF_ERROR(flush());
       }
+      data.reserve(kChunkSize);
       data += chunk;
       return absl::OkStatus();
     }

@@ -20,7 +20,7 @@ namespace torchd::client {
 class Delta {
  public:
   struct Sink {
-    absl::FunctionRef<absl::Status(std::string_view)> data;
+    absl::FunctionRef<absl::Status(std::string)> data;
     absl::FunctionRef<absl::Status(const v1::StoredRange&)> range;
   };
 

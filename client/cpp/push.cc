@@ -110,9 +110,9 @@ class Client::Upload {
       if (options_.progress && bytes > 0) options_.progress(done += bytes, total_);
       return absl::OkStatus();
     };
-    const auto send_data = [&](std::string_view data) {
-      part.set_data(data);
-      return write(data.size());
+    const auto send_data = [&](std::string data) {
+      part.set_data(absl::Cord(std::move(data)));  // which gRPC sends without a copy
+      return write(part.data().size());
     };
     const auto send_range = [&](const v1::StoredRange& range) {
       used_ranges_ = true;

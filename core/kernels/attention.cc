@@ -165,7 +165,8 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
   at::Tensor by_score;
   if (mask) {
     const bool is_bool = mask->scalar_type() == at::kBool && mask->layout() == at::kStrided;
-    if (is_causal || !(is_bool || IsDenseFloat(*mask)) || mask->dim() < 2 ||
+    // With another rank LibTorch lays out the output otherwise, which a later `view` may rely on.
+    if (is_causal || !(is_bool || IsDenseFloat(*mask)) || (mask->dim() != 2 && mask->dim() != 4) ||
         !at::is_expandable_to(mask->sizes(), sizes))
       return plain();
     by_score = mask->expand(sizes);

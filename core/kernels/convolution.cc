@@ -41,16 +41,13 @@ class PackedConvolution final : public PackedLayer {
         dtype_(precision == Precision::kBf16 ? at::kBFloat16 : at::kFloat),
         epilogue_(epilogue) {
     at::Tensor weight = layer_.weight.to(dtype_).contiguous();
-    if (Winograd::Suits(layer_) && dtype_ == at::kFloat) {
-      winograd_.emplace(weight, layer_.bias);
-    } else {
-      if (layer_.groups > 1) weight = weight.unflatten(0, {layer_.groups, -1});
-      const dnnl::memory::desc any(weight.sizes().vec(), DataTypeOf(dtype_),
-                                   dnnl::memory::format_tag::any);
-      const auto side = [&](int axis) { return (kUsualSide * layer_.stride[axis]) + Reach(axis); };
-      weights_.Set(
-          weight, Describe({1, inputs(), side(0), side(1)}, any, Activation::kNone).weights_desc());
-    }
+    if (Winograd::Suits(layer_) && dtype_ == at::kFloat) winograd_.emplace(weight, layer_.bias);
+    if (layer_.groups > 1) weight = weight.unflatten(0, {layer_.groups, -1});
+    const dnnl::memory::desc any(weight.sizes().vec(), DataTypeOf(dtype_),
+                                 dnnl::memory::format_tag::any);
+    const auto side = [&](int axis) { return (kUsualSide * layer_.stride[axis]) + Reach(axis); };
+    weights_.Set(weight,
+                 Describe({1, inputs(), side(0), side(1)}, any, Activation::kNone).weights_desc());
     layer_.weight = at::zeros({}).expand(layer_.weight.sizes());
   }
 
@@ -62,7 +59,7 @@ class PackedConvolution final : public PackedLayer {
     constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
     const at::Tensor in = input.to(dtype_).contiguous(kChannelsLast);
     const at::Tensor output = NewTensor(OutputSizes(in.sizes()), at::kFloat, kChannelsLast);
-    if (winograd_) {
+    if (winograd_ && Winograd::Takes(in)) {
       winograd_->Run(in, output);
       return Finish(output, residual, epilogue_, Activation::kNone);
     }
@@ -78,7 +75,7 @@ class PackedConvolution final : public PackedLayer {
   }
 
   size_t bytes() const override {
-    return (winograd_ ? winograd_->bytes() : weights_.bytes()) + layer_.bias.nbytes();
+    return (winograd_ ? winograd_->bytes() : 0) + weights_.bytes() + layer_.bias.nbytes();
   }
 
  private:
@@ -128,7 +125,7 @@ class PackedConvolution final : public PackedLayer {
   const bool has_norm_;
   const at::ScalarType dtype_;
   const Epilogue epilogue_;
-  PackedWeights weights_;  // or else:
+  PackedWeights weights_;
   std::optional<Winograd> winograd_;
 };
 

@@ -67,12 +67,8 @@ at::Tensor Finish(at::Tensor output, const at::Tensor& residual, const Epilogue&
 }
 
 void RequireSupport(Precision precision) {
-  const auto has = [](dnnl::cpu_isa needed) {
-    const auto bits = static_cast<unsigned>(needed);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-  };
-  if (!has(dnnl::cpu_isa::avx2)) throw std::runtime_error("this CPU lacks AVX2");
-  if (precision == Precision::kBf16 && !has(dnnl::cpu_isa::avx512_core_bf16))
+  if (!CpuHas(dnnl::cpu_isa::avx2)) throw std::runtime_error("this CPU lacks AVX2");
+  if (precision == Precision::kBf16 && !CpuHas(dnnl::cpu_isa::avx512_core_bf16))
     throw std::runtime_error("this CPU has no bf16 instructions");
 }
 

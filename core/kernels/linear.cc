@@ -21,13 +21,26 @@ namespace {
 // apart from the rest, so few kernels serve every size.
 constexpr int64_t kRowBlock = 128;
 
+// Up to this many products take less time than a call to oneDNN does.
+constexpr int64_t kFewProducts = 8192;
+
+// `weights` has a row for each input.
+TORCHD_VECTORIZED void MultiplyRow(const float* __restrict in, int64_t inputs,
+                                   const float* __restrict weights, const float* __restrict bias,
+                                   float* __restrict out, int64_t outputs) {
+  std::copy_n(bias, outputs, out);
+  for (int64_t k = 0; k < inputs; ++k) {
+    for (int64_t i = 0; i < outputs; ++i) out[i] += in[k] * weights[(k * outputs) + i];
+  }
+}
+
 // Returns the scale. It is NaN or infinite if an element is, and then so is the row's output.
 TORCHD_VECTORIZED float QuantizeRow(const float* __restrict row, int8_t* __restrict out,
-                                    int64_t count) {
+                                    int64_t count, float limit) {
   int32_t largest = 0;  // as bits, by which NaN is the largest of all
   for (int64_t i = 0; i < count; ++i)
     largest = std::max(largest, std::bit_cast<int32_t>(row[i]) & INT32_MAX);
-  const float scale = std::bit_cast<float>(largest) / 127;
+  const float scale = std::bit_cast<float>(largest) / limit;
   if (!std::isnormal(scale)) {
     std::fill_n(out, count, 0);
     return scale;
@@ -49,18 +62,18 @@ struct Quantized {
 };
 
 // Each row has a scale of its own, so a request's answer does not depend on the rest of its batch.
-Quantized QuantizeRows(const at::Tensor& contiguous) {
+Quantized QuantizeRows(const at::Tensor& contiguous, float limit = 127) {
   const int64_t width = contiguous.size(-1);
   Quantized result{NewTensor(contiguous.sizes(), at::kChar),
                    NewTensor({contiguous.numel() / width})};
   const auto* const in = contiguous.const_data_ptr<float>();
   auto* const out = result.values.mutable_data_ptr<int8_t>();
   auto* const scales = result.scales.mutable_data_ptr<float>();
-  at::parallel_for(0, result.scales.numel(), kParallelGrain / width,
-                   [&](int64_t first, int64_t last) {
-                     for (int64_t row = first; row < last; ++row)
-                       scales[row] = QuantizeRow(in + (row * width), out + (row * width), width);
-                   });
+  at::parallel_for(
+      0, result.scales.numel(), kParallelGrain / width, [&](int64_t first, int64_t last) {
+        for (int64_t row = first; row < last; ++row)
+          scales[row] = QuantizeRow(in + (row * width), out + (row * width), width, limit);
+      });
   return result;
 }
 
@@ -77,17 +90,22 @@ class PackedLinear final : public PackedLayer {
         layer.weight.is_non_overlapping_and_dense() ? layer.weight : layer.weight.contiguous();
     if (precision == Precision::kBf16) weight = weight.to(at::kBFloat16);
     if (precision == Precision::kInt8) {
-      Quantized quantized = QuantizeRows(weight.contiguous());
+      // Without VNNI, pairs of products are summed in 16 bits, which 8-bit weights would overflow.
+      const bool has_vnni =
+          CpuHas(dnnl::cpu_isa::avx512_core_vnni) || CpuHas(dnnl::cpu_isa::avx2_vnni);
+      Quantized quantized = QuantizeRows(weight.contiguous(), has_vnni ? 127 : 63);
       weight = std::move(quantized.values);
       scales_ = std::move(quantized.scales);
     }
     const dnnl::memory::desc any({inputs_, outputs_}, DataTypeOf(weight.scalar_type()),
                                  dnnl::memory::format_tag::any);
     dnnl::memory::desc layout = Describe(kRowBlock, any, Activation::kNone).weights_desc();
+    const bool is_small = precision == Precision::kFp32 && weight.numel() <= kFewProducts;
     // Blocks are padded, which can make a narrow layer many times as large.
-    if (precision == Precision::kFp32 && layout.get_size() > weight.nbytes() / 8 * 9)
+    if (is_small || (precision == Precision::kFp32 && layout.get_size() > weight.nbytes() / 8 * 9))
       layout = {any.get_dims(), any.get_data_type(), dnnl::memory::format_tag::ab};
     weights_.Set(weight.t(), layout);
+    if (is_small) small_weights_ = weights_.Current()->bytes.view(at::kFloat);
   }
 
   at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const override {
@@ -97,6 +115,10 @@ class PackedLinear final : public PackedLayer {
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
+    if (small_weights_.defined() && input.numel() * outputs_ <= kFewProducts) {
+      MultiplySmall(input.contiguous(), output);
+      return Finish(output, residual, epilogue_, Activation::kNone);
+    }
     if (precision_ == Precision::kInt8) {
       MultiplyQuantized(input.contiguous(), output);
       return Finish(output, residual, epilogue_, Activation::kNone);
@@ -139,6 +161,15 @@ class PackedLinear final : public PackedLayer {
     }
   }
 
+  void MultiplySmall(const at::Tensor& input, const at::Tensor& output) const {
+    const auto* const in = input.const_data_ptr<float>();
+    auto* const out = output.mutable_data_ptr<float>();
+    for (int64_t row = 0; row < input.numel() / inputs_; ++row) {
+      MultiplyRow(in + (row * inputs_), inputs_, small_weights_.const_data_ptr<float>(),
+                  bias_.const_data_ptr<float>(), out + (row * outputs_), outputs_);
+    }
+  }
+
   // oneDNN has only reference code for a scale on each row.
   void MultiplyQuantized(const at::Tensor& input, const at::Tensor& output) const {
     const Quantized quantized = QuantizeRows(input);
@@ -169,6 +200,7 @@ class PackedLinear final : public PackedLayer {
   const at::Tensor bias_;
   at::Tensor scales_;  // of each output's int8 weights
   PackedWeights weights_;
+  at::Tensor small_weights_;  // the same memory, if they are few and so not in blocks
 };
 
 }  // namespace

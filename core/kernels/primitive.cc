@@ -57,6 +57,11 @@ const dnnl::engine& CpuEngine() {
   return *engine;
 }
 
+bool CpuHas(dnnl::cpu_isa instructions) {
+  const auto bits = static_cast<unsigned>(instructions);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
 bool CanFuse(Activation activation) { return activation != Activation::kRelu; }
 
 dnnl::primitive_attr AttributesWith(Activation activation) {

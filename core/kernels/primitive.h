@@ -17,6 +17,7 @@
 namespace torchd {
 
 const dnnl::engine& CpuEngine();
+bool CpuHas(dnnl::cpu_isa instructions);
 
 // With `activation` fused in. REQUIRES: it is none, or CanFuse(activation).
 dnnl::primitive_attr AttributesWith(Activation activation);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "ATen/ops/einsum.h"
@@ -22,6 +23,7 @@ constexpr int64_t kLanes = 16;  // channels that are transformed at once
 constexpr int64_t kMinChannels = 32;
 constexpr int64_t kMaxChannelPairs = 128 * 128;
 constexpr int64_t kMaxTilesAtOnce = 52;  // so that their transforms stay in the L2 cache
+constexpr float kLargestInput = 1024;
 
 using Lanes = std::array<float, kLanes>;
 using Patch = std::array<std::array<Lanes, kPatch>, kPatch>;
@@ -140,6 +142,13 @@ TORCHD_VECTORIZED void GatherTile(const float* points, int64_t step, const float
   }
 }
 
+TORCHD_VECTORIZED bool AreModerate(const float* values, int64_t count) {
+  int32_t largest = 0;  // as bits, by which NaN is the largest of all
+  for (int64_t i = 0; i < count; ++i)
+    largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  return std::bit_cast<float>(largest) <= kLargestInput;
+}
+
 }  // namespace
 
 bool Winograd::Suits(const ConvolutionLayer& layer) {
@@ -149,6 +158,10 @@ bool Winograd::Suits(const ConvolutionLayer& layer) {
          layer.groups == 1 && sizes[2] == 3 && sizes[3] == 3 && sizes[0] % kLanes == 0 &&
          sizes[1] % kLanes == 0 && std::min(sizes[0], sizes[1]) >= kMinChannels &&
          sizes[0] * sizes[1] <= kMaxChannelPairs;
+}
+
+bool Winograd::Takes(const at::Tensor& input) {
+  return AreModerate(input.const_data_ptr<float>(), input.numel());
 }
 
 Winograd::Winograd(const at::Tensor& weight, at::Tensor bias)

@@ -15,6 +15,10 @@ class Winograd {
   // Its weights are four times as large, so it pays only while they stay in a core's caches.
   static bool Suits(const ConvolutionLayer& layer);
 
+  // A value's rounding error, or its NaN, reaches its whole tile. So this is false for an input
+  // with a huge one, such as a mark for missing data. REQUIRES: `input` is as for Run.
+  static bool Takes(const at::Tensor& input);
+
   Winograd(const at::Tensor& weight, at::Tensor bias);
 
   // REQUIRES: both are F32 and channels-last, and of the right shapes.

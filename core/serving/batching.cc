@@ -84,7 +84,8 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
   }
   ABSL_RETURN_IF_ERROR(Annotate(together.outputs.status(), "it fails on a batch"));
   ABSL_ASSIGN_OR_RETURN(const auto parts, SplitRows(version.padding, *together.outputs, both));
-  const bool is_coarse = version.config.precision != Precision::kFp32;
+  const bool is_coarse =
+      version.config.precision != Precision::kFp32 && version.prepared->packed_layers() > 0;
   if (!SameAnswers(*alone[0].outputs, parts[0], is_coarse) ||
       !SameAnswers(*alone[1].outputs, parts[1], is_coarse)) {
     return absl::FailedPreconditionError(

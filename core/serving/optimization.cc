@@ -47,7 +47,7 @@ absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe) {
   return RunProbe(version, replica, probe).outputs;
 }
 
-// A recent request only adds to the others, so that a restart comes to the same decision.
+// A restart has no recent request, so one is never the only reason to optimise.
 std::vector<Expectation> Expectations(const Version& version) {
   std::vector<Expectation> all;
   const auto add = [&](const absl::StatusOr<Probe>& probe) {

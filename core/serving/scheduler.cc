@@ -61,7 +61,9 @@ Job* Scheduler::VictimFor(const Job& job, bool for_bytes) const {
   };
   if (for_bytes) {
     const Queue& largest = **std::ranges::max_element(active_, {}, &Queue::bytes_);
-    if (largest.bytes_ > job.queue->bytes_ + job.bytes) return last_of(largest);
+    // One large request is no flood, and small ones would starve it.
+    if (largest.jobs_.size() > 1 && largest.bytes_ > job.queue->bytes_ + job.bytes)
+      return last_of(largest);
   }
   Job* const last = last_of(*job.queue);
   return last != nullptr && last->priority < job.priority ? last : nullptr;

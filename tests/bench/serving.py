@@ -21,6 +21,18 @@ def serve(bench, work, config="", built_in=False, cores=CORES):
     return bench.target_of(daemon, work.requests)
 
 
+def one_millisecond(bench):
+    """A model whose run takes about that long on this machine."""
+    rows = 64
+    for _ in range(2):
+        work = workloads.brief(rows)
+        daemon = bench.start(work.save(bench.new_folder() / "m"), "--workers", 1, "--threads", 1)
+        rate = bench.target_of(daemon, work.requests).load(1, in_flight=4).rate
+        rows = round(rows * rate / 1000)
+        daemon.stop()
+    return workloads.brief(rows)
+
+
 def serve_by_peers(bench, work, max_batch, cores=CORES, in_flight=1, client_cores=CORES):
     targets = {}
     for name, peer in bench.peers(work.for_peers(bench.new_folder(), max_batch), cores).items():
@@ -179,7 +191,7 @@ def precision(bench):
 
 
 def flood(bench):
-    heavy, light = workloads.resnet(), workloads.brief()
+    heavy, light = workloads.resnet(), one_millisecond(bench)
     rows = []
     for name, config in (("no limit", ""), ("max_workers: 1", "max_workers: 1")):
         models = bench.new_folder()

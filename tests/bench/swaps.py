@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from tests.bench import workloads
 from tests.bench.harness import figure, memory, print_table
+from tests.bench.serving import one_millisecond
 from tests.support.daemon import until
 from tests.support.modules import save_holder
 from tests.support.paths import EXAMPLE
@@ -165,7 +166,8 @@ def disturb(bench, title, target, swapper):
 
 
 def interference(bench):
-    models, light, large = bench.new_folder(), workloads.brief(), workloads.linear_stack(16, 2048)
+    models = bench.new_folder()
+    light, large = one_millisecond(bench), workloads.linear_stack(16, 2048)
     light.save(models / "m")
     large.save(models / "large", FEW_VERSIONS)
     daemon = bench.start(models)

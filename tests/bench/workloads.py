@@ -119,15 +119,16 @@ class Stack(nn.Module):
 
 
 class Brief(Stack):
-    """About a millisecond of work for a small request."""
+    """Makes `rows` rows' work of a small request."""
 
-    def __init__(self):
+    def __init__(self, rows):
         super().__init__(6, 256)
+        self.rows = rows
 
     def forward(self, x):
-        return super().forward(x.repeat(224, 1)).mean(0, keepdim=True)
+        return super().forward(x.repeat(self.rows, 1)).mean(0, keepdim=True)
 
 
-def brief():
-    module, requests = Brief(), [{"x": torch.randn(1, 256)}]
+def brief(rows):
+    module, requests = Brief(rows), [{"x": torch.randn(1, 256)}]
     return Workload(module, real_models.trace(module, requests[0]), requests)

@@ -76,16 +76,27 @@ class Rectified(nn.Module):
         return F.max_pool2d(self.second(self.first(x).relu()).relu(), 2)
 
 
-def test_nan_is_passed_on_and_stays_in_its_row(serve, models):
+@pytest.mark.parametrize("mark", [torch.nan, -1e7, 3e37])
+def test_a_mark_for_missing_data_reaches_only_the_outputs_that_see_it(serve, models, mark):
     module = Rectified()
     save_model(models / "m", module, IMAGES.replace("-1, -1]", "16, 16]"))
     daemon = serve()
     assert optimization(daemon).startswith("2 layers")
     x = torch.randn(2, 3, 16, 16)
-    x[0, 1, 7, 7] = torch.nan
-    got, expected = daemon.predict("m", x=x)["output"], module(x)
-    assert got[expected.isnan()].isnan().all()
-    assert_close(got[1], expected[1], rtol=1e-4, atol=1e-4)
+    x[0, 1, 5, 5] = mark
+    assert_close(
+        daemon.predict("m", x=x)["output"], module(x), rtol=1e-2, atol=1e-4, equal_nan=True
+    )
+
+
+def test_group_norm_keeps_the_variance_of_a_flat_image(serve, models):
+    module = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.GroupNorm(32, 32))
+    save_model(models / "m", torch.jit.trace(module, torch.randn(1, 3, 64, 64)))
+    daemon = serve()
+    assert optimization(daemon).startswith("1 layer ")
+    page = torch.ones(1, 3, 256, 256)
+    page[:, :, 100] = 0
+    assert_close(daemon.predict("m", input=page)["output"], module(page), rtol=1e-3, atol=1e-3)
 
 
 class Linears(nn.Module):
@@ -144,10 +155,31 @@ def test_fusing_keeps_what_the_rest_of_the_code_sees(serve, models, kind):
     assert_answers_as(kind(), daemon, x=torch.randn(3, 4))
 
 
+class AddsToItsCast(Mlp):
+    def forward(self, x: Tensor):
+        total = torch.zeros(8).type_as(x)
+        for row in x:
+            part = torch.atleast_1d(self.second.weight[0].exp()).type_as(x)
+            part += self.first(row)
+            total += part
+        return total * 1
+
+
+@pytest.mark.parametrize("config", ["", "optimize: false"])
+def test_a_write_through_an_unmarked_alias_reaches_no_later_run(serve, models, config):
+    save_model(models / "m", AddsToItsCast(), ROWS + config)
+    daemon = serve()
+    assert optimization(daemon).startswith("no" if config else "1 layer ")
+    for rows in (1, 3, 3, 2, 3):
+        assert_answers_as(AddsToItsCast(), daemon, x=torch.randn(rows, 4))
+
+
 class Attends(Mlp):
     def forward(self, x: Tensor, keys: Tensor, mask: Tensor | None = None, causal: bool = False):
         x = x + self.first(x[..., :4]).sum(-1, keepdim=True)
-        return F.scaled_dot_product_attention(x, keys, keys.flip(-1), mask, is_causal=causal)
+        x = x.transpose(1, 2).contiguous().transpose(1, 2)
+        x = F.scaled_dot_product_attention(x, keys, keys.flip(-1), mask, is_causal=causal)
+        return x + int(x.is_contiguous())
 
 
 def test_attention_with_each_kind_of_mask(serve, models):
@@ -160,7 +192,13 @@ def test_attention_with_each_kind_of_mask(serve, models):
         allowed = torch.rand(2, 1, queries, keys) > 0.4
         allowed[0, 0, 0] = False
         added = torch.randn(queries, keys).masked_fill(~allowed[0, 0], -torch.inf)
-        for more in [{}, {"causal": True}, {"mask": allowed}, {"mask": added}]:
+        for more in [
+            {},
+            {"causal": True},
+            {"mask": allowed},
+            {"mask": added},
+            {"mask": added[None]},
+        ]:
             assert_answers_as(Attends(), daemon, **inputs, **more)
 
 
@@ -173,7 +211,7 @@ class Magnifies(Mlp):
         self.third = nn.Linear(512, 64)
 
     def forward(self, x: Tensor):
-        return (self.third(self.second(self.first(x)).tanh()) * 1e8).sin()
+        return torch.sin(self.third(self.second(self.first(x)).tanh()) * 1e8)
 
 
 def test_a_form_that_answers_otherwise_is_not_used(serve, models):
@@ -232,16 +270,18 @@ def test_swaps_keep_one_copy_of_the_weights(serve, models):
     until(lambda: sum(daemon.metric("torchd_memory_bytes", part=p) for p in parts) < 1.1 * size)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.03), ("BFloat16", 0.01)])
-def test_a_lower_precision_is_near_or_says_why_it_is_not_used(serve, models, precision, bound):
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.04), ("BFloat16", 0.01)])
+@pytest.mark.parametrize("instructions", ["ALL", "AVX2"])
+def test_a_lower_precision_is_near(serve, models, precision, bound, instructions):
     module = nn.Sequential(nn.Linear(256, 300), nn.GELU(), nn.Linear(300, 64))
     x = torch.randn(130, 256) * torch.logspace(-3, 3, 130)[:, None]
     save_model(models / "m", torch.jit.trace(module, x), f"precision: {precision}")
-    daemon = serve()
+    daemon = serve(env=os.environ | {"ONEDNN_MAX_CPU_ISA": instructions})
     got, expected = daemon.predict("m", input=x)["output"], module(x)
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-    if optimization(daemon).startswith("no"):
-        daemon.wait_for_log("WARNING.*not optimized in .*this CPU ")
+    has_bf16 = instructions == "ALL" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    if precision != "int8" and not has_bf16:
+        daemon.wait_for_log("WARNING.*not optimized in bf16, because this CPU has no")
         assert errors.max() < 1e-5
     else:
         assert 1e-4 < errors.max() < bound

@@ -128,7 +128,8 @@ class Builder {
     return [&layer = fused_.emplace_back(conv, nullptr, Activation::kNone),
             norm = Add(owner, name, nn::GroupNorm(32, channels_)),
             after = Epilogue{activation}](const at::Tensor& x, const at::Tensor& residual) {
-      return after.Apply(norm(layer(x)), residual);
+      // LibTorch's channels-last kernel loses the variance of a nearly flat image.
+      return after.Apply(norm(layer(x).contiguous()), residual);
     };
   }
 

@@ -21,7 +21,7 @@ namespace {
 
 namespace jit = torch::jit;
 
-constexpr std::string_view kWritesToItself = "it writes to its own state";
+constexpr std::string_view kWritesToItself = "it writes to its own state, or may";
 
 bool IsScalarAttribute(const c10::IValue& value) {
   if (value.isTuple()) return std::ranges::all_of(value.toTupleRef().elements(), IsScalarAttribute);

@@ -10,6 +10,7 @@
 #include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/passes/inliner.h"
 
+#include "core/module/script/hidden_aliases.h"
 #include "core/module/script/nodes.h"
 
 namespace torchd {
@@ -108,6 +109,10 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
     if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
       facts.fixed_training = kind;
     if (facts.draws.empty() && Draws(node, *schema)) facts.draws = kind;
+  }
+  if (MarkWritesThroughHiddenAliases(inlined)) {
+    jit::Inline(*graph);
+    MarkWritesThroughHiddenAliases(graph);
   }
   CopyWrittenConstants(graph, inlined);
   if (!forks) return;

@@ -51,6 +51,11 @@ bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
     if (std::ranges::any_of(writers, writes_later)) return false;
   }
   for (jit::Node* node : nodes) {
+    // LibTorch's channels-last kernel loses the variance of a nearly flat image.
+    if (IsOneOf(node, std::array<std::string_view, 2>{"group_norm", "native_group_norm"})) {
+      const jit::WithInsertPoint here(node);
+      node->replaceInput(0, graph->insert(c10::aten::contiguous, {node->input(0)}));
+    }
     if (node->kind() != c10::aten::view && node->kind() != c10::aten::view_as) continue;
     node->replaceWithNewSymbol(node->kind() == c10::aten::view ? c10::aten::reshape
                                                                : c10::aten::reshape_as);
