@@ -62,9 +62,9 @@ torchd_library(torchd_serving
           serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc serving/interface.cc
           serving/loader.cc serving/model.cc serving/model_config.cc serving/model_source.cc
           serving/model_status.cc serving/numbered_folders.cc serving/optimization.cc
-          serving/padded.cc serving/positions.cc serving/prepare.cc serving/probes.cc
-          serving/pushes.cc serving/registry.cc serving/request_log.cc serving/retention.cc
-          serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
-          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc
-          serving/version_diff.cc serving/warm_up.cc
+          serving/pacer.cc serving/padded.cc serving/positions.cc serving/prepare.cc
+          serving/probes.cc serving/pushes.cc serving/registry.cc serving/request_log.cc
+          serving/retention.cc serving/rollout.cc serving/run.cc serving/scheduler.cc
+          serving/shadow.cc serving/split.cc serving/stream.cc serving/swap.cc serving/threads.cc
+          serving/trial.cc serving/version.cc serving/version_diff.cc serving/warm_up.cc
   DEPS torchd_module torchd_store Threads::Threads)

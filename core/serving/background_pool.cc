@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/serving/pacer.h"
 #include "core/serving/threads.h"
 
 namespace torchd {
@@ -53,6 +54,7 @@ void BackgroundPool::Work() {
       task = std::move(tasks_.front());
       tasks_.pop_front();
     }
+    const Paced paced;
     std::move(task)();
   }
 }

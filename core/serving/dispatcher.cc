@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ATen/Parallel.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -21,6 +22,8 @@ Dispatcher::Dispatcher(const Options& options)
     : options_(options),
       idle_cores_(options.threads_when_alone),
       scheduler_(options.max_queued_bytes) {
+  // Starts the threads for torch.jit.fork, which would take a warm-up's low priority from it.
+  at::launch([] {});
   for (int worker = 0; worker < options.workers; ++worker)
     workers_.emplace_back(&Dispatcher::Work, this, worker);
 }

@@ -77,8 +77,8 @@ void SetOperatorThreads(int count) {
 }
 
 void BecomeBackgroundThread() {
-  const auto thread = static_cast<id_t>(gettid());
-  setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + kBackgroundNiceness);
+  // From the main thread's, as one background thread can start another.
+  setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + kBackgroundNiceness);
   SetOperatorThreads(1);
 }
 

@@ -92,8 +92,9 @@ class Bench(contextlib.ExitStack):
     def new_folder(self):
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def start(self, path, *flags, cores=CORES):
-        daemon = Daemon(path, "--state-dir", self.new_folder(), *flags, preexec_fn=on(cores))
+    def start(self, path, *flags, cores=CORES, **options):
+        flags = "--state-dir", self.new_folder(), *flags
+        daemon = Daemon(path, *flags, preexec_fn=on(cores), **options)
         self.callback(lambda: daemon.process.poll() is None and daemon.stop())
         return daemon
 

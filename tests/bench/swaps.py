@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import os
 import random
-import statistics
 import time
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from tests.bench.harness import figure, memory, print_table
 from tests.bench.serving import one_millisecond
 from tests.support.daemon import until
 from tests.support.modules import save_holder
-from tests.support.paths import EXAMPLE
+from tests.support.paths import BIN, EXAMPLE
 from tests.support.relay import Relay
 from tests.support.wire import admin_pb
 
@@ -38,6 +37,7 @@ def retrain(work):
     for parameter in work.module.parameters():
         parameter.mul_(1 + random.uniform(0.001, 0.002))
     work.__dict__.pop("answers", None)
+    return work
 
 
 def save_weights(work, file):
@@ -108,21 +108,22 @@ def push(bench):
     bench.compare("512 MiB until it serves, s", contenders, baselines, chart=True)
 
 
+def different_weights(bench, work):
+    """More files than the store keeps."""
+    folder = bench.new_folder()
+    return [save_weights(retrain(work), folder / f"{i}.safetensors") for i in range(4)]
+
+
 class Swapper:
     """Pushes wholly new weights back to back. Its client yields the cores, as if remote."""
 
-    def __init__(self, bench, daemon, model, work):
-        folder, self.daemon, self.model = bench.new_folder(), daemon, model
-        files = []
-        for i in range(4):  # more than the store keeps
-            retrain(work)
-            files.append(save_weights(work, folder / f"{i}.safetensors"))
-        self.files = itertools.cycle(files)
+    def __init__(self, daemon, model, files):
+        self.daemon, self.model, self.files = daemon, model, itertools.cycle(files)
 
-    def swap(self):
+    def swap(self, policy=os.SCHED_IDLE):
         def yield_cores():
             os.nice(10)
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            os.sched_setscheduler(0, policy, os.sched_param(0))
 
         result = self.daemon.run_ctl("push", self.model, next(self.files), preexec_fn=yield_cores)
         assert result.returncode == 0, result.stderr
@@ -137,32 +138,41 @@ class Swapper:
         return result.result(), times
 
 
-def disturb(bench, title, target, swapper):
-    seconds = 3 * bench.seconds
-    capacity = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2))
-    half_load = partial(target.load, seconds, rate=capacity / 2)
-    swap_times = []
+def disturb(bench, title, path, work, swapped, swapped_work):
+    """`work` is served as "m". Root's daemon is measured with and without its privilege."""
+    commands = {"swaps": ()}
+    if os.geteuid() == 0:
+        commands["swaps, without CAP_SYS_NICE"] = "setpriv", "--bounding-set", "-sys_nice"
+    files, pairs = different_weights(bench, swapped_work), {}
+    for name, wrapper in commands.items():
+        daemon = bench.start(path, command=(*wrapper, BIN / "torchd"))
+        work.check(work.ask(daemon))
+        pairs[name] = bench.target_of(daemon, work.requests), Swapper(daemon, swapped, files)
+    target, swapper = pairs["swaps"]
+    rate = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2)) / 2
+    times = {"idle": []} | {f"the slowest of the {name}": [] for name in pairs}
 
-    def with_swaps(_):
-        outcome, times = swapper.during(half_load)
-        swap_times.append(max(times[:-1] or times))  # the last outlasted the load
+    def without_swaps(seconds):
+        times["idle"].append(timed(swapper.swap))
+        time.sleep(1)
+        return target.load(3 * seconds, rate=rate).p99
+
+    def with_swaps(name, seconds):
+        outcome, taken = pairs[name][1].during(partial(pairs[name][0].load, 3 * seconds, rate=rate))
+        times[f"the slowest of the {name}"].append(max(taken))
+        time.sleep(1)
         return outcome.p99
 
-    def idle_swaps(_):
-        return statistics.median(timed(swapper.swap) for _ in range(3))
-
-    contenders = {"no swaps": lambda _: half_load().p99, "swaps": with_swaps, "idle": idle_swaps}
-    results = bench.take_turns(contenders, rounds=min(bench.rounds, 3))
-    times = {"idle": results.pop("idle"), "at half load, the slowest": swap_times[1:]}
-    bench.report(
-        f"{title}, {capacity / 2:.0f} a second: p99, ms", results, {"no swaps": ["no swaps"]}
-    )
-    bench.report("One of those swaps, s", times, {"idle": ["idle"]})
+    contenders = {"no swaps": without_swaps} | {name: partial(with_swaps, name) for name in pairs}
+    bench.compare(f"{title}, {rate:.0f} a second: p99, ms", contenders, {"no swaps": ["no swaps"]})
+    bench.report("One swap, s", {name: t[1:] for name, t in times.items()}, {"idle": ["idle"]})
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        swap = pool.submit(lambda: (time.sleep(0.5), timed(swapper.swap))[1])
+        swap = pool.submit(lambda: (time.sleep(0.5), timed(swapper.swap, os.SCHED_BATCH))[1])
         while not swap.done():
-            target.load(10, in_flight=32)
+            target.load(5, in_flight=32)
     print(f"\nAt full load, one swap took {figure(swap.result())} s.")
+    for _, each in pairs.values():
+        each.daemon.stop()
 
 
 def interference(bench):
@@ -170,19 +180,11 @@ def interference(bench):
     light, large = one_millisecond(bench), workloads.linear_stack(16, 2048)
     light.save(models / "m")
     large.save(models / "large", FEW_VERSIONS)
-    daemon = bench.start(models)
-    light.check(light.ask(daemon))
-    swapper = Swapper(bench, daemon, "large", large)
-    disturb(
-        bench, "A 1 ms model beside 256 MiB swaps", bench.target_of(daemon, light.requests), swapper
-    )
-    daemon.stop()
+    disturb(bench, "A 1 ms model beside 256 MiB swaps", models, light, "large", large)
 
     work = workloads.minilm()
-    daemon = bench.start(work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}"))
-    work.check(work.ask(daemon))
-    swapper = Swapper(bench, daemon, "m", work)
-    disturb(bench, "MiniLM during its own swaps", bench.target_of(daemon, work.requests), swapper)
+    folder = work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}")
+    disturb(bench, "MiniLM during its own swaps", folder, work, "m", workloads.minilm())
 
 
 def settled_memory(daemon):
