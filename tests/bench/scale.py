@@ -12,12 +12,14 @@ import transformers
 from tests.bench import workloads
 from tests.bench.harness import cpu_seconds, figure, memory, print_table
 from tests.bench.swaps import MIB, retrain, save_weights, timed
+from tests.support.daemon import until
 from tests.support.paths import EXAMPLE
 
 
 def started(bench, path):
     start = time.perf_counter()
-    daemon = bench.start(path)
+    daemon = bench.start(path, ready=False)
+    until(lambda: " ready" in daemon.log() or daemon.process.poll() is not None, timeout=600)
     return daemon, time.perf_counter() - start
 
 

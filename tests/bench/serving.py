@@ -178,7 +178,7 @@ def precision(bench):
         for name in ("fp32", *lower):
             config = f"batching: {{max_size: 4}}\nprecision: {name}"
             daemon = bench.start(work.save(bench.new_folder() / "m", config))
-            if name not in (done := daemon.ctl("describe", "m")["optimization"]):
+            if (done := daemon.ctl("describe", "m")["optimization"]).startswith("no"):
                 print(f"{name} is not measured: {done}")
                 continue
             error = work.error_of(work.ask(daemon))

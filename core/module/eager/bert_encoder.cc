@@ -177,7 +177,7 @@ at::Tensor BertEncoder::AttendByRow(const Layer& layer, const at::Tensor& projec
 }
 
 at::Tensor BertEncoder::Encode(const Inputs& inputs) {
-  const at::Tensor embedded = Embed(inputs);
+  at::Tensor embedded = Embed(inputs);
   std::optional<at::Tensor> mask;
   if (inputs.attention_mask) mask = inputs.attention_mask->ne(0).unsqueeze(1).unsqueeze(1);
   const at::IntArrayRef lengths(RowLengths::Current().data(), RowLengths::Current().size());
