@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.support.daemon import Daemon
-from tests.support.modules import Gate, Mlp, save_model
+from tests.support.daemon import Daemon, until
+from tests.support.modules import Gate, Gated, Mlp, save_model
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +58,23 @@ def gate(tmp_path, serve):
 @pytest.fixture
 def x():
     return torch.randn(2, 4, generator=torch.Generator().manual_seed(99))
+
+
+@pytest.fixture
+def serve_busy(serve, models, gate, x):
+    """Serves `module` as "m" on one worker, which is busy until the gate opens.
+
+    With None, the folder has its module already.
+    """
+
+    def start(module, config, *flags):
+        save_model(models / "gated", Gated())
+        if module is not None:
+            save_model(models / "m", module)
+        (models / "m/torchd.yaml").write_text(config)
+        daemon = serve("--workers", "1", *flags)
+        daemon.blocker = daemon.call("gated", {"x": x, "gate": gate.path})
+        until(gate.entered)
+        return daemon
+
+    return start

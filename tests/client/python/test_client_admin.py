@@ -149,6 +149,15 @@ def test_a_config_takes_the_units_and_dtypes_that_the_daemon_reads(serve, models
             client.load("m0", config(*case))
 
 
+def test_a_config_takes_the_short_forms_that_the_daemon_reads(serve, models, connect):
+    config = {"inputs": {"x": {"pad": None}}, "outputs": {"output": {"trim": 1}}, "batching": None}
+    config |= {"precision": "int8", "max_workers": 1}
+    save_model(models / "m", Mlp(), json.dumps(config))
+    client = connect(serve())
+    client.load("m", config | {"max_queue": 7})
+    assert [each.key for each in client.diff("m", 1).config] == ["max_queue"]
+
+
 def test_watching(client, daemon):
     with client.watch("mlp", history=1) as events, ThreadPoolExecutor(1) as pool:
         assert next(events).version == 1

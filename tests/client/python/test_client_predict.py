@@ -267,3 +267,18 @@ def test_a_dropped_stream_gives_up_its_place(serve, models, connect, x):
             return None
 
     torch.testing.assert_close(until(another)["output"], Accumulator()(x))
+
+
+def test_a_higher_priority_takes_the_place_of_a_waiting_request(serve_busy, gate, connect, x):
+    daemon = serve_busy(Mlp(), "max_queue: 1")
+    client = connect(daemon)
+    with ThreadPoolExecutor() as pool:
+        usual = pool.submit(client.predict, "m", x=x)
+        until(lambda: daemon.metric("torchd_queue_depth", model="m") == 1)
+        urgent = pool.submit(client.predict, "m", x=x, priority=1)
+        try:
+            with pytest.raises(torchd.ResourceExhaustedError, match="gave way"):
+                usual.result(timeout=60)
+        finally:
+            gate.open()
+        torch.testing.assert_close(urgent.result()["output"], Mlp()(x))

@@ -64,6 +64,18 @@ def _dtype(value: object, name: str) -> str:
     return f"DTYPE_{known.name}"
 
 
+def _rules(rules: Mapping[str, Any], name: str) -> dict[str, Any]:
+    form = dict(rules)
+    if "dtype" in form:
+        form["dtype"] = _dtype(form["dtype"], name)
+    if "pad" in form:
+        form["pad"] = form["pad"] or {}
+    for key in ("shape", "trim"):
+        if isinstance(form.get(key), int):
+            form[key] = [form[key]]
+    return form
+
+
 def _values_of(values: Mapping[str, Any]) -> list[Any]:
     holder = message("Sample")
     for name, value in _values.flatten(values):
@@ -83,12 +95,8 @@ def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
     rate = form.get("auto_rollback", {}).get("max_failure_rate")
     if isinstance(rate, str) and rate.endswith("%"):
         form["auto_rollback"]["max_failure_rate"] = float(rate[:-1]) / 100
-    form["inputs"] = {
-        name: {
-            key: _dtype(value, name) if key == "dtype" else value for key, value in rules.items()
-        }
-        for name, rules in form.get("inputs", {}).items()
-    }
+    for side in ("inputs", "outputs"):
+        form[side] = {name: _rules(rules, name) for name, rules in form.get(side, {}).items()}
     form["kinds"] = {
         name: {"parents": as_list(parents or ())} for name, parents in form.get("kinds", {}).items()
     }
