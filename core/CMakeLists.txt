@@ -14,7 +14,8 @@ torchd_library(torchd_format
 torchd_library(torchd_tensor
   SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
           tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/distance.cc tensor/errors.cc
-          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/scope.cc
+          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/run_guard.cc
+          tensor/scope.cc
   DEPS torchd_format torch)
 
 torchd_library(torchd_kernels
@@ -57,14 +58,15 @@ torchd_library(torchd_store
 torchd_library(torchd_serving
   SOURCES serving/activation.cc serving/answers.cc serving/auto_rollback.cc
           serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
-          serving/census.cc serving/chunk_index.cc serving/config_json.cc serving/declared.cc
-          serving/dispatcher.cc serving/downloads.cc serving/events.cc serving/execution.cc
-          serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc serving/interface.cc
-          serving/loader.cc serving/model.cc serving/model_config.cc serving/model_source.cc
-          serving/model_status.cc serving/numbered_folders.cc serving/optimization.cc
-          serving/pacer.cc serving/padded.cc serving/positions.cc serving/prepare.cc
-          serving/probes.cc serving/pushes.cc serving/registry.cc serving/request_log.cc
-          serving/retention.cc serving/rollout.cc serving/run.cc serving/scheduler.cc
-          serving/shadow.cc serving/split.cc serving/stream.cc serving/swap.cc serving/threads.cc
-          serving/trial.cc serving/version.cc serving/version_diff.cc serving/warm_up.cc
+          serving/census.cc serving/cgroup.cc serving/chunk_index.cc serving/config_json.cc
+          serving/declared.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc
+          serving/execution.cc serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc
+          serving/interface.cc serving/loader.cc serving/memory_budget.cc serving/model.cc
+          serving/model_config.cc serving/model_source.cc serving/model_status.cc
+          serving/numbered_folders.cc serving/optimization.cc serving/pacer.cc serving/padded.cc
+          serving/positions.cc serving/prepare.cc serving/probes.cc serving/pushes.cc
+          serving/recovery.cc serving/registry.cc serving/request_log.cc serving/retention.cc
+          serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
+          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc
+          serving/version_diff.cc serving/warm_up.cc
   DEPS torchd_module torchd_store Threads::Threads)

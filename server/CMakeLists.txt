@@ -10,29 +10,32 @@ torchd_library(torchd_check
   SOURCES check/check.cc check/scratch.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
   DEPS torchd_repository libzip::zip)
 
+torchd_library(torchd_access
+  SOURCES access/access.cc access/grants.cc access/secrets.cc access/tls.cc address.cc
+  DEPS torchd_format yaml-cpp::yaml-cpp OpenSSL::SSL absl::absl_log)
+
 torchd_library(torchd_oip
   SOURCES oip/catalog.cc oip/infer_call.cc oip/metadata.cc oip/tensors.cc
-  DEPS torchd_repository)
+  DEPS torchd_repository torchd_access)
 
 torchd_library(torchd_metrics
   SOURCES metrics/memory.cc metrics/metrics.cc metrics/series.cc metrics/snapshot.cc
   DEPS torchd_serving torchd_proto prometheus-cpp::core)
 
 torchd_library(torchd_grpc
-  SOURCES grpc/admin_service.cc grpc/describe.cc grpc/health_service.cc grpc/inference_service.cc
-          grpc/open_call.cc grpc/open_service.cc grpc/open_stream.cc grpc/outbox.cc
-          grpc/predict_codec.cc grpc/predict_stream.cc grpc/senders.cc grpc/server.cc grpc/status.cc
-          grpc/uploads.cc
+  SOURCES grpc/admin_service.cc grpc/caller.cc grpc/describe.cc grpc/health_service.cc
+          grpc/inference_service.cc grpc/open_call.cc grpc/open_service.cc grpc/open_stream.cc
+          grpc/outbox.cc grpc/predict_codec.cc grpc/predict_stream.cc grpc/senders.cc grpc/server.cc
+          grpc/status.cc grpc/uploads.cc
   DEPS torchd_oip torchd_metrics torchd_health gRPC::grpc++_reflection)
 
 torchd_library(torchd_http
   SOURCES http/connection.cc http/encoding.cc http/exchange.cc http/server.cc
-  DEPS torchd_format Threads::Threads ZLIB::ZLIB)
+  DEPS torchd_access Threads::Threads ZLIB::ZLIB)
 target_include_directories(torchd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 
 torchd_library(torchd_rest
-  SOURCES address.cc rest/infer_json.cc rest/outline.cc rest/rest_call.cc rest/routes.cc
-          status/page.cc
+  SOURCES rest/infer_json.cc rest/outline.cc rest/rest_call.cc rest/routes.cc status/page.cc
   DEPS torchd_http torchd_oip torchd_metrics)
 # The status page's files are built in.
 foreach(type html css js)

@@ -104,6 +104,9 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
   AddSize(app, "--max-queued-size", options.max_queued_bytes,
           "The inputs of all waiting requests together");
   AddSize(app, "--max-pool-size", options.max_pooled_bytes, "Idle tensor buffers kept for reuse");
+  AddSize(app, "--max-memory", options.max_memory_bytes,
+          "Refuse loads and stop runs that would pass this, as for the cgroup's limit; 0 for none",
+          0, INT64_MAX);
   AddTime(app, "--poll-interval", options.poll_interval,
           "How often to look for changed files; 0 for never");
   AddTime(app, "--drain-delay", options.drain_delay,
@@ -114,9 +117,38 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
             "Whether all models must be serving for the daemon to be ready, or any one");
   app.add_flag("--allow-module-upload", options.allow_module_upload,
                "Allow `torchctl push --create`, with which an admin can run any code here");
+}
+
+void AddSecurityOptions(CLI::App& app, SecurityOptions& security) {
+  // An empty one, from a variable that a script forgot to set, must not turn the protection off.
+  const auto add_file = [&](const char* flag, std::filesystem::path& file, const char* help) {
+    return app.add_option(flag, file, help)
+        ->check([](const std::string& name) { return name.empty() ? "it names no file" : ""; })
+        ->type_name("FILE");
+  };
+  CLI::Option* certificate =
+      add_file("--tls-cert", security.tls.certificate,
+               "Serve gRPC and HTTP over TLS, with this PEM certificate chain");
+  certificate->needs(
+      add_file("--tls-key", security.tls.key, "Its private key")->needs(certificate));
+  add_file("--tls-client-ca", security.tls.client_ca,
+           "Need a client certificate from one of these authorities, except for health probes")
+      ->needs(certificate);
+  CLI::Option* access = add_file("--access-file", security.access_file,
+                                 "The tokens and certificates that are let in, with their roles");
   app.add_flag(
-      "--insecure-admin", options.insecure_admin,
-      "Allow admin calls and downloads from anyone who can reach an address beyond loopback");
+         "--insecure-admin", security.insecure_admin,
+         "Allow admin calls and downloads from anyone who can reach an address beyond loopback")
+      ->excludes(access);
+  // CLI11 takes an empty variable for one that is not set.
+  app.final_callback([&app] {
+    for (const char* flag : {"--tls-cert", "--tls-key", "--tls-client-ca", "--access-file"}) {
+      const CLI::Option& option = *app.get_option(flag);
+      const char* value = std::getenv(option.get_envname().c_str());
+      if (option.count() == 0 && value != nullptr && *value == '\0')
+        throw CLI::ValidationError("$" + option.get_envname(), "it names no file");
+    }
+  });
 }
 
 void AddLogOptions(CLI::App& app, LogOptions& log) {
@@ -150,6 +182,7 @@ std::optional<int> ParseCommandLine(int argc, char** argv, CommandLine& given) {
   app.get_formatter()->column_width(36);
   DaemonOptions& options = given.daemon;
   AddOptions(app, options);
+  AddSecurityOptions(app, options.security);
   AddLogOptions(app, given.log);
   app.add_flag("--check", given.check,
                "Load each model of the PATHs, or a TorchServe .mar, say what blocks it, and exit");

@@ -133,8 +133,10 @@ absl::StatusOr<std::unique_ptr<HttpServer>> Listen(std::string_view flag, Addres
 }
 
 HttpResponse AnswerScrape(const oip::Catalog& catalog, const HttpRequest& request) {
+  if (std::optional<HttpResponse> health = Routes::Probe(catalog, request))
+    return *std::move(health);
   if (request.path != "/metrics")
-    return ErrorResponse(404, "no such path; this port serves /metrics");
+    return ErrorResponse(404, "no such path; this port serves /metrics and the health probes");
   if (request.method != "GET") return ErrorResponse(405, "use GET");
   return {200, "text/plain; version=0.0.4; charset=utf-8",
           Scrape(catalog.registry(), catalog.ServerReady())};
@@ -146,6 +148,24 @@ void AllowAllDescriptors() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1U << 16U));
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip::Catalog& catalog,
+                      GrpcServer& grpc, Secrets& secrets) {
+  for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
+    grpc.health().Refresh();
+    registry.Tend();
+    if (secrets.Refresh()) {
+      if (const absl::Status used = grpc.UseIdentity(*secrets.tls()->Get()); !used.ok())
+        ABSL_LOG(WARNING) << "gRPC cannot use the new TLS files: " << used.message();
+    }
+    ReturnFreedMemory(registry);
+    if (!announced && catalog.ServerReady()) {
+      announced = true;
+      grpc.health().Refresh();
+      ABSL_LOG(INFO) << "ready";
+    }
+  }
 }
 
 }  // namespace
@@ -163,6 +183,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   const StopSignals signals;
   DrainWatchdog watchdog;
   for (const fs::path& path : options.paths) ABSL_RETURN_IF_ERROR(FindModels(path).status());
+  ABSL_ASSIGN_OR_RETURN(Secrets secrets, Secrets::Read(options.security));
   ABSL_RETURN_IF_ERROR(PrepareProcess(options));
   if (options.state_dir.empty()) {
     ABSL_ASSIGN_OR_RETURN(options.state_dir, DefaultStateDir(options.paths));
@@ -170,7 +191,9 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(options.state_dir));
   ABSL_LOG(INFO) << "state folder: " << options.state_dir.native();
 
-  Registry registry(*store, {.workers = SizeWorkers(options), .make_observer = MakeObserver});
+  Registry registry(*store, {.workers = SizeWorkers(options),
+                             .make_observer = MakeObserver,
+                             .memory = {static_cast<int64_t>(options.max_memory_bytes)}});
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
                         Repository::Create(registry, {options.paths, options.poll_interval,
                                                       options.ready_when_any_serves}));
@@ -179,45 +202,36 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   const oip::Catalog catalog(registry, *repository, ready);
 
-  Routes routes(catalog,
-                {options.http.IsLoopback(), options.insecure_admin, options.max_message_bytes});
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<HttpServer> http,
-                        Listen("--http", options.http,
-                               {.max_body_bytes = options.max_message_bytes,
-                                .max_total_body_bytes = options.max_queued_bytes,
-                                .long_work_threads = std::clamp(UsableCpus(), 2, 16)},
-                               [&](const auto& exchange) { routes.Handle(exchange); }));
+  Routes routes(catalog, secrets.RulesFor("--http", options.http), options.max_message_bytes);
+  ABSL_ASSIGN_OR_RETURN(
+      std::unique_ptr<HttpServer> http,
+      Listen("--http", options.http,
+             {.max_body_bytes = options.max_message_bytes,
+              .max_total_body_bytes = options.max_queued_bytes,
+              .long_work_threads = std::clamp(UsableCpus(), 2, 16),
+              .tls = secrets.tls(),
+              .screen = [&](const HttpRequest& head) { return routes.Screen(head); }},
+             [&](const auto& exchange) { routes.Handle(exchange); }));
   ABSL_ASSIGN_OR_RETURN(
       const auto scrapes,
       Listen("--metrics", options.metrics, {.max_body_bytes = 1024}, [&](const auto& exchange) {
         exchange->Reply(AnswerScrape(catalog, exchange->request));
       }));
-  const AdminOptions admin{.allowed = options.grpc.IsLoopback() || options.insecure_admin,
-                           .allow_module_upload = options.allow_module_upload,
+  const AdminOptions admin{.allow_module_upload = options.allow_module_upload,
                            .max_upload_bytes = options.max_upload_bytes};
-  const auto started = GrpcServer::Start(
-      registry, *repository, catalog,
-      {options.grpc.ToString(), static_cast<int>(options.max_message_bytes), admin});
+  const auto started =
+      GrpcServer::Start(registry, *repository, catalog,
+                        {options.grpc.ToString(), static_cast<int>(options.max_message_bytes),
+                         admin, secrets.RulesFor("--grpc", options.grpc), secrets.tls()});
   ABSL_RETURN_IF_ERROR(Annotate(started.status(), "--grpc"));
   GrpcServer& grpc = **started;
   options.grpc.port = grpc.port();
   ABSL_LOG(INFO) << "listening: grpc " << options.grpc.ToString() << " http "
                  << options.http.ToString() << " metrics " << options.metrics.ToString();
-  if (!admin.allowed || (!options.http.IsLoopback() && !options.insecure_admin))
-    ABSL_LOG(INFO) << "admin calls are off beyond loopback; --insecure-admin turns them on";
 
   MarkProgramMemory();
   repository->Start();
-  for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
-    grpc.health().Refresh();
-    registry.Prune();
-    ReturnFreedMemory(registry);
-    if (!announced && ready()) {
-      announced = true;
-      grpc.health().Refresh();
-      ABSL_LOG(INFO) << "ready";
-    }
-  }
+  TendUntilStopped(signals, registry, catalog, grpc, secrets);
 
   draining = true;
   grpc.health().Refresh();

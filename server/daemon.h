@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "server/access/secrets.h"
 #include "server/address.h"
 
 namespace torchd {
@@ -26,11 +27,12 @@ struct DaemonOptions {
   uint64_t max_upload_bytes = uint64_t{16} << 30U;
   uint64_t max_queued_bytes = uint64_t{1} << 30U;
   uint64_t max_pooled_bytes = uint64_t{256} << 20U;
+  uint64_t max_memory_bytes = 0;
   absl::Duration poll_interval = absl::Seconds(1);
   absl::Duration drain_delay = absl::ZeroDuration();
   absl::Duration drain_timeout = absl::Seconds(30);
   bool ready_when_any_serves = false;
-  bool insecure_admin = false;
+  SecurityOptions security;
   bool allow_module_upload = false;
 };
 

@@ -1,5 +1,6 @@
 #include "server/logging.h"
 
+#include <atomic>
 #include <cstdio>
 
 #include "absl/base/no_destructor.h"
@@ -37,6 +38,7 @@ std::string AsJson(const absl::LogEntry& entry, const LogFields& fields) {
   if (fields.version != 0) json["version"] = fields.version;
   if (!fields.request_id.empty()) json["request_id"] = fields.request_id;
   if (!fields.action.empty()) json["action"] = fields.action;
+  if (!fields.author.empty()) json["author"] = fields.author;
   if (!fields.code.empty()) {
     json["code"] = fields.code;
     json["seconds"] = fields.seconds;
@@ -49,6 +51,11 @@ class LineSink final : public absl::LogSink {
   explicit LineSink(bool json) : json_(json) {}
 
   void Send(const absl::LogEntry& entry) override {
+    // gRPC logs each failed handshake, so any stranger could flood the log.
+    if (entry.source_basename() == "ssl_transport_security.cc") {
+      const int64_t period = absl::ToUnixSeconds(entry.timestamp()) / 10;
+      if (handshake_period_.exchange(period) == period) return;
+    }
     const LogFields fields = LogScope::Current() != nullptr ? *LogScope::Current() : LogFields();
     const std::string line = (json_ ? AsJson : AsText)(entry, fields) + "\n";
     (void)std::fputs(line.c_str(), stderr);
@@ -56,6 +63,7 @@ class LineSink final : public absl::LogSink {
 
  private:
   const bool json_;
+  std::atomic<int64_t> handshake_period_ = 0;
 };
 
 }  // namespace

@@ -3,12 +3,14 @@ set(TORCHD_UNITY_BUILD OFF)
 
 # One binary: each link against LibTorch is slow.
 torchd_executable(torchd_tests
-  SOURCES support/main.cc client/client_test.cc core/checkpoint/fit_test.cc
-          core/checkpoint/tree_test.cc core/format/floats_test.cc core/format/safetensors_test.cc
-          core/format/text_test.cc core/format/torch_save_test.cc core/format/units_test.cc
-          core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
-          core/module/module_state_test.cc core/module/script/script_module_test.cc
-          core/serving/registry_test.cc core/serving/scheduler_test.cc core/serving/threads_test.cc
+  SOURCES support/main.cc support/faulty_files.cc support/scaler.cc client/client_test.cc
+          core/checkpoint/fit_test.cc core/checkpoint/tree_test.cc core/format/floats_test.cc
+          core/format/safetensors_test.cc core/format/text_test.cc core/format/torch_save_test.cc
+          core/format/units_test.cc core/module/aoti/size_expression_test.cc
+          core/module/eager/clone_test.cc core/module/module_state_test.cc
+          core/module/script/script_module_test.cc core/properties_test.cc
+          core/serving/memory_budget_test.cc core/serving/registry_test.cc
+          core/serving/scheduler_test.cc core/serving/threads_test.cc core/store/crash_test.cc
           core/store/local_store_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
           core/tensor/scope_test.cc server/address_test.cc server/repository/config_yaml_test.cc
   DEPS torchd_daemon torchd_client GTest::gmock)

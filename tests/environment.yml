@@ -18,6 +18,7 @@ dependencies:
       - kserve==0.21.0
       - matplotlib==3.*
       - prometheus-client==0.27.*
+      - psutil==5.9.*
       - pytest==9.*
       - pytest-timeout==2.*
       - safetensors==0.8.*

@@ -222,9 +222,7 @@ class Commands {
 
 void AddGlobalOptions(CLI::App& app, Invocation& given) {
   app.set_version_flag("--version", "torchctl " TORCHD_VERSION);
-  app.add_option("--server", given.server, "torchd's gRPC address")
-      ->type_name("HOST:PORT")
-      ->capture_default_str();
+  AddEndpointOptions(app, given.endpoint);
   app.add_flag("--json", given.json, "Print JSON, for scripts");
   AddDuration(app, "--timeout", given.timeout, absl::Nanoseconds(1),
               "Give up on a call after this long");
@@ -238,8 +236,7 @@ std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given) {
   AddGlobalOptions(app, given);
   const Commands commands(app, given);
   if (argc > 1 && argv[1] == kCompleteCommand) {
-    for (const std::string& word :
-         Complete(app, std::vector<std::string>(argv + 2, argv + argc), given.server))
+    for (const std::string& word : Complete(app, std::vector<std::string>(argv + 2, argv + argc)))
       std::cout << word << '\n';
     return 0;
   }

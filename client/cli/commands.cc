@@ -110,7 +110,9 @@ absl::Status Watch(const Client& client, const Invocation& given) {
 }  // namespace
 
 absl::StatusOr<std::string> Run(const Invocation& given) {
-  const Client client = Client(given.server).WithTimeout(given.timeout);
+  if (given.command == "completion") return std::string(CompletionScript(given.shell));
+  ABSL_ASSIGN_OR_RETURN(const Client patient, Connect(given.endpoint));
+  const Client client = patient.WithTimeout(given.timeout);
   ProgressBar bar;
   const client::Progress progress = [&](uint64_t done, uint64_t total) { bar.Update(done, total); };
   const auto report = [&](const auto& reply,
@@ -122,7 +124,6 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   const std::string& command = given.command;
   if (command == "list") return report(client.ListModels());
   if (command == "memory") return report(client.GetMemory());
-  if (command == "completion") return std::string(CompletionScript(given.shell));
   if (command == "describe") return report(GetModel(client, given.model, given.version));
   if (command == "versions") return report(client.ListVersions(given.model));
   if (command == "predict") return report(Predict(client, given));

@@ -7,13 +7,14 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "client/cli/endpoint.h"
 #include "client/cpp/client.h"
 
 namespace torchd::cli {
 
 // A parsed command line.
 struct Invocation {
-  std::string server = "127.0.0.1:8001";
+  Endpoint endpoint;
   bool json = false;
   absl::Duration timeout = absl::InfiniteDuration();
 

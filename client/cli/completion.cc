@@ -1,14 +1,14 @@
 #include "client/cli/completion.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "flags/flags.h"
 
-#include "client/cpp/client.h"
+#include "client/cli/endpoint.h"
 #include "core/format/text.h"
 
 namespace torchd::cli {
@@ -61,20 +61,23 @@ struct Typed {
   const CLI::App* command = nullptr;
   const CLI::Option* awaited = nullptr;  // a flag whose value is next
   std::vector<std::string> arguments;
-  std::string server;
+  std::vector<std::string> global_flags;  // as --name=value
 };
 
-Typed ReadWords(const CLI::App& app, std::span<const std::string> words, std::string server) {
-  Typed typed{.server = std::move(server)};
+Typed ReadWords(const CLI::App& app, std::span<const std::string> words) {
+  Typed typed;
   for (const std::string& word : words) {
     if (const CLI::Option* flag = std::exchange(typed.awaited, nullptr)) {
-      if (flag->check_lname("server")) typed.server = word;
-    } else if (word.starts_with("--server=")) {
-      typed.server = word.substr(word.find('=') + 1);
+      if (flag == app.get_option_no_throw(flag->get_name()))
+        typed.global_flags.push_back(flag->get_name() + "=" + word);
     } else if (word.starts_with('-')) {
       flag = typed.command != nullptr ? typed.command->get_option_no_throw(word) : nullptr;
       if (flag == nullptr) flag = app.get_option_no_throw(word);
-      if (flag != nullptr && flag->get_expected_min() > 0) typed.awaited = flag;
+      if (flag != nullptr && flag->get_expected_min() > 0) {
+        typed.awaited = flag;
+      } else {
+        typed.global_flags.push_back(word);
+      }
     } else if (typed.command == nullptr) {
       typed.command = app.get_subcommand_no_throw(word);
     } else {
@@ -82,6 +85,19 @@ Typed ReadWords(const CLI::App& app, std::span<const std::string> words, std::st
     }
   }
   return typed;
+}
+
+absl::StatusOr<client::Client> ConnectAsTyped(const Typed& typed) {
+  CLI::App app;
+  Endpoint endpoint;
+  AddEndpointOptions(*app.allow_extras(), endpoint);
+  NameVariables(app, "TORCHD");
+  try {
+    app.parse(std::vector(typed.global_flags.rbegin(), typed.global_flags.rend()));
+  } catch (const CLI::ParseError& error) {
+    return absl::InvalidArgumentError(error.what());
+  }
+  return Connect(std::move(endpoint));
 }
 
 std::vector<std::string> FlagsOf(const CLI::App& app, const Typed& typed) {
@@ -98,10 +114,12 @@ std::vector<std::string> FlagsOf(const CLI::App& app, const Typed& typed) {
 
 // Asks the daemon where it has to. One that does not answer has nothing to offer.
 std::vector<std::string> ValuesOf(const CLI::Option& option, const Typed& typed) {
-  const client::Client client = client::Client(typed.server).WithTimeout(kPatience);
   const std::string& name = option.get_single_name();
-  std::vector<std::string> values;
   if (name == "SHELL") return {"bash", "fish", "zsh"};
+  const absl::StatusOr<client::Client> patient = ConnectAsTyped(typed);
+  if (!patient.ok()) return {};
+  const client::Client client = patient->WithTimeout(kPatience);
+  std::vector<std::string> values;
   if (name == "MODEL") {
     const auto listed = client.ListModels().value_or(v1::ListModelsResponse());
     for (const v1::ModelInfo& model : listed.models()) values.push_back(model.name());
@@ -148,13 +166,11 @@ std::string_view CompletionScript(std::string_view shell) {
   return shell == "bash" ? kBash : shell == "zsh" ? kZsh : kFish;
 }
 
-std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words,
-                                  std::string server) {
+std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words) {
   if (words.empty()) return {};
-  if (const char* set = std::getenv("TORCHD_SERVER"); set != nullptr && *set != '\0') server = set;
   const std::string& last = words.back();
   std::vector<std::string> found =
-      Candidates(app, ReadWords(app, words.first(words.size() - 1), std::move(server)), last);
+      Candidates(app, ReadWords(app, words.first(words.size() - 1)), last);
   std::erase_if(found, [&](const std::string& word) {
     return !word.starts_with(last) || Printable(word) != word ||
            (word == last && last.ends_with('='));

@@ -19,7 +19,6 @@ inline constexpr std::string_view kCompleteCommand = "__complete";
 std::string_view CompletionScript(std::string_view shell);
 
 // What the last of `words` could become. With nothing, the shell offers file names.
-std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words,
-                                  std::string server);
+std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words);
 
 }  // namespace torchd::cli

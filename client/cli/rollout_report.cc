@@ -144,9 +144,10 @@ std::string ForPeople(const v1::VersionDiff& diff) {
 
 std::string ForPeople(const v1::Event& event) {
   const std::string detail = absl::StrReplaceAll(event.detail(), {{":\n  ", ": "}, {"\n  ", "; "}});
-  return absl::StrFormat("%s  %s  %-9s  %s%s\n", LocalTime(event.time()), Printable(event.model()),
-                         Printable(event.action()), Printable(detail),
-                         event.message().empty() ? "" : ": " + Printable(event.message()));
+  return absl::StrFormat("%s  %s  %-9s  %s%s%s\n", LocalTime(event.time()),
+                         Printable(event.model()), Printable(event.action()), Printable(detail),
+                         event.message().empty() ? "" : ": " + Printable(event.message()),
+                         event.author().empty() ? "" : " [by " + Printable(event.author()) + "]");
 }
 
 std::string ForPeople(const v1::ListVersionsResponse& reply, const Invocation& given) {

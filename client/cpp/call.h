@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
@@ -36,6 +37,8 @@ Request RequestFor(const std::string& model, int64_t version) {
 struct Client::Connection {
   std::string address;
   std::shared_ptr<grpc::Channel> channel;
+  bool has_tls = false;
+  std::string authorization;
   std::unique_ptr<v1::Inference::Stub> inference = v1::Inference::NewStub(channel);
   std::unique_ptr<v1::Admin::Stub> admin = v1::Admin::NewStub(channel);
 };
@@ -45,6 +48,8 @@ class Client::Call {
   explicit Call(const Client& client) : connection_(*client.connection_) {
     if (client.timeout_ != absl::InfiniteDuration())
       context_.set_deadline(absl::ToChronoTime(absl::Now() + client.timeout_));
+    if (!connection_.authorization.empty())
+      context_.AddMetadata("authorization", connection_.authorization);
   }
 
   grpc::ClientContext* context() { return &context_; }
@@ -52,11 +57,14 @@ class Client::Call {
   absl::Status Convert(const grpc::Status& grpc_status) const {
     const absl::Status status(static_cast<absl::StatusCode>(grpc_status.error_code()),
                               grpc_status.error_message());
-    const bool unreachable =
-        absl::IsUnavailable(status) && connection_.channel->GetState(false) != GRPC_CHANNEL_READY;
-    return unreachable ? Annotate(status, absl::StrCat("cannot reach torchd at ",
-                                                       Printable(connection_.address)))
-                       : status;
+    if (!absl::IsUnavailable(status) || connection_.channel->GetState(false) == GRPC_CHANNEL_READY)
+      return status;
+    // A port with TLS closes such a connection without a word.
+    const bool may_need_tls =
+        !connection_.has_tls && (absl::StrContains(status.message(), "Socket closed") ||
+                                 absl::StrContains(status.message(), "reset by peer"));
+    return Annotate(status, absl::StrCat("cannot reach torchd at ", Printable(connection_.address),
+                                         may_need_tls ? ", which may need TLS" : ""));
   }
 
   template <typename Stub, typename Request, typename Response>

@@ -3,8 +3,6 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "grpcpp/create_channel.h"
-#include "grpcpp/security/credentials.h"
 
 #include "client/cpp/call.h"
 
@@ -56,18 +54,6 @@ class Client::Stream final : public PredictStream {
   const std::unique_ptr<grpc::ClientReaderWriter<v1::PredictRequest, v1::PredictResponse>> stream_;
   absl::Status failure_;
 };
-
-Client::Client(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // gRPC would send even these through $http_proxy.
-  if (address.starts_with("127.") || address.starts_with("localhost:") ||
-      address.starts_with("[::1]")) {
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  }
-  connection_ = std::make_shared<const Connection>(Connection{
-      address, grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments)});
-}
 
 Client Client::WithTimeout(absl::Duration timeout) const {
   Client copy = *this;

@@ -20,6 +20,15 @@ namespace torchd::client {
 // Called as a transfer goes, on the calling thread.
 using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
+// What a daemon with TLS or an access file needs. The files are PEM, and are read once.
+struct Security {
+  bool tls = false;                   // any of the next three implies it
+  std::filesystem::path server_ca;    // by default, the system's authorities
+  std::filesystem::path client_cert;  // with its chain
+  std::filesystem::path client_key;
+  std::string token;
+};
+
 struct ChangeOptions {
   std::string request_id;             // a retry with the same one gets the first answer
   std::optional<int64_t> if_current;  // ABORTED unless this version is current
@@ -77,6 +86,9 @@ class Client {
  public:
   // `address` is HOST:PORT, or any other gRPC target.
   explicit Client(const std::string& address);
+
+  // It fails only on the files or the token: this too connects at the first call.
+  static absl::StatusOr<Client> Connect(const std::string& address, const Security& security);
 
   // A copy whose calls each have this long. There is no limit otherwise.
   Client WithTimeout(absl::Duration timeout) const;
@@ -147,6 +159,8 @@ class Client {
   class Call;
   class Stream;
   class Upload;
+
+  explicit Client(Connection connection);
 
   std::shared_ptr<const Connection> connection_;
   absl::Duration timeout_ = absl::InfiniteDuration();

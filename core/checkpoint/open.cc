@@ -12,6 +12,7 @@
 #include "caffe2/serialize/inline_container.h"
 
 #include "core/checkpoint/read_adapter.h"
+#include "core/format/expansion.h"
 #include "core/format/file_kind.h"
 #include "core/format/safetensors_file.h"
 #include "core/format/text.h"
@@ -21,10 +22,7 @@
 namespace torchd {
 namespace {
 
-// Compression, ties and strides of 0 each let a few bytes stand for many.
-uint64_t MaxExpansionOf(const ByteSource& file) {
-  return 200 * std::max(file.size(), uint64_t{1} << 20U);
-}
+constexpr size_t kMaxTensors = 250'000;  // in one file
 
 class Archive : public std::enable_shared_from_this<Archive> {
  public:
@@ -47,12 +45,7 @@ class Archive : public std::enable_shared_from_this<Archive> {
       return absl::InvalidArgumentError(absl::StrCat("the archive ends inside ", Quote(name)));
     }
     // torch.save compresses nothing, but people repack its archives.
-    const uint64_t limit = MaxExpansionOf(*file_);
-    if (size > limit - expanded_) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the archive expands to over ", HumanBytes(limit), "; do not compress it"));
-    }
-    expanded_ += size;
+    ABSL_RETURN_IF_ERROR(expansion_.Add(size));
     return Deferred(size, [self = shared_from_this(), name, size] {
       return CatchErrors([&]() -> absl::StatusOr<std::string> {
         std::string bytes(size, '\0');
@@ -65,7 +58,7 @@ class Archive : public std::enable_shared_from_this<Archive> {
  private:
   const SharedBytes file_;
   caffe2::serialize::PyTorchStreamReader reader_;
-  uint64_t expanded_ = 0;
+  Expansion expansion_{file_->size()};
 };
 
 absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
@@ -81,12 +74,17 @@ absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
 absl::StatusOr<Contents> OpenOne(const NamedBytes& file) {
   absl::StatusOr<Contents> contents = ReadByKind(file.bytes);
   if (!contents.ok()) return Annotate(contents.status(), Printable(file.name));
-  uint64_t room = MaxExpansionOf(*file.bytes);
+  if (contents->tensors.size() > kMaxTensors) {
+    return absl::InvalidArgumentError(absl::StrCat(Printable(file.name), ": it has ",
+                                                   contents->tensors.size(),
+                                                   " tensors, and a file may have ", kMaxTensors));
+  }
+  uint64_t room = MaxExpansionOf(file.bytes->size());
   for (const StoredTensor& tensor : contents->tensors) {
     if (tensor.data->size() > room) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(Printable(file.name), ": its tensors expand to over ",
-                       HumanBytes(MaxExpansionOf(*file.bytes)), ", at ", Quote(tensor.name)));
+      return absl::InvalidArgumentError(absl::StrCat(
+          Printable(file.name), ": its tensors expand to over ",
+          HumanBytes(MaxExpansionOf(file.bytes->size())), ", at ", Quote(tensor.name)));
     }
     room -= tensor.data->size();
   }

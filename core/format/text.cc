@@ -33,7 +33,9 @@ size_t PrintableLength(std::string_view text) {
   // The bounds exclude overlong forms, and for two bytes the C1 controls too.
   constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= kSmallest[length] && code <= 0x10ffff && !surrogate ? length : 0;
+  // These break a line, or turn round the rest of it.
+  const bool lays_out = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+  return code >= kSmallest[length] && code <= 0x10ffff && !surrogate && !lays_out ? length : 0;
 }
 
 size_t EditDistance(std::string_view a, std::string_view b) {

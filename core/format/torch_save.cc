@@ -68,6 +68,7 @@ class Walker {
     };
     note("passed over a pickled whole model, whose state_dict() could be read", models_);
     note("passed over what is not plain data", skipped_);
+    note(absl::StrCat("passed over what is nested ", kMaxNesting, " deep, or in itself"), deep_);
     return std::move(contents_);
   }
 
@@ -85,13 +86,16 @@ class Walker {
     if (node.type == Type::kInt) return Outline{node.integer};
     if (node.type == Type::kFloat) return Outline{node.real};
     if (node.type == Type::kString) return Outline{node.text};
-    if (parents_.size() < kMaxNesting && std::ranges::count(parents_, &node) == 0) {
+    if (node.type == Type::kList || node.type == Type::kDict ||
+        node.Callee() == "collections.OrderedDict" ||
+        (node.type == Type::kCall && !node.items.empty())) {
+      if (parents_.size() >= kMaxNesting || std::ranges::count(parents_, &node) > 0) {
+        deep_.push_back(path);
+        return std::nullopt;
+      }
       parents_.push_back(&node);
       const absl::Cleanup leave = [this] { parents_.pop_back(); };
-      if (node.type == Type::kList) return VisitList(node, path);
-      if (node.type == Type::kDict || node.Callee() == "collections.OrderedDict" ||
-          (node.type == Type::kCall && !node.items.empty()))
-        return VisitDict(node, path);
+      return node.type == Type::kList ? VisitList(node, path) : VisitDict(node, path);
     }
     Visited tensor = VisitTensor(node, path);
     if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("tensor ", Quote(path)));
@@ -156,6 +160,7 @@ class Walker {
   std::vector<const PickleNode*> parents_;
   std::vector<std::string> models_;
   std::vector<std::string> skipped_;
+  std::vector<std::string> deep_;
   uint64_t bytes_ = 0;
 };
 

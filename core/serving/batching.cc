@@ -16,6 +16,7 @@
 #include "core/serving/padded.h"
 #include "core/serving/run.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -186,10 +187,10 @@ void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const s
                     const Probe& probe) {
   const absl::StatusOr<bool> independent =
       CatchErrors([&] { return CheckRowsAreIndependent(version, replica, probe); });
-  if (!independent.ok()) {
+  if (!independent.ok() && !IsShortOfMemory(independent.status())) {
     StopBatchingForm(version, form, FromPlain(probe.inputs).value_or(Values()),
                      independent.status().message());
-  } else if (*independent) {
+  } else if (independent.value_or(false)) {
     version.batching.Allow(form);
   } else {
     version.batching.Release(form);

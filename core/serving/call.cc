@@ -70,12 +70,21 @@ ModelObserver& PredictCall::observer() const {
 }
 
 absl::Status PredictCall::Abandoned(absl::Time now) const {
+  if (cancelled_.load(std::memory_order_relaxed)) return WhyAbandoned();
+  if (now < std::min(request.deadline, request.start_by)) return absl::OkStatus();
+  return absl::DeadlineExceededError("the deadline passed before the request could run");
+}
+
+absl::Status PredictCall::WhyAbandoned() const {
   // A client cancels when its own deadline passes, which the wire rounds up a little.
-  const bool cancelled = cancelled_.load(std::memory_order_relaxed);
-  if (now + (cancelled ? absl::Milliseconds(20) : absl::ZeroDuration()) >= request.deadline) {
-    return absl::DeadlineExceededError("the deadline passed before the request could run");
-  }
-  return cancelled ? absl::CancelledError("the request was cancelled") : absl::OkStatus();
+  if (cancelled_ && absl::Now() + absl::Milliseconds(20) < request.deadline)
+    return absl::CancelledError("the request was cancelled");
+  return absl::DeadlineExceededError("the deadline passed before the request was answered");
+}
+
+bool PredictCall::IsAbandoned() const {
+  return cancelled_.load(std::memory_order_relaxed) ||
+         (request.deadline != absl::InfiniteFuture() && absl::Now() >= request.deadline);
 }
 
 }  // namespace torchd

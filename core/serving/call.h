@@ -31,6 +31,7 @@ struct PredictRequest {
   std::string method;       // empty is the config's
   Values inputs;            // the model may write to them
   absl::Time deadline = absl::InfiniteFuture();
+  absl::Time start_by = absl::InfiniteFuture();  // unlike the deadline, it stops no run
   int32_t priority = 0;  // among the model's requests; the highest goes first
 
   // If it is open already, `model`, `version` and `label` may be left out.
@@ -91,6 +92,12 @@ class PredictCall : private Job {
 
   // Why the call should not run now, if it should not.
   absl::Status Abandoned(absl::Time now) const;
+
+  // Whether a run that has started is in vain.
+  bool IsAbandoned() const;
+
+  // REQUIRES: IsAbandoned.
+  absl::Status WhyAbandoned() const;
 
   std::shared_ptr<Version> version_;
   const Signature* signature_ = nullptr;

@@ -16,6 +16,7 @@ struct ChangeOptions {
   std::string request_id;             // a retry with the same one gets the first answer
   std::optional<int64_t> if_current;  // ABORTED unless this version is current
   std::string message;                // why, for the record
+  std::string author;                 // who asked; empty if the daemon did
   bool dry_run = false;               // does everything but commit and publish
 
   // Asked while the change waits for its turn. One that nobody waits for any more must not run

@@ -11,8 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
 
+#include "core/format/json.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {
@@ -188,6 +188,7 @@ ModelConfig Read(const Json& json) {
   for (const Json& stored : json.at("samples")) config.samples.push_back(ReadValues(stored));
   ReadRollout(json, config);
   config.max_request_size = json.value("max_request_size", int64_t{0});
+  config.max_run_memory = json.value("max_run_memory", int64_t{0});
   config.optimize = json.value("optimize", false);
   config.precision = PrecisionFromName(json.value("precision", "fp32")).value();
   config.max_workers = json.value("max_workers", int64_t{0});
@@ -244,6 +245,7 @@ std::string ToJson(const ModelConfig& config) {
   for (const PlainValues& sample : config.samples) json["samples"].push_back(Write(sample));
   WriteRollout(config, json);
   if (config.max_request_size != 0) json["max_request_size"] = config.max_request_size;
+  if (config.max_run_memory != 0) json["max_run_memory"] = config.max_run_memory;
   if (config.declared != DeclaredValues()) {
     json["declared"] = {{"max_batch_size", config.declared.max_batch_size},
                         {"allows_timeouts", config.declared.allows_timeouts},
@@ -258,8 +260,7 @@ absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json) {
   try {
     return Read(Json::parse(json));
   } catch (const std::exception& error) {
-    return absl::DataLossError(
-        absl::StrCat("the stored config is damaged: ", Printable(error.what())));
+    return absl::DataLossError(absl::StrCat("the stored config is damaged: ", CauseOf(error)));
   }
 }
 

@@ -62,6 +62,7 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
   call.must_run = in_stream;
   call.priority = call.request.priority;
+  call.due = call.request.deadline;
   call.max_workers = version.config.max_workers;
   for (const NamedValue& input : inputs) {
     if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();

@@ -34,7 +34,7 @@ class Dispatcher {
   // Checks the call against `version` and queues it, or finishes it with the reason. Never blocks.
   void Submit(PredictCall& call, std::shared_ptr<Version> version);
 
-  // Finishes the call now if it is still waiting. One that is running runs to its end.
+  // Finishes the call now if it is still waiting. A run stops when all of its calls have gone.
   void Cancel(PredictCall& call);
 
   static void Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason);

@@ -86,13 +86,15 @@ std::vector<Event> EventsBetween(const Manifest& before, const Manifest& after,
 }
 
 void EventFeed::Add(Event event) {
-  const LogFields fields{event.model, event.version, event.request_id, event.action};
+  const LogFields fields{event.model, event.version, event.request_id, event.action, event.author};
   const LogScope scope(fields);
-  const bool is_trouble = event.action == "refused" || event.action == "auto-rollback";
+  const bool is_trouble =
+      event.action == "refused" || event.action == "auto-rollback" || event.action == "recover";
   ABSL_LOG(LEVEL(is_trouble ? absl::LogSeverity::kWarning : absl::LogSeverity::kInfo))
       << "model " << Quote(event.model) << ": " << event.detail
       << (event.action == "refused" ? "" : absl::StrCat(" (", event.action, ")"))
-      << (event.message.empty() ? "" : ": " + Printable(event.message));
+      << (event.message.empty() ? "" : ": " + Printable(event.message))
+      << (event.author.empty() ? "" : " [by " + event.author + "]");
   const absl::MutexLock lock(mutex_);
   if (events_.size() == kMaxKept) events_.pop_front();
   events_.push_back(std::move(event));

@@ -1,5 +1,6 @@
 #include "core/serving/execution.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "core/serving/run.h"
 #include "core/serving/stream.h"
 #include "core/tensor/counters.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -46,9 +48,11 @@ void Execution::Run() {
 }
 
 RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
+                              std::span<PredictCall* const> calls,
                               std::span<const Values* const> requests, State state) {
   const IdleCores::Turn turn(idle_cores_, version_->last_run_ns);
-  return RunInScope(*version_, replica, method, requests, state);
+  return RunInScope(*version_, replica, method, requests, state,
+                    [calls] { return std::ranges::all_of(calls, &PredictCall::IsAbandoned); });
 }
 
 bool Execution::RunTogether() {
@@ -56,7 +60,7 @@ bool Execution::RunTogether() {
   requests.reserve(calls_.size());
   for (const PredictCall* call : calls_) requests.push_back(&call->request.inputs);
   const RunResult result =
-      RunModel(replica_, calls_[0]->signature_->method, requests, State::kReset);
+      RunModel(replica_, calls_[0]->signature_->method, calls_, requests, State::kReset);
   CountRun(calls_.size(), *calls_[0], result.usage);
   if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
@@ -73,6 +77,11 @@ bool Execution::RunTogether() {
 }
 
 void Execution::RunAlone(PredictCall& call) {
+  // The others of its batch may have taken long.
+  if (calls_.size() > 1 && call.IsAbandoned()) {
+    call.Finish(call.WhyAbandoned());
+    return;
+  }
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
   const bool decides = !form.empty() && call.batch_key.empty() && version_->batching.Claim(form);
@@ -87,7 +96,7 @@ void Execution::RunAlone(PredictCall& call) {
 
   const ByteMeter meter;
   RunResult result = RunModel(stream != nullptr ? stream->replica_ : replica_, signature.method,
-                              std::array{&std::as_const(call.request.inputs)},
+                              std::array{&call}, std::array{&std::as_const(call.request.inputs)},
                               stream != nullptr ? State::kKeep : State::kReset);
   CountRun(1, call, result.usage);
   if (stream != nullptr && result.outputs.ok())
@@ -100,6 +109,10 @@ void Execution::RunAlone(PredictCall& call) {
 
   if (result.outputs.ok()) {
     Answer(call, *std::move(result.outputs));
+  } else if (result.was_abandoned) {
+    call.Finish(call.WhyAbandoned());
+  } else if (IsShortOfMemory(result.outputs.status())) {
+    call.Finish(result.outputs.status());
   } else {
     observer_.OnModelError();
     Count(call, nullptr);

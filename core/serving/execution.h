@@ -25,7 +25,8 @@ class Execution {
 
  private:
   RunResult RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
-                     std::span<const Values* const> requests, State state);
+                     std::span<PredictCall* const> calls, std::span<const Values* const> requests,
+                     State state);
 
   // Returns false, with no call finished, if the calls must run one by one.
   bool RunTogether();

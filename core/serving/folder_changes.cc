@@ -38,9 +38,10 @@ bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& 
 }  // namespace
 
 absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
+  if (source.ok()) MendFrom(*source);
+  const absl::Status restored = Restore();  // if it fails, the folder may be what mends it
   Taken taken;
   if (source.ok() && !source->numbered.empty()) {
-    Restore().IgnoreError();  // the folder may be what mends it
     const Manifest manifest = status()->manifest;
     if (!IgnoresFolder(manifest, source) && !WasRefused(manifest, *source))
       taken = TakeFolders(*source, "folder", {});
@@ -60,6 +61,8 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
   };
   if (synced.ok()) synced = Change({"folder"}, {}, follow).status();
   if (!taken.problem.empty()) ReportProblem(taken.problem);
+  // What kept it from going back to an intact version may pass.
+  if (absl::IsDataLoss(synced) && !restored.ok()) return restored;
   if (!tried || !FailedOnRecentRequest(synced) || status()->state != ModelState::kServing)
     return synced;
   const auto remember = [&](Plan& plan) {
@@ -73,6 +76,7 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
 
 absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
+  if (source != nullptr && source->ok()) MendFrom(**source);
   const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty();
   ChangeOptions remaining = options;
   Taken taken;

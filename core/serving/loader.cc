@@ -1,10 +1,14 @@
 #include "core/serving/loader.h"
 
+#include <malloc.h>
+
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 
 #include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
@@ -49,6 +53,17 @@ absl::StatusOr<StoredWeights> OwnWeights(const LoadedModule& loaded) {
   return weights;
 }
 
+// In the module's dtypes, and with tied tensors counted once.
+absl::StatusOr<uint64_t> BytesToRead(const StoredWeights& stored) {
+  ABSL_ASSIGN_OR_RETURN(const Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
+  absl::flat_hash_set<const ByteSource*> counted;
+  uint64_t bytes = 0;
+  for (const StoredTensor& tensor : fitted.tensors) {
+    if (counted.insert(tensor.data.get()).second) bytes += tensor.data->size();
+  }
+  return bytes;
+}
+
 // Checks the values of weights that are new, and notes in `record` what they hold.
 absl::Status Accept(const StoredWeights& stored, const StateDict& weights, bool allow_non_finite,
                     VersionRecord& record) {
@@ -84,6 +99,14 @@ absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource&
       absl::StrCat("this torchd cannot load a module of kind ", Quote(kind)));
 }
 
+VersionLoader::VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory)
+    : store_(store), replicas_(replicas), budget_(std::move(memory), [this] {
+        absl::Notification reaped;
+        reaper_.Post([&] { reaped.Notify(); });
+        reaped.WaitForNotification();
+        malloc_trim(0);
+      }) {}
+
 absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
                                                              std::shared_ptr<Traffic> traffic,
                                                              const Version* sibling) {
@@ -91,6 +114,7 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   auto version = std::make_unique<Version>();
   version->record = record;
   version->traffic = std::move(traffic);
+  version->budget = &budget_;
   const std::string& model = version->traffic->model;
   const auto ticket = census_.Add(model, record.number);
   absl::Cleanup give_up = [&] { census_.Remove(ticket); };
@@ -151,6 +175,10 @@ absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
   }
   const Draft stored{.record = record};
   ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, stored, record.module));
+  // The module, its new weights, and the file that is written, which grows by doubling.
+  uint64_t bytes = 0;
+  for (const StoredFile& part : record.files()) bytes += 3 * part.size;
+  ABSL_RETURN_IF_ERROR(budget_.Reserve(bytes).status());
   if (record.checkpoint.empty()) return ExportScriptModule(*file, nullptr);
   Version version{.record = record};
   ABSL_ASSIGN_OR_RETURN(version.config, OpenConfig(model, stored));
@@ -187,6 +215,7 @@ absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, c
                                                        const std::string& device) {
   ABSL_ASSIGN_OR_RETURN(const c10::Device found, FindDevice(device));
   ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, draft.record.module));
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(file->size()));
   absl::StatusOr<LoadedModule> loaded = LoadModule(draft.record.module_kind, *file, found);
   if (!loaded.ok()) return Annotate(loaded.status(), Printable(draft.record.module.name));
   return loaded;
@@ -227,6 +256,8 @@ absl::StatusOr<StateDict> VersionLoader::ReadWeights(std::string_view model, con
                         OpenWeights(model, draft, version.module.get()));
   const FitOptions options = Combined(version.config.checkpoint, draft.asked);
   ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
+  const uint64_t bytes = BytesToRead(stored).value_or(0);  // reading reports what is wrong
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(bytes));
   absl::StatusOr<StateDict> weights = ReadFitted(stored.spec, stored.fit, stored.dict, &kinds);
   absl::Status status = weights.status();
   if (status.ok()) status = MergeDeclaredTies(version.module->state_spec(), options, *weights);

@@ -43,7 +43,7 @@ struct StoredWeights : FittedDict {
 // Thread-safe. REQUIRES: it outlives the versions that it makes, which it also frees.
 class VersionLoader {
  public:
-  VersionLoader(Store& store, size_t replicas) : store_(store), replicas_(replicas) {}
+  VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory);
 
   // Completes the draft's record in the result. If `sibling` has the same module, the two share it,
   // and with it the code that LibTorch has already optimised.
@@ -64,6 +64,7 @@ class VersionLoader {
                                             const Module* module);
 
   Store& store() { return store_; }
+  MemoryBudget& budget() { return budget_; }
   Census& census() { return census_; }
   const Census& census() const { return census_; }
 
@@ -79,6 +80,7 @@ class VersionLoader {
   Store& store_;
 
   const size_t replicas_;
+  MemoryBudget budget_;
   Census census_;
   BackgroundPool reaper_{"torchd-reaper", 1};
 };

@@ -13,6 +13,7 @@ struct LogFields {
   int64_t version = 0;
   std::string request_id;
   std::string action;  // an event's, or "predict"
+  std::string author;  // an event's
   std::string code;    // a request's result
   double seconds = 0;  // and how long it took
 };

@@ -51,15 +51,18 @@ class Model {
   // `status` with the model's name before its message.
   absl::Status ForModel(const absl::Status& status) const;
 
-  // Serves what the store says was being served, if anything. A change that comes first does this.
-  absl::Status Restore();
-
   // Sets the status's `problem`, until the folder is next read.
   void ReportProblem(const std::string& problem);
 
   // What the model's folder asks for in vain. New notes are logged.
   std::vector<std::string> folder_notes() const;
   void SetFolderNotes(const std::vector<std::string>& notes);
+
+  // recovery.cc
+
+  // Serves what the store says was being served, if anything, or else the last activated version
+  // that is intact. A change that comes first does the first part of this.
+  absl::Status Restore();
 
   // folder_changes.cc
 
@@ -159,12 +162,16 @@ class Model {
   absl::Status PlanReconfiguration(int64_t number, const ModelSource& source, Plan& plan) const;
   absl::Status FollowFolders(const ModelSource& source, bool takes_config, Plan& plan) const;
 
+  // recovery.cc. The first needs the turn.
+  absl::Status RestoreOnce();
+  absl::Status FallBack(const absl::Status& damage);
+  void MendFrom(const ModelSource& source);
+
   // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
   absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,
                                       absl::FunctionRef<absl::Status(Plan&)> decide);
   bool TakeTurn(const std::function<bool()>& abandoned);
   void EndTurn();
-  absl::Status RestoreOnce();
   absl::StatusOr<ChangeResult> Swap(const Action& action, const ChangeOptions& options, Plan plan);
   absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect);
   void Publish(ModelStatus next);
@@ -191,6 +198,7 @@ class Model {
   absl::Mutex turn_mutex_;
   bool turn_is_free_ ABSL_GUARDED_BY(turn_mutex_) = true;
   std::optional<absl::Status> restored_;  // guarded by the turn
+  bool is_unsettled_ = false;             // likewise: the last commit may not be on disk
   mutable absl::Mutex status_mutex_;      // held only to copy or replace the pointer
   std::shared_ptr<const ModelStatus> status_ ABSL_GUARDED_BY(status_mutex_);
   mutable absl::Mutex notes_mutex_;

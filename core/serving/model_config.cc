@@ -70,6 +70,7 @@ absl::Status Validate(const ModelConfig& config) {
   if (config.max_streams < 0) return Refuse("max_streams", "at least 0");
   if (config.keep_warm < 0) return Refuse("keep_warm", "at least 0");
   if (config.max_request_size < 0) return Refuse("max_request_size", "at least 0");
+  if (config.max_run_memory < 0) return Refuse("max_run_memory", "at least 0");
   if (config.batching.max_size < 0) return Refuse("batching.max_size", "at least 0");
   if (config.batching.max_wait < absl::ZeroDuration() ||
       config.batching.max_wait > absl::Seconds(10)) {

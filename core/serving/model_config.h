@@ -102,7 +102,8 @@ struct ModelConfig {
   DeclaredValues declared;
   bool optimize = true;
   Precision precision = Precision::kFp32;
-  int64_t max_workers = 0;  // 0 is no limit
+  int64_t max_workers = 0;     // 0 is no limit
+  int64_t max_run_memory = 0;  // likewise
 };
 
 // Checks what can be checked without the module.

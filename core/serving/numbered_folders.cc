@@ -93,8 +93,10 @@ void FollowHighest(const ModelSource& source, Manifest& manifest) {
 Model::Taken Model::TakeFolders(const ModelSource& source, std::string_view action,
                                 const ChangeOptions& options) {
   Taken taken;
-  ChangeOptions step{
-      .if_current = options.if_current, .message = options.message, .abandoned = options.abandoned};
+  ChangeOptions step{.if_current = options.if_current,
+                     .message = options.message,
+                     .author = options.author,
+                     .abandoned = options.abandoned};
   for (const NumberedModule& folder : source.numbered) {
     if (const auto now = status();
         IsStored(now->manifest, folder) && HasConfigOf(source, now->manifest, folder.number))

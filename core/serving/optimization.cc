@@ -88,13 +88,19 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
   return error;
 }
 
+// Both forms are in memory until the new one has been checked.
+absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Version& version) {
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                        version.budget->Reserve(version.prepared->weight_bytes()));
+  return version.prepared->Optimize(version.config.precision);
+}
+
 absl::StatusOr<std::string> TryOptimizing(Version& version) {
   const ModelConfig& config = version.config;
   if (!config.optimize) return absl::UnimplementedError("the config turns it off");
   if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
   if (!config.kinds.empty()) return absl::UnimplementedError("kinds need each operator apart");
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other,
-                        version.prepared->Optimize(config.precision));
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
   const std::vector<Expectation> expectations = Expectations(version);
   if (expectations.empty())
     return absl::UnimplementedError(

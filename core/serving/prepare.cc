@@ -52,8 +52,9 @@ absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
 
 absl::StatusOr<std::shared_ptr<Version>> Model::PrepareStored(int64_t number,
                                                               const Version* current) const {
-  ABSL_ASSIGN_OR_RETURN(const Draft stored, DraftFrom(number));
-  absl::StatusOr<std::shared_ptr<Version>> version = Prepare(stored, current);
+  const absl::StatusOr<Draft> stored = DraftFrom(number);
+  absl::StatusOr<std::shared_ptr<Version>> version =
+      stored.ok() ? Prepare(*stored, current) : stored.status();
   if (!version.ok()) return Annotate(version.status(), absl::StrCat("version ", number));
   return version;
 }
@@ -139,7 +140,9 @@ void Model::PrepareTrial(const Version& current, Plan& plan) const {
 // Takes the expired versions out of `manifest`, and returns when to look again.
 absl::Time Model::PrepareRemovals(Manifest& manifest) const {
   const auto created = [&](int64_t number) {
-    return TimeIn(loader_.store().ReadVersion(name(), number).value_or(VersionRecord()).created);
+    const absl::StatusOr<VersionRecord> record = loader_.store().ReadVersion(name(), number);
+    if (absl::IsDataLoss(record.status())) return absl::InfinitePast();
+    return record.ok() ? TimeIn(record->created) : absl::InfiniteFuture();
   };
   Expiry expiry = FindExpired(manifest, created, absl::Now());
   for (const int64_t number : expiry.expired) {

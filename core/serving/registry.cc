@@ -18,7 +18,7 @@ bool IsAbsent(const Model& model) { return model.status()->state == ModelState::
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
       unknown_model_observer_(options_.make_observer("")),
-      loader_(store, options_.workers.workers),
+      loader_(store, options_.workers.workers, options_.memory),
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
 }
@@ -86,7 +86,8 @@ std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
   return found != models_.end() ? found->second : nullptr;
 }
 
-void Registry::Prune() {
+void Registry::Tend() {
+  loader_.budget().Refresh();
   for (const std::shared_ptr<Model>& model : Models()) {
     if (model->IsDueForPruning()) pruners_.Post([model] { model->Prune(); });
   }
@@ -135,6 +136,10 @@ void Registry::ContinueStream(PredictCall& call) {
                      absl::StrCat("this stream is on its version ", version->record.number,
                                   "; open another for another model or version")));
   }
+}
+
+void Registry::Deny(PredictCall& call, const absl::Status& reason) {
+  Dispatcher::Refuse(call, *unknown_model_observer_, reason);
 }
 
 void Registry::Refuse(PredictCall& call, const absl::Status& reason) {

@@ -31,6 +31,8 @@ class Registry {
     // Called once for each model, and once with "" for the requests that name no known model.
     std::function<std::shared_ptr<ModelObserver>(std::string_view model)> make_observer =
         [](std::string_view) { return std::make_shared<ModelObserver>(); };
+
+    MemoryBudget::Options memory;
   };
 
   Registry(Store& store, Options options);
@@ -55,12 +57,16 @@ class Registry {
   // Instead of Predict, for a call that its front end could not decode: counts it and responds.
   void Refuse(PredictCall& call, const absl::Status& reason);
 
+  // The same for a caller who is not let in, and so learns nothing of the models and counts for
+  // none.
+  void Deny(PredictCall& call, const absl::Status& reason);
+
   // REQUIRES: Predict or Refuse has returned, and the call stays alive until this does.
   void Cancel(PredictCall& call) { dispatcher_.Cancel(call); }
 
-  // Starts to remove the versions that have expired since their model's last change. To be called
-  // every second or so.
-  void Prune();
+  // Starts to remove the versions that have expired since their model's last change, and measures
+  // the memory that is left. To be called every second or so.
+  void Tend();
 
   EventFeed& events() { return events_; }
   const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }

@@ -11,6 +11,7 @@
 #include "core/serving/padded.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -68,14 +69,17 @@ absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
 }  // namespace
 
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
-                     std::string_view method, std::span<const Values* const> requests,
-                     State state) {
+                     std::string_view method, std::span<const Values* const> requests, State state,
+                     std::function<bool()> is_abandoned) {
   if (replica == nullptr) {
     absl::StatusOr<std::unique_ptr<Replica>> clone = version.prepared->Clone();
     if (!clone.ok()) return {.outputs = clone.status()};
     replica = *std::move(clone);
   }
   Scope scope(version.traffic->escaped);
+  const RunLimits limits{static_cast<size_t>(version.config.max_run_memory),
+                         version.budget->max_tensor_bytes(), std::move(is_abandoned)};
+  const RunGuard guard(limits);
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
@@ -87,6 +91,8 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
     }
     return outputs;
   });
+  if (!guard.verdict().ok()) result.outputs = guard.verdict();
+  result.was_abandoned = absl::IsCancelled(guard.verdict());
   if (state == State::kReset && result.outputs.ok()) {
     result.wrote_to_itself =
         CatchErrors([&]() -> absl::StatusOr<bool> { return replica->Modified(); }).value_or(true);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -16,6 +17,7 @@ struct RunResult {
   absl::StatusOr<Values> outputs;  // dense, detached, and sharing nothing with the replica
   ScopeUsage usage;
   bool wrote_to_itself = false;
+  bool was_abandoned = false;  // and so stopped, through no fault of the model
 };
 
 enum class State : uint8_t { kReset, kKeep };
@@ -25,7 +27,7 @@ enum class State : uint8_t { kReset, kKeep };
 // a fresh clone.
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests,
-                     State state = State::kReset);
+                     State state = State::kReset, std::function<bool()> is_abandoned = nullptr);
 
 // The same for one request that is kept for reuse.
 RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);

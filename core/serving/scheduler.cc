@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
@@ -18,11 +19,15 @@ constexpr int64_t kPositionsPerPadding = 16;
 constexpr int64_t kFreePadding = 16;
 constexpr size_t kMaxCandidates = 256;
 
+// Of a job's time, the share that its wait may be expected to take. The rest is for error.
+constexpr double kUsableTime = 0.8;
+
 }  // namespace
 
 absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   Queue& queue = *job.queue;
   if (queue.is_background_) job.bytes = 0;
+  ABSL_RETURN_IF_ERROR(CheckInTime(job));
   while (!queue.is_background_) {
     const bool is_full = queue.jobs_.size() >= job.max_queue;
     if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) break;
@@ -38,6 +43,7 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   }
   if (queue.jobs_.empty()) {
     queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
+    queue.pace_.NoteFirstJob(job.arrival);
     active_.push_back(&queue);
   }
   if (queue.jobs_.empty() || queue.jobs_.back()->priority >= job.priority) {
@@ -51,6 +57,20 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   bytes_ += job.bytes;
   job.waiting = true;
   return absl::OkStatus();
+}
+
+// Under lasting overload every job would otherwise start just before it is due, and be wasted.
+absl::Status Scheduler::CheckInTime(const Job& job) {
+  const Queue& queue = *job.queue;
+  if (job.due == absl::InfiniteFuture() || job.must_run) return absl::OkStatus();
+  const size_t ahead =
+      std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(), &Job::priority) -
+      queue.jobs_.begin();
+  const absl::Duration wait = queue.pace_.Wait(ahead, queue.running_);
+  if (wait <= (job.due - job.arrival) * kUsableTime) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the ", ahead, " requests ahead of it would take about ", absl::ToInt64Milliseconds(wait),
+      " ms, which is too long for its deadline; try again later"));
 }
 
 Job* Scheduler::VictimFor(const Job& job, bool for_bytes) const {
@@ -100,6 +120,7 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
   jobs.erase(std::ranges::find(jobs, leader));
   if (!leader->batch_key.empty())
     leader->length > 0 ? FillPaddedBatch(jobs, batch) : FillBatch(jobs, batch);
+  leader->queue->pace_.NoteTake(now, batch.size());
   for (Job* job : batch) Forget(*job);
   return now;
 }

@@ -12,6 +12,8 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/serving/backlog.h"
+
 namespace torchd {
 
 class Queue;
@@ -33,6 +35,8 @@ struct Job {
   int32_t priority = 0;     // within its queue, the highest goes first
   bool must_run = false;    // once it is queued, it does not give way to another
   int64_t max_workers = 0;  // that may run its queue's jobs at once; 0 is no limit
+
+  absl::Time due = absl::InfiniteFuture();  // an answer after this is of no use
 
   bool waiting = false;  // the scheduler's own
 };
@@ -59,6 +63,7 @@ class Queue {
   int64_t running_ = 0;  // batches
   std::atomic<size_t> depth_ = 0;
   absl::Duration used_;
+  BacklogPace pace_;
 };
 
 // Fair by time: of the queues with work, the one that has used the workers least goes next. Within
@@ -71,6 +76,7 @@ class Scheduler {
   // RESOURCE_EXHAUSTED past the queue's bound, or the bound on all queues' bytes. To make room it
   // moves to `evicted` the last jobs of its own queue, if they have a lower priority, or of a queue
   // that holds more bytes: so a flood on one model cannot keep another's requests out.
+  // It also refuses a job that the backlog would make late.
   absl::Status Add(Job& job, std::vector<Job*>& evicted);
 
   // Returns false if the job is not waiting.
@@ -92,6 +98,8 @@ class Scheduler {
   static Job* FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest);
   static void FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
   static void FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
+
+  static absl::Status CheckInTime(const Job& job);
 
   // The job that should give way to `job`; null if there is none.
   Job* VictimFor(const Job& job, bool for_bytes) const;

@@ -64,7 +64,7 @@ class Shadow::Copy final : public PredictCall {
   void Submit(PredictResponse live, Dispatcher& dispatcher) {
     live_ = std::move(live);
     Hold(live_.outputs);
-    request.deadline = absl::Now() + kMaxWait;
+    request.start_by = absl::Now() + kMaxWait;
     dispatcher.Submit(*this, shadow_->version_);
   }
 

@@ -116,7 +116,8 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
                                              .version = result.version,
                                              .detail = plan.reason,
                                              .message = options.message,
-                                             .request_id = options.request_id});
+                                             .request_id = options.request_id,
+                                             .author = options.author});
   for (const Event& event : events) {
     if (event.action != action.name) result.notes.push_back(event.detail);
   }
@@ -137,6 +138,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   const bool has_removed = !std::ranges::includes(manifest.versions, before->manifest.versions);
   next.manifest = std::move(manifest);
   Publish(std::move(next));
+  restored_ = absl::OkStatus();
   prune_at_ = absl::ToUnixMillis(prune_at);
   if (has_removed && committed.ok()) {
     if (const absl::Status swept = loader_.store().Sweep(name()); !swept.ok())
@@ -158,6 +160,7 @@ absl::Status Model::Write(const Plan& plan, std::vector<Event> events, bool& too
     }
   }
   absl::Status committed = loader_.store().Apply(name(), commit);
+  is_unsettled_ = absl::IsUnknown(committed);
   took_effect = committed.ok() ||
                 (absl::IsUnknown(committed) &&
                  loader_.store().ReadManifest(name()).value_or(Manifest()) == plan.manifest);
@@ -173,7 +176,8 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
                    .action = "refused",
                    .current = status()->manifest.current(),
                    .detail = absl::StrCat(failure.message(), " (", action.name, ")"),
-                   .request_id = options.request_id});
+                   .request_id = options.request_id,
+                   .author = options.author});
     }
     return ForModel(failure);
   };
@@ -190,12 +194,23 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   bool reads_folder = false;
   absl::StatusOr<ChangeResult> result = [&]() -> absl::StatusOr<ChangeResult> {
     // The store, not memory, has the truth: the last commit's outcome may have been unknown.
+    if (is_unsettled_) {
+      ABSL_RETURN_IF_ERROR(loader_.store().Settle(name()));
+      is_unsettled_ = false;
+    }
     ABSL_ASSIGN_OR_RETURN(Manifest manifest, loader_.store().ReadManifest(name()));
     ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
                           Replay(manifest, {.id = options.request_id,
                                             .action = std::string(action.name),
                                             .upload = action.upload}));
-    if (first) return *std::move(first);
+    if (first) {
+      // The first try was stored, but could not learn that, and so published nothing.
+      if (manifest != status()->manifest && !options.dry_run) {
+        ABSL_RETURN_IF_ERROR(
+            Swap(action, {.author = options.author}, {.manifest = std::move(manifest)}).status());
+      }
+      return *std::move(first);
+    }
     if (options.if_current && *options.if_current != manifest.current()) {
       return absl::AbortedError(absl::StrCat("version ", manifest.current(),
                                              " is current, not version ", *options.if_current));
@@ -216,12 +231,6 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   return result;
 }
 
-absl::Status Model::Restore() {
-  TakeTurn(nullptr);
-  const absl::Cleanup end_turn = [this] { EndTurn(); };
-  return ForModel(RestoreOnce());
-}
-
 void Model::ReportProblem(const std::string& problem) {
   TakeTurn(nullptr);
   const absl::Cleanup end_turn = [this] { EndTurn(); };
@@ -229,39 +238,6 @@ void Model::ReportProblem(const std::string& problem) {
   if (status()->state == ModelState::kAbsent)
     Publish({.state = ModelState::kFailed, .manifest = status()->manifest});
   SetProblem(absl::FailedPreconditionError(problem));
-}
-
-absl::Status Model::RestoreOnce() {
-  if (restored_) return *restored_;
-  ModelStatus next{.state = status()->state};
-  restored_ = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(next.manifest, loader_.store().ReadManifest(name()));
-    const Manifest& manifest = next.manifest;
-    if (!manifest.loaded) next.state = ModelState::kUnloaded;
-    if (manifest.deleted) next.state = ModelState::kAbsent;
-    if (!manifest.loaded || manifest.current() == 0) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> current,
-                          PrepareStored(manifest.current(), nullptr));
-    next.resident.push_back(std::move(current));
-    next.state = ModelState::kServing;
-    std::set<int64_t> others = RoutedVersions(manifest);
-    others.insert(manifest.warm.begin(), manifest.warm.end());
-    others.erase(manifest.current());
-    for (const int64_t number : others) {
-      if (auto other = PrepareStored(number, next.current()); other.ok()) {
-        next.resident.push_back(*std::move(other));
-      } else {
-        ABSL_LOG(WARNING) << ForModel(other.status()).message();
-      }
-    }
-    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << manifest.current()
-                   << " (store)";
-    prune_at_ = 0;
-    return absl::OkStatus();
-  }();
-  Publish(std::move(next));
-  if (!restored_->ok()) SetProblem(*restored_);
-  return *restored_;
 }
 
 bool Model::TakeTurn(const std::function<bool()>& abandoned) {

@@ -10,6 +10,7 @@
 #include "core/module/module.h"
 #include "core/serving/batch_verdicts.h"
 #include "core/serving/interface.h"
+#include "core/serving/memory_budget.h"
 #include "core/serving/model_config.h"
 #include "core/serving/traffic.h"
 #include "core/serving/trial.h"
@@ -40,6 +41,7 @@ struct Version {
   ModelConfig config;
   Interface interface;
   std::shared_ptr<Traffic> traffic;
+  MemoryBudget* budget = nullptr;
   bool is_random = false;     // it answered one request in two ways
   absl::Status zeros_result;  // of its warm-up on zeros, if it had one
   BatchVerdicts batching;

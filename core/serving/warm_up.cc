@@ -14,6 +14,7 @@
 #include "core/serving/probes.h"
 #include "core/serving/run.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -54,8 +55,8 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
 }
 
 absl::Status Refusal(std::string_view what, const absl::Status& failure) {
-  return absl::FailedPreconditionError(
-      absl::StrCat("the version cannot answer ", what, ": ", failure.message()));
+  return {IsShortOfMemory(failure) ? failure.code() : absl::StatusCode::kFailedPrecondition,
+          absl::StrCat("the version cannot answer ", what, ": ", failure.message())};
 }
 
 // A config.pbtxt with other inputs or outputs means to leave the old requests behind, unless the

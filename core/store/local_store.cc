@@ -20,12 +20,23 @@ using Path = std::filesystem::path;
 using enum FileSystem::Mode;
 
 constexpr std::string_view kStagedPrefix = "torchd-staged-";
+constexpr const char* kManifest = "manifest.json";
+constexpr const char* kNextManifest = "manifest.json.new";
+
+// It is removed before a commit and written after it, so it may be absent or torn but never stale.
+constexpr const char* kSpareManifest = "manifest.spare.json";
 
 // A missing or unreadable file here is the daemon's trouble; its code must not blame the caller.
 absl::Status StoreError(const absl::Status& status) {
   if (status.ok()) return status;
   return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,
           absl::StrCat("in the state folder: ", status.message())};
+}
+
+// For a file that a manifest leads to.
+absl::Status StoredFileError(const absl::Status& status) {
+  const absl::Status error = StoreError(status);
+  return absl::IsNotFound(status) ? absl::DataLossError(error.message()) : error;
 }
 
 std::string RecordName(int64_t number) { return absl::StrCat(number, ".json"); }
@@ -91,6 +102,7 @@ class LocalStore final : public Store {
     }
     ABSL_ASSIGN_OR_RETURN(const auto models, ListModels());
     for (const std::string& model : models) {
+      MendManifests(model);
       // A damaged model is reported when it is loaded; a newer format stops everything.
       if (absl::Status swept = Sweep(model); absl::IsFailedPrecondition(swept)) return swept;
     }
@@ -100,21 +112,21 @@ class LocalStore final : public Store {
   absl::StatusOr<std::vector<std::string>> ListModels() override {
     ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, files_->List(root_ / "store"));
     std::erase_if(names, [&](const std::string& name) {
-      return !CheckModelName(name).ok() ||
-             absl::IsNotFound(files_->OpenForReading(FolderOf(name) / "manifest.json").status());
+      return !CheckModelName(name).ok() || (Lacks(name, kManifest) && !HadACommit(name));
     });
     std::ranges::sort(names);
     return names;
   }
 
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override {
-    const Path path = FolderOf(model) / "manifest.json";
-    const absl::StatusOr<std::string> text = Read(path);
-    if (!absl::IsNotFound(text.status())) return Parsed(path, text, ParseManifest);
-    // The log is written only after a commit. Starting afresh would reuse the versions' numbers.
-    if (!files_->OpenForReading(FolderOf(model) / kEventLog).ok()) return Manifest();
-    return absl::DataLossError(
-        absl::StrCat(Quote(path.native()), " is missing; restore it, or remove its folder"));
+    absl::StatusOr<Manifest> manifest = ReadManifestIn(FolderOf(model) / kManifest);
+    if (!absl::IsDataLoss(manifest.status())) return manifest;
+    if (auto spare = ReadManifestIn(FolderOf(model) / kSpareManifest); spare.ok()) return spare;
+    if (!Lacks(model, kManifest)) return manifest;
+    // Starting afresh would reuse the versions' numbers.
+    if (!HadACommit(model)) return Manifest();
+    return absl::DataLossError(absl::StrCat(Quote((FolderOf(model) / kManifest).native()),
+                                            " is missing; restore it, or remove its folder"));
   }
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
@@ -127,7 +139,7 @@ class LocalStore final : public Store {
     if (!IsSha256(file.sha256))
       return absl::InvalidArgumentError(absl::StrCat(Quote(file.sha256), " is not a SHA-256"));
     auto source = files_->OpenForReading(FolderOf(model) / "blobs" / file.sha256);
-    if (!source.ok()) return StoreError(source.status());
+    if (!source.ok()) return StoredFileError(source.status());
     return source;
   }
 
@@ -146,22 +158,29 @@ class LocalStore final : public Store {
     }
     const Path folder = FolderOf(model);
     absl::Status status = WriteAllButTheManifest(folder, commit);
-    if (status.ok()) status = WriteSynced(folder / "manifest.json.new", ToJson(commit.manifest));
+    const std::string text = ToJson(commit.manifest);
+    if (status.ok()) status = WriteSynced(folder / kNextManifest, text);
+    if (status.ok()) status = RemoveIfThere(folder / kSpareManifest);
     if (!status.ok()) {
       Sweep(model).IgnoreError();
       return StoreError(status);
     }
-    status = files_->Rename(folder / "manifest.json.new", folder / "manifest.json");
+    status = files_->Rename(folder / kNextManifest, folder / kManifest);
     if (status.ok()) status = files_->SyncFolder(folder);
     if (!status.ok()) {
       return absl::UnknownError(
           absl::StrCat("the change may or may not be on disk: ", status.message()));
     }
+    WriteSpare(folder, text);
     if (const absl::Status logged = AppendToEventLog(*files_, folder, commit.events);
         !logged.ok()) {
       ABSL_LOG(WARNING) << "an event is missing from the log: " << logged.message();
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Settle(std::string_view model) override {
+    return StoreError(files_->SyncFolder(FolderOf(model)));
   }
 
   absl::Status Sweep(std::string_view model) override {
@@ -173,7 +192,9 @@ class LocalStore final : public Store {
       kept.insert(RecordName(number));
       for (const StoredFile& file : record.files()) kept.insert(file.sha256);
     }
-    files_->Remove(FolderOf(model) / "manifest.json.new").IgnoreError();
+    // Or else a power cut could bring back a manifest that names what is removed here.
+    ABSL_RETURN_IF_ERROR(Settle(model));
+    files_->Remove(FolderOf(model) / kNextManifest).IgnoreError();
     for (const Path& folder : {FolderOf(model) / "versions", FolderOf(model) / "blobs"}) {
       const absl::StatusOr<std::vector<std::string>> names = files_->List(folder);
       if (!names.ok()) return StoreError(names.status());
@@ -203,11 +224,50 @@ class LocalStore final : public Store {
   template <typename Record>
   static absl::StatusOr<Record> Parsed(const Path& path, const absl::StatusOr<std::string>& text,
                                        absl::StatusOr<Record> (*parse)(std::string_view)) {
-    if (!text.ok()) return StoreError(text.status());
+    if (!text.ok()) return StoredFileError(text.status());
     absl::StatusOr<Record> record = parse(*text);
     if (!record.ok())
       return Annotate(record.status(), absl::StrCat("cannot use ", Quote(path.native())));
     return record;
+  }
+
+  bool Lacks(std::string_view model, const char* name) {
+    return absl::IsNotFound(files_->OpenForReading(FolderOf(model) / name).status());
+  }
+
+  // These two are written only after one.
+  bool HadACommit(std::string_view model) {
+    return !Lacks(model, kEventLog) || !Lacks(model, kSpareManifest);
+  }
+
+  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) {
+    return Parsed(path, Read(path), ParseManifest);
+  }
+
+  // Makes the manifest and its spare the same again. If that fails, reading still finds either.
+  void MendManifests(std::string_view model) {
+    const Path folder = FolderOf(model);
+    const absl::StatusOr<Manifest> manifest = ReadManifestIn(folder / kManifest);
+    const absl::StatusOr<Manifest> spare = ReadManifestIn(folder / kSpareManifest);
+    if (manifest.ok() && spare != manifest && Settle(model).ok())
+      WriteSpare(folder, ToJson(*manifest));
+    if (!absl::IsDataLoss(manifest.status()) || !spare.ok()) return;
+    ABSL_LOG(WARNING) << manifest.status().message() << "; its spare copy takes its place";
+    if (WriteSynced(folder / kNextManifest, ToJson(*spare)).ok())
+      files_->Rename(folder / kNextManifest, folder / kManifest).IgnoreError();
+  }
+
+  void WriteSpare(const Path& folder, std::string_view text) {
+    const auto file = files_->OpenForWriting(folder / kSpareManifest, kTruncate);
+    if (const absl::Status written = file.ok() ? (*file)->Append(text) : file.status();
+        !written.ok()) {
+      ABSL_LOG(WARNING) << "the manifest has no spare copy: " << written.message();
+    }
+  }
+
+  absl::Status RemoveIfThere(const Path& path) {
+    const absl::Status removed = files_->Remove(path);
+    return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
   }
 
   absl::Status WriteSynced(const Path& path, std::string_view bytes) {

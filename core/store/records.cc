@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
+#include "core/format/json.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
 
 namespace torchd {
 
@@ -39,10 +40,28 @@ std::string Dump(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
+// A record holds the digest of the rest of itself, as compact JSON with sorted keys.
+constexpr const char* kOwnDigest = "sha256";
+
+std::string Sealed(Json json) {
+  std::string digest = Sha256Of(Dump(json, -1));
+  json[kOwnDigest] = std::move(digest);
+  return Dump(json, 2);
+}
+
+// One without a digest is believed, so that a person can edit it.
+bool IsIntact(Json json) {
+  if (!json.contains(kOwnDigest)) return true;
+  const Json digest = json[kOwnDigest];
+  json.erase(kOwnDigest);
+  return digest == Sha256Of(Dump(json, -1));
+}
+
 template <typename Record>
 absl::StatusOr<Record> Parse(std::string_view text) {
   try {
     const Json json = Json::parse(text);
+    if (!IsIntact(json)) return absl::DataLossError("it is damaged: its digest does not match");
     if (const int format = json.value("format", kStoreFormat); format > kStoreFormat) {
       return absl::FailedPreconditionError(
           absl::StrCat("it is in store format ", format, ", and this torchd reads up to format ",
@@ -51,9 +70,10 @@ absl::StatusOr<Record> Parse(std::string_view text) {
     auto record = json.get<Record>();
     if constexpr (std::is_same_v<Record, Manifest>)
       record.folders = json.value("folders", NumberedFolders());
+    if constexpr (std::is_same_v<Record, Event>) record.author = json.value("author", "");
     return record;
   } catch (const Json::exception& error) {
-    return absl::DataLossError(absl::StrCat("it is damaged: ", Printable(error.what())));
+    return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
   }
 }
 
@@ -77,16 +97,20 @@ absl::Time TimeIn(const std::string& text) {
   return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfiniteFuture();
 }
 
-std::string ToJson(const VersionRecord& record) { return Dump(record, 2); }
+std::string ToJson(const VersionRecord& record) { return Sealed(record); }
 
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = kStoreFormat;
   if (manifest.folders != NumberedFolders()) json["folders"] = manifest.folders;
-  return Dump(json, 2);
+  return Sealed(std::move(json));
 }
 
-std::string ToJson(const Event& event) { return Dump(event, -1); }
+std::string ToJson(const Event& event) {
+  Json json = event;
+  if (!event.author.empty()) json["author"] = event.author;
+  return Dump(json, -1);
+}
 
 absl::StatusOr<VersionRecord> ParseVersionRecord(std::string_view json) {
   return Parse<VersionRecord>(json);

@@ -171,6 +171,7 @@ struct Event {
   std::string detail;  // what happened, in words
   std::string message;
   std::string request_id;
+  std::string author;  // empty if nobody asked
 };
 
 std::string ToJson(const VersionRecord& record);

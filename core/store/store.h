@@ -59,6 +59,9 @@ class Store {
   // After any other error nothing has changed; ABORTED means that the generation was wrong.
   virtual absl::Status Apply(std::string_view model, const Commit& commit) = 0;
 
+  // After an UNKNOWN: OK means that the manifest which is read now is on disk.
+  virtual absl::Status Settle(std::string_view model) = 0;
+
   // Removes the records and blobs that the manifest does not lead to; nothing if any record is
   // unreadable. Blobs that are open stay readable. It counts as a commit, as to overlapping.
   virtual absl::Status Sweep(std::string_view model) = 0;

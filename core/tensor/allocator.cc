@@ -9,6 +9,7 @@
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/ledger.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -29,6 +30,7 @@ void Dispose(void* data) {
 
 void* Create(size_t size) {
   Ledger* ledger = Ledger::Current();
+  if (ledger != nullptr) RunGuard::BeforeAllocating(size, ledger->bytes() + size);
   BufferPool* pool = ledger != nullptr ? BufferPool::Current() : nullptr;
   Block* block = pool != nullptr ? pool->Take(size) : Block::Allocate(size);
   if (block == nullptr) {

@@ -14,14 +14,14 @@ Ledger*& Ledger::Current() {
 void Ledger::Add(size_t bytes) {
   const absl::MutexLock lock(mutex_);
   ++buffers_;
-  bytes_ += bytes;
-  usage_.peak_bytes = std::max(usage_.peak_bytes, bytes_);
+  bytes_.store(this->bytes() + bytes, std::memory_order_relaxed);
+  usage_.peak_bytes = std::max(usage_.peak_bytes, this->bytes());
 }
 
 bool Ledger::Remove(size_t bytes) {
   absl::ReleasableMutexLock lock(mutex_);
   --buffers_;
-  bytes_ -= bytes;
+  bytes_.store(this->bytes() - bytes, std::memory_order_relaxed);
   if (open_) return true;
   if (account_ != nullptr) account_->live_bytes -= bytes;
   const bool empty = buffers_ == 0;

@@ -1,6 +1,7 @@
 // What one scope owns. Internal to core/tensor.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -28,6 +29,8 @@ class Ledger {
 
   void NoteFailedAllocation(size_t bytes);
 
+  size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
+
   // May delete the ledger.
   ScopeUsage Close();
 
@@ -38,7 +41,7 @@ class Ledger {
   absl::Mutex mutex_;
   bool open_ ABSL_GUARDED_BY(mutex_) = true;
   int64_t buffers_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<size_t> bytes_ = 0;  // changes under the mutex
   ScopeUsage usage_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/byte_source.h"
+#include "core/format/expansion.h"
 #include "core/format/text.h"
 
 namespace torchd {
@@ -46,7 +47,8 @@ absl::Status Extract(zip_t* zip, const zip_stat_t& entry, const fs::path& path) 
 }  // namespace
 
 absl::Status Unzip(const fs::path& archive, const fs::path& folder) {
-  ABSL_RETURN_IF_ERROR(OpenFile(archive).status());
+  ABSL_ASSIGN_OR_RETURN(const auto source, OpenFile(archive));
+  Expansion expansion(source->size());
   const std::unique_ptr<zip_t, void (*)(zip_t*)> zip(zip_open(archive.c_str(), ZIP_RDONLY, nullptr),
                                                      zip_discard);
   if (zip == nullptr) return absl::InvalidArgumentError("it is not a whole zip archive");
@@ -59,6 +61,7 @@ absl::Status Unzip(const fs::path& archive, const fs::path& folder) {
       return absl::InvalidArgumentError(zip_strerror(zip.get()));
     const std::string_view name = entry.name;
     ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
+    ABSL_RETURN_IF_ERROR(expansion.Add(entry.size));
     if (name.ends_with('/')) continue;
     ABSL_RETURN_IF_ERROR(Annotate(Extract(zip.get(), entry, folder / name), Quote(name)));
   }

@@ -1,4 +1,5 @@
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -7,8 +8,8 @@
 #include "core/format/text.h"
 #include "core/serving/chunk_index.h"
 #include "core/serving/version_diff.h"
-#include "server/admin_access.h"
 #include "server/grpc/blocking.h"
+#include "server/grpc/caller.h"
 #include "server/grpc/changes.h"
 #include "server/grpc/describe.h"
 #include "server/grpc/senders.h"
@@ -40,48 +41,61 @@ absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& 
 
 class AdminService final : public v1::Admin::CallbackService {
  public:
-  AdminService(Registry& registry, Repository& repository, const AdminOptions& options)
-      : registry_(registry), repository_(repository), options_(options) {}
+  AdminService(Registry& registry, Repository& repository, const Access& access,
+               const AdminOptions& options)
+      : registry_(registry), repository_(repository), access_(access), options_(options) {}
 
   Unary* ListModels(Context* context, const v1::ListModelsRequest* /*request*/,
                     v1::ListModelsResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, reply] {
-      for (const std::shared_ptr<Model>& model : registry_.Models())
-        *reply->add_models() = DescribeModel(*model, *model->status());
-      return absl::OkStatus();
-    });
+    return Run(calls_, context->DefaultReactor(), {context, role::kOperate},
+               [this, reply](const Caller& caller) {
+                 for (const std::shared_ptr<Model>& model : registry_.Models()) {
+                   if (caller.May(role::kOperate, model->name()))
+                     *reply->add_models() = DescribeModel(*model, *model->status());
+                 }
+                 return absl::OkStatus();
+               });
   }
 
   Unary* ListVersions(Context* context, const v1::ListVersionsRequest* request,
                       v1::ListVersionsResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      const std::shared_ptr<const ModelStatus> status = model->status();
-      *reply->mutable_model() = DescribeModel(*model, *status);
-      for (const int64_t number : status->manifest.versions) {
-        const absl::StatusOr<VersionRecord> record = model->Record(number);
-        if (!record.ok() && model->status() != status) continue;  // it has just been removed
-        ABSL_RETURN_IF_ERROR(record.status());
-        *reply->add_versions() = DescribeVersion(*record, *status);
-      }
-      reply->set_rollback_version(status->manifest.rollback_target());
-      if (status->shadow != nullptr)
-        *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
-      return absl::OkStatus();
-    });
+    return Run(calls_, context->DefaultReactor(), {context, role::kOperate, request->model()},
+               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 const std::shared_ptr<const ModelStatus> status = model->status();
+                 *reply->mutable_model() = DescribeModel(*model, *status);
+                 for (const int64_t number : status->manifest.versions) {
+                   const absl::StatusOr<VersionRecord> record = model->Record(number);
+                   if (!record.ok() && model->status() != status)
+                     continue;  // it has just been removed
+                   // One damaged record must not hide the others.
+                   if (!absl::IsDataLoss(record.status())) {
+                     ABSL_RETURN_IF_ERROR(record.status());
+                   }
+                   *reply->add_versions() = DescribeVersion(
+                       record.value_or(VersionRecord{
+                           .number = number, .message = std::string(record.status().message())}),
+                       *status);
+                 }
+                 reply->set_rollback_version(status->manifest.rollback_target());
+                 if (status->shadow != nullptr)
+                   *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
+                 return absl::OkStatus();
+               });
   }
 
   Unary* LoadModel(Context* context, const v1::LoadModelRequest* request,
                    v1::LoadModelResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(),
-               [this, context, request, reply]() -> absl::Status {
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply](const Caller& caller) -> absl::Status {
                  const absl::StatusOr<ModelConfig> config = FromProto(request->config());
                  ABSL_RETURN_IF_ERROR(
                      Annotate(config.ok() ? CheckSentConfig(*config) : config.status(), "config"));
                  return ReportChange(request->model(),
                                      repository_.Load(std::string(request->model()),
                                                       request->has_config() ? &*config : nullptr,
-                                                      OptionsOf(*request, *context)),
+                                                      OptionsOf(*request, caller, *context)),
                                      *reply->mutable_change());
                });
   }
@@ -93,12 +107,13 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
                      v1::DeleteModelResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, context, request, reply] {
-      return ReportChange(
-          request->model(),
-          repository_.Delete(std::string(request->model()), OptionsOf(*request, *context)),
-          *reply->mutable_change());
-    });
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply](const Caller& caller) {
+                 return ReportChange(request->model(),
+                                     repository_.Delete(std::string(request->model()),
+                                                        OptionsOf(*request, caller, *context)),
+                                     *reply->mutable_change());
+               });
   }
 
   Unary* Rollback(Context* context, const v1::RollbackRequest* request,
@@ -115,116 +130,150 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
                       v1::DiffVersionsResponse* reply) override {
-    return Run(transfers_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      ABSL_ASSIGN_OR_RETURN(const VersionDiff diff,
-                            torchd::DiffVersions(*model, request->before(), request->after()));
-      *reply->mutable_diff() = DescribeDiff(diff);
-      return absl::OkStatus();
-    });
+    return Run(transfers_, context->DefaultReactor(), {context, role::kRead, request->model()},
+               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 ABSL_ASSIGN_OR_RETURN(
+                     const VersionDiff diff,
+                     torchd::DiffVersions(*model, request->before(), request->after()));
+                 *reply->mutable_diff() = DescribeDiff(diff);
+                 return absl::OkStatus();
+               });
   }
 
   Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,
                     v1::ListChunksResponse* reply) override {
-    return Run(transfers_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      for (const auto& file : chunks_.FilesOf(*model, request->with_modules())) {
-        reply->set_bits(file->bits);
-        v1::ListChunksResponse::File& listed = *reply->add_files();
-        listed.set_sha256(file->sha256);
-        listed.set_chunks(file->keys);
-      }
-      return absl::OkStatus();
-    });
+    return Run(transfers_, context->DefaultReactor(), {context, role::kPush, request->model()},
+               [this, request, reply](const Caller& caller) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 if (!caller.May(role::kRead, request->model())) return absl::OkStatus();
+                 for (const auto& file : chunks_.FilesOf(*model, request->with_modules())) {
+                   reply->set_bits(file->bits);
+                   v1::ListChunksResponse::File& listed = *reply->add_files();
+                   listed.set_sha256(file->sha256);
+                   listed.set_chunks(file->keys);
+                 }
+                 return absl::OkStatus();
+               });
   }
 
   grpc::ServerReadReactor<v1::UploadModelRequest>* UploadModel(
       Context* context, v1::UploadModelResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadModelRequest>(*context);
-    return Run(transfers_, stream, [this, stream, reply] {
-      if (options_.allow_module_upload)
-        return ReceiveModel(registry_, options_.max_upload_bytes, *stream,
-                            *reply->mutable_change());
-      return absl::PermissionDeniedError(
-          "uploading a module runs its code, so it is off unless torchd is started with "
-          "--allow-module-upload");
-    });
+    // The module's code could reach every other model.
+    return Run(transfers_, stream, {context, role::kAdmin, kEveryModel},
+               [this, stream, reply](const Caller& caller) {
+                 if (options_.allow_module_upload)
+                   return ReceiveModel(registry_, caller, options_.max_upload_bytes, *stream,
+                                       *reply->mutable_change());
+                 return absl::PermissionDeniedError(
+                     "uploading a module runs its code, so it is off unless torchd is started with "
+                     "--allow-module-upload");
+               });
   }
 
   grpc::ServerWriteReactor<v1::WatchEventsResponse>* WatchEvents(
       Context* context, const v1::WatchEventsRequest* request) override {
     auto* stream = new BlockingWriter<v1::WatchEventsResponse>(*context);
-    return Run(watchers_, stream,
-               [this, stream, request] { return SendEvents(registry_, *request, *stream); });
+    return Run(watchers_, stream, {context, role::kOperate, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendEvents(registry_, *request, *stream);
+               });
   }
 
   grpc::ServerReadReactor<v1::UploadStateDictRequest>* UploadStateDict(
       Context* context, v1::UploadStateDictResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
-    return Run(transfers_, stream, [this, stream, reply]() -> absl::Status {
-      v1::Change& change = *reply->mutable_change();
-      ABSL_RETURN_IF_ERROR(ReceiveStateDict(registry_, options_.max_upload_bytes, *stream, change));
-      if (auto model = registry_.Find(change.model()); model.ok())
-        indexers_.TryStart([this, model = *std::move(model)] { chunks_.Refresh(*model); });
-      return absl::OkStatus();
-    });
+    return Run(
+        transfers_, stream, {context, role::kPush},
+        [this, stream, reply](const Caller& caller) -> absl::Status {
+          v1::Change& change = *reply->mutable_change();
+          ABSL_RETURN_IF_ERROR(
+              ReceiveStateDict(registry_, caller, options_.max_upload_bytes, *stream, change));
+          if (auto model = registry_.Find(change.model()); model.ok())
+            indexers_.TryStart([this, model = *std::move(model)] { chunks_.Refresh(*model); });
+          return absl::OkStatus();
+        });
   }
 
   grpc::ServerWriteReactor<v1::DownloadStateDictResponse>* DownloadStateDict(
       Context* context, const v1::DownloadStateDictRequest* request) override {
     auto* stream = new BlockingWriter<v1::DownloadStateDictResponse>(*context);
-    return Run(transfers_, stream,
-               [this, stream, request] { return SendStateDict(registry_, *request, *stream); });
+    return Run(transfers_, stream, {context, role::kRead, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendStateDict(registry_, *request, *stream);
+               });
   }
 
   Unary* InspectModule(Context* context, const v1::InspectModuleRequest* request,
                        v1::InspectModuleResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, request, reply]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(request->model()));
-      ABSL_ASSIGN_OR_RETURN(const ModuleReport report,
-                            torchd::InspectModule(*model, request->version()));
-      *reply = DescribeModule(report, *model->status());
-      return absl::OkStatus();
-    });
+    return Run(calls_, context->DefaultReactor(), {context, role::kRead, request->model()},
+               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 ABSL_ASSIGN_OR_RETURN(const ModuleReport report,
+                                       torchd::InspectModule(*model, request->version()));
+                 *reply = DescribeModule(report, *model->status());
+                 return absl::OkStatus();
+               });
   }
 
   grpc::ServerWriteReactor<v1::ExportModuleResponse>* ExportModule(
       Context* context, const v1::ExportModuleRequest* request) override {
     auto* stream = new BlockingWriter<v1::ExportModuleResponse>(*context);
-    return Run(transfers_, stream,
-               [this, stream, request] { return SendModule(registry_, *request, *stream); });
+    return Run(transfers_, stream, {context, role::kRead, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendModule(registry_, *request, *stream);
+               });
   }
 
   Unary* GetMemory(Context* context, const v1::GetMemoryRequest* /*request*/,
                    v1::GetMemoryResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), [this, reply] {
-      *reply = MeasureMemory(registry_);
-      return absl::OkStatus();
-    });
+    return Run(calls_, context->DefaultReactor(), {context, role::kOperate, kEveryModel},
+               [this, reply](const Caller& /*caller*/) {
+                 *reply = MeasureMemory(registry_);
+                 return absl::OkStatus();
+               });
   }
 
  private:
+  static constexpr std::string_view kEveryModel{};
+
+  struct Need {
+    const Context* context;
+    Roles roles;
+    std::optional<std::string_view> model;  // without one, the handler checks those that it meets
+  };
+
   template <typename Reactor, typename Handler>
-  Reactor* Run(BackgroundPool& pool, Reactor* reactor, Handler handler) {
-    if (options_.allowed) return RunBlocking(pool, reactor, std::move(handler));
-    reactor->Finish(ToGrpc(AdminIsOff()));
+  Reactor* Run(BackgroundPool& pool, Reactor* reactor, const Need& need, Handler handler) {
+    Caller caller = CallerOf(access_, *need.context);
+    const absl::Status allowed =
+        need.model ? caller.Check(need.roles, *need.model) : caller.CheckForSomeModel(need.roles);
+    if (allowed.ok())
+      return RunBlocking(pool, reactor, std::bind_front(std::move(handler), std::move(caller)));
+    reactor->Finish(ToGrpc(allowed));
     return reactor;
   }
 
   template <typename Request, typename Reply, typename Action>
   Unary* Change(Context* context, const Request* request, Reply* reply, Action action) {
-    return Run(calls_, context->DefaultReactor(),
-               [this, context, request, reply, action]() -> absl::Status {
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply, action](const Caller& caller) -> absl::Status {
                  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                                        registry_.Find(request->model()));
-                 return ReportChange(model->name(),
-                                     std::invoke(action, *model, OptionsOf(*request, *context)),
-                                     *reply->mutable_change());
+                 return ReportChange(
+                     model->name(),
+                     std::invoke(action, *model, OptionsOf(*request, caller, *context)),
+                     *reply->mutable_change());
                });
   }
 
   Registry& registry_;
   Repository& repository_;
+  const Access& access_;
   const AdminOptions options_;
   ChunkIndex chunks_;
   BackgroundPool indexers_{"torchd-index", 2};
@@ -237,8 +286,8 @@ class AdminService final : public v1::Admin::CallbackService {
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeAdminService(Registry& registry, Repository& repository,
-                                                const AdminOptions& options) {
-  return std::make_unique<AdminService>(registry, repository, options);
+                                                const Access& access, const AdminOptions& options) {
+  return std::make_unique<AdminService>(registry, repository, access, options);
 }
 
 }  // namespace torchd

@@ -8,6 +8,7 @@
 #include "grpcpp/server_context.h"
 
 #include "core/serving/change.h"
+#include "server/access/access.h"
 #include "server/grpc/describe.h"
 #include "torchd/v1/admin.pb.h"
 
@@ -15,9 +16,11 @@ namespace torchd {
 
 // From any request that has the fields.
 template <typename Request>
-ChangeOptions OptionsOf(const Request& request, const grpc::CallbackServerContext& context) {
+ChangeOptions OptionsOf(const Request& request, const Caller& caller,
+                        const grpc::CallbackServerContext& context) {
   ChangeOptions options{.request_id = std::string(request.request_id()),
                         .message = std::string(request.message()),
+                        .author = caller.Author(),
                         .abandoned = [&context] { return context.IsCancelled(); }};
   if (request.has_if_current()) options.if_current = request.if_current();
   return options;

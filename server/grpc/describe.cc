@@ -206,6 +206,7 @@ v1::Event DescribeEvent(const Event& event) {
   info.set_detail(IsUtf8(event.detail) ? event.detail : Printable(event.detail));
   info.set_message(event.message);
   info.set_request_id(event.request_id);
+  info.set_author(event.author);
   return info;
 }
 

@@ -6,6 +6,7 @@
 #include "grpcpp/support/message_allocator.h"
 
 #include "server/grpc/blocking.h"
+#include "server/grpc/caller.h"
 #include "server/grpc/describe.h"
 #include "server/grpc/outbox.h"
 #include "server/grpc/predict_codec.h"
@@ -18,10 +19,15 @@ namespace {
 
 class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall {
  public:
-  PredictReactor(Registry& registry, Outbox& outbox, const grpc::CallbackServerContext& context,
-                 const v1::PredictRequest& proto, v1::PredictResponse& reply)
+  PredictReactor(Registry& registry, const Access& access, Outbox& outbox,
+                 const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
+                 v1::PredictResponse& reply)
       : registry_(registry), outbox_(outbox), context_(context), proto_(proto), reply_(reply) {
-    if (const absl::Status decoded = Decode(context, proto, request); decoded.ok()) {
+    if (const absl::Status allowed = CheckMayPredict(access, context, proto.model());
+        !allowed.ok()) {
+      request.model = proto.model();
+      registry.Deny(*this, allowed);
+    } else if (const absl::Status decoded = Decode(context, proto, request); decoded.ok()) {
       registry.Predict(*this);
     } else {
       registry.Refuse(*this, decoded);
@@ -108,18 +114,19 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
 
 class InferenceService final : public v1::Inference::CallbackService {
  public:
-  explicit InferenceService(Registry& registry) : registry_(registry) {
+  InferenceService(Registry& registry, const Access& access)
+      : registry_(registry), access_(access) {
     SetMessageAllocatorFor_Predict(&allocator_);
   }
 
   grpc::ServerUnaryReactor* Predict(grpc::CallbackServerContext* context,
                                     const v1::PredictRequest* request,
                                     v1::PredictResponse* reply) override {
-    return new PredictReactor(registry_, *outbox_, *context, *request, *reply);
+    return new PredictReactor(registry_, access_, *outbox_, *context, *request, *reply);
   }
 
   PredictStreamReactor* PredictStream(grpc::CallbackServerContext* context) override {
-    return StartPredictStream(registry_, *context);
+    return StartPredictStream(registry_, access_, *context);
   }
 
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
@@ -129,6 +136,12 @@ class InferenceService final : public v1::Inference::CallbackService {
       return DescribeForClient(registry_, *request, *reply);
     };
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    if (const absl::Status allowed =
+            CallerOf(access_, *context).Check(role::kAny, request->model());
+        !allowed.ok()) {
+      reactor->Finish(ToGrpc(allowed));
+      return reactor;
+    }
     // Only a version that is not in memory needs the disk. Clients ask for the current one freely.
     const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(request->model());
     if (model.ok()) {
@@ -143,6 +156,7 @@ class InferenceService final : public v1::Inference::CallbackService {
 
  private:
   Registry& registry_;
+  const Access& access_;
   ArenaAllocator allocator_;
   const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>();
   BackgroundPool readers_{"torchd-reader", 16};
@@ -150,8 +164,8 @@ class InferenceService final : public v1::Inference::CallbackService {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry) {
-  return std::make_unique<InferenceService>(registry);
+std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry, const Access& access) {
+  return std::make_unique<InferenceService>(registry, access);
 }
 
 }  // namespace torchd

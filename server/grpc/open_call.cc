@@ -11,6 +11,7 @@
 
 #include "core/format/text.h"
 #include "proto/datatypes.h"
+#include "server/grpc/caller.h"
 #include "server/grpc/predict_codec.h"
 
 namespace torchd {
@@ -89,10 +90,16 @@ absl::Status FillFromContents(const inference::InferTensorContents& contents, oi
 
 }  // namespace
 
-void OpenCall::Start(Registry& registry, const grpc::CallbackServerContext& context,
+void OpenCall::Start(Registry& registry, const Access& access,
+                     const grpc::CallbackServerContext& context,
                      inference::ModelInferRequest& proto) {
   context_ = &context;
   id_ = proto.id();
+  request.model = proto.model_name();
+  if (const absl::Status allowed = CheckMayPredict(access, context, request.model); !allowed.ok()) {
+    registry.Deny(*this, allowed);
+    return;
+  }
   request.deadline = DeadlineOf(context);
   const absl::Status decoded = Decode(proto);
   decoded.ok() ? registry.Predict(*this) : registry.Refuse(*this, decoded);
@@ -101,7 +108,6 @@ void OpenCall::Start(Registry& registry, const grpc::CallbackServerContext& cont
 std::string OpenCall::Id() const { return RequestIdOf(*context_, id_); }
 
 absl::Status OpenCall::Decode(inference::ModelInferRequest& proto) {
-  request.model = proto.model_name();
   oip::ChooseVersion(proto.model_version(), request);
   ABSL_RETURN_IF_ERROR(SetParameters(ParametersOf(proto.parameters())));
   const bool is_raw = proto.raw_input_contents_size() > 0;

@@ -6,6 +6,7 @@
 #include "inference/service.pb.h"
 
 #include "core/serving/registry.h"
+#include "server/access/access.h"
 #include "server/oip/infer_call.h"
 
 namespace torchd {
@@ -14,7 +15,7 @@ class OpenCall : public oip::InferCall {
  public:
   // Decodes the request, and passes it on. It may take bytes out of `proto`, which is not needed
   // after that.
-  void Start(Registry& registry, const grpc::CallbackServerContext& context,
+  void Start(Registry& registry, const Access& access, const grpc::CallbackServerContext& context,
              inference::ModelInferRequest& proto);
 
  protected:

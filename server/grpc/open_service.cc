@@ -7,8 +7,8 @@
 #include "inference/service.grpc.pb.h"
 
 #include "core/format/text.h"
-#include "server/admin_access.h"
 #include "server/grpc/blocking.h"
+#include "server/grpc/caller.h"
 #include "server/grpc/open_call.h"
 #include "server/grpc/open_stream.h"
 #include "server/grpc/outbox.h"
@@ -42,8 +42,8 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   using Unary = grpc::ServerUnaryReactor;
 
  public:
-  OpenService(const oip::Catalog& catalog, OpenStreams& streams, bool allow_admin)
-      : catalog_(catalog), streams_(streams), allow_admin_(allow_admin) {}
+  OpenService(const oip::Catalog& catalog, OpenStreams& streams, const Access& access)
+      : catalog_(catalog), streams_(streams), access_(access) {}
 
   Unary* ServerLive(Context* context, const inference::ServerLiveRequest* /*request*/,
                     inference::ServerLiveResponse* reply) override {
@@ -59,37 +59,44 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
 
   Unary* ModelReady(Context* context, const inference::ModelReadyRequest* request,
                     inference::ModelReadyResponse* reply) override {
-    reply->set_ready(catalog_.ModelReady(request->name(), request->version()).ok());
-    return Done(context);
+    const Caller caller = CallerOf(access_, *context);
+    reply->set_ready(catalog_.ModelReady(caller, request->name(), request->version()).ok());
+    return Done(context, caller.Check(role::kAny, request->name()));
   }
 
   Unary* ServerMetadata(Context* context, const inference::ServerMetadataRequest* /*request*/,
                         inference::ServerMetadataResponse* reply) override {
     *reply = oip::Catalog::ServerMetadata();
-    return Done(context);
+    return Done(context, CallerOf(access_, *context).CheckForSomeModel(role::kAny));
   }
 
   Unary* ModelMetadata(Context* context, const inference::ModelMetadataRequest* request,
                        inference::ModelMetadataResponse* reply) override {
-    return Done(context, catalog_.Metadata(request->name(), request->version()), reply);
+    return Done(context,
+                catalog_.Metadata(CallerOf(access_, *context), request->name(), request->version()),
+                reply);
   }
 
   Unary* ModelConfig(Context* context, const inference::ModelConfigRequest* request,
                      inference::ModelConfigResponse* reply) override {
-    return Done(context, catalog_.Config(request->name(), request->version()),
+    return Done(context,
+                catalog_.Config(CallerOf(access_, *context), request->name(), request->version()),
                 reply->mutable_config());
   }
 
   Unary* ModelStatistics(Context* context, const inference::ModelStatisticsRequest* request,
                          inference::ModelStatisticsResponse* reply) override {
-    return Done(context, catalog_.Statistics(request->name(), request->version()), reply);
+    return Done(
+        context,
+        catalog_.Statistics(CallerOf(access_, *context), request->name(), request->version()),
+        reply);
   }
 
   Unary* ModelInfer(Context* context, const inference::ModelInferRequest* request,
                     inference::ModelInferResponse* reply) override {
     auto* reactor = new InferReactor(catalog_.registry(), *outbox_, *reply);
     // gRPC made the message for this call alone.
-    reactor->Start(catalog_.registry(), *context,
+    reactor->Start(catalog_.registry(), access_, *context,
                    const_cast<inference::ModelInferRequest&>(*request));
     return reactor;
   }
@@ -100,13 +107,12 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
 
   Unary* RepositoryIndex(Context* context, const inference::RepositoryIndexRequest* request,
                          inference::RepositoryIndexResponse* reply) override {
-    *reply = catalog_.Index(request->ready());
-    return Done(context);
+    return Done(context, catalog_.Index(CallerOf(access_, *context), request->ready()), reply);
   }
 
   Unary* RepositoryModelLoad(Context* context, const inference::RepositoryModelLoadRequest* request,
                              inference::RepositoryModelLoadResponse* /*reply*/) override {
-    return Change(context, [this, request](const ChangeOptions& options) {
+    return Change(context, request->model_name(), [this, request](const ChangeOptions& options) {
       std::vector<std::string> parameters;
       for (const auto& [name, value] : request->parameters()) parameters.push_back(name);
       return catalog_.Load(std::string(request->model_name()), parameters, options);
@@ -116,7 +122,7 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   Unary* RepositoryModelUnload(Context* context,
                                const inference::RepositoryModelUnloadRequest* request,
                                inference::RepositoryModelUnloadResponse* /*reply*/) override {
-    return Change(context, [this, request](const ChangeOptions& options) {
+    return Change(context, request->model_name(), [this, request](const ChangeOptions& options) {
       return catalog_.Unload(std::string(request->model_name()), options);
     });
   }
@@ -136,16 +142,19 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   }
 
   template <typename Action>
-  Unary* Change(Context* context, Action action) {
-    if (!allow_admin_) return Done(context, AdminIsOff());
-    return RunBlocking(changes_, context->DefaultReactor(), [context, action] {
-      return action({.abandoned = [context] { return context->IsCancelled(); }});
+  Unary* Change(Context* context, std::string_view model, Action action) {
+    const Caller caller = CallerOf(access_, *context);
+    if (const absl::Status allowed = caller.Check(role::kAdmin, model); !allowed.ok())
+      return Done(context, allowed);
+    return RunBlocking(changes_, context->DefaultReactor(), [context, caller, action] {
+      return action(
+          {.author = caller.Author(), .abandoned = [context] { return context->IsCancelled(); }});
     });
   }
 
   const oip::Catalog& catalog_;
   OpenStreams& streams_;
-  const bool allow_admin_;
+  const Access& access_;
   const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>();
   BackgroundPool changes_{"torchd-admin", 32};
 };
@@ -170,8 +179,8 @@ class UnknownMethods final : public grpc::CallbackGenericService {
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
-                                               bool allow_admin) {
-  return std::make_unique<OpenService>(catalog, streams, allow_admin);
+                                               const Access& access) {
+  return std::make_unique<OpenService>(catalog, streams, access);
 }
 
 std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService() {

@@ -10,7 +10,9 @@
 #include "absl/synchronization/mutex.h"
 
 #include "core/format/text.h"
+#include "server/grpc/caller.h"
 #include "server/grpc/open_call.h"
+#include "server/grpc/status.h"
 
 namespace torchd {
 namespace {
@@ -20,6 +22,14 @@ namespace {
 constexpr size_t kMaxUnsentAnswers = 256;
 constexpr size_t kMaxUnsentBytes = size_t{64} << 20U;
 constexpr size_t kMaxBeforeFirstAnswer = 16;
+
+constexpr size_t kMaxOpenStreams = 4096;
+
+class RefusedStream final : public OpenStreamReactor {
+ public:
+  explicit RefusedStream(const absl::Status& reason) { Finish(ToGrpc(reason)); }
+  void OnDone() override { delete this; }
+};
 
 }  // namespace
 
@@ -95,7 +105,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
       if (unsent_bytes_ > kMaxUnsentBytes / 4) held_much_ = true;
       calls_.push_back(call);
     }
-    call->Start(registry_, context_, request_);
+    call->Start(registry_, owner_.access_, context_, request_);
     request_ = {};
     call->is_submitted = true;
     if (is_abandoned_) registry_.Cancel(*call);
@@ -166,8 +176,12 @@ class OpenStreams::Stream final : public OpenStreamReactor {
 };
 
 OpenStreamReactor* OpenStreams::Start(grpc::CallbackServerContext& context) {
-  auto* stream = new Stream(*this, context);
+  const absl::Status allowed = CallerOf(access_, context).CheckForSomeModel(role::kPredict);
+  if (!allowed.ok()) return new RefusedStream(allowed);
   const absl::MutexLock lock(mutex_);
+  if (open_.size() >= kMaxOpenStreams)
+    return new RefusedStream(absl::ResourceExhaustedError("too many streams are open"));
+  auto* stream = new Stream(*this, context);
   open_.insert(stream);
   if (is_stopping_) stream->Stop();
   return stream;

@@ -8,6 +8,7 @@
 #include "inference/service.pb.h"
 
 #include "core/serving/registry.h"
+#include "server/access/access.h"
 
 namespace torchd {
 
@@ -17,7 +18,7 @@ using OpenStreamReactor =
 // The ModelStreamInfer calls that are open. Thread-safe. REQUIRES: it outlives them.
 class OpenStreams {
  public:
-  explicit OpenStreams(Registry& registry) : registry_(registry) {}
+  OpenStreams(Registry& registry, const Access& access) : registry_(registry), access_(access) {}
 
   // The reactor deletes itself.
   OpenStreamReactor* Start(grpc::CallbackServerContext& context);
@@ -29,6 +30,7 @@ class OpenStreams {
   class Stream;
 
   Registry& registry_;
+  const Access& access_;
   absl::Mutex mutex_;
   std::set<Stream*> open_ ABSL_GUARDED_BY(mutex_);
   bool is_stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -7,6 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 
+#include "server/grpc/caller.h"
 #include "server/grpc/predict_codec.h"
 #include "server/grpc/status.h"
 
@@ -16,9 +17,10 @@ namespace {
 // Reads, runs and writes in strict turns, so a stream holds one request however fast its client is.
 class Reactor final : public PredictStreamReactor {
  public:
-  Reactor(Registry& registry, grpc::CallbackServerContext& context)
-      : registry_(registry), context_(context) {
-    StartRead(&request_);
+  Reactor(Registry& registry, const Access& access, grpc::CallbackServerContext& context)
+      : registry_(registry), access_(access), context_(context) {
+    const absl::Status allowed = CallerOf(access, context).CheckForSomeModel(role::kPredict);
+    allowed.ok() ? StartRead(&request_) : Finish(ToGrpc(allowed));
   }
 
   void OnReadDone(bool ok) override {
@@ -29,6 +31,12 @@ class Reactor final : public PredictStreamReactor {
     const auto call = std::make_shared<Call>(*this);
     call->request.stream = &*stream_;
     call->id = RequestIdOf(context_, request_.request_id());
+    if (model_.empty()) model_ = request_.model();
+    if (const absl::Status allowed = CheckMayPredict(access_, context_, model_); !allowed.ok()) {
+      call->request.model = model_;
+      registry_.Deny(*call, allowed);
+      return;
+    }
     const absl::Status decoded = Decode(context_, std::exchange(request_, {}), call->request);
     {
       const absl::MutexLock lock(mutex_);
@@ -83,7 +91,9 @@ class Reactor final : public PredictStreamReactor {
   }
 
   Registry& registry_;
+  const Access& access_;
   grpc::CallbackServerContext& context_;
+  std::string model_;  // the first request's
   std::optional<Stream> stream_{std::in_place};
   v1::PredictRequest request_;
   v1::PredictResponse reply_;
@@ -94,8 +104,9 @@ class Reactor final : public PredictStreamReactor {
 
 }  // namespace
 
-PredictStreamReactor* StartPredictStream(Registry& registry, grpc::CallbackServerContext& context) {
-  return new Reactor(registry, context);
+PredictStreamReactor* StartPredictStream(Registry& registry, const Access& access,
+                                         grpc::CallbackServerContext& context) {
+  return new Reactor(registry, access, context);
 }
 
 }  // namespace torchd

@@ -1,17 +1,29 @@
 #include "server/grpc/server.h"
 
 #include <utility>
+#include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/security/server_credentials.h"
+#include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 
 namespace torchd {
 
-GrpcServer::GrpcServer(Registry& registry) : open_streams_(registry) {}
+namespace {
+
+constexpr int kMaxGrpcConnections = 4096;
+constexpr int kMaxCallsPerConnection = 4096;
+constexpr int kMaxMetadataBytes = 32 << 10;
+
+}  // namespace
+
+GrpcServer::GrpcServer(Registry& registry, const Access::Options& access)
+    : access_(access), open_streams_(registry, access_) {}
 
 GrpcServer::~GrpcServer() { Shutdown(absl::ZeroDuration()); }
 
@@ -19,16 +31,27 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
                                                               Repository& repository,
                                                               const oip::Catalog& catalog,
                                                               const Options& options) {
-  std::unique_ptr<GrpcServer> self(new GrpcServer(registry));
-  self->inference_ = MakeInferenceService(registry);
-  self->admin_ = MakeAdminService(registry, repository, options.admin);
-  self->open_ = MakeOpenService(catalog, self->open_streams_, options.admin.allowed);
+  std::unique_ptr<GrpcServer> self(new GrpcServer(registry, options.access));
+  self->inference_ = MakeInferenceService(registry, self->access_);
+  self->admin_ = MakeAdminService(registry, repository, self->access_, options.admin);
+  self->open_ = MakeOpenService(catalog, self->open_streams_, self->access_);
   self->health_ = HealthService::Create([&catalog] { return catalog.ServerReady(); });
+
+  std::shared_ptr<grpc::ServerCredentials> credentials = grpc::InsecureServerCredentials();
+  if (options.tls != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(credentials, self->StartTls(*options.tls->Get()));
+  }
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &self->port_);
+  builder.AddListeningPort(options.address, credentials, &self->port_);
   builder.SetMaxReceiveMessageSize(options.max_message_bytes);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxGrpcConnections);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
+  // Between these two, gRPC would refuse at random.
+  builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxMetadataBytes);
+  builder.AddChannelArgument(GRPC_ARG_ABSOLUTE_MAX_METADATA_SIZE, kMaxMetadataBytes);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 60'000);
   // By default a second daemon would silently share the port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // By default a client that pings more often than every five minutes is dropped.
@@ -48,6 +71,28 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
                      "; the port may be in use, or the address not this machine's"));
   }
   return self;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> GrpcServer::StartTls(
+    const TlsIdentity& identity) {
+  certificates_ = std::make_shared<grpc::experimental::InMemoryCertificateProvider>();
+  ABSL_RETURN_IF_ERROR(UseIdentity(identity));
+  ABSL_ASSIGN_OR_RETURN(auto tls,
+                        grpc::experimental::TlsServerCredentialsOptions::Create(certificates_));
+  if (!identity.client_ca.empty()) {
+    tls.set_root_certificate_provider(certificates_);
+    // Not required here, as a health probe has none. Every other call asks Access.
+    tls.set_cert_request_type(GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(tls);
+}
+
+absl::Status GrpcServer::UseIdentity(const TlsIdentity& identity) {
+  if (!identity.client_ca.empty()) {
+    ABSL_RETURN_IF_ERROR(certificates_->UpdateRoot(identity.client_ca));
+  }
+  return certificates_->UpdateIdentityKeyCertPair(std::vector{
+      grpc::experimental::IdentityKeyOrSignerCertPair{identity.key, identity.certificate}});
 }
 
 void GrpcServer::Shutdown(absl::Duration grace) {

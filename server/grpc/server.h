@@ -6,11 +6,16 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "server/access/tls.h"
 #include "server/grpc/health_service.h"
 #include "server/grpc/services.h"
 
 namespace grpc {
 class Server;
+class ServerCredentials;
+namespace experimental {
+class InMemoryCertificateProvider;
+}  // namespace experimental
 }  // namespace grpc
 
 namespace torchd {
@@ -21,6 +26,8 @@ class GrpcServer {
     std::string address;  // HOST:PORT; port 0 takes any free one
     int max_message_bytes = 256 << 20;
     AdminOptions admin;
+    Access::Options access;
+    const Reloaded<TlsIdentity>* tls = nullptr;
   };
 
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Registry& registry,
@@ -32,12 +39,19 @@ class GrpcServer {
   int port() const { return port_; }
   HealthService& health() { return *health_; }
 
+  // For the connections that come from now on. REQUIRES: the server has TLS.
+  absl::Status UseIdentity(const TlsIdentity& identity);
+
   // Accepts no more calls, and waits for those it has. After `grace` they are cancelled.
   void Shutdown(absl::Duration grace);
 
  private:
-  explicit GrpcServer(Registry& registry);
+  GrpcServer(Registry& registry, const Access::Options& access);
 
+  absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> StartTls(const TlsIdentity& identity);
+
+  const Access access_;
+  std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> certificates_;
   OpenStreams open_streams_;
   std::unique_ptr<grpc::CallbackGenericService> unknown_methods_ = MakeUnknownMethodService();
   std::unique_ptr<grpc::Service> inference_;

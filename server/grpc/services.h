@@ -8,27 +8,27 @@
 #include "grpcpp/impl/service_type.h"
 
 #include "core/serving/registry.h"
+#include "server/access/access.h"
 #include "server/grpc/open_stream.h"
 #include "server/oip/catalog.h"
 #include "server/repository/repository.h"
 
 namespace torchd {
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry);
+std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry, const Access& access);
 
 std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
-                                               bool allow_admin);
+                                               const Access& access);
 
 // Gives a reason, where gRPC would give none.
 std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService();
 
 struct AdminOptions {
-  bool allowed = true;  // if not, every call is refused
   bool allow_module_upload = false;
   uint64_t max_upload_bytes = uint64_t{16} << 30U;
 };
 
 std::unique_ptr<grpc::Service> MakeAdminService(Registry& registry, Repository& repository,
-                                                const AdminOptions& options);
+                                                const Access& access, const AdminOptions& options);
 
 }  // namespace torchd

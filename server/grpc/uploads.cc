@@ -32,8 +32,9 @@ absl::Status OutOfOrder() {
 // Stages the files of one upload, from its parts after `start`.
 class Receiver {
  public:
-  Receiver(Registry& registry, std::string model, uint64_t max_bytes)
-      : store_(registry.store()),
+  Receiver(Registry& registry, const Caller& caller, std::string model, uint64_t max_bytes)
+      : caller_(caller),
+        store_(registry.store()),
         census_(registry.census()),
         model_(std::move(model)),
         max_bytes_(max_bytes) {
@@ -127,6 +128,8 @@ class Receiver {
   }
 
   absl::Status Copy(const v1::StoredRange& range) {
+    // The digest of a short range would give its bytes away.
+    ABSL_RETURN_IF_ERROR(caller_.Check(role::kRead, model_));
     const std::string& digest = range.sha256();
     if (stored_digest_ != digest || stored_ == nullptr) {
       absl::StatusOr<std::unique_ptr<ByteSource>> opened =
@@ -165,6 +168,7 @@ class Receiver {
     return absl::OkStatus();
   }
 
+  const Caller& caller_;
   Store& store_;
   Census& census_;
   const std::string model_;
@@ -196,44 +200,47 @@ PushOptions PushOptionsOf(const Start& start) {
           .base = start.base_version()};
 }
 
-ChangeOptions ChangeOptionsOf(const Start& start, const grpc::CallbackServerContext& context) {
-  ChangeOptions options = OptionsOf(start, context);
+ChangeOptions ChangeOptionsOf(const Start& start, const Caller& caller,
+                              const grpc::CallbackServerContext& context) {
+  ChangeOptions options = OptionsOf(start, caller, context);
   options.dry_run = start.dry_run();
   return options;
 }
 
 }  // namespace
 
-absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes,
+absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t max_bytes,
                               BlockingReader<v1::UploadStateDictRequest>& stream,
                               v1::Change& change) {
   v1::UploadStateDictRequest first;
   if (!stream.Read(first) || !first.has_start()) return OutOfOrder();
   const Start& start = first.start();
+  ABSL_RETURN_IF_ERROR(caller.Check(role::kPush, start.model()));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(start.model()));
-  Receiver receiver(registry, model->name(), max_bytes);
+  Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<SourceFile> files, receiver.ReadAll(stream));
   std::ranges::stable_partition(files,
                                 [](const SourceFile& file) { return LooksLikeIndex(*file.bytes); });
   return receiver.Report(
-      start, model->Push(files, PushOptionsOf(start), ChangeOptionsOf(start, stream.context())),
+      start,
+      model->Push(files, PushOptionsOf(start), ChangeOptionsOf(start, caller, stream.context())),
       change);
 }
 
-absl::Status ReceiveModel(Registry& registry, uint64_t max_bytes,
+absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max_bytes,
                           BlockingReader<v1::UploadModelRequest>& stream, v1::Change& change) {
   v1::UploadModelRequest first;
   if (!stream.Read(first) || !first.has_start()) return OutOfOrder();
   const Start& start = first.start();
   const std::string name(start.model());
   ABSL_RETURN_IF_ERROR(CheckModelName(name));
-  Receiver receiver(registry, name, max_bytes);
+  Receiver receiver(registry, caller, name, max_bytes);
   ABSL_ASSIGN_OR_RETURN(const std::vector<SourceFile> files, receiver.ReadAll(stream));
   ABSL_ASSIGN_OR_RETURN(const ModelSource source, ReadUploadedModel(files));
-  return receiver.Report(
-      start,
-      registry.Create(name, source, PushOptionsOf(start), ChangeOptionsOf(start, stream.context())),
-      change);
+  return receiver.Report(start,
+                         registry.Create(name, source, PushOptionsOf(start),
+                                         ChangeOptionsOf(start, caller, stream.context())),
+                         change);
 }
 
 }  // namespace torchd

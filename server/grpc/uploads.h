@@ -6,15 +6,16 @@
 #include "absl/status/status.h"
 
 #include "core/serving/registry.h"
+#include "server/access/access.h"
 #include "server/grpc/blocking.h"
 #include "torchd/v1/admin.pb.h"
 
 namespace torchd {
 
-absl::Status ReceiveStateDict(Registry& registry, uint64_t max_bytes,
+absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t max_bytes,
                               BlockingReader<v1::UploadStateDictRequest>& stream,
                               v1::Change& change);
-absl::Status ReceiveModel(Registry& registry, uint64_t max_bytes,
+absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max_bytes,
                           BlockingReader<v1::UploadModelRequest>& stream, v1::Change& change);
 
 }  // namespace torchd

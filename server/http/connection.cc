@@ -1,5 +1,7 @@
 #include "server/http/connection.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <atomic>
 #include <boost/asio/dispatch.hpp>
@@ -7,7 +9,6 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/core/tcp_stream.hpp>
 #include <boost/beast/http.hpp>
 #include <chrono>
 #include <optional>
@@ -18,6 +19,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
+#include "server/http/transport.h"
 
 namespace torchd {
 namespace {
@@ -96,11 +98,15 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     context_.connections.erase(this);
   }
 
-  void ReadHeader() {
-    parser_.emplace().header_limit(kMaxHeaderBytes);
-    parser_->body_limit(context_.options.max_body_bytes);
-    stream_.expires_after(kStallLimit);
-    http::async_read_header(stream_, buffer_, *parser_, Then(&Connection::OnHeader));
+  void Start() {
+    error_code ignored;
+    peer_ = stream_.tcp().socket().remote_endpoint(ignored).address().to_string();
+    if (context_.options.tls == nullptr) {
+      ReadHeader();
+      return;
+    }
+    stream_.tcp().expires_after(kStallLimit);
+    stream_.StartTls(*context_.options.tls->Get(), Then(&Connection::OnHandshake));
   }
 
   void Send(HttpResponse answer) {
@@ -109,7 +115,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     Hold(0);
     watch_.cancel();
     if (error_code ignored; std::exchange(is_watching_, false))
-      ignored = stream_.socket().cancel(ignored);
+      ignored = stream_.tcp().socket().cancel(ignored);
     response_ = {static_cast<http::status>(answer.status), version_, std::move(answer.body)};
     response_.set(http::field::content_type, answer.content_type);
     response_.set("X-Content-Type-Options", "nosniff");
@@ -123,7 +129,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void Close() override {
     const auto self = shared_from_this();
-    stream_.close();
+    stream_.tcp().close();
     if (const auto exchange = exchange_) exchange->Abandon();
   }
 
@@ -139,7 +145,46 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   Continuation Then(Step step) { return {shared_from_this(), step}; }
 
+  void OnHandshake(error_code error) {
+    if (!error) {
+      certificate_ = stream_.ClientNames();
+      ReadHeader();
+    } else if (error.category() == asio::error::get_ssl_category() &&
+               ERR_GET_REASON(error.value()) == SSL_R_HTTP_REQUEST) {
+      // Not from within the stream's own operation.
+      asio::post(context_.io, [self = shared_from_this()] {
+        self->stream_.DropTls();
+        self->SendLast(ErrorResponse(400, "this port has TLS; use https://"));
+      });
+    }
+  }
+
+  void ReadHeader() {
+    parser_.emplace().header_limit(kMaxHeaderBytes);
+    parser_->body_limit(context_.options.max_body_bytes);
+    stream_.tcp().expires_after(kStallLimit);
+    http::async_read_header(stream_, buffer_, *parser_, Then(&Connection::OnHeader));
+  }
+
+  HttpRequest HeadOf(const http::request_header<>& header) const {
+    const std::string_view target = header.target();
+    HttpRequest request{
+        .method = header.method() == http::verb::head ? "GET" : std::string(header.method_string()),
+        .path = std::string(target.substr(0, target.find('?'))),
+        .peer = peer_,
+        .certificate = certificate_};
+    for (const auto& field : header)
+      request.headers.emplace(absl::AsciiStrToLower(field.name_string()), field.value());
+    return request;
+  }
+
   void OnHeader(error_code error) {
+    if (!error && !parser_->is_done() && context_.options.screen) {
+      if (std::optional<HttpResponse> refusal = context_.options.screen(HeadOf(parser_->get()))) {
+        SendLast(*std::move(refusal));
+        return;
+      }
+    }
     if (error || parser_->is_done() ||
         !absl::EqualsIgnoreCase(parser_->get()[http::field::expect], "100-continue")) {
       OnBodyPart(error);
@@ -161,7 +206,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       Handle(parser_->release());
     } else {
       buffer_.reserve(kReadSize);
-      stream_.expires_after(kStallLimit);
+      stream_.tcp().expires_after(kStallLimit);
       http::async_read_some(stream_, buffer_, *parser_, Then(&Connection::OnBodyPart));
     }
   }
@@ -179,7 +224,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     } else {
       SendLast(
           ErrorResponse(400, absl::StrCat("this is not an HTTP/1.1 request (", error.message(),
-                                          "); gRPC has a port of its own, and there is no TLS")));
+                                          "); gRPC has a port of its own",
+                                          stream_.has_tls() ? "" : ", and this one has no TLS")));
     }
   }
 
@@ -199,11 +245,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     is_head_ = request.method() == http::verb::head;
     const auto exchange =
         std::make_shared<Exchange>(context_.shared_from_this(), shared_from_this());
-    const std::string_view target = request.target();
-    exchange->request.method = is_head_ ? "GET" : std::string_view(request.method_string());
-    exchange->request.path = target.substr(0, target.find('?'));
-    for (const auto& field : request)
-      exchange->request.headers.emplace(absl::AsciiStrToLower(field.name_string()), field.value());
+    exchange->request = HeadOf(request);
     exchange->request.body = std::move(request.body());
     exchange_ = exchange;
     Count(1);
@@ -215,19 +257,26 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void Watch(error_code error) {
     if (error || exchange_ == nullptr || std::exchange(is_watching_, true)) return;
-    stream_.socket().async_wait(tcp::socket::wait_read, Then(&Connection::OnReadable));
+    stream_.tcp().socket().async_wait(tcp::socket::wait_read, Then(&Connection::OnReadable));
   }
 
-  // With nothing to read, the client has closed.
   void OnReadable(error_code error) {
-    if (error || !is_watching_ || exchange_ == nullptr || stream_.socket().available(error) > 0)
-      return;
-    std::shared_ptr(exchange_)->Abandon();
+    if (error || !is_watching_ || exchange_ == nullptr) return;
+    // With nothing to read, the client has closed. Under TLS it may have said so first.
+    pollfd peer{.fd = stream_.tcp().socket().native_handle(), .events = POLLRDHUP};
+    if (stream_.tcp().socket().available(error) == 0 ||
+        (stream_.has_tls() && poll(&peer, 1, 0) > 0)) {
+      std::shared_ptr(exchange_)->Abandon();
+    } else if (stream_.has_tls()) {
+      is_watching_ = false;
+      watch_.expires_after(kWatchAfter);
+      watch_.async_wait(Then(&Connection::Watch));
+    }
   }
 
   void OnWritten(error_code error) {
     if (!error && !serializer_->is_done()) {
-      stream_.expires_after(kStallLimit);
+      stream_.tcp().expires_after(kStallLimit);
       http::async_write_some(stream_, *serializer_, Then(&Connection::OnWritten));
       return;
     }
@@ -240,13 +289,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       return;
     }
     // Closing with bytes unread would reset the connection, and lose the reply.
-    error = stream_.socket().shutdown(tcp::socket::shutdown_send, error);
-    stream_.expires_after(kLingerLimit);
+    error = stream_.tcp().socket().shutdown(tcp::socket::shutdown_send, error);
+    stream_.tcp().expires_after(kLingerLimit);
     Linger(error);
   }
 
   void Linger(error_code error) {
-    if (!error) stream_.async_read_some(buffer_.prepare(kReadSize), Then(&Connection::Linger));
+    if (!error)
+      stream_.tcp().async_read_some(buffer_.prepare(kReadSize), Then(&Connection::Linger));
   }
 
   void Count(int change) {
@@ -255,7 +305,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   HttpContext& context_;
-  boost::beast::tcp_stream stream_;
+  Transport stream_;
+  std::string peer_;
+  std::optional<std::vector<std::string>> certificate_;
   asio::steady_timer watch_;
   boost::beast::flat_buffer buffer_;
   std::optional<http::request_parser<http::string_body>> parser_;
@@ -285,7 +337,7 @@ void Exchange::Reply(HttpResponse response) {
 void ServeConnection(HttpContext& context, tcp::socket socket) {
   error_code ignored;
   ignored = socket.set_option(tcp::no_delay(true), ignored);
-  std::make_shared<Connection>(context, std::move(socket))->ReadHeader();
+  std::make_shared<Connection>(context, std::move(socket))->Start();
 }
 
 }  // namespace torchd

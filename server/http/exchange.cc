@@ -13,6 +13,8 @@ int HttpStatusOf(absl::StatusCode code) {
     case kFailedPrecondition:
     case kOutOfRange:
       return 400;
+    case kUnauthenticated:
+      return 401;
     case kPermissionDenied:
       return 403;
     case kNotFound:
@@ -44,7 +46,9 @@ HttpResponse ErrorResponse(int status, std::string_view message) {
 }
 
 HttpResponse ErrorResponse(const absl::Status& error) {
-  return ErrorResponse(HttpStatusOf(error.code()), error.message());
+  HttpResponse response = ErrorResponse(HttpStatusOf(error.code()), error.message());
+  if (absl::IsUnauthenticated(error)) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
 }
 
 }  // namespace torchd

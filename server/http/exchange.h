@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -19,6 +20,8 @@ struct HttpRequest {
   std::string path;    // still percent-encoded, and without its query
   std::map<std::string, std::string, std::less<>> headers;  // by their names in lower case
   std::string body;
+  std::string peer;                                     // the client's address
+  std::optional<std::vector<std::string>> certificate;  // its names, if the client showed one
 
   // Empty if there is none.
   std::string_view Header(std::string_view name) const {

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "server/access/reloaded.h"
+#include "server/access/tls.h"
 #include "server/http/exchange.h"
 
 namespace torchd {
@@ -21,6 +25,10 @@ class HttpServer {
     uint64_t max_body_bytes = 0;
     uint64_t max_total_body_bytes = 0;  // of the requests that have no reply yet; at least one body
     int long_work_threads = 1;
+    const Reloaded<TlsIdentity>* tls = nullptr;
+
+    // Asked before a request's body is read. If it gives a response, that is the answer.
+    std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
   };
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,

@@ -60,8 +60,9 @@ inference::ServerMetadataResponse Catalog::ServerMetadata() {
   return metadata;
 }
 
-absl::StatusOr<std::shared_ptr<Version>> Catalog::Find(std::string_view model,
+absl::StatusOr<std::shared_ptr<Version>> Catalog::Find(const Caller& caller, std::string_view model,
                                                        std::string_view version) const {
+  ABSL_RETURN_IF_ERROR(caller.Check(role::kAny, model));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.Find(model));
   PredictRequest request;
   ChooseVersion(version, request);
@@ -74,13 +75,15 @@ absl::StatusOr<std::shared_ptr<Version>> Catalog::Find(std::string_view model,
   return std::move(route->version);
 }
 
-absl::Status Catalog::ModelReady(std::string_view model, std::string_view version) const {
-  return Find(model, version).status();
+absl::Status Catalog::ModelReady(const Caller& caller, std::string_view model,
+                                 std::string_view version) const {
+  return Find(caller, model, version).status();
 }
 
-absl::StatusOr<inference::ModelMetadataResponse> Catalog::Metadata(std::string_view model,
+absl::StatusOr<inference::ModelMetadataResponse> Catalog::Metadata(const Caller& caller,
+                                                                   std::string_view model,
                                                                    std::string_view version) const {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(model, version));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> owner, registry_.Find(model));
   inference::ModelMetadataResponse metadata = MetadataOf(*found);
   for (const auto& listed : version.empty() ? Answering(*owner) : std::vector{found})
@@ -88,33 +91,37 @@ absl::StatusOr<inference::ModelMetadataResponse> Catalog::Metadata(std::string_v
   return metadata;
 }
 
-absl::StatusOr<inference::ModelConfig> Catalog::Config(std::string_view model,
+absl::StatusOr<inference::ModelConfig> Catalog::Config(const Caller& caller, std::string_view model,
                                                        std::string_view version) const {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(model, version));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
   return ConfigOf(*found);
 }
 
 absl::StatusOr<inference::ModelStatisticsResponse> Catalog::Statistics(
-    std::string_view model, std::string_view version) const {
+    const Caller& caller, std::string_view model, std::string_view version) const {
+  ABSL_RETURN_IF_ERROR(caller.CheckForSomeModel(role::kAny));
   inference::ModelStatisticsResponse response;
   if (!model.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(model, version));
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
     if (!version.empty()) {
       *response.add_model_stats() = StatisticsOf(*found);
       return response;
     }
   }
   for (const std::shared_ptr<Model>& each : registry_.Models()) {
-    if (!model.empty() && each->name() != model) continue;
+    if (model.empty() ? !caller.May(role::kAny, each->name()) : each->name() != model) continue;
     for (const auto& answering : Answering(*each))
       *response.add_model_stats() = StatisticsOf(*answering);
   }
   return response;
 }
 
-inference::RepositoryIndexResponse Catalog::Index(bool only_ready) const {
+absl::StatusOr<inference::RepositoryIndexResponse> Catalog::Index(const Caller& caller,
+                                                                  bool only_ready) const {
+  ABSL_RETURN_IF_ERROR(caller.CheckForSomeModel(role::kAny));
   inference::RepositoryIndexResponse index;
   for (const std::shared_ptr<Model>& model : registry_.Models()) {
+    if (!caller.May(role::kAny, model->name())) continue;
     const std::shared_ptr<const ModelStatus> status = model->status();
     const auto add = [&](int64_t number, const char* state, std::string_view reason) {
       if (only_ready && !reason.empty()) return;

@@ -11,6 +11,7 @@
 #include "inference/service.pb.h"
 
 #include "core/serving/registry.h"
+#include "server/access/access.h"
 #include "server/repository/repository.h"
 
 namespace torchd::oip {
@@ -18,7 +19,7 @@ namespace torchd::oip {
 inline constexpr std::string_view kMissingExtensions =
     "torchd lacks Triton's extensions for shared memory, tracing and log settings";
 
-// Thread-safe. Only Load and Unload block; they are admin calls, which the transport must guard.
+// Thread-safe. Only Load and Unload block.
 class Catalog {
  public:
   Catalog(Registry& registry, Repository& repository, std::function<bool()> ready)
@@ -29,23 +30,30 @@ class Catalog {
   static inference::ServerMetadataResponse ServerMetadata();
 
   // Why a request to the model would not be answered, if it would not.
-  absl::Status ModelReady(std::string_view model, std::string_view version) const;
+  absl::Status ModelReady(const Caller& caller, std::string_view model,
+                          std::string_view version) const;
 
-  absl::StatusOr<inference::ModelMetadataResponse> Metadata(std::string_view model,
+  absl::StatusOr<inference::ModelMetadataResponse> Metadata(const Caller& caller,
+                                                            std::string_view model,
                                                             std::string_view version) const;
-  absl::StatusOr<inference::ModelConfig> Config(std::string_view model,
+  absl::StatusOr<inference::ModelConfig> Config(const Caller& caller, std::string_view model,
                                                 std::string_view version) const;
-  absl::StatusOr<inference::ModelStatisticsResponse> Statistics(std::string_view model,
-                                                                std::string_view version) const;
-  inference::RepositoryIndexResponse Index(bool only_ready) const;
 
-  // `parameters` are the names of those that came with the call.
+  // These leave out the models that the caller has no role for.
+  absl::StatusOr<inference::ModelStatisticsResponse> Statistics(const Caller& caller,
+                                                                std::string_view model,
+                                                                std::string_view version) const;
+  absl::StatusOr<inference::RepositoryIndexResponse> Index(const Caller& caller,
+                                                           bool only_ready) const;
+
+  // The transport checks for the admin role, before it gives these a thread. `parameters` are the
+  // names of those that came with the call.
   absl::Status Load(const std::string& model, std::span<const std::string> parameters,
                     const ChangeOptions& options) const;
   absl::Status Unload(const std::string& model, const ChangeOptions& options) const;
 
  private:
-  absl::StatusOr<std::shared_ptr<Version>> Find(std::string_view model,
+  absl::StatusOr<std::shared_ptr<Version>> Find(const Caller& caller, std::string_view model,
                                                 std::string_view version) const;
 
   Registry& registry_;

@@ -199,9 +199,7 @@ absl::Status InferCall::Adapt(const Version& version) {
   const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
   // Triton passes over it unless the config allows it, so its clients may send anything.
   if (is_declared && !version.config.declared.allows_timeouts) timeout_micros_ = 0;
-  if (timeout_micros_ > 0)
-    request.deadline =
-        std::min(request.deadline, absl::Now() + absl::Microseconds(timeout_micros_));
+  if (timeout_micros_ > 0) request.start_by = absl::Now() + absl::Microseconds(timeout_micros_);
   // Level 1 is the highest.
   const int64_t usual = is_declared ? version.config.declared.default_priority_level : kUsualLevel;
   if (priority_level_ > 0 && usual > 0)

@@ -90,6 +90,7 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   config.checkpoint = FitOptionsOf(proto.checkpoint());
   if (!proto.device().empty()) config.device = absl::AsciiStrToLower(proto.device());
   config.max_request_size = proto.max_request_size();
+  config.max_run_memory = proto.max_run_memory();
   for (const auto& [name, kind] : proto.kinds())
     config.kinds[name].assign(kind.parents().begin(), kind.parents().end());
   if (proto.has_optimize()) config.optimize = proto.optimize();

@@ -51,7 +51,7 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
     const bool is_duration = field->message_type() == google::protobuf::Duration::descriptor();
     return is_duration ? ReadDuration(node, name, inner) : ReadMessage(node, name, inner);
   }
-  if (field->name() == "max_request_size") {
+  if (field->name() == "max_request_size" || field->name() == "max_run_memory") {
     const std::optional<uint64_t> size = ParseSize(node.Scalar());
     if (!size) return Expected(node, name, "a size, such as 64MB or 64MiB");
     access.SetInt64(&message, field, static_cast<int64_t>(*size));

@@ -34,6 +34,17 @@ class UploadedFiles final : public ModelFiles {
   const std::vector<SourceFile>& files_;
 };
 
+// A parsed tree takes thirty times the size of its JSON, and a hundred times that of its YAML.
+absl::Status CheckConfigSize(const std::string& name, const SourceFile& file) {
+  const uint64_t limit = uint64_t{name.ends_with(".npy")    ? 256U
+                                  : name.ends_with(".json") ? 16U
+                                                            : 4U}
+                         << 20U;
+  if (file.bytes->size() <= limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
+                                                 HumanBytes(limit), " for such a file"));
+}
+
 absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource& source) {
   // A config.json beside either of the other two is what it was exported from.
   const auto* name =
@@ -48,11 +59,14 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource
     return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
   ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
   source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
-  if (source.module_kind != kEager || !files.Has("modules.json")) return absl::OkStatus();
+  if (source.module_kind != kEager) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(CheckConfigSize(*name, source.module));
+  if (!files.Has("modules.json")) return absl::OkStatus();
 
   const auto read = [&](const std::string& part) -> absl::StatusOr<std::string> {
     if (!files.Has(part)) return "";
     ABSL_ASSIGN_OR_RETURN(const SourceFile file, files.Open(part));
+    ABSL_RETURN_IF_ERROR(CheckConfigSize(part, file));
     return ReadAll(*file.bytes);
   };
   ABSL_ASSIGN_OR_RETURN(const std::string merged, MergeSentenceModules(read));
@@ -65,6 +79,7 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource
 absl::StatusOr<std::string> ConfigReader::operator()(const std::string& name) {
   ABSL_ASSIGN_OR_RETURN(const SourceFile file, files_.Open(name));
   digests_ += file.sha256;
+  ABSL_RETURN_IF_ERROR(CheckConfigSize(name, file));
   return ReadAll(*file.bytes);
 }
 

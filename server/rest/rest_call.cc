@@ -34,6 +34,11 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
     });
   }
 
+  void Deny(Registry& registry, const absl::Status& reason) {
+    self_ = shared_from_this();
+    registry.Deny(*this, reason);
+  }
+
  private:
   absl::Status CheckOutputs(std::span<const oip::Tensor> outputs) const override {
     return CheckEncodable(outputs, form_);
@@ -68,10 +73,16 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
 
 }  // namespace
 
-void StartRestCall(Registry& registry, const std::shared_ptr<HttpExchange>& exchange,
-                   std::string model, std::string_view version, uint64_t max_body_bytes) {
+void StartRestCall(Registry& registry, const Caller& caller,
+                   const std::shared_ptr<HttpExchange>& exchange, std::string model,
+                   std::string_view version, uint64_t max_body_bytes) {
   const auto call = std::make_shared<RestCall>(exchange);
   call->request.model = std::move(model);
+  if (const absl::Status allowed = caller.Check(role::kPredict, call->request.model);
+      !allowed.ok()) {
+    call->Deny(registry, allowed);
+    return;
+  }
   oip::ChooseVersion(version, call->request);
   const HttpRequest& given = exchange->request;
   exchange->Run(given.body.size() > kQuickBytes || !given.Header("content-encoding").empty(),

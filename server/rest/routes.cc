@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
@@ -13,8 +14,6 @@
 #include "core/format/json.h"
 #include "core/format/text.h"
 #include "core/tensor/errors.h"
-#include "server/address.h"
-#include "server/admin_access.h"
 #include "server/http/encoding.h"
 #include "server/rest/rest_call.h"
 
@@ -63,9 +62,10 @@ HttpResponse AsResponse(const absl::StatusOr<Message>& message) {
 }
 
 // A bare list, which no message can be.
-HttpResponse AsIndex(const inference::RepositoryIndexResponse& index) {
+HttpResponse AsIndex(const absl::StatusOr<inference::RepositoryIndexResponse>& index) {
+  if (!index.ok()) return ErrorResponse(index.status());
   nlohmann::json list = nlohmann::json::array();
-  for (const auto& model : index.models()) {
+  for (const auto& model : index->models()) {
     nlohmann::json entry = {{"name", model.name()}, {"state", model.state()}};
     if (!model.version().empty()) entry["version"] = model.version();
     if (!model.reason().empty()) entry["reason"] = model.reason();
@@ -74,9 +74,11 @@ HttpResponse AsIndex(const inference::RepositoryIndexResponse& index) {
   return {.body = list.dump()};
 }
 
-HttpResponse ModelNames(const Registry& registry) {
+HttpResponse ModelNames(const Registry& registry, const Caller& caller) {
   std::vector<std::string> names;
-  for (const std::shared_ptr<Model>& model : registry.Models()) names.push_back(model->name());
+  for (const std::shared_ptr<Model>& model : registry.Models()) {
+    if (caller.May(role::kAny, model->name())) names.push_back(model->name());
+  }
   return {.body = nlohmann::json{{"models", names}}.dump()};
 }
 
@@ -90,9 +92,10 @@ absl::StatusOr<nlohmann::json> ObjectIn(const std::string& body) {
   return json;
 }
 
-absl::Status ChangeModel(const oip::Catalog& catalog, const std::string& model, bool loads,
-                         const HttpExchange& exchange) {
-  const ChangeOptions options{.abandoned = [&exchange] { return exchange.abandoned(); }};
+absl::Status ChangeModel(const oip::Catalog& catalog, const Caller& caller,
+                         const std::string& model, bool loads, const HttpExchange& exchange) {
+  const ChangeOptions options{.author = caller.Author(),
+                              .abandoned = [&exchange] { return exchange.abandoned(); }};
   if (!loads) return catalog.Unload(model, options);
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json body, ObjectIn(exchange.request.body));
   std::vector<std::string> parameters;
@@ -100,6 +103,16 @@ absl::Status ChangeModel(const oip::Catalog& catalog, const std::string& model, 
     for (const auto& [name, value] : given->items()) parameters.push_back(name);
   }
   return catalog.Load(model, parameters, options);
+}
+
+// A browser can send a token only as a password.
+std::string PasswordAsToken(std::string_view authorization) {
+  constexpr std::string_view kScheme = "Basic ";
+  std::string pair;
+  if (!absl::StartsWithIgnoreCase(authorization, kScheme) ||
+      !absl::Base64Unescape(authorization.substr(kScheme.size()), &pair))
+    return std::string(authorization);
+  return "Bearer " + pair.substr(pair.find(':') + 1);
 }
 
 // `work` gives a StatusOr of the reply.
@@ -121,35 +134,72 @@ void Routes::Handle(const std::shared_ptr<HttpExchange>& exchange) {
     exchange->Reply(*std::move(response));
 }
 
+std::optional<HttpResponse> Routes::Probe(const oip::Catalog& catalog, const HttpRequest& request) {
+  if (!absl::StrContains(request.path, "health")) return std::nullopt;
+  const std::vector<std::string> path = SegmentsOf(request.path);
+  const bool asks_live = Is(path, {"v2", "health", "live"});
+  if (!asks_live && !Is(path, {"v2", "health", "ready"})) return std::nullopt;
+  if (request.method != "GET") return WrongMethod("GET");
+  return Health(path[2], asks_live || catalog.ServerReady());
+}
+
+std::optional<HttpResponse> Routes::Screen(const HttpRequest& head) const {
+  if (!access_.guards_inference()) return std::nullopt;
+  const Roles needed = head.path.starts_with("/v2/repository/models/") ? role::kAdmin : role::kAny;
+  const absl::Status known = Identify(head, head.Header("authorization")).CheckForSomeModel(needed);
+  if (known.ok()) return std::nullopt;
+  return ErrorResponse(known);
+}
+
+Caller Routes::Identify(const HttpRequest& request, std::string_view authorization) const {
+  return access_.Identify({authorization, request.certificate, request.peer,
+                           request.Header("origin"), request.Header("host")});
+}
+
 std::optional<HttpResponse> Routes::Route(Path path,
                                           const std::shared_ptr<HttpExchange>& exchange) {
   const HttpRequest& request = exchange->request;
-  if (path.size() > 2 && path[0] == "v2") {
-    if (path[1] == "models") return RouteModel(path.subspan(2), exchange);
-    if (path[1] == "repository") return RouteRepository(path.subspan(2), exchange);
-  }
+  if (path.empty() || path[0] != "v2") return RoutePage(path, exchange);
+  if (std::optional<HttpResponse> health = Probe(catalog_, request)) return health;
+  const Caller caller = Identify(request, request.Header("authorization"));
+  if (path.size() > 2 && path[1] == "models") return RouteModel(caller, path.subspan(2), exchange);
+  if (path.size() > 2 && path[1] == "repository")
+    return RouteRepository(caller, path.subspan(2), exchange);
   for (const char* extension : {"systemsharedmemory", "cudasharedmemory", "trace", "logging"}) {
-    if (path.size() > 1 && path[0] == "v2" && path[1] == extension)
-      return ErrorResponse(501, oip::kMissingExtensions);
+    if (path.size() > 1 && path[1] == extension) return ErrorResponse(501, oip::kMissingExtensions);
   }
-  std::optional<HttpResponse> response;
-  if (Is(path, {"status.json"})) {
-    if (request.method != "GET") return WrongMethod("GET");
-    return ReplyFrom(readers_, exchange,
-                     [this, is_admin = CheckAdmin(request).ok()]() -> absl::StatusOr<HttpResponse> {
-                       return page_.Data(catalog_.ServerReady(), /*with_events=*/is_admin);
-                     });
-  }
-  if (path.size() < 2) response = StatusPage::File(path.empty() ? "" : path[0]);
-  if (Is(path, {"v2"})) response = AsResponse(oip::Catalog::ServerMetadata());
-  if (Is(path, {"v2", "models"})) response = ModelNames(catalog_.registry());
-  if (Is(path, {"v2", "health", "live"})) response = Health("live", true);
-  if (Is(path, {"v2", "health", "ready"})) response = Health("ready", catalog_.ServerReady());
-  if (!response) return NoSuchPath(request);
-  return request.method == "GET" ? response : WrongMethod("GET");
+  if (path.size() > 1 && !Is(path, {"v2", "models"})) return NoSuchPath(request);
+  if (request.method != "GET") return WrongMethod("GET");
+  if (const absl::Status known = caller.CheckForSomeModel(role::kAny); !known.ok())
+    return ErrorResponse(known);
+  return path.size() == 1 ? AsResponse(oip::Catalog::ServerMetadata())
+                          : ModelNames(catalog_.registry(), caller);
 }
 
-std::optional<HttpResponse> Routes::RouteModel(Path path,
+std::optional<HttpResponse> Routes::RoutePage(Path path,
+                                              const std::shared_ptr<HttpExchange>& exchange) {
+  const HttpRequest& request = exchange->request;
+  std::optional<HttpResponse> file;
+  if (path.size() < 2) file = StatusPage::File(path.empty() ? "" : path[0]);
+  if (!file && !Is(path, {"status.json"})) return NoSuchPath(request);
+  if (request.method != "GET") return WrongMethod("GET");
+  const Caller caller = Identify(request, PasswordAsToken(request.Header("authorization")));
+  if (const absl::Status allowed = caller.Check(role::kAny, ""); !allowed.ok()) {
+    HttpResponse refusal = ErrorResponse(allowed);
+    if (absl::IsUnauthenticated(allowed))
+      refusal.headers = {
+          {"WWW-Authenticate", R"(Basic realm="torchd: give a token as the password")"}};
+    return refusal;
+  }
+  if (file) return file;
+  return ReplyFrom(
+      readers_, exchange,
+      [this, with_events = caller.May(role::kOperate, "")]() -> absl::StatusOr<HttpResponse> {
+        return page_.Data(catalog_.ServerReady(), with_events);
+      });
+}
+
+std::optional<HttpResponse> Routes::RouteModel(const Caller& caller, Path path,
                                                const std::shared_ptr<HttpExchange>& exchange) {
   const HttpRequest& request = exchange->request;
   const std::string& model = path[0];
@@ -159,22 +209,22 @@ std::optional<HttpResponse> Routes::RouteModel(Path path,
   if (Is(rest, {"infer"})) {
     if (request.method != "POST") return WrongMethod("POST");
     if (is_stopping_) return Stopping();
-    StartRestCall(catalog_.registry(), exchange, model, version, options_.max_body_bytes);
+    StartRestCall(catalog_.registry(), caller, exchange, model, version, max_body_bytes_);
     return std::nullopt;
   }
   if (!rest.empty() && !Is(rest, {"ready"}) && !Is(rest, {"config"}) && !Is(rest, {"stats"}))
     return NoSuchPath(request);
   if (request.method != "GET") return WrongMethod("GET");
-  if (Is(path, {"stats"})) return AsResponse(catalog_.Statistics("", ""));
-  if (rest.empty()) return AsResponse(catalog_.Metadata(model, version));
-  if (rest[0] == "config") return AsResponse(catalog_.Config(model, version));
-  if (rest[0] == "stats") return AsResponse(catalog_.Statistics(model, version));
-  const absl::Status ready = catalog_.ModelReady(model, version);
-  if (absl::IsNotFound(ready)) return ErrorResponse(ready);
+  if (Is(path, {"stats"})) return AsResponse(catalog_.Statistics(caller, "", ""));
+  if (rest.empty()) return AsResponse(catalog_.Metadata(caller, model, version));
+  if (rest[0] == "config") return AsResponse(catalog_.Config(caller, model, version));
+  if (rest[0] == "stats") return AsResponse(catalog_.Statistics(caller, model, version));
+  const absl::Status ready = catalog_.ModelReady(caller, model, version);
+  if (absl::IsNotFound(ready) || !caller.May(role::kAny, model)) return ErrorResponse(ready);
   return Health("ready", ready.ok(), absl::StrCat(R"("name":)", JsonString(model), ","));
 }
 
-std::optional<HttpResponse> Routes::RouteRepository(Path path,
+std::optional<HttpResponse> Routes::RouteRepository(const Caller& caller, Path path,
                                                     const std::shared_ptr<HttpExchange>& exchange) {
   const HttpRequest& request = exchange->request;
   const bool is_change =
@@ -184,33 +234,17 @@ std::optional<HttpResponse> Routes::RouteRepository(Path path,
   if (!is_change) {
     const absl::StatusOr<nlohmann::json> body = ObjectIn(request.body);
     if (!body.ok()) return ErrorResponse(body.status());
-    return AsIndex(catalog_.Index(body->contains("ready") && (*body)["ready"] == true));
+    return AsIndex(catalog_.Index(caller, body->contains("ready") && (*body)["ready"] == true));
   }
-  if (const absl::Status allowed = CheckAdmin(request); !allowed.ok())
+  if (const absl::Status allowed = caller.Check(role::kAdmin, path[1]); !allowed.ok())
     return ErrorResponse(allowed);
   if (is_stopping_) return Stopping();
   return ReplyFrom(changes_, exchange,
-                   [this, exchange, model = path[1],
+                   [this, caller, exchange, model = path[1],
                     loads = path[2] == "load"]() -> absl::StatusOr<HttpResponse> {
-                     ABSL_RETURN_IF_ERROR(ChangeModel(catalog_, model, loads, *exchange));
+                     ABSL_RETURN_IF_ERROR(ChangeModel(catalog_, caller, model, loads, *exchange));
                      return HttpResponse{.body = "{}"};
                    });
-}
-
-absl::Status Routes::CheckAdmin(const HttpRequest& request) const {
-  if (!options_.is_loopback && !options_.insecure_admin) return AdminIsOff();
-  // Loopback is within reach of any page in the operator's browser. That names its origin in a
-  // POST, and a page that has made its own host resolve to loopback still names that host.
-  const std::string host = absl::AsciiStrToLower(request.Header("host"));
-  const bool has_port = absl::StrContains(host, ':') && !host.ends_with(']');
-  const absl::StatusOr<Address> address = Address::Parse(has_port ? host : host + ":80");
-  const bool is_local = host.empty() || (address.ok() && address->IsLoopback());
-  if (!request.Header("origin").empty())
-    return absl::PermissionDeniedError("admin calls are not taken from a web page");
-  if (is_local || options_.insecure_admin) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      absl::StrCat("admin calls must name a loopback Host, not ", Quote(host),
-                   ", unless torchd is started with --insecure-admin"));
 }
 
 }  // namespace torchd

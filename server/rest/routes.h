@@ -18,14 +18,17 @@ namespace torchd {
 // REQUIRES: it outlives the server that calls it.
 class Routes {
  public:
-  struct Options {
-    bool is_loopback = true;
-    bool insecure_admin = false;
-    uint64_t max_body_bytes = 0;
-  };
+  Routes(const oip::Catalog& catalog, const Access::Options& access, uint64_t max_body_bytes)
+      : catalog_(catalog),
+        access_(access),
+        max_body_bytes_(max_body_bytes),
+        page_(catalog.registry()) {}
 
-  Routes(const oip::Catalog& catalog, const Options& options)
-      : catalog_(catalog), options_(options), page_(catalog.registry()) {}
+  // The health probes, which anyone may ask, on any port. Nothing for another path.
+  static std::optional<HttpResponse> Probe(const oip::Catalog& catalog, const HttpRequest& request);
+
+  // A refusal, if the caller is one whose body need not be read.
+  std::optional<HttpResponse> Screen(const HttpRequest& head) const;
 
   void Handle(const std::shared_ptr<HttpExchange>& exchange);
 
@@ -37,14 +40,17 @@ class Routes {
 
   // Each gives nothing if the reply will come later.
   std::optional<HttpResponse> Route(Path path, const std::shared_ptr<HttpExchange>& exchange);
-  std::optional<HttpResponse> RouteModel(Path path, const std::shared_ptr<HttpExchange>& exchange);
-  std::optional<HttpResponse> RouteRepository(Path path,
+  std::optional<HttpResponse> RoutePage(Path path, const std::shared_ptr<HttpExchange>& exchange);
+  std::optional<HttpResponse> RouteModel(const Caller& caller, Path path,
+                                         const std::shared_ptr<HttpExchange>& exchange);
+  std::optional<HttpResponse> RouteRepository(const Caller& caller, Path path,
                                               const std::shared_ptr<HttpExchange>& exchange);
 
-  absl::Status CheckAdmin(const HttpRequest& request) const;
+  Caller Identify(const HttpRequest& request, std::string_view authorization) const;
 
   const oip::Catalog& catalog_;
-  const Options options_;
+  const Access access_;
+  const uint64_t max_body_bytes_;
   StatusPage page_;
   std::atomic<bool> is_stopping_ = false;
   BackgroundPool changes_{"torchd-admin", 32};

@@ -108,7 +108,7 @@ def test_unload_and_delete_survive_a_restart_and_numbers_are_not_reused(serve, s
     assert daemon.ctl("delete", "gone", "--request-id", "d")["replayed"]
     assert "does not exist" in daemon.refusal("delete", "gone")
     left = sorted(path.name for path in contents_of(state / "store/gone"))
-    assert left == ["events.jsonl", "manifest.json"]
+    assert left == ["events.jsonl", "manifest.json", "manifest.spare.json"]
     assert daemon.metric("torchd_swaps_total", model="gone") is None
     daemon.kill()
 

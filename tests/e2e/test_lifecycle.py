@@ -2,10 +2,12 @@
 
 import base64
 import json
+import os
 import signal
 import subprocess
 
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from torch.testing import assert_close
 
@@ -17,6 +19,15 @@ from tests.support.wire import admin_pb, bytes_of, model_pb, outputs_of
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
+
+
+class Stuck(torch.nn.Module):
+    """Waits inside one operator, for someone to write to the pipe."""
+
+    def forward(self, gate: str, pipe: str) -> torch.Tensor:
+        flags = torch.from_file(gate, shared=True, size=2, dtype=torch.uint8)
+        flags[1].fill_(1)
+        return flags + torch.from_file(pipe, shared=False, size=2, dtype=torch.uint8)
 
 
 def probes(daemon):
@@ -107,10 +118,21 @@ def test_during_the_drain_delay_calls_are_accepted_and_a_second_signal_stops(ser
     assert daemon.process.wait(60) == -signal.SIGTERM
 
 
-def test_a_stuck_model_cannot_outlast_the_drain_timeout(serve, models, gate, x):
+def test_a_run_that_outlasts_the_drain_timeout_is_stopped(serve, models, gate, x):
     save_model(models / "m", Gated())
     daemon = serve("--drain-timeout", "100ms")
     call = daemon.call("m", {"x": x, "gate": gate.path})
+    until(gate.entered)
+    daemon.process.send_signal(signal.SIGTERM)
+    assert daemon.process.wait(60) == 0
+    assert call.exception() is not None
+
+
+def test_a_run_that_cannot_be_stopped_cannot_outlast_it_either(serve, models, gate, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    save_model(models / "m", Stuck())
+    daemon = serve("--drain-timeout", "100ms")
+    call = daemon.call("m", {"gate": gate.path, "pipe": str(tmp_path / "pipe")})
     until(gate.entered)
     daemon.process.send_signal(signal.SIGTERM)
     assert daemon.process.wait(60) == 1

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tests.support.checks import refused
 from tests.support.daemon import until
-from tests.support.modules import Mlp, save_model
+from tests.support.modules import Mlp
 from tests.support.wire import admin_pb, model_pb, outputs_of
 
 
@@ -141,20 +141,3 @@ def test_load_with_a_config_makes_a_version_that_a_restart_keeps(daemon, serve, 
         daemon.admin.LoadModel(admin_pb.LoadModelRequest(model="mlp", config={"max_queue": 0}))
     daemon.stop()
     assert_close(serve().predict("mlp", x=x), {"logits": Mlp(1)(x)})
-
-
-def test_a_damaged_stored_file_is_never_served(serve, models, state, serving):
-    save_model(models / "mlp", Mlp())
-    daemon = serve()
-    daemon.push("mlp", Mlp(1).state_dict())
-    blob = state / "store/mlp/blobs" / daemon.ctl("describe", "mlp")["version"]["digest"]
-    daemon.stop()
-    blob.write_bytes(blob.read_bytes()[:-1] + b"\x00")
-    daemon = serve(ready=False)
-    until(lambda: daemon.info("mlp").state == model_pb.MODEL_STATE_FAILED)
-    with refused("FAILED_PRECONDITION", "damaged"):
-        serving(daemon, 2, seed=1)
-    with refused("DATA_LOSS", "damaged"):
-        daemon.pull("mlp", 2)
-    daemon.ctl("rollback", "mlp")
-    serving(daemon, 1, seed=0)

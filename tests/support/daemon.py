@@ -81,6 +81,17 @@ class Daemon:
     def log(self):
         return Path(self.output.name).read_text()
 
+    def status(self, key):
+        """A number from /proc/PID/status, with sizes in bytes."""
+        text = Path(f"/proc/{self.process.pid}/status").read_text()
+        number, unit = re.search(rf"{key}:\s*(\d+)( kB)?", text).groups()
+        return int(number) * (1024 if unit else 1)
+
+    def reset_peak_memory(self):
+        """Returns the resident memory, from which VmHWM now starts."""
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.status("VmHWM")
+
     def wait_for_log(self, pattern):
         def search():
             running = self.process.poll() is None

@@ -118,6 +118,7 @@ absl::StatusOr<std::unique_ptr<Package>> Package::Unpack(const ByteSource& file,
                                                     : absl::StrCat(kHowToCompile, " writes one")));
   }
   PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
+  ABSL_RETURN_IF_ERROR(CheckExpansion(reader, file));
   ABSL_ASSIGN_OR_RETURN(const fs::path record, FindLibrary(reader.getAllRecords()));
   const auto [text, size] =
       reader.getRecord((record.parent_path() / record.stem()).native() + "_metadata.json");

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "caffe2/serialize/inline_container.h"
 #include "re2/re2.h"
@@ -55,6 +56,7 @@ absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file, c10::Dev
   absl::StatusOr<ScriptArchive> archive = CatchErrors([&]() -> absl::StatusOr<ScriptArchive> {
     const auto adapter = std::make_shared<ReadAdapter>(file);
     PyTorchStreamReader reader(adapter);
+    ABSL_RETURN_IF_ERROR(CheckExpansion(reader, file));
     ScriptArchive read{.traced_inputs = ReadTracedInputs(reader)};
     for (const std::string& name : reader.getAllRecords()) {
       constexpr std::string_view kFolder = "extra/";

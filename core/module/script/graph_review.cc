@@ -9,9 +9,11 @@
 #include "torch/csrc/jit/ir/alias_analysis.h"
 #include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/passes/inliner.h"
+#include "torch/csrc/jit/runtime/custom_operator.h"
 
 #include "core/module/script/hidden_aliases.h"
 #include "core/module/script/nodes.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -52,6 +54,24 @@ void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph,
     for (jit::Value* constant : constants) {
       if (tensor_of(constant).is_same(tensor)) constant->replaceAllUsesWith(copy);
     }
+  }
+}
+
+// Its conservative alias analysis counts as a side effect, so no pass removes or moves it.
+c10::Symbol PollSymbol() {
+  static const jit::RegisterOperators poll({jit::Operator(
+      "torchd::poll() -> ()", [](jit::Stack& /*stack*/) { RunGuard::Poll(); },
+      c10::AliasAnalysisKind::CONSERVATIVE)});
+  return c10::Symbol::fromQualString("torchd::poll");
+}
+
+bool IsLoop(const jit::Node* node) { return node->kind() == c10::prim::Loop; }
+
+// A loop that makes no tensor could not be stopped otherwise.
+void PollInLoops(jit::Graph& graph) {
+  jit::Inline(graph);
+  for (jit::Node* node : NodesIn(graph.block())) {
+    if (IsLoop(node)) node->blocks()[0]->prependNode(graph.create(PollSymbol(), 0));
   }
 }
 
@@ -100,10 +120,12 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
   const std::shared_ptr<jit::Graph> inlined = graph->copy();
   jit::Inline(*inlined);
   bool forks = false;
+  bool loops = false;
   for (jit::Node* node : NodesIn(inlined->block())) {
     const std::string_view kind = node->kind().toQualString();
     facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
     forks |= node->hasAttribute(c10::attr::Subgraph);
+    loops |= IsLoop(node);
     const c10::FunctionSchema* schema = node->maybeSchema();
     if (schema == nullptr || RunsInOneModeOnly(node)) continue;
     if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
@@ -115,6 +137,7 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
     MarkWritesThroughHiddenAliases(graph);
   }
   CopyWrittenConstants(graph, inlined);
+  if (loops) PollInLoops(*graph);
   if (!forks) return;
   jit::Inline(*graph);
   for (jit::Node* node : NodesIn(graph->block())) {

@@ -14,7 +14,8 @@ struct GraphFacts {
   std::string draws;            // an operator that draws random numbers in any mode
 };
 
-// Also makes each run start with its own copy of any constant that it writes to. May throw.
+// Also makes each run start with its own copy of any constant that it writes to, and each loop ask
+// the RunGuard. May throw.
 // REQUIRES: the method or hook has not run.
 GraphFacts ReviewGraph(torch::jit::Function& method);
 

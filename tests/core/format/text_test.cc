@@ -14,6 +14,8 @@ TEST(TextTest, PrintableKeepsTextAndEscapesControlsAndStrayBytes) {
   EXPECT_EQ(Printable("\xc0\xaf"), "\\xc0\\xaf");           // overlong
   EXPECT_EQ(Printable("\xed\xa0\x80"), "\\xed\\xa0\\x80");  // a surrogate
   EXPECT_EQ(Printable("\xe6\xa8"), "\\xe6\\xa8");           // cut short
+  const std::string right_to_left = {'\xe2', '\x80', '\xae'};
+  EXPECT_EQ(Printable(right_to_left), "\\xe2\\x80\\xae");
 }
 
 TEST(TextTest, SuggestsOnlyNamesThatAreNear) {

@@ -1,200 +1,138 @@
-// The engine as a library, serving an eager module.
 #include "core/serving/registry.h"
 
+#include <atomic>
 #include <deque>
 #include <optional>
+#include <random>
+#include <thread>
 
-#include "ATen/ops/full.h"
-#include "ATen/ops/zeros.h"
-#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 
-#include "core/checkpoint/tree.h"
-#include "core/format/sha256.h"
-#include "core/module/eager/register.h"
 #include "core/serving/downloads.h"
-#include "core/store/local_store.h"
 #include "core/tensor/counters.h"
 #include "server/metrics/metrics.h"
-#include "tests/support/failing_files.h"
+#include "tests/support/scaler.h"
 #include "tests/support/testing.h"
 
 namespace torchd::test {
 namespace {
 
-// Where a run keeps a tensor as large as x, if x has an element above 100.
-at::Tensor& Leaked() {
-  static at::Tensor leaked;
-  return leaked;
-}
-
-// `calls` counts the runs so far in which x had a negative element.
-struct Scaler : torch::nn::Module {
-  static constexpr bool kStateless = true;
-
-  at::Tensor forward(const at::Tensor& x) const {
-    at::Tensor result = (x * scale + calls) * tied_scale;
-    if (x.min().item<float>() < 0) calls.add_(1);
-    if (x.max().item<float>() > 100) Leaked() = x * 2;
-    return result;
-  }
-
-  at::Tensor scale = register_buffer("scale", at::ones({2}));
-  at::Tensor tied_scale = register_buffer("tied_scale", scale);
-  at::Tensor calls = register_buffer("calls", at::zeros({}));
-};
-TORCHD_REGISTER_MODULE(Scaler, "x");
-
-class Call final : public PredictCall {
- public:
-  explicit Call(float x) { request = {.model = "m", .inputs = {{"x", at::full({1, 2}, x)}}}; }
-
-  const absl::StatusOr<PredictResponse>& Wait() {
-    done_.WaitForNotification();
-    return response_;
-  }
-  float Answer() { return Wait().value().outputs[0].tensor()->flatten()[1].item<float>(); }
-
- private:
-  void Respond(absl::StatusOr<PredictResponse> response) override {
-    response_ = std::move(response);
-    done_.Notify();  // dies if it is called twice
-  }
-
-  absl::StatusOr<PredictResponse> response_;
-  absl::Notification done_;
-};
+using absl::StatusCode;
 
 class RegistryTest : public testing::Test {
  protected:
-  RegistryTest() {
-    Restart();
-    const std::string config = R"({"architecture": "Scaler"})";
-    const ModelSource source{.module_kind = "eager",
-                             .module = {"config.json", Sha256Of(config), StringSource(config)}};
-    EXPECT_THAT(model_->Sync(source), IsOk());
-  }
-
-  void Stop() {
-    model_.reset();
-    registry_.reset();
-    store_.reset();
-  }
-
-  void Restart() {
-    Stop();
-    store_ = OpenLocalStore(folder_.path(), files_).value();
-    registry_.emplace(*store_,
-                      Registry::Options{.workers = {.workers = 3}, .make_observer = MakeObserver});
-    model_ = registry_->FindOrAdd("m").value();
-    EXPECT_THAT(model_->Restore(), IsOk());
-  }
-
-  absl::Status PushScale(float scale) {
-    const Tree state{Tree::Dict{{"scale", {at::full({2}, scale)}}, {"calls", {at::zeros({})}}}};
-    const SourceFile file{.name = "model.safetensors",
-                          .bytes = StringSource(SaveTreeToBytes(state).value())};
-    return model_->Push({&file, 1}, {}, {}).status();
-  }
-
-  float Answer(float x) {
-    Call call(x);
-    registry_->Predict(call);
-    return call.Answer();
-  }
+  RegistryTest() { EXPECT_THAT(server_->Create(), IsOk()); }
 
   const int64_t live_before_ = TotalScopeCounters().live();
   TempFolder folder_;
-
-  std::shared_ptr<FailingFiles> files_ = std::make_shared<FailingFiles>();
-  std::unique_ptr<Store> store_;
-  std::optional<Registry> registry_;
-  std::shared_ptr<Model> model_;
+  std::optional<ScalerServer> server_{std::in_place, folder_.path()};
 };
 
 TEST_F(RegistryTest, AnEagerModuleIsServedSwappedRestoredAndRolledBack) {
-  EXPECT_EQ(Answer(2), 2);
-  ASSERT_THAT(PushScale(3), IsOk());
-  EXPECT_EQ(Answer(2), 2 * 3 * 3);
-  Restart();
-  EXPECT_EQ(Answer(2), 2 * 3 * 3);
-  ASSERT_THAT(model_->Rollback({}), IsOk());
-  EXPECT_EQ(Answer(2), 2);
-  EXPECT_EQ(ReadSafetensorsHeader(*OpenStateDict(*model_, 1).value().files[0].bytes)
+  EXPECT_EQ(server_->Answer(2), 2);
+  ASSERT_THAT(server_->Push(3), IsOk());
+  EXPECT_EQ(server_->Answer(2), 2 * 3 * 3);
+  ASSERT_THAT(server_.emplace(folder_.path()).model->Restore(), IsOk());
+  EXPECT_EQ(server_->Answer(2), 2 * 3 * 3);
+  ASSERT_THAT(server_->model->Rollback({}), IsOk());
+  EXPECT_EQ(server_->Answer(2), 2);
+  EXPECT_EQ(ReadSafetensorsHeader(*OpenStateDict(*server_->model, 1).value().files[0].bytes)
                 .value()
                 .entries.size(),
             3U);
-  Stop();
+  server_.reset();
   EXPECT_EQ(TotalScopeCounters().live(), live_before_);
 }
 
 TEST_F(RegistryTest, AnEagerModulesWritesReachNoLaterRequest) {
-  std::deque<Call> calls;
-  for (int i = 0; i < 300; ++i) registry_->Predict(calls.emplace_back(-1));
-  for (Call& call : calls) EXPECT_EQ(call.Answer(), -1);
+  std::deque<ScalerCall> calls;
+  for (int i = 0; i < 300; ++i) server_->registry.Predict(calls.emplace_back(-1));
+  for (ScalerCall& call : calls) EXPECT_EQ(call.Answer(), -1);
 }
 
 TEST_F(RegistryTest, MemoryThatOutlivesARequestIsCountedAgainstItsModel) {
   using testing::HasSubstr;
-  Answer(200);
-  EXPECT_THAT(Scrape(*registry_, true),
+  server_->Answer(200);
+  EXPECT_THAT(Scrape(server_->registry, true),
               testing::AllOf(HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 8\n"),
                              HasSubstr("torchd_scope_escaped_bytes_sum{model=\"m\"} 8\n")));
   Leaked().reset();
-  EXPECT_THAT(Scrape(*registry_, true),
+  EXPECT_THAT(Scrape(server_->registry, true),
               HasSubstr("torchd_scope_escaped_live_bytes{model=\"m\"} 0\n"));
 }
 
 TEST_F(RegistryTest, AChangeThatComesBeforeTheRestoreStillBuildsOnTheStore) {
-  ASSERT_THAT(PushScale(3), IsOk());
-  Stop();
-  store_ = OpenLocalStore(folder_.path()).value();
-  registry_.emplace(*store_, Registry::Options{});
-  model_ = registry_->FindOrAdd("m").value();
-  EXPECT_EQ(model_->Rollback({}).value().previous, 2);
-  ASSERT_THAT(model_->Restore(), IsOk());
-  EXPECT_THAT(model_->RouteFor({.version = 2}), IsOk());
+  ASSERT_THAT(server_->Push(3), IsOk());
+  Model& model = *server_.emplace(folder_.path()).model;
+  EXPECT_EQ(model.Rollback({}).value().previous, 2);
+  ASSERT_THAT(model.Restore(), IsOk());
+  EXPECT_THAT(model.RouteFor({.version = 2}), IsOk());
 }
 
 TEST_F(RegistryTest, EveryCallRespondsOnceThroughCancellationAndShutdown) {
-  std::deque<Call> calls;
+  std::deque<ScalerCall> calls;
   for (int i = 0; i < 1000; ++i) {
-    registry_->Predict(calls.emplace_back(1));
-    if (i % 2 == 1) registry_->Cancel(calls.back());
+    server_->registry.Predict(calls.emplace_back(1));
+    if (i % 2 == 1) server_->registry.Cancel(calls.back());
   }
-  Stop();
+  server_.reset();
   for (size_t i = 0; i < calls.size(); ++i) {
     EXPECT_TRUE(calls[i].Wait().ok() || (i % 2 == 1 && absl::IsCancelled(calls[i].Wait().status())))
         << i;
   }
 }
 
-TEST_F(RegistryTest, ARequestPastItsDeadlineIsNotRun) {
-  Call call(1);
-  call.request.deadline = absl::UnixEpoch();
-  registry_->Predict(call);
-  EXPECT_THAT(call.Wait(), Fails(absl::StatusCode::kDeadlineExceeded, "deadline"));
+// Each version's scale is its number.
+void PredictAndCancel(Registry& registry, unsigned seed, const std::atomic<bool>& is_done) {
+  std::mt19937 random(seed);
+  while (!is_done) {
+    std::deque<ScalerCall> calls;
+    std::vector<bool> is_cancelled;
+    for (int i = 0; i < 16; ++i) {
+      registry.Predict(calls.emplace_back(1));
+      is_cancelled.push_back(random() % 3 == 0);
+    }
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (is_cancelled[i]) registry.Cancel(calls[i]);
+    }
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const absl::StatusOr<PredictResponse>& response = calls[i].Wait();
+      if (response.ok()) {
+        EXPECT_EQ(calls[i].Answer(), response->version * response->version);
+      } else if (!is_cancelled[i] || !absl::IsCancelled(response.status())) {
+        EXPECT_THAT(response, Fails(StatusCode::kFailedPrecondition, "unloaded"));
+      }
+    }
+  }
 }
 
-TEST_F(RegistryTest, WhicheverFileCallOfAPushFailsMemoryAndDiskAgree) {
-  files_->FailCall(-1);
-  ASSERT_THAT(PushScale(2), IsOk());
-  const int call_count = static_cast<int>(files_->calls().size());
-  float serving = 2;
-  int refusals = 0;
-  for (int failing = 0; failing < call_count; ++failing) {
-    const auto scale = static_cast<float>(failing + 3);
-    files_->FailCall(failing);
-    const absl::Status pushed = PushScale(scale);
-    SCOPED_TRACE(files_->calls().at(failing) + ": " + pushed.ToString());
-    files_->FailCall(-1);
-    refusals += pushed.ok() ? 0 : 1;
-    if (pushed.ok() || absl::StrContains(pushed.message(), "has taken effect")) serving = scale;
-    EXPECT_EQ(Answer(1), serving * serving);
-    EXPECT_TRUE(std::filesystem::is_empty(folder_.path() / "staging"));
-    Restart();
-    EXPECT_EQ(Answer(1), serving * serving);
+TEST_F(RegistryTest, EveryCallRespondsOnceThroughSwapsAndUnloads) {
+  std::atomic<bool> is_done = false;
+  std::vector<std::jthread> clients;
+  for (const unsigned seed : {1, 2, 3})
+    clients.emplace_back([&, seed] { PredictAndCancel(server_->registry, seed, is_done); });
+  for (int version = 2; version < 30; ++version) {
+    EXPECT_THAT(server_->Push(static_cast<float>(version)), IsOk());
+    EXPECT_THAT(version % 3 == 0 ? server_->model->Rollback({}) : server_->model->Unload({}),
+                IsOk());
+    EXPECT_THAT(server_->model->Load(nullptr, nullptr, {}), IsOk());
   }
-  EXPECT_EQ(refusals, call_count - 2);  // only the event log may fail unnoticed
+  is_done = true;
+}
+
+TEST_F(RegistryTest, ARequestPastItsDeadlineIsNotRun) {
+  ScalerCall call(1);
+  call.request.deadline = absl::UnixEpoch();
+  server_->registry.Predict(call);
+  EXPECT_THAT(call.Wait(), Fails(StatusCode::kDeadlineExceeded, "before the request could run"));
+}
+
+TEST_F(RegistryTest, ARunStopsAtItsNextAllocationOnceItHasExpired) {
+  ScalerCall endless(50);
+  endless.request.deadline = absl::Now() + absl::Milliseconds(200);
+  server_->registry.Predict(endless);
+  EXPECT_THAT(endless.Wait(), Fails(StatusCode::kDeadlineExceeded, "deadline"));
+  EXPECT_EQ(server_->Answer(2), 2);
 }
 
 }  // namespace

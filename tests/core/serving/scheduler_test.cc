@@ -38,6 +38,42 @@ class SchedulerTest : public testing::Test {
   Scheduler scheduler_{100};
 };
 
+TEST_F(SchedulerTest, AtTenTimesItsCapacityItTakesOnlyWhatItCanAnswerInTime) {
+  constexpr absl::Duration kRun = Milliseconds(10);
+  int refused = 0;
+  int in_time = 0;
+  for (int step = 0; step < 10'000; ++step, now_ += kRun / 10) {
+    Job& job = jobs_.emplace_back(
+        Job{.queue = &a_, .max_queue = 1024, .arrival = now_, .due = now_ + Milliseconds(500)});
+    refused += absl::IsResourceExhausted(scheduler_.Add(job, evicted_)) ? 1 : 0;
+    if (step % 10 != 0) continue;
+    in_time += now_ + kRun <= Take().at(0)->due ? 1 : 0;
+    Scheduler::Charge(a_, kRun);
+  }
+  EXPECT_GT(in_time, 950);
+  EXPECT_GT(refused, 8900);
+
+  // It holds against neither a higher priority, nor a later deadline, nor a later time.
+  const auto add = [&](int32_t priority, absl::Duration time) {
+    return scheduler_.Add(jobs_.emplace_back(Job{.queue = &a_,
+                                                 .max_queue = 1024,
+                                                 .arrival = now_,
+                                                 .priority = priority,
+                                                 .due = now_ + time}),
+                          evicted_);
+  };
+  EXPECT_THAT(add(0, 2 * kRun), Fails(absl::StatusCode::kResourceExhausted, "its deadline"));
+  EXPECT_THAT(add(1, 2 * kRun), IsOk());
+  EXPECT_THAT(add(0, absl::Seconds(1)), IsOk());
+  while (!Take().empty()) Scheduler::Charge(a_, kRun);
+  for (int second = 0; second < 10; ++second, now_ += absl::Seconds(1)) {
+    EXPECT_THAT(add(0, 2 * kRun), IsOk());
+    Take();
+    Scheduler::Charge(a_, kRun);
+  }
+  for (int i = 0; i < 100; ++i) EXPECT_THAT(add(0, 2 * kRun), IsOk());
+}
+
 TEST_F(SchedulerTest, ABackgroundQueueGoesLastHoweverLittleItHasUsed) {
   Queue background(/*is_background=*/true);
   Job* copy = Add(background);

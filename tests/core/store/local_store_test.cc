@@ -2,7 +2,9 @@
 
 #include <fstream>
 
-#include "tests/support/failing_files.h"
+#include "absl/status/status_macros.h"
+
+#include "tests/support/faulty_files.h"
 #include "tests/support/testing.h"
 
 namespace torchd::test {
@@ -37,7 +39,7 @@ class LocalStoreTest : public testing::Test {
 
   TempFolder folder_;
   const fs::path model_ = folder_.path() / "store/m";
-  std::shared_ptr<FailingFiles> files_ = std::make_shared<FailingFiles>();
+  std::shared_ptr<FaultyFiles> files_ = std::make_shared<FaultyFiles>(folder_.path());
   std::unique_ptr<Store> store_ = OpenLocalStore(folder_.path(), files_).value();
 };
 
@@ -55,7 +57,7 @@ TEST_F(LocalStoreTest, EverythingIsSyncedBeforeTheManifestNamesIt) {
   ASSERT_THAT(AddVersion(2, "def"), IsOk());
   std::vector<std::string> calls = files_->calls();
   std::erase_if(calls, [](const std::string& call) {
-    return call.starts_with("open") || call.starts_with("write");
+    return !call.starts_with("sync") && !call.starts_with("rename");
   });
   EXPECT_THAT(calls, testing::ElementsAre("sync staged", "rename staged", "sync blobs",
                                           "sync 2.json", "sync versions", "sync manifest.json.new",
@@ -88,8 +90,27 @@ TEST_F(LocalStoreTest, NothingIsClearedAwayBesideADamagedRecord) {
 TEST_F(LocalStoreTest, NothingIsWrittenOverVersionsWhoseManifestIsLost) {
   ASSERT_THAT(AddVersion(1, "abc"), IsOk());
   fs::remove(model_ / "manifest.json");
+  fs::remove(model_ / "manifest.spare.json");
   ASSERT_THAT(Reopen(), IsOk());
   EXPECT_THAT(store_->ReadManifest("m"), Fails(StatusCode::kDataLoss, "is missing"));
+}
+
+TEST_F(LocalStoreTest, NoFlippedBitInARecordOrAManifestIsBelieved) {
+  ASSERT_THAT(AddVersion(1, "abc"), IsOk());
+  const Manifest manifest = store_->ReadManifest("m").value();
+  const std::string record = ToJson(store_->ReadRecord("m", 1).value());
+  for (const char* name : {"manifest.json", "versions/1.json"}) {
+    const std::string sound = ReadFile(model_ / name).value();
+    for (size_t bit = 0; bit < sound.size() * 8; ++bit) {
+      std::string text = sound;
+      text[bit / 8] = static_cast<char>(text[bit / 8] ^ (1U << (bit % 8)));
+      std::fstream(model_ / name) << text;
+      ASSERT_EQ(store_->ReadManifest("m").value(), manifest) << text;
+      const absl::StatusOr<VersionRecord> read = store_->ReadRecord("m", 1);
+      ASSERT_TRUE(read.ok() ? ToJson(*read) == record : absl::IsDataLoss(read.status())) << text;
+    }
+    std::ofstream(model_ / name) << sound;
+  }
 }
 
 TEST_F(LocalStoreTest, ANewerFormatIsRefusedByName) {

@@ -18,6 +18,7 @@ from torchd import _cancellation, _tensors, replies
 from torchd._client import Client
 from torchd._options import PushOptions, Version
 from torchd._prediction import Prediction, Question
+from torchd._security import SecurityOptions
 from torchd._streams import Stream, Watch
 from torchd._upload import Upload, Weights
 
@@ -153,8 +154,14 @@ class AsyncWatch:
 class AsyncClient(_Twin[Client]):
     """A `Client` for asyncio, on any loop. Cancelling a task cancels its call."""
 
-    def __init__(self, address: str | None = None, *, timeout: float | None = None) -> None:
-        self._blocking = Client(address, timeout=timeout)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        timeout: float | None = None,
+        **security: "Unpack[SecurityOptions]",
+    ) -> None:
+        self._blocking = Client(address, timeout=timeout, **security)
 
     async def __aenter__(self) -> "AsyncClient":
         return self

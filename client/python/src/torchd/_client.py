@@ -28,6 +28,7 @@ from torchd._options import (
 from torchd._parsing import parse
 from torchd._prediction import Prediction, Question
 from torchd._schema import Message, message
+from torchd._security import Security, SecurityOptions
 from torchd._state_dict import StateDict
 from torchd._streams import Stream, Watch
 from torchd._upload import Upload, Weights
@@ -45,11 +46,21 @@ class Client:
 
     `address` is HOST:PORT, by default `$TORCHD_SERVER` or 127.0.0.1:8001. `timeout` is the seconds
     that each call has, unless it gives its own. A version is a number or a label.
+
+    `token` or `token_file` gives a bearer token. `tls=True` turns on TLS, as do the PEM files
+    `server_ca`, and `client_cert` with `client_key`. Each has a variable, such as `$TORCHD_TOKEN`.
     """
 
-    def __init__(self, address: str | None = None, *, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        timeout: float | None = None,
+        **security: "Unpack[SecurityOptions]",
+    ) -> None:
+        check_options(security, SecurityOptions)
         address = address or os.environ.get("TORCHD_SERVER") or _DEFAULT_ADDRESS
-        self._connection = Connection(address, timeout)
+        self._connection = Connection(address, timeout, Security(security))
         self._background = concurrent.futures.ThreadPoolExecutor(1, "torchd-push")
         self._background_turn = threading.Semaphore()
 
@@ -69,7 +80,10 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         connection = self._connection
-        return functools.partial(type(self), timeout=connection.timeout), (connection.address,)
+        make = functools.partial(
+            type(self), timeout=connection.timeout, **connection.security.options
+        )
+        return make, (connection.address,)
 
     def predict(
         self,

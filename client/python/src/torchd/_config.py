@@ -90,8 +90,9 @@ def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
             form[section] = dict(form[section] or {})
             if key in form[section]:
                 form[section][key] = _duration(form[section][key], f"{section}.{key}")
-    if isinstance(form.get("max_request_size"), str):
-        form["max_request_size"] = _size(form["max_request_size"], "max_request_size")
+    for key in ("max_request_size", "max_run_memory"):
+        if isinstance(form.get(key), str):
+            form[key] = _size(form[key], key)
     rate = form.get("auto_rollback", {}).get("max_failure_rate")
     if isinstance(rate, str) and rate.endswith("%"):
         form["auto_rollback"]["max_failure_rate"] = float(rate[:-1]) / 100

@@ -21,6 +21,7 @@ from torchd._errors import (
     error_for,
 )
 from torchd._schema import Message
+from torchd._security import Security
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -32,6 +33,7 @@ _OPTIONS = [
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 # gRPC tells a call that never left from one that broke only in words.
 _NEVER_CONNECTED = re.compile("failed to connect to all|errors resolving|DNS resolution failed")
+_HUNG_UP = re.compile("Socket closed|reset by peer")
 _LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows on more
 _MESSAGES_AHEAD = 4
 
@@ -65,14 +67,17 @@ def _check_threads() -> None:
 
 
 class Connection:
-    def __init__(self, address: str, timeout: float | None) -> None:
+    def __init__(self, address: str, timeout: float | None, security: Security) -> None:
         if not isinstance(address, str) or address.startswith(("http://", "https://", "grpc://")):
             raise InvalidArgumentError(f"the address is {address!r}; expected HOST:PORT")
         Deadline(timeout)
-        self.address, self.timeout = address, timeout
+        self.address, self.timeout, self.security = address, timeout, security
         # gRPC would send even loopback through $http_proxy.
         direct = [("grpc.enable_http_proxy", 0)] if address.startswith(_LOOPBACK) else []
-        self._channel = grpc.insecure_channel(address, _OPTIONS + direct)
+        if security.credentials is None:
+            self._channel = grpc.insecure_channel(address, _OPTIONS + direct)
+        else:
+            self._channel = grpc.secure_channel(address, security.credentials, _OPTIONS + direct)
         self._methods: dict[str, Any] = {}
         self._closed = False
 
@@ -96,6 +101,10 @@ class Connection:
             self._methods[name] = getattr(self._channel, shape)(path, _serialize, reply.FromString)
         return self._methods[name]
 
+    def options(self, deadline: Deadline) -> dict[str, Any]:
+        """For every call."""
+        return {"timeout": deadline.left(), "metadata": self.security.metadata}
+
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         try:
@@ -106,23 +115,25 @@ class Connection:
             status: Any = error
             code, text = status.code().name, status.details() or ""
             if code == "UNAVAILABLE" and _NEVER_CONNECTED.search(text):
-                raise UnreachableError(f"cannot reach torchd at {self.address}: {text}") from None
+                may_need_tls = self.security.credentials is None and _HUNG_UP.search(text)
+                place = self.address + (", which may need TLS" if may_need_tls else "")
+                raise UnreachableError(f"cannot reach torchd at {place}: {text}") from None
             raise error_for(code, text or code) from None
 
     def start(self, name: str, request: Message, deadline: Deadline) -> Any:
         """gRPC's future of a call with one reply. Take its result within `errors`."""
-        return self._method("unary_unary", name).future(request, timeout=deadline.left())
+        return self._method("unary_unary", name).future(request, **self.options(deadline))
 
     def ask(self, name: str, request: Message, deadline: Deadline) -> Message:
         with self.errors():
             if not _cancellation.is_possible():  # this way needs no second thread
-                return self._method("unary_unary", name)(request, timeout=deadline.left())
+                return self._method("unary_unary", name)(request, **self.options(deadline))
             call = self.start(name, request, deadline)
             with _cancellation.waiting_on(call):
                 return call.result()
 
     def listen(self, name: str, request: Message, deadline: Deadline) -> "Replies":
-        return Replies(self, self._method("unary_stream", name)(request, timeout=deadline.left()))
+        return Replies(self, self._method("unary_stream", name)(request, **self.options(deadline)))
 
     def converse(self, name: str, deadline: Deadline) -> "Conversation":
         """For any call that streams its requests. On the wire, one reply is a stream of one."""
@@ -167,7 +178,7 @@ class Conversation(Replies):
             outbox.put(None)
             room.release()
 
-        super().__init__(connection, method(requests(), timeout=deadline.left()))
+        super().__init__(connection, method(requests(), **connection.options(deadline)))
         self._outbox, self._room = outbox, room
         self._call.add_done_callback(wake_both)
 

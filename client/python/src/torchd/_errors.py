@@ -54,9 +54,15 @@ class AbortedError(Error):
 
 
 class PermissionDeniedError(Error):
-    """The daemon does not allow admin calls, or module uploads."""
+    """The token lacks the role, or the daemon does not allow admin calls or module uploads."""
 
     code = "PERMISSION_DENIED"
+
+
+class UnauthenticatedError(Error):
+    """The daemon needs a token or a client certificate, or does not know the token."""
+
+    code = "UNAUTHENTICATED"
 
 
 class UnimplementedError(Error):

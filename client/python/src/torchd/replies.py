@@ -242,6 +242,7 @@ class Event:
     detail: str
     message: str
     request_id: str
+    author: str
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,95 @@
+#include "core/serving/memory_budget.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/serving/cgroup.h"
+#include "core/tensor/buffer_pool.h"
+#include "core/tensor/counters.h"
+
+namespace torchd {
+namespace {
+
+// This part of a limit is left for what is not asked for here: messages, stacks and code.
+constexpr int64_t kSpareDivisor = 20;
+
+int64_t AnonymousBytes(const std::filesystem::path& root) {
+  int64_t all = 0;
+  int64_t resident = 0;
+  int64_t in_files = 0;
+  std::ifstream(root / "proc/self/statm") >> all >> resident >> in_files;
+  return (resident - in_files) * getpagesize();
+}
+
+std::vector<std::filesystem::path> MemoryCgroups(const std::filesystem::path& root) {
+  std::vector<std::filesystem::path> folders = CgroupFolders(root);
+  std::erase_if(folders, [](const std::filesystem::path& folder) {
+    std::error_code error;
+    return !std::filesystem::exists(folder / "memory.stat", error);
+  });
+  return folders;
+}
+
+}  // namespace
+
+MemoryBudget::MemoryBudget(Options options, std::function<void()> free_up)
+    : options_(std::move(options)),
+      free_up_(std::move(free_up)),
+      cgroups_(MemoryCgroups(options_.root)) {
+  Refresh();
+}
+
+MemoryBudget::Room MemoryBudget::Measure() const {
+  Room room;
+  const auto bind = [&](int64_t limit, int64_t used) {
+    const int64_t left = std::max<int64_t>(limit - (limit / kSpareDivisor) - used, 0);
+    if (left < room.left) room = {left, limit};
+  };
+  if (options_.max_bytes > 0) bind(options_.max_bytes, AnonymousBytes(options_.root));
+  for (const std::filesystem::path& folder : cgroups_) {
+    if (const int64_t limit = MemoryLimitIn(folder); limit != INT64_MAX)
+      bind(limit, MemoryUsedIn(folder));
+  }
+  return room;
+}
+
+void MemoryBudget::Refresh() {
+  const Room room = Measure();
+  if (room.limit == INT64_MAX) {
+    max_tensor_bytes_ = INT64_MAX;
+    return;
+  }
+  // A tensor whose pages have yet to be touched is not in the kernel's count.
+  const auto pooled = static_cast<int64_t>(BufferPool::TotalIdleBytes());
+  max_tensor_bytes_ =
+      std::min(room.left + LiveTensorBytes() + pooled, room.limit - (room.limit / kSpareDivisor));
+}
+
+absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) {
+  if (std::cmp_greater(bytes, Measure().left)) free_up_();
+  const absl::MutexLock lock(mutex_);
+  Room room = Measure();
+  for (; reserved_ > 0 && std::cmp_greater(reserved_ + bytes, room.left); room = Measure())
+    released_.Wait(&mutex_);
+  if (std::cmp_greater(bytes, room.left)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("it needs ", HumanBytes(bytes), " of memory, and the daemon's limit of ",
+                     HumanBytes(room.limit), " leaves ", HumanBytes(room.left),
+                     "; unload a model, lower keep_warm, or raise the limit"));
+  }
+  reserved_ += bytes;
+  return Reservation(this, [bytes](MemoryBudget* budget) {
+    const absl::MutexLock released(budget->mutex_);
+    budget->reserved_ -= bytes;
+    budget->released_.SignalAll();
+  });
+}
+
+}  // namespace torchd

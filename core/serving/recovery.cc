@@ -1,0 +1,107 @@
+// How a model comes back from the store, even one that is damaged.
+#include <set>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/serving/activation.h"
+#include "core/serving/model.h"
+
+namespace torchd {
+
+absl::Status Model::Restore() {
+  TakeTurn(nullptr);
+  const absl::Status restored = RestoreOnce();
+  EndTurn();
+  if (status()->state == ModelState::kServing) return absl::OkStatus();
+  return ForModel(absl::IsDataLoss(restored) ? FallBack(restored) : restored);
+}
+
+absl::Status Model::RestoreOnce() {
+  if (restored_) return *restored_;
+  ModelStatus next{.state = status()->state};
+  restored_ = [&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(next.manifest, loader_.store().ReadManifest(name()));
+    const Manifest& manifest = next.manifest;
+    if (!manifest.loaded) next.state = ModelState::kUnloaded;
+    if (manifest.deleted) next.state = ModelState::kAbsent;
+    if (!manifest.loaded || manifest.current() == 0) return absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> current,
+                          PrepareStored(manifest.current(), nullptr));
+    next.resident.push_back(std::move(current));
+    next.state = ModelState::kServing;
+    std::set<int64_t> others = RoutedVersions(manifest);
+    others.insert(manifest.warm.begin(), manifest.warm.end());
+    others.erase(manifest.current());
+    for (const int64_t number : others) {
+      if (auto other = PrepareStored(number, next.current()); other.ok()) {
+        next.resident.push_back(*std::move(other));
+      } else {
+        ABSL_LOG(WARNING) << ForModel(other.status()).message();
+      }
+    }
+    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << manifest.current()
+                   << " (store)";
+    prune_at_ = 0;
+    return absl::OkStatus();
+  }();
+  Publish(std::move(next));
+  if (!restored_->ok()) SetProblem(*restored_);
+  return *restored_;
+}
+
+absl::Status Model::FallBack(const absl::Status& damage) {
+  const Manifest manifest = status()->manifest;
+  std::set<int64_t> damaged = {manifest.current()};
+  for (size_t i = manifest.activations.size(); i-- > 0;) {
+    const int64_t candidate = manifest.activations[i];
+    if (damaged.contains(candidate)) continue;
+    const auto go_back = [&](Plan& plan) {
+      ForgetActivations(plan.manifest, damaged, candidate);
+      plan.is_rollback = true;
+      plan.reason = damage.message();
+      return absl::OkStatus();
+    };
+    const absl::Status tried =
+        Change({"recover"}, {.if_current = manifest.current()}, go_back).status();
+    if (status()->state == ModelState::kServing) return absl::OkStatus();
+    if (!absl::IsDataLoss(tried)) return {tried.code(), damage.message()};
+    damaged.insert(candidate);
+  }
+  return damage;
+}
+
+// Versions share their module, so one damaged file can take them all. The folder may have the very
+// same bytes; any of its files that no version names is swept away again.
+void Model::MendFrom(const ModelSource& source) {
+  if (status()->state != ModelState::kFailed) return;
+  {
+    TakeTurn(nullptr);
+    const absl::Cleanup end_turn = [this] { EndTurn(); };
+    if (status()->state != ModelState::kFailed || !restored_ || !absl::IsDataLoss(*restored_))
+      return;
+    Store& store = loader_.store();
+    const absl::Status copied = [&]() -> absl::Status {
+      Commit commit;
+      ABSL_ASSIGN_OR_RETURN(commit.manifest, store.ReadManifest(name()));
+      ++commit.manifest.generation;
+      Manifest nothing_seen;
+      Draft draft;
+      ABSL_RETURN_IF_ERROR(ApplyChangedParts(source, nothing_seen, store, draft));
+      for (const std::shared_ptr<StagedBlob>& blob : draft.blobs)
+        commit.blobs.push_back(blob.get());
+      return store.Apply(name(), commit);
+    }();
+    if (!copied.ok()) return;
+    store.Sweep(name()).IgnoreError();  // the next start-up tries again
+    restored_.reset();
+  }
+  if (Restore().ok())
+    ABSL_LOG(WARNING) << "model " << Quote(name()) << ": mended the store from the model's folder";
+}
+
+}  // namespace torchd

@@ -1,0 +1,65 @@
+#include "core/tensor/run_guard.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/text.h"
+#include "core/tensor/counters.h"
+
+namespace torchd {
+namespace {
+
+// Counting every thread's tensors takes a lock, so a run does it only as it grows by this much.
+constexpr size_t kUncheckedBytes = size_t{4} << 20U;
+
+constexpr std::string_view kShortOfMemory = ": the daemon's limit leaves ";
+
+thread_local RunGuard* current_guard = nullptr;
+
+}  // namespace
+
+RunGuard::RunGuard(const RunLimits& limits)
+    : limits_(limits), outer_(std::exchange(current_guard, this)) {}
+
+RunGuard::~RunGuard() { current_guard = outer_; }
+
+void RunGuard::BeforeAllocating(size_t size, size_t bytes) {
+  RunGuard* const guard = current_guard;
+  if (guard != nullptr && guard->verdict_.ok()) guard->verdict_ = guard->CheckMemory(size, bytes);
+  Poll();
+}
+
+void RunGuard::Poll() {
+  RunGuard* const guard = current_guard;
+  if (guard == nullptr) return;
+  absl::Status& verdict = guard->verdict_;
+  if (verdict.ok() && guard->limits_.is_abandoned && guard->limits_.is_abandoned())
+    verdict = absl::CancelledError("the run was stopped, as nobody waits for it");
+  if (!verdict.ok()) throw std::runtime_error(std::string(verdict.message()));
+}
+
+absl::Status RunGuard::CheckMemory(size_t size, size_t bytes) {
+  if (limits_.max_bytes > 0 && bytes > limits_.max_bytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the run was stopped, as its tensors would take ", HumanBytes(bytes),
+                     ", and max_run_memory is ", HumanBytes(limits_.max_bytes)));
+  }
+  if (limits_.max_bytes_in_process == INT64_MAX || bytes < checked_bytes_ + kUncheckedBytes)
+    return absl::OkStatus();
+  checked_bytes_ = bytes;
+  const int64_t left = std::max<int64_t>(limits_.max_bytes_in_process - LiveTensorBytes(), 0);
+  if (std::cmp_less_equal(size, left)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("out of memory allocating ", HumanBytes(size),
+                                                   kShortOfMemory, HumanBytes(left)));
+}
+
+bool IsShortOfMemory(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), kShortOfMemory);
+}
+
+}  // namespace torchd

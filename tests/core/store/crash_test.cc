@@ -1,0 +1,126 @@
+// Every file call of a change meets each fault in turn, and then the machine crashes.
+#include <functional>
+#include <optional>
+#include <ostream>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/format/sha256.h"
+#include "tests/support/faulty_files.h"
+#include "tests/support/scaler.h"
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+// The store has scales 2 and 3 beforehand, and room for no third version.
+constexpr float kOldScale = 3;
+
+struct Scenario {
+  std::string name;
+  std::function<absl::Status(ScalerServer&, const ChangeOptions&)> change;
+  float new_scale;      // 0 for not serving
+  std::string removed;  // a file that its clean-up removes
+};
+
+void PrintTo(const Scenario& scenario, std::ostream* out) { *out << scenario.name; }
+
+class Machine {
+ public:
+  Machine() {
+    EXPECT_THAT(server.Create({.keep_warm = 0, .retention = {.max_versions = 2}}), IsOk());
+    EXPECT_THAT(server.Push(2), IsOk());
+    EXPECT_THAT(server.Push(kOldScale), IsOk());
+  }
+
+  // What is served after a crash. Each stored version must be whole, and nothing else be left.
+  float ScaleAfter(Loss loss) const {
+    const TempFolder disk;
+    files->Salvage(disk.path(), loss);
+    ScalerServer reopened(disk.path(), std::make_shared<FileSystem>(), 1);
+    EXPECT_THAT(reopened.model->Restore(), IsOk());
+    std::set<std::string> named;
+    const Manifest manifest = reopened.store->ReadManifest("m").value();
+    for (const int64_t number : manifest.versions) {
+      const VersionRecord record = reopened.store->ReadVersion("m", number).value();
+      for (const StoredFile& file : record.files()) named.insert(file.sha256);
+    }
+    std::set<std::string> stored;
+    for (const auto& blob : std::filesystem::directory_iterator(disk.path() / "store/m/blobs"))
+      stored.insert(Sha256Of(ReadFile(blob).value()));
+    EXPECT_EQ(stored, named);
+    EXPECT_TRUE(is_empty(disk.path() / "staging"));
+    return reopened.Scale();
+  }
+
+  TempFolder folder;
+  std::shared_ptr<FaultyFiles> files = std::make_shared<FaultyFiles>(folder.path());
+  ScalerServer server{folder.path(), files, 1};
+};
+
+class CrashTest : public testing::TestWithParam<Scenario> {
+ protected:
+  // Returns whether the change was acknowledged.
+  static bool Try(int call, DiskFault fault) {
+    const Scenario& scenario = GetParam();
+    const ChangeOptions options{.request_id = "once"};
+    Machine machine;
+    machine.files->FailCall(call, fault);
+    const absl::Status result = scenario.change(machine.server, options);
+    SCOPED_TRACE(
+        absl::StrCat(machine.files->calls().at(call), ", fault ", fault, ": ", result.ToString()));
+    machine.files->FailCall(-1);
+
+    std::vector<float> allowed = {result.ok() ? scenario.new_scale : kOldScale};
+    if (absl::IsUnknown(result)) allowed.push_back(scenario.new_scale);
+    EXPECT_THAT(machine.server.Scale(), testing::AnyOfArray(allowed));
+    for (const Loss loss : {Loss::kNothing, Loss::kContents, Loss::kAllButRemovals, Loss::kAll})
+      EXPECT_THAT(machine.ScaleAfter(loss), testing::AnyOfArray(allowed)) << absl::StrCat(loss);
+
+    EXPECT_THAT(scenario.change(machine.server, options), IsOk());
+    EXPECT_EQ(machine.server.Scale(), scenario.new_scale);
+    EXPECT_EQ(machine.ScaleAfter(Loss::kAll), scenario.new_scale);
+    return result.ok();
+  }
+};
+
+TEST_P(CrashTest, TheModelIsWhollyOldOrWhollyNewAndAcknowledgedMeansNew) {
+  Machine sound;
+  sound.files->FailCall(-1);
+  ASSERT_THAT(GetParam().change(sound.server, {.request_id = "once"}), IsOk());
+  const std::vector<std::string> calls = sound.files->calls();
+  ASSERT_THAT(calls, testing::Contains("remove " + GetParam().removed));
+  int tries = 0;
+  int acknowledged = 0;
+  for (int call = 0; call < std::ssize(calls); ++call) {
+    using enum DiskFault;
+    for (const DiskFault fault : {kError, kLateError, kFullDisk, kPowerCut}) {
+      ++tries;
+      acknowledged += Try(call, fault) ? 1 : 0;
+    }
+  }
+  RecordProperty("tries", tries);
+  EXPECT_THAT(acknowledged, testing::AllOf(testing::Gt(0), testing::Lt(tries)));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , CrashTest,
+    testing::Values(Scenario{"PushAndCleanUp",
+                             [](ScalerServer& server, const ChangeOptions& options) {
+                               return server.Push(4, options);
+                             },
+                             4, "2.json"},
+                    Scenario{"Rollback",
+                             [](ScalerServer& server, const ChangeOptions& options) {
+                               return server.model->Rollback(options).status();
+                             },
+                             2, "manifest.spare.json"},
+                    Scenario{"Delete",
+                             [](ScalerServer& server, const ChangeOptions& options) {
+                               return server.model->Delete("", options).status();
+                             },
+                             0, "3.json"}),
+    testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace torchd::test
