@@ -1,0 +1,125 @@
+"""Runs and loads that would take too much memory or time."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from tests.support.checks import contents_of, refused
+from tests.support.daemon import until
+from tests.support.modules import Gate, Gated, Mlp, save_holder, save_model
+from tests.support.queues import assert_each_answered_as, enqueue
+
+MIB = 1 << 20
+
+
+class Hungry(Mlp):
+    """Holds as many pieces of 1 MiB as its largest input says."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        pieces = [x.new_ones(1 << 18) for _ in range(int(x.max()))]
+        for piece in pieces:
+            x = x * piece[0]
+        return self.second(torch.tanh(self.first(x)))
+
+
+class Spinner(nn.Module):
+    def forward(self, steps: int) -> int:
+        total = 0
+        while steps != 0:
+            steps, total = steps - 1, (total + steps) % 7
+        return total
+
+
+class Endless(Mlp):
+    """With a negative `steps`, a submodule loops for good and makes no tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.spinner = Spinner()
+
+    def forward(self, x: Tensor, steps: int = 0) -> Tensor:
+        return self.second(torch.tanh(self.first(x))) + self.spinner(steps)
+
+
+def test_a_request_past_the_memory_cap_fails_alone_even_in_a_batch(serve_busy, gate, x):
+    config = "max_run_memory: 8MiB\nbatching: {}\nsamples: [{x: [[0.5, 1, 2, 3]]}]"
+    daemon = serve_busy(Hungry(), config)
+    before, greedy, after = enqueue(daemon, [x, torch.full((1, 4), 1e3), x + 3])
+    gate.open()
+    with refused("RESOURCE_EXHAUSTED", "model 'm'", "max_run_memory is 8.0 MiB"):
+        greedy.result()
+    assert_each_answered_as(Hungry(), [x, x + 3], [before, after])
+    assert daemon.metric("torchd_batch_size_sum", model="m") == 3 + 3
+
+
+def test_a_run_cannot_take_the_daemon_past_its_limit(serve, models, x):
+    save_model(models / "m", Hungry())
+    daemon = serve("--max-memory", "600MiB")
+    with refused("RESOURCE_EXHAUSTED", "the daemon's limit"):
+        daemon.predict("m", x=torch.full((1, 4), 2000.0))
+    assert_close(daemon.predict("m", x=x + 200)["output"], Hungry()(x + 200))
+
+
+@pytest.mark.parametrize("optimize", ["true", "false"])
+def test_a_loop_stops_when_its_request_expires_or_is_cancelled(serve, models, optimize, x):
+    save_model(models / "m", Endless(), f"optimize: {optimize}\nsamples: [{{x: [[0.5, 1, 2, 3]]}}]")
+    daemon = serve("--workers", 1)
+    assert daemon.ctl("describe", "m")["optimization"].startswith(
+        "2 layers" if optimize == "true" else "no"
+    )
+    for _ in range(3):  # TorchScript compiles it anew after the first runs
+        with refused("DEADLINE_EXCEEDED"):
+            daemon.call("m", {"x": x, "steps": -1}, timeout=0.3).result()
+        assert_close(outputs(daemon, x, 10), Endless()(x, 10))
+    taken = daemon.metric("torchd_queue_duration_seconds_count", model="m")
+    call = daemon.call("m", {"x": x, "steps": -1})
+    until(lambda: daemon.metric("torchd_queue_duration_seconds_count", model="m") > taken)
+    call.cancel()
+    assert_close(outputs(daemon, x, 3), Endless()(x, 3))
+    assert daemon.versions("m")[1].errors == 0
+
+
+def outputs(daemon, x, steps):
+    return daemon.predict("m", x=x, steps=steps)["output"]
+
+
+def test_a_batch_runs_on_while_anyone_waits_for_it(serve_busy, gate, tmp_path, x):
+    second = Gate(tmp_path / "second")
+    second.open()
+    daemon = serve_busy(
+        Gated(), f"batching: {{}}\nsamples: [{{x: [[0.5, 1, 2, 3]], gate: '{second.path}'}}]"
+    )
+    second.flags[:] = bytes(2)
+    leaves, stays = enqueue(daemon, [{"x": x, "gate": second.path}] * 2)
+    gate.open()
+    until(second.entered)
+    leaves.cancel()
+    daemon.ctl("list")  # the cancellation has arrived by now
+    second.open()
+    assert_each_answered_as(Gated(), [x], [stays])
+    assert daemon.metric("torchd_batch_size_count", model="m") == 1
+
+
+def test_a_push_or_load_that_would_not_fit_is_refused_before_it_allocates(serve, models, state):
+    """The push is of half-precision weights, which would double in memory."""
+    save_holder(models / "m", {"table": torch.zeros(50 * MIB)})
+    daemon = serve("--max-memory", "440MiB")
+    stored, resident = contents_of(state), daemon.reset_peak_memory()
+    with refused("RESOURCE_EXHAUSTED", "needs 200.0 MiB", "limit of 440.0 MiB"):
+        daemon.push("m", {"table": torch.ones(50 * MIB, dtype=torch.half)})
+    assert contents_of(state) == stored
+    save_holder(models.parent / "other", {"table": torch.zeros(50 * MIB)}).rename(models / "other")
+    until(lambda: daemon.info("other") and "needs 200.0 MiB" in daemon.info("other").problem)
+    assert daemon.status("VmHWM") - resident < 100 * MIB
+    daemon.ctl("unload", "m")
+    assert daemon.ctl("load", "other")["version"] == 1
+
+
+def test_a_model_that_fits_only_once_is_served_as_it_is(serve, models):
+    module = nn.Linear(8192, 6400)
+    save_model(models / "m", module, f"samples: [{{input: {[[0.5] * 8192]}}}]")
+    daemon = serve("--max-memory", "440MiB")
+    assert "it needs 200.0 MiB" in daemon.ctl("describe", "m")["optimization"]
+    x = torch.randn(1, 8192)
+    assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
