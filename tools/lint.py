@@ -31,6 +31,12 @@ def check(command: list[str], files: list[Path]) -> bool:
     return subprocess.run([*command, *files], cwd=ROOT, check=False).returncode == 0
 
 
+def check_protos(files: list[Path]) -> bool:
+    """Against the last release's, and as a whole."""
+    command = ["buf", "breaking", "--against", "tests/released/api.binpb"]
+    return all(file.suffix != ".proto" for file in files) or check(command, [ROOT / "proto"])
+
+
 def output_of(command: list[str]) -> str:
     return subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=True).stdout
 
@@ -130,6 +136,7 @@ def main() -> int:
             check(["ruff", "check"], python),
             check(["mypy"], [file for file in python if not file.is_relative_to(ROOT / "tests")]),
             check(["shellcheck", "--external-sources"], shell),
+            check_protos(files),
             Tidy(arguments.cache).check_all([file for file in cpp if file.suffix == ".cc"]),
         ]
     print("lint passed" if all(results) else "lint failed")
