@@ -55,6 +55,8 @@ class Outcome(NamedTuple):
     seconds: float
     p50: float  # in milliseconds
     p99: float
+    refused: float  # of those that failed, with RESOURCE_EXHAUSTED
+    refused_p99: float
 
     @property
     def rate(self):

@@ -1,5 +1,6 @@
 // bench_load: replays serialised requests in rotation against any unary gRPC method. It prints the
-// calls answered, the calls failed, the seconds taken, and p50 and p99 in milliseconds.
+// calls answered, the calls failed, the seconds taken, p50 and p99 in milliseconds, and the calls
+// refused with RESOURCE_EXHAUSTED and their p99.
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -28,6 +29,7 @@ struct Options {
   int in_flight = 1;
   double rate = 0;
   int connections = 1;
+  double deadline = 120;
 };
 
 struct Call {
@@ -37,6 +39,11 @@ struct Call {
   grpc::Status status;
   std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
 };
+
+double Percentile(std::vector<double> seconds, size_t rank) {
+  std::ranges::sort(seconds);
+  return seconds.empty() ? 0 : seconds[seconds.size() * rank / 100] * 1e3;
+}
 
 class Load {
  public:
@@ -77,17 +84,18 @@ class Load {
       }
     }
     const Seconds taken = Clock::now() - start;
-    std::ranges::sort(latencies_);
     ABSL_CHECK(!latencies_.empty()) << last_error_;
-    const auto percentile = [&](size_t rank) { return latencies_[latencies_.size() * rank / 100]; };
     std::cout << latencies_.size() << ' ' << sent_ - latencies_.size() << ' ' << taken.count()
-              << ' ' << percentile(50) * 1e3 << ' ' << percentile(99) * 1e3 << '\n';
+              << ' ' << Percentile(latencies_, 50) << ' ' << Percentile(latencies_, 99) << ' '
+              << refusals_.size() << ' ' << Percentile(refusals_, 99) << '\n';
   }
 
  private:
   void Send(Clock::time_point due) {
     auto* call = new Call{.due = due};
-    call->context.set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(2));
+    call->context.set_deadline(
+        std::chrono::system_clock::now() +
+        std::chrono::duration_cast<std::chrono::microseconds>(Seconds(options_.deadline)));
     call->reader = stubs_[sent_ % stubs_.size()].PrepareUnaryCall(
         &call->context, options_.method, requests_[sent_ % requests_.size()], &queue_);
     ++sent_;
@@ -112,9 +120,11 @@ class Load {
     bool ok = false;
     if (!queue_.Next(&tag, &ok)) return false;
     const std::unique_ptr<Call> call(static_cast<Call*>(tag));
+    const double seconds = Seconds(Clock::now() - call->due).count();
     if (call->status.ok()) {
-      latencies_.push_back(Seconds(Clock::now() - call->due).count());
+      latencies_.push_back(seconds);
     } else {
+      if (call->status.error_code() == grpc::RESOURCE_EXHAUSTED) refusals_.push_back(seconds);
       last_error_ = call->status.error_message();
     }
     return true;
@@ -127,6 +137,7 @@ class Load {
   Clock::time_point end_;
   size_t sent_ = 0;
   std::vector<double> latencies_;
+  std::vector<double> refusals_;
   std::string last_error_;
 };
 
@@ -143,6 +154,7 @@ int main(int argc, char** argv) {
     app.add_option("--in-flight", options.in_flight);
     app.add_option("--rate", options.rate, "Poisson arrivals each second, in place of --in-flight");
     app.add_option("--connections", options.connections);
+    app.add_option("--deadline", options.deadline, "Of each call, in seconds");
     CLI11_PARSE(app, argc, argv);
     Load(options).Run();
   } catch (const std::exception& error) {

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -21,6 +23,7 @@ BENCHMARKS = {
         serving.latency,
         serving.precision,
         serving.flood,
+        serving.overload,
         swaps.push,
         swaps.interference,
         swaps.footprint,
@@ -47,14 +50,21 @@ def main():
     torch.set_num_threads(1)
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     print(f"{len(CORES)} cores of {processor}; {arguments.rounds} rounds of {arguments.seconds} s")
-    charts = {}
+    charts, failed = {}, []
     for name in arguments.names or BENCHMARKS:
         print(f"\n## {name}\n", flush=True)
-        with Bench(arguments.rounds, arguments.seconds, not arguments.no_peers, charts) as bench:
-            BENCHMARKS[name](bench)
+        bench = Bench(arguments.rounds, arguments.seconds, not arguments.no_peers, charts)
+        try:
+            with bench:
+                BENCHMARKS[name](bench)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
     if charts:
         plot.draw(charts, arguments.plot)
         print(f"\nThe plot is {arguments.plot}")
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -39,9 +39,10 @@ def checkpoint(bench, size):
         return file
 
     save(folder / "model.safetensors")
+    trained = save(folder.parent / "next.safetensors")  # now, while the memory is free
     daemon, start = started(bench, folder)
     held = memory(daemon)
-    push = timed(daemon.ctl, "push", "m", save(folder.parent / "next.safetensors"))
+    push = timed(daemon.ctl, "push", "m", trained)
     assert daemon.predict("m", input_ids=torch.tensor([[1, 2]]))["pooler_output"].isfinite().all()
     daemon.stop()
     shutil.rmtree(folder.parent)

@@ -5,7 +5,7 @@ import subprocess
 from functools import partial
 
 from tests.bench import peers, workloads
-from tests.bench.harness import CORES, PREDICT, cpu_seconds, on, print_table, run
+from tests.bench.harness import CORES, PREDICT, cpu_seconds, figure, on, print_table, run
 from tests.support.paths import BIN
 from tests.support.wire import predict_request
 
@@ -206,3 +206,57 @@ def flood(bench):
         rows.append((name, f"{excess.result().rate:.0f}", f"{other.p50:.1f}", f"{other.p99:.1f}"))
     heading = "ResNet-18 flooded with 500 a second", "Its answers a second"
     print_table((*heading, "A 1 ms model's p50, ms", "Its p99, ms"), rows)
+
+
+def overload(bench):
+    """The client has a core of its own, as sending ten times the requests takes much of one."""
+    server_cores, client_cores = CORES[:1], CORES[1:] or CORES
+    work = workloads.resnet()
+    daemon = bench.start(work.save(bench.new_folder() / "m"), cores=server_cores)
+    work.check(work.ask(daemon))
+    target = bench.target_of(daemon, work.requests)
+    capacity = target.load(bench.seconds, client_cores, in_flight=8).rate
+    duration, details = 5 * bench.seconds, {}
+
+    def goodput(name, seconds, **options):
+        resident = daemon.reset_peak_memory()
+        outcome = target.load(5 * seconds, client_cores, may_fail=True, **options)
+        details[name] = outcome, daemon.status("VmHWM") - resident
+        return outcome.rate
+
+    loads = {
+        "8 in flight": {"in_flight": 8},
+        "10 times that, 1 s deadline": {"rate": 10 * capacity, "deadline": 1},
+        "10 times that, 2 min deadline": {"rate": 10 * capacity},
+    }
+    contenders = {name: partial(goodput, name, **options) for name, options in loads.items()}
+    bench.compare(
+        "ResNet-18 on one core: answers in time, per second", contenders, {"peak": ["8 in flight"]}
+    )
+    rows = [
+        (
+            name,
+            *map(
+                figure,
+                (
+                    each.answered,
+                    each.refused,
+                    each.failed - each.refused,
+                    each.refused_p99,
+                    grown / 2**20,
+                ),
+            ),
+        )
+        for name, (each, grown) in details.items()
+    ]
+    print_table(
+        (
+            f"The last {duration:.0f} s",
+            "Answered",
+            "Refused",
+            "Expired",
+            "A refusal's p99, ms",
+            "Memory grew, MiB",
+        ),
+        rows,
+    )
