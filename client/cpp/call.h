@@ -55,8 +55,8 @@ class Client::Call {
   grpc::ClientContext* context() { return &context_; }
 
   absl::Status Convert(const grpc::Status& grpc_status) const {
-    const absl::Status status(static_cast<absl::StatusCode>(grpc_status.error_code()),
-                              grpc_status.error_message());
+    absl::Status status(static_cast<absl::StatusCode>(grpc_status.error_code()),
+                        grpc_status.error_message());
     if (!absl::IsUnavailable(status) || connection_.channel->GetState(false) == GRPC_CHANNEL_READY)
       return status;
     // A port with TLS closes such a connection without a word.

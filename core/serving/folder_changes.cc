@@ -39,7 +39,7 @@ bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& 
 
 absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
   if (source.ok()) MendFrom(*source);
-  const absl::Status restored = Restore();  // if it fails, the folder may be what mends it
+  absl::Status restored = Restore();  // if it fails, the folder may be what mends it
   Taken taken;
   if (source.ok() && !source->numbered.empty()) {
     const Manifest manifest = status()->manifest;
