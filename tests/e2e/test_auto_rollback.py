@@ -29,7 +29,7 @@ class Faulty(Mlp):
         self.register_buffer("fault", torch.tensor(FINE))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.second(torch.tanh(self.first(x)))
+        y = self.second(torch.tanh(self.first(x.flatten(1))))
         fault = int(self.fault) if x[0, 0] > 0 else 0
         if fault == 1:
             raise ValueError("broken")

@@ -242,7 +242,8 @@ def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, 
             assert_close(daemon.predict("mlp", x=x)["output"], modules[version](x))
             assert daemon.pull("mlp") == data
     assert not (tmp_path / "was called").exists()
-    assert "a key of another type" in change.notes[-1]
+    assert "a key of another type" in change.notes[-2]
+    assert "in itself: 'loop.itself'" in change.notes[-1]
     metadata = {"epoch": "5", "loss": "0.25", "run": "ünï", "format": "pt"}
     metadata["hyper_parameters.vocabulary"] = "/data/constants.pkl"
     assert dict(daemon.versions("mlp")[5].metadata) == metadata

@@ -42,12 +42,13 @@ def test_every_flag_has_a_variable_and_words_in_its_help():
     assert {"push", "memory", "completion"} <= set(commands)
     pages = {"TORCHD": run("torchd", "--help").stdout, "torchd": overview}
     pages |= {f"TORCHD_{name}": run("torchctl", name, "--help").stdout for name in commands}
+    common = flags_in(overview).keys() - {"version"}
     for prefix, page in pages.items():
         for flag, entry in flags_in(page).items():
             if flag == "help" or "program version" in entry:
                 assert "Env:" not in entry
                 continue
-            owner = "TORCHD" if flag in ("server", "json", "timeout") else prefix
+            owner = "TORCHD" if flag in common else prefix
             variable = f"{owner}_{flag}".upper().replace("-", "_")
             assert re.search(rf"\(Env:{variable}\).*\n +\w", entry), entry
     documented = (ROOT / "docs/configuration.md").read_text()
