@@ -9,6 +9,11 @@
 #include "core/serving/threads.h"
 
 namespace torchd {
+namespace {
+
+constexpr absl::Duration kMaxIdleTime = absl::Seconds(2);
+
+}  // namespace
 
 BackgroundPool::~BackgroundPool() {
   std::vector<std::thread> threads;
@@ -16,6 +21,7 @@ BackgroundPool::~BackgroundPool() {
     const absl::MutexLock lock(mutex_);
     stopping_ = true;
     threads.swap(threads_);
+    if (retired_.joinable()) threads.push_back(std::move(retired_));
     changed_.SignalAll();
   }
   for (std::thread& thread : threads) thread.join();
@@ -44,19 +50,38 @@ void BackgroundPool::Add(Task task) {
 void BackgroundPool::Work() {
   pthread_setname_np(pthread_self(), name_.c_str());
   BecomeBackgroundThread();
+  std::thread predecessor;
   for (bool finished_one = false;; finished_one = true) {
     Task task;
     {
       const absl::MutexLock lock(mutex_);
       if (finished_one) --unfinished_;
-      while (tasks_.empty() && !stopping_) changed_.Wait(&mutex_);
-      if (tasks_.empty()) return;
+      for (bool was_idle = false; tasks_.empty() && !stopping_;) {
+        if (threads_.size() == 1) {
+          changed_.Wait(&mutex_);
+          was_idle = false;
+        } else if (was_idle) {
+          predecessor = Retire();
+          break;
+        } else {
+          was_idle = changed_.WaitWithTimeout(&mutex_, kMaxIdleTime);
+        }
+      }
+      if (tasks_.empty()) break;
       task = std::move(tasks_.front());
       tasks_.pop_front();
     }
     const Paced paced;
     std::move(task)();
   }
+  if (predecessor.joinable()) predecessor.join();
+}
+
+std::thread BackgroundPool::Retire() {
+  const auto own = std::ranges::find(threads_, std::this_thread::get_id(), &std::thread::get_id);
+  std::thread predecessor = std::exchange(retired_, std::move(*own));
+  threads_.erase(own);
+  return predecessor;
 }
 
 }  // namespace torchd

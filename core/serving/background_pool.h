@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// Low-priority threads, started as they are needed, for work that may block. Thread-safe. The
-// destructor runs what is left.
+// Low-priority threads for work that may block. They start as they are needed, and all but one end
+// once idle. Thread-safe. The destructor runs what is left.
 class BackgroundPool {
  public:
   using Task = absl::AnyInvocable<void() &&>;
@@ -33,6 +33,8 @@ class BackgroundPool {
  private:
   void Add(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();
+  // Takes the calling thread out of the pool, which must then join the one that is returned.
+  std::thread Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   const size_t max_threads_;
@@ -42,6 +44,7 @@ class BackgroundPool {
   size_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
+  std::thread retired_ ABSL_GUARDED_BY(mutex_);  // the last to end, which no one has joined
 };
 
 }  // namespace torchd

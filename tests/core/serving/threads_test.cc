@@ -3,11 +3,13 @@
 #include <sched.h>
 
 #include <fstream>
+#include <latch>
 #include <thread>
 
 #include "ATen/Parallel.h"
 #include "absl/time/clock.h"
 
+#include "core/serving/background_pool.h"
 #include "core/serving/pacer.h"
 #include "tests/support/testing.h"
 
@@ -74,6 +76,30 @@ TEST(ThreadsTest, PacedWorkUsesIdleTimeUntilItGetsNone) {
     EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
   }
   EXPECT_EQ(sched_getscheduler(0), SCHED_OTHER);
+}
+
+int ThreadsNamed(std::string_view name) {
+  int count = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string found;
+    std::ifstream(task.path() / "comm") >> found;
+    if (found == name) ++count;
+  }
+  return count;
+}
+
+TEST(ThreadsTest, APoolShrinksAfterABurstAndGrowsAgain) {
+  constexpr int kTasks = 8;
+  BackgroundPool pool("burst", kTasks);
+  for (int burst = 0; burst < 2; ++burst) {
+    const auto all_running = std::make_shared<std::latch>(kTasks + 1);
+    for (int i = 0; i < kTasks; ++i) pool.Post([all_running] { all_running->arrive_and_wait(); });
+    all_running->arrive_and_wait();
+    const absl::Time deadline = absl::Now() + absl::Seconds(60);
+    while (ThreadsNamed("burst") > 1 && absl::Now() < deadline)
+      absl::SleepFor(absl::Milliseconds(50));
+    EXPECT_EQ(ThreadsNamed("burst"), 1);
+  }
 }
 
 }  // namespace
