@@ -3,6 +3,7 @@ project(torchd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TORCHD_BUILD_TESTS "Build the tests and define the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(TORCHD_UNITY_BUILD "Compile several files at once, which halves a first build" ON)
+set(TORCHD_SANITIZE "" CACHE STRING "What -fsanitize is given")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,6 +34,12 @@ find_package(libzip CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
+
+if(TORCHD_SANITIZE)
+  add_compile_options(-fsanitize=${TORCHD_SANITIZE} -fno-sanitize-recover=all
+                      "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/sanitizers/as_built.h")
+  add_link_options(-fsanitize=${TORCHD_SANITIZE})
+endif()
 
 include(cmake/targets.cmake)
 add_subdirectory(core)

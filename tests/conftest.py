@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from tests.support.daemon import Daemon, until
 from tests.support.modules import Gate, Gated, Mlp, save_model
+from tests.support.sanitizers import SANITIZED
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +13,30 @@ def _no_grad():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def reports(tmp_path_factory):
+    """Where sanitizers write, so that a program whose exit no test looks at is heard too."""
+    folder = tmp_path_factory.mktemp("reports")
+    if SANITIZED:
+        os.environ["ASAN_OPTIONS"] = f"{os.environ.get('ASAN_OPTIONS', '')}:log_path={folder}/pid"
+    yield folder
+    assert_no_report(folder)
+
+
+def assert_no_report(folder):
+    text = ""
+    for file in folder.iterdir():
+        text += file.read_text(errors="replace")
+        file.unlink()
+    assert "SUMMARY: " not in text, text
+
+
+@pytest.fixture(autouse=True)
+def _no_report(reports):
+    yield
+    assert_no_report(reports)
 
 
 @pytest.fixture

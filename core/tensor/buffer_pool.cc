@@ -6,6 +6,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/log/absl_check.h"
 #include "absl/synchronization/mutex.h"
+#include "sanitizer/asan_interface.h"
 
 #include "core/tensor/block.h"
 
@@ -77,6 +78,7 @@ Block* BufferPool::Take(size_t size) {
   }
   Block* block = size_class.idle.back();
   size_class.idle.pop_back();
+  ASAN_UNPOISON_MEMORY_REGION(block->data(), capacity);
   idle_bytes_.store(idle_bytes() - capacity, std::memory_order_relaxed);
   return block;
 }
@@ -87,6 +89,7 @@ void BufferPool::Give(Block* block) {
     return;
   }
   ShrinkTo(max_idle_bytes_ - block->capacity);
+  ASAN_POISON_MEMORY_REGION(block->data(), block->capacity);
   classes_[RoundUp(block->capacity).index].idle.push_back(block);
   idle_bytes_.store(idle_bytes() + block->capacity, std::memory_order_relaxed);
 }
@@ -97,6 +100,7 @@ void BufferPool::ShrinkTo(size_t bytes) {
                                      return c.idle.empty() ? UINT64_MAX : c.last_use;
                                    })->idle;
     idle_bytes_.store(idle_bytes() - stalest.back()->capacity, std::memory_order_relaxed);
+    ASAN_UNPOISON_MEMORY_REGION(stalest.back()->data(), stalest.back()->capacity);
     Block::Free(stalest.back());
     stalest.pop_back();
   }

@@ -26,8 +26,8 @@ def test_the_example_builds_against_the_installed_headers(serve, tmp_path):
     toolchain.cmake("--install", BIN.parent, "--prefix", prefix)
     toolchain.cmake(
         *("-S", source, "-B", source / "build", "-G", "Ninja"),
-        f"-DCMAKE_CXX_COMPILER={toolchain.setting('CMAKE_CXX_COMPILER')}",
-        f"-DCMAKE_C_COMPILER={toolchain.setting('CMAKE_C_COMPILER')}",
+        f"-DCMAKE_CXX_COMPILER={toolchain.compiler()}",
+        f"-DCMAKE_C_COMPILER={toolchain.compiler('C')}",
         f"-DCMAKE_PREFIX_PATH={prefix};{toolchain.setting('CMAKE_PREFIX_PATH')}",
     )
     toolchain.cmake("--build", source / "build")

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
 from tests.support.modules import Mlp, save_model
+from tests.support.sanitizers import SANITIZED
 from tests.support.surface import try_route
 from tests.support.wire import admin_pb, inference_pb, predict_request, value_pb
 
@@ -33,7 +34,7 @@ def capped(serve, models, state, x):
     resource.prlimit(daemon.process.pid, resource.RLIMIT_CPU, (30, 30))
     resident, stored = daemon.reset_peak_memory(), contents_of(state)
     yield daemon
-    assert daemon.status("VmHWM") - resident < 512 * MIB
+    assert SANITIZED or daemon.status("VmHWM") - resident < 512 * MIB
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
     until(lambda: contents_of(state) == stored)
 

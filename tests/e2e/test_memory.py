@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tests.support.daemon import until
 from tests.support.modules import Gated, save_model
+from tests.support.sanitizers import measures_memory
 from tests.support.wire import admin_pb
 
 MIB = 2**20
@@ -45,6 +46,7 @@ def holders(daemon):
     return {v["version"]: v["held_by"] for v in daemon.ctl("memory")["versions"]}
 
 
+@measures_memory
 def test_the_parts_add_up_and_explain_nearly_all_of_it(serve, models):
     save_model(models / "big", Layers(4, 2048))
     daemon = serve()
@@ -113,6 +115,7 @@ def test_an_upload_holds_one_message_at_a_time(serve, models):
     assert [daemon.ctl("memory")[key] for key in ("upload_bytes", "open_uploads")] == [0, 0]
 
 
+@measures_memory
 def test_freed_weights_go_back_to_the_system(serve, models):
     """Tensors this small come from malloc, which would keep their pages."""
     save_model(models / "m", Layers(512, 256), "keep_warm: 0")

@@ -15,6 +15,7 @@ from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.exporting import compile_package, save_as, save_folder
 from tests.support.modules import Accumulator, Mlp
+from tests.support.sanitizers import measures_memory
 from tests.support.wire import outputs_of
 
 
@@ -174,6 +175,7 @@ def test_reloading_maps_no_more_code_and_leaves_no_files(serve, models, tmp_path
     assert not any(temporary.iterdir())
 
 
+@measures_memory
 def test_replacing_a_replica_for_every_request_leaks_nothing(serve, models, x):
     save_as("aotinductor", models / "m", Accumulator)
     daemon = serve("--workers", "1")

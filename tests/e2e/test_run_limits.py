@@ -9,6 +9,7 @@ from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
 from tests.support.modules import Gate, Gated, Mlp, save_holder, save_model
 from tests.support.queues import assert_each_answered_as, enqueue
+from tests.support.sanitizers import measures_memory
 
 MIB = 1 << 20
 
@@ -53,6 +54,7 @@ def test_a_request_past_the_memory_cap_fails_alone_even_in_a_batch(serve_busy, g
     assert daemon.metric("torchd_batch_size_sum", model="m") == 3 + 3
 
 
+@measures_memory
 def test_a_run_cannot_take_the_daemon_past_its_limit(serve, models, x):
     save_model(models / "m", Hungry())
     daemon = serve("--max-memory", "600MiB")
@@ -101,6 +103,7 @@ def test_a_batch_runs_on_while_anyone_waits_for_it(serve_busy, gate, tmp_path, x
     assert daemon.metric("torchd_batch_size_count", model="m") == 1
 
 
+@measures_memory
 def test_a_push_or_load_that_would_not_fit_is_refused_before_it_allocates(serve, models, state):
     """The push is of half-precision weights, which would double in memory."""
     save_holder(models / "m", {"table": torch.zeros(50 * MIB)})
@@ -116,6 +119,7 @@ def test_a_push_or_load_that_would_not_fit_is_refused_before_it_allocates(serve,
     assert daemon.ctl("load", "other")["version"] == 1
 
 
+@measures_memory
 def test_a_model_that_fits_only_once_is_served_as_it_is(serve, models):
     module = nn.Linear(8192, 6400)
     save_model(models / "m", module, f"samples: [{{input: {[[0.5] * 8192]}}}]")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 from tests.support.modules import save_model
+from tests.support.sanitizers import measures_memory
 from tests.support.wire import outputs_of
 
 
@@ -194,6 +195,7 @@ def test_a_failed_request_leaves_no_state_behind(serve, models, x):
     assert_close(daemon.predict("m", x=x)["output"], x + 1)
 
 
+@measures_memory
 def test_replicas_share_one_copy_of_the_weights(serve, models):
     def resident(daemon):
         return daemon.metric("torchd_process_resident_memory_bytes")

@@ -16,6 +16,7 @@ import torch
 from tests.support.checks import refused
 from tests.support.daemon import Daemon
 from tests.support.modules import Mlp, save_model
+from tests.support.sanitizers import SANITIZED
 from tests.support.surface import rest_request, try_route
 from tests.support.wire import admin_pb, inference_grpc, predict_request
 
@@ -102,8 +103,10 @@ class Soak:
 
 
 def levels(daemon):
+    """At rest. gRPC adds threads in a burst, and ends them after 20 idle seconds."""
     process, samples = psutil.Process(daemon.process.pid), []
-    for _ in range(5):  # freed memory goes back about once a second
+    time.sleep(24)
+    for _ in range(5):
         time.sleep(0.3)
         samples.append((daemon.status("VmRSS") >> 10, process.num_threads(), process.num_fds()))
     return dict(
@@ -133,7 +136,8 @@ def soak(folder, requests, swaps, seed=0):
         late = levels(daemon)
     finally:
         daemon.stop()
-    assert all(late[key] <= 1.05 * early[key] for key in early), (early, late)
+    judged = ("threads", "descriptors") if SANITIZED else early
+    assert all(late[key] <= 1.05 * early[key] for key in judged), (early, late)
     assert not list((folder / "state/staging").iterdir())
     grown = {key: f"{early[key]:,} to {late[key]:,}" for key in early}
     return {"requests": run.codes.total(), "swaps": swaps, **run.codes, **grown}

@@ -18,6 +18,7 @@ from tests.support.daemon import until
 from tests.support.load import under_load
 from tests.support.modules import Gated, Mlp, save_model
 from tests.support.programs import need
+from tests.support.sanitizers import measures_memory
 
 INFER = "/v2/models/mlp/infer"
 
@@ -90,6 +91,7 @@ def test_curl_with_a_large_body(daemon, tmp_path):
     assert_close(output_of(json.loads(result.stdout)), Mlp()(x))
 
 
+@measures_memory
 def test_a_json_tensor_takes_a_few_times_its_texts_size(serve, models):
     save_model(models / "mlp", Mlp(), "max_request_size: 1KB")
     daemon = serve()

@@ -17,6 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.daemon import Daemon, until
 from tests.support.modules import Accumulator, Gated, Mlp, save_model
+from tests.support.sanitizers import SANITIZED
 from tests.support.triton import LIBRARIES, Triton
 
 DTYPES = [np.bool_, np.uint8, np.uint16, np.uint32, np.uint64, np.int8, np.int16, np.int32]
@@ -444,7 +445,8 @@ def test_a_stream_that_is_not_read_holds_few_answers(serve, models):
         # Beside the 64 MiB in the daemon, some are on their way in gRPC's buffers.
         assert daemon.metric("torchd_requests_total") <= taken + 24
     assert list(replies) == []
-    until(lambda: daemon.metric("torchd_process_resident_memory_bytes") < before + 2**27)
+    if not SANITIZED:
+        until(lambda: daemon.metric("torchd_process_resident_memory_bytes") < before + 2**27)
 
 
 def test_an_idle_stream_does_not_hold_up_a_drain(serve, models, connect, x):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.modules import save_model
 from tests.support.paths import BIN
-from tests.support.toolchain import setting
+from tests.support.toolchain import compiler
 
 MODULE_KINDS = ["torchscript", "eager", "aotinductor"]
 EAGER_LIBRARY = BIN / "libtest_modules.so"
@@ -27,7 +27,7 @@ def compile_package(
         prefer_deferred_runtime_asserts_over_guards=defer_guards,
     )
     file = io.BytesIO()
-    settings["cpp.cxx"] = (setting("CMAKE_CXX_COMPILER"),)
+    settings["cpp.cxx"] = (compiler(),)
     torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)
     return file.getvalue()
 

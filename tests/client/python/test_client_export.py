@@ -12,14 +12,14 @@ import torchd
 from tests.support.checks import contents_of
 from tests.support.modules import Accumulator, Mlp
 from tests.support.real_models import SENTIMENT, resnet
-from tests.support.toolchain import setting
+from tests.support.toolchain import compiler
 
 FORMATS = ["torchscript", "aotinductor"]
 
 
 def export(module, inputs, folder, format, **options):
     if format == "aotinductor":
-        options["inductor_configs"] = {"cpp.cxx": (setting("CMAKE_CXX_COMPILER"),)}
+        options["inductor_configs"] = {"cpp.cxx": (compiler(),)}
     return torchd.export(module, inputs, folder, format=format, **options)
 
 

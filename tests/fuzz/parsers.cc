@@ -1,0 +1,195 @@
+#include "tests/fuzz/parsers.h"
+
+#include <fstream>
+
+#include "absl/log/absl_check.h"
+#include "absl/status/status_macros.h"
+
+#include "core/checkpoint/open.h"
+#include "core/format/array_file.h"
+#include "core/format/array_json.h"
+#include "core/format/safetensors_file.h"
+#include "core/format/text.h"
+#include "core/format/torch_save.h"
+#include "core/format/units.h"
+#include "core/module/aoti/call_spec.h"
+#include "core/module/aoti/size_expression.h"
+#include "core/module/aoti/wrapper_source.h"
+#include "core/serving/config_json.h"
+#include "core/store/records.h"
+#include "core/tensor/errors.h"
+#include "server/access/grants.h"
+#include "server/address.h"
+#include "server/http/encoding.h"
+#include "server/repository/config_yaml.h"
+#include "server/repository/triton_config.h"
+#include "server/rest/infer_json.h"
+#include "tests/support/testing.h"
+
+namespace torchd::test {
+namespace {
+
+// More is within the limits, but only slows the search.
+constexpr uint64_t kMaxBytesRead = 1U << 16U;
+
+SharedBytes BytesOf(std::string_view input) { return StringSource(std::string(input)); }
+
+absl::StatusOr<std::string> AnyFile(const std::string& /*name*/) { return "[[1, 2], [3, 4]]"; }
+
+// Reads the tensors, and writes them out as a download does.
+absl::Status ReadThrough(absl::StatusOr<Contents> contents) {
+  ABSL_RETURN_IF_ERROR(contents.status());
+  uint64_t total = 0;
+  for (const StoredTensor& tensor : contents->tensors) {
+    ABSL_CHECK(ByteSize(tensor.type.dtype, tensor.type.shape).value() == tensor.data->size());
+    total += std::min(tensor.data->size(), kMaxBytesRead);
+  }
+  if (total >= kMaxBytesRead) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes written, WriteSafetensors(*std::move(contents)));
+  return ReadAll(*written).status();
+}
+
+absl::Status Checkpoint(std::string_view input) {
+  return ReadThrough(OpenCheckpoint({{NamedBytes{"file", BytesOf(input)}}}));
+}
+
+// What is inside a torch.save archive, where no offset or checksum shields it from changes.
+absl::Status Pickled(std::string_view input) {
+  return ReadThrough(ReadTorchSave([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    if (name == "data.pkl") return BytesOf(input);
+    return BytesOf(name == "byteorder" ? "little" : std::string(96, '\1'));
+  }));
+}
+
+// The header alone. Its length, and data of the size that the seeds have, are added.
+absl::Status SafetensorsJson(std::string_view input) {
+  const uint64_t size = input.size();
+  const std::string file =
+      std::string(reinterpret_cast<const char*>(&size), sizeof size).append(input).append(96, '\1');
+  return ReadThrough(ReadSafetensors(BytesOf(file)));
+}
+
+absl::Status Index(std::string_view input) { return ReadShardIndex(*BytesOf(input)).status(); }
+
+absl::Status ArrayFile(std::string_view input) {
+  const auto wanted = static_cast<DType>(input.size() % kDTypeCount);
+  ArrayFromFileContents(input, wanted).IgnoreError();
+  ABSL_ASSIGN_OR_RETURN(const Array array, ArrayFromFileContents(input, std::nullopt));
+  ABSL_CHECK(ByteSize(array.type.dtype, array.type.shape).value() == array.data.size());
+  return absl::OkStatus();
+}
+
+// What is accepted must be read back from the store as it was.
+absl::Status Yaml(std::string_view input) {
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, ParseConfigYaml(std::string(input), AnyFile));
+  const std::string stored = ToJson(config);
+  ABSL_CHECK_EQ(ToJson(ParseModelConfig(stored).value()), stored);
+  return absl::OkStatus();
+}
+
+absl::Status Pbtxt(std::string_view input) {
+  ABSL_ASSIGN_OR_RETURN(const TritonConfig config, ParseTritonConfig(input, "m", AnyFile));
+  return ParseConfigYaml("", AnyFile, config.base).status();
+}
+
+absl::Status AccessFile(std::string_view input) {
+  // It names other files, and a made-up name must not reach outside the folder.
+  if (input.find_first_of("/\\") != std::string_view::npos) return absl::CancelledError();
+  static const TempFolder folder;
+  std::ofstream(folder.path() / "token") << "0123456789abcdef0123\n";
+  std::ofstream(folder.path() / "access.yaml") << input;
+  return ReadGrants(folder.path() / "access.yaml", true).status();
+}
+
+class UnsentCall : public oip::InferCall {
+  absl::Status CheckOutputs(std::span<const oip::Tensor> /*outputs*/) const override {
+    return absl::OkStatus();
+  }
+  void Respond(absl::StatusOr<PredictResponse> /*response*/) override {}
+};
+
+// Binary data follows the first zero byte.
+absl::Status RestBody(std::string_view input) {
+  HttpRequest request{.body = std::string(input)};
+  if (const size_t end = input.find('\0'); end != std::string_view::npos) {
+    request.body.erase(end, 1);
+    request.headers.emplace(kJsonLengthHeader, std::to_string(end));
+  }
+  UnsentCall call;
+  ReplyForm form;
+  return DecodeInfer(request, call, form);
+}
+
+absl::Status Compressed(std::string_view input) {
+  HttpRequest request{.headers = {{"content-encoding", input.size() % 2 == 0 ? "gzip" : "deflate"}},
+                      .body = std::string(input)};
+  ABSL_RETURN_IF_ERROR(Decompress(request, kMaxBytesRead));
+  ABSL_CHECK_LE(request.body.size(), kMaxBytesRead);
+  return absl::OkStatus();
+}
+
+// Sizes, times, addresses, URL paths, and names with their patterns.
+absl::Status Word(std::string_view input) {
+  ABSL_CHECK(IsUtf8(Printable(input)) && IsUtf8(Quote(input)));
+  const std::string_view half = input.substr(0, input.size() / 2);
+  const std::string_view rest = input.substr(half.size());
+  ABSL_CHECK(!NaturalLess(half, rest) || !NaturalLess(rest, half));
+  ABSL_CHECK_EQ(Rewrite(half, half, rest).has_value(), MatchesPattern(half, rest));
+  const std::array read = {ParseSize(input).has_value(), ParseTime(input).has_value(),
+                           ParseDType(input).ok(), Address::Parse(input).ok(),
+                           SegmentsOf(input).size() > 1};
+  return std::ranges::count(read, true) > 0 ? absl::OkStatus() : absl::InvalidArgumentError("");
+}
+
+absl::Status StoreRecord(std::string_view input) {
+  const std::array read = {ParseVersionRecord(input).ok(), ParseEvent(input).ok(),
+                           ParseModelConfig(input).ok()};
+  return std::ranges::count(read, true) > 0 ? absl::OkStatus() : ParseManifest(input).status();
+}
+
+absl::Status PackageSource(std::string_view input) {
+  return CatchErrors([&] { return ReadWrapperSource(input).status(); });
+}
+
+absl::Status PackageSizes(std::string_view input) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<SizeExpression> sizes, ParseSizeExpressions(input));
+  for (const SizeExpression& size : sizes) {
+    for (const int64_t value : {int64_t{0}, int64_t{1}, std::numeric_limits<int64_t>::max()}) {
+      Symbols symbols;
+      for (const std::string& name : size.symbols) symbols[name] = value;
+      size.evaluate(symbols);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CallSpec(std::string_view input) {
+  return CatchErrors([&] {
+    return ResultNames(input).ok() ? ArgumentNames(input).status() : absl::InvalidArgumentError("");
+  });
+}
+
+}  // namespace
+
+const std::map<std::string, Parser>& Parsers() {
+  static const std::map<std::string, Parser> parsers = {
+      {"access", AccessFile},
+      {"array", ArrayFile},
+      {"call_spec", CallSpec},
+      {"checkpoint", Checkpoint},
+      {"compressed", Compressed},
+      {"index", Index},
+      {"package_sizes", PackageSizes},
+      {"package_source", PackageSource},
+      {"pbtxt", Pbtxt},
+      {"pickle", Pickled},
+      {"record", StoreRecord},
+      {"rest", RestBody},
+      {"safetensors", SafetensorsJson},
+      {"word", Word},
+      {"yaml", Yaml},
+  };
+  return parsers;
+}
+
+}  // namespace torchd::test
