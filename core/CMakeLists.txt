@@ -47,7 +47,7 @@ torchd_library(torchd_module
           module/script/hidden_aliases.cc module/script/layouts.cc module/script/method.cc
           module/script/object_clone.cc module/script/optimize.cc module/script/packed_nodes.cc
           module/script/packing.cc module/script/script_module.cc module/script/script_state.cc
-          module/script/served_script.cc
+          module/script/served_script.cc module/script/submodule_reads.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_library(torchd_store

@@ -121,3 +121,35 @@ def test_only_torchscript_is_exported(serve, models, tmp_path):
     assert result.returncode == 1
     assert "only TorchScript can be exported" in result.stderr
     assert not (tmp_path / "out.pt").exists()
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+
+
+class ReadsInBranches(Pair):
+    def forward(self, x):
+        x = self.a(x) if x.sum() > 0 else self.b(self.a(x))
+        for _ in range(x.size(0)):
+            x = self.b(x)
+        return self.a(self.b(x))
+
+
+class ReplacesASubmodule(Pair):
+    def replace(self):
+        self.a = self.b
+
+    def forward(self, x):
+        x = self.a(x)
+        self.replace()
+        return self.a(x)
+
+
+@pytest.mark.parametrize("kind", [ReadsInBranches, ReplacesASubmodule])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_each_read_of_a_submodule_finds_the_one_that_is_there(serve, models, x, kind, sign):
+    module, x = kind(), sign * x.abs()
+    daemon = serve(save_model(models / "m", module))
+    assert_close(daemon.predict("m", x=x)["output"], module(x))

@@ -13,6 +13,7 @@
 #include "core/format/file_kind.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
+#include "core/module/script/submodule_reads.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
@@ -63,6 +64,7 @@ absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file, c10::Dev
       if (name.starts_with(kFolder)) read.extra_files[name.substr(kFolder.size())] = "";
     }
     read.root = jit::load(adapter, device, read.extra_files)._ivalue();
+    MergeSubmoduleReads(*read.root);
     return read;
   });
   if (!archive.ok()) return Explain(archive.status(), file);
