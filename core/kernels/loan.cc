@@ -25,6 +25,14 @@ void SpinBriefly() {
 
 }  // namespace
 
+void CoreLoan::StartThreads(int threads) {
+  SpinBriefly();
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp barrier
+  }
+}
+
 CoreLoan::CoreLoan(int threads, const std::atomic<bool>& recalled)
     : own_threads_(omp_get_max_threads()), recalled_(recalled) {
   SpinBriefly();

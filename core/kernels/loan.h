@@ -13,6 +13,9 @@ class CoreLoan {
   CoreLoan& operator=(const CoreLoan&) = delete;
   ~CoreLoan();
 
+  // Starts the threads that a loan of that many needs.
+  static void StartThreads(int threads);
+
   // Ends the calling thread's loan if it has been recalled. Packed layers call this as they start.
   static void ReturnIfRecalled();
 

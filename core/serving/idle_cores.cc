@@ -1,6 +1,9 @@
 #include "core/serving/idle_cores.h"
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <thread>
 
 #include "absl/time/clock.h"
 
@@ -17,6 +20,15 @@ constexpr int64_t kMinQuietNs = 100'000'000;
 constexpr int64_t kMaxQuietNs = 2'000'000'000;
 
 }  // namespace
+
+IdleCores::IdleCores(int threads) : threads_(threads) {
+  if (threads < 2) return;
+  // LLVM's OpenMP pools its threads, so every loan uses these. They take their starter's name.
+  std::thread([threads] {
+    pthread_setname_np(pthread_self(), "torchd-lent");
+    CoreLoan::StartThreads(threads);
+  }).join();
+}
 
 IdleCores::Turn::Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
     : cores_(cores), last_run_ns_(last_run_ns) {

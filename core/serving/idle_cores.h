@@ -13,7 +13,7 @@ namespace torchd {
 class IdleCores {
  public:
   // With 0, nothing is lent.
-  explicit IdleCores(int threads) : threads_(threads) {}
+  explicit IdleCores(int threads);
 
   // One run, on the calling thread.
   class Turn {

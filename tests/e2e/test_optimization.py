@@ -289,18 +289,25 @@ def test_a_lower_precision_is_near(serve, models, precision, bound, instructions
 
 
 def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, models):
-    if len(os.sched_getaffinity(0)) < 2:
+    if (workers := len(os.sched_getaffinity(0))) < 2:
         pytest.skip("needs two cores")
     module, x = nn.Sequential(nn.Linear(1024, 1024)), torch.randn(2048, 1024)
     save_model(models / "m", torch.jit.trace(module, x[:1]))
 
-    def worker_threads(*flags):
-        """Those that OpenMP starts have the name of the one that started them."""
-        daemon = serve("--workers", len(os.sched_getaffinity(0)), *flags)
-        for _ in range(3):
-            assert_answers_as(module, daemon, input=x)
-        names = [f.read_text() for f in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm")]
-        daemon.stop()
-        return names.count("torchd-worker\n")
+    def helpers_ticks(daemon):
+        """CPU time. A helper that a loan had to start would have a worker's name."""
+        stats = [f.read_text().split() for f in Path(f"/proc/{daemon.process.pid}").glob("task/*/stat")]
+        assert [stat[1] for stat in stats].count("(torchd-worker)") == workers
+        return sum(int(stat[13]) for stat in stats if stat[1] == "(torchd-lent)")
 
-    assert worker_threads() > worker_threads("--threads", 1)
+    def borrows(*flags):
+        daemon = serve("--workers", workers, *flags)
+        before = helpers_ticks(daemon)
+        for _ in range(8):
+            assert_answers_as(module, daemon, input=x)
+        after = helpers_ticks(daemon)
+        daemon.stop()
+        return after > before
+
+    assert borrows()
+    assert not borrows("--threads", 1)

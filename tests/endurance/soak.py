@@ -7,6 +7,7 @@ import socket
 import statistics
 import time
 from collections import Counter, deque
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -103,19 +104,22 @@ class Soak:
 
 
 def levels(daemon):
-    """At rest. gRPC adds threads in a burst, and ends them after 20 idle seconds."""
+    """At rest. gRPC's pool is counted apart: its own timer keeps a burst's threads from ending."""
     process, samples = psutil.Process(daemon.process.pid), []
-    time.sleep(24)
+    time.sleep(4)  # for the daemon's pools to shrink, and freed memory to go back
     for _ in range(5):
         time.sleep(0.3)
-        samples.append((daemon.status("VmRSS") >> 10, process.num_threads(), process.num_fds()))
-    return dict(
-        zip(
-            ("memory, KiB", "threads", "descriptors"),
-            map(statistics.median, zip(*samples, strict=True)),
-            strict=True,
+        names = [file.read_text() for file in Path(f"/proc/{process.pid}").glob("task/*/comm")]
+        pooled = names.count("event_engine\n")
+        samples.append(
+            {
+                "memory, KiB": daemon.status("VmRSS") >> 10,
+                "descriptors": process.num_fds(),
+                "threads": len(names) - pooled,
+                "gRPC's pool": pooled,
+            }
         )
-    )
+    return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
 
 
 def soak(folder, requests, swaps, seed=0):
@@ -136,8 +140,10 @@ def soak(folder, requests, swaps, seed=0):
         late = levels(daemon)
     finally:
         daemon.stop()
-    judged = ("threads", "descriptors") if SANITIZED else early
-    assert all(late[key] <= 1.05 * early[key] for key in judged), (early, late)
+    allowed = dict.fromkeys(early, 1.05) | {"gRPC's pool": 2}
+    if SANITIZED:
+        del allowed["memory, KiB"]
+    assert all(late[key] <= factor * early[key] for key, factor in allowed.items()), (early, late)
     assert not list((folder / "state/staging").iterdir())
     grown = {key: f"{early[key]:,} to {late[key]:,}" for key in early}
     return {"requests": run.codes.total(), "swaps": swaps, **run.codes, **grown}
