@@ -296,11 +296,9 @@ def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, mod
 
     def helpers_ticks(daemon):
         """CPU time. A helper that a loan had to start would have a worker's name."""
-        stats = [
-            f.read_text().split() for f in Path(f"/proc/{daemon.process.pid}").glob("task/*/stat")
-        ]
-        assert [stat[1] for stat in stats].count("(torchd-worker)") == workers
-        return sum(int(stat[13]) for stat in stats if stat[1] == "(torchd-lent)")
+        threads = daemon.threads()
+        assert [name for name, _ in threads].count("torchd-worker") == workers
+        return sum(ticks for name, ticks in threads if name == "torchd-lent")
 
     def borrows(*flags):
         daemon = serve("--workers", workers, *flags)

@@ -7,7 +7,6 @@ import socket
 import statistics
 import time
 from collections import Counter, deque
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -109,8 +108,8 @@ def levels(daemon):
     time.sleep(4)  # for the daemon's pools to shrink, and freed memory to go back
     for _ in range(5):
         time.sleep(0.3)
-        names = [file.read_text() for file in Path(f"/proc/{process.pid}").glob("task/*/comm")]
-        pooled = names.count("event_engine\n")
+        names = [name for name, _ in daemon.threads()]
+        pooled = names.count("event_engine")
         samples.append(
             {
                 "memory, KiB": daemon.status("VmRSS") >> 10,

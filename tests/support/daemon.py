@@ -1,5 +1,6 @@
 """The real daemon as a process, and stock clients for it."""
 
+import contextlib
 import json
 import queue
 import re
@@ -86,6 +87,15 @@ class Daemon:
         text = Path(f"/proc/{self.process.pid}/status").read_text()
         number, unit = re.search(rf"{key}:\s*(\d+)( kB)?", text).groups()
         return int(number) * (1024 if unit else 1)
+
+    def threads(self):
+        """Each thread's name, and its time in user mode in ticks."""
+        found = []
+        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+                name, rest = (task / "stat").read_text().split("(", 1)[1].rsplit(")", 1)
+                found.append((name, int(rest.split()[11])))
+        return found
 
     def reset_peak_memory(self):
         """Returns the resident memory, from which VmHWM now starts."""

@@ -19,6 +19,8 @@ namespace jit = torch::jit;
 using SubmoduleKey = std::pair<const jit::Value*, std::string>;
 
 bool ReplacesASubmodule(const jit::Node* node) {
+  if (node->hasAttribute(c10::attr::Subgraph))
+    return std::ranges::any_of(NodesIn(node->g(c10::attr::Subgraph)->block()), ReplacesASubmodule);
   return node->kind() == c10::prim::SetAttr && node->input(1)->type()->is_module();
 }
 
