@@ -13,6 +13,10 @@ namespace {
 // A shorter run loses more by waking threads than it gains.
 constexpr int64_t kMinLentRunNs = 1'000'000;
 
+// So that one run which was kept from its core earns a quick model no loan. Each loan compiles and
+// keeps kernels of its own.
+constexpr int64_t kMaxGrowth = 4;
+
 // A run that shares a core with a lent thread holds up both, so nothing is lent until runs have not
 // overlapped for a while: this many runs' time, within these bounds.
 constexpr int64_t kQuietRuns = 16;
@@ -48,7 +52,10 @@ IdleCores::Turn::Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
 IdleCores::Turn::~Turn() {
   if (cores_.threads_ == 0) return;
   const int64_t now = absl::GetCurrentTimeNanos();
-  last_run_ns_.store(now - started_ns_, std::memory_order_relaxed);
+  const int64_t before = last_run_ns_.load(std::memory_order_relaxed);
+  const int64_t taken = now - started_ns_;
+  last_run_ns_.store(before > 0 ? std::min(taken, kMaxGrowth * before) : taken,
+                     std::memory_order_relaxed);
   if (--cores_.running_ > 0) cores_.contended_ns_.store(now, std::memory_order_relaxed);
 }
 

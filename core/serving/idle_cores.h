@@ -18,7 +18,7 @@ class IdleCores {
   // One run, on the calling thread.
   class Turn {
    public:
-    // `last_run_ns` is how long the model's last run took, and is updated.
+    // `last_run_ns` is how long the model's runs have lately taken, and is updated.
     Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;

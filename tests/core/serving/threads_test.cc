@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 
 #include "core/serving/background_pool.h"
+#include "core/serving/idle_cores.h"
 #include "core/serving/pacer.h"
 #include "tests/support/testing.h"
 
@@ -76,6 +77,20 @@ TEST(ThreadsTest, PacedWorkUsesIdleTimeUntilItGetsNone) {
     EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
   }
   EXPECT_EQ(sched_getscheduler(0), SCHED_OTHER);
+}
+
+TEST(ThreadsTest, CoresAreLentToASlowModelButNotAfterOneSlowRun) {
+  std::thread([] {
+    SetOperatorThreads(1);
+    IdleCores cores(2);
+    std::atomic<int64_t> run_ns = 20'000;
+    const auto threads_of_slow_run = [&] {
+      const IdleCores::Turn turn(cores, run_ns);
+      absl::SleepFor(absl::Milliseconds(2));
+      return at::get_num_threads();
+    };
+    for (const int expected : {1, 1, 1, 2}) EXPECT_EQ(threads_of_slow_run(), expected);
+  }).join();
 }
 
 int ThreadsNamed(std::string_view name) {
