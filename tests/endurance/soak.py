@@ -112,7 +112,7 @@ def levels(daemon):
         pooled = names.count("event_engine")
         samples.append(
             {
-                "memory, KiB": daemon.status("VmRSS") >> 10,
+                "memory, KiB": daemon.status("RssAnon") >> 10,  # the kernel may drop the rest
                 "descriptors": process.num_fds(),
                 "threads": len(names) - pooled,
                 "gRPC's pool": pooled,

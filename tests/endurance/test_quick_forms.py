@@ -7,4 +7,4 @@ def test_kills_lose_no_acknowledged_change(tmp_path):
 
 
 def test_a_soak_has_no_failure_that_was_not_asked_for_and_no_growth(tmp_path):
-    assert soak(tmp_path, requests=50_000, swaps=100)["requests"] == 50_000
+    assert soak(tmp_path, requests=100_000, swaps=100)["requests"] == 100_000
