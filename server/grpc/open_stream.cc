@@ -84,7 +84,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
       stream.Advance([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
         stream.unsent_bytes_ += size - std::exchange(bytes, size);
         is_answered = true;
-        if (status.ok()) stream.largest_answer_ = std::max(stream.largest_answer_, size);
+        if (status.ok() && size > stream.largest_answer_) stream.ExpectAnswersOf(size);
       });
     }
 
@@ -109,6 +109,15 @@ class OpenStreams::Stream final : public OpenStreamReactor {
     request_ = {};
     call->is_submitted = true;
     if (is_abandoned_) registry_.Cancel(*call);
+  }
+
+  void ExpectAnswersOf(size_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    largest_answer_ = size;
+    for (const std::shared_ptr<Call>& call : calls_) {
+      if (!call->is_answered && call->bytes < size)
+        unsent_bytes_ += size - std::exchange(call->bytes, size);
+    }
+    if (unsent_bytes_ > kMaxUnsentBytes / 4) held_much_ = true;
   }
 
   void Abandon() {
