@@ -90,10 +90,9 @@ def test_live_buffers_return_to_their_baseline(serve, models, gate, x):
     bad = [
         daemon.call("m", inputs) for inputs in [{"x": x.double()}, {"y": x}, {"x": x[:, :3]}] * 20
     ]
-    for call in [blocker, *cancelled]:
-        call.cancel()
     assert daemon.call("m", {"x": x}, timeout=0.2).exception()
-    gate.open()
+    for call in [*cancelled, blocker]:
+        call.cancel()
     assert all(call.exception() is None for call in good)
     assert all(call.exception() is not None for call in bad)
     until(lambda: live() == baseline)

@@ -88,10 +88,10 @@ def test_a_full_queue_costs_no_stream_its_state_and_cancelling_frees_it(serve, m
     for stream in waiting:
         stream.send({"x": x})
     until(lambda: daemon.metric("torchd_queue_depth") == 3)
-    for stream in (running, waiting.pop()):
-        stream.call.cancel()
+    waiting.pop().call.cancel()
     until(lambda: daemon.metric("torchd_open_streams") == 3)
-    gate.open()
+    running.call.cancel()
+    until(lambda: daemon.metric("torchd_open_streams") == 2)
     for stream in waiting:
         assert_close(outputs_of(next(stream.call))["output"], Gated()(x))
         stream.close()
