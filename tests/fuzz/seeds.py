@@ -51,7 +51,7 @@ def checkpoints():
         safetensors.torch.save({"a": torch.zeros(4, 4), "b": torch.zeros(4).long()}, metadata)
         for metadata in (None, {"__torchd__": json.dumps(notes)}, {"__r__": json.dumps(r_layout)})
     ]
-    samples = [file for file in SAMPLES.glob("*/*") if file.stat().st_size < 8192]
+    samples = [file for file in SAMPLES.rglob("*") if file.is_file() and file.stat().st_size < 8192]
     return {
         "checkpoint": zipped + old + safe + [file.read_bytes() for file in samples],
         "pickle": [member(archive, "data.pkl") for archive in zipped],
