@@ -31,7 +31,8 @@ torchd_library(torchd_checkpoint
   SOURCES checkpoint/checkpoint.cc checkpoint/choice.cc checkpoint/declared_ties.cc
           checkpoint/diff.cc checkpoint/fit.cc checkpoint/name_matching.cc checkpoint/open.cc
           checkpoint/pairing.cc checkpoint/partial.cc checkpoint/tree.cc checkpoint/weights.cc
-  DEPS torchd_tensor)
+          checkpoint/zip_archive.cc
+  DEPS torchd_tensor libzip::zip)
 
 torchd_library(torchd_module
   SOURCES module/libraries.cc module/module.cc module/module_state.cc module/padding.cc

@@ -1,7 +1,6 @@
 #include "core/checkpoint/open.h"
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <set>
 #include <utility>
@@ -9,9 +8,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "caffe2/serialize/inline_container.h"
 
-#include "core/checkpoint/read_adapter.h"
+#include "core/checkpoint/zip_archive.h"
 #include "core/format/expansion.h"
 #include "core/format/file_kind.h"
 #include "core/format/safetensors_file.h"
@@ -24,50 +22,13 @@ namespace {
 
 constexpr size_t kMaxTensors = 250'000;  // in one file
 
-class Archive : public std::enable_shared_from_this<Archive> {
- public:
-  // May throw.
-  explicit Archive(SharedBytes file)
-      : file_(std::move(file)), reader_(std::make_shared<ReadAdapter>(*file_)) {}
-
-  // May throw.
-  absl::StatusOr<SharedBytes> Open(const std::string& name) {
-    if (!reader_.hasRecord(name))
-      return absl::InvalidArgumentError(absl::StrCat("the archive lacks ", Quote(name)));
-    const uint64_t size = reader_.getRecordSize(name);
-    constexpr uint64_t kMethodOffset = 8;  // in a zip's local header; method 0 is no compression
-    std::array<char, 2> method{};
-    ABSL_RETURN_IF_ERROR(
-        file_->ReadAt(reader_.getRecordHeaderOffset(name) + kMethodOffset, method));
-    if (method == std::array<char, 2>{}) {
-      const uint64_t offset = reader_.getRecordOffset(name);
-      if (CheckRange(*file_, offset, size).ok()) return Slice(file_, offset, size);
-      return absl::InvalidArgumentError(absl::StrCat("the archive ends inside ", Quote(name)));
-    }
-    // torch.save compresses nothing, but people repack its archives.
-    ABSL_RETURN_IF_ERROR(expansion_.Add(size));
-    return Deferred(size, [self = shared_from_this(), name, size] {
-      return CatchErrors([&]() -> absl::StatusOr<std::string> {
-        std::string bytes(size, '\0');
-        self->reader_.getRecord(name, bytes.data(), size);
-        return bytes;
-      });
-    });
-  }
-
- private:
-  const SharedBytes file_;
-  caffe2::serialize::PyTorchStreamReader reader_;
-  Expansion expansion_{file_->size()};
-};
-
 absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
   const FileKind kind = GuessFileKind(*file);
   if (kind == FileKind::kOldTorchSave) return ReadOldTorchSave(file);
   if (kind != FileKind::kTorchSave) return ReadSafetensors(file);
+  ABSL_ASSIGN_OR_RETURN(const auto archive, ZipArchive::Open(file));
   return CatchErrors([&] {
-    const auto archive = std::make_shared<Archive>(file);
-    return ReadTorchSave([&](const std::string& name) { return archive->Open(name); });
+    return ReadTorchSave([&](const std::string& name) { return archive->Member(name); });
   });
 }
 

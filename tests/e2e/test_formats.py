@@ -198,6 +198,30 @@ def test_a_file_from_a_gpu_serves_even_when_it_was_repacked(daemon, x, device):
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
 
 
+class Pipe(io.BytesIO):
+    """Makes zipfile put each size after its member."""
+
+    def seek(self, *_):
+        raise OSError
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("sink", [io.BytesIO, Pipe])
+def test_an_archive_opens_however_it_was_zipped(resave, method, sink):
+    tensors = awkward_tensors() | {"byte": torch.tensor([7], dtype=torch.uint8)}
+    result = sink()
+    with (
+        zipfile.ZipFile(io.BytesIO(saved(tensors))) as old,
+        zipfile.ZipFile(result, "w", method) as new,
+    ):
+        new.comment = b"best so far"
+        new.mkdir("modèle")
+        for name in reversed(old.namelist()):
+            with new.open(name.replace("archive", "modèle"), "w", force_zip64=True) as member:
+                member.write(old.read(name))
+    assert exactly(tensors_in(resave(result.getvalue()))) == exactly(tensors)
+
+
 def trained(seed):
     module = Mlp(seed)
     optimizer = torch.optim.Adam(module.parameters())

@@ -9,10 +9,11 @@
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
-#include "core/checkpoint/read_adapter.h"
+#include "core/checkpoint/zip_archive.h"
 #include "core/format/file_kind.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
+#include "core/module/read_adapter.h"
 #include "core/module/script/submodule_reads.h"
 #include "core/tensor/errors.h"
 
@@ -55,9 +56,9 @@ absl::Status Explain(const absl::Status& failure, const ByteSource& file) {
 
 absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file, c10::Device device) {
   absl::StatusOr<ScriptArchive> archive = CatchErrors([&]() -> absl::StatusOr<ScriptArchive> {
+    ABSL_RETURN_IF_ERROR(ZipArchive::CheckExpansion(file));
     const auto adapter = std::make_shared<ReadAdapter>(file);
     PyTorchStreamReader reader(adapter);
-    ABSL_RETURN_IF_ERROR(CheckExpansion(reader, file));
     ScriptArchive read{.traced_inputs = ReadTracedInputs(reader)};
     for (const std::string& name : reader.getAllRecords()) {
       constexpr std::string_view kFolder = "extra/";

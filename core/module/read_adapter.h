@@ -3,12 +3,9 @@
 
 #include <algorithm>
 
-#include "absl/status/status_macros.h"
-#include "caffe2/serialize/inline_container.h"
 #include "caffe2/serialize/read_adapter_interface.h"
 
 #include "core/format/byte_source.h"
-#include "core/format/expansion.h"
 
 namespace torchd {
 
@@ -27,14 +24,5 @@ class ReadAdapter final : public caffe2::serialize::ReadAdapterInterface {
  private:
   const ByteSource& source_;
 };
-
-// For an archive that is read whole. May throw.
-inline absl::Status CheckExpansion(caffe2::serialize::PyTorchStreamReader& reader,
-                                   const ByteSource& file) {
-  Expansion expansion(file.size());
-  for (const std::string& name : reader.getAllRecords())
-    ABSL_RETURN_IF_ERROR(expansion.Add(reader.getRecordSize(name)));
-  return absl::OkStatus();
-}
 
 }  // namespace torchd

@@ -1,0 +1,47 @@
+// The zip archives that PyTorch writes. LibTorch's own reader inflates "version" before its size
+// can be checked, and leaks the directory of an archive that it refuses.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+
+#include "core/format/derived_source.h"
+#include "core/format/expansion.h"
+
+struct zip;
+
+namespace torchd {
+
+class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
+ public:
+  static absl::StatusOr<std::shared_ptr<ZipArchive>> Open(SharedBytes file);
+
+  // For an archive that LibTorch is about to read whole.
+  static absl::Status CheckExpansion(const ByteSource& file);
+
+  // `name` is within the archive's one folder. A member that is not compressed is read in place.
+  absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  ~ZipArchive();
+
+ private:
+  class Cursor;
+
+  explicit ZipArchive(SharedBytes file);
+
+  absl::StatusOr<uint64_t> OffsetOf(uint64_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::string> Inflate(uint64_t index, uint64_t size) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  const SharedBytes file_;
+  absl::Mutex mutex_;
+  const std::unique_ptr<Cursor> cursor_ ABSL_PT_GUARDED_BY(mutex_);
+  zip* zip_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Expansion expansion_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace torchd
