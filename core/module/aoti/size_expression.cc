@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "absl/numeric/int128.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -15,12 +16,19 @@
 namespace torchd {
 namespace {
 
-using Operator = int64_t (*)(int64_t, int64_t);
+// Parsing and evaluating recurse about as deep as the text is long.
+constexpr size_t kMaxSizesText = 4096;
+
+// Beyond any real size, and small enough for a difference of two to fit.
+constexpr int64_t kSaturation = int64_t{1} << 61U;
+
+using Operator = absl::int128 (*)(absl::int128, absl::int128);
 
 SizeExpression Combine(SizeExpression a, Operator op, SizeExpression b) {
   a.symbols.merge(b.symbols);
   return {[left = std::move(a.evaluate), op, right = std::move(b.evaluate)](const Symbols& values) {
-            return op(left(values), right(values));
+            const absl::int128 exact = op(left(values), right(values));
+            return static_cast<int64_t>(std::clamp<absl::int128>(exact, -kSaturation, kSaturation));
           },
           std::move(a.symbols)};
 }
@@ -29,7 +37,9 @@ SizeExpression Number(int64_t number) {
   return {[number](const Symbols&) { return number; }};
 }
 
-int64_t Subtract(int64_t a, int64_t b) { return a - b; }
+absl::int128 DivideDown(absl::int128 a, absl::int128 b) {
+  return b == 0 ? 0 : c10::div_floor_integer(static_cast<int64_t>(a), static_cast<int64_t>(b));
+}
 
 // Throws at the first thing that it does not know.
 class Parser {
@@ -50,7 +60,7 @@ class Parser {
     SizeExpression sum = Product();
     while (rest_.starts_with('+') || rest_.starts_with('-')) {
       Take("+");  // a minus is the next product's sign
-      sum = Combine(std::move(sum), [](int64_t a, int64_t b) { return a + b; }, Product());
+      sum = Combine(std::move(sum), [](auto a, auto b) { return a + b; }, Product());
     }
     return sum;
   }
@@ -58,19 +68,18 @@ class Parser {
   SizeExpression Product() {
     SizeExpression product = Atom();
     while (Take("*"))
-      product = Combine(std::move(product), [](int64_t a, int64_t b) { return a * b; }, Atom());
+      product = Combine(std::move(product), [](auto a, auto b) { return a * b; }, Atom());
     return product;
   }
 
   SizeExpression Atom() {
-    if (Take("-")) return Combine(Number(0), Subtract, Atom());
+    if (Take("-")) return Combine(Number(0), [](auto a, auto b) { return a - b; }, Atom());
     if (int64_t number = 0; RE2::Consume(&rest_, R"((\d+)L*)", &number)) return Number(number);
     if (std::string name; RE2::Consume(&rest_, R"(([su]\d+)\b)", &name))
       return {[name](const Symbols& values) { return values.at(name); }, {name}};
-    if (Take("std::max(")) return Call([](int64_t a, int64_t b) { return std::max(a, b); });
-    if (Take("std::min(")) return Call([](int64_t a, int64_t b) { return std::min(a, b); });
-    if (Take("c10::div_floor_integer("))
-      return Call([](int64_t a, int64_t b) { return b == 0 ? 0 : c10::div_floor_integer(a, b); });
+    if (Take("std::max(")) return Call([](auto a, auto b) { return std::max(a, b); });
+    if (Take("std::min(")) return Call([](auto a, auto b) { return std::min(a, b); });
+    if (Take("c10::div_floor_integer(")) return Call(DivideDown);
     Take("static_cast<int64_t>");
     Expect("(");
     SizeExpression inner = Sum();
@@ -99,6 +108,7 @@ class Parser {
 
 absl::StatusOr<std::vector<SizeExpression>> ParseSizeExpressions(std::string_view text) {
   try {
+    if (text.size() > kMaxSizesText) throw std::invalid_argument("too long");
     return Parser(absl::StrReplaceAll(text, {{" ", ""}})).List();
   } catch (const std::invalid_argument&) {
     return absl::InvalidArgumentError(absl::StrCat("torchd cannot read the sizes ", Quote(text)));

@@ -20,6 +20,12 @@ TEST(SizeExpressionTest, EvaluatesWhatInductorWrites) {
 TEST(SizeExpressionTest, RefusesWhatItDoesNotKnow) {
   for (const char* text : {"s0 % 2L", "f(s0)", "(s0", "s0 +", "1.5"})
     EXPECT_THAT(ParseSizeExpressions(text), IsInvalid(text));
+  EXPECT_THAT(ParseSizeExpressions(std::string(1'000'000, '(')), IsInvalid("cannot read"));
+}
+
+TEST(SizeExpressionTest, DoesNotWrapAround) {
+  const SizeExpression square = ParseSizeExpressions("s0*s0").value()[0];
+  EXPECT_GT(square.evaluate({{"s0", int64_t{1} << 32U}}), int64_t{1} << 60U);
 }
 
 }  // namespace
