@@ -1,10 +1,12 @@
+torchd_library(torchd_yaml SOURCES yaml_documents.cc DEPS absl::strings yaml-cpp::yaml-cpp)
+
 torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
           repository/follower.cc repository/model_files.cc repository/model_folder.cc
           repository/repository.cc repository/sentence_modules.cc repository/shard_guard.cc
           repository/stamp.cc repository/triton_config.cc repository/triton_folder.cc
           repository/triton_settings.cc repository/yaml_nodes.cc repository/yaml_values.cc
-  DEPS torchd_serving torchd_proto torchd_datatypes yaml-cpp::yaml-cpp)
+  DEPS torchd_serving torchd_proto torchd_datatypes torchd_yaml)
 
 torchd_library(torchd_check
   SOURCES check/check.cc check/scratch.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
@@ -12,7 +14,7 @@ torchd_library(torchd_check
 
 torchd_library(torchd_access
   SOURCES access/access.cc access/grants.cc access/secrets.cc access/tls.cc address.cc
-  DEPS torchd_format yaml-cpp::yaml-cpp OpenSSL::SSL absl::absl_log)
+  DEPS torchd_format torchd_yaml OpenSSL::SSL absl::absl_log)
 
 torchd_library(torchd_oip
   SOURCES oip/catalog.cc oip/infer_call.cc oip/metadata.cc oip/tensors.cc

@@ -13,6 +13,7 @@
 #include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/format/token.h"
+#include "server/yaml_documents.h"
 
 namespace torchd {
 namespace {
@@ -108,7 +109,7 @@ absl::StatusOr<Grants> ReadAllGrants(const std::vector<YAML::Node>& documents,
                                      bool has_client_certificates) {
   Grants grants;
   for (const YAML::Node& root : documents) {
-    if (!root.IsMap() && !root.IsNull())
+    if (!root.IsMap())
       return Wrong(root, "expected names, each with its token and roles indented under it");
     for (const auto& item : root) {
       ABSL_ASSIGN_OR_RETURN(Grant grant, ReadGrant(item.first, item.second, folder));
@@ -128,7 +129,8 @@ absl::StatusOr<Grants> ReadGrants(const std::filesystem::path& file, bool has_cl
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   absl::StatusOr<Grants> grants;
   try {
-    grants = ReadAllGrants(YAML::LoadAll(text), file.parent_path(), has_client_certificates);
+    grants = ReadAllGrants(LoadDocuments(WithPlainLineEnds(text)), file.parent_path(),
+                           has_client_certificates);
   } catch (const YAML::Exception& error) {
     grants =
         absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1, ": not valid YAML"));

@@ -8,7 +8,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/descriptor.h"
@@ -21,6 +20,7 @@
 #include "server/repository/config_proto.h"
 #include "server/repository/yaml_nodes.h"
 #include "server/repository/yaml_values.h"
+#include "server/yaml_documents.h"
 
 namespace torchd {
 namespace {
@@ -193,15 +193,9 @@ std::string HintAbout(std::string_view text, int line_number) {
 
 absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file,
                                             const ConfigBase& base) {
-  // yaml-cpp knows no line that ends in a lone CR. UTF-16 is left to it.
-  const std::string lines = absl::StrContains(text, '\0')
-                                ? text
-                                : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+  const std::string lines = WithPlainLineEnds(text);
   try {
-    std::vector<YAML::Node> documents;
-    for (const YAML::Node& document : YAML::LoadAll(lines)) {
-      if (!document.IsNull()) documents.push_back(document);
-    }
+    std::vector<YAML::Node> documents = LoadDocuments(lines);
     if (documents.empty()) documents.emplace_back(YAML::NodeType::Null);
     if (documents.size() > 1)
       return At(documents[1], absl::InvalidArgumentError("a second YAML document starts here"));

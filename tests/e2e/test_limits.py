@@ -116,6 +116,10 @@ CHECKPOINTS = {
         lambda: repacked(saved(Mlp().state_dict()), "data/0", [bytes(MIB)] * 1024),
         "expands to over",
     ),
+    "zip expansion, where LibTorch would read first": (
+        lambda: repacked(saved({"t": torch.zeros(1)}), "version", [bytes(MIB)] * 1024),
+        "first.weight",
+    ),
     "stride 0": (lambda: saved({"t": torch.zeros(1).expand(2**40)}), "expand to over"),
 }
 
@@ -133,6 +137,7 @@ LAUGHS = (
 CONFIGS = {
     "nesting": ("samples: " + "[" * 10**5, "not valid YAML"),
     "aliases": (LAUGHS, "too large or too deep"),
+    "a stray comma": ("{samples: []},", "line 1: not valid YAML: stray punctuation"),
     "a cycle": ("samples: [{x: &a [*a]}]", "too large or too deep"),
     "size": ("samples: [{x: [" + "0," * (2 * MIB) + "]}]", "limit of 4.0 MiB"),
 }
@@ -149,9 +154,10 @@ def test_a_config(capped, models, name):
 
 
 def test_a_module(capped, models):
-    bomb = repacked((models / "mlp/model.pt").read_bytes(), "data/0", [bytes(MIB)] * 1024)
+    module, zeros = (models / "mlp/model.pt").read_bytes(), [bytes(MIB)] * 1024
     for files, phrase in (
-        ({"model.pt": bomb}, "expands to over"),
+        ({"model.pt": repacked(module, "data/0", zeros)}, "expands to over"),
+        ({"model.pt": repacked(module, "version", zeros)}, "expands to over"),
         ({"config.json": b'{"a":' * 10**6}, "nested too deeply"),
         ({"config.json": b"[" + b"0," * (8 * MIB) + b"0]"}, "limit of 16.0 MiB"),
     ):
