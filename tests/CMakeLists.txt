@@ -14,10 +14,12 @@ torchd_executable(torchd_tests
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
           core/module/module_state_test.cc core/module/script/script_module_test.cc
           core/properties_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
-          core/tensor/scope_test.cc server/address_test.cc server/repository/config_yaml_test.cc
+          core/tensor/scope_test.cc fuzz/found_test.cc fuzz/parsers.cc server/address_test.cc
+          server/repository/config_yaml_test.cc
   DEPS torchd_daemon torchd_client GTest::gmock)
 target_compile_definitions(torchd_tests PRIVATE
-  TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example")
+  TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example"
+  TORCHD_FUZZER_FINDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/found")
 add_dependencies(torchd_tests torchd)
 add_test(NAME torchd_tests COMMAND torchd_tests)
 

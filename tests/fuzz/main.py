@@ -3,15 +3,17 @@
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.fuzz.seeds import seeds
-from tests.support.paths import BIN
+from tests.support.paths import BIN, ROOT
 
 WORK = BIN.parent / "fuzz"
+FOUND = ROOT / "tests/fuzz/found"
 
 
 def fuzz(name, sound_inputs, seconds, seed):
@@ -20,8 +22,19 @@ def fuzz(name, sound_inputs, seconds, seed):
     corpus.mkdir(parents=True, exist_ok=True)
     for number, data in enumerate(sound_inputs):
         (corpus / f"seed{number}").write_bytes(data)
+    for found in (FOUND / name).glob("*"):
+        shutil.copy(found, corpus)
     limits = [f"-max_total_time={seconds}", "-timeout=20", "-malloc_limit_mb=512"]
-    command = [BIN / "fuzzer", corpus, *limits, f"-seed={seed}", f"-artifact_prefix={corpus}-"]
+    # Out of memory, libFuzzer can take hours over its report.
+    fuzzer = [
+        "timeout",
+        "--foreground",
+        "--signal=KILL",
+        str(seconds + 300),
+        BIN / "fuzzer",
+        "-print_funcs=0",
+    ]
+    command = [*fuzzer, corpus, *limits, f"-seed={seed}", f"-artifact_prefix={corpus}-"]
     with log.open("w") as output:
         result = subprocess.run(command, env=os.environ | {"TORCHD_FUZZ": name}, stderr=output)
     done = re.search(r"#(\d+)\s+DONE +cov: (\d+)", log.read_text(errors="replace"))
