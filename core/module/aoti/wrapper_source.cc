@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "c10/util/safe_numerics.h"
 #include "re2/re2.h"
 
 namespace torchd {
@@ -77,7 +78,7 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
     const int64_t fixed = size.evaluate ? size.evaluate({}) : -1;
     is_known &= checked == stride || fixed == 1;
     is_empty |= fixed == 0;
-    stride *= std::max<int64_t>(fixed, 0);
+    is_known &= !c10::mul_overflows(stride, std::max<int64_t>(fixed, 0), &stride);
     if (size.evaluate) continue;
     std::string symbol = absl::StrCat(name, ".", i);
     is_known &= RE2::PartialMatch(
