@@ -25,9 +25,14 @@ class ZipArchive::Cursor {
 
   uint64_t position() const { return position_; }
 
-  // A failure to read the file is told as it is, and any other as damage.
+  // A failure to read the file is told as it is.
   absl::Status Failure(zip_error_t* error) {
     if (!failure_.ok()) return std::exchange(failure_, absl::OkStatus());
+    if (const int code = zip_error_code_zip(error);
+        code == ZIP_ER_COMPNOTSUPP || code == ZIP_ER_ENCRNOTSUPP || code == ZIP_ER_NOPASSWD) {
+      return absl::InvalidArgumentError(
+          "the archive is encrypted or has a rare compression; zip it again with the defaults");
+    }
     return absl::InvalidArgumentError(
         absl::StrCat("the archive is damaged: ", zip_error_strerror(error)));
   }
@@ -100,12 +105,12 @@ absl::StatusOr<std::shared_ptr<ZipArchive>> ZipArchive::Open(SharedBytes file) {
   return failure;
 }
 
-absl::Status ZipArchive::CheckExpansion(const ByteSource& file) {
-  ABSL_ASSIGN_OR_RETURN(const auto archive, Open(SharedBytes(SharedBytes(), &file)));
-  const absl::MutexLock lock(archive->mutex_);
+absl::Status ZipArchive::CheckExpansion() {
+  const absl::MutexLock lock(mutex_);
+  Expansion expansion(file_->size());
   zip_stat_t entry;
-  for (uint64_t index = 0; zip_stat_index(archive->zip_, index, 0, &entry) == 0; ++index)
-    ABSL_RETURN_IF_ERROR(archive->expansion_.Add(entry.size));
+  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index)
+    ABSL_RETURN_IF_ERROR(expansion.Add(entry.size));
   return absl::OkStatus();
 }
 

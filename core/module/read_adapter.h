@@ -2,9 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
+#include "absl/status/status_macros.h"
+#include "caffe2/serialize/inline_container.h"
 #include "caffe2/serialize/read_adapter_interface.h"
 
+#include "core/checkpoint/zip_archive.h"
 #include "core/format/byte_source.h"
 
 namespace torchd {
@@ -24,5 +28,17 @@ class ReadAdapter final : public caffe2::serialize::ReadAdapterInterface {
  private:
   const ByteSource& source_;
 };
+
+// For an archive that LibTorch is about to read whole. May throw.
+inline absl::Status CheckExpansion(const ByteSource& file) {
+  if (const auto archive = ZipArchive::Open(SharedBytes(SharedBytes(), &file)); archive.ok())
+    return (*archive)->CheckExpansion();
+  // LibTorch names the archive's folder after the file, and libzip refuses one that is not UTF-8.
+  caffe2::serialize::PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
+  Expansion expansion(file.size());
+  for (const std::string& name : reader.getAllRecords())
+    ABSL_RETURN_IF_ERROR(expansion.Add(reader.getRecordSize(name)));
+  return absl::OkStatus();
+}
 
 }  // namespace torchd

@@ -179,11 +179,11 @@ def test_views_parameters_and_ties_are_read_as_python_made_them(resave, form, pr
     assert exactly(tensors_in(resave(data))) == exactly(tensors)
 
 
-def repacked(data, change=lambda name, content: content):
+def repacked(data, change=lambda name, content: content, method=zipfile.ZIP_DEFLATED):
     result = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
         for name in old.namelist():
-            new.writestr(name, change(name, old.read(name)), zipfile.ZIP_DEFLATED)
+            new.writestr(name, change(name, old.read(name)), method)
     return result.getvalue()
 
 
@@ -196,6 +196,11 @@ def test_a_file_from_a_gpu_serves_even_when_it_was_repacked(daemon, x, device):
     assert device in zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
     daemon.push("mlp", data)
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
+def test_a_rare_compression_is_not_called_damage(daemon):
+    with refused("INVALID_ARGUMENT", "zip it again"):
+        daemon.push("mlp", repacked(saved(Mlp().state_dict()), method=zipfile.ZIP_LZMA))
 
 
 class Pipe(io.BytesIO):

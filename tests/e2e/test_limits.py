@@ -116,6 +116,7 @@ CHECKPOINTS = {
         lambda: repacked(saved(Mlp().state_dict()), "data/0", [bytes(MIB)] * 1024),
         "expands to over",
     ),
+    # "version" is never read, so this gets as far as not fitting, within the cap on memory.
     "zip expansion, where LibTorch would read first": (
         lambda: repacked(saved({"t": torch.zeros(1)}), "version", [bytes(MIB)] * 1024),
         "first.weight",

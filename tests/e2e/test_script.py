@@ -34,6 +34,14 @@ def test_methods_are_listed_and_an_unsupported_type_is_reported_at_load(serve, m
     assert_close(daemon.predict("m", x=x)["output"], x + 1)
 
 
+def test_a_module_that_was_saved_under_a_latin_1_name_serves(serve, models, x):
+    file = save_model(models / "m", Mlp()) / "model.pt"
+    data = file.read_bytes()
+    assert b"model/data.pkl" in data
+    file.write_bytes(data.replace(b"model/", b"mod\xe8l/"))
+    assert_close(serve().predict("m", x=x)["output"], torch.jit.load(file)(x))
+
+
 class Noisy(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x + torch.randn_like(x)

@@ -18,7 +18,6 @@
 #include "caffe2/serialize/inline_container.h"
 #include "re2/re2.h"
 
-#include "core/checkpoint/zip_archive.h"
 #include "core/format/file_kind.h"
 #include "core/format/json.h"
 #include "core/format/sha256.h"
@@ -118,7 +117,7 @@ absl::StatusOr<std::unique_ptr<Package>> Package::Unpack(const ByteSource& file,
                      kind == FileKind::kTorchScript ? "its name must end in .pt"
                                                     : absl::StrCat(kHowToCompile, " writes one")));
   }
-  ABSL_RETURN_IF_ERROR(ZipArchive::CheckExpansion(file));
+  ABSL_RETURN_IF_ERROR(CheckExpansion(file));
   PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
   ABSL_ASSIGN_OR_RETURN(const fs::path record, FindLibrary(reader.getAllRecords()));
   const auto [text, size] =

@@ -9,7 +9,6 @@
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
-#include "core/checkpoint/zip_archive.h"
 #include "core/format/file_kind.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
@@ -56,7 +55,7 @@ absl::Status Explain(const absl::Status& failure, const ByteSource& file) {
 
 absl::StatusOr<ScriptArchive> ReadScriptArchive(const ByteSource& file, c10::Device device) {
   absl::StatusOr<ScriptArchive> archive = CatchErrors([&]() -> absl::StatusOr<ScriptArchive> {
-    ABSL_RETURN_IF_ERROR(ZipArchive::CheckExpansion(file));
+    ABSL_RETURN_IF_ERROR(CheckExpansion(file));
     const auto adapter = std::make_shared<ReadAdapter>(file);
     PyTorchStreamReader reader(adapter);
     ScriptArchive read{.traced_inputs = ReadTracedInputs(reader)};
