@@ -1,4 +1,4 @@
-torchd_library(torchd_yaml SOURCES yaml_documents.cc DEPS absl::strings yaml-cpp::yaml-cpp)
+torchd_library(torchd_yaml SOURCES yaml_documents.cc DEPS torchd_format yaml-cpp::yaml-cpp)
 
 torchd_library(torchd_repository
   SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc

@@ -7,14 +7,17 @@
 #include "absl/strings/str_replace.h"
 #include "yaml-cpp/eventhandler.h"
 
+#include "core/format/text.h"
+
 namespace torchd {
 namespace {
 
-// At a token that can start no value, such as a comma, yaml-cpp finds empty documents for ever.
-class StallGuard final : public YAML::EventHandler {
+// Refuses what yaml-cpp lets through.
+class Guard final : public YAML::EventHandler {
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
 
+  // At a token that can start no value, such as a comma, it finds empty documents for ever.
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "stray punctuation");
@@ -22,7 +25,9 @@ class StallGuard final : public YAML::EventHandler {
   void OnDocumentEnd() override {}
   void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
   void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
-  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {}
+  void OnScalar(Mark mark, Text /*tag*/, YAML::anchor_t /*anchor*/, Text value) override {
+    if (!IsUtf8(value)) throw YAML::ParserException(mark, "text that is not UTF-8");
+  }
   void OnSequenceStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
                        YAML::EmitterStyle::value /*style*/) override {}
   void OnSequenceEnd() override {}
@@ -43,7 +48,7 @@ std::string WithPlainLineEnds(const std::string& text) {
 std::vector<YAML::Node> LoadDocuments(const std::string& text) {
   std::istringstream stream(text);
   YAML::Parser parser(stream);
-  for (StallGuard guard; parser.HandleNextDocument(guard);) {
+  for (Guard guard; parser.HandleNextDocument(guard);) {
   }
   std::vector<YAML::Node> documents;
   for (const YAML::Node& document : YAML::LoadAll(text)) {

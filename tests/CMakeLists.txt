@@ -48,7 +48,7 @@ add_custom_target(torchd_bench DEPENDS ${benchmarks})
 
 # These two link only under their sanitizers. Any build defines them, so that they are linted.
 torchd_executable(serving_tests
-  SOURCES ${serving_tests} sanitizers/locks.cc DEPS torchd_serving GTest::gmock)
+  SOURCES ${serving_tests} sanitizers/locks.cc DEPS torchd_metrics GTest::gmock)
 torchd_executable(fuzzer SOURCES fuzz/fuzzer.cc fuzz/parsers.cc DEPS torchd_rest GTest::gmock)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 set_target_properties(serving_tests fuzzer PROPERTIES EXCLUDE_FROM_ALL ON)

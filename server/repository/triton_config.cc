@@ -74,6 +74,7 @@ absl::StatusOr<DeclaredValue> Declare(const Tensor& tensor, bool batched) {
   DeclaredValue value{.name = std::string(tensor.name())};
   if (value.name.empty() || absl::StrContains(value.name, '*'))
     return absl::InvalidArgumentError("it needs a name, without '*'");
+  if (!IsUtf8(value.name)) return absl::InvalidArgumentError("its name is not UTF-8");
   ABSL_ASSIGN_OR_RETURN(value.dtype, FromDataType(tensor.data_type()));
   ABSL_ASSIGN_OR_RETURN(value.shape, ShapeOf(tensor.dims(), batched));
   if (!tensor.has_reshape()) return value;

@@ -80,16 +80,22 @@ absl::Status ArrayFile(std::string_view input) {
 }
 
 // What is accepted must be read back from the store as it was.
-absl::Status Yaml(std::string_view input) {
-  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, ParseConfigYaml(std::string(input), AnyFile));
-  const std::string stored = ToJson(config);
-  ABSL_CHECK_EQ(ToJson(ParseModelConfig(stored).value()), stored);
+absl::Status CheckStorable(const absl::StatusOr<ModelConfig>& config) {
+  ABSL_RETURN_IF_ERROR(config.status());
+  const std::string stored = ToJson(*config);
+  const ModelConfig read = ParseModelConfig(stored).value();
+  ABSL_CHECK_EQ(ToJson(read), stored);
+  ABSL_CHECK(read.declared == config->declared);
   return absl::OkStatus();
+}
+
+absl::Status Yaml(std::string_view input) {
+  return CheckStorable(ParseConfigYaml(std::string(input), AnyFile));
 }
 
 absl::Status Pbtxt(std::string_view input) {
   ABSL_ASSIGN_OR_RETURN(const TritonConfig config, ParseTritonConfig(input, "m", AnyFile));
-  return ParseConfigYaml("", AnyFile, config.base).status();
+  return CheckStorable(ParseConfigYaml("", AnyFile, config.base));
 }
 
 absl::Status AccessFile(std::string_view input) {
