@@ -6,6 +6,7 @@ dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - libgrpc=1.83.1
   - prometheus-cpp=1.3.0
+  - aws-sdk-cpp=1.11
   - simdjson=4.6
   - re2
   - nlohmann_json=3.12

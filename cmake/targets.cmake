@@ -1,6 +1,7 @@
 # What every target of ours is compiled with.
 add_library(torchd_options INTERFACE)
-target_include_directories(torchd_options INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(torchd_options INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/torchd>)
 target_compile_features(torchd_options INTERFACE cxx_std_20)
 
 function(torchd_configure name)

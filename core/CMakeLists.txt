@@ -8,8 +8,8 @@ torchd_library(torchd_format
           format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
           format/text.cc format/torch_save.cc format/units.cc
   DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor
-       absl::str_format absl::strings absl::synchronization nlohmann_json::nlohmann_json
-       OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
+       absl::str_format absl::strings absl::synchronization
+       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
 
 torchd_library(torchd_tensor
   SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
@@ -53,7 +53,7 @@ torchd_library(torchd_module
 
 torchd_library(torchd_store
   SOURCES store/event_log.cc store/file_system.cc store/local_store.cc store/records.cc
-          store/store.cc
+          store/scratch_blob.cc store/store.cc store/transient_store.cc
   DEPS torchd_checkpoint absl::absl_log absl::time)
 
 torchd_library(torchd_serving
@@ -61,7 +61,8 @@ torchd_library(torchd_serving
           serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
           serving/census.cc serving/cgroup.cc serving/chunk_index.cc serving/config_json.cc
           serving/declared.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc
-          serving/execution.cc serving/folder_changes.cc serving/gates.cc serving/idle_cores.cc
+          serving/execution.cc serving/folder_changes.cc serving/followed_checkpoints.cc
+          serving/following.cc serving/gates.cc serving/idle_cores.cc
           serving/interface.cc serving/loader.cc serving/memory_budget.cc serving/model.cc
           serving/model_config.cc serving/model_source.cc serving/model_status.cc
           serving/numbered_folders.cc serving/optimization.cc serving/pacer.cc serving/padded.cc
@@ -70,4 +71,4 @@ torchd_library(torchd_serving
           serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
           serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc
           serving/version_diff.cc serving/warm_up.cc
-  DEPS torchd_module torchd_store Threads::Threads)
+  DEPS torchd_module torchd_store absl::random_random Threads::Threads)

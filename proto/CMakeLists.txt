@@ -22,7 +22,7 @@ function(torchd_proto_library name)
 
   add_library(${name} STATIC ${sources})
   add_dependencies(${name} ${name}_sources)
-  target_include_directories(${name} SYSTEM PUBLIC ${out})
+  target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 

@@ -1,12 +1,24 @@
 torchd_library(torchd_yaml SOURCES yaml_documents.cc DEPS torchd_format yaml-cpp::yaml-cpp)
 
+torchd_library(torchd_s3
+  SOURCES bucket/bucket.cc bucket/s3.cc bucket/transfers.cc
+  DEPS torchd_format absl::random_random absl::time Threads::Threads)
+target_link_libraries(torchd_s3 PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core AWS::aws-crt-cpp)
+
+torchd_library(torchd_bucket
+  SOURCES bucket/blob_cache.cc bucket/bucket_store.cc bucket/envelope.cc bucket/fleet.cc
+          bucket/manifest_watcher.cc bucket/offers.cc bucket/roster.cc bucket/source_watcher.cc
+          bucket/stored_model.cc
+  DEPS torchd_s3 torchd_serving torchd_proto)
+
 torchd_library(torchd_repository
-  SOURCES repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
+  SOURCES repository/bucket_weights.cc
+          repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
           repository/follower.cc repository/model_files.cc repository/model_folder.cc
           repository/repository.cc repository/sentence_modules.cc repository/shard_guard.cc
           repository/stamp.cc repository/triton_config.cc repository/triton_folder.cc
           repository/triton_settings.cc repository/yaml_nodes.cc repository/yaml_values.cc
-  DEPS torchd_serving torchd_proto torchd_datatypes torchd_yaml)
+  DEPS torchd_bucket torchd_datatypes torchd_yaml)
 
 torchd_library(torchd_check
   SOURCES check/check.cc check/scratch.cc check/torchserve.cc check/trial_load.cc check/zip_file.cc
@@ -48,7 +60,7 @@ configure_file(status/files.h.in status_files.h @ONLY)
 target_include_directories(torchd_rest SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 torchd_library(torchd_daemon
-  SOURCES daemon.cc logging.cc
+  SOURCES daemon.cc logging.cc service_manager.cc
   DEPS torchd_grpc torchd_rest absl::log_initialize absl::log_globals absl::log_sink_registry)
 
 torchd_executable(torchd SOURCES command_line.cc main.cc DEPS torchd_daemon torchd_check CLI11::CLI11)

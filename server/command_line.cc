@@ -14,6 +14,8 @@
 #include "absl/strings/str_split.h"
 #include "flags/flags.h"
 
+#include "core/store/store.h"
+
 namespace torchd {
 namespace {
 
@@ -70,16 +72,43 @@ void AddChoice(CLI::App& app, const std::string& flag, Value& value,
   app.add_option_function<std::string>(flag, parse, help)->type_name(words)->default_str(usual);
 }
 
+void AddStoreOptions(CLI::App& app, DaemonOptions& options) {
+  CLI::Option* folder =
+      app.add_option(
+             "--state-dir", options.state_dir,
+             "Where versions are kept; by default under $XDG_STATE_HOME/torchd, keyed by the PATHs")
+          ->type_name("DIR");
+  const auto parse = [&options](const std::string& text) {
+    const absl::StatusOr<BucketAddress> address = BucketAddress::Parse(text);
+    if (!address.ok())
+      throw CLI::ValidationError("--store", std::string(address.status().message()));
+    options.bucket = *address;
+  };
+  CLI::Option* bucket =
+      app.add_option_function<std::string>(
+             "--store", parse, "Keep versions in a bucket, which any number of replicas can share")
+          ->type_name("s3://BUCKET/PREFIX")
+          ->excludes(folder);
+  app.add_flag("--read-only", options.read_only,
+               "Keep no versions and refuse changes: the model folders are the only truth")
+      ->excludes(folder, bucket);
+  app.add_option("--replica-name", options.replica_name,
+                 "In `torchctl fleet`; by default the host's name and the gRPC port")
+      ->check([](const std::string& name) {
+        return CheckModelName(name).ok()
+                   ? ""
+                   : "a name is 1 to 200 printable bytes, with no '/', and no '.' at the start";
+      })
+      ->type_name("NAME");
+}
+
 void AddOptions(CLI::App& app, DaemonOptions& options) {
   app.set_version_flag("--version", "torchd " TORCHD_VERSION);
   app.add_option("PATH", options.paths,
                  "A folder of model folders or a Triton repository, one model folder, or one model "
-                 "file; with --state-dir there need be none")
+                 "file; with --state-dir or --store there need be none")
       ->type_name("");
-  app.add_option(
-         "--state-dir", options.state_dir,
-         "Where versions are kept; by default under $XDG_STATE_HOME/torchd, keyed by the PATHs")
-      ->type_name("DIR");
+  AddStoreOptions(app, options);
   app.add_option("--library", options.libraries,
                  "A shared library of C++ modules or operators to load; may be repeated")
       ->allow_extra_args(false)
@@ -108,7 +137,9 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
           "Refuse loads and stop runs that would pass this, as for the cgroup's limit; 0 for none",
           0, INT64_MAX);
   AddTime(app, "--poll-interval", options.poll_interval,
-          "How often to look for changed files; 0 for never");
+          "How often to look for changed files, and at the bucket; 0 for never");
+  AddTime(app, "--max-connection-age", options.max_connection_age,
+          "Ask gRPC clients to reconnect after this long, and so find new replicas; 0 for never");
   AddTime(app, "--drain-delay", options.drain_delay,
           "After SIGTERM, how long to go on accepting calls while not ready");
   AddTime(app, "--drain-timeout", options.drain_timeout,
@@ -192,8 +223,12 @@ std::optional<int> ParseCommandLine(int argc, char** argv, CommandLine& given) {
     ParseWithVariables(app, argc, argv);
     SplitVariable(*app.get_option("PATH"), options.paths);
     SplitVariable(*app.get_option("--library"), options.libraries);
-    if (options.paths.empty() && (options.state_dir.empty() || given.check))
+    if (options.paths.empty() && ((options.state_dir.empty() && !options.bucket) || given.check))
       throw CLI::RequiredError("PATH");
+    if (options.bucket && options.poll_interval == absl::ZeroDuration())
+      throw CLI::ValidationError(
+          "--poll-interval",
+          "with --store it cannot be 0, as that is how a replica follows the others");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -2,9 +2,10 @@
 
 #include <pthread.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <set>
@@ -12,6 +13,7 @@
 #include <system_error>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -25,13 +27,17 @@
 #include "core/serving/request_log.h"
 #include "core/serving/threads.h"
 #include "core/store/local_store.h"
+#include "core/store/transient_store.h"
 #include "core/tensor/allocator.h"
+#include "server/bucket/fleet.h"
+#include "server/bucket/source_watcher.h"
 #include "server/grpc/server.h"
 #include "server/http/server.h"
 #include "server/metrics/memory.h"
 #include "server/metrics/metrics.h"
 #include "server/repository/repository.h"
 #include "server/rest/routes.h"
+#include "server/service_manager.h"
 
 namespace torchd {
 namespace {
@@ -105,6 +111,35 @@ absl::StatusOr<fs::path> DefaultStateDir(const std::vector<fs::path>& paths) {
          absl::StrCat(fs::path(*canonical.begin()).stem().native().substr(0, 100), "-", key);
 }
 
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(const DaemonOptions& options,
+                                                 const std::shared_ptr<S3>& s3) {
+  if (options.read_only) {
+    ABSL_LOG(INFO) << "read-only: the models follow their folders, and nothing is stored";
+    return MakeTransientStore();
+  }
+  if (options.bucket) {
+    const Bucket bucket(s3, *options.bucket);
+    absl::StatusOr<std::unique_ptr<BucketStore>> store = BucketStore::Open(bucket);
+    ABSL_RETURN_IF_ERROR(Annotate(store.status(), "--store"));
+    ABSL_LOG(INFO) << "store: " << bucket.UrlOf("");
+    return store;
+  }
+  fs::path folder = options.state_dir;
+  if (folder.empty()) {
+    ABSL_ASSIGN_OR_RETURN(folder, DefaultStateDir(options.paths));
+  }
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, OpenLocalStore(folder));
+  ABSL_LOG(INFO) << "state folder: " << folder.native();
+  return store;
+}
+
+std::string ReplicaName(const DaemonOptions& options) {
+  if (!options.replica_name.empty()) return options.replica_name;
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return absl::StrCat(Printable(host.data()), ":", options.grpc.port);
+}
+
 Dispatcher::Options SizeWorkers(const DaemonOptions& options) {
   const int cpus = UsableCpus();
   const int workers =
@@ -164,6 +199,7 @@ void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip:
       announced = true;
       grpc.health().Refresh();
       ABSL_LOG(INFO) << "ready";
+      NotifyServiceManager("READY=1");
     }
   }
 }
@@ -185,22 +221,23 @@ absl::Status RunDaemon(DaemonOptions options) {
   for (const fs::path& path : options.paths) ABSL_RETURN_IF_ERROR(FindModels(path).status());
   ABSL_ASSIGN_OR_RETURN(Secrets secrets, Secrets::Read(options.security));
   ABSL_RETURN_IF_ERROR(PrepareProcess(options));
-  if (options.state_dir.empty()) {
-    ABSL_ASSIGN_OR_RETURN(options.state_dir, DefaultStateDir(options.paths));
-  }
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(options.state_dir));
-  ABSL_LOG(INFO) << "state folder: " << options.state_dir.native();
+  const std::shared_ptr<S3> s3 = MakeS3();
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(options, s3));
+  auto* const shared = dynamic_cast<BucketStore*>(store.get());
 
   Registry registry(*store, {.workers = SizeWorkers(options),
                              .make_observer = MakeObserver,
                              .memory = {static_cast<int64_t>(options.max_memory_bytes)}});
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
                         Repository::Create(registry, {options.paths, options.poll_interval,
-                                                      options.ready_when_any_serves}));
-  std::atomic<bool> draining = false;
-  const auto ready = [&] { return !draining && repository->Ready(); };
-
-  const oip::Catalog catalog(registry, *repository, ready);
+                                                      options.ready_when_any_serves, s3}));
+  Fleet fleet(registry, {shared, options.poll_interval, options.ready_when_any_serves,
+                         [&] { return repository->Ready(); }});
+  const SourceWatcher sources(
+      registry, {s3, shared != nullptr ? std::optional(shared->bucket()) : std::nullopt,
+                 options.poll_interval});
+  const absl::Cleanup end_transfers = [&] { StopRetrying(*s3); };
+  const oip::Catalog catalog(registry, *repository, [&] { return fleet.Ready(); });
 
   Routes routes(catalog, secrets.RulesFor("--http", options.http), options.max_message_bytes);
   ABSL_ASSIGN_OR_RETURN(
@@ -217,15 +254,17 @@ absl::Status RunDaemon(DaemonOptions options) {
       Listen("--metrics", options.metrics, {.max_body_bytes = 1024}, [&](const auto& exchange) {
         exchange->Reply(AnswerScrape(catalog, exchange->request));
       }));
-  const AdminOptions admin{.allow_module_upload = options.allow_module_upload,
+  const AdminOptions admin{.fleet = &fleet,
+                           .allow_module_upload = options.allow_module_upload,
                            .max_upload_bytes = options.max_upload_bytes};
-  const auto started =
-      GrpcServer::Start(registry, *repository, catalog,
-                        {options.grpc.ToString(), static_cast<int>(options.max_message_bytes),
-                         admin, secrets.RulesFor("--grpc", options.grpc), secrets.tls()});
+  const auto started = GrpcServer::Start(
+      registry, *repository, catalog,
+      {options.grpc.ToString(), static_cast<int>(options.max_message_bytes), admin,
+       secrets.RulesFor("--grpc", options.grpc), secrets.tls(), options.max_connection_age});
   ABSL_RETURN_IF_ERROR(Annotate(started.status(), "--grpc"));
   GrpcServer& grpc = **started;
   options.grpc.port = grpc.port();
+  ABSL_RETURN_IF_ERROR(Annotate(fleet.Join(ReplicaName(options)), "--store"));
   ABSL_LOG(INFO) << "listening: grpc " << options.grpc.ToString() << " http "
                  << options.http.ToString() << " metrics " << options.metrics.ToString();
 
@@ -233,7 +272,8 @@ absl::Status RunDaemon(DaemonOptions options) {
   repository->Start();
   TendUntilStopped(signals, registry, catalog, grpc, secrets);
 
-  draining = true;
+  fleet.Drain();
+  NotifyServiceManager("STOPPING=1");
   grpc.health().Refresh();
   signals.Release();
   ABSL_LOG(INFO) << "draining; a second signal stops at once";

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,13 +13,17 @@
 
 #include "server/access/secrets.h"
 #include "server/address.h"
+#include "server/bucket/bucket.h"
 
 namespace torchd {
 
 struct DaemonOptions {
   std::vector<std::filesystem::path> paths;
   std::vector<std::filesystem::path> libraries;
-  std::filesystem::path state_dir;  // empty: under $XDG_STATE_HOME, keyed by `paths`
+  std::filesystem::path state_dir;      // empty: under $XDG_STATE_HOME, keyed by `paths`
+  std::optional<BucketAddress> bucket;  // the store, in place of a state folder
+  bool read_only = false;               // likewise: no store at all
+  std::string replica_name;             // empty: the host's name and the gRPC port
   Address grpc{"127.0.0.1", 8001};
   Address http{"127.0.0.1", 8000};
   Address metrics{"127.0.0.1", 8002};
@@ -29,6 +35,7 @@ struct DaemonOptions {
   uint64_t max_pooled_bytes = uint64_t{256} << 20U;
   uint64_t max_memory_bytes = 0;
   absl::Duration poll_interval = absl::Seconds(1);
+  absl::Duration max_connection_age = absl::ZeroDuration();
   absl::Duration drain_delay = absl::ZeroDuration();
   absl::Duration drain_timeout = absl::Seconds(30);
   bool ready_when_any_serves = false;

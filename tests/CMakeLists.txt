@@ -34,6 +34,10 @@ foreach(source support/plugins/device.cc support/plugins/modules.cc support/plug
 endforeach()
 target_link_libraries(test_modules PRIVATE absl::statusor)
 target_link_libraries(test_digits PRIVATE absl::statusor)
+# Likewise: tests/install/ builds these against what is installed.
+torchd_executable(user_of_client SOURCES install/user/client.cc DEPS torchd_client)
+torchd_executable(user_of_core SOURCES install/user/core.cc DEPS torchd_module)
+set_target_properties(user_of_client user_of_core PROPERTIES EXCLUDE_FROM_ALL ON)
 torchd_executable(test_resave SOURCES support/resave.cc DEPS torchd_checkpoint)
 add_dependencies(torchd_tests test_device test_modules test_operators test_resave)
 

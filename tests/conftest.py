@@ -5,7 +5,10 @@ import torch
 
 from tests.support.daemon import Daemon, until
 from tests.support.modules import Gate, Gated, Mlp, save_model
+from tests.support.paths import ROOT
+from tests.support.s3 import S3
 from tests.support.sanitizers import SANITIZED
+from tests.support.wire import protoc
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +16,13 @@ def _no_grad():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _schema():
+    """What the Python package's build makes. test_client_install.py covers that build."""
+    target = ROOT / "client/python/src/torchd/_schema.binpb"
+    protoc("--include_imports", f"--descriptor_set_out={target}")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -37,6 +47,12 @@ def assert_no_report(folder):
 def _no_report(reports):
     yield
     assert_no_report(reports)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 @pytest.fixture

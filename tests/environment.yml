@@ -1,4 +1,4 @@
-# Python's torch and the stock clients: the tests' and benchmarks' source of expected values.
+# Python's torch, the stock clients and the real servers that the tests and benchmarks use.
 name: torchd-test
 channels:
   - conda-forge
@@ -6,11 +6,18 @@ dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - grpcurl
+  - docker-compose=5
+  - etcd=3
+  - kubernetes-client=1.34
+  - kubernetes-server=1.34
+  - prometheus=2
+  - seaweedfs=4.18
   - sysroot_linux-64=2.39  # perf_analyzer needs a newer glibc than the machine may have
   - pip
   # conda-forge's builds of these would replace the PyTorch above, or clash with its protobuf.
   - pip:
       - torch==2.14.1
+      - boto3==1.*
       - grpcio==1.86.*
       # The last for protobuf 6, which tritonclient and kserve need.
       - grpcio-health-checking==1.81.*

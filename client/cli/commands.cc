@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "client/cli/completion.h"
+#include "client/cli/fleet_report.h"
 #include "client/cli/inputs.h"
 #include "client/cli/json_report.h"
 #include "client/cli/memory_report.h"
@@ -100,6 +101,13 @@ absl::StatusOr<v1::Change> Change(const Client& client, const Invocation& given,
                       : client.Push(model, given.path, push);
 }
 
+absl::Status AwaitReplicas(const Client& client, const Invocation& given, v1::Change& change) {
+  const absl::StatusOr<v1::GetFleetResponse> fleet = client.AwaitFleet(change, given.wait_timeout);
+  ABSL_RETURN_IF_ERROR(Annotate(fleet.status(), "the change is stored, but the wait has failed"));
+  ABSL_ASSIGN_OR_RETURN(*change.add_notes(), CheckArrival(change, *fleet));
+  return absl::OkStatus();
+}
+
 absl::Status Watch(const Client& client, const Invocation& given) {
   return client.Watch(given.watch, [&](const v1::Event& event) {
     std::cout << (given.json ? AsJson(event).value_or("") : ForPeople(event)) << std::flush;
@@ -123,6 +131,7 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   };
   const std::string& command = given.command;
   if (command == "list") return report(client.ListModels());
+  if (command == "fleet") return report(client.GetFleet());
   if (command == "memory") return report(client.GetMemory());
   if (command == "describe") return report(GetModel(client, given.model, given.version));
   if (command == "versions") return report(client.ListVersions(given.model));
@@ -143,7 +152,11 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   const client::PullOptions pull{version, given.pull.fitted, given.pull.tensors, progress};
   if (command == "export") return report(client.Export(given.model, given.path, pull));
   if (command == "pull") return report(client.Pull(given.model, given.path, pull));
-  return report(Change(client, given, version, progress), given);
+  absl::StatusOr<v1::Change> change = Change(client, given, version, progress);
+  if (change.ok() && given.wait && !change->dry_run()) {
+    ABSL_RETURN_IF_ERROR(AwaitReplicas(client, given, *change));
+  }
+  return report(change, given);
 }
 
 }  // namespace torchd::cli

@@ -33,6 +33,8 @@ struct Invocation {
   std::optional<double> percent;
   bool off = false;  // removes the label, or ends the canary or the shadow
   bool create = false;
+  bool wait = false;  // for the other replicas
+  absl::Duration wait_timeout = absl::Minutes(5);
   client::ChangeOptions change;
   client::PushOptions push;
   client::PullOptions pull;

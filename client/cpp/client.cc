@@ -1,13 +1,17 @@
 #include "client/cpp/client.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "google/protobuf/util/time_util.h"
 
 #include "client/cpp/call.h"
 
 namespace torchd::client {
 namespace {
+
+constexpr absl::Duration kLongestWait = absl::Hours(24 * 365);
 
 template <typename Response>
 absl::StatusOr<v1::Change> ChangeIn(const absl::StatusOr<Response>& response) {
@@ -89,6 +93,23 @@ absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
 
 absl::StatusOr<v1::GetMemoryResponse> Client::GetMemory() const {
   return Call(*this).Unary(connection_->admin, &v1::Admin::Stub::GetMemory, v1::GetMemoryRequest());
+}
+
+absl::StatusOr<v1::GetFleetResponse> Client::GetFleet() const {
+  return Call(*this).Unary(connection_->admin, &v1::Admin::Stub::GetFleet, v1::GetFleetRequest());
+}
+
+absl::StatusOr<v1::GetFleetResponse> Client::AwaitFleet(const v1::Change& change,
+                                                        absl::Duration wait) const {
+  if (change.dry_run()) return absl::InvalidArgumentError("a dry run leaves nothing to wait for");
+  v1::GetFleetRequest request;
+  request.set_model(change.model());
+  request.set_generation(change.generation());
+  wait = std::clamp(wait, absl::ZeroDuration(), kLongestWait);
+  *request.mutable_wait() =
+      google::protobuf::util::TimeUtil::MillisecondsToDuration(absl::ToInt64Milliseconds(wait));
+  const Client patient = WithTimeout(timeout_ + wait);
+  return Call(patient).Unary(connection_->admin, &v1::Admin::Stub::GetFleet, request);
 }
 
 absl::StatusOr<v1::ListVersionsResponse> Client::ListVersions(const std::string& model) const {

@@ -106,6 +106,13 @@ class Client {
   absl::StatusOr<v1::VersionDiff> Diff(const std::string& model, int64_t before,
                                        int64_t after) const;
 
+  absl::StatusOr<v1::GetFleetResponse> GetFleet() const;
+
+  // Returns when every live replica has the change or has failed to take it, or else after `wait`.
+  // Those that lack it are marked `behind`. The timeout starts after `wait`.
+  absl::StatusOr<v1::GetFleetResponse> AwaitFleet(const v1::Change& change,
+                                                  absl::Duration wait) const;
+
   // Calls `on_event` until that returns false, or the stream ends.
   absl::Status Watch(const WatchOptions& options,
                      const std::function<bool(const v1::Event&)>& on_event) const;

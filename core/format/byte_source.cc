@@ -81,7 +81,12 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::filesystem::path
                                                                    : " is not a regular file"));
   }
   std::move(closer).Cancel();
-  return std::make_unique<FileSource>(descriptor, status.st_size, path);
+  return DescriptorSource(descriptor, status.st_size, path);
+}
+
+std::unique_ptr<ByteSource> DescriptorSource(int descriptor, uint64_t size,
+                                             const std::filesystem::path& path) {
+  return std::make_unique<FileSource>(descriptor, size, path);
 }
 
 std::unique_ptr<ByteSource> StringSource(std::string bytes) {

@@ -27,6 +27,10 @@ class ByteSource {
 // Opens a regular file, following links. Its size is fixed now.
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::filesystem::path& path);
 
+// The first `size` bytes of an open file, which it closes. `path` is for errors.
+std::unique_ptr<ByteSource> DescriptorSource(int descriptor, uint64_t size,
+                                             const std::filesystem::path& path);
+
 std::unique_ptr<ByteSource> StringSource(std::string bytes);
 
 absl::StatusOr<std::string> ReadAll(const ByteSource& source);

@@ -85,6 +85,11 @@ SharedBytes Slice(SharedBytes source, uint64_t offset, uint64_t size) {
   return std::make_shared<SliceSource>(std::move(source), offset, size);
 }
 
+std::unique_ptr<ByteSource> Reopen(SharedBytes source) {
+  const uint64_t size = source->size();
+  return std::make_unique<SliceSource>(std::move(source), 0, size);
+}
+
 SharedBytes Concatenate(std::vector<SharedBytes> pieces) {
   return std::make_shared<JoinedSource>(std::move(pieces));
 }

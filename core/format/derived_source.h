@@ -18,6 +18,9 @@ using SharedBytes = std::shared_ptr<const ByteSource>;
 // REQUIRES: the range lies within `source`.
 SharedBytes Slice(SharedBytes source, uint64_t offset, uint64_t size);
 
+// The same bytes, for one who wants to own them.
+std::unique_ptr<ByteSource> Reopen(SharedBytes source);
+
 SharedBytes Concatenate(std::vector<SharedBytes> pieces);
 
 // Bytes that can only be made all at once. They are kept from the first read until one reaches

@@ -65,21 +65,27 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
   return files;
 }
 
-absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_directory(path, error)) return path;
-  if (const std::string name = CheckpointNameIn(path); !name.empty()) return path / name;
+std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names) {
   std::vector<std::string> files;
   std::vector<std::string> indexes;
-  for (fs::directory_iterator entry(path, error); !error && entry != end(entry);
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
+  for (const std::string& name : names) {
     if (name.ends_with(".index.json")) indexes.push_back(name);
     for (const char* suffix : {".safetensors", ".pt", ".pth", ".ckpt", ".bin"}) {
       if (name.ends_with(suffix) && !MatchesPattern("*-0*-of-0*", name)) files.push_back(name);
     }
   }
-  if (!indexes.empty()) files = indexes;
+  return indexes.empty() ? files : indexes;
+}
+
+absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return path;
+  if (const std::string name = CheckpointNameIn(path); !name.empty()) return path / name;
+  std::vector<std::string> names;
+  for (fs::directory_iterator entry(path, error); !error && entry != end(entry);
+       entry.increment(error))
+    names.push_back(entry->path().filename());
+  std::vector<std::string> files = LikelyCheckpoints(names);
   if (files.size() == 1) return path / files[0];
   std::ranges::sort(files);
   return absl::NotFoundError(absl::StrCat(

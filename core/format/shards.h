@@ -49,6 +49,9 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
 // is named like a checkpoint.
 absl::StatusOr<std::filesystem::path> FindCheckpoint(const std::filesystem::path& path);
 
+// Of a folder's files, the indexes; or with none, those that are named like a whole checkpoint.
+std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names);
+
 // OpenWithShards, for what FindCheckpoint finds.
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesystem::path& path);
 

@@ -85,6 +85,10 @@ void PushActivation(Manifest& manifest, int64_t number) {
   }
   if (manifest.activations.size() > kMaxActivations)
     manifest.activations.erase(manifest.activations.begin());
+  EndHold(manifest);
+}
+
+void EndHold(Manifest& manifest) {
   manifest.held = false;
   manifest.pending = 0;
 }

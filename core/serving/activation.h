@@ -44,6 +44,8 @@ absl::Status CheckVersionExists(const Manifest& manifest, int64_t number);
 // Makes a version current, and ends any hold. If it was not current, that ends any canary too.
 void PushActivation(Manifest& manifest, int64_t number);
 
+void EndHold(Manifest& manifest);
+
 // Ends any canary, goes back to the version that was current before, and holds the model.
 absl::Status PopActivation(Manifest& manifest);
 

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+
 #include "core/checkpoint/diff.h"
 #include "core/checkpoint/fit.h"
 
@@ -43,12 +45,18 @@ struct VersionDiff {
 };
 
 struct ChangeResult {
-  int64_t version = 0;   // the one that was made, activated or routed
-  int64_t previous = 0;  // the one that was current before
-  bool staged = false;   // made, but not current
+  int64_t version = 0;     // the one that was made, activated or routed
+  int64_t previous = 0;    // the one that was current before
+  int64_t generation = 0;  // of a manifest that has the change
+  bool staged = false;     // made, but not current
   bool replayed = false;
   std::vector<std::string> notes;
   std::optional<VersionDiff> diff;  // a dry run's, from the current version
 };
+
+// Whether a change failed for what it brought, so that trying it again is in vain.
+inline bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status);
+}
 
 }  // namespace torchd

@@ -21,9 +21,12 @@ constexpr size_t kMaxKnownFiles = 4096;
 std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const Model& model,
                                                                          bool with_modules) {
   const std::shared_ptr<const ModelStatus> status = model.status();
+  // Any other would have to be downloaded first.
+  const size_t versions_offered =
+      model.loader().store().kind() == StoreKind::kShared ? 1 : kVersionsOffered;
   std::vector<int64_t> numbers = {status->manifest.current()};
   for (const int64_t number : std::views::reverse(status->manifest.versions)) {
-    if (numbers.size() < kVersionsOffered && number != numbers[0]) numbers.push_back(number);
+    if (numbers.size() < versions_offered && number != numbers[0]) numbers.push_back(number);
   }
   std::vector<std::shared_ptr<const File>> offered;
   std::set<std::string> digests;

@@ -1,4 +1,5 @@
 // The changes that follow a model's folder, and its coming and going. swap.cc carries them out.
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -30,12 +31,24 @@ bool WasRefused(const Manifest& manifest, const ModelSource& source) {
          (!source.checkpoint.empty() && parts.checkpoint != manifest.seen.checkpoint);
 }
 
-bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source) {
-  return !manifest.loaded ||
-         (manifest.deleted && (!source.ok() || source->module.sha256 == manifest.seen.module));
+// Numbered folders seed a model in several commits, and only the last notes what it has seen.
+bool HasBegunSeeding(const Manifest& manifest, const ModelSource& source) {
+  return manifest.seen.module.empty() &&
+         std::ranges::any_of(source.numbered,
+                             [&](const auto& folder) { return IsStored(manifest, folder); });
 }
 
 }  // namespace
+
+bool Model::IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source,
+                          bool asked) const {
+  if (is_shared() && manifest.current() != 0 &&
+      !(source.ok() && HasBegunSeeding(manifest, *source)))
+    return true;
+  if (asked || is_transient()) return false;
+  return !manifest.loaded || (manifest.deleted && (is_shared() || !source.ok() ||
+                                                   source->module.sha256 == manifest.seen.module));
+}
 
 absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
   if (source.ok()) MendFrom(*source);
@@ -63,7 +76,8 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
   if (!taken.problem.empty()) ReportProblem(taken.problem);
   // What kept it from going back to an intact version may pass.
   if (absl::IsDataLoss(synced) && !restored.ok()) return restored;
-  if (!tried || !FailedOnRecentRequest(synced) || status()->state != ModelState::kServing)
+  if (!tried || is_transient() || !FailedOnRecentRequest(synced) ||
+      status()->state != ModelState::kServing)
     return synced;
   const auto remember = [&](Plan& plan) {
     plan.manifest.refused = PartsOf(*source);
@@ -77,7 +91,8 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
 absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
   if (source != nullptr && source->ok()) MendFrom(**source);
-  const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty();
+  const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty() &&
+                           !IgnoresFolder(status()->manifest, *source, /*asked=*/true);
   ChangeOptions remaining = options;
   Taken taken;
   if (has_folders) {
@@ -87,6 +102,8 @@ absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* sour
   }
   const auto load = [&](Plan& plan) {
     plan.manifest.loaded = true;
+    if (source != nullptr && IgnoresFolder(plan.manifest, *source, /*asked=*/true))
+      return PlanFromSource(nullptr, config, plan);
     // A config that came with the call may be what fails, and that is not the folder's problem.
     plan.reads_folder = source != nullptr && (config == nullptr || plan.manifest.current() == 0);
     if (source != nullptr && !source->ok()) return source->status();
@@ -124,7 +141,9 @@ absl::StatusOr<ChangeResult> Model::Delete(const std::optional<std::string>& fol
 }
 
 absl::Status Model::ForgetFolder() {
-  if (!status()->manifest.deleted || status()->manifest.seen == FolderDigests())
+  if (is_transient() && status()->state != ModelState::kAbsent)
+    return Delete("", {.message = "its folder is gone"}).status();
+  if (is_shared() || !status()->manifest.deleted || status()->manifest.seen == FolderDigests())
     return absl::OkStatus();
   const auto forget = [](Plan& plan) {
     if (plan.manifest.deleted) plan.manifest.seen = {};
@@ -144,6 +163,15 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
   if (source != nullptr) {
     manifest.refused = {};
     manifest.refusal.clear();
+  }
+  if (is_transient()) {
+    // Nobody could resume, and what serves must be what a restart would serve. Not so for a source,
+    // whose checkpoint is as good as gone while it is being written anew.
+    EndHold(manifest);
+    if (source != nullptr && !is_numbered && source->config.source.path.empty()) {
+      manifest.seen = {};
+      manifest.followed = {};
+    }
   }
   if (is_numbered) {
     ABSL_RETURN_IF_ERROR(FollowFolders(*source, /*takes_config=*/automatic, plan));

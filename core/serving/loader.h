@@ -63,7 +63,7 @@ class VersionLoader {
   absl::StatusOr<StoredWeights> OpenWeights(std::string_view model, const Draft& draft,
                                             const Module* module);
 
-  Store& store() { return store_; }
+  Store& store() const { return store_; }
   MemoryBudget& budget() { return budget_; }
   Census& census() { return census_; }
   const Census& census() const { return census_; }

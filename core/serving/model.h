@@ -30,6 +30,11 @@ struct Route {
   std::shared_ptr<Shadow> shadow;  // null if the request is not to be copied
 };
 
+enum class Novelty : uint8_t { kNew, kRefused, kOld };
+
+// Of a checkpoint that the current version's `source` offers.
+Novelty NoveltyOf(const Followed& offered, const ModelStatus& status);
+
 // Thread-safe. Changes block, run one at a time, and belong on a background thread; one that fails
 // leaves everything as it was. RouteFor, status and traffic never wait for a change.
 class Model {
@@ -64,7 +69,22 @@ class Model {
   // that is intact. A change that comes first does the first part of this.
   absl::Status Restore();
 
+  // following.cc
+
+  // Serves what other daemons have committed to a shared store. If the current version cannot be
+  // loaded, the one before goes on serving, and the status has a lag.
+  absl::Status Follow();
+
+  // followed_checkpoints.cc
+
+  // Makes it the next version, unless it is no longer new. OK also once a refusal has been noted.
+  absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint);
+
   // folder_changes.cc
+
+  // Whether Sync would pass the folder over. `asked` is for Load.
+  bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source,
+                     bool asked = false) const;
 
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
   // nothing to an unloaded model, nor to a deleted one unless its module has changed.
@@ -81,7 +101,8 @@ class Model {
   absl::StatusOr<ChangeResult> Delete(const std::optional<std::string>& folder_module,
                                       const ChangeOptions& options);
 
-  // Says that the model has no folder, so that any which appears brings a deleted model back.
+  // Says that the model has no folder, so that any which appears brings a deleted model back. With
+  // a transient store, that deletes it.
   absl::Status ForgetFolder();
 
   // pushes.cc
@@ -120,6 +141,7 @@ class Model {
   // What a change wants to be true afterwards.
   struct Plan {
     Manifest manifest;
+    Manifest base;  // what it is a change to
     std::optional<Draft> draft;
     std::optional<int64_t> subject;  // the version to report, if not the new or the current one
     std::string reason;              // for a change that nobody asked for
@@ -129,11 +151,21 @@ class Model {
     std::vector<std::string> notes;
   };
 
+  // What a try at a change has found out, whether or not it succeeded.
+  struct Attempt {
+    bool was_serving = false;
+    bool reads_folder = false;
+    bool lost_race = false;  // another daemon committed first
+  };
+
   struct Action {
     std::string_view name;
     bool is_swap = true;  // for the metrics
     std::string upload;   // the digest of what came with it
   };
+
+  bool is_shared() const { return loader_.store().kind() == StoreKind::kShared; }
+  bool is_transient() const { return loader_.store().kind() == StoreKind::kTransient; }
 
   // What each kind of change wants.
   absl::Status RequireVersions(const Manifest& manifest) const;
@@ -167,9 +199,19 @@ class Model {
   absl::Status FallBack(const absl::Status& damage);
   void MendFrom(const ModelSource& source);
 
+  // following.cc. These need the turn.
+  absl::Status CatchUp(const Manifest& stored);
+  void NoteLag(int64_t generation, const absl::Status& failure);
+  // Gives `next` the state and the versions that its manifest calls for. Only the current one must
+  // load, and none is checked again.
+  absl::Status PrepareManifest(const ModelStatus& before, ModelStatus& next) const;
+
   // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
   absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,
                                       absl::FunctionRef<absl::Status(Plan&)> decide);
+  absl::StatusOr<ChangeResult> TryChange(const Action& action, const ChangeOptions& options,
+                                         absl::FunctionRef<absl::Status(Plan&)> decide,
+                                         Attempt& attempt);
   bool TakeTurn(const std::function<bool()>& abandoned);
   void EndTurn();
   absl::StatusOr<ChangeResult> Swap(const Action& action, const ChangeOptions& options, Plan plan);

@@ -55,6 +55,8 @@ struct AutoRollbackConfig {
 };
 
 struct SourceConfig {
+  bool is_in_bucket() const { return path.starts_with("s3://"); }
+
   std::string path;  // a glob; empty if the model follows nothing
   std::string marker;
 };

@@ -43,8 +43,9 @@ void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
 absl::Status ApplyChangedWeights(const ModelSource& source, bool new_module, Manifest& manifest,
                                  Store& store, Draft& draft) {
   const Followed last = manifest.followed;
-  const Followed offered{Printable(source.config.source.path), Printable(source.followed_path),
-                         TimeAsText(absl::Now())};
+  const Followed offered = source.from_bucket.value_or(
+      Followed{Printable(source.config.source.path), Printable(source.followed_path),
+               TimeAsText(absl::Now())});
   if (!new_module && offered.pattern == last.pattern && NaturalLess(offered.path, last.path))
     return absl::OkStatus();
   if (offered.pattern != last.pattern || offered.path != last.path) manifest.followed = offered;
@@ -70,6 +71,16 @@ std::string DigestOf(std::span<const SourceFile> files) {
   std::vector<StoredFile> stored;
   for (const SourceFile& file : files) stored.push_back({Printable(file.name), file.sha256});
   return stored.empty() ? "" : DigestOf(std::move(stored));
+}
+
+bool WasTaken(const Manifest& manifest, const NumberedModule& folder) {
+  const auto taken = manifest.folders.taken.find(folder.number);
+  return folder.module.ok() && taken != manifest.folders.taken.end() &&
+         taken->second == folder.module->sha256;
+}
+
+bool IsStored(const Manifest& manifest, const NumberedModule& folder) {
+  return WasTaken(manifest, folder) && std::ranges::binary_search(manifest.versions, folder.number);
 }
 
 absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,

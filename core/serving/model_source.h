@@ -41,8 +41,9 @@ struct NumberedModule {
 struct ModelSource {
   std::string module_kind;
   SourceFile module;
-  std::vector<SourceFile> checkpoint;  // an index comes before its shards
-  std::string followed_path;           // the checkpoint's, if config.source led to it
+  std::vector<SourceFile> checkpoint;   // an index comes before its shards
+  std::string followed_path;            // the checkpoint's, if config.source led to it
+  std::optional<Followed> from_bucket;  // the checkpoint, if it came from a source there
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
 
@@ -53,6 +54,10 @@ struct ModelSource {
 
   std::vector<std::string> notes;  // what the files ask for in vain
 };
+
+// Whether that very module once became the folder's version; and whether that is still there.
+bool WasTaken(const Manifest& manifest, const NumberedModule& folder);
+bool IsStored(const Manifest& manifest, const NumberedModule& folder);
 
 // Lays over `draft` the parts of `source` that changed since `manifest` saw them, and notes that it
 // has now. A changed module brings the folder's weights with it. A checkpoint that is gone is no

@@ -8,6 +8,11 @@
 
 namespace torchd {
 
+std::string ModelStatus::Trouble() const {
+  if (!lag || state != ModelState::kServing) return problem;
+  return absl::StrCat("this replica is behind: ", lag->why);
+}
+
 std::shared_ptr<Version> ModelStatus::Resident(int64_t number) const {
   for (const std::shared_ptr<Version>& version : resident) {
     if (version->record.number == number) return version;

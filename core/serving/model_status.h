@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,14 @@ enum class ModelState : uint8_t {
 
 enum class VersionRole : uint8_t { kCurrent, kWarm, kStaged, kStored, kCanary, kShadow };
 
+// What keeps a replica from serving all that a shared store's manifest routes.
+struct Lag {
+  int64_t generation = 0;
+  std::string why;
+
+  bool operator==(const Lag&) const = default;
+};
+
 // An immutable picture of a model. Holding one keeps its versions in memory.
 struct ModelStatus {
   ModelState state = ModelState::kLoading;
@@ -30,6 +39,10 @@ struct ModelStatus {
   Manifest manifest;
   std::vector<std::shared_ptr<Version>> resident;  // those that answer, the current one first
   std::shared_ptr<Shadow> shadow;
+  std::optional<Lag> lag;
+
+  // The lag's reason, or else `problem`.
+  std::string Trouble() const;
 
   std::shared_ptr<Version> Resident(int64_t number) const;
   absl::Status WhyNotServing() const;

@@ -15,16 +15,6 @@ namespace {
 
 constexpr size_t kMaxGaps = 256;
 
-bool WasTaken(const Manifest& manifest, const NumberedModule& folder) {
-  const auto taken = manifest.folders.taken.find(folder.number);
-  return folder.module.ok() && taken != manifest.folders.taken.end() &&
-         taken->second == folder.module->sha256;
-}
-
-bool IsStored(const Manifest& manifest, const NumberedModule& folder) {
-  return WasTaken(manifest, folder) && std::ranges::binary_search(manifest.versions, folder.number);
-}
-
 bool HasConfigOf(const ModelSource& source, const Manifest& manifest, int64_t number) {
   const auto applied = manifest.folders.configs.find(number);
   return applied != manifest.folders.configs.end() &&
@@ -101,10 +91,13 @@ Model::Taken Model::TakeFolders(const ModelSource& source, std::string_view acti
     if (const auto now = status();
         IsStored(now->manifest, folder) && HasConfigOf(source, now->manifest, folder.number))
       continue;
-    const absl::Status result = Change({action}, step, [&](Plan& plan) {
-                                  plan.manifest.loaded |= action == "load";
-                                  return PlanFolder(source, folder, plan);
-                                }).status();
+    const absl::Status result =
+        Change({action}, step, [&](Plan& plan) {
+          if (is_shared() && IgnoresFolder(plan.manifest, source, action == "load"))
+            return absl::OkStatus();
+          plan.manifest.loaded |= action == "load";
+          return PlanFolder(source, folder, plan);
+        }).status();
     if (result.ok()) continue;
     if (&folder == source.numbered.data()) taken.newest = result;
     if (absl::IsAborted(result) || absl::IsCancelled(result)) return {.newest = result};
@@ -123,8 +116,10 @@ absl::Status Model::PlanFolder(const ModelSource& source, const NumberedModule& 
   InsertInOrder(number, manifest.folders.offered);
   if (IsStored(manifest, folder)) return PlanReconfiguration(number, source, plan);
   ReserveNumbers(source, manifest);
-  if (!WasTaken(manifest, folder) && !ClaimNumber(number, manifest.folders))
-    return Collision(source, manifest, number);
+  if (!WasTaken(manifest, folder) && !ClaimNumber(number, manifest.folders)) {
+    if (!is_transient()) return Collision(source, manifest, number);
+    plan.reason = absl::StrCat("version ", number, " took its folder's module");
+  }
   Draft& draft = plan.draft.emplace();
   ABSL_RETURN_IF_ERROR(ApplyModule(folder.module_kind, *folder.module, loader_.store(), draft));
   ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, loader_.store(), draft));

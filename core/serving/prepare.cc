@@ -75,6 +75,7 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
   ABSL_RETURN_IF_ERROR(CheckGates(*version, version->config.gates));
   record = version->record;
   if (plan.draft->has_new_config) plan.manifest.retention = version->config.retention;
+  if (is_transient()) plan.manifest.retention = {.max_versions = 1};
   plan.notes.insert(plan.notes.end(), record.fit.notes.begin(), record.fit.notes.end());
   return version;
 }
@@ -85,7 +86,7 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
   Manifest& manifest = plan.manifest;
   const std::shared_ptr<const ModelStatus> before = status();
   const Version* const current = before->current();
-  const std::set<int64_t> was_routed = RoutedVersions(before->manifest);
+  const std::set<int64_t> was_routed = RoutedVersions(plan.base);
   const auto bring_in = [&](int64_t number) -> absl::Status {
     if (next.Resident(number) != nullptr) return absl::OkStatus();
     std::shared_ptr<Version> version =
@@ -94,8 +95,8 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
       ABSL_ASSIGN_OR_RETURN(version,
                             PrepareStored(number, current != nullptr ? current : next.current()));
     }
-    if (GainsTraffic(before->manifest, manifest, number) && !plan.is_rollback &&
-        version != created && current != nullptr && version.get() != current) {
+    if (GainsTraffic(plan.base, manifest, number) && !plan.is_rollback && version != created &&
+        current != nullptr && version.get() != current) {
       ABSL_RETURN_IF_ERROR(CheckStored(*version, *current));
     }
     next.resident.push_back(std::move(version));
@@ -111,7 +112,9 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
     const absl::Status brought = bring_in(number);
     // One that is damaged must not block every other change.
     if (!brought.ok() && (!was_routed.contains(number) || number == plan.subject)) return brought;
-    if (!brought.ok()) ABSL_LOG(WARNING) << ForModel(brought).message();
+    if (brought.ok()) continue;
+    ABSL_LOG(WARNING) << ForModel(brought).message();
+    if (is_shared()) next.lag = Lag{manifest.generation + 1, std::string(brought.message())};
   }
   UpdateWarm(manifest, current != nullptr ? current->record.number : 0,
              next.current()->config.keep_warm);
@@ -124,14 +127,15 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
 void Model::PrepareTrial(const Version& current, Plan& plan) const {
   Manifest& manifest = plan.manifest;
   const std::shared_ptr<const ModelStatus> before = status();
-  if (manifest.current() == before->manifest.current()) return;
+  if (manifest.current() == plan.base.current()) return;
   manifest.activated = plan.is_rollback ? "" : TimeAsText(absl::Now());
   // A trainer may replace every version before its period is over.
-  const bool last_did_well =
-      before->current() != nullptr && before->resident[0]->trial.IsConvincing();
+  const bool last_did_well = before->current() != nullptr &&
+                             before->manifest.current() == plan.base.current() &&
+                             before->resident[0]->trial.IsConvincing();
   std::erase_if(manifest.unproven, [&](int64_t number) {
     return std::ranges::count(manifest.activations, number) == 0 ||
-           (number == before->manifest.current() ? last_did_well : number == manifest.current());
+           (number == plan.base.current() ? last_did_well : number == manifest.current());
   });
   if (current.config.auto_rollback.enabled && !plan.is_rollback && manifest.rollback_target() != 0)
     manifest.unproven.push_back(manifest.current());

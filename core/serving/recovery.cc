@@ -26,29 +26,15 @@ absl::Status Model::RestoreOnce() {
   ModelStatus next{.state = status()->state};
   restored_ = [&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(next.manifest, loader_.store().ReadManifest(name()));
-    const Manifest& manifest = next.manifest;
-    if (!manifest.loaded) next.state = ModelState::kUnloaded;
-    if (manifest.deleted) next.state = ModelState::kAbsent;
-    if (!manifest.loaded || manifest.current() == 0) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> current,
-                          PrepareStored(manifest.current(), nullptr));
-    next.resident.push_back(std::move(current));
-    next.state = ModelState::kServing;
-    std::set<int64_t> others = RoutedVersions(manifest);
-    others.insert(manifest.warm.begin(), manifest.warm.end());
-    others.erase(manifest.current());
-    for (const int64_t number : others) {
-      if (auto other = PrepareStored(number, next.current()); other.ok()) {
-        next.resident.push_back(*std::move(other));
-      } else {
-        ABSL_LOG(WARNING) << ForModel(other.status()).message();
-      }
-    }
-    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << manifest.current()
+    return PrepareManifest({}, next);
+  }();
+  if (next.state == ModelState::kServing) {
+    ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << next.manifest.current()
                    << " (store)";
     prune_at_ = 0;
-    return absl::OkStatus();
-  }();
+  }
+  if (!restored_->ok() && is_shared())
+    next.lag = Lag{next.manifest.generation, std::string(restored_->message())};
   Publish(std::move(next));
   if (!restored_->ok()) SetProblem(*restored_);
   return *restored_;

@@ -45,6 +45,19 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& na
   return model;
 }
 
+absl::StatusOr<std::shared_ptr<Model>> Registry::FindToChange(const std::string& name,
+                                                              bool even_deleted) {
+  ABSL_RETURN_IF_ERROR(store().CheckChangeable());
+  if (store().kind() == StoreKind::kShared && CheckModelName(name).ok() && !Find(name).ok()) {
+    ABSL_ASSIGN_OR_RETURN(const Manifest stored, store().ReadManifest(name));
+    if (stored.generation != 0) {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindOrAdd(name));
+      model->Follow().IgnoreError();  // the change may be what mends it
+    }
+  }
+  return Find(name, even_deleted);
+}
+
 absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const ModelSource& source,
                                               const PushOptions& push,
                                               const ChangeOptions& options) {

@@ -44,6 +44,11 @@ class Registry {
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
                                               bool even_deleted = false) const;
 
+  // As Find, for a change that someone asks for: refuses if the store would, and looks in a shared
+  // one for a model that is not known here yet. Blocks.
+  absl::StatusOr<std::shared_ptr<Model>> FindToChange(const std::string& name,
+                                                      bool even_deleted = false);
+
   // Model::Create, on a model that need not exist. A new one appears only if that succeeds.
   absl::StatusOr<ChangeResult> Create(const std::string& name, const ModelSource& source,
                                       const PushOptions& push, const ChangeOptions& options);
@@ -70,7 +75,7 @@ class Registry {
 
   EventFeed& events() { return events_; }
   const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }
-  Store& store() { return loader_.store(); }
+  Store& store() const { return loader_.store(); }
   Census& census() { return loader_.census(); }
   const Census& census() const { return loader_.census(); }
 

@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/absl_log.h"
+#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -20,11 +21,14 @@ namespace {
 constexpr size_t kMaxRequestIdSize = 128;
 constexpr size_t kMaxMessageSize = 4096;
 
+// For a commit that loses a race. Each round has a winner, so this many at once all succeed.
+constexpr int kMaxTries = 10;
+constexpr absl::Duration kRaceBackOff = absl::Milliseconds(50);
+
 SwapResult ResultOf(const absl::StatusOr<ChangeResult>& result) {
   if (result.ok()) return result->staged ? SwapResult::kStaged : SwapResult::kSuccess;
   const absl::Status& failure = result.status();
-  const bool refused = absl::IsInvalidArgument(failure) || absl::IsFailedPrecondition(failure) ||
-                       absl::IsNotFound(failure) || absl::IsAborted(failure);
+  const bool refused = IsRefusal(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure);
   return refused ? SwapResult::kRefused : SwapResult::kFailed;
 }
 
@@ -46,6 +50,7 @@ absl::StatusOr<std::optional<ChangeResult>> Replay(const Manifest& manifest,
   }
   ChangeResult result{.version = first->version,
                       .previous = first->previous,
+                      .generation = manifest.generation,
                       .staged = first->staged,
                       .replayed = true};
   if (first->upload != request.upload)
@@ -99,7 +104,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   }
   ChangeResult result{.version = created != nullptr ? created->record.number
                                                     : plan.subject.value_or(manifest.current()),
-                      .previous = before->manifest.current(),
+                      .previous = plan.base.current(),
                       .notes = std::move(plan.notes)};
   result.staged = created != nullptr && !plan.reconfigures && result.version != manifest.current();
 
@@ -107,9 +112,10 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
     RememberRequest(manifest, {options.request_id, std::string(action.name), result.version,
                                result.previous, result.staged, action.upload});
   }
-  const bool has_changed = manifest != before->manifest;
+  const bool has_changed = manifest != plan.base;
   if (has_changed) ++manifest.generation;
-  std::vector<Event> events = EventsBetween(before->manifest, manifest,
+  result.generation = manifest.generation;
+  std::vector<Event> events = EventsBetween(plan.base, manifest,
                                             {.model = name(),
                                              .time = TimeAsText(absl::Now()),
                                              .action = std::string(action.name),
@@ -135,12 +141,14 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   if (!took_effect) return committed;
 
   // Publish.
-  const bool has_removed = !std::ranges::includes(manifest.versions, before->manifest.versions);
+  // In a shared store, a replica that died in a commit may have left files.
+  const bool may_have_left_files =
+      !std::ranges::includes(manifest.versions, plan.base.versions) || (is_shared() && plan.draft);
   next.manifest = std::move(manifest);
   Publish(std::move(next));
   restored_ = absl::OkStatus();
   prune_at_ = absl::ToUnixMillis(prune_at);
-  if (has_removed && committed.ok()) {
+  if (may_have_left_files && committed.ok()) {
     if (const absl::Status swept = loader_.store().Sweep(name()); !swept.ok())
       ABSL_LOG(WARNING) << ForModel(swept).message() << "; the files of old versions remain";
   }
@@ -189,45 +197,59 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   const LogFields fields{.model = name(), .request_id = options.request_id};
   const LogScope log_scope(fields);
   const absl::Time start = absl::Now();
-  const bool was_serving = status()->state == ModelState::kServing;
-  const int64_t was_current = status()->manifest.current();
-  bool reads_folder = false;
-  absl::StatusOr<ChangeResult> result = [&]() -> absl::StatusOr<ChangeResult> {
-    // The store, not memory, has the truth: the last commit's outcome may have been unknown.
-    if (is_unsettled_) {
-      ABSL_RETURN_IF_ERROR(loader_.store().Settle(name()));
-      is_unsettled_ = false;
-    }
-    ABSL_ASSIGN_OR_RETURN(Manifest manifest, loader_.store().ReadManifest(name()));
-    ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
-                          Replay(manifest, {.id = options.request_id,
-                                            .action = std::string(action.name),
-                                            .upload = action.upload}));
-    if (first) {
-      // The first try was stored, but could not learn that, and so published nothing.
-      if (manifest != status()->manifest && !options.dry_run) {
-        ABSL_RETURN_IF_ERROR(
-            Swap(action, {.author = options.author}, {.manifest = std::move(manifest)}).status());
-      }
-      return *std::move(first);
-    }
-    if (options.if_current && *options.if_current != manifest.current()) {
-      return absl::AbortedError(absl::StrCat("version ", manifest.current(),
-                                             " is current, not version ", *options.if_current));
-    }
-    Plan plan{.manifest = std::move(manifest)};
-    const absl::Status decided = decide(plan);
-    reads_folder = plan.reads_folder;
-    ABSL_RETURN_IF_ERROR(decided);
-    return Swap(action, options, std::move(plan));
-  }();
+  Attempt attempt;
+  absl::StatusOr<ChangeResult> result = TryChange(action, options, decide, attempt);
+  for (int tries = 1; attempt.lost_race && tries < kMaxTries; ++tries) {
+    absl::SleepFor(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
+    result = TryChange(action, options, decide, attempt);
+  }
+  if (attempt.lost_race) {
+    result = absl::UnavailableError(
+        absl::StrCat("other replicas changed it first, ", kMaxTries, " times; try again"));
+  }
 
-  if (reads_folder) SetProblem(result.status());
-  const bool was_attempt = !result.ok() || (result->staged && !result->replayed) ||
-                           status()->manifest.current() != was_current;
-  if (action.is_swap && was_serving && was_attempt && !options.dry_run)
+  if (attempt.reads_folder) SetProblem(result.status());
+  const bool was_attempt =
+      !result.ok() ||
+      (!result->replayed && (result->staged || status()->manifest.current() != result->previous));
+  if (action.is_swap && attempt.was_serving && was_attempt && !options.dry_run)
     traffic_->observer->OnSwap(ResultOf(result), absl::Now() - start);
   if (!result.ok()) return fail(result.status());
+  return result;
+}
+
+absl::StatusOr<ChangeResult> Model::TryChange(const Action& action, const ChangeOptions& options,
+                                              absl::FunctionRef<absl::Status(Plan&)> decide,
+                                              Attempt& attempt) {
+  attempt = {.was_serving = status()->state == ModelState::kServing};
+  // The store, not memory, has the truth: the last commit's outcome may have been unknown.
+  if (is_unsettled_) {
+    ABSL_RETURN_IF_ERROR(loader_.store().Settle(name()));
+    is_unsettled_ = false;
+  }
+  ABSL_ASSIGN_OR_RETURN(const Manifest stored, loader_.store().ReadManifest(name()));
+  if (is_shared()) CatchUp(stored).IgnoreError();  // the change may be what mends it
+  Plan plan{.manifest = stored, .base = is_shared() ? stored : status()->manifest};
+  ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
+                        Replay(stored, {.id = options.request_id,
+                                        .action = std::string(action.name),
+                                        .upload = action.upload}));
+  if (first) {
+    // The first try was stored, but could not learn that, and so published nothing.
+    if (plan.manifest != plan.base && !options.dry_run) {
+      ABSL_RETURN_IF_ERROR(Swap(action, {.author = options.author}, std::move(plan)).status());
+    }
+    return *std::move(first);
+  }
+  if (options.if_current && *options.if_current != stored.current()) {
+    return absl::AbortedError(absl::StrCat("version ", stored.current(),
+                                           " is current, not version ", *options.if_current));
+  }
+  const absl::Status decided = decide(plan);
+  attempt.reads_folder = plan.reads_folder;
+  ABSL_RETURN_IF_ERROR(decided);
+  absl::StatusOr<ChangeResult> result = Swap(action, options, std::move(plan));
+  attempt.lost_race = is_shared() && absl::IsAborted(result.status());
   return result;
 }
 
@@ -278,8 +300,9 @@ void Model::Publish(ModelStatus next) {
 void Model::SetProblem(const absl::Status& problem) {
   ModelStatus next = *status();
   next.problem = problem.message();
-  const bool is_new = next.state == ModelState::kLoading ||
-                      (next.state == ModelState::kAbsent && !next.manifest.deleted);
+  const bool is_new =
+      next.state == ModelState::kLoading ||
+      (next.state == ModelState::kAbsent && (!next.manifest.deleted || is_transient()));
   if (!problem.ok() && is_new) next.state = ModelState::kFailed;
   Publish(std::move(next));
 }

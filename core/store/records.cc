@@ -68,8 +68,11 @@ absl::StatusOr<Record> Parse(std::string_view text) {
                        kStoreFormat, "; use the newer torchd that wrote it"));
     }
     auto record = json.get<Record>();
-    if constexpr (std::is_same_v<Record, Manifest>)
+    if constexpr (std::is_same_v<Record, Manifest>) {
       record.folders = json.value("folders", NumberedFolders());
+      record.followed.stamp = json["followed"].value("stamp", "");
+      record.followed.refused = json["followed"].value("refused", std::vector<std::string>());
+    }
     if constexpr (std::is_same_v<Record, Event>) record.author = json.value("author", "");
     return record;
   } catch (const Json::exception& error) {
@@ -97,12 +100,21 @@ absl::Time TimeIn(const std::string& text) {
   return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfiniteFuture();
 }
 
+VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest) {
+  if (const auto applied = manifest.folders.configs.find(record.number);
+      applied != manifest.folders.configs.end())
+    record.config = applied->second.file;
+  return record;
+}
+
 std::string ToJson(const VersionRecord& record) { return Sealed(record); }
 
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = kStoreFormat;
   if (manifest.folders != NumberedFolders()) json["folders"] = manifest.folders;
+  if (!manifest.followed.stamp.empty()) json["followed"]["stamp"] = manifest.followed.stamp;
+  if (!manifest.followed.refused.empty()) json["followed"]["refused"] = manifest.followed.refused;
   return Sealed(std::move(json));
 }
 

@@ -1,6 +1,7 @@
 // What the store keeps about a model. docs/store.md describes their JSON.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -38,7 +39,7 @@ absl::Time TimeIn(const std::string& text);
 struct VersionRecord {
   int64_t number = 0;
   std::string created;
-  std::string origin;  // "folder", "push", "create" or "load"
+  std::string origin;  // "folder", "push", "create", "load" or "source"
   std::string message;
   std::string module_kind;
   StoredFile module;
@@ -77,7 +78,11 @@ inline FolderDigests PartsOf(const VersionRecord& record) {
 struct Followed {
   std::string pattern;
   std::string path;
-  std::string time;  // when it was taken
+  std::string time;  // when it was taken; in a bucket, when it was written
+
+  // Only for a source in a bucket.
+  std::string stamp;                 // changes with any of its files
+  std::vector<std::string> refused;  // keys of newer ones, which no replica need try again
 
   bool operator==(const Followed&) const = default;
 };
@@ -161,6 +166,9 @@ struct Manifest {
   bool operator==(const Manifest&) const = default;
 };
 
+// `record`, with any config that the manifest has put in place of its own.
+VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest);
+
 struct Event {
   std::string model;
   int64_t generation = 0;  // of the commit; 0 for a refusal, which is not stored
@@ -173,6 +181,11 @@ struct Event {
   std::string request_id;
   std::string author;  // empty if nobody asked
 };
+
+template <typename Item>
+void KeepLast(size_t count, std::vector<Item>& items) {
+  if (items.size() > count) items.erase(items.begin(), items.end() - static_cast<ptrdiff_t>(count));
+}
 
 std::string ToJson(const VersionRecord& record);
 std::string ToJson(const Manifest& manifest);

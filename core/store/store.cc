@@ -1,5 +1,7 @@
 #include "core/store/store.h"
 
+#include <utility>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -11,10 +13,7 @@ namespace torchd {
 absl::StatusOr<VersionRecord> Store::ReadVersion(std::string_view model, int64_t number) {
   ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
   ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
-  if (const auto applied = manifest.folders.configs.find(number);
-      applied != manifest.folders.configs.end())
-    record.config = applied->second.file;
-  return record;
+  return WithAppliedConfig(std::move(record), manifest);
 }
 
 absl::Status CheckModelName(std::string_view name) {

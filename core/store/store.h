@@ -35,11 +35,25 @@ struct Commit {
   std::vector<StagedBlob*> blobs;  // from this store's Stage
 };
 
+enum class StoreKind : uint8_t {
+  kOwn,
+  kShared,     // other daemons commit to it too
+  kTransient,  // it only mirrors the model folders, while the daemon runs
+};
+
 // Thread-safe, but a model's commits must not overlap. `model` is a name that CheckModelName
 // accepts.
 class Store {
  public:
   virtual ~Store() = default;
+
+  virtual StoreKind kind() const { return StoreKind::kOwn; }
+
+  // Whether it answered when it was last tried. Never blocks.
+  virtual bool is_reachable() const { return true; }
+
+  // Why a change that someone asks for would be refused now, if it would.
+  virtual absl::Status CheckChangeable() { return absl::OkStatus(); }
 
   virtual absl::StatusOr<std::vector<std::string>> ListModels() = 0;
 
@@ -49,7 +63,7 @@ class Store {
   virtual absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) = 0;
 
   // With any config that the manifest has put in place of the record's.
-  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
+  virtual absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                                const StoredFile& file) = 0;
 

@@ -59,30 +59,31 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* ListVersions(Context* context, const v1::ListVersionsRequest* request,
                       v1::ListVersionsResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kOperate, request->model()},
-               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
-                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.Find(request->model()));
-                 const std::shared_ptr<const ModelStatus> status = model->status();
-                 *reply->mutable_model() = DescribeModel(*model, *status);
-                 for (const int64_t number : status->manifest.versions) {
-                   const absl::StatusOr<VersionRecord> record = model->Record(number);
-                   if (!record.ok() && model->status() != status)
-                     continue;  // it has just been removed
-                   // One damaged record must not hide the others.
-                   if (!absl::IsDataLoss(record.status())) {
-                     ABSL_RETURN_IF_ERROR(record.status());
-                   }
-                   *reply->add_versions() = DescribeVersion(
-                       record.value_or(VersionRecord{
-                           .number = number, .message = std::string(record.status().message())}),
-                       *status);
-                 }
-                 reply->set_rollback_version(status->manifest.rollback_target());
-                 if (status->shadow != nullptr)
-                   *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
-                 return absl::OkStatus();
-               });
+    return Run(
+        calls_, context->DefaultReactor(), {context, role::kOperate, request->model()},
+        [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+          ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                registry_.Find(request->model()));
+          const std::shared_ptr<const ModelStatus> status = model->status();
+          *reply->mutable_model() = DescribeModel(*model, *status);
+          for (const int64_t number : status->manifest.versions) {
+            const absl::StatusOr<VersionRecord> record = model->Record(number);
+            if (absl::IsNotFound(record.status()) || (!record.ok() && model->status() != status))
+              continue;  // it has just been removed
+            // One record that is damaged, or out of reach, must not hide the others.
+            if (!absl::IsDataLoss(record.status()) && !absl::IsUnavailable(record.status())) {
+              ABSL_RETURN_IF_ERROR(record.status());
+            }
+            *reply->add_versions() = DescribeVersion(
+                record.value_or(VersionRecord{.number = number,
+                                              .message = std::string(record.status().message())}),
+                *status);
+          }
+          reply->set_rollback_version(status->manifest.rollback_target());
+          if (status->shadow != nullptr)
+            *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
+          return absl::OkStatus();
+        });
   }
 
   Unary* LoadModel(Context* context, const v1::LoadModelRequest* request,
@@ -90,8 +91,9 @@ class AdminService final : public v1::Admin::CallbackService {
     return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
                [this, context, request, reply](const Caller& caller) -> absl::Status {
                  const absl::StatusOr<ModelConfig> config = FromProto(request->config());
-                 ABSL_RETURN_IF_ERROR(
-                     Annotate(config.ok() ? CheckSentConfig(*config) : config.status(), "config"));
+                 const bool runs_all = caller.May(role::kAdmin, kEveryModel);
+                 ABSL_RETURN_IF_ERROR(Annotate(
+                     config.ok() ? CheckSentConfig(*config, runs_all) : config.status(), "config"));
                  return ReportChange(request->model(),
                                      repository_.Load(std::string(request->model()),
                                                       request->has_config() ? &*config : nullptr,
@@ -238,6 +240,23 @@ class AdminService final : public v1::Admin::CallbackService {
                });
   }
 
+  Unary* GetFleet(Context* context, const v1::GetFleetRequest* request,
+                  v1::GetFleetResponse* reply) override {
+    const Need need = request->model().empty() ? Need{context, role::kOperate}
+                                               : Need{context, role::kOperate, request->model()};
+    return Run(watchers_, context->DefaultReactor(), need,
+               [this, context, request, reply](const Caller& caller) -> absl::Status {
+                 const auto abandoned = [context] { return context->IsCancelled(); };
+                 ABSL_ASSIGN_OR_RETURN(*reply, options_.fleet->Report(*request, abandoned));
+                 for (v1::Replica& replica : *reply->mutable_replicas()) {
+                   google::protobuf::erase_if(*replica.mutable_models(), [&](const auto& model) {
+                     return !caller.May(role::kOperate, model.name());
+                   });
+                 }
+                 return absl::OkStatus();
+               });
+  }
+
  private:
   static constexpr std::string_view kEveryModel{};
 
@@ -263,7 +282,7 @@ class AdminService final : public v1::Admin::CallbackService {
     return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
                [this, context, request, reply, action](const Caller& caller) -> absl::Status {
                  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.Find(request->model()));
+                                       registry_.FindToChange(request->model()));
                  return ReportChange(
                      model->name(),
                      std::invoke(action, *model, OptionsOf(*request, caller, *context)),

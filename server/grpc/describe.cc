@@ -76,7 +76,7 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
   info.set_state(Shifted<v1::ModelState>(status.state));
   info.set_current_version(status.manifest.current());
   info.set_held(status.manifest.held);
-  info.set_problem(status.problem);
+  info.set_problem(status.Trouble());
   const Manifest& manifest = status.manifest;
   info.mutable_labels()->insert(manifest.labels.begin(), manifest.labels.end());
   if (manifest.canary.version != 0) *info.mutable_canary() = DescribeShare(manifest.canary);
@@ -148,6 +148,7 @@ v1::Change DescribeChange(std::string_view model, const ChangeResult& result) {
   change.set_model(model);
   change.set_version(result.version);
   change.set_previous_version(result.previous);
+  change.set_generation(result.generation);
   change.set_staged(result.staged);
   change.set_replayed(result.replayed);
   change.mutable_notes()->Assign(result.notes.begin(), result.notes.end());

@@ -1,5 +1,7 @@
 #include "server/grpc/server.h"
 
+#include <algorithm>
+#include <climits>
 #include <utility>
 #include <vector>
 
@@ -59,6 +61,12 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   // A client that has vanished would otherwise keep its streams for two hours.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  if (options.max_connection_age > absl::ZeroDuration()) {
+    builder.AddChannelArgument(
+        GRPC_ARG_MAX_CONNECTION_AGE_MS,
+        static_cast<int>(std::clamp<int64_t>(absl::ToInt64Milliseconds(options.max_connection_age),
+                                             1, INT_MAX)));
+  }
   builder.RegisterService(self->inference_.get());
   builder.RegisterService(self->admin_.get());
   builder.RegisterService(self->open_.get());

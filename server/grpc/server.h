@@ -28,6 +28,7 @@ class GrpcServer {
     AdminOptions admin;
     Access::Options access;
     const Reloaded<TlsIdentity>* tls = nullptr;
+    absl::Duration max_connection_age;  // zero is no limit
   };
 
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Registry& registry,

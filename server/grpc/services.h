@@ -9,6 +9,7 @@
 
 #include "core/serving/registry.h"
 #include "server/access/access.h"
+#include "server/bucket/fleet.h"
 #include "server/grpc/open_stream.h"
 #include "server/oip/catalog.h"
 #include "server/repository/repository.h"
@@ -24,6 +25,7 @@ std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, Open
 std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService();
 
 struct AdminOptions {
+  Fleet* fleet = nullptr;  // must be set
   bool allow_module_upload = false;
   uint64_t max_upload_bytes = uint64_t{16} << 30U;
 };

@@ -216,7 +216,7 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   if (!stream.Read(first) || !first.has_start()) return OutOfOrder();
   const Start& start = first.start();
   ABSL_RETURN_IF_ERROR(caller.Check(role::kPush, start.model()));
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(start.model()));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindToChange(start.model()));
   Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<SourceFile> files, receiver.ReadAll(stream));
   std::ranges::stable_partition(files,
@@ -234,6 +234,7 @@ absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max
   const Start& start = first.start();
   const std::string name(start.model());
   ABSL_RETURN_IF_ERROR(CheckModelName(name));
+  ABSL_RETURN_IF_ERROR(registry.store().CheckChangeable());
   Receiver receiver(registry, caller, name, max_bytes);
   ABSL_ASSIGN_OR_RETURN(const std::vector<SourceFile> files, receiver.ReadAll(stream));
   ABSL_ASSIGN_OR_RETURN(const ModelSource source, ReadUploadedModel(files));

@@ -44,6 +44,8 @@ void AddModel(Families& families, const Model& model) {
       status->state == ModelState::kServing, labels);
   Add(families, "torchd_model_held", "1 if a rollback holds the model.", status->manifest.held,
       labels);
+  Add(families, "torchd_model_behind", "1 if this replica cannot load what the bucket says.",
+      status->lag.has_value(), labels);
   const Manifest& manifest = status->manifest;
   Add(families, "torchd_stored_versions", "Versions in the store.", manifest.versions.size(),
       labels);
@@ -134,6 +136,8 @@ void AddProcess(Families& families) {
 Families TakeSnapshot(const Registry& registry, bool ready) {
   Families families;
   Add(families, "torchd_ready", "1 if the daemon is ready for traffic.", ready);
+  Add(families, "torchd_store_up", "0 while the bucket does not answer.",
+      registry.store().is_reachable());
   for (const std::shared_ptr<Model>& model : registry.Models()) AddModel(families, *model);
   AddScopes(families);
   AddMemory(families, MeasureMemory(registry));

@@ -163,7 +163,7 @@ absl::Status Catalog::Load(const std::string& model, std::span<const std::string
 }
 
 absl::Status Catalog::Unload(const std::string& model, const ChangeOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.Find(model));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.FindToChange(model));
   return found->Unload(options).status();
 }
 

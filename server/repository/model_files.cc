@@ -116,7 +116,7 @@ absl::StatusOr<ModelSource> ReadUploadedModel(const std::vector<SourceFile>& upl
   UploadedFiles files(upload);
   ModelSource source;
   ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, "the upload", source));
-  ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config));
+  ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config, /*may_name_bucket=*/true));
   const auto* name =
       std::ranges::find_if(kCheckpointNames, [&](const char* known) { return files.Has(known); });
   if (name != kCheckpointNames.end()) {
@@ -125,8 +125,11 @@ absl::StatusOr<ModelSource> ReadUploadedModel(const std::vector<SourceFile>& upl
   return source;
 }
 
-absl::Status CheckSentConfig(const ModelConfig& config) {
-  if (config.source.path.empty()) return Validate(config);
+absl::Status CheckSentConfig(const ModelConfig& config, bool may_name_bucket) {
+  if (config.source.is_in_bucket() && !may_name_bucket)
+    return absl::PermissionDeniedError(
+        "a `source` in a bucket needs the role admin for all models");
+  if (config.source.path.empty() || config.source.is_in_bucket()) return Validate(config);
   return absl::InvalidArgumentError(
       "`source` is followed only from the torchd.yaml of a model folder on the daemon's machine");
 }

@@ -43,7 +43,8 @@ absl::StatusOr<std::vector<SourceFile>> ReadCheckpoint(ModelFiles& files, const 
 
 absl::StatusOr<ModelSource> ReadUploadedModel(const std::vector<SourceFile>& upload);
 
-// A config that comes in a call must not make the daemon read its own disk.
-absl::Status CheckSentConfig(const ModelConfig& config);
+// A config that comes in a call must not make the daemon read its own disk. A bucket may hold any
+// model's weights, so only a caller who may have them all can name one.
+absl::Status CheckSentConfig(const ModelConfig& config, bool may_name_bucket);
 
 }  // namespace torchd

@@ -100,7 +100,7 @@ bool ModelFolder::Poll() {
 }
 
 absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
-  source_ = source.config.source;
+  source_ = source.config.source.is_in_bucket() ? SourceConfig() : source.config.source;
   const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);
   followed_ = source_.path.empty() ? Follower::Found()
               : polled && !asked   ? *polled

@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 
 #include "core/format/text.h"
+#include "server/repository/bucket_weights.h"
 
 namespace torchd {
 namespace {
@@ -23,13 +24,25 @@ constexpr absl::Duration kRetryDelay = absl::Seconds(30);
 
 constexpr int kMaxFallbacks = 3;
 
-bool IsRefusal(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status);
-}
-
 bool IsGone(const ModelFolder& folder) {
   std::error_code error;
   return !std::filesystem::exists(folder.location().path, error);
+}
+
+// With a bucket, an edit that does nothing would otherwise be a riddle.
+std::vector<std::string> NotesOn(const Model& model, const ModelSource& source) {
+  std::vector<std::string> notes = source.notes;
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  const FolderDigests& seen = status->manifest.seen;
+  if (model.loader().store().kind() != StoreKind::kShared || status->manifest.current() == 0)
+    return notes;
+  const bool has_own_weights = !source.checkpoint.empty() && !source.config.source.is_in_bucket();
+  if (source.module.sha256 != seen.module || source.config_digest != seen.config ||
+      (has_own_weights && DigestOf(source.checkpoint) != seen.checkpoint)) {
+    notes.emplace_back(
+        "its folder here is not in use, as the bucket has the model; `torchctl push` changes it");
+  }
+  return notes;
 }
 
 // From the newest version that has the checkpoint which was last taken from the folder.
@@ -58,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   for (const std::string& name : stored) ABSL_RETURN_IF_ERROR(registry.FindOrAdd(name).status());
   repository->initial_ = registry.Models();
   repository->initial_loads_left_ = repository->initial_.size();
-  if (repository->initial_.empty()) {
+  if (repository->initial_.empty() && !repository->options_.paths.empty()) {
     ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs
                       << "; for TorchServe's archives, try --check";
   }
@@ -110,17 +123,23 @@ bool Repository::Ready() {
 
 absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const ModelConfig* config,
                                               const ChangeOptions& options) {
+  ABSL_RETURN_IF_ERROR(registry_.store().CheckChangeable());
   Discover().IgnoreError();  // the watcher reports it
   Entry* entry = Find(name);
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                        registry_.Find(name, /*even_deleted=*/entry != nullptr));
+                        registry_.FindToChange(name, /*even_deleted=*/entry != nullptr));
   if (entry == nullptr) return model->Load(nullptr, config, options);
 
   const absl::MutexLock lock(entry->mutex);
-  const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
+  absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
+  if (NeedsBucketWeights(*model, source, /*asked=*/true)) {
+    if (auto fetched = FetchBucketWeights(options_.s3, 0, registry_.store(), *source);
+        !fetched.ok())
+      source = fetched.status();
+  }
   std::optional<ModelConfig> merged;
-  if (source.ok()) model->SetFolderNotes(source->notes);
+  if (source.ok()) model->SetFolderNotes(NotesOn(*model, *source));
   if (source.ok() && config != nullptr) {
     // A config that comes with the call stands for torchd.yaml, not for config.pbtxt.
     merged.emplace(*config).declared = source->config.declared;
@@ -145,9 +164,10 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
 absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
                                                 const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                        registry_.Find(name, /*even_deleted=*/true));
+                        registry_.FindToChange(name, /*even_deleted=*/true));
   Entry* entry = Find(name);
-  if (entry == nullptr) return model->Delete("", options);
+  if (entry == nullptr || registry_.store().kind() == StoreKind::kShared)
+    return model->Delete("", options);
   const absl::MutexLock lock(entry->mutex);
   const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/false);
   entry->retry_at = absl::Now();  // if the delete is refused, what was read has yet to be taken in
@@ -201,15 +221,38 @@ std::vector<Repository::Entry*> Repository::Entries() {
   return entries;
 }
 
-void Repository::Sync(Entry& entry) {
+// OK also if the source has no checkpoint yet.
+absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source) const {
+  absl::Status newest;
+  for (size_t skipped = 0;; ++skipped) {
+    absl::StatusOr<ModelSource> filled = source;
+    ABSL_ASSIGN_OR_RETURN(const bool found,
+                          FetchBucketWeights(options_.s3, skipped, registry_.store(), *filled));
+    if (!found) return newest;
+    const absl::Status synced = model.Sync(filled);
+    if (synced.ok()) return synced;
+    newest.Update(
+        {synced.code(), absl::StrCat(filled->followed_path, ": ", model.status()->problem)});
+    if (!IsRefusal(synced)) return newest;
+  }
+}
+
+void Repository::Sync(Entry& entry) const {
   absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
   Model& model = *entry.model;
-  if (source.ok()) model.SetFolderNotes(source->notes);
-  if (IsGone(entry.folder)) model.ForgetFolder().IgnoreError();
-  // The store goes on serving a model whose folder was removed.
+  const StoreKind store = registry_.store().kind();
+  const bool is_gone = IsGone(entry.folder);
+  if (is_gone) model.ForgetFolder().IgnoreError();
+  const bool needs_bucket = NeedsBucketWeights(model, source, /*asked=*/false);
+  if (needs_bucket) {
+    if (absl::Status taken = SyncFromBucket(model, *source); !taken.ok()) source = std::move(taken);
+  }
+  // A store that lasts goes on serving a model whose folder was removed.
   const bool has_version = model.status()->manifest.current() != 0;
-  const absl::Status synced =
-      IsGone(entry.folder) && has_version ? absl::OkStatus() : model.Sync(source);
+  const absl::Status synced = is_gone && (has_version || store == StoreKind::kTransient)
+                                  ? absl::OkStatus()
+                                  : model.Sync(source);
+  if (source.ok()) model.SetFolderNotes(NotesOn(model, *source));
   // A diverged checkpoint must keep out neither a good one before it nor a config edit.
   if (IsRefusal(synced) && source.ok() && !source->followed_path.empty()) {
     const std::string problem =
@@ -221,8 +264,9 @@ void Repository::Sync(Entry& entry) {
     }
     model.ReportProblem(problem);
   }
-  const bool may_pass =
-      absl::IsInternal(synced) || absl::IsResourceExhausted(synced) || absl::IsUnknown(synced);
+  const bool may_pass = absl::IsInternal(synced) || absl::IsResourceExhausted(synced) ||
+                        absl::IsUnknown(synced) || (needs_bucket && !synced.ok()) ||
+                        (store == StoreKind::kShared && absl::IsUnavailable(synced));
   entry.retry_at = may_pass ? absl::Now() + kRetryDelay : absl::InfiniteFuture();
   entry.busy = false;
 }

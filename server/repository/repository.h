@@ -15,6 +15,7 @@
 
 #include "core/serving/background_pool.h"
 #include "core/serving/registry.h"
+#include "server/bucket/bucket.h"
 #include "server/repository/model_folder.h"
 
 namespace torchd {
@@ -26,6 +27,7 @@ class Repository {
     std::vector<std::filesystem::path> paths;
     absl::Duration poll_interval = absl::Seconds(1);  // zero turns watching off
     bool ready_when_any_serves = false;
+    std::shared_ptr<S3> s3 = MakeS3();  // for sources
   };
 
   // Adds every model of the folders and the store to the registry, as loading.
@@ -64,7 +66,8 @@ class Repository {
   absl::Status Discover();
   Entry* Find(const std::string& name);
   std::vector<Entry*> Entries();
-  static void Sync(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
+  void Sync(Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
+  absl::Status SyncFromBucket(Model& model, const ModelSource& source) const;
   void Watch();
 
   Registry& registry_;

@@ -79,7 +79,7 @@ Json ModelData(const Model& model) {
   Json json = {{"name", model.name()},
                {"state", kStates[static_cast<size_t>(status->state)]},
                {"held", status->manifest.held},
-               {"problem", status->problem},
+               {"problem", status->Trouble()},
                {"version_count", status->manifest.versions.size()},
                {"requests", latencies.count},
                {"seconds", latencies.seconds},

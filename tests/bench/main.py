@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.bench import library, plot, scale, serving, swaps
+from tests.bench import fleet, library, plot, scale, serving, swaps
 from tests.bench.harness import CORES, Bench
 from tests.support.paths import BIN
 
@@ -28,6 +28,7 @@ BENCHMARKS = {
         swaps.interference,
         swaps.footprint,
         swaps.delta,
+        fleet.converge,
         scale.scale,
         library.kinds,
         library.clones,

@@ -30,7 +30,7 @@ ENOUGH = {
     "Predict PredictStream ModelInfer ModelStreamInfer": {"predict"},
     "GetModel ModelReady ModelMetadata ModelConfig ModelStatistics": ROLES,
     "ServerMetadata RepositoryIndex": ROLES,
-    "ListModels ListVersions WatchEvents GetMemory": OPERATORS,
+    "ListModels ListVersions WatchEvents GetMemory GetFleet": OPERATORS,
     "DownloadStateDict ExportModule InspectModule DiffVersions": {"read"},
     "UploadStateDict ListChunks": {"push"},
 }

@@ -45,6 +45,7 @@ def test_no_name_reaches_outside_the_folders(daemon, models, tmp_path):
             "RepositoryIndex",
             "ListModels",
             "GetMemory",
+            "GetFleet",
         }
         assert found == name_no_model | {"ModelReady", "ModelStreamInfer"}
         escaped = place.replace("/", "%2F")

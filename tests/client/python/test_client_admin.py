@@ -189,6 +189,7 @@ def test_the_replies_have_every_field_of_the_protos():
         (replies.Event, admin_pb.Event),
         (replies.Inspection, admin_pb.InspectModuleResponse),
         (replies.Memory, admin_pb.GetMemoryResponse),
+        (replies.Replica, admin_pb.Replica),
         (replies.Versions, admin_pb.ListVersionsResponse),
     ]:
         compare(cls, message.DESCRIPTOR)

@@ -256,6 +256,8 @@ class AsyncClient(_Twin[Client]):
     versions = _awaited(Client.versions)
     diff = _awaited(Client.diff)
     memory = _awaited(Client.memory)
+    fleet = _awaited(Client.fleet)
+    wait = _awaited(Client.wait)
     load = _awaited(Client.load)
     unload = _awaited(Client.unload)
     delete = _awaited(Client.delete)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchd import _download, _tensors, replies
+from torchd import _download, _fleet, _tensors, replies
 from torchd._changes import common_fields, number_of, with_retries
 from torchd._config import config_message
 from torchd._connection import Connection, Deadline
@@ -301,6 +301,19 @@ class Client:
         """Where the daemon's memory is, and what keeps each version in it."""
         reply = self._ask("Admin.GetMemory", self._connection.deadline(timeout))
         return parse(replies.Memory, reply)
+
+    def fleet(self, *, timeout: float | None = None) -> list[replies.Replica]:
+        """What each replica that shares the daemon's bucket serves."""
+        reply = self._ask("Admin.GetFleet", self._connection.deadline(timeout))
+        return [parse(replies.Replica, replica) for replica in reply.replicas]
+
+    def wait(self, change: replies.Change, seconds: float = 300) -> list[replies.Replica]:
+        """Returns the live replicas once all have the change.
+
+        Raises FailedPreconditionError, with their names, if some have failed to take it, or still
+        lack it after `seconds`.
+        """
+        return _fleet.wait(self._connection, change, seconds)
 
     def watch(
         self,

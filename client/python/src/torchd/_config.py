@@ -93,6 +93,8 @@ def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("max_request_size", "max_run_memory"):
         if isinstance(form.get(key), str):
             form[key] = _size(form[key], key)
+    if isinstance(form.get("source"), str):
+        form["source"] = {"path": form["source"]}
     rate = form.get("auto_rollback", {}).get("max_failure_rate")
     if isinstance(rate, str) and rate.endswith("%"):
         form["auto_rollback"]["max_failure_rate"] = float(rate[:-1]) / 100

@@ -30,7 +30,7 @@ class FailedPreconditionError(Error):
 
 
 class UnavailableError(Error, ConnectionError):
-    """The daemon cannot be reached or is stopping, or the model is still loading."""
+    """The daemon or its bucket cannot be reached, it is stopping, or the model is loading."""
 
     code = "UNAVAILABLE"
 

@@ -21,6 +21,8 @@ __all__ = [
     "MethodInfo",
     "ModelInfo",
     "ModulePart",
+    "Replica",
+    "ReplicaModel",
     "ShadowReport",
     "Share",
     "StateTensor",
@@ -200,6 +202,7 @@ class Change:
     """Those of an upload that crossed the wire."""
     reused_bytes: int
     """Those that the daemon had already."""
+    generation: int = 0
 
 
 @dataclass(frozen=True)
@@ -271,6 +274,30 @@ class Memory:
     unexplained_bytes: int
     versions: tuple[VersionMemory, ...]
     open_uploads: int
+
+
+@dataclass(frozen=True)
+class ReplicaModel:
+    name: str
+    state: str
+    version: int | None
+    digest: str
+    generation: int
+    failed_generation: int | None
+    problem: str
+
+
+@dataclass(frozen=True)
+class Replica:
+    """A daemon, as it last described itself."""
+
+    name: str
+    live: bool
+    ready: bool
+    behind: bool
+    models: tuple[ReplicaModel, ...]
+    heartbeat: timedelta
+    silent_for: timedelta
 
 
 @dataclass(frozen=True)

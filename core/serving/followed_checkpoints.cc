@@ -1,0 +1,74 @@
+// The changes that take a checkpoint from a `source` which several replicas may be watching.
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/sha256.h"
+#include "core/format/text.h"
+#include "core/serving/activation.h"
+#include "core/serving/model.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxRefusedCheckpoints = 8;
+
+// Another module or config may well accept the same checkpoint.
+std::string RefusalKey(const Followed& offered, const Version& current) {
+  return Sha256Of(absl::StrCat(offered.path, offered.stamp, current.record.module.sha256,
+                               current.record.config.sha256))
+      .substr(0, 16);
+}
+
+}  // namespace
+
+Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
+  const Followed& last = status.manifest.followed;
+  const Version* current = status.current();
+  if (current == nullptr || Printable(current->config.source.path) != offered.pattern)
+    return Novelty::kOld;
+  if (offered.pattern == last.pattern &&
+      (NaturalLess(offered.path, last.path) ||
+       (offered.path == last.path && offered.stamp == last.stamp)))
+    return Novelty::kOld;
+  return std::ranges::count(last.refused, RefusalKey(offered, *current)) > 0 ? Novelty::kRefused
+                                                                             : Novelty::kNew;
+}
+
+absl::Status Model::TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint) {
+  std::string refusal_key;
+  const auto take = [&](Plan& plan) -> absl::Status {
+    Manifest& manifest = plan.manifest;
+    const std::shared_ptr<const ModelStatus> now = status();
+    if (now->manifest.generation != manifest.generation)
+      return absl::UnavailableError("this replica is behind the others");
+    if (NoveltyOf(offered, *now) != Novelty::kNew) return absl::OkStatus();
+    refusal_key = RefusalKey(offered, *now->current());
+    plan.reads_folder = true;
+    manifest.followed = offered;
+    const std::string digest = DigestOf(checkpoint);
+    if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
+    if (is_transient()) EndHold(manifest);
+    ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, /*automatic=*/true)));
+    ABSL_RETURN_IF_ERROR(ApplyCheckpoint(checkpoint, loader_.store(), draft));
+    draft.record.origin = "source";
+    draft.record.number = AddVersion(manifest, Arrival::kAutomatic);
+    plan.reason = "took " + Quote(offered.path);
+    plan.draft = std::move(draft);
+    return absl::OkStatus();
+  };
+  absl::Status taken = Change({"source"}, {}, take).status();
+  if (!IsRefusal(taken) || refusal_key.empty()) return taken;
+  ReportProblem(absl::StrCat(offered.path, ": ", status()->problem));
+  const auto remember = [&](Plan& plan) {
+    std::vector<std::string>& refused = plan.manifest.followed.refused;
+    if (std::ranges::count(refused, refusal_key) == 0) refused.push_back(refusal_key);
+    KeepLast(kMaxRefusedCheckpoints, refused);
+    return absl::OkStatus();
+  };
+  return Change({"refuse", /*is_swap=*/false}, {}, remember).status();
+}
+
+}  // namespace torchd

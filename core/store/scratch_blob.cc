@@ -1,0 +1,80 @@
+#include "core/store/scratch_blob.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/sha256.h"
+
+namespace torchd {
+namespace {
+
+// The daemon's trouble, whose code must not blame the caller.
+absl::Status ScratchError(const absl::Status& status) {
+  if (status.ok()) return status;
+  return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,
+          absl::StrCat("in $TMPDIR: ", status.message())};
+}
+
+class ScratchBlob final : public StagedBlob {
+ public:
+  ScratchBlob(int descriptor, std::filesystem::path folder, std::string name)
+      : descriptor_(descriptor), folder_(std::move(folder)), file_{.name = std::move(name)} {}
+  ScratchBlob(const ScratchBlob&) = delete;
+  ScratchBlob& operator=(const ScratchBlob&) = delete;
+  ~ScratchBlob() override { close(descriptor_); }
+
+  absl::Status Append(std::string_view bytes) override {
+    hash_.Update(bytes);
+    file_.size += bytes.size();
+    return ScratchError(WriteFully(descriptor_, bytes, folder_));
+  }
+
+  const StoredFile& Finish() override {
+    if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
+    return file_;
+  }
+
+  absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
+    const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return ScratchError(FileError("open a file in", folder_));
+    return DescriptorSource(copy, file_.size, folder_);
+  }
+
+ private:
+  const int descriptor_;
+  const std::filesystem::path folder_;
+  Sha256 hash_;
+  StoredFile file_;
+};
+
+int OpenNameless(const std::filesystem::path& folder) {
+  if (const int nameless = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+      nameless >= 0)
+    return nameless;
+  // NFS, and some sandboxes, have no O_TMPFILE.
+  std::string path = folder / "torchd-XXXXXX";
+  const int named = mkostemp(path.data(), O_CLOEXEC);
+  if (named < 0) return memfd_create("torchd-scratch", MFD_CLOEXEC);
+  unlink(path.c_str());
+  return named;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StagedBlob>> StageInScratch(std::string name) {
+  const char* given = std::getenv("TMPDIR");
+  std::filesystem::path folder = given != nullptr && *given != '\0' ? given : "/tmp";
+  const int descriptor = OpenNameless(folder);
+  if (descriptor < 0) return ScratchError(FileError("create a file in", folder));
+  return std::make_unique<ScratchBlob>(descriptor, std::move(folder), std::move(name));
+}
+
+}  // namespace torchd

@@ -1,0 +1,149 @@
+#include "server/bucket/bucket_store.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+
+#include "core/format/text.h"
+#include "core/store/scratch_blob.h"
+
+namespace torchd {
+namespace {
+
+// UNKNOWN if an answer was lost.
+absl::Status TryConditionalWrites(const Bucket& bucket) {
+  const std::string key = "probes/" + RandomToken();
+  const absl::Cleanup remove = [&] { bucket.WithoutRetries().Remove(key).IgnoreError(); };
+  const auto refuse = [&](std::string_view what) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Quote(bucket.UrlOf("")), " does not honour conditional writes: it ", what,
+        ". Replicas would lose each other's changes; use a server that has If-Match and ",
+        "If-None-Match for PutObject"));
+  };
+  const auto write = [&](std::string_view bytes,
+                         const std::string& etag) -> absl::StatusOr<std::string> {
+    absl::StatusOr<std::string> written = bucket.PutIf(key, bytes, etag);
+    if (absl::IsAborted(written.status())) return refuse("refused one whose condition held");
+    return written;
+  };
+  const auto write_in_vain = [&](const std::string& etag, std::string_view header) {
+    const absl::Status written = bucket.PutIf(key, "wrong", etag).status();
+    if (written.ok()) return refuse(absl::StrCat("ignored ", header));
+    return absl::IsAborted(written) ? absl::OkStatus() : written;
+  };
+  ABSL_ASSIGN_OR_RETURN(const std::string first, write("first", ""));
+  ABSL_RETURN_IF_ERROR(write_in_vain("", "If-None-Match"));
+  ABSL_RETURN_IF_ERROR(write("second", first).status());
+  return write_in_vain(first, "If-Match");
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<BucketStore>> BucketStore::Open(const Bucket& bucket) {
+  // Some servers create a bucket that is written to, and so would take a typing error.
+  ABSL_RETURN_IF_ERROR(bucket.List("probes/").status());
+  const absl::Time start = absl::Now();
+  absl::Status probed = TryConditionalWrites(bucket);
+  for (int failures = 1; absl::IsUnknown(probed) && BackOff(failures, start); ++failures)
+    probed = TryConditionalWrites(bucket);
+  ABSL_RETURN_IF_ERROR(probed);
+  return std::unique_ptr<BucketStore>(new BucketStore(bucket));
+}
+
+absl::Status BucketStore::outage() const {
+  const absl::MutexLock lock(mutex_);
+  return outage_;
+}
+
+std::shared_ptr<StoredModel> BucketStore::Find(std::string_view model) {
+  const absl::MutexLock lock(mutex_);
+  if (const auto found = models_.find(model); found != models_.end()) return found->second;
+  // Callers can ask for any name.
+  std::erase_if(models_, [](const auto& entry) {
+    return entry.second.use_count() == 1 && entry.second->last()->etag.empty();
+  });
+  return models_[std::string(model)] = std::make_shared<StoredModel>(bucket_, model);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> BucketStore::ListManifests() {
+  const auto objects = (is_reachable() ? bucket_ : bucket_.WithoutRetries()).List(kEnvelopeFolder);
+  {
+    const absl::MutexLock lock(mutex_);
+    if (outage_.ok() && !objects.ok())
+      ABSL_LOG(WARNING) << objects.status().message() << "; changes are refused until it is back";
+    if (!outage_.ok() && objects.ok()) ABSL_LOG(INFO) << "the bucket is back";
+    outage_ = objects.status();
+  }
+  ABSL_RETURN_IF_ERROR(objects.status());
+  std::map<std::string, std::string> etags;
+  for (const Object& object : *objects) {
+    std::string_view name = absl::StripPrefix(object.key, kEnvelopeFolder);
+    if (absl::ConsumeSuffix(&name, kEnvelopeSuffix) && CheckModelName(name).ok())
+      etags.emplace(name, object.etag);
+  }
+  return etags;
+}
+
+absl::Status BucketStore::CheckChangeable() {
+  if (is_reachable()) return absl::OkStatus();
+  return Annotate(ListManifests().status(), "nothing can be changed while the bucket is down");
+}
+
+absl::StatusOr<std::vector<std::string>> BucketStore::ListModels() {
+  ABSL_ASSIGN_OR_RETURN(const auto etags, ListManifests());
+  std::vector<std::string> names;
+  names.reserve(etags.size());
+  for (const auto& [name, etag] : etags) names.push_back(name);
+  return names;
+}
+
+absl::StatusOr<Manifest> BucketStore::ReadManifest(std::string_view model) {
+  ABSL_RETURN_IF_ERROR(outage());
+  ABSL_ASSIGN_OR_RETURN(const auto now, Find(model)->Refresh());
+  return now->manifest;
+}
+
+absl::StatusOr<VersionRecord> BucketStore::ReadRecord(std::string_view model, int64_t number) {
+  const std::shared_ptr<StoredModel> stored = Find(model);
+  const auto known = stored->last();
+  if (!known->versions.contains(number))
+    return absl::NotFoundError(absl::StrCat("version ", number, " has been removed"));
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes,
+                        stored->Open(known->versions.at(number).record, outage()));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(*bytes));
+  return ParseVersionRecord(text);
+}
+
+absl::StatusOr<VersionRecord> BucketStore::ReadVersion(std::string_view model, int64_t number) {
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
+  return WithAppliedConfig(std::move(record), Find(model)->last()->manifest);
+}
+
+absl::StatusOr<std::unique_ptr<ByteSource>> BucketStore::OpenBlob(std::string_view model,
+                                                                  const StoredFile& file) {
+  ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, Find(model)->Open(file.sha256, outage()));
+  return Reopen(std::move(bytes));
+}
+
+absl::StatusOr<std::unique_ptr<StagedBlob>> BucketStore::Stage(std::string name) {
+  return StageInScratch(std::move(name));
+}
+
+absl::Status BucketStore::Apply(std::string_view model, const Commit& commit) {
+  return Find(model)->Apply(commit);
+}
+
+absl::Status BucketStore::Sweep(std::string_view model) { return Find(model)->Sweep(); }
+
+absl::StatusOr<std::vector<Event>> BucketStore::ReadEvents(std::string_view model, size_t count) {
+  std::vector<Event> events = Find(model)->last()->events;
+  KeepLast(count, events);
+  return events;
+}
+
+}  // namespace torchd

@@ -1,0 +1,53 @@
+// Has each model follow what other replicas commit to the bucket.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+
+#include "core/serving/background_pool.h"
+#include "core/serving/registry.h"
+#include "server/bucket/bucket_store.h"
+
+namespace torchd {
+
+// Thread-safe. The destructor waits for loads that have begun.
+class ManifestWatcher {
+ public:
+  ManifestWatcher(Registry& registry, BucketStore& store) : registry_(registry), store_(store) {}
+
+  // Lists the manifests, and starts to follow those that have changed.
+  void Poll();
+
+  // Whether each model has been served as a poll since the first such call found it, or later.
+  // With `or_failed`, having tried is enough.
+  bool HasCaughtUp(bool or_failed);
+
+  // Whether HasCaughtUp is waiting for that poll.
+  bool IsPollAwaited();
+
+ private:
+  struct Watched {
+    std::string followed;  // the ETags that were last followed in full, and tried
+    std::string tried;
+    bool is_busy = false;
+    bool is_current = false;  // its current version loaded at the last try
+    absl::Duration back_off;
+    absl::Time retry_at;
+    std::string awaited;  // this ETag or a later one; empty if none is
+  };
+
+  void Follow(const std::string& name, const std::string& etag, bool is_late_enough);
+
+  Registry& registry_;
+  BucketStore& store_;
+  absl::Mutex mutex_;
+  std::map<std::string, Watched> watched_ ABSL_GUARDED_BY(mutex_);
+  bool is_asked_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_awaited_ ABSL_GUARDED_BY(mutex_) = false;
+  BackgroundPool followers_{"torchd-follower", 4};
+};
+
+}  // namespace torchd

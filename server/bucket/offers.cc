@@ -1,0 +1,172 @@
+#include "server/bucket/offers.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+
+#include "core/format/sha256.h"
+#include "core/format/shards.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxOffers = 4;
+constexpr size_t kMaxKnownIndexes = 64;
+constexpr uint64_t kLargestIndex = 100'000'000;
+constexpr std::string_view kWildcards = "*?[\\";
+
+std::string FolderOf(const std::string& key) { return key.substr(0, key.rfind('/') + 1); }
+
+// A trainer's other files may arrive before its weights, and be all that there is for a while.
+std::vector<std::string> LikelyWeights(std::vector<std::string> names) {
+  const std::vector<std::string> others = {"optimizer*", "rng_state*", "scaler*", "scheduler*",
+                                           "training_args*"};
+  std::erase_if(names, [&](const std::string& name) { return MatchesAny(others, name); });
+  return LikelyCheckpoints(names);
+}
+
+// The checkpoint that a file or a folder stands for; empty if there is none.
+std::string CheckpointAt(const std::string& path, const std::map<std::string, Object>& objects) {
+  if (const auto file = objects.find(path); file != objects.end() && file->second.size > 0)
+    return path;
+  const std::string folder = path.empty() ? "" : path + "/";
+  std::vector<std::string> names;
+  for (auto inside = objects.lower_bound(folder);
+       inside != objects.end() && inside->first.starts_with(folder); ++inside) {
+    if (FolderOf(inside->first) == folder) names.push_back(inside->first.substr(folder.size()));
+  }
+  for (const char* name : kCheckpointNames) {
+    if (std::ranges::count(names, name) == 0) continue;
+    // A saver that goes from one file to shards leaves that file behind.
+    const auto index = objects.find(absl::StrCat(folder, name, ".index.json"));
+    const bool is_superseded =
+        index != objects.end() && index->second.modified > objects.at(folder + name).modified;
+    return is_superseded ? index->first : folder + name;
+  }
+  names = LikelyWeights(std::move(names));
+  return names.size() == 1 ? folder + names[0] : "";
+}
+
+// The files and folders that the pattern names, the last in natural order first. A plain prefix
+// that is no checkpoint itself stands for those inside it.
+std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
+                                   std::string pattern) {
+  const bool is_plain = pattern.find_first_of(kWildcards) == std::string::npos;
+  if (is_plain) {
+    const std::string folder = pattern.empty() ? "" : pattern + "/";
+    const auto is_there = [&](const char* name) { return objects.contains(folder + name); };
+    if (CheckpointAt(pattern, objects) == pattern && !pattern.empty()) return {pattern};
+    if (std::ranges::any_of(kCheckpointNames, is_there)) return {pattern};
+    pattern = folder + "*";
+  }
+  std::vector<std::string> matches;
+  const auto depth = std::ranges::count(pattern, '/');
+  for (const auto& [key, object] : objects) {
+    size_t end = key.find('/');
+    for (auto level = depth; level > 0 && end != std::string::npos; --level)
+      end = key.find('/', end + 1);
+    std::string path = key.substr(0, end);
+    if (fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME | FNM_PERIOD) != 0) continue;
+    if (is_plain && path == key && LikelyWeights({key.substr(FolderOf(key).size())}).empty())
+      continue;
+    matches.push_back(std::move(path));
+  }
+  std::ranges::sort(matches, NaturalLess);
+  matches.erase(std::ranges::unique(matches).begin(), matches.end());
+  std::ranges::reverse(matches);
+  return matches;
+}
+
+// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+bool IsHalfReplaced(const Offer& offer, const Followed& last) {
+  const Followed& now = offer.followed;
+  return now.pattern == last.pattern && now.path == last.path && now.stamp != last.stamp &&
+         std::ranges::any_of(std::span(offer.files).subspan(1), [&](const Object& shard) {
+           return shard.modified <= TimeIn(last.time);
+         });
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, const Followed& last) {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(source.path));
+  const Bucket bucket(s3_, {address.bucket});
+  const std::string pattern(absl::StripSuffix(address.path, "/"));
+  std::string prefix = pattern.substr(0, pattern.find_first_of(kWildcards));
+  // A file's marker, and an index's shards, are beside it.
+  if (!source.marker.empty() || pattern.ends_with(".json")) prefix = FolderOf(prefix);
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> listing, bucket.List(prefix));
+  listed_ = listing.size();
+  Objects objects;
+  for (const Object& object : listing) objects.emplace(object.key, object);
+
+  std::vector<Offer> offers;
+  for (const std::string& match : MatchesIn(objects, pattern)) {
+    const std::string key = CheckpointAt(match, objects);
+    if (key.empty()) continue;
+    Offer offer{.folder = FolderOf(key), .files = {objects.at(key)}};
+    const std::string marker =
+        absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
+    if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
+    ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(bucket, objects, offer));
+    if (!is_whole) continue;
+    std::string etags;
+    for (const Object& file : offer.files) absl::StrAppend(&etags, file.key, file.etag);
+    offer.followed = {
+        .pattern = Printable(source.path),
+        .path = Printable(bucket.UrlOf(match)),
+        .time = TimeAsText(std::ranges::max(offer.files, {}, &Object::modified).modified),
+        .stamp = Sha256Of(etags).substr(0, 16)};
+    if (!IsHalfReplaced(offer, last)) offers.push_back(std::move(offer));
+    if (offers.size() == kMaxOffers) break;
+  }
+  return offers;
+}
+
+absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& objects, Offer& offer) {
+  const Object index = offer.files[0];
+  if (!index.key.ends_with(".json") || index.size > kLargestIndex) return true;
+  const std::string id = index.key + index.etag;
+  if (!shards_.contains(id)) {
+    const absl::StatusOr<Bucket::Content> content = bucket.Get(index.key);
+    if (absl::IsNotFound(content.status())) return false;
+    ABSL_RETURN_IF_ERROR(content.status());
+    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
+    std::vector<std::string>& names = shards_[id];
+    // Loading one that is no index says why.
+    const ShardIndex parsed = ReadShardIndex(*StringSource(content->bytes)).value_or(ShardIndex());
+    for (const auto& [name, tensors] : parsed.tensors) names.push_back(name);
+  }
+  for (const std::string& name : shards_[id]) {
+    const auto shard = objects.find(offer.folder + name);
+    if (shard == objects.end()) return false;
+    offer.files.push_back(shard->second);
+  }
+  return true;
+}
+
+absl::StatusOr<std::vector<SourceFile>> Offers::Fetch(const Offer& offer, Store& store) const {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
+  const Bucket bucket(s3_, {address.bucket});
+  std::vector<SourceFile> files;
+  for (const Object& object : offer.files) {
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob,
+                          store.Stage(Printable(object.key.substr(offer.folder.size()))));
+    ABSL_RETURN_IF_ERROR(
+        bucket.Download(object, [&](std::string_view part) { return blob->Append(part); }));
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(), AsSourceFile(blob));
+    files.back().modified = object.modified;
+  }
+  return files;
+}
+
+}  // namespace torchd

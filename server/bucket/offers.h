@@ -1,0 +1,49 @@
+// The checkpoints that a trainer has written to a bucket.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/model_source.h"
+#include "server/bucket/bucket.h"
+
+namespace torchd {
+
+struct Offer {
+  Followed followed;
+  std::string folder;         // what the files' keys start with
+  std::vector<Object> files;  // an index comes before its shards
+};
+
+// Not thread-safe.
+class Offers {
+ public:
+  explicit Offers(std::shared_ptr<S3> s3) : s3_(std::move(s3)) {}
+
+  // The newest few complete checkpoints of `source`, the newest first. Shards that are being
+  // written over those of `last` count once all are new.
+  absl::StatusOr<std::vector<Offer>> List(const SourceConfig& source, const Followed& last);
+
+  // How many objects that had to look through.
+  size_t listed() const { return listed_; }
+
+  // ABORTED or NOT_FOUND if the files have changed since they were listed.
+  absl::StatusOr<std::vector<SourceFile>> Fetch(const Offer& offer, Store& store) const;
+
+ private:
+  using Objects = std::map<std::string, Object>;  // by key
+
+  // Adds the shards of the offer's index. False if some are missing.
+  absl::StatusOr<bool> AddShards(const Bucket& bucket, const Objects& objects, Offer& offer);
+
+  const std::shared_ptr<S3> s3_;
+  size_t listed_ = 0;
+  std::map<std::string, std::vector<std::string>> shards_;  // by the index's key and ETag
+};
+
+}  // namespace torchd

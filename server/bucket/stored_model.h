@@ -1,0 +1,63 @@
+// One model's objects in a bucket: its envelope, and the files that this names.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+
+#include "core/store/store.h"
+#include "server/bucket/blob_cache.h"
+#include "server/bucket/bucket.h"
+#include "server/bucket/envelope.h"
+
+namespace torchd {
+
+inline constexpr std::string_view kEnvelopeFolder = "manifests/";
+inline constexpr std::string_view kEnvelopeSuffix = ".json";
+
+// Thread-safe. Store says what Apply and Sweep promise.
+class StoredModel {
+ public:
+  struct Snapshot : Envelope {
+    std::string etag;  // empty if the model was never committed
+  };
+
+  StoredModel(Bucket bucket, std::string_view name);
+
+  // The envelope as it is now, and as it was last read or written.
+  absl::StatusOr<std::shared_ptr<const Snapshot>> Refresh();
+  std::shared_ptr<const Snapshot> last() const;
+
+  // Downloads the file and checks it, unless there is a copy. If it is not OK, `may_download` is
+  // the answer in place of a download.
+  absl::StatusOr<SharedBytes> Open(const std::string& digest, const absl::Status& may_download);
+
+  absl::Status Apply(const Commit& commit);
+  absl::Status Sweep();
+
+ private:
+  using Copies = std::map<std::string, SharedBytes>;  // by digest
+
+  std::string KeyOf(const std::string& digest, int64_t generation) const;
+  absl::StatusOr<SharedBytes> Download(const std::string& digest);
+  absl::Status CheckNoHistory() const;
+  absl::Status UploadFiles(const Copies& brought, Snapshot& next) const;
+  absl::Status Exchange(const Snapshot& base, Snapshot next);
+  void Remember(Snapshot snapshot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(envelope_mutex_);
+
+  const Bucket bucket_;
+  const std::string envelope_key_;
+  const std::string files_prefix_;
+  BlobCache cache_;
+  absl::Mutex envelope_mutex_;  // held over each request for it, so that `last_` never goes back
+  mutable absl::Mutex last_mutex_;
+  std::shared_ptr<const Snapshot> last_ ABSL_GUARDED_BY(last_mutex_) = std::make_shared<Snapshot>();
+};
+
+// 32 hex digits that nobody else has.
+std::string RandomToken();
+
+}  // namespace torchd

@@ -1,0 +1,33 @@
+#include "server/repository/bucket_weights.h"
+
+#include <vector>
+
+#include "absl/status/status_macros.h"
+
+#include "core/format/text.h"
+#include "server/bucket/offers.h"
+
+namespace torchd {
+
+bool NeedsBucketWeights(const Model& model, const absl::StatusOr<ModelSource>& source, bool asked) {
+  if (!source.ok() || !source->config.source.is_in_bucket()) return false;
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  const Manifest& manifest = status->manifest;
+  return !model.IgnoresFolder(manifest, source, asked) &&
+         (manifest.deleted || manifest.seen.module != source->module.sha256);
+}
+
+absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, size_t skipped, Store& store,
+                                        ModelSource& source) {
+  Offers offers(s3);
+  const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.config.source, {});
+  ABSL_RETURN_IF_ERROR(Annotate(listed.status(), "source"));
+  if (skipped >= listed->size()) return false;
+  const Offer& offer = (*listed)[skipped];
+  ABSL_ASSIGN_OR_RETURN(source.checkpoint, offers.Fetch(offer, store));
+  source.followed_path = offer.followed.path;
+  source.from_bucket = offer.followed;
+  return true;
+}
+
+}  // namespace torchd

@@ -1,0 +1,163 @@
+"""Following a trainer that writes to a bucket."""
+
+import time
+
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+import torchd
+from tests.support.credentials import token_of, write_access
+from tests.support.daemon import Daemon, until
+from tests.support.files import saved, write_shards
+from tests.support.modules import Mlp, save_model
+from tests.support.s3 import BUCKET, Request, environment, error
+
+
+class Trainer:
+    def __init__(self, fleet):
+        self.s3, self.prefix = fleet.s3, f"{fleet.prefix}-runs"
+        self.url = f"s3://{BUCKET}/{self.prefix}"
+
+    def put(self, name, content):
+        if isinstance(content, torch.nn.Module):
+            content = safetensors.torch.save(content.state_dict())
+        self.s3.put(f"{self.prefix}/{name}", content)
+
+
+@pytest.fixture
+def trainer(fleet):
+    return Trainer(fleet)
+
+
+def looks(proxy, count=3):
+    """Returns when the source has been listed that many times more."""
+
+    def listings():
+        return sum("-runs" in query.get("prefix", "") for _, _, query in proxy.seen)
+
+    start = listings()
+    until(lambda: listings() >= start + count)
+
+
+def diverged():
+    module = Mlp()
+    module.first.weight[0, 0] = torch.nan
+    return module
+
+
+def test_each_checkpoint_becomes_one_version_however_many_replicas_see_it(
+    fleet, proxy, trainer, models, x
+):
+    for step in (2, 9, 10):
+        trainer.put(f"step-{step}/model.safetensors", Mlp(step))
+    trainer.put("train.log", b"loss")
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    replicas = [fleet.add(*folder, through=proxy, poll="100ms") for folder in ([models], [], [])]
+    assert_close(replicas[2].predict("mlp", x=x)["output"], Mlp(10)(x))
+    for version, step in enumerate((20, 100, 101), 2):
+        trainer.put(f"step-{step}/optimizer.pt", b"not weights")
+        looks(proxy)
+        trainer.put(f"step-{step}/model.safetensors", Mlp(step))
+        fleet.until_all_serve("mlp", version)
+        assert_close(replicas[1].predict("mlp", x=x)["output"], Mlp(step)(x))
+        if step == 100:
+            replicas[0].stop()  # the one with the folder
+    trainer.put("step-30/model.safetensors", Mlp(30))
+    fleet.add(models)
+    looks(proxy, 10)
+    assert [event.detail.split(";")[0] for event in replicas[2].events("mlp")] == [
+        f"took '{trainer.url}/step-{step}'" for step in (10, 20, 100, 101)
+    ]
+    assert sum("step-100/model" in path for _, path, _ in proxy.seen) == 1
+    assert not any("optimizer" in path for _, path, _ in proxy.seen)
+
+    replicas[1].ctl("rollback", "mlp", "--wait")
+    trainer.put("step-200/model.safetensors", Mlp(200))
+    until(lambda: 5 in replicas[2].versions("mlp"))
+    assert replicas[2].info("mlp").current_version == 3
+
+
+def test_another_replica_takes_over_from_one_that_died_with_a_claim(fleet, proxy, trainer, models):
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/*.pt")
+    a = fleet.add(models, through=proxy)
+    proxy.handle = lambda r: a.process.kill() if r.path.endswith("1.pt") else r.forward()
+    trainer.put("1.pt", saved(Mlp(1).state_dict()))
+    a.process.wait(60)
+    assert fleet.keys("claims") == ["mlp"]
+    fleet.add()
+    fleet.until_all_serve("mlp", 2)
+
+
+def test_a_diverged_checkpoint_is_tried_once_and_keeps_no_other_out(
+    fleet, proxy, trainer, models, x
+):
+    trainer.put("1.safetensors", Mlp(1))
+    trainer.put("2.safetensors", diverged())
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/")
+    a = fleet.add(models, through=proxy)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(1)(x))
+    until(lambda: fleet.envelope("mlp")["manifest"]["followed"].get("refused"))
+    assert f"{trainer.url}/2.safetensors: " in a.info("mlp").problem
+    assert "NaN" in a.info("mlp").problem
+    proxy.seen.clear()
+    fleet.add(through=proxy)
+    looks(proxy, 10)
+    assert not any(path.endswith("2.safetensors") for _, path, _ in proxy.seen)
+    trainer.put("2.safetensors", Mlp(2))
+    fleet.until_all_serve("mlp", 2)
+
+
+def test_shards_count_when_all_are_there_and_all_are_new(
+    fleet, proxy, trainer, models, tmp_path, x
+):
+    save_model(models / "mlp", Mlp(), f"source: {{path: {trainer.url}/latest, marker: DONE}}")
+    a = fleet.add(models, through=proxy)
+    for version in (2, 3):
+        files = sorted(write_shards(tmp_path / str(version), Mlp(version).state_dict()).iterdir())
+        assert len(files) > 2
+        for file in reversed(files):
+            looks(proxy)
+            assert a.info("mlp").current_version == version - 1
+            trainer.put(f"latest/{file.name}", file.read_bytes())
+        if version == 2:
+            looks(proxy)
+            assert a.info("mlp").current_version == 1
+            trainer.put("latest/DONE", b"")
+        fleet.until_all_serve("mlp", version)
+        assert_close(a.predict("mlp", x=x)["output"], Mlp(version)(x))
+        time.sleep(1.1)  # an object's time is in whole seconds
+
+
+@pytest.mark.parametrize("mode", ["--state-dir", "--read-only"])
+def test_a_lone_daemon_follows_a_bucket_too(proxy, trainer, models, state, mode, x):
+    trainer.put("1.safetensors", Mlp(1))
+    folder = save_model(models / "mlp", Mlp(), f"source: {trainer.url}/*.safetensors")
+    flags = [mode, state] if mode == "--state-dir" else [mode]
+    daemon = Daemon(models, *flags, "--poll-interval", "20ms", env=environment(proxy.endpoint))
+    try:
+        assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+        proxy.handle = lambda _: error(403, "AccessDenied")
+        until(lambda: "source: cannot list" in daemon.info("mlp").problem)
+        proxy.handle = Request.forward
+        until(lambda: daemon.info("mlp").problem == "")
+        trainer.put("2.safetensors", Mlp(2))
+        until(lambda: daemon.info("mlp").current_version == 2)
+        (folder / "torchd.yaml").write_text(f"source: {trainer.url}/*.safetensors\nmax_queue: 9")
+        until(lambda: daemon.info("mlp").current_version == 3)
+        assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+    finally:
+        daemon.stop()
+
+
+def test_only_an_admin_of_all_models_can_name_a_bucket(fleet, trainer, seed, tmp_path):
+    entries = {"root": {"roles": "admin"}, "team": {"roles": "admin", "models": ["mlp"]}}
+    a = fleet.add(seed, "--access-file", write_access(tmp_path / "access.yaml", **entries))
+    trainer.put("1.safetensors", Mlp(1))
+    team, root = (torchd.Client(a.address, token=token_of(name)) for name in ("team", "root"))
+    with team, root:
+        with pytest.raises(torchd.PermissionDeniedError, match="admin for all models"):
+            team.load("mlp", {"source": trainer.url})
+        root.load("mlp", {"source": trainer.url})
+        until(lambda: team.describe("mlp").version.origin == "source")
