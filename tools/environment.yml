@@ -2,6 +2,7 @@ name: torchd-lint
 channels:
   - conda-forge
 dependencies:
+  - actionlint=1.7
   - buf=1.66
   - clang-tools=22.1
   - clang-22=22.1  # the compiler's own headers, which clang-tidy needs

@@ -14,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/release"
-FOLDERS = ["client", "core", "deploy", "flags", "proto", "server", "tests", "tools", ".ci", "run"]
+FOLDERS = ["client", "core", "deploy", "flags", "proto", "server", "tests", "tools"]
+FOLDERS += [".ci", ".github", "run"]
 
 
 def files_under(paths: list[Path]) -> list[Path]:
@@ -136,6 +137,7 @@ def main() -> int:
             check(["ruff", "check"], python),
             check(["mypy"], [file for file in python if not file.is_relative_to(ROOT / "tests")]),
             check(["shellcheck", "--external-sources"], shell),
+            check(["actionlint"], [file for file in files if file.parent.name == "workflows"]),
             check_protos(files),
             Tidy(arguments.cache).check_all([file for file in cpp if file.suffix == ".cc"]),
         ]

@@ -1,0 +1,2 @@
+ops: {token_file: ops.token, roles: admin}
+clients: {anyone: true, roles: predict} # those that the network policy lets in

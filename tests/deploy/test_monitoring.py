@@ -1,0 +1,128 @@
+"""The scrape config, the alerts and the dashboard, in a real Prometheus."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.parse
+from pathlib import Path
+
+import grpc
+import pytest
+import torch
+import yaml
+
+from tests.support.daemon import HTTP, Daemon, until
+from tests.support.files import write
+from tests.support.load import under_load
+from tests.support.modules import Mlp, save_model
+from tests.support.paths import ROOT
+from tests.support.programs import need
+from tests.support.servers import Server, free_port
+
+MONITORING = ROOT / "deploy/monitoring"
+RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
+DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
+
+
+def promtool(*arguments, **options):
+    command = need("promtool"), *arguments
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+class Prometheus(Server):
+    """With the shipped files, but for the targets and the intervals."""
+
+    def __init__(self, folder, targets):
+        shutil.copytree(MONITORING, folder)
+        config = yaml.safe_load((folder / "prometheus.yml").read_text())
+        config["global"] = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
+        config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
+        (folder / "prometheus.yml").write_text(yaml.dump(config))
+        self.address = f"127.0.0.1:{free_port()}"
+        super().__init__(
+            need("prometheus"),
+            f"--config.file={folder}/prometheus.yml",
+            f"--storage.tsdb.path={folder}/data",
+            f"--web.listen-address={self.address}",
+            is_up=self.has_scraped,
+        )
+
+    def get(self, path, **parameters):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        with HTTP.open(url) as response:
+            return json.load(response)["data"]
+
+    def values(self, query):
+        results = self.get("query", query=query)["result"]
+        return [value for each in results if not math.isnan(value := float(each["value"][1]))]
+
+    def has_scraped(self):
+        time.sleep(0.1)
+        with contextlib.suppress(OSError):
+            return self.values("count(torchd_ready)") == [2]
+
+
+def test_promtool_accepts_the_configs_and_each_alert_fires_only_when_it_should():
+    for config in MONITORING.glob("prometheus*.yml"):
+        promtool("check", "config", config)
+    cases = Path(__file__).with_name("alert_cases.yml")
+    promtool("test", "rules", cases)
+    manual = (ROOT / "docs/operations.md").read_text()
+    alerts = {rule["alert"] for rule in RULES}
+    assert set(re.findall(r'alertname="(\w+)"', cases.read_text())) == alerts
+    assert set(re.findall(r"^\| `(Torchd\w+)`", manual, re.M)) == alerts
+
+
+def test_every_rule_and_query_finds_its_data_in_a_loaded_daemon(serve, models, tmp_path):
+    folder = save_model(models / "mlp", Mlp(), "batching:")
+    stale = write(save_model(models / "old", Mlp()) / "model.safetensors", Mlp().state_dict())
+    os.utime(stale, (0, time.time() - 8 * 86400))
+    first, second = serve(), Daemon(folder, "--read-only")
+    targets = [first.metrics_address, second.metrics_address, f"127.0.0.1:{free_port()}"]
+    with contextlib.ExitStack() as stack:
+        stack.callback(second.stop)
+        prometheus = stack.enter_context(Prometheus(tmp_path / "prometheus", targets))
+        stack.enter_context(under_load(first, "mlp", {1: Mlp(), 2: Mlp(1)}, clients=1))
+        first.push("mlp", Mlp(1).state_dict())
+        with pytest.raises(grpc.RpcError):
+            first.push("mlp", {"stray": torch.ones(1)})
+
+        def active_alerts():
+            with pytest.raises(grpc.RpcError):
+                first.predict("old", x=torch.ones(2, 5))
+            alerts = prometheus.get("alerts")["alerts"]
+            return {(each["labels"]["alertname"], each["labels"].get("model")) for each in alerts}
+
+        expected = {
+            ("TorchdDown", None),
+            ("TorchdErrors", "old"),
+            ("TorchdSwapFailed", "mlp"),
+            ("TorchdCheckpointStale", "old"),
+            ("TorchdVersionsDiffer", "mlp"),
+        }
+        until(lambda: active_alerts() == expected)
+        rules = prometheus.get("rules")["groups"][0]["rules"]
+        assert [(rule["name"], rule["health"]) for rule in rules] == [
+            (rule["alert"], "ok") for rule in RULES
+        ]
+        for rule in RULES:
+            for name in re.findall(r"torchd_\w+", rule["expr"]):
+                assert prometheus.values(name), name
+
+        queries = [each["expr"] for panel in DASHBOARD["panels"] for each in panel["targets"]]
+        assert len(queries) > 10
+        for query in queries:
+            query = re.sub(r"\$(model|instance)", ".*", query.replace("$__rate_interval", "5m"))
+            assert prometheus.values(query), query
+        for variable in DASHBOARD["templating"]["list"][1:]:
+            metric, label = re.fullmatch(
+                r"label_values\((\w+), (\w+)\)", variable["query"]
+            ).groups()
+            assert len(prometheus.get(f"label/{label}/values", **{"match[]": metric})) == 2
+        promtool("check", "metrics", input=first.get("/metrics", first.metrics_address)[1])
