@@ -20,6 +20,7 @@
 #include "core/tensor/errors.h"
 #include "server/access/grants.h"
 #include "server/address.h"
+#include "server/bucket/envelope.h"
 #include "server/http/encoding.h"
 #include "server/repository/config_yaml.h"
 #include "server/repository/triton_config.h"
@@ -149,7 +150,7 @@ absl::Status Word(std::string_view input) {
 
 absl::Status StoreRecord(std::string_view input) {
   const std::array read = {ParseVersionRecord(input).ok(), ParseEvent(input).ok(),
-                           ParseModelConfig(input).ok()};
+                           ParseModelConfig(input).ok(), ParseEnvelope(input).ok()};
   return std::ranges::count(read, true) > 0 ? absl::OkStatus() : ParseManifest(input).status();
 }
 

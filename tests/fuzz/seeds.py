@@ -92,7 +92,7 @@ def settings():
       key: "INPUT__0" value {data_type: TYPE_FP32 dims: [4] zero_data: true}}}]
     parameters {key: "INFERENCE_MODE" value {string_value: "true"}}
     """
-    stored = (ROOT / "tests/released/stores/0.1.0/store").glob("*/**/*")
+    stored = (ROOT / "tests/released").glob("*/0.1.0/**/*")
     records = [
         data for file in stored if file.is_file() and (data := file.read_bytes())[:1] == b"{"
     ]

@@ -1,4 +1,7 @@
-"""Writes a store that uses every part of the format: python -m tests.released.write_store NAME"""
+"""Writes a store that uses every part of the format.
+
+python -m tests.released.write_store {stores,buckets} NAME
+"""
 
 import json
 import shutil
@@ -10,7 +13,9 @@ import safetensors.torch
 import torch
 
 from tests.support.daemon import Daemon
+from tests.support.fleet import Fleet
 from tests.support.paths import EXAMPLE
+from tests.support.s3 import S3
 
 CONFIG = """
 batching: {max_size: 4, max_wait: 1ms}
@@ -63,16 +68,31 @@ def change(daemon, scratch):
         daemon.ctl(*command)
 
 
-def main(name):
+def write_state(scratch, target):
+    daemon = Daemon(scratch / "models", "--state-dir", scratch / "state")
+    try:
+        change(daemon, scratch)
+    finally:
+        daemon.stop()
+    shutil.copytree(scratch / "state/store", target / "store")
+
+
+def write_bucket(scratch, target):
+    with S3(scratch / "s3") as s3:
+        with Fleet(s3) as fleet:
+            change(fleet.add(scratch / "models"), scratch)
+        for key in s3.keys(fleet.prefix):
+            file = target / Path(key).relative_to(fleet.prefix)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(s3.get(key))
+
+
+def main(kind, name):
+    target = Path(__file__).parent / kind / name
+    target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        write_models(scratch / "models")
-        daemon = Daemon(scratch / "models", "--state-dir", scratch / "state")
-        try:
-            change(daemon, scratch)
-        finally:
-            daemon.stop()
-        shutil.copytree(scratch / "state/store", Path(__file__).parent / "stores" / name / "store")
+        write_models(Path(folder) / "models")
+        {"stores": write_state, "buckets": write_bucket}[kind](Path(folder), target)
 
 
 if __name__ == "__main__":
