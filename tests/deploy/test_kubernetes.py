@@ -1,6 +1,7 @@
 """The manifests, before a real API server, and their settings on the real daemon."""
 
 import base64
+import copy
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ from tests.support.fleet import Fleet
 from tests.support.modules import Mlp, save_model
 from tests.support.paths import ROOT
 from tests.support.programs import need
+from tests.support.prometheus import Prometheus
 from tests.support.s3 import KEY, SECRET, environment
 from tests.support.servers import Server, free_port
 from tests.support.triton import Triton
@@ -67,6 +69,11 @@ def kubectl(tmp_path_factory):
         Server(*etcd, is_up=lambda: True),
         Server(*api, is_up=lambda: run("get", "--raw=/readyz").returncode == 0),
     ):
+        run.for_prometheus = {
+            "api_server": f"https://127.0.0.1:{port}",
+            "authorization": {"credentials": "test-token"},
+            "tls_config": {"ca_file": f"{folder}/apiserver.crt"},
+        }
         yield run
 
 
@@ -114,7 +121,8 @@ def test_the_api_server_takes_every_object_and_they_refer_to_one_another(applied
     assert {port["port"] for rule in rules for port in rule["ports"]} == ports
     assert {p["targetPort"] for each in applied["Service"] for p in each["spec"]["ports"]} < ports
 
-    template["spec"]["containers"][0]["readinesProbe"] = {}
+    deployment = copy.deepcopy(deployment)
+    deployment["spec"]["template"]["spec"]["containers"][0]["readinesProbe"] = {}
     mistyped = kubectl("replace", "--validate=strict", "-f-", input=json.dumps(deployment))
     assert "unknown field" in mistyped.stderr
 
@@ -158,6 +166,27 @@ def test_a_pods_settings_serve_from_a_bucket_and_drain_in_time(applied, s3, mode
         assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
         daemon.channel.close()
         assert daemon.process.wait(pod["terminationGracePeriodSeconds"]) == 0
+
+
+def test_prometheus_finds_a_running_pods_metrics_port(applied, kubectl, daemon, tmp_path):
+    template = copy.deepcopy(applied["Deployment"][0]["spec"]["template"])
+    (port,) = (p for p in template["spec"]["containers"][0]["ports"] if p["name"] == "metrics")
+    port["containerPort"] = int(daemon.metrics_address.split(":")[1])
+    assert kubectl("create", "-nserving", "serviceaccount", "default").returncode == 0
+    for phase in ("Running", "Failed"):
+        name = template["metadata"]["name"] = phase.lower()
+        pod = json.dumps({"apiVersion": "v1", "kind": "Pod"} | template)
+        assert kubectl("create", "-nserving", "-f-", input=pod).returncode == 0
+        status = json.dumps({"status": {"phase": phase, "podIP": "127.0.0.1"}})  # as a kubelet
+        patched = kubectl("patch", "-nserving", "pod", name, "--subresource=status", "-p", status)
+        assert patched.returncode == 0, patched.stderr
+
+    def aim(job):
+        job["kubernetes_sd_configs"][0] |= kubectl.for_prometheus
+
+    with Prometheus(tmp_path / "prometheus", "prometheus-kubernetes.yml", aim, 1) as prometheus:
+        targets = [each["labels"] for each in prometheus.get("targets")["activeTargets"]]
+        assert targets == [{"job": "torchd", "namespace": "serving", "instance": "running"}]
 
 
 def test_the_serving_runtimes_container_is_valid_and_serves_the_protocol(kubectl, models):

@@ -2,13 +2,10 @@
 
 import contextlib
 import json
-import math
 import os
 import re
-import shutil
 import subprocess
 import time
-import urllib.parse
 from pathlib import Path
 
 import grpc
@@ -16,15 +13,15 @@ import pytest
 import torch
 import yaml
 
-from tests.support.daemon import HTTP, Daemon, until
+from tests.support.daemon import Daemon, until
 from tests.support.files import write
 from tests.support.load import under_load
 from tests.support.modules import Mlp, save_model
 from tests.support.paths import ROOT
 from tests.support.programs import need
-from tests.support.servers import Server, free_port
+from tests.support.prometheus import MONITORING, Prometheus
+from tests.support.servers import free_port
 
-MONITORING = ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 
@@ -35,42 +32,9 @@ def promtool(*arguments, **options):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-class Prometheus(Server):
-    """With the shipped files, but for the targets and the intervals."""
-
-    def __init__(self, folder, targets):
-        shutil.copytree(MONITORING, folder)
-        config = yaml.safe_load((folder / "prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
-        config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
-        (folder / "prometheus.yml").write_text(yaml.dump(config))
-        self.address = f"127.0.0.1:{free_port()}"
-        super().__init__(
-            need("prometheus"),
-            f"--config.file={folder}/prometheus.yml",
-            f"--storage.tsdb.path={folder}/data",
-            f"--web.listen-address={self.address}",
-            is_up=self.has_scraped,
-        )
-
-    def get(self, path, **parameters):
-        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
-        with HTTP.open(url) as response:
-            return json.load(response)["data"]
-
-    def values(self, query):
-        results = self.get("query", query=query)["result"]
-        return [value for each in results if not math.isnan(value := float(each["value"][1]))]
-
-    def has_scraped(self):
-        time.sleep(0.1)
-        with contextlib.suppress(OSError):
-            return self.values("count(torchd_ready)") == [2]
-
-
-def test_promtool_accepts_the_configs_and_each_alert_fires_only_when_it_should():
-    for config in MONITORING.glob("prometheus*.yml"):
-        promtool("check", "config", config)
+def test_promtool_accepts_the_config_and_each_alert_fires_only_when_it_should():
+    # Debian's promtool knows no Kubernetes. test_kubernetes.py runs the config for that.
+    promtool("check", "config", MONITORING / "prometheus.yml")
     cases = Path(__file__).with_name("alert_cases.yml")
     promtool("test", "rules", cases)
     manual = (ROOT / "docs/operations.md").read_text()
@@ -87,7 +51,13 @@ def test_every_rule_and_query_finds_its_data_in_a_loaded_daemon(serve, models, t
     targets = [first.metrics_address, second.metrics_address, f"127.0.0.1:{free_port()}"]
     with contextlib.ExitStack() as stack:
         stack.callback(second.stop)
-        prometheus = stack.enter_context(Prometheus(tmp_path / "prometheus", targets))
+        prometheus = Prometheus(
+            tmp_path / "prometheus",
+            "prometheus.yml",
+            lambda job: job.update(static_configs=[{"targets": targets}]),
+            daemons=2,
+        )
+        stack.enter_context(prometheus)
         stack.enter_context(under_load(first, "mlp", {1: Mlp(), 2: Mlp(1)}, clients=1))
         first.push("mlp", Mlp(1).state_dict())
         with pytest.raises(grpc.RpcError):
