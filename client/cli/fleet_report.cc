@@ -52,7 +52,14 @@ absl::StatusOr<std::string> CheckArrival(const v1::Change& change,
                                          const v1::GetFleetResponse& fleet) {
   const auto live = std::ranges::count(fleet.replicas(), true, &v1::Replica::live);
   const auto behind = std::ranges::count(fleet.replicas(), true, &v1::Replica::behind);
-  if (behind == 0) return absl::StrCat("it has reached ", Counted(live, "live replica"));
+  std::vector<std::string> silent;
+  for (const v1::Replica& replica : fleet.replicas()) {
+    if (!replica.live()) silent.emplace_back(replica.name());
+  }
+  if (behind == 0) {
+    return absl::StrCat("it has reached ", Counted(live, "live replica"),
+                        silent.empty() ? "" : "; silent: " + QuoteList(silent));
+  }
   std::string text =
       absl::StrCat("the change to ", Quote(change.model()), " is stored, but has not reached ",
                    behind, " of ", Counted(live, "live replica"), ":");

@@ -109,7 +109,8 @@ class Client {
   absl::StatusOr<v1::GetFleetResponse> GetFleet() const;
 
   // Returns when every live replica has the change or has failed to take it, or else after `wait`.
-  // Those that lack it are marked `behind`. The timeout starts after `wait`.
+  // Those that lack it are marked `behind`. ABORTED if it has been rolled back since. The timeout
+  // starts after `wait`.
   absl::StatusOr<v1::GetFleetResponse> AwaitFleet(const v1::Change& change,
                                                   absl::Duration wait) const;
 

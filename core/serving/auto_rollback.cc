@@ -19,6 +19,7 @@ namespace {
 // A flood of malformed requests must not keep a thread to itself, nor a core busy.
 constexpr int kMaxRounds = 20;
 constexpr absl::Duration kBetweenRounds = absl::Milliseconds(50);
+constexpr absl::Duration kAfterTrouble = absl::Seconds(1);
 
 enum class Finding : uint8_t { kMalformed, kInnocent, kGuilty };
 
@@ -93,6 +94,13 @@ void Model::Judge(Version& version) {
     const std::optional<std::vector<Trial::Suspect>> suspects = version.trial.TakeSuspects();
     if (!suspects) break;
     const auto baselines = BaselinesFor(version);
+    if (absl::IsUnavailable(baselines.status()) || absl::IsResourceExhausted(baselines.status())) {
+      ABSL_LOG_EVERY_N_SEC(WARNING, 60)
+          << "model " << Quote(name())
+          << ": its trial has to wait: " << baselines.status().message();
+      absl::SleepFor(kAfterTrouble);
+      return;
+    }
     if (!baselines.ok() || baselines->empty()) {
       ABSL_LOG(WARNING) << "model " << Quote(name())
                         << ": no earlier version can be read, so there "

@@ -32,10 +32,14 @@ bool WasRefused(const Manifest& manifest, const ModelSource& source) {
 }
 
 // Numbered folders seed a model in several commits, and only the last notes what it has seen.
+// That one may never come, so a push ends the seeding too, and a later folder is no part of it.
 bool HasBegunSeeding(const Manifest& manifest, const ModelSource& source) {
-  return manifest.seen.module.empty() &&
-         std::ranges::any_of(source.numbered,
-                             [&](const auto& folder) { return IsStored(manifest, folder); });
+  const auto was_folder = [&](int64_t number) { return manifest.folders.taken.contains(number); };
+  return manifest.seen.module.empty() && !source.numbered.empty() &&
+         source.numbered[0].number < manifest.next_version &&
+         std::ranges::all_of(manifest.versions, was_folder) &&
+         std::ranges::any_of(
+             source.numbered, [&](const auto& folder) { return IsStored(manifest, folder); });
 }
 
 }  // namespace
@@ -169,7 +173,7 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
     // whose checkpoint is as good as gone while it is being written anew.
     EndHold(manifest);
     if (source != nullptr && !is_numbered && source->config.source.path.empty()) {
-      manifest.seen = {};
+      manifest.seen = {.config = "unapplied"};  // as no torchd.yaml has an empty digest
       manifest.followed = {};
     }
   }

@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
@@ -22,6 +23,12 @@ std::string RefusalKey(const Followed& offered, const Version& current) {
       .substr(0, 16);
 }
 
+// A trainer's final weights lie in the folder that holds its checkpoints.
+bool IsEarlier(const std::string& path, const std::string& other) {
+  return NaturalLess(path, other) &&
+         !other.starts_with(absl::StrCat(absl::StripSuffix(path, "/"), "/"));
+}
+
 }  // namespace
 
 Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
@@ -30,14 +37,15 @@ Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
   if (current == nullptr || Printable(current->config.source.path) != offered.pattern)
     return Novelty::kOld;
   if (offered.pattern == last.pattern &&
-      (NaturalLess(offered.path, last.path) ||
+      (IsEarlier(offered.path, last.path) ||
        (offered.path == last.path && offered.stamp == last.stamp)))
     return Novelty::kOld;
   return std::ranges::count(last.refused, RefusalKey(offered, *current)) > 0 ? Novelty::kRefused
                                                                              : Novelty::kNew;
 }
 
-absl::Status Model::TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint) {
+absl::Status Model::TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
+                                 bool is_newest) {
   std::string refusal_key;
   const auto take = [&](Plan& plan) -> absl::Status {
     Manifest& manifest = plan.manifest;
@@ -47,7 +55,11 @@ absl::Status Model::TakeFollowed(const Followed& offered, std::span<const Source
     if (NoveltyOf(offered, *now) != Novelty::kNew) return absl::OkStatus();
     refusal_key = RefusalKey(offered, *now->current());
     plan.reads_folder = true;
-    manifest.followed = offered;
+    Followed last = std::exchange(manifest.followed, offered);
+    if (!is_newest) {
+      manifest.followed.refused = std::move(last.refused);
+      manifest.followed.refusal = std::move(last.refusal);
+    }
     const std::string digest = DigestOf(checkpoint);
     if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
     if (is_transient()) EndHold(manifest);
@@ -61,8 +73,10 @@ absl::Status Model::TakeFollowed(const Followed& offered, std::span<const Source
   };
   absl::Status taken = Change({"source"}, {}, take).status();
   if (!IsRefusal(taken) || refusal_key.empty()) return taken;
-  ReportProblem(absl::StrCat(offered.path, ": ", status()->problem));
+  const std::string why = absl::StrCat(offered.path, ": ", status()->problem);
   const auto remember = [&](Plan& plan) {
+    plan.reads_folder = true;  // from now on it is every replica's problem, not just this one's
+    if (is_newest) plan.manifest.followed.refusal = Printable(why);
     std::vector<std::string>& refused = plan.manifest.followed.refused;
     if (std::ranges::count(refused, refusal_key) == 0) refused.push_back(refusal_key);
     KeepLast(kMaxRefusedCheckpoints, refused);

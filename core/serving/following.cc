@@ -31,6 +31,12 @@ void Model::NoteLag(int64_t generation, const absl::Status& failure) {
   Publish(std::move(next));
 }
 
+bool Model::WasRolledBack(int64_t number) const {
+  const absl::StatusOr<Manifest> latest = loader_.store().ReadManifest(name());
+  return latest.ok() && std::ranges::count(latest->versions, number) > 0 &&
+         std::ranges::count(latest->activations, number) == 0;
+}
+
 absl::Status Model::CatchUp(const Manifest& stored) {
   const std::shared_ptr<const ModelStatus> before = status();
   if (stored == before->manifest && !before->lag) return absl::OkStatus();
@@ -38,6 +44,10 @@ absl::Status Model::CatchUp(const Manifest& stored) {
   ModelStatus next{.state = before->state, .manifest = stored};
   const absl::Status prepared = PrepareManifest(*before, next);
   const bool was_serving = before->state == ModelState::kServing;
+  // One that has only been superseded does serve, or a fast trainer would starve a slow replica.
+  if (was_serving && prepared.ok() && next.current() != nullptr &&
+      before->Resident(stored.current()) == nullptr && WasRolledBack(stored.current()))
+    return absl::AbortedError("the version was rolled back while it loaded");
   if (was_serving && (!prepared.ok() || next.current() != before->current())) {
     traffic_->observer->OnSwap(prepared.ok() ? SwapResult::kSuccess : SwapResult::kFailed,
                                absl::Now() - start);
@@ -53,7 +63,8 @@ absl::Status Model::CatchUp(const Manifest& stored) {
     NoteLag(stored.generation, prepared);
     return prepared;
   }
-  if (stored.generation == 0 || (was_serving && next.state == ModelState::kServing))
+  if (stored.generation == 0 || (was_serving && next.state == ModelState::kServing &&
+                                 stored.followed == before->manifest.followed))
     next.problem = before->problem;
   Publish(std::move(next));
   restored_ = absl::OkStatus();

@@ -78,7 +78,9 @@ class Model {
   // followed_checkpoints.cc
 
   // Makes it the next version, unless it is no longer new. OK also once a refusal has been noted.
-  absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint);
+  // Taking one that is not the source's newest leaves the newest's refusal standing.
+  absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
+                            bool is_newest);
 
   // folder_changes.cc
 
@@ -201,6 +203,7 @@ class Model {
 
   // following.cc. These need the turn.
   absl::Status CatchUp(const Manifest& stored);
+  bool WasRolledBack(int64_t number) const;
   void NoteLag(int64_t generation, const absl::Status& failure);
   // Gives `next` the state and the versions that its manifest calls for. Only the current one must
   // load, and none is checked again.

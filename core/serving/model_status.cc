@@ -9,8 +9,10 @@
 namespace torchd {
 
 std::string ModelStatus::Trouble() const {
-  if (!lag || state != ModelState::kServing) return problem;
-  return absl::StrCat("this replica is behind: ", lag->why);
+  if (state != ModelState::kServing) return problem;
+  if (lag) return absl::StrCat("this replica is behind: ", lag->why);
+  const bool follows_bucket = current() != nullptr && current()->config.source.is_in_bucket();
+  return problem.empty() && follows_bucket ? manifest.followed.refusal : problem;
 }
 
 std::shared_ptr<Version> ModelStatus::Resident(int64_t number) const {

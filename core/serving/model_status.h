@@ -41,7 +41,7 @@ struct ModelStatus {
   std::shared_ptr<Shadow> shadow;
   std::optional<Lag> lag;
 
-  // The lag's reason, or else `problem`.
+  // The lag's reason, `problem`, or else why a bucket's newest checkpoint was refused.
   std::string Trouble() const;
 
   std::shared_ptr<Version> Resident(int64_t number) const;

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/safetensors_file.h"
+#include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
 
@@ -64,7 +65,14 @@ absl::StatusOr<ChangeResult> Model::Create(const ModelSource& source, const Push
     Draft& draft = plan.draft.emplace(Draft{.asked = push.fit});
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(source, nothing_seen, loader_.store(), draft));
     draft.has_new_config = !source.config_digest.empty();
-    return Place(push, action.name, draft, plan.manifest, plan.notes);
+    ABSL_RETURN_IF_ERROR(Place(push, action.name, draft, plan.manifest, plan.notes));
+    if (!source.from_bucket) return absl::OkStatus();
+    plan.notes.push_back("took " + Quote(source.followed_path));
+    if (plan.manifest.current() == draft.record.number) {
+      plan.manifest.followed = *source.from_bucket;
+      plan.manifest.seen.checkpoint = nothing_seen.seen.checkpoint;
+    }
+    return absl::OkStatus();
   });
 }
 

@@ -201,6 +201,8 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   absl::StatusOr<ChangeResult> result = TryChange(action, options, decide, attempt);
   for (int tries = 1; attempt.lost_race && tries < kMaxTries; ++tries) {
     absl::SleepFor(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
+    if (options.abandoned && options.abandoned())
+      return fail(absl::CancelledError("the call ended, and another replica has changed it since"));
     result = TryChange(action, options, decide, attempt);
   }
   if (attempt.lost_race) {

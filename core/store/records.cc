@@ -72,6 +72,7 @@ absl::StatusOr<Record> Parse(std::string_view text) {
       record.folders = json.value("folders", NumberedFolders());
       record.followed.stamp = json["followed"].value("stamp", "");
       record.followed.refused = json["followed"].value("refused", std::vector<std::string>());
+      record.followed.refusal = json["followed"].value("refusal", "");
     }
     if constexpr (std::is_same_v<Record, Event>) record.author = json.value("author", "");
     return record;
@@ -115,6 +116,7 @@ std::string ToJson(const Manifest& manifest) {
   if (manifest.folders != NumberedFolders()) json["folders"] = manifest.folders;
   if (!manifest.followed.stamp.empty()) json["followed"]["stamp"] = manifest.followed.stamp;
   if (!manifest.followed.refused.empty()) json["followed"]["refused"] = manifest.followed.refused;
+  if (!manifest.followed.refusal.empty()) json["followed"]["refusal"] = manifest.followed.refusal;
   return Sealed(std::move(json));
 }
 

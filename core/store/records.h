@@ -83,6 +83,7 @@ struct Followed {
   // Only for a source in a bucket.
   std::string stamp;                 // changes with any of its files
   std::vector<std::string> refused;  // keys of newer ones, which no replica need try again
+  std::string refusal;               // why the newest was refused
 
   bool operator==(const Followed&) const = default;
 };

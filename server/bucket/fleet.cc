@@ -7,6 +7,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/util/time_util.h"
 
@@ -22,6 +23,7 @@ constexpr absl::Duration kShortestHeartbeat = absl::Seconds(1);
 constexpr absl::Duration kGlance = absl::Milliseconds(100);
 
 constexpr size_t kMaxProblemSize = 1000;
+constexpr size_t kEventsRead = 256;
 
 v1::Replica::Model DescribeServed(const Model& model) {
   const std::shared_ptr<const ModelStatus> status = model.status();
@@ -34,7 +36,7 @@ v1::Replica::Model DescribeServed(const Model& model) {
     served.set_digest(current->record.digest());
   }
   if (status->lag) served.set_failed_generation(status->lag->generation);
-  const std::string problem = status->lag ? status->lag->why : status->problem;
+  const std::string problem = status->lag ? status->lag->why : status->Trouble();
   served.set_problem(Printable(problem.substr(0, kMaxProblemSize)));
   return served;
 }
@@ -53,6 +55,26 @@ bool MarkBehind(const v1::GetFleetRequest& request, bool is_deleted, v1::GetFlee
     is_under_way |= replica.behind() && !has_failed;
   }
   return is_under_way;
+}
+
+// A replica that has passed a generation need not serve what that one brought.
+absl::Status CheckNotRolledBack(Store& store, const v1::GetFleetRequest& request) {
+  ABSL_ASSIGN_OR_RETURN(const Manifest now, store.ReadManifest(request.model()));
+  if (now.generation <= request.generation()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Event> events,
+                        store.ReadEvents(request.model(), kEventsRead));
+  const auto own = std::ranges::find(events, request.generation(), &Event::generation);
+  const auto rollback = std::find_if(own, events.end(), [&](const Event& event) {
+    return event.generation > request.generation() && event.action.ends_with("rollback");
+  });
+  if (rollback == events.end()) return absl::OkStatus();
+  const int64_t version = own->version;
+  const bool had_traffic = own->current == version || own->action == "canary";
+  if (!had_traffic || version == now.canary.version ||
+      std::ranges::count(now.activations, version) > 0 || version == 0)
+    return absl::OkStatus();
+  return absl::AbortedError(absl::StrCat("model ", Quote(request.model()), ": version ", version,
+                                         " has been rolled back since: ", rollback->detail));
 }
 
 }  // namespace
@@ -130,7 +152,10 @@ absl::StatusOr<v1::GetFleetResponse> Fleet::Look() {
     *fleet.add_replicas() = std::move(self);
     return fleet;
   }
-  ABSL_RETURN_IF_ERROR(roster_->Beat(std::move(self)));
+  // A bucket that takes no writes can still be read.
+  if (absl::Status beaten = roster_->Beat(std::move(self));
+      !beaten.ok() && !options_.store->is_reachable())
+    return beaten;
   ABSL_ASSIGN_OR_RETURN(const std::vector<v1::Replica> replicas, roster_->Read());
   fleet.mutable_replicas()->Assign(replicas.begin(), replicas.end());
   return fleet;
@@ -150,8 +175,10 @@ absl::StatusOr<v1::GetFleetResponse> Fleet::Report(const v1::GetFleetRequest& re
       start + absl::Milliseconds(TimeUtil::DurationToMilliseconds(request.wait()));
   while (true) {
     ABSL_ASSIGN_OR_RETURN(v1::GetFleetResponse fleet, Look());
-    if (!MarkBehind(request, stored.deleted, fleet) || absl::Now() >= end || abandoned())
+    if (!MarkBehind(request, stored.deleted, fleet) || absl::Now() >= end || abandoned()) {
+      ABSL_RETURN_IF_ERROR(CheckNotRolledBack(registry_.store(), request));
       return fleet;
+    }
     if (is_draining_) return absl::UnavailableError("torchd is stopping");
     absl::SleepFor(std::clamp((absl::Now() - start) / 10, kGlance / 4, 10 * kGlance));
   }

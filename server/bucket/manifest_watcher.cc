@@ -16,10 +16,11 @@ constexpr absl::Duration kLongestFollowDelay = absl::Seconds(60);
 void ManifestWatcher::Poll() {
   const bool marks_awaited = IsPollAwaited();
   const bool was_reachable = store_.is_reachable();
-  const auto etags = store_.ListManifests();
+  auto etags = store_.ListManifests();
   if (!etags.ok()) return;  // the store says so
   const absl::MutexLock lock(mutex_);
   has_awaited_ |= marks_awaited;
+  for (const auto& [name, watched] : watched_) etags->try_emplace(name, "missing");
   for (const auto& [name, etag] : *etags) {
     Watched& watched = watched_[name];
     if (marks_awaited && (watched.tried != etag || watched.is_busy || !watched.is_current))

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -22,6 +23,7 @@ namespace {
 constexpr size_t kMaxOffers = 4;
 constexpr size_t kMaxKnownIndexes = 64;
 constexpr uint64_t kLargestIndex = 100'000'000;
+constexpr absl::Duration kLongestSettling = absl::Minutes(10);
 constexpr std::string_view kWildcards = "*?[\\";
 
 std::string FolderOf(const std::string& key) { return key.substr(0, key.rfind('/') + 1); }
@@ -87,12 +89,36 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
 }
 
 // Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
-bool IsHalfReplaced(const Offer& offer, const Followed& last) {
+// The index says nothing of that, as a parallel upload finishes it first. Nor is it enough that all
+// are newer than the last set that was taken, as one may have been missed. But a writer's pause
+// within a checkpoint is shorter than the time between two.
+bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& last) {
   const Followed& now = offer.followed;
-  return now.pattern == last.pattern && now.path == last.path && now.stamp != last.stamp &&
-         std::ranges::any_of(std::span(offer.files).subspan(1), [&](const Object& shard) {
-           return shard.modified <= TimeIn(last.time);
-         });
+  const bool is_same_source = now.pattern == last.pattern && !last.path.empty();
+  if (offer.files.size() < 3 || now.stamp == last.stamp ||
+      (is_same_source && now.path != last.path))
+    return false;
+  const auto [oldest, newest] =
+      std::ranges::minmax(std::span(offer.files).subspan(1), {}, &Object::modified);
+  if (marked > newest.modified) return false;
+  if (is_same_source && oldest.modified <= TimeIn(last.time)) return true;
+  const absl::Duration spread = std::min(newest.modified - oldest.modified, kLongestSettling);
+  if (marked == newest.modified || spread == absl::ZeroDuration()) return false;
+  return absl::Now() < newest.modified + spread + absl::Seconds(1);  // times are rounded down
+}
+
+// All that `path` may name, and what belongs to that.
+absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::string& path,
+                                               bool has_marker) {
+  const std::string prefix = path.substr(0, path.find_first_of(kWildcards));
+  ABSL_ASSIGN_OR_RETURN(std::vector<Object> listing, bucket.List(prefix));
+  // A file's marker, and an index's shards, are beside it.
+  const auto has_neighbours = [&](const Object& file) {
+    return (has_marker || file.key.ends_with(".json")) && FolderOf(file.key) == FolderOf(prefix) &&
+           fnmatch(path.c_str(), file.key.c_str(), FNM_PATHNAME) == 0;
+  };
+  if (prefix == FolderOf(prefix) || std::ranges::none_of(listing, has_neighbours)) return listing;
+  return bucket.List(FolderOf(prefix));
 }
 
 }  // namespace
@@ -101,11 +127,10 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
   ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(source.path));
   const Bucket bucket(s3_, {address.bucket});
   const std::string pattern(absl::StripSuffix(address.path, "/"));
-  std::string prefix = pattern.substr(0, pattern.find_first_of(kWildcards));
-  // A file's marker, and an index's shards, are beside it.
-  if (!source.marker.empty() || pattern.ends_with(".json")) prefix = FolderOf(prefix);
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> listing, bucket.List(prefix));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> listing,
+                        ListAround(bucket, address.path, !source.marker.empty()));
   listed_ = listing.size();
+  is_any_unsettled_ = false;
   Objects objects;
   for (const Object& object : listing) objects.emplace(object.key, object);
 
@@ -126,7 +151,13 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
         .path = Printable(bucket.UrlOf(match)),
         .time = TimeAsText(std::ranges::max(offer.files, {}, &Object::modified).modified),
         .stamp = Sha256Of(etags).substr(0, 16)};
-    if (!IsHalfReplaced(offer, last)) offers.push_back(std::move(offer));
+    const absl::Time marked =
+        marker.empty() ? absl::InfinitePast() : objects.at(offer.folder + marker).modified;
+    if (MayBeHalfReplaced(offer, marked, last)) {
+      is_any_unsettled_ = true;
+      continue;
+    }
+    offers.push_back(std::move(offer));
     if (offers.size() == kMaxOffers) break;
   }
   return offers;

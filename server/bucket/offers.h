@@ -25,12 +25,15 @@ class Offers {
  public:
   explicit Offers(std::shared_ptr<S3> s3) : s3_(std::move(s3)) {}
 
-  // The newest few complete checkpoints of `source`, the newest first. Shards that are being
-  // written over those of `last` count once all are new.
+  // The newest few complete checkpoints of `source`, the newest first. `last` is the one that was
+  // taken before.
   absl::StatusOr<std::vector<Offer>> List(const SourceConfig& source, const Followed& last);
 
   // How many objects that had to look through.
   size_t listed() const { return listed_; }
+
+  // Whether it passed over shards that may still be being written over others.
+  bool is_any_unsettled() const { return is_any_unsettled_; }
 
   // ABORTED or NOT_FOUND if the files have changed since they were listed.
   absl::StatusOr<std::vector<SourceFile>> Fetch(const Offer& offer, Store& store) const;
@@ -43,6 +46,7 @@ class Offers {
 
   const std::shared_ptr<S3> s3_;
   size_t listed_ = 0;
+  bool is_any_unsettled_ = false;
   std::map<std::string, std::vector<std::string>> shards_;  // by the index's key and ETag
 };
 

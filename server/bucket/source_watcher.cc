@@ -43,7 +43,7 @@ void SourceWatcher::Watch() {
     for (const std::shared_ptr<Model>& model : registry_.Models()) {
       const std::shared_ptr<const ModelStatus> status = model->status();
       if (status->current() == nullptr || !status->current()->config.source.is_in_bucket() ||
-          status->lag)
+          (status->lag && status->lag->generation > status->manifest.generation))
         continue;
       Watched& watched = watched_.try_emplace(model->name(), options_.s3).first->second;
       if (watched.is_busy || absl::Now() < watched.next_look) continue;
@@ -95,10 +95,7 @@ absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& o
     if (!*is_ours) break;
     const auto files = watched.offers.Fetch(offer, registry_.store());
     if (!files.ok()) return warn(files.status());
-    // A diverged checkpoint's problem must outlast taking a good one before it.
-    const std::string problem = &offer == offers.data() ? "" : model.status()->problem;
-    ABSL_RETURN_IF_ERROR(model.TakeFollowed(offer.followed, *files));
-    if (!problem.empty()) model.ReportProblem(problem);
+    ABSL_RETURN_IF_ERROR(model.TakeFollowed(offer.followed, *files, &offer == offers.data()));
   }
   return absl::OkStatus();
 }

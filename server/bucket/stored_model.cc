@@ -14,6 +14,7 @@
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/serving/activation.h"
 #include "core/store/scratch_blob.h"
 
 namespace torchd {
@@ -60,7 +61,9 @@ std::shared_ptr<const StoredModel::Snapshot> StoredModel::last() const {
 }
 
 void StoredModel::Remember(Snapshot snapshot) {
-  std::set<std::string> wanted = snapshot.NeededBy(snapshot.manifest.current());
+  std::set<std::string> wanted;
+  for (const int64_t number : RoutedVersions(snapshot.manifest))
+    wanted.merge(snapshot.NeededBy(number));
   for (const auto& [digest, file] : snapshot.files) {
     if (file.size <= kSmallFile) wanted.insert(digest);
   }

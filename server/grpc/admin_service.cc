@@ -168,8 +168,8 @@ class AdminService final : public v1::Admin::CallbackService {
     return Run(transfers_, stream, {context, role::kAdmin, kEveryModel},
                [this, stream, reply](const Caller& caller) {
                  if (options_.allow_module_upload)
-                   return ReceiveModel(registry_, caller, options_.max_upload_bytes, *stream,
-                                       *reply->mutable_change());
+                   return ReceiveModel(registry_, repository_, caller, options_.max_upload_bytes,
+                                       *stream, *reply->mutable_change());
                  return absl::PermissionDeniedError(
                      "uploading a module runs its code, so it is off unless torchd is started with "
                      "--allow-module-upload");

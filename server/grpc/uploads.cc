@@ -227,8 +227,9 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
       change);
 }
 
-absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max_bytes,
-                          BlockingReader<v1::UploadModelRequest>& stream, v1::Change& change) {
+absl::Status ReceiveModel(Registry& registry, Repository& repository, const Caller& caller,
+                          uint64_t max_bytes, BlockingReader<v1::UploadModelRequest>& stream,
+                          v1::Change& change) {
   v1::UploadModelRequest first;
   if (!stream.Read(first) || !first.has_start()) return OutOfOrder();
   const Start& start = first.start();
@@ -239,8 +240,8 @@ absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max
   ABSL_ASSIGN_OR_RETURN(const std::vector<SourceFile> files, receiver.ReadAll(stream));
   ABSL_ASSIGN_OR_RETURN(const ModelSource source, ReadUploadedModel(files));
   return receiver.Report(start,
-                         registry.Create(name, source, PushOptionsOf(start),
-                                         ChangeOptionsOf(start, caller, stream.context())),
+                         repository.Upload(name, source, PushOptionsOf(start),
+                                           ChangeOptionsOf(start, caller, stream.context())),
                          change);
 }
 

@@ -8,6 +8,7 @@
 #include "core/serving/registry.h"
 #include "server/access/access.h"
 #include "server/grpc/blocking.h"
+#include "server/repository/repository.h"
 #include "torchd/v1/admin.pb.h"
 
 namespace torchd {
@@ -15,7 +16,8 @@ namespace torchd {
 absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t max_bytes,
                               BlockingReader<v1::UploadStateDictRequest>& stream,
                               v1::Change& change);
-absl::Status ReceiveModel(Registry& registry, const Caller& caller, uint64_t max_bytes,
-                          BlockingReader<v1::UploadModelRequest>& stream, v1::Change& change);
+absl::Status ReceiveModel(Registry& registry, Repository& repository, const Caller& caller,
+                          uint64_t max_bytes, BlockingReader<v1::UploadModelRequest>& stream,
+                          v1::Change& change);
 
 }  // namespace torchd

@@ -22,6 +22,8 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, size_t sk
   Offers offers(s3);
   const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.config.source, {});
   ABSL_RETURN_IF_ERROR(Annotate(listed.status(), "source"));
+  if (listed->empty() && offers.is_any_unsettled())
+    return absl::UnavailableError("source: its shards are too new to be known as one checkpoint");
   if (skipped >= listed->size()) return false;
   const Offer& offer = (*listed)[skipped];
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, offers.Fetch(offer, store));

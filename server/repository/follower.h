@@ -37,7 +37,7 @@ class Follower {
     std::optional<bool> is_whole;  // once it has been opened
   };
 
-  const std::filesystem::path folder_;
+  std::filesystem::path folder_;
   std::map<std::string, Look> looks_;  // the last, by match
   std::string reported_empty_;         // the pattern that was last said to match nothing
 };

@@ -39,7 +39,7 @@ class ModelFolder {
   absl::Status ReadWeights(bool asked, ModelSource& source);
   Stamps Restamp() const;
 
-  const ModelLocation location_;
+  ModelLocation location_;
   Stamps read_;
   Stamps polled_;
   ShardGuard shards_;

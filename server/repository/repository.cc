@@ -29,6 +29,12 @@ bool IsGone(const ModelFolder& folder) {
   return !std::filesystem::exists(folder.location().path, error);
 }
 
+// A start would pass it over, whatever else is left in it.
+bool IsEmptied(const ModelFolder& folder) {
+  const absl::StatusOr<std::vector<ModelLocation>> found = FindModels(folder.location().path);
+  return found.ok() && found->empty();
+}
+
 // With a bucket, an edit that does nothing would otherwise be a riddle.
 std::vector<std::string> NotesOn(const Model& model, const ModelSource& source) {
   std::vector<std::string> notes = source.notes;
@@ -74,6 +80,8 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   if (repository->initial_.empty() && !repository->options_.paths.empty()) {
     ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs
                       << "; for TorchServe's archives, try --check";
+  } else if (repository->initial_.empty() && registry.store().kind() == StoreKind::kShared) {
+    ABSL_LOG(WARNING) << "found no models in the bucket; if it should have some, check the prefix";
   }
   return repository;
 }
@@ -161,6 +169,23 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   return stored;
 }
 
+absl::StatusOr<ChangeResult> Repository::Upload(const std::string& name, const ModelSource& source,
+                                                const PushOptions& push,
+                                                const ChangeOptions& options) {
+  absl::Status newest;
+  for (size_t skipped = 0; source.config.source.is_in_bucket(); ++skipped) {
+    ModelSource filled = source;
+    ABSL_ASSIGN_OR_RETURN(const bool found,
+                          FetchBucketWeights(options_.s3, skipped, registry_.store(), filled));
+    if (!found) break;
+    absl::StatusOr<ChangeResult> result = registry_.Create(name, filled, push, options);
+    if (!IsRefusal(result.status())) return result;
+    newest.Update(Annotate(result.status(), filled.followed_path));
+  }
+  ABSL_RETURN_IF_ERROR(newest);
+  return registry_.Create(name, source, push, options);
+}
+
 absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
                                                 const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
@@ -189,6 +214,7 @@ absl::Status Repository::Discover() {
     const absl::MutexLock lock(mutex_);
     for (const ModelLocation& location : locations.value_or(std::vector<ModelLocation>())) {
       const auto [known, is_new] = paths_.emplace(location.name, location.path);
+      if (known->second != location.path && TryToMove(location)) known->second = location.path;
       if (known->second != location.path) {
         first_problem.Update(absl::InvalidArgumentError(
             absl::StrCat("two models are named ", Quote(location.name), ": ",
@@ -205,6 +231,18 @@ absl::Status Repository::Discover() {
     }
   }
   return first_problem;
+}
+
+// Gives a model whose folder is gone the one that now has its name.
+bool Repository::TryToMove(const ModelLocation& location) {
+  const auto found = entries_.find(location.name);
+  if (found == entries_.end()) return false;
+  Entry& entry = found->second;
+  if (!entry.mutex.try_lock()) return false;
+  const bool is_gone = IsGone(entry.folder);
+  if (is_gone) entry.folder = ModelFolder(location);
+  entry.mutex.unlock();
+  return is_gone;
 }
 
 Repository::Entry* Repository::Find(const std::string& name) {
@@ -241,7 +279,8 @@ void Repository::Sync(Entry& entry) const {
   absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
   Model& model = *entry.model;
   const StoreKind store = registry_.store().kind();
-  const bool is_gone = IsGone(entry.folder);
+  const bool is_gone =
+      IsGone(entry.folder) || (store == StoreKind::kTransient && IsEmptied(entry.folder));
   if (is_gone) model.ForgetFolder().IgnoreError();
   const bool needs_bucket = NeedsBucketWeights(model, source, /*asked=*/false);
   if (needs_bucket) {

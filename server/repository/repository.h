@@ -45,6 +45,10 @@ class Repository {
   absl::StatusOr<ChangeResult> Load(const std::string& name, const ModelConfig* config,
                                     const ChangeOptions& options);
 
+  // Blocks. As Registry::Create, but a `source` that has a checkpoint gives the weights.
+  absl::StatusOr<ChangeResult> Upload(const std::string& name, const ModelSource& source,
+                                      const PushOptions& push, const ChangeOptions& options);
+
   // Blocks. It leaves the model's folder alone.
   absl::StatusOr<ChangeResult> Delete(const std::string& name, const ChangeOptions& options);
 
@@ -64,6 +68,7 @@ class Repository {
 
   // Adds the folders that are new. Returns the first problem, but passes over nothing else for it.
   absl::Status Discover();
+  bool TryToMove(const ModelLocation& location) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry* Find(const std::string& name);
   std::vector<Entry*> Entries();
   void Sync(Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);

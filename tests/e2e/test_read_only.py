@@ -98,6 +98,29 @@ def test_a_removed_folder_is_unloaded_and_comes_back(daemon, models, tmp_path, x
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
 
 
+def test_a_removed_config_is_gone_and_so_is_a_model_that_leaves_a_readme(serve, models, x):
+    folder = save_model(models / "mlp", Mlp(), "max_request_size: 4")
+    (folder / "README.md").write_text("A model")
+    daemon = serve()
+    with refused("RESOURCE_EXHAUSTED"):
+        daemon.predict("mlp", x=x)
+    (folder / "torchd.yaml").unlink()
+    until(lambda: daemon.info("mlp").current_version == 2)
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
+    (folder / "model.pt").unlink()
+    until(lambda: daemon.info("mlp") is None)
+
+
+def test_a_folder_can_move_to_another_path(serve, models, tmp_path, x):
+    save_model(models / "mlp", Mlp())
+    (tmp_path / "more").mkdir()
+    daemon = serve(tmp_path / "more")
+    save_model((models / "mlp").rename(tmp_path / "more/mlp"), Mlp(1))
+    digest = digest_of(tmp_path / "more/mlp/model.pt")
+    until(lambda: daemon.metric("torchd_model_info", digest=digest))
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
 def test_removed_weights_are_gone_but_a_source_only_moves_on(serve, models, x):
     folder = save_model(models / "mlp", Mlp())
     write(folder / "model.safetensors", Mlp(1).state_dict())

@@ -1,5 +1,6 @@
 """Following a trainer that writes to a bucket."""
 
+import re
 import time
 
 import pytest
@@ -99,14 +100,15 @@ def test_a_diverged_checkpoint_is_tried_once_and_keeps_no_other_out(
     a = fleet.add(models, through=proxy)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(1)(x))
     until(lambda: fleet.envelope("mlp")["manifest"]["followed"].get("refused"))
-    assert f"{trainer.url}/2.safetensors: " in a.info("mlp").problem
-    assert "NaN" in a.info("mlp").problem
     proxy.seen.clear()
-    fleet.add(through=proxy)
+    b = fleet.add(through=proxy)
     looks(proxy, 10)
+    for replica in (a, b):
+        assert re.match(f"{trainer.url}/2.safetensors: .*NaN", replica.info("mlp").problem)
     assert not any(path.endswith("2.safetensors") for _, path, _ in proxy.seen)
     trainer.put("2.safetensors", Mlp(2))
     fleet.until_all_serve("mlp", 2)
+    until(lambda: a.info("mlp").problem == b.info("mlp").problem == "")
 
 
 def test_shards_count_when_all_are_there_and_all_are_new(
@@ -128,6 +130,78 @@ def test_shards_count_when_all_are_there_and_all_are_new(
         fleet.until_all_serve("mlp", version)
         assert_close(a.predict("mlp", x=x)["output"], Mlp(version)(x))
         time.sleep(1.1)  # an object's time is in whole seconds
+
+
+def test_shards_never_mix_after_a_checkpoint_that_was_refused(
+    fleet, proxy, trainer, models, tmp_path, x
+):
+    def overwrite(module, pause):
+        for file in sorted(write_shards(tmp_path / "set", module.state_dict()).iterdir()):
+            trainer.put(f"latest/{file.name}", file.read_bytes())
+            time.sleep(pause)
+
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/latest")
+    a = fleet.add(models, through=proxy)
+    overwrite(Mlp(1), 0)
+    fleet.until_all_serve("mlp", 2)
+    time.sleep(1.1)
+    overwrite(diverged(), 0)
+    until(lambda: "NaN" in a.info("mlp").problem)
+    time.sleep(4)
+    overwrite(Mlp(2), 1.1)
+    fleet.until_all_serve("mlp", 3)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+
+
+def test_a_trainers_final_weights_follow_its_checkpoints(fleet, proxy, trainer, models, x):
+    trainer.put("checkpoint-1/model.safetensors", Mlp(1))
+    trainer.put("checkpoint-1/DONE", b"")
+    save_model(models / "mlp", Mlp(), f"source: {{path: {trainer.url}/, marker: DONE}}")
+    a = fleet.add(models, through=proxy)
+    trainer.put("model.safetensors", Mlp(2))
+    trainer.put("DONE", b"")
+    fleet.until_all_serve("mlp", 2)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+    listed = {query["prefix"] for _, _, query in proxy.seen if "list-type" in query}
+    assert {each for each in listed if not each.startswith(f"{fleet.prefix}/")} == {
+        f"{trainer.prefix}/"
+    }
+
+
+def test_a_files_marker_is_found_beside_it(fleet, trainer, models, x):
+    for step in (1, 2):
+        trainer.put(f"step-{step}.safetensors", Mlp(step))
+    trainer.put("done.step-1.safetensors", b"")
+    save_model(models / "mlp", Mlp(), f"source: {{path: '{trainer.url}/step-*', marker: 'done.*'}}")
+    assert_close(fleet.add(models).predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
+def test_an_uploaded_model_takes_its_sources_weights(fleet, proxy, trainer, models, tmp_path, x):
+    trainer.put("1.safetensors", Mlp(1))
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/")
+    a = fleet.add(models, "--allow-module-upload", through=proxy)
+    trainer.put("2.safetensors", diverged())
+    edited = save_model(tmp_path / "edited", Mlp(), f"source: {trainer.url}/\nmax_queue: 9")
+    assert (
+        f"took '{trainer.url}/1.safetensors'" in a.ctl("push", "--create", "mlp", edited)["notes"]
+    )
+    looks(proxy, 10)
+    assert list(a.versions("mlp")) == [1, 2]
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
+def test_a_labelled_version_that_is_lost_does_not_stop_the_following(fleet, trainer, models):
+    trainer.put("1.safetensors", Mlp(1))
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/")
+    a = fleet.add(models)
+    a.ctl("label", "mlp", "old", 1)
+    trainer.put("2.safetensors", Mlp(2))
+    fleet.until_all_serve("mlp", 2)
+    fleet.s3.remove(f"{fleet.prefix}/files/mlp/{a.versions('mlp')[1].digest}.1")
+    a.stop()
+    assert "behind" in fleet.add().info("mlp").problem
+    trainer.put("3.safetensors", Mlp(3))
+    fleet.until_all_serve("mlp", 3)
 
 
 @pytest.mark.parametrize("mode", ["--state-dir", "--read-only"])

@@ -178,25 +178,14 @@ def test_a_clean_up_never_takes_a_file_that_another_replica_is_committing(
     """The held push brings the very bytes that retention removes meanwhile."""
     a, b = fleet.add(holder, through=proxy), fleet.add()
     b.push("m", large(1))
-    held, go_on = threading.Event(), threading.Event()
-
-    def hold(request):
-        if request.writes(held_at) or request.query.get(held_at) == "3":
-            held.set()
-            go_on.wait(120)
-        return request.forward()
-
-    proxy.handle = hold
-    with ThreadPoolExecutor() as pool:
+    holding = proxy.holding(lambda r: r.writes(held_at) or r.query.get(held_at) == "3")
+    with ThreadPoolExecutor() as pool, holding as held:
         pushing = pool.submit(a.push, "m", large(1))
-        try:
-            assert held.wait(60)
-            for seed in (2, 3):
-                b.push("m", large(seed))
-            assert 2 not in b.versions("m")
-        finally:
-            go_on.set()
-        assert pushing.result().version == 5
+        assert held.wait(60)
+        for seed in (2, 3):
+            b.push("m", large(seed))
+        assert 2 not in b.versions("m")
+    assert pushing.result().version == 5
     assert fleet.stray_files("m") == set()
     assert fleet.s3.uploads(fleet.prefix) == []
     assert fleet.add().pull("m") == large(1)
@@ -269,6 +258,8 @@ def test_a_lost_manifest_is_not_taken_for_a_new_model_and_a_backup_is_followed(f
     files = fleet.keys("files")
 
     fleet.s3.remove(key)
+    until(lambda: "is missing; restore it" in a.info("mlp").problem)
+    fleet.add().wait_for_log("found no models in the bucket")
     assert "is missing; restore it" in a.refusal("rollback", "mlp")
     b = fleet.add(seed, ready=False)
     b.wait_for_log("is missing; restore it, or remove")
@@ -287,6 +278,19 @@ def test_a_lost_manifest_is_not_taken_for_a_new_model_and_a_backup_is_followed(f
     assert b.ctl("push", "mlp", write(seed / "w", Mlp(3).state_dict()), "--wait")["version"] == 3
     assert_close(a.predict("mlp", x=x)["output"], Mlp(3)(x))
     assert fleet.stray_files("mlp") == set()
+
+
+def test_a_failing_bucket_leaves_the_roster_and_what_serves_readable(fleet, proxy, holder):
+    a, b = fleet.add(holder), fleet.add(through=proxy)
+    a.push("m", large(1), stage=True, labels=["next"])
+    until(lambda: 2 in b.versions("m"))
+    a.ctl("activate", "m", 2, "--wait")
+    proxy.handle = lambda r: error(403, "AccessDenied") if r.method == "PUT" else r.forward()
+    b.wait_for_log("cannot write .*replicas/b")
+    assert [each["name"] for each in b.ctl("fleet")["replicas"]] == ["a", "b"]
+    proxy.handle = lambda _: error(503, "SlowDown")
+    until(lambda: b.metric("torchd_store_up") == 0)
+    assert b.pull("m") == large(1)
 
 
 def test_a_bucket_that_hangs_holds_up_no_request_and_no_stop(fleet, proxy, seed, x):

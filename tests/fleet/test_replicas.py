@@ -3,15 +3,16 @@
 import asyncio
 import shutil
 import signal
-import threading
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchd
-from tests.e2e.test_auto_rollback import BAD, CONFIG, NAN, Faulty, push, send
+from tests.e2e.test_auto_rollback import BAD, CONFIG, FINE, NAN, Faulty, push, send
 from tests.support.checks import refused
 from tests.support.credentials import bearer, token_of, write_access
 from tests.support.daemon import until
@@ -19,10 +20,11 @@ from tests.support.files import write
 from tests.support.fleet import Balancer, Fleet
 from tests.support.load import under_load
 from tests.support.modules import Mlp, save_holder, save_model
+from tests.support.paths import BIN
 from tests.support.relay import Relay
 from tests.support.s3 import S3, Request, error
 from tests.support.servers import free_port
-from tests.support.triton import MLP_CONFIG, save_triton
+from tests.support.triton import MLP_CONFIG, save_triton, save_version
 from tests.support.wire import admin_pb, outputs_of
 
 
@@ -87,7 +89,7 @@ def test_under_load_a_fleet_takes_a_push_a_kill_a_newcomer_an_outage_and_a_rollb
 
 def test_of_racing_pushes_none_is_lost(fleet, seed, x):
     replicas = [fleet.add(seed), fleet.add(), fleet.add()]
-    start = threading.Barrier(3)
+    start = Barrier(3)
 
     def push_four(index):
         made = {}
@@ -162,6 +164,58 @@ def test_one_replicas_automatic_rollback_is_everyones(fleet, models):
     assert a.info("m").held
 
 
+def test_a_trial_outlasts_an_outage(fleet, proxy, models):
+    module = Faulty()
+    module.register_buffer("pad", torch.zeros(200_000))  # so that no copy of its file is kept
+    save_model(models / "m", module, CONFIG + "keep_warm: 0")
+    a = fleet.add(models, through=proxy)
+    for fault in (FINE, NAN):
+        a.push("m", module.state_dict() | {"fault": torch.tensor(fault)})
+    proxy.handle = lambda _: error(503, "SlowDown")
+    until(lambda: a.metric("torchd_store_up") == 0)
+    until(lambda: send(a, BAD) or "its trial has to wait" in a.log())
+    proxy.handle = Request.forward
+    until(lambda: send(a, BAD) or a.info("m").current_version == 2)
+
+
+def test_a_cancelled_push_that_loses_its_race_does_not_undo_a_rollback(
+    fleet, proxy, seed, tmp_path
+):
+    a, b = fleet.add(seed, through=proxy), fleet.add()
+    b.push("mlp", Mlp(1).state_dict())
+    command = BIN / "torchctl", "--server", a.address, "push", "mlp", checkpoint(tmp_path, 2)
+    with proxy.holding(lambda request: request.writes("files")) as held:
+        with subprocess.Popen(command) as pushing:
+            assert held.wait(60)
+            pushing.kill()
+        b.ctl("rollback", "mlp")
+    a.wait_for_log("the call ended, and another replica has changed it since")
+    assert (list(b.versions("mlp")), b.info("mlp").held) == ([1, 2], True)
+
+
+def test_a_version_that_is_rolled_back_while_it_loads_never_serves(fleet, proxy, seed):
+    a, b = fleet.add(seed), fleet.add(through=proxy)
+    with proxy.holding(lambda request: "/files/" in request.path) as held:
+        a.push("mlp", Mlp(1).state_dict())
+        assert held.wait(60)
+        a.ctl("rollback", "mlp")
+    until(lambda: b.info("mlp").held)
+    assert b.metric("torchd_swaps_total", result="success") == 0
+
+
+def test_a_broken_folder_does_not_keep_the_seeding_open(fleet, models):
+    config = MLP_CONFIG + "version_policy { all {} }"
+    folder = save_triton(models / "m", config, {1: Mlp(1), 2: Mlp(2)})
+    (folder / "2/model.pt").write_bytes(b"no module")
+    a = fleet.add(models, ready=False)
+    until(lambda: a.info("m").current_version == 1)
+    assert a.push("m", Mlp(3).state_dict()).version == 3
+    save_version(folder, 9, Mlp(9))
+    a.wait_for_log("its folder here is not in use")
+    a.ctl("load", "m")
+    assert list(a.versions("m")) == [1, 3]
+
+
 def test_folders_only_seed(fleet, tmp_path, x):
     folders = [tmp_path / name for name in "abc"]
     for index, folder in enumerate(folders):
@@ -196,20 +250,11 @@ def test_folders_only_seed(fleet, tmp_path, x):
 
 def test_a_newcomer_is_ready_only_with_what_is_current_by_then(fleet, proxy, seed):
     a = fleet.add(seed)
-    downloading, go_on = threading.Event(), threading.Event()
-
-    def hold(request):
-        if "/files/" in request.path:
-            downloading.set()
-            go_on.wait(8)
-        return request.forward()
-
-    proxy.handle = hold
-    b = fleet.add(through=proxy, ready=False)
-    assert downloading.wait(60)
-    assert b.get("/v2/health/ready")[0] != 200
-    a.push("mlp", Mlp(1).state_dict())
-    go_on.set()
+    with proxy.holding(lambda request: "/files/" in request.path) as held:
+        b = fleet.add(through=proxy, ready=False)
+        assert held.wait(60)
+        assert b.get("/v2/health/ready")[0] != 200
+        a.push("mlp", Mlp(1).state_dict())
     until(lambda: b.get("/v2/health/ready")[0] == 200)
     assert b.info("mlp").current_version == 2
 
@@ -247,11 +292,27 @@ def test_a_wait_names_the_slow_and_passes_over_the_dead(fleet, seed, tmp_path):
     c.process.send_signal(signal.SIGSTOP)
     try:
         result = a.run_ctl("push", "mlp", checkpoint(tmp_path, 2), "--wait")
-        assert result.stdout.endswith("it has reached 1 live replica\n"), result.stderr
+        assert result.stdout.endswith("it has reached 1 live replica; silent: 'c'\n"), result.stderr
         assert "silent for" in a.run_ctl("fleet").stdout
     finally:
         c.process.send_signal(signal.SIGCONT)
     until(lambda: versions_served(a) == {"a": 3, "c": 3})
+
+
+def test_a_wait_fails_if_its_version_is_rolled_back_but_not_if_it_is_superseded(fleet, seed):
+    with torchd.Client(fleet.add(seed).address) as client:
+        first, staged = client.push("mlp", Mlp(1)), client.push("mlp", Mlp(2), stage=True)
+        last = client.push("mlp", Mlp(3))
+        client.rollback("mlp")
+        assert len(client.wait(first)) == len(client.wait(staged)) == 1
+        with pytest.raises(torchd.AbortedError, match="version 4 has been rolled back since"):
+            client.wait(last)
+        client.activate("mlp", 3)
+        client.rollback("mlp")
+        canary = client.canary("mlp", 3, 10)
+        client.rollback("mlp")
+        with pytest.raises(torchd.AbortedError, match="version 3 has been rolled back since"):
+            client.wait(canary)
 
 
 def test_the_python_client_waits_too(fleet, seed):

@@ -1,5 +1,6 @@
 """A real S3 server on loopback, and a proxy that can make it misbehave."""
 
+import contextlib
 import http.client
 import http.server
 import json
@@ -201,6 +202,23 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.target, self.handle, self.seen = s3.address, handle, []
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    @contextlib.contextmanager
+    def holding(self, is_chosen):
+        """Holds those requests back meanwhile. Yields an event that says when one has come."""
+        held, go_on = threading.Event(), threading.Event()
+
+        def hold(request):
+            if is_chosen(request):
+                held.set()
+                go_on.wait(120)
+            return request.forward()
+
+        self.handle = hold
+        try:
+            yield held
+        finally:
+            go_on.set()
 
     def handle_error(self, *_):
         """A daemon that is killed breaks its connections."""

@@ -311,7 +311,7 @@ class Client:
         """Returns the live replicas once all have the change.
 
         Raises FailedPreconditionError, with their names, if some have failed to take it, or still
-        lack it after `seconds`.
+        lack it after `seconds`; and AbortedError if it has been rolled back since.
         """
         return _fleet.wait(self._connection, change, seconds)
 
