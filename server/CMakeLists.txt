@@ -26,6 +26,7 @@ torchd_library(torchd_check
 
 torchd_library(torchd_access
   SOURCES access/access.cc access/grants.cc access/secrets.cc access/tls.cc address.cc
+          slow_transfers.cc
   DEPS torchd_format torchd_yaml OpenSSL::SSL absl::absl_log)
 
 torchd_library(torchd_oip

@@ -1,6 +1,10 @@
 #include "server/address.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
+#include <unistd.h>
+
+#include <cerrno>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -36,6 +40,26 @@ bool Address::IsLoopback() const {
     return ntohl(v4.s_addr) >> 24U == 127;
   if (in6_addr v6{}; inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
   return host == "localhost";
+}
+
+absl::Status Address::CheckNotInUse() const {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found) != 0)
+    return absl::OkStatus();  // listening says what is wrong
+  bool is_in_use = false;
+  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+    const int probe = socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (probe < 0) continue;
+    const int on = 1;
+    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    is_in_use |= bind(probe, each->ai_addr, each->ai_addrlen) != 0 && errno == EADDRINUSE;
+    close(probe);
+  }
+  freeaddrinfo(found);
+  if (!is_in_use) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat("cannot listen on ", ToString(), "; the port is in use"));
 }
 
 }  // namespace torchd

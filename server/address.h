@@ -19,6 +19,9 @@ struct Address {
 
   // True only for "localhost" and loopback addresses: what another name resolves to can change.
   bool IsLoopback() const;
+
+  // gRPC takes a name with several addresses if any one is free, and so would share the port.
+  absl::Status CheckNotInUse() const;
 };
 
 }  // namespace torchd

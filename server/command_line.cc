@@ -131,11 +131,13 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
   AddSize(app, "--max-upload-size", options.max_upload_bytes,
           "The largest checkpoint that can be pushed");
   AddSize(app, "--max-queued-size", options.max_queued_bytes,
-          "The inputs of all waiting requests together");
+          "The inputs of all waiting requests together; and apart, the unread replies");
   AddSize(app, "--max-pool-size", options.max_pooled_bytes, "Idle tensor buffers kept for reuse");
   AddSize(app, "--max-memory", options.max_memory_bytes,
           "Refuse loads and stop runs that would pass this, as for the cgroup's limit; 0 for none",
           0, INT64_MAX);
+  AddTime(app, "--max-check-time", options.max_check_time,
+          "Stop a run that warms or checks a version after this long; 0 for never");
   AddTime(app, "--poll-interval", options.poll_interval,
           "How often to look for changed files, and at the bucket; 0 for never");
   AddTime(app, "--max-connection-age", options.max_connection_age,

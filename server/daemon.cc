@@ -38,6 +38,7 @@
 #include "server/repository/repository.h"
 #include "server/rest/routes.h"
 #include "server/service_manager.h"
+#include "server/slow_transfers.h"
 
 namespace torchd {
 namespace {
@@ -209,6 +210,7 @@ void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip:
 absl::Status PrepareProcess(const DaemonOptions& options) {
   InstallScopeAllocator();
   AllowAllDescriptors();
+  SetUnsentLimit(options.max_queued_bytes);
   // A package's own checks would refuse a batch of one; torchd's take their place.
   unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
   for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
@@ -227,7 +229,8 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   Registry registry(*store, {.workers = SizeWorkers(options),
                              .make_observer = MakeObserver,
-                             .memory = {static_cast<int64_t>(options.max_memory_bytes)}});
+                             .memory = {static_cast<int64_t>(options.max_memory_bytes)},
+                             .max_check_time = options.max_check_time});
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
                         Repository::Create(registry, {options.paths, options.poll_interval,
                                                       options.ready_when_any_serves, s3}));
@@ -257,6 +260,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   const AdminOptions admin{.fleet = &fleet,
                            .allow_module_upload = options.allow_module_upload,
                            .max_upload_bytes = options.max_upload_bytes};
+  ABSL_RETURN_IF_ERROR(Annotate(options.grpc.CheckNotInUse(), "--grpc"));
   const auto started = GrpcServer::Start(
       registry, *repository, catalog,
       {options.grpc.ToString(), static_cast<int>(options.max_message_bytes), admin,

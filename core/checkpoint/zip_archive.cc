@@ -105,13 +105,16 @@ absl::StatusOr<std::shared_ptr<ZipArchive>> ZipArchive::Open(SharedBytes file) {
   return failure;
 }
 
-absl::Status ZipArchive::CheckExpansion() {
+absl::StatusOr<uint64_t> ZipArchive::UnpackedSize() {
   const absl::MutexLock lock(mutex_);
   Expansion expansion(file_->size());
+  uint64_t total = 0;
   zip_stat_t entry;
-  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index)
+  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index) {
     ABSL_RETURN_IF_ERROR(expansion.Add(entry.size));
-  return absl::OkStatus();
+    total += entry.size;
+  }
+  return total;
 }
 
 absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {

@@ -21,8 +21,8 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
  public:
   static absl::StatusOr<std::shared_ptr<ZipArchive>> Open(SharedBytes file);
 
-  // Of all members together.
-  absl::Status CheckExpansion() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Of all members together. Refuses one that expands too far.
+  absl::StatusOr<uint64_t> UnpackedSize() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // `name` is within the archive's one folder. A member that is not compressed is read in place.
   absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);

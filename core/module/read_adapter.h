@@ -32,7 +32,7 @@ class ReadAdapter final : public caffe2::serialize::ReadAdapterInterface {
 // For an archive that LibTorch is about to read whole. May throw.
 inline absl::Status CheckExpansion(const ByteSource& file) {
   if (const auto archive = ZipArchive::Open(SharedBytes(SharedBytes(), &file)); archive.ok())
-    return (*archive)->CheckExpansion();
+    return (*archive)->UnpackedSize().status();
   // LibTorch names the archive's folder after the file, and libzip refuses one that is not UTF-8.
   caffe2::serialize::PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
   Expansion expansion(file.size());

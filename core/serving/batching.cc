@@ -78,7 +78,7 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
   alone[0] = RunProbe(version, replica, probe);
   ABSL_RETURN_IF_ERROR(alone[0].outputs.status());
   const std::array both = {&first, &std::as_const(second)};
-  const RunResult together = RunInScope(version, replica, probe.method, both);
+  const RunResult together = RunCheck(version, replica, probe.method, both);
   if (alone[0].wrote_to_itself || alone[1].wrote_to_itself || together.wrote_to_itself) {
     StopBatchingStatefulVersion(version);
     return false;

@@ -83,7 +83,7 @@ absl::Status PredictCall::WhyAbandoned() const {
 }
 
 bool PredictCall::IsAbandoned() const {
-  return cancelled_.load(std::memory_order_relaxed) ||
+  return cancelled_.load(std::memory_order_relaxed) || (is_shadow_ && *shadow_has_ended_) ||
          (request.deadline != absl::InfiniteFuture() && absl::Now() >= request.deadline);
 }
 

@@ -105,6 +105,7 @@ class PredictCall : private Job {
   std::string form_;    // empty if the call cannot be batched
   std::atomic<bool> cancelled_ = false;
   bool is_shadow_ = false;
+  const std::atomic<bool>* shadow_has_ended_ = nullptr;
   absl::AnyInvocable<void(PredictResponse) &&> on_answered_;  // gets a copy, after the caller
 };
 

@@ -21,8 +21,8 @@ struct ChangeOptions {
   std::string author;                 // who asked; empty if the daemon did
   bool dry_run = false;               // does everything but commit and publish
 
-  // Asked while the change waits for its turn, and after a lost race. One that nobody waits for any
-  // more must not run later.
+  // Asked while the change waits for its turn, during a long check, and after a lost race. One that
+  // nobody waits for any more must not run later.
   std::function<bool()> abandoned;
 };
 

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -14,6 +15,7 @@
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/open.h"
 #include "core/checkpoint/weights.h"
+#include "core/checkpoint/zip_archive.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/module/aoti/served_package.h"
@@ -64,6 +66,12 @@ absl::StatusOr<uint64_t> BytesToRead(const StoredWeights& stored) {
   return bytes;
 }
 
+// Loading says what is wrong with a file that is no sound archive.
+uint64_t UnpackedSize(const ByteSource& file) {
+  const auto archive = ZipArchive::Open(SharedBytes(SharedBytes(), &file));
+  return std::max(file.size(), archive.ok() ? (*archive)->UnpackedSize().value_or(0) : 0);
+}
+
 // Checks the values of weights that are new, and notes in `record` what they hold.
 absl::Status Accept(const StoredWeights& stored, const StateDict& weights, bool allow_non_finite,
                     VersionRecord& record) {
@@ -99,8 +107,12 @@ absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource&
       absl::StrCat("this torchd cannot load a module of kind ", Quote(kind)));
 }
 
-VersionLoader::VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory)
-    : store_(store), replicas_(replicas), budget_(std::move(memory), [this] {
+VersionLoader::VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory,
+                             absl::Duration max_check_time)
+    : store_(store),
+      replicas_(replicas),
+      max_check_time_(max_check_time),
+      budget_(std::move(memory), [this] {
         absl::Notification reaped;
         reaper_.Post([&] { reaped.Notify(); });
         reaped.WaitForNotification();
@@ -115,6 +127,7 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->record = record;
   version->traffic = std::move(traffic);
   version->budget = &budget_;
+  version->max_check_time = max_check_time_;
   const std::string& model = version->traffic->model;
   const auto ticket = census_.Add(model, record.number);
   absl::Cleanup give_up = [&] { census_.Remove(ticket); };
@@ -176,9 +189,9 @@ absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
   const Draft stored{.record = record};
   ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, stored, record.module));
   // The module, its new weights, and the file that is written, which grows by doubling.
-  uint64_t bytes = 0;
-  for (const StoredFile& part : record.files()) bytes += 3 * part.size;
-  ABSL_RETURN_IF_ERROR(budget_.Reserve(bytes).status());
+  uint64_t bytes = 3 * UnpackedSize(*file);
+  for (const StoredFile& part : record.checkpoint) bytes += 3 * part.size;
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(bytes));
   if (record.checkpoint.empty()) return ExportScriptModule(*file, nullptr);
   Version version{.record = record};
   ABSL_ASSIGN_OR_RETURN(version.config, OpenConfig(model, stored));
@@ -186,7 +199,8 @@ absl::StatusOr<std::string> VersionLoader::Export(std::string_view model,
     ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
     version.module = std::move(loaded.module);
   }
-  ABSL_ASSIGN_OR_RETURN(const StateDict weights, ReadWeights(model, stored, version));
+  ABSL_ASSIGN_OR_RETURN(const StateDict weights,
+                        ReadWeights(model, stored, version, /*has_room=*/true));
   return ExportScriptModule(*file, &weights);
 }
 
@@ -197,8 +211,9 @@ absl::StatusOr<std::unique_ptr<ByteSource>> VersionLoader::Open(std::string_view
     if (blob->Finish().sha256 == file.sha256) return blob->Open();
   }
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> source, store_.OpenBlob(model, file));
-  ABSL_ASSIGN_OR_RETURN(const std::string digest, Sha256Of(*source));
-  if (digest != file.sha256) {
+  const absl::StatusOr<std::string> digest = Sha256Of(*source);
+  if (!digest.ok()) return absl::DataLossError(digest.status().message());  // such as a bad sector
+  if (*digest != file.sha256) {
     return absl::DataLossError(absl::StrCat("the stored copy of ", Quote(file.name),
                                             " is damaged: its SHA-256 is no longer ", file.sha256));
   }
@@ -215,7 +230,7 @@ absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, c
                                                        const std::string& device) {
   ABSL_ASSIGN_OR_RETURN(const c10::Device found, FindDevice(device));
   ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, draft.record.module));
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(file->size()));
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(UnpackedSize(*file)));
   absl::StatusOr<LoadedModule> loaded = LoadModule(draft.record.module_kind, *file, found);
   if (!loaded.ok()) return Annotate(loaded.status(), Printable(draft.record.module.name));
   return loaded;
@@ -251,13 +266,14 @@ absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model,
 }
 
 absl::StatusOr<StateDict> VersionLoader::ReadWeights(std::string_view model, const Draft& draft,
-                                                     Version& version) {
+                                                     Version& version, bool has_room) {
   ABSL_ASSIGN_OR_RETURN(const StoredWeights stored,
                         OpenWeights(model, draft, version.module.get()));
   const FitOptions options = Combined(version.config.checkpoint, draft.asked);
   ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
   const uint64_t bytes = BytesToRead(stored).value_or(0);  // reading reports what is wrong
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(bytes));
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                        has_room ? MemoryBudget::Reservation() : budget_.Reserve(bytes));
   absl::StatusOr<StateDict> weights = ReadFitted(stored.spec, stored.fit, stored.dict, &kinds);
   absl::Status status = weights.status();
   if (status.ok()) status = MergeDeclaredTies(version.module->state_spec(), options, *weights);

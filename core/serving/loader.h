@@ -43,7 +43,8 @@ struct StoredWeights : FittedDict {
 // Thread-safe. REQUIRES: it outlives the versions that it makes, which it also frees.
 class VersionLoader {
  public:
-  VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory);
+  VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory,
+                absl::Duration max_check_time);
 
   // Completes the draft's record in the result. If `sibling` has the same module, the two share it,
   // and with it the code that LibTorch has already optimised.
@@ -74,12 +75,14 @@ class VersionLoader {
                                                    const StoredFile& file);
   absl::StatusOr<LoadedModule> OpenModule(std::string_view model, const Draft& draft,
                                           const std::string& device);
+  // Reserves the memory, unless the caller `has_room`.
   absl::StatusOr<StateDict> ReadWeights(std::string_view model, const Draft& draft,
-                                        Version& version);
+                                        Version& version, bool has_room = false);
 
   Store& store_;
 
   const size_t replicas_;
+  const absl::Duration max_check_time_;
   MemoryBudget budget_;
   Census census_;
   BackgroundPool reaper_{"torchd-reaper", 1};

@@ -58,6 +58,10 @@ absl::StatusOr<Route> Model::RouteFor(const PredictRequest& request) const {
   ABSL_RETURN_IF_ERROR(ForModel(number.status()));
   if (std::shared_ptr<Version> version = now->Resident(*number)) return Route{std::move(version)};
   ABSL_RETURN_IF_ERROR(ForModel(CheckVersionExists(now->manifest, *number)));
+  if (RoutedVersions(now->manifest).contains(*number)) {
+    return ForModel(absl::FailedPreconditionError(
+        absl::StrCat("version ", *number, " could not be loaded; the daemon's log says why")));
+  }
   return ForModel(absl::FailedPreconditionError(absl::StrCat(
       "version ", *number,
       " is stored but not in memory; label or activate it, or raise keep_warm in the config")));

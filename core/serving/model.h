@@ -228,7 +228,7 @@ class Model {
   absl::StatusOr<std::shared_ptr<Version>> PrepareStored(int64_t number,
                                                          const Version* current) const;
   absl::StatusOr<std::shared_ptr<Version>> PrepareDraft(Plan& plan,
-                                                        const std::string& message) const;
+                                                        const ChangeOptions& options) const;
   absl::Status PrepareRouting(Plan& plan, const std::shared_ptr<Version>& created,
                               ModelStatus& next) const;
   absl::Time PrepareRemovals(Manifest& manifest) const;

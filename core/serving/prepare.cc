@@ -12,6 +12,7 @@
 #include "core/serving/config_json.h"
 #include "core/serving/gates.h"
 #include "core/serving/model.h"
+#include "core/serving/run.h"
 #include "core/serving/warm_up.h"
 
 namespace torchd {
@@ -61,18 +62,22 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareStored(int64_t number,
 
 // Null if the plan makes no version. Completes the draft's record.
 absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
-                                                             const std::string& message) const {
+                                                             const ChangeOptions& options) const {
   if (!plan.draft) return nullptr;
   const std::shared_ptr<const ModelStatus> before = status();
   VersionRecord& record = plan.draft->record;
   if (!plan.reconfigures) {
     record.created = TimeAsText(absl::Now());
-    record.message = message;
+    record.message = options.message;
   }
   if (record.weights_time.empty()) record.weights_time = record.created;
+  CheckPatience patience(options.abandoned);
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, Prepare(*plan.draft, before->current()));
-  ABSL_RETURN_IF_ERROR(CheckAnswers(*version, before->current()));
-  ABSL_RETURN_IF_ERROR(CheckGates(*version, version->config.gates));
+  absl::Status checked = CheckAnswers(*version, before->current());
+  if (checked.ok()) checked = CheckGates(*version, version->config.gates);
+  if (patience.has_run_out())
+    return absl::CancelledError("the call ended while the version was being checked");
+  ABSL_RETURN_IF_ERROR(checked);
   record = version->record;
   if (plan.draft->has_new_config) plan.manifest.retention = version->config.retention;
   if (is_transient()) plan.manifest.retention = {.max_versions = 1};

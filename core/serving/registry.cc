@@ -18,7 +18,7 @@ bool IsAbsent(const Model& model) { return model.status()->state == ModelState::
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
       unknown_model_observer_(options_.make_observer("")),
-      loader_(store, options_.workers.workers, options_.memory),
+      loader_(store, options_.workers.workers, options_.memory, options_.max_check_time),
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
 }

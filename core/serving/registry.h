@@ -33,6 +33,7 @@ class Registry {
         [](std::string_view) { return std::make_shared<ModelObserver>(); };
 
     MemoryBudget::Options memory;
+    absl::Duration max_check_time;  // see Version
   };
 
   Registry(Store& store, Options options);

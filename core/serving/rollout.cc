@@ -26,7 +26,11 @@ absl::StatusOr<ChangeResult> Model::Activate(int64_t number, const ChangeOptions
 }
 
 absl::StatusOr<ChangeResult> Model::Rollback(const ChangeOptions& options) {
-  return Change({"rollback"}, options, [&](Plan& plan) { return PlanRollback(plan); });
+  absl::StatusOr<ChangeResult> result =
+      Change({"rollback"}, options, [&](Plan& plan) { return PlanRollback(plan); });
+  if (!absl::IsDataLoss(result.status())) return result;
+  return absl::DataLossError(
+      absl::StrCat(result.status().message(), "; `torchctl activate` can go to another version"));
 }
 
 absl::StatusOr<ChangeResult> Model::Resume(const ChangeOptions& options) {

@@ -27,7 +27,9 @@ constexpr double kUsableTime = 0.8;
 absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   Queue& queue = *job.queue;
   if (queue.is_background_) job.bytes = 0;
-  ABSL_RETURN_IF_ERROR(CheckInTime(job));
+  if (!queue.is_background_) {
+    ABSL_RETURN_IF_ERROR(CheckInTime(job));
+  }
   while (!queue.is_background_) {
     const bool is_full = queue.jobs_.size() >= job.max_queue;
     if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) break;

@@ -20,6 +20,9 @@ constexpr size_t kMaxCopies = 256;
 constexpr size_t kMaxCopiedBytes = size_t{64} << 20U;
 constexpr absl::Duration kMaxWait = absl::Seconds(10);
 
+// A run is stopped when it has had that long again, and this many times the live one's time.
+constexpr int kMaxSlowdown = 100;
+
 size_t BytesIn(const Values& values) {
   size_t bytes = 0;
   for (const NamedValue& value : values) {
@@ -65,6 +68,7 @@ class Shadow::Copy final : public PredictCall {
     live_ = std::move(live);
     Hold(live_.outputs);
     request.start_by = absl::Now() + kMaxWait;
+    request.deadline = request.start_by + kMaxWait + (kMaxSlowdown * live_.run_time);
     dispatcher.Submit(*this, shadow_->version_);
   }
 
@@ -75,6 +79,9 @@ class Shadow::Copy final : public PredictCall {
   }
 
   void Respond(absl::StatusOr<PredictResponse> response) override {
+    const bool has_run = started_ != absl::Time() && started_ < request.start_by;
+    if (has_run && absl::IsDeadlineExceeded(response.status()) && !shadow_->has_ended_)
+      response = absl::InternalError("it was stopped, as it took far longer than the live one");
     shadow_->Record(response, live_);
     delete this;
   }
@@ -95,6 +102,7 @@ void Shadow::Follow(PredictCall& live, Dispatcher& dispatcher) {
   }
   auto copy = std::make_unique<Copy>(shared_from_this(), live.request, *std::move(inputs));
   copy->is_shadow_ = true;
+  copy->shadow_has_ended_ = &has_ended_;
   live.on_answered_ = [copy = std::move(copy), &dispatcher](PredictResponse answer) mutable {
     copy.release()->Submit(std::move(answer), dispatcher);
   };

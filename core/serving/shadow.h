@@ -46,6 +46,9 @@ class Shadow : public std::enable_shared_from_this<Shadow> {
   // REQUIRES: `live` has not been submitted, and `dispatcher` is the one that will run it.
   void Follow(PredictCall& live, Dispatcher& dispatcher);
 
+  // Stops the copies that are running, and those that are yet to.
+  void End() { has_ended_ = true; }
+
   ShadowReport Report() const;
 
  private:
@@ -56,6 +59,7 @@ class Shadow : public std::enable_shared_from_this<Shadow> {
   const std::shared_ptr<Version> version_;
   const double percent_;
   EvenSplit split_;
+  std::atomic<bool> has_ended_ = false;
   std::atomic<size_t> copies_ = 0;
   std::atomic<size_t> copied_bytes_ = 0;
   mutable absl::Mutex mutex_;

@@ -90,8 +90,7 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   const absl::Cleanup end_removal = [this] { pins_->EndRemoval(); };
 
   // Prepare.
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> created,
-                        PrepareDraft(plan, options.message));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> created, PrepareDraft(plan, options));
   ModelStatus next{.state = manifest.deleted  ? ModelState::kAbsent
                             : manifest.loaded ? ModelState::kServing
                                               : ModelState::kUnloaded};
@@ -290,6 +289,7 @@ void Model::Publish(ModelStatus next) {
                          before->current() == next.current();
     next.shadow = goes_on ? before->shadow : std::make_shared<Shadow>(version, shadow.percent);
   }
+  if (before->shadow != nullptr && before->shadow != next.shadow) before->shadow->End();
   UpdateTrials(*before, next);
   for (const std::shared_ptr<Version>& version : next.resident) version->was_published = true;
   traffic_->current_version = next.current() != nullptr ? next.current()->record.number : 0;

@@ -42,8 +42,9 @@ struct Version {
   Interface interface;
   std::shared_ptr<Traffic> traffic;
   MemoryBudget* budget = nullptr;
-  bool is_random = false;     // it answered one request in two ways
-  absl::Status zeros_result;  // of its warm-up on zeros, if it had one
+  absl::Duration max_check_time;  // for a run that no client asked for; zero is no limit
+  bool is_random = false;         // it answered one request in two ways
+  absl::Status zeros_result;      // of its warm-up on zeros, if it had one
   BatchVerdicts batching;
   Padding padding;
   std::string optimization;  // what was done, or why nothing was

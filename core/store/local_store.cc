@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <set>
+#include <system_error>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -33,10 +34,18 @@ absl::Status StoreError(const absl::Status& status) {
           absl::StrCat("in the state folder: ", status.message())};
 }
 
-// For a file that a manifest leads to.
+// For a file that a manifest leads to. UNKNOWN is what a disk or a file system that has found
+// damage comes to: EIO, EBADMSG or EUCLEAN.
 absl::Status StoredFileError(const absl::Status& status) {
   const absl::Status error = StoreError(status);
-  return absl::IsNotFound(status) ? absl::DataLossError(error.message()) : error;
+  const bool is_lost =
+      absl::IsNotFound(status) || absl::IsUnknown(status) || absl::IsDataLoss(status);
+  return is_lost ? absl::DataLossError(error.message()) : error;
+}
+
+bool IsFolder(const Path& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error);
 }
 
 std::string RecordName(int64_t number) { return absl::StrCat(number, ".json"); }
@@ -112,7 +121,8 @@ class LocalStore final : public Store {
   absl::StatusOr<std::vector<std::string>> ListModels() override {
     ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, files_->List(root_ / "store"));
     std::erase_if(names, [&](const std::string& name) {
-      return !CheckModelName(name).ok() || (Lacks(name, kManifest) && !HadACommit(name));
+      return !CheckModelName(name).ok() || IsStrayFile(name) ||
+             (Lacks(name, kManifest) && !HadACommit(name));
     });
     std::ranges::sort(names);
     return names;
@@ -231,6 +241,11 @@ class LocalStore final : public Store {
     return record;
   }
 
+  bool IsStrayFile(std::string_view model) const {
+    std::error_code error;
+    return std::filesystem::is_regular_file(FolderOf(model), error);
+  }
+
   bool Lacks(std::string_view model, const char* name) {
     return absl::IsNotFound(files_->OpenForReading(FolderOf(model) / name).status());
   }
@@ -277,7 +292,8 @@ class LocalStore final : public Store {
   }
 
   absl::Status WriteAllButTheManifest(const Path& folder, const Commit& commit) {
-    if (commit.manifest.generation == 1) {
+    if (commit.manifest.generation == 1 || !IsFolder(folder / "blobs") ||
+        !IsFolder(folder / "versions")) {
       ABSL_RETURN_IF_ERROR(files_->CreateFolders(folder / "blobs"));
       ABSL_RETURN_IF_ERROR(files_->CreateFolders(folder / "versions"));
       ABSL_RETURN_IF_ERROR(files_->SyncFolder(folder));

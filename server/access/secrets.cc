@@ -1,5 +1,8 @@
 #include "server/access/secrets.h"
 
+#include <memory>
+#include <utility>
+
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
@@ -10,7 +13,9 @@ absl::StatusOr<Secrets> Secrets::Read(const SecurityOptions& options) {
   Secrets secrets;
   secrets.options_ = options;
   if (!options.tls.certificate.empty()) {
-    const auto read = [files = options.tls] { return ReadTlsIdentity(files); };
+    const auto read = [files = options.tls, has_read = std::make_shared<bool>()] {
+      return ReadTlsIdentity(files, std::exchange(*has_read, true));
+    };
     ABSL_ASSIGN_OR_RETURN(secrets.tls_, Reloaded<TlsIdentity>::Create("the TLS files", read));
   }
   if (!options.access_file.empty()) {

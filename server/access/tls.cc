@@ -48,12 +48,14 @@ absl::StatusOr<std::vector<Certificate>> CertificatesIn(const std::string& pem,
   return certificates;
 }
 
-absl::Status UseIdentity(const TlsIdentity& identity, const TlsFiles& files) {
+absl::Status UseIdentity(const TlsIdentity& identity, const TlsFiles& files, bool is_renewal) {
   SSL_CTX* const context = identity.context.get();
   ABSL_ASSIGN_OR_RETURN(const std::vector<Certificate> chain,
                         CertificatesIn(identity.certificate, files.certificate));
   if (X509_cmp_current_time(X509_get0_notAfter(chain[0].get())) < 0)
     return Unusable(files.certificate, "has expired");
+  if (is_renewal && X509_cmp_current_time(X509_get0_notBefore(chain[0].get())) > 0)
+    return Unusable(files.certificate, "is not valid yet");
   const std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)> key(
       PEM_read_bio_PrivateKey(ReaderOf(identity.key).get(), nullptr, NoPassword, nullptr),
       EVP_PKEY_free);
@@ -76,6 +78,8 @@ absl::Status VerifyClients(const TlsIdentity& identity, const std::filesystem::p
     if (X509_STORE_add_cert(SSL_CTX_get_cert_store(context), authority.get()) != 1)
       return Refused(file);
   }
+  // As in gRPC, an intermediate authority can be trusted without its root.
+  X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
   // Without one, a client that resumes its session is refused.
   constexpr std::array<unsigned char, 1> kSessionContext = {1};
@@ -92,14 +96,14 @@ void AddName(const ASN1_STRING* name, std::vector<std::string>& names) {
 
 }  // namespace
 
-absl::StatusOr<TlsIdentity> ReadTlsIdentity(const TlsFiles& files) {
+absl::StatusOr<TlsIdentity> ReadTlsIdentity(const TlsFiles& files, bool is_renewal) {
   const absl::Cleanup forget_errors = ERR_clear_error;
   TlsIdentity identity{.context = {SSL_CTX_new(TLS_server_method()), SSL_CTX_free}};
   if (identity.context == nullptr) return Refused(files.certificate);
   SSL_CTX_set_min_proto_version(identity.context.get(), TLS1_2_VERSION);
   ABSL_ASSIGN_OR_RETURN(identity.certificate, ReadFile(files.certificate));
   ABSL_ASSIGN_OR_RETURN(identity.key, ReadFile(files.key));
-  ABSL_RETURN_IF_ERROR(UseIdentity(identity, files));
+  ABSL_RETURN_IF_ERROR(UseIdentity(identity, files, is_renewal));
   if (files.client_ca.empty()) return identity;
   ABSL_ASSIGN_OR_RETURN(identity.client_ca, ReadFile(files.client_ca));
   ABSL_RETURN_IF_ERROR(VerifyClients(identity, files.client_ca));

@@ -34,8 +34,9 @@ struct TlsIdentity {
   }
 };
 
-// Refuses files that do not belong together, and a certificate that has expired.
-absl::StatusOr<TlsIdentity> ReadTlsIdentity(const TlsFiles& files);
+// Refuses files that do not belong together, and a certificate that has expired. A renewal's must
+// also be valid already, as the one before it still works.
+absl::StatusOr<TlsIdentity> ReadTlsIdentity(const TlsFiles& files, bool is_renewal);
 
 // Its common name, and its alternative names that are DNS names or URIs.
 std::vector<std::string> NamesIn(const x509_st& certificate);

@@ -132,7 +132,7 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
                       v1::DiffVersionsResponse* reply) override {
-    return Run(transfers_, context->DefaultReactor(), {context, role::kRead, request->model()},
+    return Run(downloads_, context->DefaultReactor(), {context, role::kRead, request->model()},
                [this, request, reply](const Caller& /*caller*/) -> absl::Status {
                  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                                        registry_.Find(request->model()));
@@ -146,7 +146,7 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,
                     v1::ListChunksResponse* reply) override {
-    return Run(transfers_, context->DefaultReactor(), {context, role::kPush, request->model()},
+    return Run(uploads_, context->DefaultReactor(), {context, role::kPush, request->model()},
                [this, request, reply](const Caller& caller) -> absl::Status {
                  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                                        registry_.Find(request->model()));
@@ -165,7 +165,7 @@ class AdminService final : public v1::Admin::CallbackService {
       Context* context, v1::UploadModelResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadModelRequest>(*context);
     // The module's code could reach every other model.
-    return Run(transfers_, stream, {context, role::kAdmin, kEveryModel},
+    return Run(uploads_, stream, {context, role::kAdmin, kEveryModel},
                [this, stream, reply](const Caller& caller) {
                  if (options_.allow_module_upload)
                    return ReceiveModel(registry_, repository_, caller, options_.max_upload_bytes,
@@ -189,7 +189,7 @@ class AdminService final : public v1::Admin::CallbackService {
       Context* context, v1::UploadStateDictResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
     return Run(
-        transfers_, stream, {context, role::kPush},
+        uploads_, stream, {context, role::kPush},
         [this, stream, reply](const Caller& caller) -> absl::Status {
           v1::Change& change = *reply->mutable_change();
           ABSL_RETURN_IF_ERROR(
@@ -203,7 +203,7 @@ class AdminService final : public v1::Admin::CallbackService {
   grpc::ServerWriteReactor<v1::DownloadStateDictResponse>* DownloadStateDict(
       Context* context, const v1::DownloadStateDictRequest* request) override {
     auto* stream = new BlockingWriter<v1::DownloadStateDictResponse>(*context);
-    return Run(transfers_, stream, {context, role::kRead, request->model()},
+    return Run(downloads_, stream, {context, role::kRead, request->model()},
                [this, stream, request](const Caller& /*caller*/) {
                  return SendStateDict(registry_, *request, *stream);
                });
@@ -225,7 +225,7 @@ class AdminService final : public v1::Admin::CallbackService {
   grpc::ServerWriteReactor<v1::ExportModuleResponse>* ExportModule(
       Context* context, const v1::ExportModuleRequest* request) override {
     auto* stream = new BlockingWriter<v1::ExportModuleResponse>(*context);
-    return Run(transfers_, stream, {context, role::kRead, request->model()},
+    return Run(downloads_, stream, {context, role::kRead, request->model()},
                [this, stream, request](const Caller& /*caller*/) {
                  return SendModule(registry_, *request, *stream);
                });
@@ -296,9 +296,10 @@ class AdminService final : public v1::Admin::CallbackService {
   const AdminOptions options_;
   ChunkIndex chunks_;
   BackgroundPool indexers_{"torchd-index", 2};
-  // Apart, so that stalled transfers cannot keep a rollback out.
+  // Apart, so that stalled transfers cannot keep a rollback out, nor slow readers a push.
   BackgroundPool calls_{"torchd-admin", 32};
-  BackgroundPool transfers_{"torchd-transfer", 16};
+  BackgroundPool uploads_{"torchd-transfer", 16};
+  BackgroundPool downloads_{"torchd-download", 16};
   BackgroundPool watchers_{"torchd-events", 64};
 };
 

@@ -20,7 +20,7 @@ namespace {
 class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall {
  public:
   PredictReactor(Registry& registry, const Access& access, Outbox& outbox,
-                 const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
+                 grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
                  v1::PredictResponse& reply)
       : registry_(registry), outbox_(outbox), context_(context), proto_(proto), reply_(reply) {
     if (const absl::Status allowed = CheckMayPredict(access, context, proto.model());
@@ -47,6 +47,7 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
     response =
         absl::CancelledError();  // lets go of the outputs before the client can see the reply
     if (status.ok()) {
+      unsent_ = CountReply(context_, reply_);
       outbox_.Send(*this, more_soon);
     } else {
       grpc::ServerUnaryReactor::Finish(ToGrpc(status));
@@ -55,9 +56,10 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
 
   Registry& registry_;
   Outbox& outbox_;
-  const grpc::CallbackServerContext& context_;
+  grpc::CallbackServerContext& context_;
   const v1::PredictRequest& proto_;
   v1::PredictResponse& reply_;
+  Unsent unsent_;
 };
 
 // Puts a call's two messages, and all their small parts, in one allocation.

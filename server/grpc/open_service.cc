@@ -12,6 +12,7 @@
 #include "server/grpc/open_call.h"
 #include "server/grpc/open_stream.h"
 #include "server/grpc/outbox.h"
+#include "server/grpc/predict_codec.h"
 #include "server/grpc/services.h"
 
 namespace torchd {
@@ -19,8 +20,9 @@ namespace {
 
 class InferReactor final : public grpc::ServerUnaryReactor, public OpenCall {
  public:
-  InferReactor(Registry& registry, Outbox& outbox, inference::ModelInferResponse& reply)
-      : registry_(registry), outbox_(outbox), reply_(reply) {}
+  InferReactor(Registry& registry, Outbox& outbox, grpc::CallbackServerContext& context,
+               inference::ModelInferResponse& reply)
+      : registry_(registry), outbox_(outbox), server_context_(context), reply_(reply) {}
 
   void OnCancel() override { registry_.Cancel(*this); }
   void OnDone() override { delete this; }
@@ -29,12 +31,15 @@ class InferReactor final : public grpc::ServerUnaryReactor, public OpenCall {
   void Respond(absl::StatusOr<PredictResponse> response) override {
     const bool more_soon = response.ok() && response->more_soon;
     const absl::Status status = Encode(std::move(response), reply_);
+    unsent_ = CountReply(server_context_, reply_);
     status.ok() ? outbox_.Send(*this, more_soon) : grpc::ServerUnaryReactor::Finish(ToGrpc(status));
   }
 
   Registry& registry_;
   Outbox& outbox_;
+  grpc::CallbackServerContext& server_context_;
   inference::ModelInferResponse& reply_;
+  Unsent unsent_;
 };
 
 class OpenService final : public inference::GRPCInferenceService::CallbackService {
@@ -94,7 +99,7 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
 
   Unary* ModelInfer(Context* context, const inference::ModelInferRequest* request,
                     inference::ModelInferResponse* reply) override {
-    auto* reactor = new InferReactor(catalog_.registry(), *outbox_, *reply);
+    auto* reactor = new InferReactor(catalog_.registry(), *outbox_, *context, *reply);
     // gRPC made the message for this call alone.
     reactor->Start(catalog_.registry(), access_, *context,
                    const_cast<inference::ModelInferRequest&>(*request));

@@ -13,6 +13,7 @@
 #include "server/grpc/caller.h"
 #include "server/grpc/open_call.h"
 #include "server/grpc/status.h"
+#include "server/slow_transfers.h"
 
 namespace torchd {
 namespace {
@@ -54,6 +55,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
   }
 
   void OnWriteDone(bool ok) override {
+    writing_ = nullptr;
     if (!ok) Abandon();
     Advance([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       is_writing_ = false;
@@ -157,10 +159,14 @@ class OpenStreams::Stream final : public OpenStreamReactor {
     is_reading_ = is_reading_ || reads;
     const bool ends =
         (!is_reading_ || is_stopping_) && calls_.empty() && !std::exchange(has_ended_, true);
+    const size_t waiting_bytes = unsent_bytes_;
     const bool was_cut_short = !has_read_all_;
     if (reads) StartRead(&request_);  // under the lock, as Stop does not wait for a read
     lock.Release();
-    if (to_write != nullptr) StartWrite(&to_write->reply);
+    if (to_write != nullptr) {
+      writing_ = CountUnsent(waiting_bytes, [this] { context_.TryCancel(); });
+      StartWrite(&to_write->reply);
+    }
     if (!ends) return;
     Finish(is_abandoned    ? grpc::Status::CANCELLED
            : was_cut_short ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "torchd is stopping")
@@ -171,6 +177,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
   Registry& registry_;
   grpc::CallbackServerContext& context_;
   inference::ModelInferRequest request_;
+  Unsent writing_;  // stands for the answers behind that one too
   std::atomic<bool> is_abandoned_ = false;
   std::atomic<bool> held_much_ = false;
   absl::Mutex mutex_;

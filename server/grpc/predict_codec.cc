@@ -93,6 +93,10 @@ absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto)
                                                                : absl::OkStatus();
 }
 
+Unsent CountReply(grpc::CallbackServerContext& context, const google::protobuf::Message& reply) {
+  return CountUnsent(reply.ByteSizeLong(), [&context] { context.TryCancel(); });
+}
+
 absl::Status ReplyTooLarge(size_t bytes) {
   return absl::ResourceExhaustedError(
       absl::StrCat("the outputs take ", HumanBytes(bytes),

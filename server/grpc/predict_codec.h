@@ -8,6 +8,7 @@
 #include "grpcpp/server_context.h"
 
 #include "core/serving/call.h"
+#include "server/slow_transfers.h"
 #include "torchd/v1/inference.pb.h"
 
 namespace torchd {
@@ -22,6 +23,9 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
 
 // Fills in all but the model's name.
 absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto);
+
+// For a reply that is about to be sent. REQUIRES: `context` outlives the result.
+Unsent CountReply(grpc::CallbackServerContext& context, const google::protobuf::Message& reply);
 
 absl::Status ReplyTooLarge(size_t bytes);
 

@@ -49,6 +49,7 @@ class Reactor final : public PredictStreamReactor {
   }
 
   void OnWriteDone(bool ok) override {
+    unsent_ = nullptr;
     reply_.Clear();
     ok ? StartRead(&request_) : End(absl::CancelledError());
   }
@@ -74,6 +75,7 @@ class Reactor final : public PredictStreamReactor {
       const absl::Status status =
           response.ok() ? Encode(*response, reactor.reply_) : response.status();
       response = absl::CancelledError();  // lets go of the outputs before the client can see them
+      reactor.unsent_ = CountReply(reactor.context_, reactor.reply_);
       status.ok() ? reactor.StartWrite(&reactor.reply_) : reactor.End(status);
     }
 
@@ -97,6 +99,7 @@ class Reactor final : public PredictStreamReactor {
   std::optional<Stream> stream_{std::in_place};
   v1::PredictRequest request_;
   v1::PredictResponse reply_;
+  Unsent unsent_;
   std::atomic<bool> cancelled_ = false;
   absl::Mutex mutex_;
   std::shared_ptr<Call> call_ ABSL_GUARDED_BY(mutex_);  // the latest

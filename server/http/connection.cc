@@ -17,9 +17,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/format/text.h"
 #include "server/http/transport.h"
+#include "server/slow_transfers.h"
 
 namespace torchd {
 namespace {
@@ -33,6 +35,7 @@ constexpr std::chrono::seconds kStallLimit(60);
 constexpr std::chrono::seconds kLingerLimit(5);
 constexpr uint32_t kMaxHeaderBytes = 32U << 10U;
 constexpr size_t kReadSize = size_t{64} << 10U;
+constexpr uint64_t kSmallBody = uint64_t{16} << 10U;  // is let in whatever others hold
 
 // A client that has only closed its sending side looks like one that has gone, so a quick answer is
 // given the benefit of the doubt.
@@ -123,6 +126,11 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     response_.keep_alive(keep_alive_);
     response_.prepare_payload();
     if (is_head_) response_.body().clear();
+    unsent_ = CountUnsent(response_.body().size(), [this] {
+      asio::post(context_.io, [weak = weak_from_this()] {
+        if (const auto self = weak.lock()) self->Close();
+      });
+    });
     serializer_.emplace(response_);
     OnWritten({});
   }
@@ -131,6 +139,12 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     const auto self = shared_from_this();
     stream_.tcp().close();
     if (const auto exchange = exchange_) exchange->Abandon();
+  }
+
+  void CloseIfSlow(absl::Time now) override {
+    if (held_ == 0 || exchange_ != nullptr || now < SlowAfter(body_began_, held_)) return;
+    Hold(0);
+    Close();
   }
 
  private:
@@ -179,6 +193,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void OnHeader(error_code error) {
+    body_began_ = absl::Now();
     if (!error && !parser_->is_done() && context_.options.screen) {
       if (std::optional<HttpResponse> refusal = context_.options.screen(HeadOf(parser_->get()))) {
         SendLast(*std::move(refusal));
@@ -196,11 +211,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void OnBodyPart(error_code error) {
     Hold(parser_->get().body().size());
-    const HttpServer::Options& limits = context_.options;
     if (error) {
       Refuse(error);
-    } else if (held_ > 0 &&
-               context_.body_bytes > std::max(limits.max_total_body_bytes, limits.max_body_bytes)) {
+    } else if (held_ > kSmallBody && !MakeRoom()) {
       SendLast(ErrorResponse(429, "too many large requests are waiting; try again later"));
     } else if (parser_->is_done()) {
       Handle(parser_->release());
@@ -209,6 +222,16 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       stream_.tcp().expires_after(kStallLimit);
       http::async_read_some(stream_, buffer_, *parser_, Then(&Connection::OnBodyPart));
     }
+  }
+
+  bool MakeRoom() {
+    const HttpServer::Options& limits = context_.options;
+    const uint64_t limit = std::max(limits.max_total_body_bytes, limits.max_body_bytes);
+    for (HttpConnection* other : context_.connections) {
+      if (context_.body_bytes <= limit) break;
+      if (other != this) other->CloseIfSlow(absl::Now());
+    }
+    return context_.body_bytes <= limit;
   }
 
   void Refuse(error_code error) {
@@ -280,6 +303,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       http::async_write_some(stream_, *serializer_, Then(&Connection::OnWritten));
       return;
     }
+    unsent_ = nullptr;
     serializer_.reset();
     std::string().swap(response_.body());
     Count(-1);
@@ -315,6 +339,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   http::response<http::string_body> response_;
   std::optional<http::response_serializer<http::string_body>> serializer_;
   uint64_t held_ = 0;  // its part of the context's body_bytes
+  absl::Time body_began_;
+  Unsent unsent_;
   unsigned version_ = 11;
   bool keep_alive_ = false;
   bool is_head_ = false;

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 
 #include "server/http/server.h"
 
@@ -20,6 +21,9 @@ class HttpConnection {
 
   // Drops it, and abandons its request.
   virtual void Close() = 0;
+
+  // Closes it if it is holding part of a body, and the rest is slow to come.
+  virtual void CloseIfSlow(absl::Time now) = 0;
 };
 
 // What a server's connections share. An exchange keeps it alive, as it may be used from any thread.

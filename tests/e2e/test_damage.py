@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
@@ -24,9 +25,13 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
-DAMAGE = pytest.mark.parametrize(
-    "damage", [flip, truncate, lambda file: file.unlink()], ids=["flip", "cut", "gone"]
-)
+def make_unreadable(file):
+    """ELOOP stands in for a disk's EIO."""
+    file.unlink()
+    file.symlink_to(file.name)
+
+
+DAMAGE = pytest.mark.parametrize("damage", [flip, truncate, Path.unlink, make_unreadable])
 
 
 @pytest.fixture
@@ -64,7 +69,7 @@ def test_the_last_activated_version_that_is_intact_serves(store, serve, part, da
     event = daemon.events("mlp")[-1]
     assert (event.action, event.current_version) == ("recover", 3)
     daemon.wait_for_log(
-        r"WARN.* version 4: .*(damaged|No such file).*serving version 3 \(recover\)"
+        r"WARN.* version 4: .*(damaged|No such file|Too many levels).*serving version 3 \(recover\)"
     )
     with refused("DATA_LOSS"):
         daemon.pull("mlp", 4)
@@ -82,6 +87,27 @@ def test_a_file_that_all_versions_share_is_mended_from_the_folder(store, serve, 
     daemon = serve()
     assert_serves(daemon, 4, x)
     daemon.wait_for_log("mended the store from the model's folder")
+
+
+def test_a_lost_folder_is_made_again_and_a_stray_file_is_no_model(store, serve, x):
+    shutil.rmtree(store / "blobs")
+    (store.parent / "backup.tar").write_bytes(b"ours")
+    daemon = serve()
+    assert_serves(daemon, 1, x)
+    assert daemon.info("backup.tar") is None
+
+
+def test_a_damaged_version_that_is_asked_for_says_what_to_do(store, serve, x):
+    daemon = serve()
+    daemon.ctl("label", "mlp", "old", 2)
+    daemon.stop()
+    flip(file_of(store, 2, "checkpoint"))
+    daemon = serve()
+    with refused("FAILED_PRECONDITION", "version 2 could not be loaded"):
+        daemon.call("mlp", {"x": x}, label="old").result()
+    assert "`torchctl activate` can go to another version" in daemon.refusal("rollback", "mlp")
+    daemon.ctl("activate", "mlp", 3)
+    assert_serves(daemon, 3, x)
 
 
 def test_it_goes_back_only_once(store, serve, models, x):

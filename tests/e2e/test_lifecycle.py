@@ -163,6 +163,7 @@ def test_a_second_daemon_takes_neither_the_store_nor_a_port(daemon, models, stat
     assert (result.returncode, "another torchd is using" in result.stderr) == (1, True)
     for flag, address in (
         ("--grpc", daemon.address),
+        ("--grpc", daemon.address.replace("127.0.0.1", "localhost")),
         ("--http", daemon.http_address),
         ("--metrics", daemon.metrics_address),
     ):

@@ -1,5 +1,11 @@
 """Runs and loads that would take too much memory or time."""
 
+import contextlib
+import subprocess
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
 import pytest
 import torch
 from torch import Tensor, nn
@@ -7,9 +13,12 @@ from torch.testing import assert_close
 
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
+from tests.support.files import write
 from tests.support.modules import Gate, Gated, Mlp, save_holder, save_model
+from tests.support.paths import BIN
 from tests.support.queues import assert_each_answered_as, enqueue
 from tests.support.sanitizers import measures_memory
+from tests.support.wire import admin_pb
 
 MIB = 1 << 20
 
@@ -41,6 +50,60 @@ class Endless(Mlp):
 
     def forward(self, x: Tensor, steps: int = 0) -> Tensor:
         return self.second(torch.tanh(self.first(x))) + self.spinner(steps)
+
+
+class Climber(nn.Module):
+    """With a step of 0, it never gets to 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        while bool(x.sum() < 3):
+            x = x + self.step
+        return x
+
+
+STUCK = {"step": torch.zeros(1)}
+
+
+def test_a_push_whose_check_never_ends_is_refused(serve, models):
+    save_model(models / "m", Climber(), "samples: [{x: [0.5]}]")
+    daemon = serve("--max-check-time", "1s")
+    with refused("FAILED_PRECONDITION", "sample 1", "not ended after 1s; --max-check-time"):
+        daemon.push("m", STUCK)
+
+
+def test_its_caller_can_end_such_a_check(serve, models, tmp_path):
+    save_model(models / "m", Climber(), "samples: [{x: [0.5]}]")
+    daemon = serve("--max-check-time", "0")
+    file = write(tmp_path / "stuck.safetensors", STUCK)
+    with subprocess.Popen(
+        [BIN / "torchctl", "--server", daemon.address, "push", "m", file]
+    ) as push:
+        until(lambda: len(daemon.ctl("memory")["versions"]) == 2)
+        push.kill()
+    daemon.wait_for_log("the call ended while the version was being checked")
+    assert daemon.push("m", {"step": torch.full((1,), 2.0)}).version == 2
+
+
+@pytest.mark.parametrize("is_ended", [True, False])
+def test_a_shadow_that_loops_gives_its_worker_back(serve, models, is_ended):
+    save_model(models / "m", Climber(), "samples: [{x: [5.0]}]")
+    daemon = serve("--workers", 1)
+    daemon.push("m", STUCK, stage=True)
+    daemon.ctl("shadow", "m", 2)
+    daemon.predict("m", x=torch.ones(1))
+    until(lambda: has_no_free_worker(daemon))
+    if is_ended:
+        daemon.ctl("shadow", "m", "--off")
+    assert daemon.predict("m", x=torch.full((1,), 4.0))["output"].item() == 4
+    assert (daemon.metric("torchd_shadow_requests_total", result="error") or 0) == (not is_ended)
+
+
+def has_no_free_worker(daemon):
+    return daemon.call("m", {"x": torch.full((1,), 4.0)}, timeout=0.5).exception() is not None
 
 
 def test_a_request_past_the_memory_cap_fails_alone_even_in_a_batch(serve_busy, gate, x):
@@ -117,6 +180,38 @@ def test_a_push_or_load_that_would_not_fit_is_refused_before_it_allocates(serve,
     assert daemon.status("VmHWM") - resident < 100 * MIB
     daemon.ctl("unload", "m")
     assert daemon.ctl("load", "other")["version"] == 1
+
+
+@measures_memory
+def test_a_compressed_module_counts_at_its_full_size(serve, models, tmp_path):
+    plain = save_holder(tmp_path / "plain", {"table": torch.zeros(45 * MIB)}) / "model.pt"
+    (models / "m").mkdir()
+    with (
+        zipfile.ZipFile(plain) as source,
+        zipfile.ZipFile(models / "m/model.pt", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as out,
+    ):
+        for name in source.namelist():
+            out.writestr(name, source.read(name))
+    daemon = serve("--max-memory", "200MiB", ready=False)
+    until(lambda: "needs 180.0 MiB" in daemon.info("m").problem)
+
+
+@measures_memory
+def test_exports_take_turns_within_the_limit(serve, models):
+    save_holder(models / "m", {"table": torch.zeros(10 * MIB)})
+    daemon = serve("--max-memory", "400MiB")
+    daemon.push("m", {"table": torch.ones(10 * MIB)})
+    daemon.reset_peak_memory()
+
+    def export(_):
+        call = daemon.admin.ExportModule(admin_pb.ExportModuleRequest(model="m"))
+        with contextlib.suppress(grpc.RpcError):
+            list(call)
+        return call.code().name
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(export, range(8))) - {"RESOURCE_EXHAUSTED"} == {"OK"}
+    assert daemon.status("VmHWM") - daemon.status("RssFile") < 400 * MIB
 
 
 @measures_memory

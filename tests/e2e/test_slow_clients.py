@@ -4,15 +4,18 @@ import contextlib
 import json
 import socket
 import struct
+import time
 
 import pytest
 import torch
 from torch.testing import assert_close
 from tritonclient.grpc import service_pb2
 
+from tests.support.checks import refused
 from tests.support.daemon import until
-from tests.support.modules import save_holder
-from tests.support.surface import try_route
+from tests.support.modules import Mlp, save_holder, save_model
+from tests.support.sanitizers import measures_memory
+from tests.support.surface import rest_request, try_route
 from tests.support.wire import admin_pb, predict_request
 
 SIZE = 8 << 20  # floats; far more than a socket holds
@@ -91,3 +94,66 @@ def test_stalled_at_every_stage(serve, models, state, vanishes):
         until(lambda: [each["version"] for each in daemon.ctl("memory")["versions"]] == [3])
         assert not list((state / "staging").iterdir())
         daemon.stop()
+
+
+@measures_memory
+@pytest.mark.parametrize(
+    "way",
+    [
+        "torchd.v1.Inference/Predict",
+        "torchd.v1.Inference/PredictStream",
+        "inference.GRPCInferenceService/ModelInfer",
+        "inference.GRPCInferenceService/ModelStreamInfer",
+        "http",
+    ],
+)
+def test_unread_replies_are_dropped_past_a_limit(serve, models, way):
+    save_holder(models / "m", {"table": torch.zeros(SIZE // 4)})
+    daemon = serve("--max-queued-size", "32MiB", "--max-pool-size", "16MiB")
+    infer = service_pb2.ModelInferRequest(model_name="m")
+    address = daemon.address
+    data = grpc_call(f"/{way}", predict_request("m", {}) if "torchd" in way else infer)
+    if way == "http":
+        binary = {"inputs": [], "parameters": {"binary_data_output": True}}
+        address, data = daemon.http_address, http_call(json.dumps(binary))
+    before = daemon.status("RssAnon")
+    with contextlib.ExitStack() as stack:
+        for _ in range(40):
+            stack.enter_context(socket.create_connection(address.split(":"))).sendall(data)
+        until(lambda: daemon.metric("torchd_requests_total", model="m", code="OK") == 40)
+        assert daemon.status("RssAnon") - before > 200 << 20
+        time.sleep(3)  # and so they count as slow
+        assert daemon.predict("m")["table"].shape == (SIZE // 4,)
+        until(lambda: daemon.status("RssAnon") - before < 150 << 20, 20)
+
+
+def test_a_stalled_body_gives_way_to_others(serve, models, x):
+    save_model(models / "m", Mlp())
+    daemon = serve("--max-message-size", "1MiB", "--max-queued-size", "1MiB")
+    infer, large = "POST /v2/models/m/infer", rest_request(x) | {"id": "i" * 100_000}
+    with socket.create_connection(daemon.http_address.split(":"), timeout=30) as stalled:
+        stalled.sendall(http_call(" " * (2**20 - 9), cut=9))
+        time.sleep(0.5)
+        assert try_route(daemon, infer, rest_request(x))[0] == 200
+        until(lambda: try_route(daemon, infer, large)[0] == 200, 30)
+        assert stalled.recv(1) == b""
+
+
+def test_slow_downloads_and_watches_are_limited_and_keep_no_push_out(serve, models):
+    save_holder(models / "m", {"table": torch.zeros(SIZE // 8)})
+    daemon = serve()
+    daemon.push("m", {"table": torch.ones(SIZE // 8)})
+    pull = admin_pb.DownloadStateDictRequest(model="m")
+    watch = admin_pb.WatchEventsRequest(history=1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            client = stack.enter_context(socket.create_connection(daemon.address.split(":")))
+            client.sendall(grpc_call("/torchd.v1.Admin/DownloadStateDict", pull))
+        until(lambda: sum(name == "torchd-download" for name, *_ in daemon.threads()) == 16)
+        for _ in range(64):
+            stack.callback((call := daemon.admin.WatchEvents(watch)).cancel)
+            next(call)
+        for one_more in (daemon.admin.DownloadStateDict(pull), daemon.admin.WatchEvents(watch)):
+            with refused("RESOURCE_EXHAUSTED", "too many"):
+                next(one_more)
+        assert daemon.push("m", {"table": torch.zeros(SIZE // 8)}).version == 3

@@ -132,6 +132,20 @@ def test_new_files_are_taken_once_they_belong_together(serve_tls, authority, tmp
         assert try_rpc(open_channel, "GetModel", "mlp") == "OK"
 
 
+def test_an_intermediate_authority_can_vouch_for_clients(serve_tls, authority, tmp_path, x):
+    intermediate = Authority(tmp_path / "team", authority)
+    daemon = serve_tls("--tls-client-ca", intermediate.cert)
+    assert_predicts(daemon, x, authority, intermediate.issue("member"))
+    assert_no_handshake(daemon, authority, authority.issue("outsider"))
+
+
+def test_a_renewal_that_is_not_valid_yet_waits(serve_tls, authority, x):
+    daemon = serve_tls()
+    authority.issue("torchd", "-not_before", "20990101000000Z", "-not_after", "21000101000000Z")
+    daemon.wait_for_log("kept the TLS files as before: .* is not valid yet")
+    assert_predicts(daemon, x, authority)
+
+
 def test_a_client_that_leaves_has_its_run_stopped(serve_tls, authority, gate, x):
     daemon = serve_tls()
     body = rest_request(x)

@@ -178,9 +178,7 @@ def test_a_trial_outlasts_an_outage(fleet, proxy, models):
     until(lambda: send(a, BAD) or a.info("m").current_version == 2)
 
 
-def test_a_cancelled_push_that_loses_its_race_does_not_undo_a_rollback(
-    fleet, proxy, seed, tmp_path
-):
+def test_a_cancelled_push_that_loses_its_race_undoes_no_rollback(fleet, proxy, seed, tmp_path):
     a, b = fleet.add(seed, through=proxy), fleet.add()
     b.push("mlp", Mlp(1).state_dict())
     command = BIN / "torchctl", "--server", a.address, "push", "mlp", checkpoint(tmp_path, 2)

@@ -33,10 +33,11 @@ class Identity(NamedTuple):
 
 
 class Authority:
-    def __init__(self, folder):
+    def __init__(self, folder, parent=None):
         folder.mkdir()
         self.folder = folder
-        self.cert, self.key = self._make(f"{folder.name}-authority")
+        signer = ("-CA", parent.cert, "-CAkey", parent.key) if parent else ()
+        self.cert, self.key = self._make(f"{folder.name}-authority", *signer)
 
     def _make(self, name, *options):
         made = Identity(self.folder / f"{name}.pem", self.folder / f"{name}.key")
