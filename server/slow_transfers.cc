@@ -26,6 +26,7 @@ struct UnsentReplies {
   absl::Mutex mutex;
   uint64_t limit ABSL_GUARDED_BY(mutex) = UINT64_MAX;
   uint64_t total ABSL_GUARDED_BY(mutex) = 0;
+  bool has_dropped ABSL_GUARDED_BY(mutex) = false;
   std::multimap<absl::Time, Reply> by_slowness ABSL_GUARDED_BY(mutex);
 };
 
@@ -64,9 +65,16 @@ Unsent CountUnsent(uint64_t bytes, std::function<void()> drop) {
       all.by_slowness.emplace(SlowAfter(now, bytes), UnsentReplies::Reply{bytes, std::move(drop)});
   return {&all, [place](UnsentReplies* owner) {
             const absl::MutexLock sent(owner->mutex);
+            owner->has_dropped |= place->second.bytes == 0;
             owner->total -= place->second.bytes;
             owner->by_slowness.erase(place);
           }};
+}
+
+bool TakeDroppedReplies() {
+  UnsentReplies& all = AllUnsent();
+  const absl::MutexLock lock(all.mutex);
+  return std::exchange(all.has_dropped, false);
 }
 
 }  // namespace torchd

@@ -21,4 +21,7 @@ void SetUnsentLimit(uint64_t bytes);
 using Unsent = std::shared_ptr<void>;
 Unsent CountUnsent(uint64_t bytes, std::function<void()> drop);
 
+// Whether a dropped reply has gone since the last call, and so the allocator has memory to spare.
+bool TakeDroppedReplies();
+
 }  // namespace torchd

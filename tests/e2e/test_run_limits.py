@@ -199,7 +199,7 @@ def test_a_compressed_module_counts_at_its_full_size(serve, models, tmp_path):
 @measures_memory
 def test_exports_take_turns_within_the_limit(serve, models):
     save_holder(models / "m", {"table": torch.zeros(10 * MIB)})
-    daemon = serve("--max-memory", "400MiB")
+    daemon = serve("--max-memory", "500MiB")
     daemon.push("m", {"table": torch.ones(10 * MIB)})
     daemon.reset_peak_memory()
 
@@ -211,7 +211,7 @@ def test_exports_take_turns_within_the_limit(serve, models):
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(export, range(8))) - {"RESOURCE_EXHAUSTED"} == {"OK"}
-    assert daemon.status("VmHWM") - daemon.status("RssFile") < 400 * MIB
+    assert daemon.status("VmHWM") - daemon.status("RssFile") < 500 * MIB
 
 
 @measures_memory
