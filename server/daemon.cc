@@ -196,7 +196,7 @@ void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip:
         ABSL_LOG(WARNING) << "gRPC cannot use the new TLS files: " << used.message();
     }
     ReturnFreedMemory(registry);
-    if (TakeDroppedReplies()) registry.census().NoteFreed();
+    if (DropSlowReplies()) registry.census().NoteFreed();
     if (!announced && catalog.ServerReady()) {
       announced = true;
       grpc.health().Refresh();

@@ -53,14 +53,6 @@ Unsent CountUnsent(uint64_t bytes, std::function<void()> drop) {
   UnsentReplies& all = AllUnsent();
   const absl::MutexLock lock(all.mutex);
   all.total += bytes;
-  for (auto& [slow_after, reply] : all.by_slowness) {
-    if (all.total <= all.limit || slow_after > now) break;
-    if (reply.bytes == 0) continue;
-    ABSL_LOG_EVERY_N_SEC(WARNING, 60)
-        << "unread replies have passed --max-queued-size; dropping those of slow clients";
-    all.total -= std::exchange(reply.bytes, 0);
-    reply.drop();
-  }
   const auto place =
       all.by_slowness.emplace(SlowAfter(now, bytes), UnsentReplies::Reply{bytes, std::move(drop)});
   return {&all, [place](UnsentReplies* owner) {
@@ -71,9 +63,18 @@ Unsent CountUnsent(uint64_t bytes, std::function<void()> drop) {
           }};
 }
 
-bool TakeDroppedReplies() {
+bool DropSlowReplies() {
+  const absl::Time now = absl::Now();
   UnsentReplies& all = AllUnsent();
   const absl::MutexLock lock(all.mutex);
+  for (auto& [slow_after, reply] : all.by_slowness) {
+    if (all.total <= all.limit || slow_after > now) break;
+    if (reply.bytes == 0) continue;
+    ABSL_LOG_EVERY_N_SEC(WARNING, 60)
+        << "unread replies have passed --max-queued-size; dropping those of slow clients";
+    all.total -= std::exchange(reply.bytes, 0);
+    reply.drop();
+  }
   return std::exchange(all.has_dropped, false);
 }
 

@@ -91,8 +91,7 @@ void Model::Judge(Version& version) {
   const absl::Cleanup end = [&] { version.trial.EndJudging(); };
   for (int round = 0; round < kMaxRounds; ++round) {
     if (round > 0) absl::SleepFor(kBetweenRounds);
-    const std::optional<std::vector<Trial::Suspect>> suspects = version.trial.TakeSuspects();
-    if (!suspects) break;
+    if (!version.trial.HasSuspectsToJudge()) break;
     const auto baselines = BaselinesFor(version);
     if (absl::IsUnavailable(baselines.status()) || absl::IsResourceExhausted(baselines.status())) {
       ABSL_LOG_EVERY_N_SEC(WARNING, 60)
@@ -108,6 +107,8 @@ void Model::Judge(Version& version) {
       version.trial.Stop();
       return;
     }
+    const std::optional<std::vector<Trial::Suspect>> suspects = version.trial.TakeSuspects();
+    if (!suspects) break;
     Trial::Findings findings;
     for (const Trial::Suspect& suspect : *suspects) {
       Finding finding = Examine(version, suspect, *baselines->front());

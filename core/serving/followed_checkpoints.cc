@@ -25,8 +25,10 @@ std::string RefusalKey(const Followed& offered, const Version& current) {
 
 // A trainer's final weights lie in the folder that holds its checkpoints.
 bool IsEarlier(const std::string& path, const std::string& other) {
-  return NaturalLess(path, other) &&
-         !other.starts_with(absl::StrCat(absl::StripSuffix(path, "/"), "/"));
+  const auto is_inside = [](const std::string& inner, const std::string& outer) {
+    return inner != outer && inner.starts_with(absl::StrCat(absl::StripSuffix(outer, "/"), "/"));
+  };
+  return is_inside(path, other) || (NaturalLess(path, other) && !is_inside(other, path));
 }
 
 }  // namespace
@@ -83,6 +85,14 @@ absl::Status Model::TakeFollowed(const Followed& offered, std::span<const Source
     return absl::OkStatus();
   };
   return Change({"refuse", /*is_swap=*/false}, {}, remember).status();
+}
+
+absl::Status Model::ForgetRefusal(const Followed& seen) {
+  const auto forget = [&](Plan& plan) {
+    if (plan.manifest.followed == seen) plan.manifest.followed.refusal.clear();
+    return absl::OkStatus();
+  };
+  return Change({"source", /*is_swap=*/false}, {}, forget).status();
 }
 
 }  // namespace torchd

@@ -212,7 +212,9 @@ absl::StatusOr<std::unique_ptr<ByteSource>> VersionLoader::Open(std::string_view
   }
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> source, store_.OpenBlob(model, file));
   const absl::StatusOr<std::string> digest = Sha256Of(*source);
-  if (!digest.ok()) return absl::DataLossError(digest.status().message());  // such as a bad sector
+  if (absl::IsUnknown(digest.status()))  // EIO, as from a bad sector
+    return absl::DataLossError(digest.status().message());
+  ABSL_RETURN_IF_ERROR(digest.status());
   if (*digest != file.sha256) {
     return absl::DataLossError(absl::StrCat("the stored copy of ", Quote(file.name),
                                             " is damaged: its SHA-256 is no longer ", file.sha256));

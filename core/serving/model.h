@@ -82,6 +82,9 @@ class Model {
   absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
                             bool is_newest);
 
+  // For when the refused checkpoint is gone. Does nothing if more has happened since `seen`.
+  absl::Status ForgetRefusal(const Followed& seen);
+
   // folder_changes.cc
 
   // Whether Sync would pass the folder over. `asked` is for Load.

@@ -148,10 +148,15 @@ void Model::PrepareTrial(const Version& current, Plan& plan) const {
 
 // Takes the expired versions out of `manifest`, and returns when to look again.
 absl::Time Model::PrepareRemovals(Manifest& manifest) const {
+  // A version whose record is damaged is at least as old as the next.
   const auto created = [&](int64_t number) {
-    const absl::StatusOr<VersionRecord> record = loader_.store().ReadVersion(name(), number);
-    if (absl::IsDataLoss(record.status())) return absl::InfinitePast();
-    return record.ok() ? TimeIn(record->created) : absl::InfiniteFuture();
+    for (const int64_t other : manifest.versions) {
+      if (other < number) continue;
+      const absl::StatusOr<VersionRecord> record = loader_.store().ReadVersion(name(), other);
+      if (record.ok()) return TimeIn(record->created);
+      if (!absl::IsDataLoss(record.status())) break;
+    }
+    return absl::InfiniteFuture();
   };
   Expiry expiry = FindExpired(manifest, created, absl::Now());
   for (const int64_t number : expiry.expired) {

@@ -229,7 +229,9 @@ absl::StatusOr<ChangeResult> Model::TryChange(const Action& action, const Change
     is_unsettled_ = false;
   }
   ABSL_ASSIGN_OR_RETURN(const Manifest stored, loader_.store().ReadManifest(name()));
-  if (is_shared()) CatchUp(stored).IgnoreError();  // the change may be what mends it
+  // Of any other failure to catch up, the change may be the cure.
+  attempt.lost_race = is_shared() && absl::IsAborted(CatchUp(stored));
+  if (attempt.lost_race) return absl::AbortedError("another replica has changed it first");
   Plan plan{.manifest = stored, .base = is_shared() ? stored : status()->manifest};
   ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
                         Replay(stored, {.id = options.request_id,

@@ -69,6 +69,11 @@ bool Trial::IsOver(absl::Time now) const {
   return now > end_ && Convinces();
 }
 
+bool Trial::HasSuspectsToJudge() const {
+  const absl::MutexLock lock(mutex_);
+  return NeedsJudging();
+}
+
 std::optional<std::vector<Trial::Suspect>> Trial::TakeSuspects() {
   const absl::MutexLock lock(mutex_);
   if (!NeedsJudging()) return std::nullopt;

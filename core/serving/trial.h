@@ -56,6 +56,8 @@ class Trial {
   bool IsConvincing() const;
   bool IsOver(absl::Time now) const;
 
+  bool HasSuspectsToJudge() const;
+
   // Nothing unless they need judging.
   std::optional<std::vector<Suspect>> TakeSuspects();
 

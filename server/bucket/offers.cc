@@ -94,14 +94,12 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
 // within a checkpoint is shorter than the time between two.
 bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& last) {
   const Followed& now = offer.followed;
-  const bool is_same_source = now.pattern == last.pattern && !last.path.empty();
-  if (offer.files.size() < 3 || now.stamp == last.stamp ||
-      (is_same_source && now.path != last.path))
-    return false;
+  if (offer.files.size() < 3 || now.stamp == last.stamp) return false;
   const auto [oldest, newest] =
       std::ranges::minmax(std::span(offer.files).subspan(1), {}, &Object::modified);
   if (marked > newest.modified) return false;
-  if (is_same_source && oldest.modified <= TimeIn(last.time)) return true;
+  if (now.path == last.path && oldest.modified <= TimeIn(last.time)) return true;
+  if (oldest.modified < marked && marked < newest.modified) return true;
   const absl::Duration spread = std::min(newest.modified - oldest.modified, kLongestSettling);
   if (marked == newest.modified || spread == absl::ZeroDuration()) return false;
   return absl::Now() < newest.modified + spread + absl::Seconds(1);  // times are rounded down

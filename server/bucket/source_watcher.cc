@@ -71,6 +71,9 @@ void SourceWatcher::Look(Model& model, Watched& watched) {
     if (!offers.ok()) ABSL_LOG(WARNING) << "model " << Quote(model.name()) << ": " << problem;
     if (!offers.ok() || model.status()->problem == before) model.ReportProblem(problem);
   }
+  if (offers.ok() && !last.refusal.empty() &&
+      (offers->empty() || NoveltyOf(offers->front().followed, *model.status()) == Novelty::kOld))
+    model.ForgetRefusal(last).IgnoreError();  // a failure is logged
   const bool went_well = offers.ok() && TakeNewest(model, *offers, watched).ok();
   watched.back_off = went_well ? absl::ZeroDuration()
                                : std::min(std::max(2 * watched.back_off, options_.poll_interval),

@@ -55,7 +55,6 @@ class OpenStreams::Stream final : public OpenStreamReactor {
   }
 
   void OnWriteDone(bool ok) override {
-    writing_ = nullptr;
     if (!ok) Abandon();
     Advance([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       is_writing_ = false;
@@ -83,6 +82,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
       if (!status.ok()) reply.set_error_message(Printable(status.message()));
       (*answer.mutable_parameters())["triton_final_response"].set_bool_param(true);
       const size_t size = reply.ByteSizeLong();
+      unsent = CountUnsent(size, [&context = stream.context_] { context.TryCancel(); });
       stream.Advance([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
         stream.unsent_bytes_ += size - std::exchange(bytes, size);
         is_answered = true;
@@ -92,6 +92,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
 
     Stream& stream;
     inference::ModelStreamInferResponse reply;
+    Unsent unsent;
     std::atomic<bool> is_submitted = false;
     size_t bytes = 0;  // of its request, and then of its reply; under the stream's lock, as is
     bool is_answered = false;
@@ -136,6 +137,7 @@ class OpenStreams::Stream final : public OpenStreamReactor {
 
   void DropFirst() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     unsent_bytes_ -= calls_.front()->bytes;
+    calls_.front()->unsent = nullptr;
     calls_.pop_front();
   }
 
@@ -159,14 +161,10 @@ class OpenStreams::Stream final : public OpenStreamReactor {
     is_reading_ = is_reading_ || reads;
     const bool ends =
         (!is_reading_ || is_stopping_) && calls_.empty() && !std::exchange(has_ended_, true);
-    const size_t waiting_bytes = unsent_bytes_;
     const bool was_cut_short = !has_read_all_;
     if (reads) StartRead(&request_);  // under the lock, as Stop does not wait for a read
     lock.Release();
-    if (to_write != nullptr) {
-      writing_ = CountUnsent(waiting_bytes, [this] { context_.TryCancel(); });
-      StartWrite(&to_write->reply);
-    }
+    if (to_write != nullptr) StartWrite(&to_write->reply);
     if (!ends) return;
     Finish(is_abandoned    ? grpc::Status::CANCELLED
            : was_cut_short ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "torchd is stopping")
@@ -177,7 +175,6 @@ class OpenStreams::Stream final : public OpenStreamReactor {
   Registry& registry_;
   grpc::CallbackServerContext& context_;
   inference::ModelInferRequest request_;
-  Unsent writing_;  // stands for the answers behind that one too
   std::atomic<bool> is_abandoned_ = false;
   std::atomic<bool> held_much_ = false;
   absl::Mutex mutex_;

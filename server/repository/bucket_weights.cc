@@ -17,13 +17,15 @@ bool NeedsBucketWeights(const Model& model, const absl::StatusOr<ModelSource>& s
          (manifest.deleted || manifest.seen.module != source->module.sha256);
 }
 
-absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, size_t skipped, Store& store,
-                                        ModelSource& source) {
+absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Followed& last,
+                                        size_t skipped, Store& store, ModelSource& source) {
   Offers offers(s3);
-  const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.config.source, {});
+  const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.config.source, last);
   ABSL_RETURN_IF_ERROR(Annotate(listed.status(), "source"));
   if (listed->empty() && offers.is_any_unsettled())
-    return absl::UnavailableError("source: its shards are too new to be known as one checkpoint");
+    return absl::UnavailableError(
+        "source: its shards may be of two checkpoints; a marker that is written after them settles "
+        "that");
   if (skipped >= listed->size()) return false;
   const Offer& offer = (*listed)[skipped];
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, offers.Fetch(offer, store));

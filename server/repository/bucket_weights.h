@@ -14,8 +14,9 @@ namespace torchd {
 // Whether taking in `source` would otherwise serve the folder's own weights for a while.
 bool NeedsBucketWeights(const Model& model, const absl::StatusOr<ModelSource>& source, bool asked);
 
-// Gives `source` the newest checkpoint there but `skipped`. False if there is none.
-absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, size_t skipped, Store& store,
-                                        ModelSource& source);
+// Gives `source` the newest checkpoint there but `skipped`. False if there is none. `last` is the
+// one that the model took before.
+absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Followed& last,
+                                        size_t skipped, Store& store, ModelSource& source);
 
 }  // namespace torchd

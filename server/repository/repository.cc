@@ -29,6 +29,8 @@ bool IsGone(const ModelFolder& folder) {
   return !std::filesystem::exists(folder.location().path, error);
 }
 
+Followed LastFollowed(const Model& model) { return model.status()->manifest.followed; }
+
 // A start would pass it over, whatever else is left in it.
 bool IsEmptied(const ModelFolder& folder) {
   const absl::StatusOr<std::vector<ModelLocation>> found = FindModels(folder.location().path);
@@ -142,7 +144,8 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
   if (NeedsBucketWeights(*model, source, /*asked=*/true)) {
-    if (auto fetched = FetchBucketWeights(options_.s3, 0, registry_.store(), *source);
+    if (auto fetched =
+            FetchBucketWeights(options_.s3, LastFollowed(*model), 0, registry_.store(), *source);
         !fetched.ok())
       source = fetched.status();
   }
@@ -172,11 +175,13 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
 absl::StatusOr<ChangeResult> Repository::Upload(const std::string& name, const ModelSource& source,
                                                 const PushOptions& push,
                                                 const ChangeOptions& options) {
+  const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
+  const Followed last = model.ok() ? LastFollowed(**model) : Followed();
   absl::Status newest;
   for (size_t skipped = 0; source.config.source.is_in_bucket(); ++skipped) {
     ModelSource filled = source;
-    ABSL_ASSIGN_OR_RETURN(const bool found,
-                          FetchBucketWeights(options_.s3, skipped, registry_.store(), filled));
+    ABSL_ASSIGN_OR_RETURN(const bool found, FetchBucketWeights(options_.s3, last, skipped,
+                                                               registry_.store(), filled));
     if (!found) break;
     absl::StatusOr<ChangeResult> result = registry_.Create(name, filled, push, options);
     if (!IsRefusal(result.status())) return result;
@@ -264,8 +269,9 @@ absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source)
   absl::Status newest;
   for (size_t skipped = 0;; ++skipped) {
     absl::StatusOr<ModelSource> filled = source;
-    ABSL_ASSIGN_OR_RETURN(const bool found,
-                          FetchBucketWeights(options_.s3, skipped, registry_.store(), *filled));
+    ABSL_ASSIGN_OR_RETURN(
+        const bool found,
+        FetchBucketWeights(options_.s3, LastFollowed(model), skipped, registry_.store(), *filled));
     if (!found) return newest;
     const absl::Status synced = model.Sync(filled);
     if (synced.ok()) return synced;

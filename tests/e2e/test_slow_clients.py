@@ -121,10 +121,9 @@ def test_unread_replies_are_dropped_past_a_limit(serve, models, way):
         for _ in range(40):
             stack.enter_context(socket.create_connection(address.split(":"))).sendall(data)
         until(lambda: daemon.metric("torchd_requests_total", model="m", code="OK") == 40)
-        assert daemon.status("RssAnon") - before > 200 << 20
-        time.sleep(3)  # and so they count as slow
-        assert daemon.predict("m")["table"].shape == (SIZE // 4,)
+        daemon.wait_for_log("dropping those of slow clients")
         until(lambda: daemon.status("RssAnon") - before < 150 << 20, 20)
+        assert daemon.predict("m")["table"].shape == (SIZE // 4,)
 
 
 def test_a_stalled_body_gives_way_to_others(serve, models, x):

@@ -109,6 +109,10 @@ def test_a_diverged_checkpoint_is_tried_once_and_keeps_no_other_out(
     trainer.put("2.safetensors", Mlp(2))
     fleet.until_all_serve("mlp", 2)
     until(lambda: a.info("mlp").problem == b.info("mlp").problem == "")
+    trainer.put("3.safetensors", diverged())
+    until(lambda: a.info("mlp").problem and b.info("mlp").problem)
+    fleet.s3.remove(f"{trainer.prefix}/3.safetensors")
+    until(lambda: a.info("mlp").problem == b.info("mlp").problem == "")
 
 
 def test_shards_count_when_all_are_there_and_all_are_new(
@@ -132,17 +136,18 @@ def test_shards_count_when_all_are_there_and_all_are_new(
         time.sleep(1.1)  # an object's time is in whole seconds
 
 
+@pytest.mark.parametrize("first", ["step-1", "step-2"])
 def test_shards_never_mix_after_a_checkpoint_that_was_refused(
-    fleet, proxy, trainer, models, tmp_path, x
+    fleet, proxy, trainer, models, tmp_path, x, first
 ):
-    def overwrite(module, pause):
+    def overwrite(module, pause, folder="step-2"):
         for file in sorted(write_shards(tmp_path / "set", module.state_dict()).iterdir()):
-            trainer.put(f"latest/{file.name}", file.read_bytes())
+            trainer.put(f"{folder}/{file.name}", file.read_bytes())
             time.sleep(pause)
 
-    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/latest")
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/step-*")
     a = fleet.add(models, through=proxy)
-    overwrite(Mlp(1), 0)
+    overwrite(Mlp(1), 0, first)
     fleet.until_all_serve("mlp", 2)
     time.sleep(1.1)
     overwrite(diverged(), 0)
@@ -151,6 +156,21 @@ def test_shards_never_mix_after_a_checkpoint_that_was_refused(
     overwrite(Mlp(2), 1.1)
     fleet.until_all_serve("mlp", 3)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+
+
+def test_shards_that_a_writer_left_half_replaced_are_never_taken(fleet, trainer, models, tmp_path):
+    folder = save_model(models / "mlp", Mlp(), f"source: {{path: {trainer.url}, marker: DONE}}")
+    for file in write_shards(tmp_path / "1", Mlp(1).state_dict()).iterdir():
+        trainer.put(file.name, file.read_bytes())
+    time.sleep(1.1)
+    trainer.put("DONE", b"")
+    a = fleet.add(models, "--allow-module-upload")
+    time.sleep(1.1)
+    file = min(write_shards(tmp_path / "2", Mlp(2).state_dict()).iterdir())
+    trainer.put(file.name, file.read_bytes())
+    for name in ("mlp", "new"):
+        assert "may be of two checkpoints" in a.refusal("push", "--create", name, folder)
+    assert list(a.versions("mlp")) == [1]
 
 
 def test_a_trainers_final_weights_follow_its_checkpoints(fleet, proxy, trainer, models, x):
@@ -162,6 +182,9 @@ def test_a_trainers_final_weights_follow_its_checkpoints(fleet, proxy, trainer, 
     trainer.put("DONE", b"")
     fleet.until_all_serve("mlp", 2)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+    fleet.s3.remove(f"{trainer.prefix}/model.safetensors")
+    looks(proxy, 10)
+    assert a.info("mlp").current_version == 2
     listed = {query["prefix"] for _, _, query in proxy.seen if "list-type" in query}
     assert {each for each in listed if not each.startswith(f"{fleet.prefix}/")} == {
         f"{trainer.prefix}/"

@@ -12,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import torchd
-from tests.e2e.test_auto_rollback import BAD, CONFIG, FINE, NAN, Faulty, push, send
+from tests.e2e.test_auto_rollback import BAD, CONFIG, FINE, GOOD, NAN, Faulty, push, send
 from tests.support.checks import refused
 from tests.support.credentials import bearer, token_of, write_access
 from tests.support.daemon import until
@@ -175,7 +175,7 @@ def test_a_trial_outlasts_an_outage(fleet, proxy, models):
     until(lambda: a.metric("torchd_store_up") == 0)
     until(lambda: send(a, BAD) or "its trial has to wait" in a.log())
     proxy.handle = Request.forward
-    until(lambda: send(a, BAD) or a.info("m").current_version == 2)
+    until(lambda: send(a, GOOD) or a.info("m").current_version == 2)
 
 
 def test_a_cancelled_push_that_loses_its_race_undoes_no_rollback(fleet, proxy, seed, tmp_path):
