@@ -1,7 +1,9 @@
 # The programs, the protos, the example, and the CMake package.
 include(CMakePackageConfigHelpers)
 
-set_target_properties(torchd torchctl PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# Otherwise CMake pads the build's RPATH with an empty entry, which means the current folder.
+set_target_properties(torchd torchctl PROPERTIES
+  INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS torchd torchctl)
 
 set(data_folder ${CMAKE_INSTALL_DATADIR}/torchd)

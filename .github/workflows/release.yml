@@ -1,6 +1,6 @@
 # A tag such as v0.1.0 releases the conda package, the Python client and the image.
 # The image needs the variables IMAGE (with its registry) and REGISTRY_USER, and the secret
-# REGISTRY_PASSWORD.
+# REGISTRY_PASSWORD. The tests need 20 GB of disk; TEST_RUNNER names a larger runner.
 name: release
 
 on:
@@ -12,9 +12,15 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.TEST_RUNNER || 'ubuntu-24.04' }}
+    container: debian:12 # .ci/run installs Debian's packages
     timeout-minutes: 120
     steps:
+      - name: The image has a name
+        env:
+          IMAGE: ${{ vars.IMAGE }}
+        run: test -n "$IMAGE"
+      - run: apt-get update && apt-get install --yes ca-certificates curl git
       - uses: actions/checkout@v4
       - name: The tag is the version
         run: grep -F "project(torchd VERSION ${GITHUB_REF_NAME#v} " CMakeLists.txt
@@ -44,7 +50,7 @@ jobs:
       - run: docker build --file deploy/docker/Dockerfile --tag torchd .
       - name: It serves the example
         run: |
-          docker run --detach --name torchd --health-interval 1s torchd
+          docker run --detach --name torchd --health-interval 1s torchd /opt/torchd/share/torchd/example/digits
           timeout 120 sh -c 'until docker inspect torchd | grep -q "\"healthy\""; do sleep 1; done'
           docker exec torchd torchctl predict digits x=/opt/torchd/share/torchd/example/digits/sample.json
       - name: Push it

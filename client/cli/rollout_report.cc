@@ -15,7 +15,10 @@ namespace {
 
 constexpr size_t kValueShown = 60;
 
-std::string Percent(double ratio) { return absl::StrFormat("%.3g%%", 100 * ratio); }
+std::string Percent(double ratio) {
+  return ratio >= 1 && ratio < 1e4 ? absl::StrFormat("%.0f%%", 100 * ratio)
+                                   : absl::StrFormat("%.3g%%", 100 * ratio);
+}
 
 std::string Milliseconds(const google::protobuf::Duration& time) {
   return absl::StrFormat("%.3g ms",

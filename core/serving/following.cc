@@ -42,7 +42,7 @@ absl::Status Model::CatchUp(const Manifest& stored) {
   if (stored == before->manifest && !before->lag) return absl::OkStatus();
   const absl::Time start = absl::Now();
   ModelStatus next{.state = before->state, .manifest = stored};
-  const absl::Status prepared = PrepareManifest(*before, next);
+  absl::Status prepared = PrepareManifest(*before, next);
   const bool was_serving = before->state == ModelState::kServing;
   // One that has only been superseded does serve, or a fast trainer would starve a slow replica.
   if (was_serving && prepared.ok() && next.current() != nullptr &&

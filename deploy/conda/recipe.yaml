@@ -37,6 +37,7 @@ requirements:
     - aws-crt-cpp
     - libabseil
     - libprotobuf
+    - llvm-openmp
     - onednn
   run:
     - libtorch * cpu_mkl*

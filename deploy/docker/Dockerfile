@@ -17,4 +17,3 @@ EXPOSE 8000 8001 8002
 # The image has no curl.
 HEALTHCHECK --start-period=5m CMD ["bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/${TORCHD_METRICS##*:} && printf 'GET /v2/health/ready HTTP/1.0\\r\\n\\r\\n' >&3 && head -n 1 <&3 | grep -q ' 200 '"]
 ENTRYPOINT ["torchd"]
-CMD ["/opt/torchd/share/torchd/example/digits"]

@@ -5,6 +5,7 @@ name: torchd
 services:
   torchd:
     image: torchd
+    pull_policy: build
     build:
       context: ../..
       dockerfile: deploy/docker/Dockerfile

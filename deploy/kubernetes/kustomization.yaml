@@ -10,6 +10,7 @@ resources:
 
 images:
   - name: torchd
+    newName: registry.example/torchd
     newTag: 0.1.0
 
 configMapGenerator:

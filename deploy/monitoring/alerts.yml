@@ -4,11 +4,11 @@ groups:
   - name: torchd
     rules:
       - alert: TorchdDown
-        expr: up{job="torchd"} == 0
+        expr: up{job="torchd"} == 0 or absent(up{job="torchd"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} does not answer scrapes"
+          summary: '{{ or $labels.instance "The whole fleet" }} does not answer scrapes'
 
       - alert: TorchdNotReady
         expr: torchd_ready == 0

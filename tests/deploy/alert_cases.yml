@@ -64,3 +64,9 @@ tests:
           - {labels: '{alertname="TorchdVersionsDiffer",model="bad"}', value: 1}
           - {labels: '{alertname="TorchdReplicaBehind",model="bad"}', value: 1}
           - {labels: '{alertname="TorchdBucketDown",namespace="bad"}', value: 1}
+  # No pod is running.
+  - promql_expr_test:
+      - expr: ALERTS{alertstate="firing"} > bool 0
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="TorchdDown",alertstate="firing",job="torchd",severity="critical"}', value: 1}

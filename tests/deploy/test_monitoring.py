@@ -54,7 +54,9 @@ def test_every_rule_and_query_finds_its_data_in_a_loaded_daemon(serve, models, t
         prometheus = Prometheus(
             tmp_path / "prometheus",
             "prometheus.yml",
-            lambda job: job.update(static_configs=[{"targets": targets}]),
+            lambda job: job.update(
+                static_configs=[{"targets": targets, "labels": {"namespace": "ml"}}]
+            ),
             daemons=2,
         )
         stack.enter_context(prometheus)
@@ -88,11 +90,14 @@ def test_every_rule_and_query_finds_its_data_in_a_loaded_daemon(serve, models, t
         queries = [each["expr"] for panel in DASHBOARD["panels"] for each in panel["targets"]]
         assert len(queries) > 10
         for query in queries:
-            query = re.sub(r"\$(model|instance)", ".*", query.replace("$__rate_interval", "5m"))
+            query = re.sub(
+                r"\$(model|namespace|instance)", ".*", query.replace("$__rate_interval", "5m")
+            )
             assert prometheus.values(query), query
         for variable in DASHBOARD["templating"]["list"][1:]:
             metric, label = re.fullmatch(
                 r"label_values\((\w+), (\w+)\)", variable["query"]
             ).groups()
-            assert len(prometheus.get(f"label/{label}/values", **{"match[]": metric})) == 2
+            values = prometheus.get(f"label/{label}/values", **{"match[]": metric})
+            assert len(values) == {"model": 2, "namespace": 1, "instance": 2}[label]
         promtool("check", "metrics", input=first.get("/metrics", first.metrics_address)[1])

@@ -46,6 +46,14 @@ def test_the_client_needs_no_libtorch_and_the_core_says_that_it_does(prefix, tmp
     assert "torchd::core needs Torch" in capfd.readouterr().err
 
 
+def test_no_library_is_loaded_from_the_current_folder(prefix, tmp_path):
+    for name in ("libc10.so", "libstdc++.so.6"):
+        (tmp_path / name).write_bytes(b"no library")
+    for folder in (BIN, prefix / "bin"):
+        for program in ("torchd", "torchctl"):
+            assert torchd.__version__ in output_of(folder / program, "--version", cwd=tmp_path)
+
+
 def test_the_installed_protos_are_enough_for_a_stock_client(prefix, daemon):
     protos = "-import-path", prefix / "share/torchd/proto", "-proto", "torchd/v1/admin.proto"
     listed = output_of("grpcurl", "-plaintext", *protos, daemon.address, "torchd.v1.Admin/GetFleet")
@@ -63,4 +71,4 @@ def test_the_recipe_has_the_pins_that_are_tested_and_all_versions_agree():
     assert recipe["package"]["version"] == torchd.__version__ == version
     assert f"newTag: {version}\n" in (ROOT / "deploy/kubernetes/kustomization.yaml").read_text()
     runtime = ROOT / "deploy/kubernetes/kserve/serving-runtime.yaml"
-    assert f"image: torchd:{version}\n" in runtime.read_text()
+    assert f"/torchd:{version}\n" in runtime.read_text()

@@ -1,4 +1,3 @@
-# An InferenceService's storageUri is a folder of model folders, or a Triton repository.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -12,7 +11,7 @@ spec:
   protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
-      image: torchd:0.1.0
+      image: registry.example/torchd:0.1.0
       args: [/mnt/models, --read-only, "--http=0.0.0.0:8080", "--grpc=0.0.0.0:9000"]
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
