@@ -273,7 +273,7 @@ absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source)
         const bool found,
         FetchBucketWeights(options_.s3, LastFollowed(model), skipped, registry_.store(), *filled));
     if (!found) return newest;
-    const absl::Status synced = model.Sync(filled);
+    absl::Status synced = model.Sync(filled);
     if (synced.ok()) return synced;
     newest.Update(
         {synced.code(), absl::StrCat(filled->followed_path, ": ", model.status()->problem)});
