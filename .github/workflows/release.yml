@@ -33,7 +33,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: ./run try-install
       - run: pipx run build --wheel --outdir dist client/python
-      - run: cp build/package/linux-64/torchd-*.conda dist/
+      - run: tar --create --file dist/torchd-channel.tar --directory build/package linux-64 noarch
       - uses: actions/upload-artifact@v4
         with:
           name: packages
