@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,12 +16,17 @@ from tests.support.wire import outputs_of
 class Load:
     def __init__(self):
         self.answers, self.clients = [], []
+        self.sent = []  # (when, the version that answered), in the order of the answers
 
     def wait(self, count=20):
-        """Returns the versions that gave the next `count` answers."""
-        start = len(self.answers) + len(self.clients)  # those in flight came earlier
-        until(lambda: len(self.answers) >= start + count or any(c.done() for c in self.clients))
-        return Counter(response.version for _, response in self.answers[start : start + count])
+        """Returns the versions that gave the next `count` answers to requests not yet sent."""
+        start, now = len(self.sent), time.monotonic()
+
+        def versions():
+            return [version for when, version in self.sent[start:] if when > now]
+
+        until(lambda: len(versions()) >= count or any(c.done() for c in self.clients))
+        return Counter(versions()[:count])
 
 
 @contextlib.contextmanager
@@ -32,7 +38,10 @@ def under_load(daemon, model, modules, clients=2):
         generator = torch.Generator().manual_seed(seed)  # the global one seeds the tests' modules
         while not done.is_set():
             x = torch.randn(2, 4, generator=generator)
-            load.answers.append((x, daemon.call(model, {"x": x}).result()))
+            when = time.monotonic()
+            response = daemon.call(model, {"x": x}).result()
+            load.answers.append((x, response))
+            load.sent.append((when, response.version))
 
     with ThreadPoolExecutor(clients) as pool:
         load.clients = [pool.submit(client, seed) for seed in range(clients)]
