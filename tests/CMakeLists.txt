@@ -32,6 +32,10 @@ foreach(source support/plugins/device.cc support/plugins/modules.cc support/plug
   set_target_properties(test_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()
+if(TORCHD_SANITIZE)
+  # Python loads this one too, and has no sanitizer's runtime.
+  target_compile_options(test_operators PRIVATE -fno-sanitize=all)
+endif()
 target_link_libraries(test_modules PRIVATE absl::statusor)
 target_link_libraries(test_digits PRIVATE absl::statusor)
 # Likewise: tests/install/ builds these against what is installed.
