@@ -1,4 +1,6 @@
 // torchd. Exit status: 0 stopped cleanly or passed its check, 1 failed, 2 wrong usage.
+#include <openssl/crypto.h>
+
 #include <exception>
 #include <iostream>
 
@@ -40,6 +42,8 @@ int Main(int argc, char** argv) {
 }  // namespace torchd
 
 int main(int argc, char** argv) {
+  // gRPC's threads may outlive main, so OpenSSL must not be torn down at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   try {
     return torchd::Main(argc, argv);
   } catch (const std::exception& error) {

@@ -1,4 +1,5 @@
 // torchctl. Exit status: 0 done, 1 refused or failed, 2 wrong usage.
+#include <openssl/crypto.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -50,6 +51,8 @@ int Main(int argc, char** argv) {
 }  // namespace torchd::cli
 
 int main(int argc, char** argv) {
+  // gRPC's threads may outlive main, so OpenSSL must not be torn down at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   try {
     return torchd::cli::Main(argc, argv);
   } catch (const std::exception& error) {
