@@ -3,7 +3,7 @@
 torchd_library(torchd_format
   SOURCES format/annotations.cc format/array_file.cc format/array_json.cc format/byte_source.cc
           format/chunks.cc format/derived_source.cc format/dtype.cc format/file_kind.cc
-          format/floats.cc format/json.cc format/npy.cc format/output_file.cc format/pickle.cc
+          format/floats.cc format/json.cc format/model_layout.cc format/npy.cc format/output_file.cc format/pickle.cc
           format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
           format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
           format/text.cc format/torch_save.cc format/units.cc
@@ -14,7 +14,7 @@ torchd_library(torchd_format
 torchd_library(torchd_tensor
   SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
           tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/distance.cc tensor/errors.cc
-          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/run_guard.cc
+          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/operator_checks.cc tensor/run_guard.cc
           tensor/scope.cc
   DEPS torchd_format torch)
 
@@ -39,25 +39,25 @@ torchd_library(torchd_module
           module/signature.cc module/state_layout.cc module/value.cc module/aoti/call_spec.cc
           module/aoti/imports.cc module/aoti/input_rules.cc module/aoti/kernel_guards.cc
           module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
-          module/aoti/size_expression.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc
+          module/aoti/size_expression.cc module/aoti/size_guards.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc
           module/eager/bert.cc module/eager/bert_encoder.cc module/eager/catalog.cc
           module/eager/clone.cc module/eager/fused.cc module/eager/hollow.cc module/eager/options.cc
           module/eager/resnet.cc module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
-          module/eager/served_eager.cc module/script/archive.cc module/script/binding.cc
+          module/eager/served_eager.cc module/script/aliases.cc module/script/archive.cc module/script/binding.cc
           module/script/class_edit.cc module/script/freeze.cc module/script/graph_review.cc
-          module/script/hidden_aliases.cc module/script/layouts.cc module/script/method.cc
+           module/script/layouts.cc module/script/method.cc
           module/script/object_clone.cc module/script/optimize.cc module/script/packed_nodes.cc
-          module/script/packing.cc module/script/script_module.cc module/script/script_state.cc
-          module/script/served_script.cc module/script/submodule_reads.cc
+          module/script/packing.cc module/script/rounding.cc module/script/row_mixing.cc module/script/script_module.cc module/script/script_state.cc
+          module/script/served_script.cc module/script/state_reads.cc module/script/submodule_reads.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_library(torchd_store
-  SOURCES store/event_log.cc store/file_system.cc store/local_store.cc store/records.cc
+  SOURCES store/disk_reserve.cc store/event_log.cc store/file_system.cc store/local_store.cc store/records.cc
           store/scratch_blob.cc store/store.cc store/transient_store.cc
   DEPS torchd_checkpoint absl::absl_log absl::time)
 
 torchd_library(torchd_serving
-  SOURCES serving/activation.cc serving/answers.cc serving/auto_rollback.cc
+  SOURCES serving/activation.cc serving/activity.cc serving/answers.cc serving/crashes.cc serving/descriptions.cc serving/folder_description.cc serving/row_independence.cc serving/turn.cc serving/vetting.cc serving/auto_rollback.cc
           serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
           serving/census.cc serving/cgroup.cc serving/chunk_index.cc serving/config_json.cc
           serving/declared.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc

@@ -15,7 +15,7 @@ torchd_library(torchd_repository
   SOURCES repository/bucket_weights.cc
           repository/config_proto.cc repository/config_yaml.cc repository/discovery.cc
           repository/follower.cc repository/model_files.cc repository/model_folder.cc
-          repository/repository.cc repository/sentence_modules.cc repository/shard_guard.cc
+          repository/repository.cc  repository/shard_guard.cc
           repository/stamp.cc repository/triton_config.cc repository/triton_folder.cc
           repository/triton_settings.cc repository/yaml_nodes.cc repository/yaml_values.cc
   DEPS torchd_bucket torchd_datatypes torchd_yaml)
@@ -61,7 +61,7 @@ configure_file(status/files.h.in status_files.h @ONLY)
 target_include_directories(torchd_rest SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 torchd_library(torchd_daemon
-  SOURCES daemon.cc logging.cc service_manager.cc
+  SOURCES crash_report.cc daemon.cc logging.cc service_manager.cc state_folder.cc
   DEPS torchd_grpc torchd_rest absl::log_initialize absl::log_globals absl::log_sink_registry)
 
 torchd_executable(torchd SOURCES command_line.cc main.cc DEPS torchd_daemon torchd_check CLI11::CLI11)

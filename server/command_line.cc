@@ -136,6 +136,9 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
   AddSize(app, "--max-memory", options.max_memory_bytes,
           "Refuse loads and stop runs that would pass this, as for the cgroup's limit; 0 for none",
           0, INT64_MAX);
+  AddTime(app, "--max-run-time", options.max_run_time,
+          "Stop a request's run after this long, unless its model's config says otherwise; 0 for "
+          "never");
   AddTime(app, "--max-check-time", options.max_check_time,
           "Stop a run that warms or checks a version after this long; 0 for never");
   AddTime(app, "--poll-interval", options.poll_interval,

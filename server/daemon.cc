@@ -17,11 +17,9 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 
-#include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/module/libraries.h"
 #include "core/serving/request_log.h"
@@ -39,6 +37,7 @@
 #include "server/rest/routes.h"
 #include "server/service_manager.h"
 #include "server/slow_transfers.h"
+#include "server/state_folder.h"
 
 namespace torchd {
 namespace {
@@ -46,6 +45,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr absl::Duration kTimeToCancel = absl::Seconds(3);
+constexpr int kSpareWorkers = 16;
 
 // Takes SIGTERM and SIGINT from every thread that starts later, to be waited for here.
 class StopSignals {
@@ -94,25 +94,8 @@ class DrainWatchdog {
   std::thread thread_;
 };
 
-absl::StatusOr<fs::path> DefaultStateDir(const std::vector<fs::path>& paths) {
-  const char* state_home = std::getenv("XDG_STATE_HOME");
-  const char* home = std::getenv("HOME");
-  const bool has_state_home = state_home != nullptr && state_home[0] == '/';
-  if (!has_state_home && (home == nullptr || home[0] != '/')) {
-    return absl::FailedPreconditionError(
-        "neither XDG_STATE_HOME nor HOME is set; give --state-dir");
-  }
-  std::set<std::string> canonical;
-  for (const fs::path& path : paths) {
-    std::error_code error;
-    canonical.insert(fs::canonical(path, error));
-  }
-  const std::string key = Sha256Of(absl::StrJoin(canonical, std::string(1, '\0'))).substr(0, 12);
-  return (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd" /
-         absl::StrCat(fs::path(*canonical.begin()).stem().native().substr(0, 100), "-", key);
-}
-
-absl::StatusOr<std::unique_ptr<Store>> OpenStore(const DaemonOptions& options,
+// Fills in the default `state_dir`.
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(DaemonOptions& options,
                                                  const std::shared_ptr<S3>& s3) {
   if (options.read_only) {
     ABSL_LOG(INFO) << "read-only: the models follow their folders, and nothing is stored";
@@ -125,13 +108,26 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(const DaemonOptions& options,
     ABSL_LOG(INFO) << "store: " << bucket.UrlOf("");
     return store;
   }
-  fs::path folder = options.state_dir;
-  if (folder.empty()) {
-    ABSL_ASSIGN_OR_RETURN(folder, DefaultStateDir(options.paths));
+  fs::path& folder = options.state_dir;
+  const bool is_default = folder.empty();
+  if (is_default) {
+    ABSL_ASSIGN_OR_RETURN(folder, DefaultStateFolder(options.paths));
   }
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, OpenLocalStore(folder));
+  if (const absl::Status remembered =
+          is_default ? RememberPaths(folder, options.paths) : absl::OkStatus();
+      !remembered.ok())
+    ABSL_LOG(WARNING) << remembered.message();
   ABSL_LOG(INFO) << "state folder: " << folder.native();
   return store;
+}
+
+// With no state folder, it lasts as long as the machine or the pod.
+fs::path CrashFolder(const DaemonOptions& options) {
+  if (!options.read_only && !options.bucket) return options.state_dir / "crashes";
+  std::error_code error;
+  const fs::path temporary = fs::temp_directory_path(error);
+  return error ? temporary : temporary / absl::StrCat("torchd-crashes-", geteuid());
 }
 
 std::string ReplicaName(const DaemonOptions& options) {
@@ -153,7 +149,8 @@ Dispatcher::Options SizeWorkers(const DaemonOptions& options) {
           .threads_per_worker = threads,
           .max_queued_bytes = options.max_queued_bytes,
           .max_pooled_bytes = options.max_pooled_bytes,
-          .threads_when_alone = options.threads == 0 && threads < cpus ? cpus : 0};
+          .threads_when_alone = options.threads == 0 && threads < cpus ? cpus : 0,
+          .spare_workers = options.workers == 1 ? 0 : kSpareWorkers};
 }
 
 absl::StatusOr<std::unique_ptr<HttpServer>> Listen(std::string_view flag, Address& address,
@@ -187,10 +184,13 @@ void AllowAllDescriptors() {
 }
 
 void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip::Catalog& catalog,
-                      GrpcServer& grpc, Secrets& secrets) {
+                      GrpcServer& grpc, HttpServer& http, Secrets& secrets) {
   for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
     grpc.health().Refresh();
     registry.Tend();
+    // Decoding a message takes as much again.
+    grpc.LimitBuffers(registry.budget().room_for_requests() / 2);
+    http.LimitBodies(registry.budget().room_for_requests() / 2);
     if (secrets.Refresh()) {
       if (const absl::Status used = grpc.UseIdentity(*secrets.tls()->Get()); !used.ok())
         ABSL_LOG(WARNING) << "gRPC cannot use the new TLS files: " << used.message();
@@ -214,6 +214,8 @@ absl::Status PrepareProcess(const DaemonOptions& options) {
   SetUnsentLimit(options.max_queued_bytes);
   // A package's own checks would refuse a batch of one; torchd's take their place.
   unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
+  // Besides oneDNN's own cache, LibTorch keeps this many kernels for each thread, and for good.
+  setenv("LRU_CACHE_CAPACITY", "64", /*replace=*/0);
   for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
   return absl::OkStatus();
 }
@@ -231,7 +233,9 @@ absl::Status RunDaemon(DaemonOptions options) {
   Registry registry(*store, {.workers = SizeWorkers(options),
                              .make_observer = MakeObserver,
                              .memory = {static_cast<int64_t>(options.max_memory_bytes)},
-                             .max_check_time = options.max_check_time});
+                             .max_check_time = options.max_check_time,
+                             .max_run_time = options.max_run_time,
+                             .crash_folder = CrashFolder(options)});
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
                         Repository::Create(registry, {options.paths, options.poll_interval,
                                                       options.ready_when_any_serves, s3}));
@@ -275,9 +279,10 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   MarkProgramMemory();
   repository->Start();
-  TendUntilStopped(signals, registry, catalog, grpc, secrets);
+  TendUntilStopped(signals, registry, catalog, grpc, *http, secrets);
 
   fleet.Drain();
+  http->StopKeepingAlive();
   NotifyServiceManager("STOPPING=1");
   grpc.health().Refresh();
   signals.Release();

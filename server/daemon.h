@@ -35,6 +35,7 @@ struct DaemonOptions {
   uint64_t max_pooled_bytes = uint64_t{256} << 20U;
   uint64_t max_memory_bytes = 0;
   absl::Duration max_check_time = absl::Minutes(2);
+  absl::Duration max_run_time = absl::Minutes(1);
   absl::Duration poll_interval = absl::Seconds(1);
   absl::Duration max_connection_age = absl::ZeroDuration();
   absl::Duration drain_delay = absl::ZeroDuration();

@@ -15,6 +15,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/log_fields.h"
+#include "server/crash_report.h"
 
 namespace torchd {
 namespace {
@@ -75,6 +76,7 @@ void StartLogging(const LogOptions& options) {
   absl::SetMinLogLevel(options.level);
   absl::AddLogSink(sink.get());
   SetRequestLogging(options.requests);
+  ReportCrashes(options.json);
 }
 
 }  // namespace torchd

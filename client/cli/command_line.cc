@@ -250,10 +250,20 @@ std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given) {
   for (CLI::App* command : app.get_subcommands({}))
     NameVariables(*command, "TORCHD_" + command->get_name());
   NameVariables(app, "TORCHD");
+  // A command that does not take it would hand it on to the program, which prints its own.
+  const auto misplaces_version = [&] {
+    return app.count("--version") > 0 && !app.get_subcommands().empty();
+  };
   try {
     ParseWithVariables(app, argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    if (!misplaces_version()) return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (misplaces_version()) {
+    const std::string& command = app.get_subcommands()[0]->get_name();
+    std::cerr << '`' << command << "` takes no --version; run `torchctl " << command
+              << " --help`\n";
+    return 2;
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();

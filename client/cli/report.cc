@@ -88,11 +88,13 @@ std::string FirstElements(Array array) {
 std::string ForPeople(const v1::ListModelsResponse& reply) {
   std::vector<Row> rows = {{"MODEL", "STATE", "VERSION"}};
   for (const v1::ModelInfo& model : reply.models()) {
+    std::string problem = absl::StrReplaceAll(model.problem(), {{":\n  ", ": "}, {"\n  ", "; "}});
+    for (const std::string_view checkpoint : model.passed_over())
+      absl::StrAppend(&problem, problem.empty() ? "" : "; ", "passed over ", checkpoint);
     rows.push_back({model.name(), StateOf(model),
                     model.current_version() != 0 ? absl::StrCat(model.current_version()) : "-",
-                    absl::StrReplaceAll(model.problem(), {{":\n  ", ": "}, {"\n  ", "; "}})});
-    if (!model.problem().empty() && rows[0].size() < rows.back().size())
-      rows[0].emplace_back("PROBLEM");
+                    problem});
+    if (!problem.empty() && rows[0].size() < rows.back().size()) rows[0].emplace_back("PROBLEM");
   }
   return FormatTable(rows);
 }

@@ -83,9 +83,14 @@ std::string CanaryTable(const v1::ListVersionsResponse& reply) {
   for (const v1::VersionInfo& version : reply.versions()) {
     const bool is_canary = version.version() == canary.version();
     if (!is_canary && version.state() != v1::VERSION_STATE_CURRENT) continue;
-    rows.push_back({absl::StrCat(version.version()), Word(v1::VersionState_Name(version.state())),
-                    absl::StrCat(is_canary ? canary.percent() : 100 - canary.percent(), "%"),
-                    absl::StrCat(version.requests()), absl::StrCat(version.errors())});
+    rows.push_back(
+        {absl::StrCat(version.version()), Word(v1::VersionState_Name(version.state())),
+         absl::StrCat(is_canary ? canary.percent() : 100 - canary.percent(), "%"),
+         absl::StrCat(version.requests()),
+         absl::StrCat(version.errors(), version.non_finite() == 0
+                                            ? ""
+                                            : absl::StrCat(" (", version.non_finite(),
+                                                           " with NaN or an infinity)"))});
   }
   return FormatTable(rows);
 }

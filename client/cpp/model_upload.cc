@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/array_file.h"
+#include "core/format/model_layout.h"
 #include "core/format/text.h"
 
 namespace torchd::client {
@@ -48,13 +49,7 @@ class Gatherer {
          !error && entry != end(entry); entry.increment(error)) {
       if (entry.depth() >= kMaxDepth) entry.disable_recursion_pending();
       const fs::path relative = entry->path().lexically_relative(folder_);
-      // modules.json names the folders of a sentence model's parts.
-      const bool is_mentioned =
-          name == "modules.json"
-              ? relative.filename() == "config.json" && relative.has_parent_path() &&
-                    absl::StrContains(text, relative.parent_path().native())
-              : IsArrayFileName(relative.native()) && absl::StrContains(text, relative.native());
-      if (is_mentioned) {
+      if (IsArrayFileName(relative.native()) && absl::StrContains(text, relative.native())) {
         ABSL_RETURN_IF_ERROR(Add(relative));
       }
     }
@@ -82,10 +77,8 @@ absl::StatusOr<std::vector<NamedBytes>> OpenModelFiles(const fs::path& path) {
   const fs::path folder = is_folder ? path : fs::absolute(path, error).parent_path();
   Gatherer gatherer(folder);
   for (const std::string name : kModuleFiles) {
-    if (!gatherer.Has(name) || (name == "config.json" && !gatherer.files.empty())) continue;
-    ABSL_RETURN_IF_ERROR(gatherer.Add(name));
-    if (name == "config.json") {
-      ABSL_RETURN_IF_ERROR(gatherer.AddWithMentioned("modules.json"));
+    if (gatherer.Has(name)) {
+      ABSL_RETURN_IF_ERROR(gatherer.Add(name));
     }
   }
   if (gatherer.files.empty()) {
@@ -94,10 +87,15 @@ absl::StatusOr<std::vector<NamedBytes>> OpenModelFiles(const fs::path& path) {
   }
   ABSL_RETURN_IF_ERROR(
       gatherer.AddWithMentioned(gatherer.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml"));
-  if (const std::string name = CheckpointNameIn(folder); !name.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const std::vector<NamedBytes> weights,
-                          OpenCheckpointFiles(folder / name));
-    for (const NamedBytes& file : weights) ABSL_RETURN_IF_ERROR(gatherer.Add(file.name));
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(folder));
+  for (const auto& [name, text] : describing) ABSL_RETURN_IF_ERROR(gatherer.Add(name));
+  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(folder));
+  if (!name.empty()) {
+    const auto add = [&](const std::string& part) -> absl::StatusOr<SharedBytes> {
+      ABSL_RETURN_IF_ERROR(gatherer.Add(part));
+      return OpenFile(folder / part);
+    };
+    ABSL_RETURN_IF_ERROR(OpenWithShards(name, add).status());
   }
   return std::move(gatherer.files);
 }

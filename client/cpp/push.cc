@@ -7,7 +7,7 @@
 #include "client/cpp/call.h"
 #include "client/cpp/delta.h"
 #include "client/cpp/model_upload.h"
-#include "core/format/sha256.h"
+#include "core/format/model_layout.h"
 
 namespace torchd::client {
 namespace {
@@ -42,12 +42,13 @@ Start StartOf(const std::string& model, const PushOptions& options) {
 class Client::Upload {
  public:
   Upload(const Client& client, const std::string& model, std::vector<NamedBytes> files,
-         const PushOptions& options)
+         const PushOptions& options, const DescribingFiles& describing = {})
       : client_(client),
         start_(StartOf(model, options)),
         files_(std::move(files)),
         options_(options) {
     for (const NamedBytes& file : files_) total_ += file.bytes->size();
+    start_.mutable_folder_files()->insert(describing.begin(), describing.end());
   }
 
   template <typename Part, typename Response>
@@ -135,7 +136,7 @@ class Client::Upload {
   }
 
   const Client& client_;
-  const Start start_;
+  Start start_;
   const std::vector<NamedBytes> files_;
   const PushOptions& options_;
   uint64_t total_ = 0;
@@ -145,16 +146,15 @@ class Client::Upload {
 
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const std::filesystem::path& path,
                                         const PushOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenCheckpointFiles(path));
-  ABSL_ASSIGN_OR_RETURN(
-      v1::Change change,
-      Upload(*this, model, std::move(files), options).Run(&v1::Admin::Stub::UploadStateDict));
-  // The same tensors can belong to another architecture, such as one with more heads.
-  if (const absl::StatusOr<std::string> config = ReadFile(path / "config.json"); config.ok()) {
-    const v1::VersionInfo version = GetModel(model).value_or(v1::GetModelResponse()).version();
-    if (version.module_kind() == "eager" && version.module().sha256() != Sha256Of(*config))
-      change.add_notes(
-          "sent only the weights, and not the folder's own config.json; --create does");
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(path));
+  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path file, FindCheckpoint(path));
+  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenCheckpointFiles(file));
+  ABSL_ASSIGN_OR_RETURN(v1::Change change,
+                        Upload(*this, model, std::move(files), options, describing)
+                            .Run(&v1::Admin::Stub::UploadStateDict));
+  if (const auto newer = NewerCheckpointsBeside(file); file != path && !newer.empty()) {
+    change.add_notes(absl::StrCat("sent ", Quote(file.filename().native()),
+                                  ", and passed over the newer ", QuoteList(newer)));
   }
   return change;
 }

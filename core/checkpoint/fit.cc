@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 
 #include "core/checkpoint/pairing.h"
+#include "core/format/model_layout.h"
 #include "core/format/text.h"
 
 namespace torchd {
@@ -126,6 +127,14 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
                      "; replace the module file instead"));
   }
   const Match match = BestMatch(spec, entries, options);
+  // Not even if they are ignored: the base weights alone would answer wrongly.
+  for (const std::vector<std::string>& extra : {match.unknown, match.ignored}) {
+    const auto lora = std::ranges::find_if(extra, [](const std::string& name) {
+      return MatchesAny(std::vector<std::string>{"*.lora_A.*", "*.lora_B.*", "*.lora_embedding_A*"},
+                        name);
+    });
+    if (lora != extra.end()) return AdapterRefusal(Quote(*lora));
+  }
 
   Fit fit{.notes = match.notes};
   std::vector<std::string> wrong_types;

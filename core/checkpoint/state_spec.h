@@ -16,6 +16,9 @@ struct TensorSpec {
   bool has_infinity = false;           // in the module's own weights
   std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
   std::vector<std::string> same_as;    // those of them that are laid out as it is, too
+  bool has_nan = false;                // in the module's own weights
+  // Set if the code never reads the tensor, but has constants that may derive from these values.
+  std::string fixed_digest;
 };
 
 struct StateSpec {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/floats.h"
+#include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/tensor/convert.h"
 
@@ -81,6 +82,25 @@ absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
   std::vector<std::string> unexpected = found.with_infinity;
   std::erase_if(unexpected, [&](const std::string& name) { return expected.contains(name); });
   return unexpected.empty() ? absl::OkStatus() : refuse("a new infinity", unexpected);
+}
+
+std::string DigestOfValues(const at::Tensor& tensor) { return Sha256Of(BytesOf(Dense(tensor))); }
+
+absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
+                               const std::vector<std::string>& unused) {
+  std::vector<std::string> changed;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.fixed_digest.empty() || MatchesAny(unused, tensor.name)) continue;
+    const auto given = weights.find(tensor.name);
+    if (given != weights.end() && DigestOfValues(given->second) != tensor.fixed_digest)
+      changed.push_back(tensor.name);
+  }
+  if (changed.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint changes ", QuoteList(changed),
+      ", which the module's code never reads; the code has constants that may have been worked out "
+      "from the old values, so save the module again with the new weights, or if those tensors are "
+      "unused, list them under checkpoint.optional in the model's config"));
 }
 
 }  // namespace torchd

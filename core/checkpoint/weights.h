@@ -36,4 +36,12 @@ NonFiniteTensors FindNonFinite(const StateDict& weights);
 absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
                          const std::vector<std::string>& infinite_before);
 
+// May throw.
+std::string DigestOfValues(const at::Tensor& tensor);
+
+// Refuses other values for a tensor that has a `fixed_digest`, unless it matches one of `unused`.
+// REQUIRES: the tensors came from ReadFitted.
+absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
+                               const std::vector<std::string>& unused);
+
 }  // namespace torchd

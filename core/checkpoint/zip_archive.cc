@@ -138,6 +138,24 @@ absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {
   });
 }
 
+absl::Status ZipArchive::CheckMembers() {
+  ABSL_RETURN_IF_ERROR(UnpackedSize().status());
+  const absl::MutexLock lock(mutex_);
+  std::string buffer(kChunkSize, '\0');
+  zip_stat_t entry;
+  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index) {
+    if (entry.crc == 0) continue;  // as torch.serialization.set_crc32_options(False) leaves it
+    const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
+    if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
+    zip_int64_t count = 1;
+    for (uint64_t total = 0; count > 0 && total <= entry.size; total += count)
+      count = zip_fread(member.get(), buffer.data(), buffer.size());
+    if (count < 0)
+      return Annotate(cursor_->Failure(zip_file_get_error(member.get())), Quote(entry.name));
+  }
+  return absl::OkStatus();
+}
+
 // libzip does not say where a member lies, but it reads no further ahead than it is asked to.
 absl::StatusOr<uint64_t> ZipArchive::OffsetOf(uint64_t index) {
   const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);

@@ -27,6 +27,9 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
   // `name` is within the archive's one folder. A member that is not compressed is read in place.
   absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Reads every member, and refuses one that fails its CRC-32. PyTorch's own readers do not check.
+  absl::Status CheckMembers() ABSL_LOCKS_EXCLUDED(mutex_);
+
   ~ZipArchive();
 
  private:

@@ -1,5 +1,8 @@
 #include "core/format/json.h"
 
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
@@ -41,6 +44,22 @@ std::string CauseOf(const std::exception& error) {
   std::string_view cause = error.what();
   if (cause.starts_with("[json.")) cause.remove_prefix(cause.find(' ') + 1);
   return Printable(cause.substr(0, 300));
+}
+
+absl::Status CheckUnderstood(const nlohmann::json& stored, const nlohmann::json& understood) {
+  if (!stored.is_structured() || stored.type() != understood.type()) return absl::OkStatus();
+  for (size_t i = 0; stored.is_array() && i < std::min(stored.size(), understood.size()); ++i)
+    ABSL_RETURN_IF_ERROR(CheckUnderstood(stored[i], understood[i]));
+  if (stored.is_array()) return absl::OkStatus();
+  for (const auto& [key, value] : stored.items()) {
+    if (!understood.contains(key)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("it has the key ", Quote(key),
+                       ", which this torchd does not know; use the newer torchd that wrote it"));
+    }
+    ABSL_RETURN_IF_ERROR(CheckUnderstood(value, understood[key]));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace torchd

@@ -9,6 +9,7 @@
 
 #include "core/format/file_kind.h"
 #include "core/format/json.h"
+#include "core/format/model_layout.h"
 #include "core/format/text.h"
 
 namespace torchd {
@@ -18,6 +19,17 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr uint64_t kMaxIndexSize = 100'000'000;
+
+// In order; none if the folder cannot be read.
+std::vector<std::string> NamesIn(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != end(entry);
+       entry.increment(error))
+    names.push_back(entry->path().filename());
+  std::ranges::sort(names);
+  return names;
+}
 
 bool Exists(const fs::path& path) {
   std::error_code error;
@@ -65,14 +77,20 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
   return files;
 }
 
+bool IsNamedLikeCheckpoint(const std::string& name) {
+  return MatchesAny(std::vector<std::string>{"*.index.json", "*.safetensors", "*.pt", "*.pth",
+                                             "*.ckpt", "*.bin"},
+                    name) &&
+         !MatchesAny(std::vector<std::string>{"*-0*-of-0*", "optimizer*", "rng_state*", "scaler*",
+                                              "scheduler*", "training_args*"},
+                     name);
+}
+
 std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names) {
   std::vector<std::string> files;
   std::vector<std::string> indexes;
   for (const std::string& name : names) {
-    if (name.ends_with(".index.json")) indexes.push_back(name);
-    for (const char* suffix : {".safetensors", ".pt", ".pth", ".ckpt", ".bin"}) {
-      if (name.ends_with(suffix) && !MatchesPattern("*-0*-of-0*", name)) files.push_back(name);
-    }
+    if (IsNamedLikeCheckpoint(name)) (name.ends_with(".json") ? indexes : files).push_back(name);
   }
   return indexes.empty() ? files : indexes;
 }
@@ -80,14 +98,10 @@ std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names
 absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return path;
-  if (const std::string name = CheckpointNameIn(path); !name.empty()) return path / name;
-  std::vector<std::string> names;
-  for (fs::directory_iterator entry(path, error); !error && entry != end(entry);
-       entry.increment(error))
-    names.push_back(entry->path().filename());
-  std::vector<std::string> files = LikelyCheckpoints(names);
+  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(path));
+  if (!name.empty()) return path / name;
+  std::vector<std::string> files = LikelyCheckpoints(NamesIn(path));
   if (files.size() == 1) return path / files[0];
-  std::ranges::sort(files);
   return absl::NotFoundError(absl::StrCat(
       Quote(path.native()),
       " has no model.safetensors, pytorch_model.bin or shard index; name the ", "checkpoint's file",
@@ -102,7 +116,24 @@ absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const fs::path& path
                         });
 }
 
-std::string CheckpointNameIn(const fs::path& folder) {
+std::vector<std::string> NewerCheckpointsBeside(const fs::path& used) {
+  std::error_code error;
+  const fs::file_time_type written = fs::last_write_time(used, error);
+  std::vector<std::string> names = error ? std::vector<std::string>() : NamesIn(used.parent_path());
+  std::erase_if(names, [&](const std::string& name) {
+    return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" ||
+           fs::last_write_time(used.parent_path() / name, error) <= written;
+  });
+  return names;
+}
+
+absl::StatusOr<std::string> CheckpointNameIn(const fs::path& folder) {
+  if (const auto config = OpenFile(folder / "config.json");
+      config.ok() && (*config)->size() <= kMaxDescribingFileSize) {
+    ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(**config));
+    absl::StatusOr<std::string> named = WeightsNamedIn(text);
+    if (!named.ok() || !named->empty()) return named;
+  }
   const auto* found = std::ranges::find_if(kCheckpointNames,
                                            [&](const char* name) { return Exists(folder / name); });
   if (found == kCheckpointNames.end()) return "";

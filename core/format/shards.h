@@ -49,14 +49,21 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
 // is named like a checkpoint.
 absl::StatusOr<std::filesystem::path> FindCheckpoint(const std::filesystem::path& path);
 
-// Of a folder's files, the indexes; or with none, those that are named like a whole checkpoint.
+// Whether it is named like an index or a whole checkpoint, and not like a trainer's other files.
+bool IsNamedLikeCheckpoint(const std::string& name);
+
+// Of a folder's files that are, the indexes; or with none, the rest.
 std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names);
 
 // OpenWithShards, for what FindCheckpoint finds.
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesystem::path& path);
 
-// Which of kCheckpointNames stands for the folder; empty if it has none. A saver that goes from one
-// file to shards leaves that file behind, so a newer index wins.
-std::string CheckpointNameIn(const std::filesystem::path& folder);
+// The file that the folder's config.json names as `transformers_weights`, or else the first of
+// kCheckpointNames; empty if it has none. A saver that goes from one file to shards leaves that
+// file behind, so a newer index wins.
+absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder);
+
+// The other checkpoints in `used`'s folder that were written after it, in order of name.
+std::vector<std::string> NewerCheckpointsBeside(const std::filesystem::path& used);
 
 }  // namespace torchd

@@ -70,7 +70,7 @@ class PackedConvolution final : public PackedLayer {
       key.insert(key.end(), part.begin(), part.end());
     Primitive::Find(std::move(key), weights_, [&](const auto& weights) {
       return Describe(in.sizes(), weights, fused);
-    }).Run(in.const_data_ptr(), weights_, layer_.bias.const_data_ptr(), output.mutable_data_ptr());
+    })->Run(in.const_data_ptr(), weights_, layer_.bias.const_data_ptr(), output.mutable_data_ptr());
     return Finish(output, residual, epilogue_, fused);
   }
 

@@ -59,6 +59,8 @@ struct ConvolutionLayer {
   Pair dilation = {1, 1};
   int64_t groups = 1;
   Norm norm;  // none if its mean is undefined
+  // Allows Winograd's method, which gives about 1e-7 where the direct one gives an exact zero.
+  bool may_lose_zeros = false;
 };
 
 // Whether the tensors are F32, on the CPU, not empty, and of shapes that belong together.

@@ -154,8 +154,8 @@ class PackedLinear final : public PackedLayer {
       Primitive::Find(
           {rows, inputs_, outputs_, static_cast<int>(precision_), static_cast<int>(fused)},
           weights_, [&](const auto& weights) { return Describe(rows, weights, fused); })
-          .Run(in, weights_, precision_ == Precision::kInt8 ? nullptr : bias_.const_data_ptr(),
-               out);
+          ->Run(in, weights_, precision_ == Precision::kInt8 ? nullptr : bias_.const_data_ptr(),
+                out);
       in += rows * inputs_ * input.element_size();
       out += rows * outputs_;
     }

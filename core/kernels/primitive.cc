@@ -3,13 +3,17 @@
 #include <omp.h>
 
 #include <array>
+#include <deque>
 #include <memory>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
 
+#include "core/kernels/kernel_cache.h"
 #include "core/kernels/vectors.h"
 #include "core/tensor/scope.h"
 
@@ -21,6 +25,61 @@ constexpr size_t kMaxPrimitives = 1024;
 
 constexpr std::array kArguments = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST,
                                    DNNL_ARG_SCRATCHPAD};
+
+// Another thread takes its lock only to drop a kernel.
+struct ThreadCache {
+  absl::Mutex mutex;
+  absl::flat_hash_map<Primitive::Key, std::shared_ptr<Primitive>> known ABSL_GUARDED_BY(mutex);
+};
+
+// Threads share a kernel's code, so it is freed only once all of them have dropped it.
+class Caches {
+ public:
+  std::shared_ptr<ThreadCache> AddThread() {
+    const absl::MutexLock lock(mutex_);
+    std::erase_if(threads_, [](const auto& thread) { return thread.expired(); });
+    auto cache = std::make_shared<ThreadCache>();
+    threads_.push_back(cache);
+    return cache;
+  }
+
+  void Keep(ThreadCache& cache, const Primitive::Key& key, std::shared_ptr<Primitive> kernel) {
+    const absl::MutexLock lock(mutex_);
+    if (keys_.insert(key).second) order_.push_back(key);
+    if (order_.size() > kMaxPrimitives) DropOldest();
+    const absl::MutexLock own(cache.mutex);
+    cache.known.emplace(key, std::move(kernel));
+  }
+
+  bool Clear() {
+    const absl::MutexLock lock(mutex_);
+    const bool had_any = !order_.empty();
+    while (!order_.empty()) DropOldest();
+    return had_any;
+  }
+
+ private:
+  void DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (const std::weak_ptr<ThreadCache>& thread : threads_) {
+      if (const std::shared_ptr<ThreadCache> cache = thread.lock()) {
+        const absl::MutexLock lock(cache->mutex);
+        cache->known.erase(order_.front());
+      }
+    }
+    keys_.erase(order_.front());
+    order_.pop_front();
+  }
+
+  absl::Mutex mutex_;
+  std::vector<std::weak_ptr<ThreadCache>> threads_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Primitive::Key> keys_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Primitive::Key> order_ ABSL_GUARDED_BY(mutex_);  // of the keys, the oldest first
+};
+
+Caches& TheCaches() {
+  static absl::NoDestructor<Caches> caches;
+  return *caches;
+}
 
 dnnl::stream& ThreadStream() {
   thread_local dnnl::stream stream(CpuEngine());
@@ -100,13 +159,25 @@ std::shared_ptr<const PackedWeights::Form> PackedWeights::In(
   return form;
 }
 
-Primitive& Primitive::Find(Key key, const PackedWeights& weights, Describe describe) {
-  thread_local absl::flat_hash_map<Key, std::unique_ptr<Primitive>> known;
+bool ForgetKernels() {
+  const bool had_any = TheCaches().Clear();
+  static const int capacity = dnnl::get_primitive_cache_capacity();
+  dnnl::set_primitive_cache_capacity(0);
+  dnnl::set_primitive_cache_capacity(capacity);
+  return had_any;
+}
+
+std::shared_ptr<Primitive> Primitive::Find(Key key, const PackedWeights& weights,
+                                           Describe describe) {
+  thread_local const std::shared_ptr<ThreadCache> own = TheCaches().AddThread();
   key.push_back(omp_get_max_threads());
-  if (const auto found = known.find(key); found != known.end()) return *found->second;
-  std::unique_ptr<Primitive> made(new Primitive(BestFor(weights.Current()->layout, describe)));
-  if (known.size() >= kMaxPrimitives) known.erase(known.begin());
-  return *known.emplace(std::move(key), std::move(made)).first->second;
+  {
+    const absl::MutexLock lock(own->mutex);
+    if (const auto found = own->known.find(key); found != own->known.end()) return found->second;
+  }
+  std::shared_ptr<Primitive> made(new Primitive(BestFor(weights.Current()->layout, describe)));
+  TheCaches().Keep(*own, key, made);
+  return made;
 }
 
 Primitive::Primitive(const dnnl::primitive_desc& description)

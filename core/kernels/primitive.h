@@ -47,15 +47,16 @@ class PackedWeights {
   mutable std::atomic<std::shared_ptr<const Form>> form_;
 };
 
-// A kernel for one shape. It belongs to one thread, which keeps a bounded number of them.
+// A kernel for one shape. It belongs to one thread. All threads together keep a bounded number of
+// shapes.
 class Primitive {
  public:
   // All that a kernel depends on but the number of threads. Versions of a model share their keys.
   using Key = absl::InlinedVector<int64_t, 20>;
   using Describe = absl::FunctionRef<dnnl::primitive_desc(const dnnl::memory::desc& weights)>;
 
-  // `describe` is called if the thread has none for `key`. Valid until the next call.
-  static Primitive& Find(Key key, const PackedWeights& weights, Describe describe);
+  // `describe` is called if the thread has none for `key`.
+  static std::shared_ptr<Primitive> Find(Key key, const PackedWeights& weights, Describe describe);
 
   // `bias` may be null.
   void Run(const void* input, const PackedWeights& weights, const void* bias, void* output);

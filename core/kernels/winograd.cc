@@ -154,10 +154,10 @@ TORCHD_VECTORIZED bool AreModerate(const float* values, int64_t count) {
 bool Winograd::Suits(const ConvolutionLayer& layer) {
   constexpr ConvolutionLayer::Pair kOnes = {1, 1};
   const at::IntArrayRef sizes = layer.weight.sizes();
-  return layer.stride == kOnes && layer.padding == kOnes && layer.dilation == kOnes &&
-         layer.groups == 1 && sizes[2] == 3 && sizes[3] == 3 && sizes[0] % kLanes == 0 &&
-         sizes[1] % kLanes == 0 && std::min(sizes[0], sizes[1]) >= kMinChannels &&
-         sizes[0] * sizes[1] <= kMaxChannelPairs;
+  return layer.may_lose_zeros && layer.stride == kOnes && layer.padding == kOnes &&
+         layer.dilation == kOnes && layer.groups == 1 && sizes[2] == 3 && sizes[3] == 3 &&
+         sizes[0] % kLanes == 0 && sizes[1] % kLanes == 0 &&
+         std::min(sizes[0], sizes[1]) >= kMinChannels && sizes[0] * sizes[1] <= kMaxChannelPairs;
 }
 
 bool Winograd::Takes(const at::Tensor& input) {
@@ -208,7 +208,7 @@ void Winograd::Run(const at::Tensor& input, const at::Tensor& output) const {
     });
     Primitive::Find({tiles, inputs_, outputs_}, weights_, [&](const auto& weights) {
       return Describe(tiles, weights);
-    }).Run(spread, weights_, nullptr, products);
+    })->Run(spread, weights_, nullptr, products);
     at::parallel_for(0, tiles, 1, [&](int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) {
         GatherTile(products + (i * outputs_), tiles * outputs_, bias_.const_data_ptr<float>(), grid,

@@ -75,6 +75,18 @@ struct Inspection {
   std::vector<Method> methods;
 };
 
+// A reason to refuse a new module, unless its config accepts it.
+struct Hazard {
+  enum class Kind : uint8_t {
+    kTrainMode,
+    kUncheckedInputs,  // a request could give a wrong answer, or end the daemon
+  };
+
+  Kind kind;
+  std::string method;
+  std::string reason;  // with how to mend the module
+};
+
 // Immutable and thread-safe. Holds no parameters, so versions can share it.
 // REQUIRES: it outlives what it prepares.
 class Module {
@@ -90,6 +102,8 @@ class Module {
 
   // What an operator should know about it, though it serves.
   virtual const std::vector<std::string>& warnings() const = 0;
+
+  virtual std::vector<Hazard> hazards() const { return {}; }
 
   // `weights` have the spec's names and types. They may leave out a buffer, which then has the
   // module's own value, an optional tensor, and one that a tied one fills. They may be on any

@@ -32,6 +32,7 @@ struct ValueSpec {
   std::optional<Shape> usual_shape;
 
   bool is_in_list = false;  // some '*' of its name is a list index
+  std::string call_path;    // only for a package: "ARGS[0]", "KWARGS[mask]" or "RESULT[logits]"
 };
 
 struct Signature {
@@ -39,6 +40,7 @@ struct Signature {
   std::vector<ValueSpec> inputs;
   std::vector<ValueSpec> outputs;
   std::string unsupported_reason;  // why the method cannot be called; empty if it can
+  std::string mixes_rows_by;       // an operator that lets one row's answer depend on the others
 };
 
 // In `pattern`, -1 is any size.

@@ -71,8 +71,11 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
       TensorSpec spec{name, *TypeOf(tensor), is_parameter, optional};
       const bool has_values = own_weights != nullptr || !is_parameter;
       spec_.needs_checkpoint |= !has_values;
-      spec.has_infinity = has_values && ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor))) !=
-                                            Finiteness::kFinite;
+      const Finiteness finiteness = has_values
+                                        ? ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor)))
+                                        : Finiteness::kFinite;
+      spec.has_infinity = finiteness != Finiteness::kFinite;
+      spec.has_nan = finiteness == Finiteness::kHasNan;
       for (const Entry& other : group.entries) {
         if (other.name != name &&
             (CoversStorage(other.tensor) || SameLayout(other.tensor, tensor))) {

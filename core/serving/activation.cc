@@ -21,12 +21,14 @@ void OnNewCurrent(Manifest& manifest) {
   manifest.canary = {};
   if (manifest.shadow.version == manifest.current()) manifest.shadow = {};
   std::erase(manifest.staged, manifest.current());
+  std::erase(manifest.withheld, manifest.current());
 }
 
 }  // namespace
 
 int64_t AddVersion(Manifest& manifest, Arrival arrival) {
   const int64_t number = manifest.versions.emplace_back(manifest.next_version++);
+  if (arrival == Arrival::kAutomatic && manifest.held) manifest.withheld.push_back(number);
   Arrive(manifest, number, arrival);
   return number;
 }

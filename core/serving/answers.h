@@ -12,6 +12,9 @@ namespace torchd {
 // REQUIRES: the tensors are dense and on the CPU.
 bool SameAnswers(const Values& a, const Values& b, bool is_coarse = false);
 
+// The same, but each column of an output is judged by its own largest value.
+bool SameColumns(const Values& a, const Values& b, bool is_coarse);
+
 // How far `other` is from `reference`; nothing if their names, shapes or texts differ. As above.
 std::optional<Distance> DistanceBetween(const Values& reference, const Values& other);
 

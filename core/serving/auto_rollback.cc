@@ -154,7 +154,7 @@ void Model::Withdraw(const Version& version, const std::string& verdict, int64_t
     }
     return absl::OkStatus();
   };
-  if (Change({"auto-rollback"}, {}, withdraw).ok() && acted)
+  if (Change({.name = "auto-rollback", .is_urgent = true}, {}, withdraw).ok() && acted)
     traffic_->observer->OnAutomaticRollback();
 }
 

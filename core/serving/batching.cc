@@ -12,9 +12,8 @@
 #include "absl/strings/str_join.h"
 
 #include "core/format/text.h"
-#include "core/serving/answers.h"
 #include "core/serving/padded.h"
-#include "core/serving/run.h"
+#include "core/serving/row_independence.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
 
@@ -30,71 +29,6 @@ void AppendWord(std::string& key, Word word) {
 void AppendText(std::string& key, std::string_view text) {
   AppendWord(key, static_cast<uint32_t>(text.size()));
   key.append(text);
-}
-
-// Other values that are likely to be valid too: the same ones in reverse and, with `shrink`,
-// smaller. Ones and zeros stay as they are in an integer tensor, which may be a mask.
-Values Vary(Values values, bool shrink) {
-  for (NamedValue& value : values) {
-    at::Tensor* tensor = value.tensor();
-    if (tensor == nullptr) continue;
-    const at::ScalarType dtype = tensor->scalar_type();
-    // LibTorch has few operators for its rarer dtypes.
-    at::Tensor wide = tensor
-                          ->to(tensor->is_complex()          ? at::kComplexDouble
-                               : tensor->is_floating_point() ? at::kDouble
-                                                             : at::kLong)
-                          .flip(-1);
-    if (shrink)
-      wide = wide.scalar_type() == at::kLong ? wide.sub(wide.div(2, "trunc"))
-                                             : wide.mul(0.5).add(0.25);
-    *tensor = wide.to(dtype);
-  }
-  return values;
-}
-
-// Fails if the rows of a batch affect each other. Returns false if the probe has no variation.
-absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<Replica>& replica,
-                                             const Probe& probe) {
-  ABSL_ASSIGN_OR_RETURN(const Values first, FromPlain(probe.inputs));
-  Values shorter = first;
-  const int64_t length = LengthOf(version.padding, first);
-  if (length == 1) return false;
-  if (length > 1) Shorten(version.padding, length * 3 / 4, shorter);
-  Values second;
-  std::array<RunResult, 2> alone;
-  bool varies = false;
-  for (const bool shrink : {true, false}) {
-    second = Vary(shorter, shrink);
-    ABSL_ASSIGN_OR_RETURN(PlainValues variation, ToPlain(second));
-    if (variation == probe.inputs) continue;
-    varies = true;
-    alone[1] = RunProbe(version, replica, {probe.method, std::move(variation)});
-    if (alone[1].outputs.ok()) break;
-  }
-  if (!varies) return false;
-  ABSL_RETURN_IF_ERROR(Annotate(alone[1].outputs.status(),
-                                "it fails on other values, so a batch cannot be checked"));
-  alone[0] = RunProbe(version, replica, probe);
-  ABSL_RETURN_IF_ERROR(alone[0].outputs.status());
-  const std::array both = {&first, &std::as_const(second)};
-  const RunResult together = RunCheck(version, replica, probe.method, both);
-  if (alone[0].wrote_to_itself || alone[1].wrote_to_itself || together.wrote_to_itself) {
-    StopBatchingStatefulVersion(version);
-    return false;
-  }
-  ABSL_RETURN_IF_ERROR(Annotate(together.outputs.status(), "it fails on a batch"));
-  ABSL_ASSIGN_OR_RETURN(const auto parts, SplitRows(version.padding, *together.outputs, both));
-  const bool is_coarse =
-      version.config.precision != Precision::kFp32 && version.prepared->packed_layers() > 0;
-  if (!SameAnswers(*alone[0].outputs, parts[0], is_coarse) ||
-      !SameAnswers(*alone[1].outputs, parts[1], is_coarse)) {
-    return absl::FailedPreconditionError(
-        length == 0 ? "its answers in a batch differ from its answers alone"
-                    : "its answers in a padded batch differ from its answers alone; check that "
-                      "it masks the padding, and that each output of that length has `trim`");
-  }
-  return true;
 }
 
 void LogStop(const Version& version, std::string_view which, std::string_view reason) {

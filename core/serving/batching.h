@@ -27,8 +27,7 @@ std::string BatchKey(const Version& version, const std::string& form, const Valu
 absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Values& outputs,
                                               std::span<const Values* const> requests);
 
-// Allows batches of the probe's form if it and a variation of it get the same answers together as
-// apart. A first dimension that merely happens to be the batch's size cannot pass this.
+// Allows batches of the probe's form if it passes CheckRowsAreIndependent.
 // REQUIRES: the caller has claimed `form` in the version's verdicts.
 void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const std::string& form,
                     const Probe& probe);

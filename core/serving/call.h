@@ -69,7 +69,7 @@ class PredictCall : private Job {
     return absl::OkStatus();
   }
 
-  // The client's name for the request. Asked for only if the request is logged, before Respond.
+  // The client's name for the request. Asked for only before Respond.
   virtual std::string Id() const { return ""; }
 
   // Called exactly once, on any thread, and must not block. It may destroy the call.

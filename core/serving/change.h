@@ -30,8 +30,9 @@ struct PushOptions {
   bool automatic = false;  // a trainer's push, which a hold only stages
   bool stage = false;
   std::vector<std::string> labels;
-  FitOptions fit;    // its key, ignore, partial and allow_ members count
-  int64_t base = 0;  // the weights under a partial push; 0 for the current ones
+  FitOptions fit;           // its key, ignore, partial and allow_ members count
+  int64_t base = 0;         // the weights under a partial push; 0 for the current ones
+  std::string description;  // from the checkpoint's folder; see CheckDescription
 };
 
 struct VersionDiff {

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -13,6 +14,7 @@
 
 #include "core/format/json.h"
 #include "core/format/sha256.h"
+#include "core/format/text.h"
 
 namespace torchd {
 namespace {
@@ -192,6 +194,9 @@ ModelConfig Read(const Json& json) {
   config.optimize = json.value("optimize", false);
   config.precision = PrecisionFromName(json.value("precision", "fp32")).value();
   config.max_workers = json.value("max_workers", int64_t{0});
+  if (json.contains("max_run_time_ns")) config.max_run_time = DurationIn(json["max_run_time_ns"]);
+  config.allow_train_mode = json.value("allow_train_mode", false);
+  config.allow_unchecked_inputs = json.value("allow_unchecked_inputs", false);
   if (const auto declared = json.find("declared"); declared != json.end()) {
     config.declared.max_batch_size = declared->at("max_batch_size");
     config.declared.allows_timeouts = declared->at("allows_timeouts");
@@ -202,9 +207,7 @@ ModelConfig Read(const Json& json) {
   return config;
 }
 
-}  // namespace
-
-std::string ToJson(const ModelConfig& config) {
+Json Write(const ModelConfig& config) {
   Json json = {{"method", config.method},
                {"inputs", Json::object()},
                {"outputs", Json::object()},
@@ -246,6 +249,9 @@ std::string ToJson(const ModelConfig& config) {
   WriteRollout(config, json);
   if (config.max_request_size != 0) json["max_request_size"] = config.max_request_size;
   if (config.max_run_memory != 0) json["max_run_memory"] = config.max_run_memory;
+  if (config.max_run_time) json["max_run_time_ns"] = absl::ToInt64Nanoseconds(*config.max_run_time);
+  if (config.allow_train_mode) json["allow_train_mode"] = true;
+  if (config.allow_unchecked_inputs) json["allow_unchecked_inputs"] = true;
   if (config.declared != DeclaredValues()) {
     json["declared"] = {{"max_batch_size", config.declared.max_batch_size},
                         {"allows_timeouts", config.declared.allows_timeouts},
@@ -253,12 +259,21 @@ std::string ToJson(const ModelConfig& config) {
                         {"inputs", Write(config.declared.inputs)},
                         {"outputs", Write(config.declared.outputs)}};
   }
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json;
+}
+
+}  // namespace
+
+std::string ToJson(const ModelConfig& config) {
+  return Write(config).dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json) {
   try {
-    return Read(Json::parse(json));
+    const Json stored = Json::parse(json);
+    ModelConfig config = Read(stored);
+    ABSL_RETURN_IF_ERROR(Annotate(CheckUnderstood(stored, Write(config)), "the stored config"));
+    return config;
   } catch (const std::exception& error) {
     return absl::DataLossError(absl::StrCat("the stored config is damaged: ", CauseOf(error)));
   }

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 
 #include "core/format/text.h"
 #include "core/serving/positions.h"
@@ -15,8 +16,9 @@
 namespace torchd {
 namespace {
 
-// The first of these that suits all the values names them: the keys of a lone dict, the method's
-// own arguments, the positions in their names, their order.
+// One of Triton's names for a package's values, such as KWARGS[mask], says which it is. For other
+// names, the first of these that suits all the values names them: the keys of a lone dict, the
+// method's own arguments, the positions in their names, their order.
 std::vector<std::string> ModuleNames(bool are_inputs, const std::vector<DeclaredValue>& values,
                                      const std::vector<ValueSpec>& specs) {
   const auto own_name = [&](const DeclaredValue& value) {
@@ -26,10 +28,24 @@ std::vector<std::string> ModuleNames(bool are_inputs, const std::vector<Declared
   const ValueSpec* lone = LoneDict(specs);
   const bool by_key = lone != nullptr;
   const bool by_name = are_inputs && std::ranges::none_of(values, &std::string::empty, own_name);
-  const bool by_position = std::ranges::all_of(
-      values, [](const DeclaredValue& value) { return PositionIn(value.name).has_value(); });
+  const auto is_path = [&](const DeclaredValue& value) {
+    return !specs.empty() && !specs[0].call_path.empty() &&
+           MatchesAny(std::vector<std::string>{"ARGS[*", "KWARGS[*", "RESULT[*"}, value.name);
+  };
+  const bool by_position = std::ranges::all_of(values, [&](const DeclaredValue& value) {
+    return is_path(value) || PositionIn(value.name).has_value();
+  });
   std::vector<std::string> names;
   for (const DeclaredValue& value : values) {
+    if (is_path(value)) {
+      const std::string path = absl::StrReplaceAll(value.name, {{"'", ""}, {"\"", ""}});
+      const auto found = std::ranges::find_if(specs, [&](const ValueSpec& spec) {
+        // A lone result can only be the first.
+        return spec.call_path == path || (spec.call_path == "RESULT" && path == "RESULT[0]");
+      });
+      names.push_back(found != specs.end() ? found->name : "");
+      continue;
+    }
     const size_t position = by_position ? PositionIn(value.name).value_or(0) : names.size();
     names.push_back(by_key    ? MemberOf(lone->name, value.name)
                     : by_name ? own_name(value)
@@ -92,7 +108,12 @@ absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
       return absl::InvalidArgumentError(absl::StrCat(what, " ", Quote(value.name), " ", why));
     };
     const ValueSpec* found = names[i].empty() ? nullptr : FindSpec(specs, names[i]);
-    if (found == nullptr) return misfit("has no counterpart");
+    if (found == nullptr) {
+      std::vector<std::string> paths;
+      for (const ValueSpec& known : specs) paths.push_back(known.call_path);
+      std::erase(paths, "");
+      return misfit("has no counterpart" + (paths.empty() ? "" : " among " + QuoteList(paths)));
+    }
     if (std::ranges::count(names, names[i]) > 1) return misfit("has the position of another");
     ValueSpec spec = *found;
     const bool is_list = absl::StrContains(names[i], '*');

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ATen/Parallel.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -17,15 +16,24 @@
 #include "core/tensor/buffer_pool.h"
 
 namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongRun = absl::Seconds(1);
+constexpr absl::Duration kSpareLooksEvery = absl::Milliseconds(250);
+
+}  // namespace
 
 Dispatcher::Dispatcher(const Options& options)
     : options_(options),
       idle_cores_(options.threads_when_alone),
-      scheduler_(options.max_queued_bytes) {
-  // Starts the threads for torch.jit.fork, which would take a warm-up's low priority from it.
-  at::launch([] {});
-  for (int worker = 0; worker < options.workers; ++worker)
-    workers_.emplace_back(&Dispatcher::Work, this, worker);
+      scheduler_(options.max_queued_bytes),
+      busy_since_(options.workers + options.spare_workers, absl::InfinitePast()),
+      workers_(options.workers + options.spare_workers) {
+  const absl::MutexLock lock(mutex_);
+  for (int worker = 0; worker < options.workers; ++worker) {
+    busy_since_[worker] = absl::InfiniteFuture();
+    workers_[worker] = std::thread(&Dispatcher::Work, this, worker);
+  }
 }
 
 Dispatcher::~Dispatcher() {
@@ -34,7 +42,29 @@ Dispatcher::~Dispatcher() {
     stopping_ = true;
     work_arrived_.SignalAll();
   }
-  for (std::thread& worker : workers_) worker.join();
+  for (std::thread& worker : workers_) {
+    if (worker.joinable()) worker.join();
+  }
+}
+
+void Dispatcher::Tend(int64_t room_for_requests) {
+  absl::ReleasableMutexLock lock(mutex_);
+  // A waiting request may be in memory twice, and the runs need room too.
+  scheduler_.set_max_bytes(std::min<size_t>(options_.max_queued_bytes, room_for_requests / 4));
+  const auto spare = std::ranges::find(busy_since_, absl::InfinitePast());
+  if (spare == busy_since_.end() || !scheduler_.HasUnserved() ||
+      !AreHeld(busy_since_.size(), absl::Now()))
+    return;
+  *spare = absl::InfiniteFuture();
+  const size_t worker = spare - busy_since_.begin();
+  lock.Release();
+  if (workers_[worker].joinable()) workers_[worker].join();
+  workers_[worker] = std::thread(&Dispatcher::Work, this, worker);
+}
+
+bool Dispatcher::AreHeld(size_t count, absl::Time now) const {
+  return std::ranges::all_of(std::span(busy_since_).first(count),
+                             [&](absl::Time since) { return now - since > kLongRun; });
 }
 
 void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
@@ -129,7 +159,10 @@ void Dispatcher::Work(size_t worker) {
         Scheduler::Charge(*queue, spent);
         if (queue->is_background()) --running_shadows_;
       }
-      if (!Next(batch)) return;
+      if (!Next(worker, batch)) {
+        busy_since_[worker] = absl::InfinitePast();
+        return;
+      }
       queue = batch[0]->queue;
       if (queue->is_background()) ++running_shadows_;
     }
@@ -141,12 +174,21 @@ void Dispatcher::Work(size_t worker) {
   }
 }
 
-bool Dispatcher::Next(std::vector<Job*>& batch) {
+bool Dispatcher::Next(size_t worker, std::vector<Job*>& batch) {
+  const bool is_spare = std::cmp_greater_equal(worker, options_.workers);
+  busy_since_[worker] = absl::InfiniteFuture();
   while (true) {
+    const absl::Time now = absl::Now();
+    if (is_spare && !AreHeld(options_.workers, now)) {
+      work_arrived_.Signal();  // the one that woke it may have been meant for another
+      return false;
+    }
     // A run cannot be interrupted, so shadows leave half of the workers free.
-    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : absl::Now(), batch,
-                                           running_shadows_ < std::max(1, options_.workers / 2));
+    const bool takes_shadows = !is_spare && running_shadows_ < std::max(1, options_.workers / 2);
+    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : now, batch,
+                                           takes_shadows, /*only_unserved=*/is_spare);
     if (!batch.empty()) {
+      busy_since_[worker] = now;
       if (stopping_ && batch[0]->queue->is_background()) {
         for (Job* job : batch) static_cast<PredictCall*>(job)->cancelled_ = true;
       }
@@ -156,7 +198,7 @@ bool Dispatcher::Next(std::vector<Job*>& batch) {
     }
     // What is left then is held back by max_workers, for a worker that is running to take.
     if (stopping_) return false;
-    work_arrived_.WaitWithDeadline(&mutex_, due);
+    work_arrived_.WaitWithDeadline(&mutex_, is_spare ? std::min(due, now + kSpareLooksEvery) : due);
   }
 }
 

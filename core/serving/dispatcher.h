@@ -24,6 +24,8 @@ class Dispatcher {
     size_t max_queued_bytes = size_t{1} << 30U;
     size_t max_pooled_bytes = size_t{256} << 20U;  // idle buffers, over all workers
     int threads_when_alone = 0;  // for a run that overlaps no other; 0 for no more than usual
+    // While long runs hold all the workers, each of these serves a model that has none of them.
+    int spare_workers = 0;
   };
 
   explicit Dispatcher(const Options& options);
@@ -37,6 +39,10 @@ class Dispatcher {
   // Finishes the call now if it is still waiting. A run stops when all of its calls have gone.
   void Cancel(PredictCall& call);
 
+  // Starts a spare worker if one is needed, and fits the queues to the memory that is left for
+  // requests. To be called several times a second, by one thread.
+  void Tend(int64_t room_for_requests);
+
   static void Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason);
   static void Refuse(PredictCall& call, std::shared_ptr<Version> version,
                      const absl::Status& reason);
@@ -46,7 +52,10 @@ class Dispatcher {
   void Work(size_t worker);
 
   // Waits for a batch; returns false when it is time to stop.
-  bool Next(std::vector<Job*>& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Next(size_t worker, std::vector<Job*>& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Whether each of the first `count` workers is in a long run, or is a spare that has not started.
+  bool AreHeld(size_t count, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
   IdleCores idle_cores_;
@@ -55,6 +64,9 @@ class Dispatcher {
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   int running_shadows_ ABSL_GUARDED_BY(mutex_) = 0;
+  // When each worker's run began: the infinite future if it is idle, and the infinite past if it
+  // has no thread at work. The spares come last.
+  std::vector<absl::Time> busy_since_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> workers_;
 };
 

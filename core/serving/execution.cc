@@ -4,8 +4,10 @@
 #include <array>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/serving/activity.h"
 #include "core/serving/batching.h"
 #include "core/serving/probes.h"
 #include "core/serving/run.h"
@@ -18,6 +20,13 @@ namespace {
 
 constexpr absl::Duration kQuickRun = absl::Microseconds(500);
 constexpr int64_t kMicrosBetweenSamples = 1'000'000;
+
+// A request is kept, and run again, to check versions and batching. A large one would cost too
+// much.
+constexpr size_t kMaxKeptBytes = size_t{16} << 20U;
+
+// How long a run may go on once its model has been unloaded.
+constexpr absl::Duration kTimeAfterUnload = absl::Seconds(2);
 
 }  // namespace
 
@@ -51,8 +60,47 @@ RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_vie
                               std::span<PredictCall* const> calls,
                               std::span<const Values* const> requests, State state) {
   const IdleCores::Turn turn(idle_cores_, version_->last_run_ns);
-  return RunInScope(*version_, replica, method, requests, state,
-                    [calls] { return std::ranges::all_of(calls, &PredictCall::IsAbandoned); });
+  Activity::Facts facts{traffic_.model, version_->record.number, "", requests[0]};
+  for (const PredictCall* call : calls) {
+    if (const std::string id = call->Id(); !id.empty())
+      absl::StrAppend(&facts.request_ids, facts.request_ids.empty() ? "" : ", ", id);
+  }
+  const Activity activity(std::move(facts));
+  MemoryBudget& budget = *version_->budget;
+  if (calls[0]->bytes >= MemoryBudget::kSmall && budget.max_tensor_bytes() != INT64_MAX)
+    budget.Refresh();
+
+  struct {
+    std::span<PredictCall* const> calls;
+    absl::Time start = absl::Now();
+    bool is_stream;
+    absl::Status overrun;
+  } watch{.calls = calls, .is_stream = state == State::kKeep};
+  RunResult result = RunInScope(*version_, replica, method, requests, state, [this, &watch] {
+    if (std::ranges::all_of(watch.calls, &PredictCall::IsAbandoned)) return true;
+    watch.overrun = CheckRunTime(watch.start, watch.is_stream);
+    return !watch.overrun.ok();
+  });
+  if (result.was_abandoned && !watch.overrun.ok()) {
+    result.outputs = watch.overrun;
+    result.was_abandoned = false;
+  }
+  return result;
+}
+
+absl::Status Execution::CheckRunTime(absl::Time start, bool is_stream) const {
+  const absl::Time now = absl::Now();
+  const absl::Duration limit = version_->max_run_time;
+  if (limit > absl::ZeroDuration() && now - start > limit) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("the run was stopped after ", absl::FormatDuration(limit),
+                     "; max_run_time in the model's config raises that"));
+  }
+  // A stream lasts through an unload.
+  if (!is_stream && now - start > kTimeAfterUnload &&
+      now - absl::FromUnixNanos(traffic_.unloaded_at) > kTimeAfterUnload)
+    return absl::CancelledError("the run was stopped, as the model was unloaded");
+  return absl::OkStatus();
 }
 
 bool Execution::RunTogether() {
@@ -84,7 +132,8 @@ void Execution::RunAlone(PredictCall& call) {
   }
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
-  const bool decides = !form.empty() && call.batch_key.empty() && version_->batching.Claim(form);
+  const bool decides = !form.empty() && call.batch_key.empty() && call.bytes <= kMaxKeptBytes &&
+                       version_->batching.Claim(form);
   Stream* const stream = call.request.stream;
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
@@ -129,7 +178,8 @@ std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) const {
 }
 
 bool Execution::IsDueForSample(const PredictCall& call) const {
-  return absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
+  return call.bytes <= kMaxKeptBytes &&
+         absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
          traffic_.current_version == version_->record.number;
 }
 
@@ -160,10 +210,12 @@ void Execution::CountRun(size_t requests, const PredictCall& first, const ScopeU
 void Execution::Count(const PredictCall& call, const Values* outputs) {
   if (call.is_shadow_) return;
   version_->requests.fetch_add(1, std::memory_order_relaxed);
-  if (outputs == nullptr) version_->errors.fetch_add(1, std::memory_order_relaxed);
-  if (!version_->trial.active() || has_state_) return;
   const Fault fault =
       outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
+  const bool is_error = fault > (version_->has_masks ? Fault::kInfinity : Fault::kNone);
+  if (is_error) version_->errors.fetch_add(1, std::memory_order_relaxed);
+  if (is_error && outputs != nullptr) version_->non_finite.fetch_add(1, std::memory_order_relaxed);
+  if (!version_->trial.active() || has_state_) return;
   const auto copy = [&] {
     return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
   };
@@ -171,6 +223,9 @@ void Execution::Count(const PredictCall& call, const Values* outputs) {
 }
 
 std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {
+  const absl::StatusOr<MemoryBudget::Reservation> room =
+      call.version_->budget->TryReserve(call.bytes);
+  if (!room.ok()) return nullptr;
   absl::StatusOr<PlainValues> inputs = ToPlain(call.request.inputs);
   if (!inputs.ok()) return nullptr;
   return std::make_shared<const Probe>(Probe{call.signature_->method, *std::move(inputs)});

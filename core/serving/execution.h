@@ -28,6 +28,9 @@ class Execution {
                      std::span<PredictCall* const> calls, std::span<const Values* const> requests,
                      State state);
 
+  // Why a run that began then must stop, if it must.
+  absl::Status CheckRunTime(absl::Time start, bool is_stream) const;
+
   // Returns false, with no call finished, if the calls must run one by one.
   bool RunTogether();
   void RunAlone(PredictCall& call);

@@ -7,6 +7,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/activation.h"
+#include "core/serving/config_json.h"
 #include "core/serving/model.h"
 #include "core/serving/warm_up.h"
 
@@ -94,6 +95,7 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
 
 absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
+  loader_.crashes().Forgive(name());
   if (source != nullptr && source->ok()) MendFrom(**source);
   const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty() &&
                            !IgnoresFolder(status()->manifest, *source, /*asked=*/true);
@@ -115,13 +117,16 @@ absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* sour
     return PlanFromSource(source != nullptr ? &**source : nullptr, config, plan);
   };
   absl::StatusOr<ChangeResult> result =
-      taken.newest.ok() ? Change({"load"}, remaining, load) : taken.newest;
+      taken.newest.ok()
+          ? Change({.name = "load", .arguments = config != nullptr ? ToJson(*config) : ""},
+                   remaining, load)
+          : taken.newest;
   if (!taken.problem.empty()) ReportProblem(taken.problem);
   return result;
 }
 
 absl::StatusOr<ChangeResult> Model::Unload(const ChangeOptions& options) {
-  return Change({"unload"}, options, [](Plan& plan) {
+  return Change({.name = "unload", .is_urgent = true}, options, [](Plan& plan) {
     plan.manifest.loaded = false;
     plan.manifest.warm.clear();
     return absl::OkStatus();
@@ -130,7 +135,7 @@ absl::StatusOr<ChangeResult> Model::Unload(const ChangeOptions& options) {
 
 absl::StatusOr<ChangeResult> Model::Delete(const std::optional<std::string>& folder_module,
                                            const ChangeOptions& options) {
-  return Change({"delete", /*is_swap=*/false}, options, [&](Plan& plan) {
+  return Change({.name = "delete", .is_swap = false, .is_urgent = true}, options, [&](Plan& plan) {
     if (status()->state == ModelState::kAbsent) return status()->WhyNotServing();
     const Manifest& old = plan.manifest;
     plan.manifest = Manifest{.generation = old.generation,
@@ -172,7 +177,7 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
     // Nobody could resume, and what serves must be what a restart would serve. Not so for a source,
     // whose checkpoint is as good as gone while it is being written anew.
     EndHold(manifest);
-    if (source != nullptr && !is_numbered && source->config.source.path.empty()) {
+    if (source != nullptr && !is_numbered && source->follows.path.empty()) {
       manifest.seen = {.config = "unapplied"};  // as no torchd.yaml has an empty digest
       manifest.followed = {};
     }
@@ -191,7 +196,13 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
   if (config != nullptr) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(*config, loader_.store(), draft));
   }
-  if (PartsOf(draft.record) == PartsOf(base)) return absl::OkStatus();
+  if (PartsOf(draft.record) == PartsOf(base)) {
+    // No version is needed, but the config may state a rule that the model has since lost or
+    // gained.
+    const ModelConfig* stating = config != nullptr || source == nullptr ? config : &source->config;
+    if (stating != nullptr) AdoptRules(*stating, draft.stated, base.config, manifest.policy);
+    return absl::OkStatus();
+  }
   ABSL_RETURN_IF_ERROR(RefitIfNeeded(base, draft));
   draft.record.origin = automatic ? "folder" : "load";
   draft.record.number = AddVersion(manifest, automatic ? Arrival::kAutomatic : Arrival::kCurrent);

@@ -4,7 +4,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
@@ -23,31 +22,22 @@ std::string RefusalKey(const Followed& offered, const Version& current) {
       .substr(0, 16);
 }
 
-// A trainer's final weights lie in the folder that holds its checkpoints.
-bool IsEarlier(const std::string& path, const std::string& other) {
-  const auto is_inside = [](const std::string& inner, const std::string& outer) {
-    return inner != outer && inner.starts_with(absl::StrCat(absl::StripSuffix(outer, "/"), "/"));
-  };
-  return is_inside(path, other) || (NaturalLess(path, other) && !is_inside(other, path));
-}
-
 }  // namespace
 
 Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
   const Followed& last = status.manifest.followed;
   const Version* current = status.current();
-  if (current == nullptr || Printable(current->config.source.path) != offered.pattern)
+  if (current == nullptr || Printable(status.manifest.policy.source.path) != offered.pattern)
     return Novelty::kOld;
-  if (offered.pattern == last.pattern &&
-      (IsEarlier(offered.path, last.path) ||
-       (offered.path == last.path && offered.stamp == last.stamp)))
+  if (GoesBackwards(offered, TimeIn(offered.time), last) ||
+      (offered.pattern == last.pattern && offered.path == last.path && offered.stamp == last.stamp))
     return Novelty::kOld;
   return std::ranges::count(last.refused, RefusalKey(offered, *current)) > 0 ? Novelty::kRefused
                                                                              : Novelty::kNew;
 }
 
 absl::Status Model::TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
-                                 bool is_newest) {
+                                 const absl::StatusOr<std::string>& description, bool is_newest) {
   std::string refusal_key;
   const auto take = [&](Plan& plan) -> absl::Status {
     Manifest& manifest = plan.manifest;
@@ -67,6 +57,7 @@ absl::Status Model::TakeFollowed(const Followed& offered, std::span<const Source
     if (is_transient()) EndHold(manifest);
     ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(BaseFor(manifest, /*automatic=*/true)));
     ABSL_RETURN_IF_ERROR(ApplyCheckpoint(checkpoint, loader_.store(), draft));
+    ABSL_ASSIGN_OR_RETURN(draft.description, description);
     draft.record.origin = "source";
     draft.record.number = AddVersion(manifest, Arrival::kAutomatic);
     plan.reason = "took " + Quote(offered.path);

@@ -16,10 +16,10 @@
 namespace torchd {
 
 absl::Status Model::Follow() {
-  TakeTurn(nullptr);
+  turn_.Take();
   const absl::Cleanup end_turn = [this] { EndTurn(); };
   if (!restored_) return ForModel(RestoreOnce());
-  const absl::StatusOr<Manifest> stored = loader_.store().ReadManifest(name());
+  const absl::StatusOr<Manifest> stored = ReadManifest();
   if (!stored.ok()) NoteLag(status()->manifest.generation + 1, stored.status());
   return ForModel(stored.ok() ? CatchUp(*stored) : stored.status());
 }
@@ -68,7 +68,7 @@ absl::Status Model::CatchUp(const Manifest& stored) {
     next.problem = before->problem;
   Publish(std::move(next));
   restored_ = absl::OkStatus();
-  if (stored.retention.max_age_ms != 0) prune_at_ = 0;
+  if (stored.policy.retention.max_age_ms != 0) prune_at_ = 0;
   if (before->state == ModelState::kFailed && status()->state == ModelState::kServing)
     ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << stored.current();
   for (Event& event : loader_.store().ReadEvents(name(), SIZE_MAX).value_or(std::vector<Event>())) {

@@ -18,12 +18,15 @@
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/kernels/kernel_cache.h"
 #include "core/module/aoti/served_package.h"
 #include "core/module/eager/served_eager.h"
 #include "core/module/script/served_script.h"
 #include "core/serving/config_json.h"
+#include "core/serving/descriptions.h"
 #include "core/serving/optimization.h"
 #include "core/serving/padded.h"
+#include "core/serving/vetting.h"
 #include "core/tensor/device.h"
 
 namespace torchd {
@@ -64,6 +67,18 @@ absl::StatusOr<uint64_t> BytesToRead(const StoredWeights& stored) {
     if (counted.insert(tensor.data.get()).second) bytes += tensor.data->size();
   }
   return bytes;
+}
+
+absl::StatusOr<Interface> InterfaceOf(const Version& version, const Draft& draft) {
+  std::vector<Signature> signatures = version.module->signatures();
+  absl::StatusOr<Interface> interface = Interface::Create(signatures, version.config);
+  if (interface.ok() || !draft.is_stored || !draft.record.precision.empty()) return interface;
+  // Format 1 bound a package's values by their order, whatever config.pbtxt called them.
+  for (Signature& signature : signatures) {
+    for (ValueSpec& input : signature.inputs) input.call_path.clear();
+    for (ValueSpec& output : signature.outputs) output.call_path.clear();
+  }
+  return Interface::Create(std::move(signatures), version.config);
 }
 
 // Loading says what is wrong with a file that is no sound archive.
@@ -107,12 +122,11 @@ absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource&
       absl::StrCat("this torchd cannot load a module of kind ", Quote(kind)));
 }
 
-VersionLoader::VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory,
-                             absl::Duration max_check_time)
+VersionLoader::VersionLoader(Store& store, Options options)
     : store_(store),
-      replicas_(replicas),
-      max_check_time_(max_check_time),
-      budget_(std::move(memory), [this] {
+      options_(std::move(options)),
+      crashes_(options_.crash_folder),
+      budget_(options_.memory, [this] {
         absl::Notification reaped;
         reaper_.Post([&] { reaped.Notify(); });
         reaped.WaitForNotification();
@@ -127,13 +141,15 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   version->record = record;
   version->traffic = std::move(traffic);
   version->budget = &budget_;
-  version->max_check_time = max_check_time_;
+  version->max_check_time = options_.max_check_time;
   const std::string& model = version->traffic->model;
   const auto ticket = census_.Add(model, record.number);
   absl::Cleanup give_up = [&] { census_.Remove(ticket); };
 
   ABSL_ASSIGN_OR_RETURN(version->config, OpenConfig(model, draft));
   if (version->config.batching.max_size < 2) version->batching.StopAll();
+  version->max_run_time = version->config.max_run_time.value_or(options_.max_run_time);
+  if (draft.has_new_weights) version->record.allows_non_finite = draft.asked.allow_non_finite;
 
   StateDict weights;
   if (sibling != nullptr && sibling->record.module.sha256 == record.module.sha256 &&
@@ -144,8 +160,11 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
     version->module = std::move(loaded.module);
     if (record.checkpoint.empty()) weights = std::move(loaded.own_weights);
   }
-  ABSL_ASSIGN_OR_RETURN(version->interface,
-                        Interface::Create(version->module->signatures(), version->config));
+  if (draft.has_new_module) {
+    ABSL_RETURN_IF_ERROR(
+        Annotate(VetModule(*version, draft.asked, sibling), Printable(record.module.name)));
+  }
+  ABSL_ASSIGN_OR_RETURN(version->interface, InterfaceOf(*version, draft));
 
   version->sampled_at = std::vector<std::atomic<int64_t>>(version->interface.signatures().size());
   version->padding = PaddingOf(version->config, *version->module);
@@ -158,16 +177,23 @@ absl::StatusOr<std::shared_ptr<Version>> VersionLoader::Load(const Draft& draft,
   }
   ABSL_ASSIGN_OR_RETURN(version->prepared, version->module->Prepare(weights));
   weights.clear();
-  Optimize(*version);
-  while (version->replicas.size() < replicas_) {
+  if (draft.is_stored) {
+    ABSL_RETURN_IF_ERROR(OptimizeAsRecorded(*version));
+  } else {
+    OptimizeAndRecord(*version);
+  }
+  while (version->replicas.size() < options_.workers) {
     ABSL_ASSIGN_OR_RETURN(version->replicas.emplace_back(), version->prepared->Clone());
   }
+  version->replicas.resize(options_.workers + options_.spare_workers);
   std::move(give_up).Cancel();
   census_.Complete(ticket, *version);
   return std::shared_ptr<Version>(version.release(), [this, ticket](Version* unused) {
     reaper_.Post([this, ticket, unused] {
       census_.Remove(ticket);
+      const bool is_unloaded = unused->was_published && unused->traffic->current_version == 0;
       delete unused;
+      if (is_unloaded) ForgetKernels();
       census_.NoteFreed();
     });
   });
@@ -248,6 +274,14 @@ absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model,
     module = loaded.module.get();
   }
   ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, draft));
+  if (!draft.description.empty()) {
+    std::string module_config;
+    if (record.module_kind == kEager) {
+      ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, record.module));
+      ABSL_ASSIGN_OR_RETURN(module_config, ReadAll(*file));
+    }
+    ABSL_RETURN_IF_ERROR(CheckDescription(draft.description, module_config, record.exported_from));
+  }
   std::vector<NamedBytes> files;
   for (const StoredFile& file : record.checkpoint) {
     ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes,
@@ -279,6 +313,8 @@ absl::StatusOr<StateDict> VersionLoader::ReadWeights(std::string_view model, con
   absl::StatusOr<StateDict> weights = ReadFitted(stored.spec, stored.fit, stored.dict, &kinds);
   absl::Status status = weights.status();
   if (status.ok()) status = MergeDeclaredTies(version.module->state_spec(), options, *weights);
+  if (status.ok() && draft.has_new_weights)
+    status = CheckFixedTensors(*weights, stored.spec, options.optional);
   if (status.ok() && draft.has_new_weights)
     status = Accept(stored, *weights, options.allow_non_finite, version.record);
   ABSL_RETURN_IF_ERROR(Annotate(status, Printable(draft.record.checkpoint[0].name)));

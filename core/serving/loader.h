@@ -13,6 +13,7 @@
 #include "core/module/module.h"
 #include "core/serving/background_pool.h"
 #include "core/serving/census.h"
+#include "core/serving/crashes.h"
 #include "core/serving/version.h"
 #include "core/store/store.h"
 
@@ -31,8 +32,12 @@ struct Draft {
   VersionRecord record;  // without a fit, if its checkpoint has yet to be fitted
   std::vector<std::shared_ptr<StagedBlob>> blobs;
   bool has_new_weights = false;  // so their values have yet to be checked
-  bool has_new_config = false;
-  FitOptions asked;  // what its push adds to the config's options
+  bool has_new_module = false;   // likewise its own weights, and its hazards
+  bool keeps_weights = false;    // its new module has the weights that served before
+  StatedRules stated;            // by its config, if that is new
+  FitOptions asked;              // what its push adds to the config's options
+  std::string description;       // from the folder of its new weights; see CheckDescription
+  bool is_stored = false;        // as it is, so it must run as its record says
 };
 
 // A version's weights as they are stored, and the module's view of them.
@@ -43,8 +48,16 @@ struct StoredWeights : FittedDict {
 // Thread-safe. REQUIRES: it outlives the versions that it makes, which it also frees.
 class VersionLoader {
  public:
-  VersionLoader(Store& store, size_t replicas, MemoryBudget::Options memory,
-                absl::Duration max_check_time);
+  struct Options {
+    size_t workers = 1;
+    size_t spare_workers = 0;  // whose replicas are cloned when they are first needed
+    MemoryBudget::Options memory;
+    absl::Duration max_check_time;       // see Version
+    absl::Duration max_run_time;         // for a config that sets none
+    std::filesystem::path crash_folder;  // see Crashes
+  };
+
+  VersionLoader(Store& store, Options options);
 
   // Completes the draft's record in the result. If `sibling` has the same module, the two share it,
   // and with it the code that LibTorch has already optimised.
@@ -66,6 +79,7 @@ class VersionLoader {
 
   Store& store() const { return store_; }
   MemoryBudget& budget() { return budget_; }
+  const Crashes& crashes() const { return crashes_; }
   Census& census() { return census_; }
   const Census& census() const { return census_; }
 
@@ -81,8 +95,8 @@ class VersionLoader {
 
   Store& store_;
 
-  const size_t replicas_;
-  const absl::Duration max_check_time_;
+  const Options options_;
+  const Crashes crashes_;
   MemoryBudget budget_;
   Census census_;
   BackgroundPool reaper_{"torchd-reaper", 1};

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/format/text.h"
 #include "core/serving/cgroup.h"
@@ -19,6 +20,8 @@ namespace {
 
 // This part of a limit is left for what is not asked for here: messages, stacks and code.
 constexpr int64_t kSpareDivisor = 20;
+
+constexpr absl::Duration kRoomPeriod = absl::Seconds(2);
 
 int64_t AnonymousBytes(const std::filesystem::path& root) {
   int64_t all = 0;
@@ -63,8 +66,17 @@ MemoryBudget::Room MemoryBudget::Measure() const {
 void MemoryBudget::Refresh() {
   const Room room = Measure();
   if (room.limit == INT64_MAX) {
-    max_tensor_bytes_ = INT64_MAX;
+    max_tensor_bytes_ = room_for_requests_ = INT64_MAX;
     return;
+  }
+  {
+    const absl::MutexLock lock(mutex_);
+    if (const absl::Time now = absl::Now(); now - period_ > kRoomPeriod) {
+      period_ = now;
+      most_left_ = {0, most_left_[0]};
+    }
+    most_left_[0] = std::max(most_left_[0], room.left);
+    room_for_requests_ = std::ranges::max(most_left_);
   }
   // A tensor whose pages have yet to be touched is not in the kernel's count.
   const auto pooled = static_cast<int64_t>(BufferPool::TotalIdleBytes());
@@ -84,6 +96,20 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
                      HumanBytes(room.limit), " leaves ", HumanBytes(room.left),
                      "; unload a model, lower keep_warm, or raise the limit"));
   }
+  return Hold(bytes);
+}
+
+absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::TryReserve(uint64_t bytes) {
+  if (bytes < kSmall || max_tensor_bytes() == INT64_MAX) return Reservation();
+  const absl::MutexLock lock(mutex_);
+  const Room room = Measure();
+  if (std::cmp_less_equal(reserved_ + bytes, room.left)) return Hold(bytes);
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "it needs ", HumanBytes(bytes), " more of memory, and the daemon's limit of ",
+      HumanBytes(room.limit), " leaves too little; send less at a time, or try again later"));
+}
+
+MemoryBudget::Reservation MemoryBudget::Hold(uint64_t bytes) {
   reserved_ += bytes;
   return Reservation(this, [bytes](MemoryBudget* budget) {
     const absl::MutexLock released(budget->mutex_);

@@ -2,6 +2,7 @@
 #include "core/serving/model.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -12,6 +13,17 @@
 #include "core/serving/activation.h"
 
 namespace torchd {
+namespace {
+
+void LogNew(const std::string& model, std::string_view prefix,
+            const std::vector<std::string>& notes, const std::vector<std::string>& known) {
+  for (const std::string& note : notes) {
+    if (std::ranges::count(known, note) == 0)
+      ABSL_LOG(WARNING) << "model " << Quote(model) << ": " << prefix << note;
+  }
+}
+
+}  // namespace
 
 Model::Model(std::shared_ptr<Traffic> traffic, VersionLoader& loader, EventFeed& events,
              ModelState state)
@@ -31,15 +43,22 @@ std::vector<std::string> Model::folder_notes() const {
 }
 
 void Model::SetFolderNotes(const std::vector<std::string>& notes) {
-  std::vector<std::string> known = notes;
-  {
-    const absl::MutexLock lock(notes_mutex_);
-    folder_notes_.swap(known);
-  }
-  for (const std::string& note : notes) {
-    if (std::ranges::count(known, note) == 0)
-      ABSL_LOG(WARNING) << "model " << Quote(name()) << ": " << note;
-  }
+  absl::ReleasableMutexLock lock(notes_mutex_);
+  const std::vector<std::string> known = std::exchange(folder_notes_, notes);
+  lock.Release();
+  LogNew(name(), "", notes, known);
+}
+
+std::vector<std::string> Model::passed_over() const {
+  const absl::MutexLock lock(notes_mutex_);
+  return passed_over_;
+}
+
+void Model::SetPassedOver(const std::vector<std::string>& checkpoints) {
+  absl::ReleasableMutexLock lock(notes_mutex_);
+  const std::vector<std::string> known = std::exchange(passed_over_, checkpoints);
+  lock.Release();
+  LogNew(name(), "passed over ", checkpoints, known);
 }
 
 absl::StatusOr<Route> Model::RouteFor(const PredictRequest& request) const {
@@ -80,6 +99,22 @@ absl::StatusOr<VersionRecord> Model::Record(int64_t number, Pins::Pin* pin) cons
 
 absl::Status Model::ForModel(const absl::Status& status) const {
   return status.ok() ? status : Annotate(status, absl::StrCat("model ", Quote(name())));
+}
+
+absl::StatusOr<Manifest> Model::ReadManifest() const {
+  ABSL_ASSIGN_OR_RETURN(Manifest manifest, loader_.store().ReadManifest(name()));
+  if (!std::exchange(manifest.lacks_policy, false)) return manifest;
+  for (const int64_t number : std::views::reverse(manifest.activations)) {
+    const absl::StatusOr<Draft> stored = DraftFrom(number);
+    const absl::StatusOr<ModelConfig> config =
+        stored.ok() ? loader_.OpenConfig(name(), *stored) : stored.status();
+    if (absl::IsDataLoss(config.status())) continue;
+    ABSL_RETURN_IF_ERROR(config.status());
+    AdoptRules(*config, {.gates = true, .auto_rollback = true, .source = true},
+               stored->record.config, manifest.policy);
+    break;
+  }
+  return manifest;
 }
 
 absl::Status Model::RequireVersions(const Manifest& manifest) const {

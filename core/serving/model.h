@@ -22,6 +22,7 @@
 #include "core/serving/model_status.h"
 #include "core/serving/retention.h"
 #include "core/serving/split.h"
+#include "core/serving/turn.h"
 
 namespace torchd {
 
@@ -63,6 +64,10 @@ class Model {
   std::vector<std::string> folder_notes() const;
   void SetFolderNotes(const std::vector<std::string>& notes);
 
+  // Checkpoints that are newer than the one that was taken, and are not in use, each with why.
+  std::vector<std::string> passed_over() const;
+  void SetPassedOver(const std::vector<std::string>& checkpoints);
+
   // recovery.cc
 
   // Serves what the store says was being served, if anything, or else the last activated version
@@ -80,7 +85,7 @@ class Model {
   // Makes it the next version, unless it is no longer new. OK also once a refusal has been noted.
   // Taking one that is not the source's newest leaves the newest's refusal standing.
   absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
-                            bool is_newest);
+                            const absl::StatusOr<std::string>& description, bool is_newest);
 
   // For when the refused checkpoint is gone. Does nothing if more has happened since `seen`.
   absl::Status ForgetRefusal(const Followed& seen);
@@ -160,17 +165,22 @@ class Model {
   struct Attempt {
     bool was_serving = false;
     bool reads_folder = false;
-    bool lost_race = false;  // another daemon committed first
+    bool lost_race = false;  // another daemon committed first, or an urgent change came between
   };
 
   struct Action {
     std::string_view name;
-    bool is_swap = true;  // for the metrics
-    std::string upload;   // the digest of what came with it
+    bool is_swap = true;     // for the metrics
+    std::string upload;      // the digest of what came with it
+    std::string arguments;   // what else a retry must repeat
+    bool is_urgent = false;  // it is the way back, so a change that hangs cannot hold it up
   };
 
   bool is_shared() const { return loader_.store().kind() == StoreKind::kShared; }
   bool is_transient() const { return loader_.store().kind() == StoreKind::kTransient; }
+
+  // The store's, with its policy if format 1 kept that in a config.
+  absl::StatusOr<Manifest> ReadManifest() const;
 
   // What each kind of change wants.
   absl::Status RequireVersions(const Manifest& manifest) const;
@@ -212,20 +222,24 @@ class Model {
   // load, and none is checked again.
   absl::Status PrepareManifest(const ModelStatus& before, ModelStatus& next) const;
 
-  // swap.cc: how it comes true. All but Change and TakeTurn need the turn.
+  // swap.cc: how it comes true. All but Change need the turn.
   absl::StatusOr<ChangeResult> Change(const Action& action, const ChangeOptions& options,
                                       absl::FunctionRef<absl::Status(Plan&)> decide);
   absl::StatusOr<ChangeResult> TryChange(const Action& action, const ChangeOptions& options,
                                          absl::FunctionRef<absl::Status(Plan&)> decide,
                                          Attempt& attempt);
-  bool TakeTurn(const std::function<bool()>& abandoned);
+
   void EndTurn();
-  absl::StatusOr<ChangeResult> Swap(const Action& action, const ChangeOptions& options, Plan plan);
+  absl::StatusOr<ChangeResult> Swap(const Action& action, const ChangeOptions& options, Plan plan,
+                                    Attempt& attempt);
   absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect);
   void Publish(ModelStatus next);
   void SetProblem(const absl::Status& problem);
 
   // prepare.cc: a swap's first step.
+  absl::StatusOr<std::shared_ptr<Version>> PrepareVersions(Plan& plan, const ChangeOptions& options,
+                                                           ModelStatus& next) const;
+  absl::Status Check(const Version& version, const Version* current, const Policy& policy) const;
   absl::StatusOr<std::shared_ptr<Version>> Prepare(const Draft& draft,
                                                    const Version* current) const;
   absl::StatusOr<std::shared_ptr<Version>> PrepareStored(int64_t number,
@@ -235,7 +249,7 @@ class Model {
   absl::Status PrepareRouting(Plan& plan, const std::shared_ptr<Version>& created,
                               ModelStatus& next) const;
   absl::Time PrepareRemovals(Manifest& manifest) const;
-  void PrepareTrial(const Version& current, Plan& plan) const;
+  void PrepareTrial(Plan& plan) const;
 
   VersionLoader& loader_;
   EventFeed& events_;
@@ -243,14 +257,14 @@ class Model {
   const std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();
   mutable EvenSplit canary_split_;
   std::atomic<int64_t> prune_at_ = INT64_MAX;  // in Unix milliseconds
-  absl::Mutex turn_mutex_;
-  bool turn_is_free_ ABSL_GUARDED_BY(turn_mutex_) = true;
+  Turn turn_;
   std::optional<absl::Status> restored_;  // guarded by the turn
   bool is_unsettled_ = false;             // likewise: the last commit may not be on disk
   mutable absl::Mutex status_mutex_;      // held only to copy or replace the pointer
   std::shared_ptr<const ModelStatus> status_ ABSL_GUARDED_BY(status_mutex_);
   mutable absl::Mutex notes_mutex_;
   std::vector<std::string> folder_notes_ ABSL_GUARDED_BY(notes_mutex_);
+  std::vector<std::string> passed_over_ ABSL_GUARDED_BY(notes_mutex_);
 };
 
 }  // namespace torchd

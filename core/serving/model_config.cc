@@ -27,6 +27,8 @@ absl::Status ValidateRollout(const ModelConfig& config) {
     return Refuse("auto_rollback.max_failure_rate", "at least 0 and below 1, such as 0.05 or 5%");
   if (min_requests < 1) return Refuse("auto_rollback.min_requests", "at least 1");
   if (period < absl::ZeroDuration()) return Refuse("auto_rollback.period", "at least 0s");
+  if (config.max_run_time && *config.max_run_time < absl::ZeroDuration())
+    return Refuse("max_run_time", "at least 0s");
   if (config.retention.max_versions < 0) return Refuse("retention.max_versions", "at least 0");
   if (config.retention.max_age_ms < 0) return Refuse("retention.max_age", "at least 0s");
   if (config.source.path.empty() && !config.source.marker.empty())
@@ -89,6 +91,15 @@ absl::Status Validate(const ModelConfig& config) {
   }
   ABSL_RETURN_IF_ERROR(ValidateSpeed(config));
   return ValidateRollout(config);
+}
+
+void AdoptRules(const ModelConfig& config, const StatedRules& stated, const StoredFile& file,
+                Policy& policy) {
+  if (stated.gates) policy.gates = config.gates.empty() ? StoredFile() : file;
+  if (stated.auto_rollback) policy.auto_rollback = config.auto_rollback;
+  if (stated.source) policy.source = config.source;
+  if (stated.max_versions) policy.retention.max_versions = config.retention.max_versions;
+  if (stated.max_age) policy.retention.max_age_ms = config.retention.max_age_ms;
 }
 
 }  // namespace torchd

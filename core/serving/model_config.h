@@ -47,18 +47,13 @@ struct Gate {
   double relative_tolerance = 0;
 };
 
-struct AutoRollbackConfig {
-  bool enabled = false;
-  double max_failure_rate = 0.05;
-  int64_t min_requests = 20;
-  absl::Duration period = absl::Minutes(10);
-};
-
-struct SourceConfig {
-  bool is_in_bucket() const { return path.starts_with("s3://"); }
-
-  std::string path;  // a glob; empty if the model follows nothing
-  std::string marker;
+// Which of the model's rules a config states. The others stay as they are.
+struct StatedRules {
+  bool gates = false;
+  bool auto_rollback = false;
+  bool source = false;
+  bool max_versions = false;
+  bool max_age = false;
 };
 
 struct DeclaredValue {
@@ -104,9 +99,17 @@ struct ModelConfig {
   DeclaredValues declared;
   bool optimize = true;
   Precision precision = Precision::kFp32;
-  int64_t max_workers = 0;     // 0 is no limit
-  int64_t max_run_memory = 0;  // likewise
+  int64_t max_workers = 0;                     // 0 is no limit
+  int64_t max_run_memory = 0;                  // likewise
+  std::optional<absl::Duration> max_run_time;  // in place of the daemon's; zero is no limit
+  bool allow_train_mode = false;
+  bool allow_unchecked_inputs = false;
+  StatedRules stated;  // only of a config that has just arrived; it is not stored
 };
+
+// Takes in the rules that `config` states. `file` is where that config is stored.
+void AdoptRules(const ModelConfig& config, const StatedRules& stated, const StoredFile& file,
+                Policy& policy);
 
 // Checks what can be checked without the module.
 absl::Status Validate(const ModelConfig& config);

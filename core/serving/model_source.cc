@@ -1,14 +1,20 @@
 #include "core/serving/model_source.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <filesystem>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
+#include "core/checkpoint/zip_archive.h"
 #include "core/format/text.h"
 #include "core/serving/config_json.h"
+#include "core/serving/descriptions.h"
 
 namespace torchd {
 namespace {
@@ -29,6 +35,30 @@ absl::StatusOr<StoredFile> Adopt(const SourceFile& file, Store& store, Draft& dr
   return StoredFile{Printable(file.name), blob->Finish().sha256, blob->Finish().size};
 }
 
+// The same, for a module or a checkpoint, which may be a zip archive with checksums of its own.
+absl::StatusOr<StoredFile> AdoptIntact(const SourceFile& file, Store& store, Draft& draft) {
+  ABSL_ASSIGN_OR_RETURN(StoredFile stored, Adopt(file, store, draft));
+  const auto is_copy = [&](const auto& blob) { return blob->Finish().sha256 == stored.sha256; };
+  ABSL_ASSIGN_OR_RETURN(SharedBytes copy, (*std::ranges::find_if(draft.blobs, is_copy))->Open());
+  std::string start(2, ' ');
+  if (!copy->ReadAt(0, start).ok() || start != "PK") return stored;
+  // Loading says what is wrong with a file that is no sound archive.
+  if (const auto archive = ZipArchive::Open(std::move(copy)); archive.ok()) {
+    ABSL_RETURN_IF_ERROR(Annotate((*archive)->CheckMembers(), stored.name));
+  }
+  return stored;
+}
+
+// Whether the pattern leads to the path, to a folder that holds it, or to something inside it.
+bool Covers(const std::string& pattern, const std::string& path) {
+  const std::filesystem::path wanted = std::filesystem::path(pattern).lexically_normal();
+  const std::filesystem::path found = std::filesystem::path(path).lexically_normal();
+  const auto [rest, other] = std::ranges::mismatch(wanted, found, [](const auto& a, const auto& b) {
+    return a.empty() || b.empty() || fnmatch(a.c_str(), b.c_str(), 0) == 0;
+  });
+  return rest == wanted.end() || other == found.end();
+}
+
 // `files` are where the weights come from now.
 void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
   record.checkpoint.clear();
@@ -40,22 +70,42 @@ void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
   record.weights_time = newest ? TimeAsText(*newest) : "";
 }
 
-absl::Status ApplyChangedWeights(const ModelSource& source, bool new_module, Manifest& manifest,
-                                 Store& store, Draft& draft) {
-  const Followed last = manifest.followed;
-  const Followed offered = source.from_bucket.value_or(
-      Followed{Printable(source.config.source.path), Printable(source.followed_path),
-               TimeAsText(absl::Now())});
-  if (!new_module && offered.pattern == last.pattern && NaturalLess(offered.path, last.path))
-    return absl::OkStatus();
-  if (offered.pattern != last.pattern || offered.path != last.path) manifest.followed = offered;
+absl::Status ApplyWeightsOf(const ModelSource& source, Manifest& manifest, Store& store,
+                            Draft& draft) {
   if (source.checkpoint.empty()) return absl::OkStatus();
+  manifest.seen.checkpoint = DigestOf(source.checkpoint);
+  ABSL_RETURN_IF_ERROR(ApplyCheckpoint(source.checkpoint, store, draft));
+  draft.description = source.checkpoint_description;
+  return absl::OkStatus();
+}
+
+// Whether the source has weights that are news, and notes how far it has been followed.
+bool TakeNews(const ModelSource& source, Manifest& manifest) {
+  const Followed last = manifest.followed;
+  const Followed offered = source.from_bucket.value_or(Followed{
+      Printable(source.follows.path), Printable(source.followed_path), TimeAsText(absl::Now())});
+  const absl::Time written = source.checkpoint.empty()
+                                 ? absl::InfinitePast()
+                                 : source.checkpoint[0].modified.value_or(absl::Now());
+  if (!offered.pattern.empty() && !last.path.empty() &&
+      (offered.path.empty() || GoesBackwards(offered, written, last)))
+    return false;
+  if (offered.pattern != last.pattern || offered.path != last.path || offered.stamp != last.stamp)
+    manifest.followed = offered;
+  if (source.checkpoint.empty()) return false;
   const std::string digest = DigestOf(source.checkpoint);
-  if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
+  if (std::exchange(manifest.seen.checkpoint, digest) == digest) return false;
   // The folder's own checkpoint is no news just because the source has stopped hiding it.
-  const bool was_hidden = !new_module && offered.path.empty() && !last.path.empty() &&
-                          source.checkpoint[0].modified < TimeIn(last.time);
-  return was_hidden ? absl::OkStatus() : ApplyCheckpoint(source.checkpoint, store, draft);
+  return !offered.path.empty() || last.path.empty() || written >= TimeIn(last.time);
+}
+
+// Gives the draft's new module the weights that `before` has.
+void KeepWeights(const VersionRecord& before, Draft& draft) {
+  draft.record.checkpoint = before.checkpoint;
+  draft.record.weights_time = before.weights_time;
+  draft.record.infinite_tensors = before.infinite_tensors;
+  draft.has_new_weights = true;  // to this module
+  draft.keeps_weights = true;
 }
 
 }  // namespace
@@ -83,17 +133,44 @@ bool IsStored(const Manifest& manifest, const NumberedModule& folder) {
   return WasTaken(manifest, folder) && std::ranges::binary_search(manifest.versions, folder.number);
 }
 
+bool IsEarlier(const std::string& path, const std::string& other) {
+  const auto is_inside = [](const std::string& inner, const std::string& outer) {
+    return inner != outer && inner.starts_with(absl::StrCat(absl::StripSuffix(outer, "/"), "/"));
+  };
+  return is_inside(path, other) || (NaturalLess(path, other) && !is_inside(other, path));
+}
+
+bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last) {
+  if (last.path.empty()) return false;
+  const auto normal = [](const std::string& path) {
+    return std::filesystem::path(path).lexically_normal().native();
+  };
+  const bool is_older = written <= TimeIn(last.time);
+  if (!IsEarlier(normal(offered.path), normal(last.path))) return false;
+  // After a run's final weights, the next run's checkpoints may appear in the same folder.
+  if (offered.pattern == last.pattern) return is_older || NaturalLess(offered.path, last.path);
+  return is_older && Covers(offered.pattern, last.path);
+}
+
 absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
                                Draft& draft) {
   VersionRecord& record = draft.record;
   FolderDigests& seen = manifest.seen;
-  const bool new_module = source.module.sha256 != seen.module;
-  if (new_module) {
+  const bool has_news = TakeNews(source, manifest);
+  bool takes_weights = has_news;
+  if (source.module.sha256 != seen.module) {
+    const VersionRecord before = record;
     ABSL_RETURN_IF_ERROR(ApplyModule(source.module_kind, source.module, store, draft));
+    record.exported_from = SettingsIn(source.module_description);
     seen.module = source.module.sha256;
-    seen.checkpoint.clear();
+    // A module that is exported again may hold untrained weights.
+    takes_weights = has_news || source.follows.path.empty() || manifest.followed.path.empty() ||
+                    before.checkpoint.empty();
+    takes_weights ? seen.checkpoint.clear() : KeepWeights(before, draft);
   }
-  ABSL_RETURN_IF_ERROR(ApplyChangedWeights(source, new_module, manifest, store, draft));
+  if (takes_weights) {
+    ABSL_RETURN_IF_ERROR(ApplyWeightsOf(source, manifest, store, draft));
+  }
   if (source.config_digest != seen.config || record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, store, draft));
     seen.config = source.config_digest;
@@ -103,7 +180,10 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
 
 absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Store& store,
                          Draft& draft) {
-  ABSL_ASSIGN_OR_RETURN(draft.record.module, Adopt(module, store, draft));
+  ABSL_ASSIGN_OR_RETURN(draft.record.module, AdoptIntact(module, store, draft));
+  draft.has_new_module = true;
+  draft.record.exported_from.clear();
+  draft.record.allows_non_finite = false;
   draft.record.module_kind = kind;
   draft.record.infinite_tensors.clear();
   DropCheckpoint({&module, 1}, draft.record);
@@ -112,7 +192,7 @@ absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Stor
 
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft) {
   ABSL_RETURN_IF_ERROR(Validate(config));
-  draft.has_new_config = true;
+  draft.stated = config.stated;
   ABSL_ASSIGN_OR_RETURN(
       draft.record.config,
       Adopt({.name = "config.json", .bytes = StringSource(ToJson(config))}, store, draft));
@@ -124,7 +204,7 @@ absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Dr
   DropCheckpoint(files, draft.record);
   draft.has_new_weights = true;
   for (const SourceFile& file : files) {
-    ABSL_ASSIGN_OR_RETURN(draft.record.checkpoint.emplace_back(), Adopt(file, store, draft));
+    ABSL_ASSIGN_OR_RETURN(draft.record.checkpoint.emplace_back(), AdoptIntact(file, store, draft));
   }
   return absl::OkStatus();
 }

@@ -44,7 +44,11 @@ struct ModelSource {
   std::vector<SourceFile> checkpoint;   // an index comes before its shards
   std::string followed_path;            // the checkpoint's, if config.source led to it
   std::optional<Followed> from_bucket;  // the checkpoint, if it came from a source there
+  // See CheckDescription. Each is empty if there is none.
+  std::string module_description;  // from beside a module that is not eager
+  std::string checkpoint_description;
   ModelConfig config;
+  SourceConfig follows;       // the config's, if it states one, and else the model's
   std::string config_digest;  // of the files that `config` was read from
 
   // The numbered folders that are to answer, if the model has such. `module` is that of the first,
@@ -59,10 +63,18 @@ struct ModelSource {
 bool WasTaken(const Manifest& manifest, const NumberedModule& folder);
 bool IsStored(const Manifest& manifest, const NumberedModule& folder);
 
+// A trainer's checkpoints are in natural order, and its final weights lie in the folder that holds
+// them.
+bool IsEarlier(const std::string& path, const std::string& other);
+
+// Whether to take `offered` would be to go back in the run that `last` came from. `written` is when
+// it was.
+bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last);
+
 // Lays over `draft` the parts of `source` that changed since `manifest` saw them, and notes that it
-// has now. A changed module brings the folder's weights with it. A checkpoint that is gone is no
-// change, since savers delete the old file before they write the new one; nor is one that is older
-// than the last that was followed.
+// has now. A checkpoint that is gone is no change, since savers delete the old file before they
+// write the new one; nor is one that goes backwards. A changed module brings the folder's weights
+// with it, unless the model follows a trainer that has written nothing new.
 absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
                                Draft& draft);
 

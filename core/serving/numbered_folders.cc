@@ -146,8 +146,12 @@ absl::Status Model::PlanReconfiguration(int64_t number, const ModelSource& sourc
   }
   const std::string old_digest = draft.record.config.sha256;
   ABSL_RETURN_IF_ERROR(ApplyConfig(source.config, loader_.store(), draft));
-  plan.manifest.folders.configs[number] = {source.config_digest, draft.record.config};
-  if (draft.record.config.sha256 == old_digest) return absl::OkStatus();
+  plan.manifest.folders.configs[number] = {source.config_digest, draft.record.config,
+                                           draft.record.precision};
+  if (draft.record.config.sha256 == old_digest) {
+    AdoptRules(source.config, draft.stated, draft.record.config, plan.manifest.policy);
+    return absl::OkStatus();
+  }
   plan.draft = std::move(draft);
   plan.reconfigures = true;
   plan.reason = absl::StrCat("version ", number, " took the changed config");

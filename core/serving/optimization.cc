@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ATen/ops/arange.h"
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -11,6 +10,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/answers.h"
+#include "core/serving/gates.h"
 #include "core/serving/probes.h"
 #include "core/serving/run.h"
 #include "core/tensor/errors.h"
@@ -25,22 +25,6 @@ struct Expectation {
   Probe probe;
   Values outputs;  // of the plain module
 };
-
-// Zeros would leave the first layer's weights out of the check, and turn off every mask.
-absl::StatusOr<Probe> WithMadeUpValues(Probe probe) {
-  ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(probe.inputs));
-  for (NamedValue& input : inputs) {
-    const at::Tensor* tensor = input.tensor();
-    if (tensor == nullptr) continue;
-    if (tensor->is_floating_point()) {
-      tensor->view(-1).copy_(at::arange(tensor->numel(), at::kDouble).square_().sin_().abs_());
-    } else {
-      tensor->fill_(1);
-    }
-  }
-  ABSL_ASSIGN_OR_RETURN(probe.inputs, ToPlain(inputs));
-  return probe;
-}
 
 absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe) {
   std::unique_ptr<Replica> replica;
@@ -59,7 +43,7 @@ std::vector<Expectation> Expectations(const Version& version) {
   if (!all.empty()) return all;
   for (const Gate& gate : version.config.gates) add(SampleProbe(version, gate.inputs));
   if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok()) {
-    if (all.empty()) add(CatchErrors([&] { return WithMadeUpValues(*zeros); }));
+    if (all.empty()) add(MadeUpProbe(version));
     if (all.empty()) add(zeros);
   }
   if (all.empty() || version.config.precision != Precision::kFp32) return all;
@@ -95,7 +79,8 @@ absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Vers
   return version.prepared->Optimize(version.config.precision);
 }
 
-absl::StatusOr<std::string> TryOptimizing(Version& version) {
+// The faster form is kept only if it passes `gates` too.
+absl::StatusOr<std::string> TryOptimizing(Version& version, std::span<const Gate> gates) {
   const ModelConfig& config = version.config;
   if (!config.optimize) return absl::UnimplementedError("the config turns it off");
   if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
@@ -106,7 +91,10 @@ absl::StatusOr<std::string> TryOptimizing(Version& version) {
     return absl::UnimplementedError(
         "it has no input to be checked on; give `samples` in its config");
   std::swap(version.prepared, other);
-  const absl::StatusOr<double> error = CatchErrors([&] { return ErrorOf(version, expectations); });
+  const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
+    ABSL_RETURN_IF_ERROR(CheckGates(version, gates));
+    return ErrorOf(version, expectations);
+  });
   if (error.ok()) {
     const size_t layers = version.prepared->packed_layers();
     return absl::StrFormat("%d layer%s in %s, with an error of %.1e at warm-up", layers,
@@ -121,10 +109,10 @@ absl::StatusOr<std::string> TryOptimizing(Version& version) {
              : absl::UnimplementedError("its answers are random, so they cannot be checked");
 }
 
-}  // namespace
-
-void Optimize(Version& version) {
-  const absl::StatusOr<std::string> outcome = CatchErrors([&] { return TryOptimizing(version); });
+// Says why the version stays as it is, if it does.
+absl::Status Optimize(Version& version, std::span<const Gate> gates = {}) {
+  const absl::StatusOr<std::string> outcome =
+      CatchErrors([&] { return TryOptimizing(version, gates); });
   version.optimization =
       outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
   if (!outcome.ok() &&
@@ -134,6 +122,33 @@ void Optimize(Version& version) {
                       << Name(version.config.precision) << ", because "
                       << outcome.status().message();
   }
+  return outcome.status();
+}
+
+}  // namespace
+
+void OptimizeAndRecord(Version& version) {
+  const bool is_optimized = Optimize(version).ok();
+  version.record.precision = Name(is_optimized ? version.config.precision : Precision::kFp32);
+}
+
+absl::Status OptimizeAsRecorded(Version& version) {
+  const std::string& recorded = version.record.precision;
+  if (version.config.precision == Precision::kFp32) {
+    Optimize(version).IgnoreError();  // both forms give the same answers
+  } else if (recorded.empty()) {
+    // Format 1 does not say what the version passed its gates in.
+    Optimize(version, version.config.gates).IgnoreError();
+  } else if (recorded != Name(version.config.precision)) {
+    version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
+                                        "; the next version tries again");
+  } else if (const absl::Status optimized = Optimize(version); !optimized.ok()) {
+    return {absl::IsResourceExhausted(optimized) ? optimized.code()
+                                                 : absl::StatusCode::kFailedPrecondition,
+            absl::StrCat("it passed its checks in ", recorded,
+                         ", and cannot run in that here: ", optimized.message())};
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace torchd

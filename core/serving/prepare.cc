@@ -12,7 +12,6 @@
 #include "core/serving/config_json.h"
 #include "core/serving/gates.h"
 #include "core/serving/model.h"
-#include "core/serving/run.h"
 #include "core/serving/warm_up.h"
 
 namespace torchd {
@@ -21,25 +20,51 @@ namespace {
 void NoteConfigChange(const Version& before, const Version& after,
                       std::vector<std::string>& notes) {
   if (before.record.config.sha256 == after.record.config.sha256) return;
+  // The policy does not change with the version.
+  const std::vector<std::string> rules = {"gates.*", "auto_rollback.*", "retention.*", "source.*"};
   std::vector<std::string> keys;
-  for (const TextChange& change : DiffTexts(Settings(before.config), Settings(after.config)))
-    keys.push_back(change.key);
+  for (const TextChange& change : DiffTexts(Settings(before.config), Settings(after.config))) {
+    if (!MatchesAny(rules, change.key)) keys.push_back(change.key);
+  }
+  if (keys.empty()) return;
   notes.push_back(absl::StrCat("its config differs from version ", before.record.number,
                                "'s in: ", QuoteList(keys)));
 }
 
-// A version that was stored before the config had gates must pass today's.
-absl::Status CheckStored(const Version& version, const Version& current) {
-  const bool inherits =
-      version.config.gates.empty() && version.record.module.sha256 == current.record.module.sha256;
-  ABSL_RETURN_IF_ERROR(CheckAnswers(version, &current));
-  return CheckGates(version, (inherits ? current : version).config.gates);
+}  // namespace
+
+// Gives the version that the plan makes, or null.
+absl::StatusOr<std::shared_ptr<Version>> Model::PrepareVersions(Plan& plan,
+                                                                const ChangeOptions& options,
+                                                                ModelStatus& next) const {
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> created, PrepareDraft(plan, options));
+  if (next.state == ModelState::kServing) {
+    ABSL_RETURN_IF_ERROR(PrepareRouting(plan, created, next));
+  }
+  return created;
 }
 
-}  // namespace
+absl::Status Model::Check(const Version& version, const Version* current,
+                          const Policy& policy) const {
+  const Activity activity =
+      loader_.crashes().Loading(name(), version.record, /*blames_module=*/false);
+  ABSL_RETURN_IF_ERROR(CheckAnswers(version, current));
+  if (policy.gates.sha256.empty()) return absl::OkStatus();
+  if (policy.gates.sha256 == version.record.config.sha256)
+    return CheckGates(version, version.config.gates);
+  const absl::StatusOr<ModelConfig> config =
+      loader_.OpenConfig(name(), {.record = {.config = policy.gates}});
+  absl::Status passed = config.ok() ? CheckGates(version, config->gates) : config.status();
+  if (passed.ok()) return passed;
+  return {passed.code(),
+          absl::StrCat(passed.message(),
+                       "; the model's gates stay until a config states others, or `gates: []`")};
+}
 
 absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
                                                         const Version* current) const {
+  ABSL_RETURN_IF_ERROR(loader_.crashes().CheckInnocent(name(), draft.record));
+  const Activity activity = loader_.crashes().Loading(name(), draft.record, draft.has_new_module);
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, loader_.Load(draft, traffic_, current));
   WarmUp(*version, current);
   if (current == nullptr || current->module != version->module ||
@@ -53,7 +78,8 @@ absl::StatusOr<std::shared_ptr<Version>> Model::Prepare(const Draft& draft,
 
 absl::StatusOr<std::shared_ptr<Version>> Model::PrepareStored(int64_t number,
                                                               const Version* current) const {
-  const absl::StatusOr<Draft> stored = DraftFrom(number);
+  absl::StatusOr<Draft> stored = DraftFrom(number);
+  if (stored.ok()) stored->is_stored = true;
   absl::StatusOr<std::shared_ptr<Version>> version =
       stored.ok() ? Prepare(*stored, current) : stored.status();
   if (!version.ok()) return Annotate(version.status(), absl::StrCat("version ", number));
@@ -71,16 +97,22 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
     record.message = options.message;
   }
   if (record.weights_time.empty()) record.weights_time = record.created;
-  CheckPatience patience(options.abandoned);
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, Prepare(*plan.draft, before->current()));
-  absl::Status checked = CheckAnswers(*version, before->current());
-  if (checked.ok()) checked = CheckGates(*version, version->config.gates);
-  if (patience.has_run_out())
-    return absl::CancelledError("the call ended while the version was being checked");
-  ABSL_RETURN_IF_ERROR(checked);
+  absl::StatusOr<std::shared_ptr<Version>> prepared = Prepare(*plan.draft, before->current());
+  if (plan.draft->keeps_weights && IsRefusal(prepared.status())) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the changed module takes the weights that serve, as `source` has none that are newer; to "
+        "start afresh, remove the source with `source: \"\"`: ",
+        prepared.status().message()));
+  }
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, std::move(prepared));
+  Policy& policy = plan.manifest.policy;
+  AdoptRules(version->config, plan.draft->stated, record.config, policy);
+
+  ABSL_RETURN_IF_ERROR(Check(*version, before->current(), policy));
   record = version->record;
-  if (plan.draft->has_new_config) plan.manifest.retention = version->config.retention;
-  if (is_transient()) plan.manifest.retention = {.max_versions = 1};
+  if (const auto applied = plan.manifest.folders.configs.find(record.number);
+      applied != plan.manifest.folders.configs.end())
+    applied->second.precision = record.precision;
   plan.notes.insert(plan.notes.end(), record.fit.notes.begin(), record.fit.notes.end());
   return version;
 }
@@ -102,14 +134,14 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
     }
     if (GainsTraffic(plan.base, manifest, number) && !plan.is_rollback && version != created &&
         current != nullptr && version.get() != current) {
-      ABSL_RETURN_IF_ERROR(CheckStored(*version, *current));
+      ABSL_RETURN_IF_ERROR(Check(*version, current, manifest.policy));
     }
     next.resident.push_back(std::move(version));
     return absl::OkStatus();
   };
 
   ABSL_RETURN_IF_ERROR(bring_in(manifest.current()));
-  // Gates belong to a version, and may leave with it.
+
   if (current != nullptr && !plan.reads_folder &&
       (!plan.draft || plan.draft->record.origin == "create"))
     NoteConfigChange(*current, *next.current(), plan.notes);
@@ -128,8 +160,8 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
   return absl::OkStatus();
 }
 
-// Notes which versions have yet to prove themselves, if `current` is new.
-void Model::PrepareTrial(const Version& current, Plan& plan) const {
+// Notes which versions have yet to prove themselves, if the current one is new.
+void Model::PrepareTrial(Plan& plan) const {
   Manifest& manifest = plan.manifest;
   const std::shared_ptr<const ModelStatus> before = status();
   if (manifest.current() == plan.base.current()) return;
@@ -142,12 +174,13 @@ void Model::PrepareTrial(const Version& current, Plan& plan) const {
     return std::ranges::count(manifest.activations, number) == 0 ||
            (number == plan.base.current() ? last_did_well : number == manifest.current());
   });
-  if (current.config.auto_rollback.enabled && !plan.is_rollback && manifest.rollback_target() != 0)
+  if (manifest.policy.auto_rollback.enabled && !plan.is_rollback && manifest.rollback_target() != 0)
     manifest.unproven.push_back(manifest.current());
 }
 
 // Takes the expired versions out of `manifest`, and returns when to look again.
 absl::Time Model::PrepareRemovals(Manifest& manifest) const {
+  if (is_transient()) manifest.policy.retention = {.max_versions = 1};
   // A version whose record is damaged is at least as old as the next.
   const auto created = [&](int64_t number) {
     for (const int64_t other : manifest.versions) {

@@ -4,12 +4,14 @@
 #include <cmath>
 #include <utility>
 
+#include "ATen/ops/arange.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
 #include "core/serving/run.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -60,6 +62,24 @@ absl::StatusOr<Probe> ZerosProbe(const Version& version) {
     ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
   }
   return SampleProbe(version, zeros);
+}
+
+absl::StatusOr<Probe> MadeUpProbe(const Version& version) {
+  ABSL_ASSIGN_OR_RETURN(Probe probe, ZerosProbe(version));
+  return CatchErrors([&]() -> absl::StatusOr<Probe> {
+    ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(probe.inputs));
+    for (NamedValue& input : inputs) {
+      const at::Tensor* tensor = input.tensor();
+      if (tensor == nullptr) continue;
+      if (tensor->is_floating_point()) {
+        tensor->view(-1).copy_(at::arange(tensor->numel(), at::kDouble).square_().sin_().abs_());
+      } else {
+        tensor->fill_(1);
+      }
+    }
+    ABSL_ASSIGN_OR_RETURN(probe.inputs, ToPlain(inputs));
+    return probe;
+  });
 }
 
 bool Takes(const Version& version, const Probe& probe) {

@@ -14,6 +14,9 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
 // Zeros for the default method, of its inputs' example types or else the smallest declared ones.
 absl::StatusOr<Probe> ZerosProbe(const Version& version);
 
+// The same with other values. Zeros leave the first layer's weights out, and turn off every mask.
+absl::StatusOr<Probe> MadeUpProbe(const Version& version);
+
 // Whether the version's interface accepts the call, whatever a run would make of it.
 bool Takes(const Version& version, const Probe& probe);
 

@@ -1,8 +1,10 @@
 // The changes that bring their own files. swap.cc carries them out.
+#include <tuple>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 #include "core/format/safetensors_file.h"
 #include "core/format/text.h"
@@ -11,6 +13,14 @@
 
 namespace torchd {
 namespace {
+
+std::string PushArguments(const PushOptions& push) {
+  const FitOptions& fit = push.fit;
+  return absl::StrJoin(std::tuple(push.automatic, push.stage, absl::StrJoin(push.labels, "\t"),
+                                  push.base, fit.partial, fit.key, absl::StrJoin(fit.ignore, "\t"),
+                                  fit.allow_narrowing, fit.allow_non_finite),
+                       "\n");
+}
 
 absl::Status Place(const PushOptions& push, std::string_view origin, Draft& draft,
                    Manifest& manifest, std::vector<std::string>& notes) {
@@ -33,12 +43,14 @@ absl::Status Place(const PushOptions& push, std::string_view origin, Draft& draf
 
 absl::StatusOr<ChangeResult> Model::Push(std::span<const SourceFile> checkpoint,
                                          const PushOptions& push, const ChangeOptions& options) {
-  const Action action{.name = "push", .upload = DigestOf(checkpoint)};
+  const Action action{
+      .name = "push", .upload = DigestOf(checkpoint), .arguments = PushArguments(push)};
   return Change(action, options, [&](Plan& plan) -> absl::Status {
     ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
     const int64_t base = BaseFor(plan.manifest, push.automatic);
     ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(base));
     draft.asked = push.fit;
+    draft.description = push.description;
     ABSL_RETURN_IF_ERROR(CarryStagedConfig(draft, plan));
     ABSL_RETURN_IF_ERROR(ApplyCheckpoint(checkpoint, loader_.store(), draft));
     if (push.fit.partial) {
@@ -52,8 +64,10 @@ absl::StatusOr<ChangeResult> Model::Push(std::span<const SourceFile> checkpoint,
 
 absl::StatusOr<ChangeResult> Model::Create(const ModelSource& source, const PushOptions& push,
                                            const ChangeOptions& options) {
-  const Action action{.name = "create",
-                      .upload = source.module.sha256 + DigestOf(source.checkpoint)};
+  const Action action{
+      .name = "create",
+      .upload = source.module.sha256 + (source.from_bucket ? "" : DigestOf(source.checkpoint)),
+      .arguments = PushArguments(push) + source.config_digest};
   return Change(action, options, [&](Plan& plan) -> absl::Status {
     if (push.fit.partial)
       return absl::InvalidArgumentError("a push with a module of its own cannot be partial");
@@ -64,7 +78,7 @@ absl::StatusOr<ChangeResult> Model::Create(const ModelSource& source, const Push
     Manifest nothing_seen;
     Draft& draft = plan.draft.emplace(Draft{.asked = push.fit});
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(source, nothing_seen, loader_.store(), draft));
-    draft.has_new_config = !source.config_digest.empty();
+
     ABSL_RETURN_IF_ERROR(Place(push, action.name, draft, plan.manifest, plan.notes));
     if (!source.from_bucket) return absl::OkStatus();
     plan.notes.push_back("took " + Quote(source.followed_path));

@@ -10,11 +10,12 @@
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
+#include "core/serving/run.h"
 
 namespace torchd {
 
 absl::Status Model::Restore() {
-  TakeTurn(nullptr);
+  turn_.Take();
   const absl::Status restored = RestoreOnce();
   EndTurn();
   if (status()->state == ModelState::kServing) return absl::OkStatus();
@@ -24,10 +25,16 @@ absl::Status Model::Restore() {
 absl::Status Model::RestoreOnce() {
   if (restored_) return *restored_;
   ModelStatus next{.state = status()->state};
-  restored_ = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(next.manifest, loader_.store().ReadManifest(name()));
-    return PrepareManifest({}, next);
-  }();
+  absl::Status prepared;
+  const auto prepare = [&](const std::function<bool()>& is_overtaken) {
+    CheckPatience patience(is_overtaken);
+    prepared = [&]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(next.manifest, ReadManifest());
+      return PrepareManifest({}, next);
+    }();
+  };
+  if (!turn_.YieldDuring(prepare)) return RestoreOnce();
+  restored_ = prepared;
   if (next.state == ModelState::kServing) {
     ABSL_LOG(INFO) << "model " << Quote(name()) << ": serving version " << next.manifest.current()
                    << " (store)";
@@ -66,7 +73,7 @@ absl::Status Model::FallBack(const absl::Status& damage) {
 void Model::MendFrom(const ModelSource& source) {
   if (status()->state != ModelState::kFailed) return;
   {
-    TakeTurn(nullptr);
+    turn_.Take();
     const absl::Cleanup end_turn = [this] { EndTurn(); };
     if (status()->state != ModelState::kFailed || !restored_ || !absl::IsDataLoss(*restored_))
       return;

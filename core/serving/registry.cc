@@ -6,7 +6,9 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/text.h"
+#include "core/kernels/kernel_cache.h"
 #include "core/tensor/allocator.h"
+#include "core/tensor/operator_checks.h"
 
 namespace torchd {
 namespace {
@@ -18,9 +20,12 @@ bool IsAbsent(const Model& model) { return model.status()->state == ModelState::
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
       unknown_model_observer_(options_.make_observer("")),
-      loader_(store, options_.workers.workers, options_.memory, options_.max_check_time),
+      loader_(store, {static_cast<size_t>(options_.workers.workers),
+                      static_cast<size_t>(options_.workers.spare_workers), options_.memory,
+                      options_.max_check_time, options_.max_run_time, options_.crash_folder}),
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
+  InstallOperatorChecks();
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& name) {
@@ -101,6 +106,10 @@ std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
 
 void Registry::Tend() {
   loader_.budget().Refresh();
+  const int64_t room = loader_.budget().room_for_requests();
+  dispatcher_.Tend(room);
+  // Kernels are memory that no one reserves.
+  if (room == 0 && ForgetKernels()) census().NoteFreed();
   for (const std::shared_ptr<Model>& model : Models()) {
     if (model->IsDueForPruning()) pruners_.Post([model] { model->Prune(); });
   }

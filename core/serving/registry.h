@@ -33,7 +33,9 @@ class Registry {
         [](std::string_view) { return std::make_shared<ModelObserver>(); };
 
     MemoryBudget::Options memory;
-    absl::Duration max_check_time;  // see Version
+    absl::Duration max_check_time;       // see Version
+    absl::Duration max_run_time;         // for a config that sets none
+    std::filesystem::path crash_folder;  // see Crashes
   };
 
   Registry(Store& store, Options options);
@@ -70,14 +72,15 @@ class Registry {
   // REQUIRES: Predict or Refuse has returned, and the call stays alive until this does.
   void Cancel(PredictCall& call) { dispatcher_.Cancel(call); }
 
-  // Starts to remove the versions that have expired since their model's last change, and measures
-  // the memory that is left. To be called every second or so.
+  // Starts to remove the versions that have expired since their model's last change, measures the
+  // memory that is left, and tends the workers. To be called several times a second, by one thread.
   void Tend();
 
   EventFeed& events() { return events_; }
   const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }
   Store& store() const { return loader_.store(); }
   Census& census() { return loader_.census(); }
+  MemoryBudget& budget() { return loader_.budget(); }
   const Census& census() const { return loader_.census(); }
 
  private:

@@ -5,22 +5,49 @@
 #include "core/serving/activation.h"
 
 namespace torchd {
+namespace {
+
+// The last `count` of each kind, so that a flood of one kind cannot push out another.
+std::set<int64_t> MostRecent(const Manifest& manifest, int64_t count) {
+  std::set<int64_t> others(manifest.versions.begin(), manifest.versions.end());
+  for (const int64_t number : manifest.staged) others.erase(number);
+  for (const int64_t number : manifest.withheld) others.erase(number);
+  std::set<int64_t> recent;
+  const auto add_last = [&](const auto& numbers) {
+    std::set<int64_t> last;
+    for (auto number = numbers.rbegin(); number != numbers.rend() && std::ssize(last) < count;
+         ++number)
+      last.insert(*number);
+    recent.merge(last);
+  };
+  add_last(manifest.activations);
+  add_last(manifest.staged);
+  add_last(manifest.withheld);
+  add_last(others);
+  return recent;
+}
+
+}  // namespace
 
 Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
                    absl::Time now) {
   std::set<int64_t> kept = RoutedVersions(manifest);
   kept.insert(manifest.warm.begin(), manifest.warm.end());
   kept.insert({manifest.rollback_target(), LastProven(manifest), manifest.pending});
-  const Retention& config = manifest.retention;
+  kept.insert(manifest.versions.empty() ? 0 : manifest.versions.back());
+  const Retention& config = manifest.policy.retention;
+  const std::set<int64_t> recent = MostRecent(manifest, config.max_versions);
   Expiry expiry;
-  for (int64_t newer = std::ssize(manifest.versions); const int64_t number : manifest.versions) {
-    --newer;
-    if (newer == 0 || kept.contains(number)) continue;
-    if (config.max_versions == 0 || newer < config.max_versions) {
-      if (config.max_age_ms == 0) break;
-      expiry.next = created(number) + absl::Milliseconds(config.max_age_ms);
-      if (expiry.next > now) break;
-      expiry.next = absl::InfiniteFuture();
+  for (const int64_t number : manifest.versions) {
+    if (kept.contains(number)) continue;
+    if (config.max_versions == 0 || recent.contains(number)) {
+      // Those after one that is not too old are younger still.
+      if (config.max_age_ms == 0 || expiry.next != absl::InfiniteFuture()) continue;
+      const absl::Time end = created(number) + absl::Milliseconds(config.max_age_ms);
+      if (end > now) {
+        expiry.next = end;
+        continue;
+      }
     }
     expiry.expired.push_back(number);
   }
@@ -30,6 +57,7 @@ Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_
 void RemoveVersion(Manifest& manifest, int64_t number) {
   std::erase(manifest.versions, number);
   std::erase(manifest.staged, number);
+  std::erase(manifest.withheld, number);
   manifest.folders.configs.erase(number);
   std::vector<int64_t>& stack = manifest.activations;
   std::erase(stack, number);

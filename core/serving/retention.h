@@ -20,7 +20,8 @@ struct Expiry {
 };
 
 // The versions past a limit, except those that answer, that any rollback or a resume would
-// activate next, and the newest.
+// activate next, and the newest. `max_versions` counts apart the rollback stack, the versions that
+// were staged on request, those that a hold staged, and the rest.
 Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
                    absl::Time now);
 

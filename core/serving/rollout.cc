@@ -17,17 +17,29 @@ constexpr absl::Duration kPruningRetryDelay = absl::Seconds(30);
 }  // namespace
 
 absl::StatusOr<ChangeResult> Model::Activate(int64_t number, const ChangeOptions& options) {
-  return Change({"activate"}, options, [&](Plan& plan) -> absl::Status {
-    ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
-    ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, number));
-    PushActivation(plan.manifest, number);
-    return absl::OkStatus();
-  });
+  return Change({.name = "activate", .arguments = absl::StrCat(number)}, options,
+                [&](Plan& plan) -> absl::Status {
+                  ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
+                  ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, number));
+                  PushActivation(plan.manifest, number);
+                  return absl::OkStatus();
+                });
 }
 
 absl::StatusOr<ChangeResult> Model::Rollback(const ChangeOptions& options) {
-  absl::StatusOr<ChangeResult> result =
-      Change({"rollback"}, options, [&](Plan& plan) { return PlanRollback(plan); });
+  const auto roll_back = [&] {
+    return Change({.name = "rollback", .is_urgent = true}, options,
+                  [&](Plan& plan) { return PlanRollback(plan); });
+  };
+  absl::StatusOr<ChangeResult> result = roll_back();
+  if (absl::IsResourceExhausted(result.status()) && !status()->manifest.warm.empty()) {
+    const auto make_room = [](Plan& plan) {
+      plan.manifest.warm.clear();
+      return absl::OkStatus();
+    };
+    if (Change({.name = "evict", .is_swap = false, .is_urgent = true}, {}, make_room).ok())
+      result = roll_back();
+  }
   if (!absl::IsDataLoss(result.status())) return result;
   return absl::DataLossError(
       absl::StrCat(result.status().message(), "; `torchctl activate` can go to another version"));
@@ -43,11 +55,12 @@ absl::StatusOr<ChangeResult> Model::Resume(const ChangeOptions& options) {
 
 absl::StatusOr<ChangeResult> Model::Label(const std::string& label, int64_t number,
                                           const ChangeOptions& options) {
-  return Change({"label", /*is_swap=*/false}, options, [&](Plan& plan) -> absl::Status {
-    ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
-    plan.subject = number;
-    return SetLabel(plan.manifest, label, number);
-  });
+  return Change({.name = "label", .is_swap = false, .arguments = absl::StrCat(number, " ", label)},
+                options, [&](Plan& plan) -> absl::Status {
+                  ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
+                  plan.subject = number;
+                  return SetLabel(plan.manifest, label, number);
+                });
 }
 
 absl::StatusOr<ChangeResult> Model::SetCanary(const Share& share, const ChangeOptions& options) {
@@ -60,12 +73,15 @@ absl::StatusOr<ChangeResult> Model::SetShadow(const Share& share, const ChangeOp
 
 absl::StatusOr<ChangeResult> Model::ChangeShare(std::string_view action, Share Manifest::* which,
                                                 const Share& share, const ChangeOptions& options) {
-  return Change({action, /*is_swap=*/false}, options, [&](Plan& plan) -> absl::Status {
-    ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
-    ABSL_RETURN_IF_ERROR(SetShare(plan.manifest, which, share));
-    plan.subject = (plan.manifest.*which).version;
-    return absl::OkStatus();
-  });
+  return Change({.name = action,
+                 .is_swap = false,
+                 .arguments = absl::StrCat(share.version, " ", share.percent)},
+                options, [&](Plan& plan) -> absl::Status {
+                  ABSL_RETURN_IF_ERROR(RequireVersions(plan.manifest));
+                  ABSL_RETURN_IF_ERROR(SetShare(plan.manifest, which, share));
+                  plan.subject = (plan.manifest.*which).version;
+                  return absl::OkStatus();
+                });
 }
 
 bool Model::IsDueForPruning() {

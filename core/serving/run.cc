@@ -99,12 +99,16 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   });
   if (!guard.verdict().ok()) result.outputs = guard.verdict();
   result.was_abandoned = absl::IsCancelled(guard.verdict());
-  if (state == State::kReset && result.outputs.ok()) {
-    result.wrote_to_itself =
-        CatchErrors([&]() -> absl::StatusOr<bool> { return replica->Modified(); }).value_or(true);
-  }
-  // A failed run can leave what no check sees: forked work that is still going, or a kind.
-  if (state == State::kReset && (result.wrote_to_itself || !result.outputs.ok())) replica.reset();
+  const auto is_modified = [&] {
+    return state == State::kReset && CatchErrors([&]() -> absl::StatusOr<bool> {
+                                       return replica->Modified();
+                                     }).value_or(true);
+  };
+  result.wrote_to_itself = result.outputs.ok() && is_modified();
+  // A failed run may have left a kind on a weight, which no check sees.
+  const bool is_spoilt = result.outputs.ok() ? result.wrote_to_itself
+                                             : !version.interface.kinds().empty() || is_modified();
+  if (state == State::kReset && is_spoilt) replica.reset();
   result.usage = scope.End();
   if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
     result.outputs = absl::ResourceExhaustedError(absl::StrCat(

@@ -29,36 +29,54 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   if (queue.is_background_) job.bytes = 0;
   if (!queue.is_background_) {
     ABSL_RETURN_IF_ERROR(CheckInTime(job));
+    ABSL_RETURN_IF_ERROR(MakeRoom(job, evicted));
   }
-  while (!queue.is_background_) {
-    const bool is_full = queue.jobs_.size() >= job.max_queue;
-    if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) break;
+  if (queue.jobs_.empty()) {
+    queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
+    queue.pace_.NoteFirstJob(job.arrival);
+  }
+  const bool goes_last = queue.jobs_.empty() || queue.jobs_.back()->priority >= job.priority;
+  Insert(job, goes_last ? queue.jobs_.size()
+                        : std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(),
+                                                   &Job::priority) -
+                              queue.jobs_.begin());
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
+  std::vector<size_t> positions;  // that the victims had
+  while (true) {
+    const bool is_full = job.queue->jobs_.size() >= job.max_queue;
+    if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) return absl::OkStatus();
     if (Job* const victim = VictimFor(job, !is_full)) {
+      const std::deque<Job*>& jobs = victim->queue->jobs_;
+      positions.push_back(std::ranges::find(jobs, victim) - jobs.begin());
       Remove(*evicted.emplace_back(victim));
       continue;
     }
+    for (; !positions.empty(); positions.pop_back(), evicted.pop_back())
+      Insert(*evicted.back(), positions.back());
     return absl::ResourceExhaustedError(
         is_full
             ? absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later")
             : absl::StrCat("waiting requests would pass the limit of ", HumanBytes(max_bytes_),
                            "; try again later"));
   }
-  if (queue.jobs_.empty()) {
-    queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
-    queue.pace_.NoteFirstJob(job.arrival);
-    active_.push_back(&queue);
-  }
-  if (queue.jobs_.empty() || queue.jobs_.back()->priority >= job.priority) {
-    queue.jobs_.push_back(&job);
-  } else {
-    queue.jobs_.insert(
-        std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(), &Job::priority), &job);
-  }
+}
+
+void Scheduler::Insert(Job& job, size_t position) {
+  Queue& queue = *job.queue;
+  if (queue.jobs_.empty()) active_.push_back(&queue);
+  queue.jobs_.insert(queue.jobs_.begin() + static_cast<ptrdiff_t>(position), &job);
   queue.bytes_ += job.bytes;
   queue.depth_.store(queue.jobs_.size(), std::memory_order_relaxed);
   bytes_ += job.bytes;
   job.waiting = true;
-  return absl::OkStatus();
+}
+
+bool Scheduler::HasUnserved() const {
+  return std::ranges::any_of(
+      active_, [](const Queue* queue) { return !queue->is_background_ && queue->running_ == 0; });
 }
 
 // Under lasting overload every job would otherwise start just before it is due, and be wasted.
@@ -98,7 +116,8 @@ bool Scheduler::Remove(Job& job) {
   return true;
 }
 
-absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_background) {
+absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_background,
+                           bool only_unserved) {
   const auto rank = [](const Queue* queue) {
     return std::pair(queue->is_background_, queue->used_);
   };
@@ -107,6 +126,7 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
   Job* leader = nullptr;
   for (const Queue* candidate : active_) {
     if (candidate->is_background_ && !allow_background) continue;
+    if (only_unserved && candidate->running_ > 0) continue;
     const int64_t max_workers = candidate->jobs_.back()->max_workers;
     if (max_workers > 0 && candidate->running_ >= max_workers) continue;
     if (leader != nullptr && rank(candidate) >= rank(leader->queue)) continue;

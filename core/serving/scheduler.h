@@ -76,14 +76,20 @@ class Scheduler {
   // RESOURCE_EXHAUSTED past the queue's bound, or the bound on all queues' bytes. To make room it
   // moves to `evicted` the last jobs of its own queue, if they have a lower priority, or of a queue
   // that holds more bytes: so a flood on one model cannot keep another's requests out.
-  // It also refuses a job that the backlog would make late.
+  // It also refuses a job that the backlog would make late. A job that is refused evicts nothing.
   absl::Status Add(Job& job, std::vector<Job*>& evicted);
 
   // Returns false if the job is not waiting.
   bool Remove(Job& job);
 
   // Moves the next batch into `batch`. If none is due, returns when one will be.
-  absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true);
+  absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true,
+                  bool only_unserved = false);
+
+  // Whether a model has jobs that wait, and none that runs.
+  bool HasUnserved() const;
+
+  void set_max_bytes(size_t bytes) { max_bytes_ = bytes; }
 
   // For each batch that was taken, when it has run.
   static void Charge(Queue& queue, absl::Duration time) {
@@ -103,9 +109,11 @@ class Scheduler {
 
   // The job that should give way to `job`; null if there is none.
   Job* VictimFor(const Job& job, bool for_bytes) const;
+  absl::Status MakeRoom(const Job& job, std::vector<Job*>& evicted);
+  void Insert(Job& job, size_t position);
   void Forget(Job& job);
 
-  const size_t max_bytes_;
+  size_t max_bytes_;
   size_t bytes_ = 0;
   std::vector<Queue*> active_;
   // The usage of the queue last served, and of the background one: an idle queue saves no credit.

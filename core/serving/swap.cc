@@ -9,10 +9,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/format/sha256.h"
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/log_fields.h"
 #include "core/serving/model.h"
+#include "core/serving/run.h"
 #include "core/serving/version_diff.h"
 
 namespace torchd {
@@ -39,22 +41,34 @@ absl::Status CheckSizes(const ChangeOptions& options) {
                                                  " bytes, and a message ", kMaxMessageSize));
 }
 
+std::string DigestOfArguments(std::string_view arguments) {
+  return Sha256Of(arguments).substr(0, 16);
+}
+
 // The first answer, if this is a retry.
 absl::StatusOr<std::optional<ChangeResult>> Replay(const Manifest& manifest,
-                                                   const RecentRequest& request) {
+                                                   const RecentRequest& request, bool is_swap) {
   const auto first = std::ranges::find(manifest.recent_requests, request.id, &RecentRequest::id);
   if (first == manifest.recent_requests.end()) return std::nullopt;
-  if (first->action != request.action) {
-    return absl::InvalidArgumentError(absl::StrCat("the request id ", Quote(request.id),
-                                                   " was already used for: ", first->action));
+  const bool has_other_arguments =
+      !first->arguments.empty() && first->arguments != request.arguments;
+  if (first->action != request.action || first->upload != request.upload || has_other_arguments) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the request id ", Quote(request.id), " was already used for: ", first->action,
+                     first->action != request.action   ? ""
+                     : first->upload != request.upload ? ", with other files"
+                                                       : ", with other arguments",
+                     "; give each change an id of its own"));
   }
   ChangeResult result{.version = first->version,
                       .previous = first->previous,
                       .generation = manifest.generation,
                       .staged = first->staged,
                       .replayed = true};
-  if (first->upload != request.upload)
-    result.notes.emplace_back("that request brought other files; these were not used");
+  const bool made_current = first->version != first->previous && !first->staged && is_swap;
+  if (made_current && manifest.current() != 0 && manifest.current() != first->version)
+    result.notes.push_back(
+        absl::StrCat("version ", manifest.current(), " has since become current"));
   if (first->version != 0 && !CheckVersionExists(manifest, first->version).ok())
     result.notes.push_back(absl::StrCat("version ", first->version, " has since been removed"));
   return result;
@@ -67,15 +81,17 @@ void UpdateTrials(const ModelStatus& before, const ModelStatus& next) {
     if (next.Resident(version->record.number) != version) version->trial.Stop();
   }
   for (const std::shared_ptr<Version>& version : next.resident) {
-    const AutoRollbackConfig& config = version->config.auto_rollback;
+    const AutoRollbackConfig& config = manifest.policy.auto_rollback;
     const int64_t number = version->record.number;
     const bool was_resident = before.Resident(number) == version;
+    const bool is_changed = config != before.manifest.policy.auto_rollback;
     if (config.enabled && number == manifest.canary.version) {
-      if (!was_resident || number != before.manifest.canary.version)
+      if (!was_resident || number != before.manifest.canary.version || is_changed)
         version->trial.Start(config, absl::InfiniteFuture());
-    } else if (number != manifest.current() || std::ranges::count(manifest.unproven, number) == 0) {
+    } else if (!config.enabled || number != manifest.current() ||
+               std::ranges::count(manifest.unproven, number) == 0) {
       version->trial.Stop();
-    } else if (version.get() != before.current()) {
+    } else if (version.get() != before.current() || is_changed) {
       version->trial.Start(config, TimeIn(manifest.activated) + config.period);
     }
   }
@@ -84,20 +100,35 @@ void UpdateTrials(const ModelStatus& before, const ModelStatus& next) {
 }  // namespace
 
 absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptions& options,
-                                         Plan plan) {
+                                         Plan plan, Attempt& attempt) {
   const std::shared_ptr<const ModelStatus> before = status();
   Manifest& manifest = plan.manifest;
   const absl::Cleanup end_removal = [this] { pins_->EndRemoval(); };
 
   // Prepare.
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> created, PrepareDraft(plan, options));
   ModelStatus next{.state = manifest.deleted  ? ModelState::kAbsent
                             : manifest.loaded ? ModelState::kServing
                                               : ModelState::kUnloaded};
+  absl::StatusOr<std::shared_ptr<Version>> prepared;
+  const auto prepare = [&](const std::function<bool()>& is_overtaken) {
+    const std::function<bool()> is_in_vain = [&] {
+      return is_overtaken() || (options.abandoned && options.abandoned());
+    };
+    CheckPatience patience(is_in_vain);
+    prepared = PrepareVersions(plan, options, next);
+    if (patience.has_run_out())
+      prepared = absl::CancelledError("the call ended while the version was being checked");
+  };
+  if (action.is_urgent) {
+    prepared = PrepareVersions(plan, options, next);
+  } else if (!turn_.YieldDuring(prepare)) {
+    attempt.lost_race = true;
+    return absl::AbortedError("another change came first");
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> created, std::move(prepared));
   absl::Time prune_at = absl::InfiniteFuture();
   if (next.state == ModelState::kServing) {
-    ABSL_RETURN_IF_ERROR(PrepareRouting(plan, created, next));
-    PrepareTrial(*next.current(), plan);
+    PrepareTrial(plan);
     prune_at = PrepareRemovals(manifest);
     if (before->state == ModelState::kServing) next.problem = before->problem;
   }
@@ -108,8 +139,9 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
   result.staged = created != nullptr && !plan.reconfigures && result.version != manifest.current();
 
   if (!options.request_id.empty()) {
-    RememberRequest(manifest, {options.request_id, std::string(action.name), result.version,
-                               result.previous, result.staged, action.upload});
+    RememberRequest(manifest,
+                    {options.request_id, std::string(action.name), result.version, result.previous,
+                     result.staged, action.upload, DigestOfArguments(action.arguments)});
   }
   const bool has_changed = manifest != plan.base;
   if (has_changed) ++manifest.generation;
@@ -141,8 +173,9 @@ absl::StatusOr<ChangeResult> Model::Swap(const Action& action, const ChangeOptio
 
   // Publish.
   // In a shared store, a replica that died in a commit may have left files.
-  const bool may_have_left_files =
-      !std::ranges::includes(manifest.versions, plan.base.versions) || (is_shared() && plan.draft);
+  const bool may_have_left_files = manifest.policy.gates != plan.base.policy.gates ||
+                                   !std::ranges::includes(manifest.versions, plan.base.versions) ||
+                                   (is_shared() && plan.draft);
   next.manifest = std::move(manifest);
   Publish(std::move(next));
   restored_ = absl::OkStatus();
@@ -189,10 +222,11 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
     return ForModel(failure);
   };
   ABSL_RETURN_IF_ERROR(ForModel(CheckSizes(options)));
-  if (!TakeTurn(options.abandoned))
+  if (!turn_.Take(options.abandoned, action.is_urgent))
     return fail(absl::CancelledError("the call ended before its turn came"));
   const absl::Cleanup end_turn = [this] { EndTurn(); };
-  RestoreOnce().IgnoreError();  // the change may be what mends it
+  // The change may be what mends it. An urgent one has no use for the version that it leaves.
+  if (!action.is_urgent) RestoreOnce().IgnoreError();
   const LogFields fields{.model = name(), .request_id = options.request_id};
   const LogScope log_scope(fields);
   const absl::Time start = absl::Now();
@@ -201,12 +235,12 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   for (int tries = 1; attempt.lost_race && tries < kMaxTries; ++tries) {
     absl::SleepFor(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
     if (options.abandoned && options.abandoned())
-      return fail(absl::CancelledError("the call ended, and another replica has changed it since"));
+      return fail(absl::CancelledError("the call ended, and another change has come first"));
     result = TryChange(action, options, decide, attempt);
   }
   if (attempt.lost_race) {
     result = absl::UnavailableError(
-        absl::StrCat("other replicas changed it first, ", kMaxTries, " times; try again"));
+        absl::StrCat("other changes came first, ", kMaxTries, " times; try again"));
   }
 
   if (attempt.reads_folder) SetProblem(result.status());
@@ -228,19 +262,23 @@ absl::StatusOr<ChangeResult> Model::TryChange(const Action& action, const Change
     ABSL_RETURN_IF_ERROR(loader_.store().Settle(name()));
     is_unsettled_ = false;
   }
-  ABSL_ASSIGN_OR_RETURN(const Manifest stored, loader_.store().ReadManifest(name()));
+  ABSL_ASSIGN_OR_RETURN(const Manifest stored, ReadManifest());
   // Of any other failure to catch up, the change may be the cure.
-  attempt.lost_race = is_shared() && absl::IsAborted(CatchUp(stored));
+  attempt.lost_race = is_shared() && restored_ && absl::IsAborted(CatchUp(stored));
   if (attempt.lost_race) return absl::AbortedError("another replica has changed it first");
-  Plan plan{.manifest = stored, .base = is_shared() ? stored : status()->manifest};
+  Plan plan{.manifest = stored, .base = is_shared() || !restored_ ? stored : status()->manifest};
   ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
-                        Replay(stored, {.id = options.request_id,
-                                        .action = std::string(action.name),
-                                        .upload = action.upload}));
+                        Replay(stored,
+                               {.id = options.request_id,
+                                .action = std::string(action.name),
+                                .upload = action.upload,
+                                .arguments = DigestOfArguments(action.arguments)},
+                               action.is_swap));
   if (first) {
     // The first try was stored, but could not learn that, and so published nothing.
     if (plan.manifest != plan.base && !options.dry_run) {
-      ABSL_RETURN_IF_ERROR(Swap(action, {.author = options.author}, std::move(plan)).status());
+      ABSL_RETURN_IF_ERROR(
+          Swap(action, {.author = options.author}, std::move(plan), attempt).status());
     }
     return *std::move(first);
   }
@@ -251,13 +289,13 @@ absl::StatusOr<ChangeResult> Model::TryChange(const Action& action, const Change
   const absl::Status decided = decide(plan);
   attempt.reads_folder = plan.reads_folder;
   ABSL_RETURN_IF_ERROR(decided);
-  absl::StatusOr<ChangeResult> result = Swap(action, options, std::move(plan));
-  attempt.lost_race = is_shared() && absl::IsAborted(result.status());
+  absl::StatusOr<ChangeResult> result = Swap(action, options, std::move(plan), attempt);
+  attempt.lost_race |= is_shared() && absl::IsAborted(result.status());
   return result;
 }
 
 void Model::ReportProblem(const std::string& problem) {
-  TakeTurn(nullptr);
+  turn_.Take();
   const absl::Cleanup end_turn = [this] { EndTurn(); };
   // A deleted model that its folder cannot bring back must not go unseen.
   if (status()->state == ModelState::kAbsent)
@@ -265,21 +303,9 @@ void Model::ReportProblem(const std::string& problem) {
   SetProblem(absl::FailedPreconditionError(problem));
 }
 
-bool Model::TakeTurn(const std::function<bool()>& abandoned) {
-  const absl::MutexLock lock(turn_mutex_);
-  for (bool is_free = false; !is_free;) {
-    is_free =
-        turn_mutex_.AwaitWithTimeout(absl::Condition(&turn_is_free_), absl::Milliseconds(100));
-    if (abandoned && abandoned()) return false;
-  }
-  turn_is_free_ = false;
-  return true;
-}
-
 void Model::EndTurn() {
   loader_.census().NoteFreed();
-  const absl::MutexLock lock(turn_mutex_);
-  turn_is_free_ = true;
+  turn_.End();
 }
 
 void Model::Publish(ModelStatus next) {
@@ -296,6 +322,8 @@ void Model::Publish(ModelStatus next) {
   for (const std::shared_ptr<Version>& version : next.resident) version->was_published = true;
   traffic_->current_version = next.current() != nullptr ? next.current()->record.number : 0;
   if (next.current() == nullptr) traffic_->recent.Clear();
+  if ((next.current() == nullptr) != (before->current() == nullptr))
+    traffic_->unloaded_at = next.current() == nullptr ? absl::GetCurrentTimeNanos() : INT64_MAX;
   auto published = std::make_shared<const ModelStatus>(std::move(next));
   const absl::MutexLock lock(status_mutex_);
   status_.swap(published);

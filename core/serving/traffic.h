@@ -55,6 +55,7 @@ struct Traffic {
   std::shared_ptr<ModelObserver> observer;
   std::shared_ptr<EscapeAccount> escaped = std::make_shared<EscapeAccount>();
   std::atomic<int64_t> current_version = 0;
+  std::atomic<int64_t> unloaded_at = INT64_MAX;  // in Unix nanoseconds, while it is unloaded
   std::atomic<int64_t> open_streams = 0;
   Queue queue;
   Queue shadow_queue{/*is_background=*/true};

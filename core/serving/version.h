@@ -43,6 +43,8 @@ struct Version {
   std::shared_ptr<Traffic> traffic;
   MemoryBudget* budget = nullptr;
   absl::Duration max_check_time;  // for a run that no client asked for; zero is no limit
+  absl::Duration max_run_time;    // for a client's; likewise
+  bool has_masks = false;         // it gave infinities at warm-up, so they count as no error
   bool is_random = false;         // it answered one request in two ways
   absl::Status zeros_result;      // of its warm-up on zeros, if it had one
   BatchVerdicts batching;
@@ -51,7 +53,8 @@ struct Version {
   std::atomic<int64_t> last_run_ns = 0;
   std::vector<std::atomic<int64_t>> sampled_at;  // when each method's request was last kept, in µs
   std::atomic<int64_t> requests = 0;             // that it has run, shadows aside
-  std::atomic<int64_t> errors = 0;
+  std::atomic<int64_t> errors = 0;               // failed runs, and the next
+  std::atomic<int64_t> non_finite = 0;
   Trial trial;
   VersionTotals totals;
   std::atomic<bool> was_published = false;

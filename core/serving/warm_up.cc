@@ -24,15 +24,39 @@ constexpr int kRunsOfNewCode = 3;
 
 constexpr std::string_view kRecentRequest = "a recent request that version ";
 
-bool HasNan(const NamedValue& value) { return FinitenessOf(value) == Finiteness::kHasNan; }
+bool AllowsNonFinite(const Version& version) {
+  return version.config.checkpoint.allow_non_finite || version.record.allows_non_finite;
+}
+
+// Fails if one of `outputs` is NaN or infinite, and was not `before`.
+absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
+  for (const NamedValue& now : outputs) {
+    const auto old = std::ranges::find(before, now.name, &NamedValue::name);
+    const Finiteness finiteness = FinitenessOf(now);
+    if (old == before.end() || finiteness <= FinitenessOf(*old)) continue;
+    return absl::InternalError(absl::StrCat(
+        "its output ", Quote(now.name), " has ",
+        finiteness == Finiteness::kHasNan ? "NaN" : "an infinity",
+        "; if that is intended, give --allow-non-finite, or set checkpoint.allow_non_finite"));
+  }
+  return absl::OkStatus();
+}
+
+// For a request that the version need not answer.
+absl::Status CompareFiniteness(const Version& version, const Version& current, const Probe& probe) {
+  if (AllowsNonFinite(version)) return absl::OkStatus();
+  const Values outputs = Try(version, probe).value_or(Values());
+  if (FinitenessOf(outputs) == Finiteness::kFinite) return absl::OkStatus();
+  return CheckAsFinite(outputs, Try(current, probe).value_or(Values()));
+}
 
 // A sample must be answered, with whatever outputs; a real request only as well as `current` does.
 absl::Status Compare(const Version& version, const Version* current, const Probe& probe,
                      bool is_sample) {
   const absl::StatusOr<Values> outputs = Try(version, probe);
   if (is_sample && !outputs.ok()) return outputs.status();
-  const bool check_nan = !version.config.checkpoint.allow_non_finite;
-  const bool suspect = !outputs.ok() || (check_nan && std::ranges::any_of(*outputs, HasNan));
+  const bool suspect =
+      !outputs.ok() || (!AllowsNonFinite(version) && FinitenessOf(*outputs) != Finiteness::kFinite);
   // With the same module and the same tensors, it has the same outputs.
   if (current == nullptr ||
       (!suspect && (is_sample || (current->module == version.module &&
@@ -43,15 +67,10 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
   if (!before.ok()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(outputs.status());
   for (const NamedValue& old : *before) {
-    const auto now = std::ranges::find(*outputs, old.name, &NamedValue::name);
-    if (now == outputs->end()) {
-      if (!is_sample)
-        return absl::InternalError(absl::StrCat("it gives no output ", Quote(old.name)));
-    } else if (check_nan && HasNan(*now) && !HasNan(old)) {
-      return absl::InternalError(absl::StrCat("its output ", Quote(old.name), " has NaN"));
-    }
+    if (!is_sample && std::ranges::count(*outputs, old.name, &NamedValue::name) == 0)
+      return absl::InternalError(absl::StrCat("it gives no output ", Quote(old.name)));
   }
-  return absl::OkStatus();
+  return AllowsNonFinite(version) ? absl::OkStatus() : CheckAsFinite(*outputs, *before);
 }
 
 absl::Status Refusal(std::string_view what, const absl::Status& failure) {
@@ -89,6 +108,8 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
     const RunResult before = std::exchange(result, RunProbe(version, replica, *probe));
     if (origin == Origin::kZeros) version.zeros_result = result.outputs.status();
     if (!result.outputs.ok()) return;
+    version.has_masks |=
+        origin != Origin::kRequest && FinitenessOf(*result.outputs) == Finiteness::kHasInfinity;
     if (run == 0) continue;
     version.is_random |= !CatchErrors([&]() -> absl::StatusOr<bool> {
                             return SameAnswers(*before.outputs, *result.outputs);
@@ -142,14 +163,23 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
         probe.ok() ? Compare(version, current, *probe, true) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
-  if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
-  if (ChangesItsValuesOnPurpose(version, *current)) return absl::OkStatus();
-  for (const auto& [method, probe] : version.traffic->recent.Get()) {
-    if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok()) {
+  if (current == nullptr) return absl::OkStatus();
+  const bool has_samples = !version.config.samples.empty();
+  const bool may_differ = has_samples || ChangesItsValuesOnPurpose(version, *current);
+  const RecentRequests::ByMethod recent = version.traffic->recent.Get();
+  for (const auto& [method, probe] : recent) {
+    const absl::Status answered = may_differ ? CompareFiniteness(version, *current, *probe)
+                                             : Compare(version, current, *probe, false);
+    if (!answered.ok())
       return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);
-    }
   }
-  return absl::OkStatus();
+  if (has_samples || recent.contains(version.config.method)) return absl::OkStatus();
+  const absl::StatusOr<Probe> made_up = MadeUpProbe(version);
+  const absl::Status finite =
+      made_up.ok() ? CompareFiniteness(version, *current, *made_up) : absl::OkStatus();
+  if (finite.ok()) return finite;
+  return Refusal(absl::StrCat("made-up inputs as version ", current->record.number, " does"),
+                 finite);
 }
 
 bool FailedOnRecentRequest(const absl::Status& status) {

@@ -14,7 +14,8 @@ namespace torchd {
 void WarmUp(Version& version, const Version* current);
 
 // Fails if `version` cannot answer its samples; or, with none, if it cannot answer a recent request
-// that `current` answers. A NaN where `current` gives none is no answer. `current` may be null.
+// that `current` answers. NaN or an infinity where `current` gives none is no answer, also to
+// made-up inputs if there are no others. `current` may be null.
 // It also fails if the outputs for zeros were not those that the config declares.
 absl::Status CheckAnswers(const Version& version, const Version* current);
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -26,7 +27,7 @@ class Descriptor final : public WritableFile, public FileLock {
   ~Descriptor() override { close(descriptor_); }
 
   static absl::StatusOr<std::unique_ptr<Descriptor>> Open(const Path& path, int flags) {
-    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
+    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (descriptor < 0) return FileError("open", path);
     return std::make_unique<Descriptor>(descriptor, path);
   }
@@ -87,8 +88,11 @@ absl::Status FileSystem::Remove(const Path& path) {
 
 absl::Status FileSystem::CreateFolders(const Path& path) {
   std::error_code error;
-  std::filesystem::create_directories(path, error);
-  return FromErrorCode(error, "create the folder", path);
+  if (path.empty() || std::filesystem::is_directory(path, error)) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(FileSystem::CreateFolders(path.parent_path()));
+  if (mkdir(path.c_str(), S_IRWXU) == 0) return absl::OkStatus();
+  const absl::Status failure = FileError("create the folder", path);
+  return std::filesystem::is_directory(path, error) ? absl::OkStatus() : failure;
 }
 
 absl::Status FileSystem::SyncFolder(const Path& path) {

@@ -28,7 +28,7 @@ class FileLock {
   virtual ~FileLock() = default;
 };
 
-// The real file system. Thread-safe.
+// The real file system. What it creates is for the process's user alone. Thread-safe.
 class FileSystem {
  public:
   using Path = std::filesystem::path;

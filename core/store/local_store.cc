@@ -12,6 +12,7 @@
 
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
 
 namespace torchd {
@@ -100,7 +101,10 @@ class LocalBlob final : public StagedBlob {
 class LocalStore final : public Store {
  public:
   LocalStore(Path root, std::shared_ptr<FileSystem> files, std::unique_ptr<FileLock> lock)
-      : root_(std::move(root)), files_(std::move(files)), lock_(std::move(lock)) {}
+      : root_(std::move(root)),
+        files_(std::move(files)),
+        lock_(std::move(lock)),
+        reserve_(*files_, root_ / "reserve") {}
 
   absl::Status Recover() {
     ABSL_ASSIGN_OR_RETURN(const auto staged, files_->List(root_ / "staging"));
@@ -115,6 +119,7 @@ class LocalStore final : public Store {
       // A damaged model is reported when it is loaded; a newer format stops everything.
       if (absl::Status swept = Sweep(model); absl::IsFailedPrecondition(swept)) return swept;
     }
+    reserve_.Fill().IgnoreError();  // a full disk must not stop the start; the next push says so
     return absl::OkStatus();
   }
 
@@ -167,9 +172,13 @@ class LocalStore final : public Store {
       return absl::AbortedError("the stored manifest has changed since it was read");
     }
     const Path folder = FolderOf(model);
-    absl::Status status = WriteAllButTheManifest(folder, commit);
+    const bool adds_files = commit.new_version != nullptr || !commit.blobs.empty();
+    absl::Status status = adds_files ? reserve_.Fill() : absl::OkStatus();
+    if (status.ok()) status = WriteAllButTheManifest(folder, commit);
     const std::string text = ToJson(commit.manifest);
     if (status.ok()) status = WriteSynced(folder / kNextManifest, text);
+    while (absl::IsResourceExhausted(status) && !adds_files && reserve_.Spend())
+      status = WriteSynced(folder / kNextManifest, text);
     if (status.ok()) status = RemoveIfThere(folder / kSpareManifest);
     if (!status.ok()) {
       Sweep(model).IgnoreError();
@@ -195,8 +204,7 @@ class LocalStore final : public Store {
 
   absl::Status Sweep(std::string_view model) override {
     ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
-    std::set<std::string> kept;
-    for (const auto& [number, applied] : manifest.folders.configs) kept.insert(applied.file.sha256);
+    std::set<std::string> kept = FilesNamedBy(manifest);
     for (const int64_t number : manifest.versions) {
       ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadRecord(model, number));
       kept.insert(RecordName(number));
@@ -314,6 +322,7 @@ class LocalStore final : public Store {
   const Path root_;
   const std::shared_ptr<FileSystem> files_;
   const std::unique_ptr<FileLock> lock_;
+  DiskReserve reserve_;
   std::atomic<uint64_t> staged_count_ = 0;
 };
 
@@ -321,8 +330,15 @@ class LocalStore final : public Store {
 
 absl::StatusOr<std::unique_ptr<Store>> OpenLocalStore(const Path& folder,
                                                       std::shared_ptr<FileSystem> files) {
-  ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / "store"));
-  ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / "staging"));
+  for (const char* name : {"store", "staging"}) {
+    ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / name));
+    // Format 1 followed the umask. Only the owner can mend that.
+    std::error_code ignored;
+    std::filesystem::permissions(
+        folder / name, std::filesystem::perms::group_all | std::filesystem::perms::others_all,
+        std::filesystem::perm_options::remove, ignored);
+  }
+
   ABSL_RETURN_IF_ERROR(files->SyncFolder(folder));
   files->SyncFolder(folder / "..").IgnoreError();  // it need not be readable
   absl::StatusOr<std::unique_ptr<FileLock>> lock = files->Lock(folder / "lock");

@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
@@ -12,23 +13,41 @@
 
 namespace torchd {
 
-// These names are the stored format: renaming a member needs a migration.
+// These names are the stored format: renaming a member needs a migration. Those WITH_DEFAULT have
+// members that format 1 lacks.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredFile, name, sha256, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
-                                   infinite_tensors)
+                                   infinite_tensors, allows_non_finite, precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Followed, pattern, path, time, stamp, marker,
+                                                refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceConfig, path, marker)
+
+void to_json(nlohmann::json& json, const AutoRollbackConfig& config) {
+  json = {{"enabled", config.enabled},
+          {"max_failure_rate", config.max_failure_rate},
+          {"min_requests", config.min_requests},
+          {"period_ns", absl::ToInt64Nanoseconds(config.period)}};
+}
+
+void from_json(const nlohmann::json& json, AutoRollbackConfig& config) {
+  config = {json.at("enabled"), json.at("max_failure_rate"), json.at("min_requests"),
+            absl::Nanoseconds(json.at("period_ns").get<int64_t>())};
+}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Policy, retention, auto_rollback, source, gates)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AppliedConfig, source, file)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RecentRequest, id, action, version, previous,
+                                                staged, upload, arguments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AppliedConfig, source, file, precision)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NumberedFolders, taken, offered, followed, gaps, configs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
-                                   staged, labels, canary, shadow, activated, unproven, retention,
-                                   loaded, deleted, held, pending, seen, followed, refused, refusal,
-                                   recent_requests)
+                                   staged, withheld, labels, canary, shadow, activated, unproven,
+                                   policy, loaded, deleted, held, pending, seen, followed, refused,
+                                   refusal, recent_requests, folders)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
                                    message, request_id)
 
@@ -57,24 +76,43 @@ bool IsIntact(Json json) {
   return digest == Sha256Of(Dump(json, -1));
 }
 
+// These give a document of format 1 the keys that it lacks.
+void Migrate(Json& json, const VersionRecord& defaults) {
+  if (json.contains("precision")) return;
+  const Json all = defaults;
+  for (const char* key : {"allows_non_finite", "precision", "exported_from"}) json[key] = all[key];
+}
+
+void Migrate(Json& json, Manifest& manifest) {
+  manifest.lacks_policy = !json.contains("policy");
+  if (!manifest.lacks_policy) return;
+  json["policy"] = Policy{.retention = json.at("retention")};
+  json.erase("retention");
+  json.emplace("withheld", manifest.withheld);
+  json.emplace("folders", manifest.folders);
+}
+
 template <typename Record>
 absl::StatusOr<Record> Parse(std::string_view text) {
   try {
-    const Json json = Json::parse(text);
+    Json json = Json::parse(text);
     if (!IsIntact(json)) return absl::DataLossError("it is damaged: its digest does not match");
     if (const int format = json.value("format", kStoreFormat); format > kStoreFormat) {
       return absl::FailedPreconditionError(
           absl::StrCat("it is in store format ", format, ", and this torchd reads up to format ",
                        kStoreFormat, "; use the newer torchd that wrote it"));
     }
-    auto record = json.get<Record>();
-    if constexpr (std::is_same_v<Record, Manifest>) {
-      record.folders = json.value("folders", NumberedFolders());
-      record.followed.stamp = json["followed"].value("stamp", "");
-      record.followed.refused = json["followed"].value("refused", std::vector<std::string>());
-      record.followed.refusal = json["followed"].value("refusal", "");
+    json.erase("format");
+    json.erase(kOwnDigest);
+    Record record;
+    if constexpr (std::is_same_v<Record, Event>) {
+      record.author = json.value("author", "");
+      json.get_to(record);
+    } else {
+      Migrate(json, record);
+      json.get_to(record);
+      ABSL_RETURN_IF_ERROR(CheckUnderstood(json, record));
     }
-    if constexpr (std::is_same_v<Record, Event>) record.author = json.value("author", "");
     return record;
   } catch (const Json::exception& error) {
     return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
@@ -101,10 +139,20 @@ absl::Time TimeIn(const std::string& text) {
   return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfiniteFuture();
 }
 
+std::set<std::string> FilesNamedBy(const Manifest& manifest) {
+  std::set<std::string> digests = {manifest.policy.gates.sha256};
+  for (const auto& [number, applied] : manifest.folders.configs)
+    digests.insert(applied.file.sha256);
+  digests.erase("");
+  return digests;
+}
+
 VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest) {
   if (const auto applied = manifest.folders.configs.find(record.number);
-      applied != manifest.folders.configs.end())
+      applied != manifest.folders.configs.end()) {
     record.config = applied->second.file;
+    record.precision = applied->second.precision;
+  }
   return record;
 }
 
@@ -113,10 +161,10 @@ std::string ToJson(const VersionRecord& record) { return Sealed(record); }
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = kStoreFormat;
-  if (manifest.folders != NumberedFolders()) json["folders"] = manifest.folders;
-  if (!manifest.followed.stamp.empty()) json["followed"]["stamp"] = manifest.followed.stamp;
-  if (!manifest.followed.refused.empty()) json["followed"]["refused"] = manifest.followed.refused;
-  if (!manifest.followed.refusal.empty()) json["followed"]["refusal"] = manifest.followed.refusal;
+  if (manifest.lacks_policy) {
+    json["retention"] = manifest.policy.retention;
+    json.erase("policy");
+  }
   return Sealed(std::move(json));
 }
 

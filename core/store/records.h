@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,7 +18,7 @@
 
 namespace torchd {
 
-inline constexpr int kStoreFormat = 1;
+inline constexpr int kStoreFormat = 2;
 
 struct StoredFile {
   std::string name;
@@ -50,6 +51,11 @@ struct VersionRecord {
   Metadata metadata;
   std::map<std::string, std::string> kinds;  // by the module's names
   std::vector<std::string> infinite_tensors;
+  bool allows_non_finite = false;  // its push did
+  // What it passed its checks in, which may be higher than its config asks. Empty in format 1.
+  std::string precision;
+  // Settings from the config.json beside a TorchScript file or a package.
+  std::map<std::string, std::string> exported_from;
 
   std::vector<StoredFile> files() const {
     std::vector<StoredFile> all = checkpoint;
@@ -82,6 +88,7 @@ struct Followed {
 
   // Only for a source in a bucket.
   std::string stamp;                 // changes with any of its files
+  std::string marker;                // changes when its marker is written again
   std::vector<std::string> refused;  // keys of newer ones, which no replica need try again
   std::string refusal;               // why the newest was refused
 
@@ -104,6 +111,35 @@ struct Retention {
   bool operator==(const Retention&) const = default;
 };
 
+struct AutoRollbackConfig {
+  bool enabled = false;
+  double max_failure_rate = 0.05;
+  int64_t min_requests = 20;
+  absl::Duration period = absl::Minutes(10);
+
+  bool operator==(const AutoRollbackConfig&) const = default;
+};
+
+struct SourceConfig {
+  bool is_in_bucket() const { return path.starts_with("s3://"); }
+
+  std::string path;  // a glob or a folder; empty if the model follows nothing
+  std::string marker;
+
+  bool operator==(const SourceConfig&) const = default;
+};
+
+// The model's rules for its versions, whichever of them is current. Each is from the last config
+// that stated it.
+struct Policy {
+  Retention retention;
+  AutoRollbackConfig auto_rollback;
+  SourceConfig source;
+  StoredFile gates;  // a stored config that has them; with no digest if there are none
+
+  bool operator==(const Policy&) const = default;
+};
+
 // Lets a retry get the first answer.
 struct RecentRequest {
   std::string id;
@@ -111,7 +147,8 @@ struct RecentRequest {
   int64_t version = 0;
   int64_t previous = 0;
   bool staged = false;
-  std::string upload;  // the digest of what came with it
+  std::string upload;     // the digest of what came with it
+  std::string arguments;  // a digest of what else it asked for; empty in format 1
 
   bool operator==(const RecentRequest&) const = default;
 };
@@ -119,6 +156,7 @@ struct RecentRequest {
 struct AppliedConfig {
   std::string source;  // the digest of the files that it was read from
   StoredFile file;
+  std::string precision;  // as in VersionRecord
 
   bool operator==(const AppliedConfig&) const = default;
 };
@@ -145,12 +183,15 @@ struct Manifest {
   std::vector<int64_t> activations;  // a stack, with the current version last
   std::vector<int64_t> warm;         // others that answer, the most recently current first
   std::vector<int64_t> staged;       // kept from traffic on request, and never current since
+  std::vector<int64_t> withheld;     // likewise, by a hold
   std::map<std::string, int64_t> labels;
   Share canary;
   Share shadow;
   std::string activated;          // when the current version became so; empty if by a rollback
   std::vector<int64_t> unproven;  // the activations that have not passed their trial
-  Retention retention;            // the last config's to arrive, whichever version is current
+  Policy policy;
+  // Read from format 1, which kept all the rules but retention in the current version's config.
+  bool lacks_policy = false;
   bool loaded = true;
   bool deleted = false;  // only the numbering and the past requests are kept
   bool held = false;
@@ -166,6 +207,9 @@ struct Manifest {
   int64_t rollback_target() const { return activations.size() < 2 ? 0 : activations.rbegin()[1]; }
   bool operator==(const Manifest&) const = default;
 };
+
+// The digests of the files that the manifest itself names, besides those of its versions' records.
+std::set<std::string> FilesNamedBy(const Manifest& manifest);
 
 // `record`, with any config that the manifest has put in place of its own.
 VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest);
@@ -195,7 +239,8 @@ std::string ToJson(const Event& event);  // one line
 absl::StatusOr<VersionRecord> ParseVersionRecord(std::string_view json);
 absl::StatusOr<Event> ParseEvent(std::string_view json);
 
-// FAILED_PRECONDITION for a format newer than kStoreFormat.
+// It and ParseVersionRecord give FAILED_PRECONDITION for a format newer than kStoreFormat, and for
+// a key that this release does not know.
 absl::StatusOr<Manifest> ParseManifest(std::string_view json);
 
 }  // namespace torchd

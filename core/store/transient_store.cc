@@ -99,9 +99,7 @@ class TransientStore final : public Store {
     std::erase_if(kept.records, [&](const auto& entry) {
       return std::ranges::count(kept.manifest.versions, entry.first) == 0;
     });
-    std::set<std::string> used;
-    for (const auto& [number, applied] : kept.manifest.folders.configs)
-      used.insert(applied.file.sha256);
+    std::set<std::string> used = FilesNamedBy(kept.manifest);
     for (const auto& [number, record] : kept.records) {
       for (const StoredFile& file : record.files()) used.insert(file.sha256);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -78,6 +79,9 @@ class Bucket {
   // Hands over the object in order. If it has an ETag and is replaced meanwhile, that is ABORTED.
   absl::Status Download(const Object& object,
                         absl::FunctionRef<absl::Status(std::string_view)> consume) const;
+
+  // When the latest unfinished upload to each key began, for up to a thousand of them.
+  absl::StatusOr<std::map<std::string, absl::Time>> UploadsUnderWay(std::string_view prefix) const;
 
   // Drops the parts of the unfinished uploads whose keys are chosen.
   absl::Status AbortUploads(std::string_view prefix,

@@ -28,7 +28,7 @@ std::set<std::string> Envelope::NeededBy(int64_t version) const {
 }
 
 std::set<std::string> Envelope::Needed() const {
-  std::set<std::string> digests;
+  std::set<std::string> digests = FilesNamedBy(manifest);
   for (const int64_t version : manifest.versions) digests.merge(NeededBy(version));
   return digests;
 }
@@ -58,6 +58,11 @@ absl::StatusOr<Envelope> ParseEnvelope(std::string_view text) {
     for (const nlohmann::json& event : json->at("events")) {
       ABSL_ASSIGN_OR_RETURN(envelope.events.emplace_back(), ParseEvent(event.dump()));
     }
+    ABSL_RETURN_IF_ERROR(CheckUnderstood(*json, {{"manifest", nullptr},
+                                                 {"versions", envelope.versions},
+                                                 {"files", envelope.files},
+                                                 {"commits", nullptr},
+                                                 {"events", nullptr}}));
   } catch (const nlohmann::json::exception& error) {
     return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
   }

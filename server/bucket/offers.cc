@@ -16,6 +16,7 @@
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"
+#include "core/serving/folder_description.h"
 
 namespace torchd {
 namespace {
@@ -27,14 +28,6 @@ constexpr absl::Duration kLongestSettling = absl::Minutes(10);
 constexpr std::string_view kWildcards = "*?[\\";
 
 std::string FolderOf(const std::string& key) { return key.substr(0, key.rfind('/') + 1); }
-
-// A trainer's other files may arrive before its weights, and be all that there is for a while.
-std::vector<std::string> LikelyWeights(std::vector<std::string> names) {
-  const std::vector<std::string> others = {"optimizer*", "rng_state*", "scaler*", "scheduler*",
-                                           "training_args*"};
-  std::erase_if(names, [&](const std::string& name) { return MatchesAny(others, name); });
-  return LikelyCheckpoints(names);
-}
 
 // The checkpoint that a file or a folder stands for; empty if there is none.
 std::string CheckpointAt(const std::string& path, const std::map<std::string, Object>& objects) {
@@ -54,7 +47,7 @@ std::string CheckpointAt(const std::string& path, const std::map<std::string, Ob
         index != objects.end() && index->second.modified > objects.at(folder + name).modified;
     return is_superseded ? index->first : folder + name;
   }
-  names = LikelyWeights(std::move(names));
+  names = LikelyCheckpoints(names);
   return names.size() == 1 ? folder + names[0] : "";
 }
 
@@ -78,7 +71,7 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
       end = key.find('/', end + 1);
     std::string path = key.substr(0, end);
     if (fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME | FNM_PERIOD) != 0) continue;
-    if (is_plain && path == key && LikelyWeights({key.substr(FolderOf(key).size())}).empty())
+    if (is_plain && path == key && !IsNamedLikeCheckpoint(key.substr(FolderOf(key).size())))
       continue;
     matches.push_back(std::move(path));
   }
@@ -105,14 +98,39 @@ bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& la
   return absl::Now() < newest.modified + spread + absl::Seconds(1);  // times are rounded down
 }
 
+// An object's time is when its upload began, so a shard that is older than the marker may still
+// have arrived after it. An upload to another shard that is under way gives that away.
+bool IsBeingReplaced(const Bucket& bucket, const Offer& offer) {
+  // A source's reader need not have the right to list uploads.
+  const auto began =
+      bucket.UploadsUnderWay(offer.folder).value_or(std::map<std::string, absl::Time>());
+  return std::ranges::any_of(offer.files, [&](const Object& file) {
+    return began.contains(file.key) && began.at(file.key) >= file.modified;
+  });
+}
+
+std::map<std::string, Object> JsonFilesIn(const std::string& folder,
+                                          const std::map<std::string, Object>& objects) {
+  std::map<std::string, Object> files;
+  for (auto inside = objects.lower_bound(folder);
+       inside != objects.end() && inside->first.starts_with(folder); ++inside) {
+    if (inside->first.ends_with(".json"))
+      files.emplace(inside->first.substr(folder.size()), inside->second);
+  }
+  return files;
+}
+
 // All that `path` may name, and what belongs to that.
 absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::string& path,
                                                bool has_marker) {
   const std::string prefix = path.substr(0, path.find_first_of(kWildcards));
   ABSL_ASSIGN_OR_RETURN(std::vector<Object> listing, bucket.List(prefix));
-  // A file's marker, and an index's shards, are beside it.
+  // A file's marker and config.json, and an index's shards, are beside it.
   const auto has_neighbours = [&](const Object& file) {
-    return (has_marker || file.key.ends_with(".json")) && FolderOf(file.key) == FolderOf(prefix) &&
+    const bool is_usual =
+        std::ranges::count(kCheckpointNames, file.key.substr(FolderOf(file.key).size())) > 0;
+    return (has_marker || is_usual || file.key.ends_with(".json")) &&
+           FolderOf(file.key) == FolderOf(prefix) &&
            fnmatch(path.c_str(), file.key.c_str(), FNM_PATHNAME) == 0;
   };
   if (prefix == FolderOf(prefix) || std::ranges::none_of(listing, has_neighbours)) return listing;
@@ -129,14 +147,26 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
                         ListAround(bucket, address.path, !source.marker.empty()));
   listed_ = listing.size();
   is_any_unsettled_ = false;
+  passed_over_.clear();
   Objects objects;
   for (const Object& object : listing) objects.emplace(object.key, object);
 
   std::vector<Offer> offers;
   for (const std::string& match : MatchesIn(objects, pattern)) {
-    const std::string key = CheckpointAt(match, objects);
+    const std::string path = Printable(bucket.UrlOf(match));
+    if (const std::string key = CheckpointAt(match, objects);
+        !key.empty() && last.pattern == Printable(source.path) && NaturalLess(path, last.path) &&
+        objects.at(key).modified > TimeIn(last.time) && passed_over_.size() < kMaxOffers) {
+      passed_over_.push_back(
+          absl::StrCat(Quote(path), ": it is newer than ", Quote(last.path),
+                       ", but comes before it by name; for a new run, change `source`"));
+    }
+    if (offers.size() == kMaxOffers) continue;
+    ABSL_ASSIGN_OR_RETURN(const std::string key, KeyOf(bucket, objects, match));
     if (key.empty()) continue;
-    Offer offer{.folder = FolderOf(key), .files = {objects.at(key)}};
+    Offer offer{.folder = FolderOf(key),
+                .files = {objects.at(key)},
+                .beside = JsonFilesIn(FolderOf(key), objects)};
     const std::string marker =
         absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
@@ -146,19 +176,60 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     for (const Object& file : offer.files) absl::StrAppend(&etags, file.key, file.etag);
     offer.followed = {
         .pattern = Printable(source.path),
-        .path = Printable(bucket.UrlOf(match)),
+        .path = path,
         .time = TimeAsText(std::ranges::max(offer.files, {}, &Object::modified).modified),
         .stamp = Sha256Of(etags).substr(0, 16)};
-    const absl::Time marked =
-        marker.empty() ? absl::InfinitePast() : objects.at(offer.folder + marker).modified;
-    if (MayBeHalfReplaced(offer, marked, last)) {
+    absl::Time marked = absl::InfinitePast();
+    if (!marker.empty()) {
+      const Object& mark = objects.at(offer.folder + marker);
+      offer.followed.marker = Printable(TimeAsText(mark.modified) + mark.etag);
+      // One that vouched for the last set says nothing of this one.
+      if (path != last.path || offer.followed.marker != last.marker) marked = mark.modified;
+    }
+    const bool is_new_set = offer.files.size() > 2 && offer.followed.stamp != last.stamp &&
+                            !NaturalLess(path, last.path);
+    if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(bucket, offer))) {
       is_any_unsettled_ = true;
       continue;
     }
     offers.push_back(std::move(offer));
-    if (offers.size() == kMaxOffers) break;
   }
   return offers;
+}
+
+absl::StatusOr<std::string> Offers::KeyOf(const Bucket& bucket, const Objects& objects,
+                                          const std::string& match) {
+  const std::string folder = match.empty() ? "" : match + "/";
+  const auto config = objects.find(folder + "config.json");
+  if (config == objects.end() || config->second.size > kMaxDescribingFileSize)
+    return CheckpointAt(match, objects);
+  const std::string id = config->first + config->second.etag;
+  if (!shards_.contains(id)) {
+    const absl::StatusOr<Bucket::Content> content = bucket.Get(config->first);
+    if (absl::IsNotFound(content.status())) return "";
+    ABSL_RETURN_IF_ERROR(content.status());
+    ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(content->bytes));
+    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
+    shards_[id] = {std::move(name)};
+  }
+  const std::string& named = shards_[id][0];
+  if (named.empty()) return CheckpointAt(match, objects);
+  return objects.contains(folder + named) ? folder + named : "";
+}
+
+absl::StatusOr<std::string> Offers::Describe(const Offer& offer) const {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
+  const Bucket bucket(s3_, {address.bucket});
+  const auto open = [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    const auto file = offer.beside.find(name);
+    if (file == offer.beside.end()) return SharedBytes();
+    if (file->second.size > kMaxDescribingFileSize)
+      return absl::InvalidArgumentError(Quote(name) + " is too large");
+    ABSL_ASSIGN_OR_RETURN(Bucket::Content content, bucket.Get(file->second.key));
+    return StringSource(std::move(content.bytes));
+  };
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles files, ReadDescribingFiles(open));
+  return DescriptionOf(files);
 }
 
 absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& objects, Offer& offer) {

@@ -42,7 +42,7 @@ void SourceWatcher::Watch() {
     if (!registry_.store().is_reachable()) continue;
     for (const std::shared_ptr<Model>& model : registry_.Models()) {
       const std::shared_ptr<const ModelStatus> status = model->status();
-      if (status->current() == nullptr || !status->current()->config.source.is_in_bucket() ||
+      if (status->current() == nullptr || !status->manifest.policy.source.is_in_bucket() ||
           (status->lag && status->lag->generation > status->manifest.generation))
         continue;
       Watched& watched = watched_.try_emplace(model->name(), options_.s3).first->second;
@@ -58,12 +58,13 @@ void SourceWatcher::Watch() {
 
 void SourceWatcher::Look(Model& model, Watched& watched) {
   std::shared_ptr<const ModelStatus> status = model.status();
-  if (status->current() == nullptr || !status->current()->config.source.is_in_bucket()) return;
-  const SourceConfig source = status->current()->config.source;
+  if (status->current() == nullptr || !status->manifest.policy.source.is_in_bucket()) return;
+  const SourceConfig source = status->manifest.policy.source;
   const Followed last = status->manifest.followed;
   status.reset();  // it would keep its versions in memory
   const absl::StatusOr<std::vector<Offer>> offers = watched.offers.List(source, last);
 
+  model.SetPassedOver(watched.offers.passed_over());
   const std::string problem =
       offers.ok() ? "" : absl::StrCat("source: ", offers.status().message());
   if (const std::string before = std::exchange(watched.listing_problem, problem);
@@ -96,9 +97,12 @@ absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& o
     const absl::StatusOr<bool> is_ours = Claim(model, offer, watched);
     if (!is_ours.ok()) return warn(is_ours.status());
     if (!*is_ours) break;
+    const absl::StatusOr<std::string> description = watched.offers.Describe(offer);
+    if (!description.ok() && !IsRefusal(description.status())) return warn(description.status());
     const auto files = watched.offers.Fetch(offer, registry_.store());
     if (!files.ok()) return warn(files.status());
-    ABSL_RETURN_IF_ERROR(model.TakeFollowed(offer.followed, *files, &offer == offers.data()));
+    ABSL_RETURN_IF_ERROR(
+        model.TakeFollowed(offer.followed, *files, description, &offer == offers.data()));
   }
   return absl::OkStatus();
 }

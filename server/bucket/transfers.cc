@@ -118,6 +118,24 @@ absl::Status Bucket::Download(const Object& object,
   return ForEachPart(*s3_, object.size, fetch, consume);
 }
 
+absl::StatusOr<std::map<std::string, absl::Time>> Bucket::UploadsUnderWay(
+    std::string_view prefix) const {
+  ABSL_ASSIGN_OR_RETURN(
+      const s3::ListMultipartUploadsResult listed,
+      Retried("list the uploads to", prefix, [&](const S3Client& client) {
+        return client.ListMultipartUploads(RequestFor<s3::ListMultipartUploadsRequest>(prefix));
+      }));
+  std::map<std::string, absl::Time> began;
+  for (const s3::MultipartUpload& upload : listed.GetUploads()) {
+    if (!upload.GetKey().starts_with(prefix_)) continue;
+    absl::Time& latest = began[upload.GetKey().substr(prefix_.size())];
+    // Some servers do not say when.
+    const int64_t time = upload.InitiatedHasBeenSet() ? upload.GetInitiated().Millis() : INT64_MAX;
+    latest = std::max(latest, absl::FromUnixMillis(time));
+  }
+  return began;
+}
+
 absl::Status Bucket::AbortUploads(std::string_view prefix,
                                   absl::FunctionRef<bool(std::string_view key)> chosen) const {
   // One page: any more are left for the next time.

@@ -27,11 +27,12 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
         !allowed.ok()) {
       request.model = proto.model();
       registry.Deny(*this, allowed);
-    } else if (const absl::Status decoded = Decode(context, proto, request); decoded.ok()) {
-      registry.Predict(*this);
-    } else {
-      registry.Refuse(*this, decoded);
+      return;
     }
+    const absl::Status decoded = Decode(context, proto, registry.budget(), request);
+    // The message is ArenaAllocator's, and would hold the inputs a second time while they wait.
+    const_cast<v1::PredictRequest&>(proto).clear_inputs();
+    decoded.ok() ? registry.Predict(*this) : registry.Refuse(*this, decoded);
   }
 
   void OnCancel() override { registry_.Cancel(*this); }

@@ -101,7 +101,12 @@ void OpenCall::Start(Registry& registry, const Access& access,
     return;
   }
   request.deadline = DeadlineOf(context);
-  const absl::Status decoded = Decode(proto);
+  // Raw contents become tensors as they are. Typed contents are copied twice.
+  size_t bytes = 0;
+  for (const auto& input : proto.inputs())
+    bytes += input.has_contents() ? input.contents().SpaceUsedLong() : 0;
+  const absl::StatusOr<MemoryBudget::Reservation> room = registry.budget().TryReserve(2 * bytes);
+  const absl::Status decoded = room.ok() ? Decode(proto) : room.status();
   decoded.ok() ? registry.Predict(*this) : registry.Refuse(*this, decoded);
 }
 

@@ -45,7 +45,7 @@ std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_
 }
 
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
-                    PredictRequest& request) {
+                    MemoryBudget& budget, PredictRequest& request) {
   request.deadline = DeadlineOf(context);
   request.model = proto.model();
   request.version = proto.version();
@@ -57,6 +57,9 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
     return absl::InvalidArgumentError(
         absl::StrCat("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs));
   }
+  size_t bytes = 0;
+  for (const v1::Value& given : proto.inputs()) bytes += given.tensor().data().size();
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget.TryReserve(bytes));
   request.inputs.reserve(proto.inputs_size());
   for (const v1::Value& given : proto.inputs()) {
     NamedValue& input = request.inputs.emplace_back(NamedValue{.name = std::string(given.name())});

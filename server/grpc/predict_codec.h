@@ -8,6 +8,7 @@
 #include "grpcpp/server_context.h"
 
 #include "core/serving/call.h"
+#include "core/serving/memory_budget.h"
 #include "server/slow_transfers.h"
 #include "torchd/v1/inference.pb.h"
 
@@ -19,7 +20,7 @@ absl::Time DeadlineOf(const grpc::CallbackServerContext& context);
 std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given);
 
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
-                    PredictRequest& request);
+                    MemoryBudget& budget, PredictRequest& request);
 
 // Fills in all but the model's name.
 absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto);

@@ -37,7 +37,8 @@ class Reactor final : public PredictStreamReactor {
       registry_.Deny(*call, allowed);
       return;
     }
-    const absl::Status decoded = Decode(context_, std::exchange(request_, {}), call->request);
+    const absl::Status decoded =
+        Decode(context_, std::exchange(request_, {}), registry_.budget(), call->request);
     {
       const absl::MutexLock lock(mutex_);
       call_ = call;

@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   grpc::ServerBuilder builder;
   builder.AddListeningPort(options.address, credentials, &self->port_);
   builder.SetMaxReceiveMessageSize(options.max_message_bytes);
+  builder.SetResourceQuota(self->buffers_);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxGrpcConnections);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
   // Between these two, gRPC would refuse at random.
@@ -101,6 +102,11 @@ absl::Status GrpcServer::UseIdentity(const TlsIdentity& identity) {
   }
   return certificates_->UpdateIdentityKeyCertPair(std::vector{
       grpc::experimental::IdentityKeyOrSignerCertPair{identity.key, identity.certificate}});
+}
+
+void GrpcServer::LimitBuffers(int64_t bytes) {
+  // However short memory is, a rollback or an unload must get through.
+  buffers_.Resize(std::max<int64_t>(bytes, int64_t{16} << 20U));
 }
 
 void GrpcServer::Shutdown(absl::Duration grace) {

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "grpcpp/resource_quota.h"
 
 #include "server/access/tls.h"
 #include "server/grpc/health_service.h"
@@ -46,6 +47,10 @@ class GrpcServer {
   // Accepts no more calls, and waits for those it has. After `grace` they are cancelled.
   void Shutdown(absl::Duration grace);
 
+  // Past about this many bytes of messages on their way in, gRPC ends calls with
+  // RESOURCE_EXHAUSTED.
+  void LimitBuffers(int64_t bytes);
+
  private:
   GrpcServer(Registry& registry, const Access::Options& access);
 
@@ -59,6 +64,7 @@ class GrpcServer {
   std::unique_ptr<grpc::Service> admin_;
   std::unique_ptr<grpc::Service> open_;
   std::unique_ptr<HealthService> health_;
+  grpc::ResourceQuota buffers_{"torchd"};
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
 };

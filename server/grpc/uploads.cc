@@ -13,6 +13,7 @@
 
 #include "core/format/shards.h"
 #include "core/format/text.h"
+#include "core/serving/folder_description.h"
 #include "server/grpc/changes.h"
 #include "server/repository/model_files.h"
 
@@ -217,14 +218,17 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   const Start& start = first.start();
   ABSL_RETURN_IF_ERROR(caller.Check(role::kPush, start.model()));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindToChange(start.model()));
+  PushOptions push = PushOptionsOf(start);
+  const absl::StatusOr<std::string> description =
+      DescriptionOf({start.folder_files().begin(), start.folder_files().end()});
+  ABSL_RETURN_IF_ERROR(model->ForModel(description.status()));
+  push.description = *description;
   Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<SourceFile> files, receiver.ReadAll(stream));
   std::ranges::stable_partition(files,
                                 [](const SourceFile& file) { return LooksLikeIndex(*file.bytes); });
   return receiver.Report(
-      start,
-      model->Push(files, PushOptionsOf(start), ChangeOptionsOf(start, caller, stream.context())),
-      change);
+      start, model->Push(files, push, ChangeOptionsOf(start, caller, stream.context())), change);
 }
 
 absl::Status ReceiveModel(Registry& registry, Repository& repository, const Caller& caller,

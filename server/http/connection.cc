@@ -123,6 +123,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     response_.set(http::field::content_type, answer.content_type);
     response_.set("X-Content-Type-Options", "nosniff");
     for (const auto& [name, value] : answer.headers) response_.set(name, value);
+    keep_alive_ = keep_alive_ && context_.keeps_alive;
     response_.keep_alive(keep_alive_);
     response_.prepare_payload();
     if (is_head_) response_.body().clear();
@@ -226,7 +227,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   bool MakeRoom() {
     const HttpServer::Options& limits = context_.options;
-    const uint64_t limit = std::max(limits.max_total_body_bytes, limits.max_body_bytes);
+    const uint64_t limit = std::min(std::max(limits.max_total_body_bytes, limits.max_body_bytes),
+                                    context_.room_for_bodies.load());
     for (HttpConnection* other : context_.connections) {
       if (context_.body_bytes <= limit) break;
       if (other != this) other->CloseIfSlow(absl::Now());

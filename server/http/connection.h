@@ -1,6 +1,7 @@
 // One client's connection to an HttpServer. Internal to server/http.
 #pragma once
 
+#include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/thread_pool.hpp>
@@ -33,6 +34,8 @@ struct HttpContext : std::enable_shared_from_this<HttpContext> {
 
   const HttpHandler handler;
   const HttpServer::Options options;
+  std::atomic<bool> keeps_alive = true;
+  std::atomic<uint64_t> room_for_bodies = UINT64_MAX;
   uint64_t body_bytes = 0;  // this and the next are only for the thread that runs `io`
   std::set<HttpConnection*> connections;
   absl::Mutex mutex;

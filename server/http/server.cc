@@ -61,6 +61,8 @@ class Listener final : public HttpServer {
   }
 
   int port() const override { return port_; }
+  void StopKeepingAlive() override { context_->keeps_alive = false; }
+  void LimitBodies(uint64_t bytes) override { context_->room_for_bodies = bytes; }
 
   void Drain(absl::Time deadline) override {
     const absl::MutexLock lock(context_->mutex);

@@ -37,6 +37,12 @@ class HttpServer {
 
   virtual int port() const = 0;
 
+  // From now on each reply closes its connection, so that the client finds another server.
+  virtual void StopKeepingAlive() = 0;
+
+  // Lowers the bound on all bodies together, for as long as memory is short.
+  virtual void LimitBodies(uint64_t bytes) = 0;
+
   // Waits until no request is being answered, or the deadline has passed.
   virtual void Drain(absl::Time deadline) = 0;
 };

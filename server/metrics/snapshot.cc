@@ -66,7 +66,8 @@ void AddModel(Families& families, const Model& model) {
     Labels with_version = {labels[0], {"version", absl::StrCat(version->record.number)}};
     Add(families, "torchd_version_requests_total", "Requests that a version in memory has run.",
         version->requests.load(), with_version);
-    Add(families, "torchd_version_errors_total", "Those of them that failed in the model's run.",
+    Add(families, "torchd_version_errors_total",
+        "Those of them that failed in the model's run, or gave NaN or an infinity.",
         version->errors.load(), with_version);
     if (version.get() != status->current()) continue;
     Add(families, "torchd_model_version", "The current version's number.", version->record.number,

@@ -233,6 +233,11 @@ absl::Status InferCall::AdaptInputs(const Version& version) {
 }
 
 absl::Status InferCall::Accept(const Version& version, const PredictResponse& response) {
+  // The outputs are copied into the reply, and the reply into the network's buffers.
+  size_t bytes = 0;
+  for (const NamedValue& output : response.outputs)
+    bytes += output.tensor() != nullptr ? output.tensor()->nbytes() : 0;
+  ABSL_RETURN_IF_ERROR(Annotate(version.budget->TryReserve(2 * bytes).status(), "the reply"));
   const DeclaredValues& config = version.config.declared;
   const bool has_batches = config.max_batch_size > 0;
   ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> all, AsTensors(response.outputs, method_->outputs));

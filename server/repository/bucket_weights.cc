@@ -10,7 +10,7 @@
 namespace torchd {
 
 bool NeedsBucketWeights(const Model& model, const absl::StatusOr<ModelSource>& source, bool asked) {
-  if (!source.ok() || !source->config.source.is_in_bucket()) return false;
+  if (!source.ok() || !source->follows.is_in_bucket()) return false;
   const std::shared_ptr<const ModelStatus> status = model.status();
   const Manifest& manifest = status->manifest;
   return !model.IgnoresFolder(manifest, source, asked) &&
@@ -20,7 +20,7 @@ bool NeedsBucketWeights(const Model& model, const absl::StatusOr<ModelSource>& s
 absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Followed& last,
                                         size_t skipped, Store& store, ModelSource& source) {
   Offers offers(s3);
-  const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.config.source, last);
+  const absl::StatusOr<std::vector<Offer>> listed = offers.List(source.follows, last);
   ABSL_RETURN_IF_ERROR(Annotate(listed.status(), "source"));
   if (listed->empty() && offers.is_any_unsettled())
     return absl::UnavailableError(
@@ -29,6 +29,7 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
   if (skipped >= listed->size()) return false;
   const Offer& offer = (*listed)[skipped];
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, offers.Fetch(offer, store));
+  ABSL_ASSIGN_OR_RETURN(source.checkpoint_description, offers.Describe(offer));
   source.followed_path = offer.followed.path;
   source.from_bucket = offer.followed;
   return true;

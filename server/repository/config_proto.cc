@@ -42,7 +42,15 @@ absl::Status ReadRollout(const v1::ModelConfig& proto, ModelConfig& config) {
     gate.relative_tolerance = given.relative_tolerance();
   }
   const v1::AutoRollbackConfig& rollback = proto.auto_rollback();
-  config.auto_rollback.enabled = proto.has_auto_rollback();
+  config.auto_rollback.enabled =
+      proto.has_auto_rollback() && (!rollback.has_enabled() || rollback.enabled());
+  if (proto.no_gates() && !config.gates.empty())
+    return absl::InvalidArgumentError("no_gates does not go with gates");
+  config.stated = {.gates = proto.no_gates() || !config.gates.empty(),
+                   .auto_rollback = proto.has_auto_rollback(),
+                   .source = proto.has_source(),
+                   .max_versions = proto.retention().has_max_versions(),
+                   .max_age = proto.retention().has_max_age()};
   if (rollback.has_max_failure_rate())
     config.auto_rollback.max_failure_rate = rollback.max_failure_rate();
   if (rollback.has_min_requests()) config.auto_rollback.min_requests = rollback.min_requests();
@@ -58,7 +66,15 @@ absl::Status ReadRollout(const v1::ModelConfig& proto, ModelConfig& config) {
 }  // namespace
 
 absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
+  v1::ModelConfig known = proto;
+  known.DiscardUnknownFields();
+  if (known.ByteSizeLong() != proto.ByteSizeLong())
+    return absl::InvalidArgumentError(
+        "it has a key that this torchd does not know; it needs a newer one");
   ModelConfig config;
+  if (proto.has_max_run_time()) config.max_run_time = DurationOf(proto.max_run_time());
+  config.allow_train_mode = proto.allow_train_mode();
+  config.allow_unchecked_inputs = proto.allow_unchecked_inputs();
   if (!proto.method().empty()) config.method = proto.method();
   for (const auto& [name, given] : proto.inputs()) {
     InputConfig& input = config.inputs[name];

@@ -88,13 +88,30 @@ absl::Status ReadValue(const YAML::Node& node, std::string_view name, const Fiel
   return absl::OkStatus();
 }
 
+// A section that turns something on by being there also takes true and false.
+bool IsSwitch(const FieldDescriptor* field) {
+  const google::protobuf::Descriptor* type = field->message_type();
+  return type == v1::AutoRollbackConfig::descriptor() || type == v1::BatchingConfig::descriptor() ||
+         type == v1::PadConfig::descriptor();
+}
+
 absl::Status ReadField(const YAML::Node& node, const FieldDescriptor* field, Message& message) {
   if (field->message_type() == v1::Value::descriptor()) return absl::OkStatus();  // as for a Sample
-  if (bool on = false; field->message_type() == v1::AutoRollbackConfig::descriptor() &&
-                       YAML::convert<bool>::decode(node, on)) {
-    if (on) message.GetReflection()->MutableMessage(&message, field);
+  if (bool on = false; IsSwitch(field) && YAML::convert<bool>::decode(node, on)) {
+    const google::protobuf::Reflection& access = *message.GetReflection();
+    if (field->message_type() == v1::AutoRollbackConfig::descriptor()) {
+      google::protobuf::DynamicCastMessage<v1::AutoRollbackConfig>(
+          access.MutableMessage(&message, field))
+          ->set_enabled(on);
+    } else if (on) {
+      access.MutableMessage(&message, field);
+    } else {
+      access.ClearField(&message, field);
+    }
     return absl::OkStatus();
   }
+  if (field->message_type() == v1::Gate::descriptor() && node.IsSequence() && node.size() == 0)
+    google::protobuf::DynamicCastMessage<v1::ModelConfig>(&message)->set_no_gates(true);
   if (field->is_map()) {
     return ForEachKey(
         node, field->name(), [&](const YAML::Node& key, const YAML::Node& value) -> absl::Status {

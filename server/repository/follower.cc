@@ -10,10 +10,14 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 
 #include "core/checkpoint/open.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"
+#include "core/serving/folder_description.h"
+#include "core/serving/model_source.h"
+#include "core/store/file_system.h"
 #include "server/repository/stamp.h"
 
 namespace torchd {
@@ -38,45 +42,126 @@ std::vector<std::string> Matches(const fs::path& folder, const std::string& patt
   return matches;
 }
 
-bool IsMarked(const fs::path& file, const std::string& marker) {
-  const std::string name = absl::StrReplaceAll(marker, {{"*", file.filename().native()}});
-  return marker.empty() || !StampOf(file.parent_path() / name).empty();
+absl::Status CheckWhole(const fs::path& file,
+                        const absl::StatusOr<std::vector<NamedBytes>>& files) {
+  ABSL_RETURN_IF_ERROR(files.status());
+  for (const NamedBytes& part : *files) {
+    if (HasHoles(file.parent_path() / part.name)) {
+      return absl::UnavailableError(absl::StrCat(
+          "part of ", Quote(part.name),
+          " has not been written; if it is sparse on purpose, give the source a marker"));
+    }
+  }
+  return OpenCheckpoint(*files).status();
 }
 
-absl::Status CheckWhole(const absl::StatusOr<std::vector<NamedBytes>>& files) {
-  ABSL_RETURN_IF_ERROR(files.status());
-  return OpenCheckpoint(*files).status();
+absl::Time WrittenAt(const fs::path& path) {
+  return ModifiedAt(path).value_or(absl::InfinitePast());
+}
+
+bool MayHoldCheckpoints(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return IsNamedLikeCheckpoint(path.filename());
+  return std::ranges::any_of(FileSystem().List(path).value_or(std::vector<std::string>()),
+                             IsNamedLikeCheckpoint);
 }
 
 }  // namespace
 
+// A plain folder stands for the checkpoints inside it, as a trainer's output does. Its own weights
+// are the final ones, unless a later run has written others.
+std::vector<std::string> Follower::MatchesOf(std::string pattern) const {
+  std::error_code error;
+  if (pattern.find_first_of("*?[") != std::string::npos ||
+      !fs::is_directory(folder_ / pattern, error))
+    return Matches(folder_, pattern);
+  std::vector<std::string> inside =
+      Matches(folder_, absl::StrCat(absl::StripSuffix(pattern, "/"), "/*"));
+  const std::string own = CheckpointNameIn(folder_ / pattern).value_or("");
+  std::erase_if(inside, [&](const std::string& match) {
+    return !MayHoldCheckpoints(folder_ / match) ||
+           (!own.empty() && !fs::is_directory(folder_ / match, error));
+  });
+  if (own.empty()) return inside;
+  const bool is_final =
+      inside.empty() || WrittenAt(folder_ / pattern / own) >=
+                            WrittenAt(FindCheckpoint(folder_ / inside[0]).value_or(fs::path()));
+  inside.insert(is_final ? inside.begin() : inside.end(), std::move(pattern));
+  return inside;
+}
+
+// Fills in `found`'s stamp, and whether it is marked.
+Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker, Look before,
+                                bool settled, Found& found) {
+  const fs::path folder = file.parent_path();
+  const absl::StatusOr<std::vector<NamedBytes>> files = OpenCheckpointFiles(file);
+  const std::vector<NamedBytes> parts = files.value_or(std::vector<NamedBytes>{{file.filename()}});
+  const fs::path mark = folder / absl::StrReplaceAll(marker, {{"*", file.filename().native()}});
+  found.is_marked = !marker.empty();
+  for (const NamedBytes& part : parts) {
+    absl::StrAppend(&found.stamp, StampOf(folder / part.name), ";");
+    found.is_marked &= ChangedAt(mark) > ChangedAt(folder / part.name);
+  }
+  for (const char* name : kDescribingFiles)
+    absl::StrAppend(&found.stamp, StampOf(folder / name), ";");
+  if (!marker.empty()) found.stamp += StampOf(mark);
+  const bool is_unchanged = before.stamp == found.stamp;
+  if (is_unchanged && before.is_whole) return before;
+  Look look{found.stamp};
+  if (settled && !is_unchanged) return look;
+  if (!marker.empty() && StampOf(mark).empty())
+    look.problem = "it has no " + Quote(mark.filename().native());
+  for (const NamedBytes& part : parts) {
+    if (IsOpenForWriting(folder / part.name))
+      look.problem = Quote(part.name) + " is open for writing";
+  }
+  if (!look.problem.empty()) return look;
+  const absl::StatusOr<DescribingFiles> describing = ReadDescribingFiles(folder);
+  absl::Status whole = describing.ok() ? DescriptionOf(*describing).status() : describing.status();
+  // A marker says that it is complete. If it is unreadable, that is the model's problem.
+  if (whole.ok() && marker.empty()) whole = CheckWhole(file, files);
+  return {found.stamp, whole.ok(), std::string(whole.message())};
+}
+
 Follower::Found Follower::Newest(const SourceConfig& source, bool settled) {
-  const std::vector<std::string> matches = Matches(folder_, source.path);
-  if (matches.empty() && std::exchange(reported_empty_, source.path) != source.path) {
+  matches_ = MatchesOf(source.path);
+  if (matches_.empty() && std::exchange(reported_empty_, source.path) != source.path) {
     ABSL_LOG(INFO) << "nothing matches the source " << Quote(source.path) << " of "
                    << Quote(folder_.native()) << " yet";
   }
   std::map<std::string, Look> before = std::exchange(looks_, {});
-  for (const std::string& match : matches) {
+  for (const std::string& match : matches_) {
     const absl::StatusOr<fs::path> file = FindCheckpoint(folder_ / match);
-    if (!file.ok() || !IsMarked(*file, source.marker)) continue;
-    const absl::StatusOr<std::vector<NamedBytes>> files = OpenCheckpointFiles(*file);
-    std::string stamp = StampOf(*file);
-    for (const NamedBytes& part : files.value_or(std::vector<NamedBytes>()))
-      absl::StrAppend(&stamp, ";", StampOf(file->parent_path() / part.name));
-    const bool is_unchanged = before[match].stamp == stamp;
-    Look& look = looks_[match] = is_unchanged ? before[match] : Look{stamp};
-    if (settled && !is_unchanged) continue;
-    if (!look.is_whole) {
-      // A marker says that it is complete. If it is unreadable, that is the model's problem.
-      const absl::Status whole = source.marker.empty() ? CheckWhole(files) : absl::OkStatus();
-      look.is_whole = whole.ok();
-      if (!whole.ok())
-        ABSL_LOG(WARNING) << "passed over " << Quote(match) << " for now: " << whole.message();
+    if (!file.ok()) {
+      if (MayHoldCheckpoints(folder_ / match)) looks_[match].problem = file.status().message();
+      continue;
     }
-    if (*look.is_whole) return {match, *file, stamp};
+    Found found{match, *file};
+    looks_[match] = LookAt(*file, source.marker, before[match], settled, found);
+    if (looks_[match].is_whole == true) return found;
   }
   return {};
+}
+
+std::vector<std::string> Follower::PassedOver(const Found& found, const Followed& last) const {
+  const bool is_in_use = !found.match.empty() && Printable(found.match) == last.path;
+  const absl::Time in_use = is_in_use           ? WrittenAt(found.file)
+                            : last.path.empty() ? absl::InfinitePast()
+                                                : TimeIn(last.time);
+  std::vector<std::string> passed;
+  for (const std::string& match : matches_) {
+    const auto look = looks_.find(match);
+    const bool is_behind = IsEarlier(Printable(match), last.path);
+    if (!is_behind && look != looks_.end() && !look->second.problem.empty())
+      passed.push_back(absl::StrCat(Quote(match), " for now: ", look->second.problem));
+    if (is_behind && WrittenAt(folder_ / match) > in_use &&
+        WrittenAt(FindCheckpoint(folder_ / match).value_or(fs::path())) > in_use) {
+      passed.push_back(
+          absl::StrCat(Quote(match), ": it is newer than ", Quote(last.path),
+                       ", but comes before it by name; for a new run, change `source`"));
+    }
+  }
+  return passed;
 }
 
 }  // namespace torchd

@@ -11,8 +11,8 @@
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"
+#include "core/serving/folder_description.h"
 #include "server/repository/config_yaml.h"
-#include "server/repository/sentence_modules.h"
 
 namespace torchd {
 namespace {
@@ -45,6 +45,14 @@ absl::Status CheckConfigSize(const std::string& name, const SourceFile& file) {
                                                  HumanBytes(limit), " for such a file"));
 }
 
+absl::StatusOr<DescribingFiles> DescribingFilesIn(ModelFiles& files) {
+  return ReadDescribingFiles([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    if (!files.Has(name)) return SharedBytes();
+    ABSL_ASSIGN_OR_RETURN(SourceFile file, files.Open(name));
+    return std::move(file.bytes);
+  });
+}
+
 absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource& source) {
   // A config.json beside either of the other two is what it was exported from.
   const auto* name =
@@ -59,18 +67,16 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource
     return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
   ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
   source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
-  if (source.module_kind != kEager) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(CheckConfigSize(*name, source.module));
-  if (!files.Has("modules.json")) return absl::OkStatus();
-
-  const auto read = [&](const std::string& part) -> absl::StatusOr<std::string> {
-    if (!files.Has(part)) return "";
-    ABSL_ASSIGN_OR_RETURN(const SourceFile file, files.Open(part));
-    ABSL_RETURN_IF_ERROR(CheckConfigSize(part, file));
-    return ReadAll(*file.bytes);
-  };
-  ABSL_ASSIGN_OR_RETURN(const std::string merged, MergeSentenceModules(read));
-  source.module = {*name, Sha256Of(merged), StringSource(merged)};
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
+  const absl::StatusOr<std::string> description = DescriptionOf(describing);
+  source.checkpoint_description = description.value_or("");
+  if (source.module_kind != kEager) {
+    source.module_description = source.checkpoint_description;
+    return describing.contains(kAdapterConfig) ? description.status() : absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(description.status());
+  if (*description != describing.at("config.json"))
+    source.module = {*name, Sha256Of(*description), StringSource(*description)};
   return absl::OkStatus();
 }
 
@@ -117,10 +123,13 @@ absl::StatusOr<ModelSource> ReadUploadedModel(const std::vector<SourceFile>& upl
   ModelSource source;
   ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, "the upload", source));
   ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config, /*may_name_bucket=*/true));
-  const auto* name =
-      std::ranges::find_if(kCheckpointNames, [&](const char* known) { return files.Has(known); });
-  if (name != kCheckpointNames.end()) {
-    ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, *name));
+  source.follows = source.config.source;
+  ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(source.checkpoint_description));
+  for (const char* usual : kCheckpointNames) {
+    if (name.empty() && files.Has(usual)) name = usual;
+  }
+  if (!name.empty()) {
+    ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
   }
   return source;
 }

@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"
+#include "core/serving/folder_description.h"
 #include "server/repository/model_files.h"
 #include "server/repository/stamp.h"
 #include "server/repository/triton_folder.h"
@@ -17,11 +19,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Notes the stamp of each file that it is asked about.
+// Notes the stamp of each file that it is asked about, and one that is still being written.
 class FilesOnDisk final : public ModelFiles {
  public:
-  FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps)
-      : folder_(std::move(folder)), stamps_(stamps) {}
+  FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps, fs::path& open_file)
+      : folder_(std::move(folder)), stamps_(stamps), open_file_(open_file) {}
 
   bool Has(const std::string& name) override {
     std::error_code error;
@@ -30,6 +32,10 @@ class FilesOnDisk final : public ModelFiles {
 
   absl::StatusOr<SourceFile> Open(const std::string& name) override {
     const fs::path path = Watch(name);
+    if (IsOpenForWriting(path)) {
+      open_file_ = path;
+      return absl::UnavailableError(Quote(name) + " is still open for writing");
+    }
     SourceFile file{.name = name, .modified = ModifiedAt(path)};
     ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
     ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
@@ -43,7 +49,26 @@ class FilesOnDisk final : public ModelFiles {
 
   const fs::path folder_;
   std::map<fs::path, std::string>& stamps_;
+  fs::path& open_file_;
 };
+
+constexpr size_t kMaxPassedOver = 8;
+
+// Looks before the files are read, as the kernel counts a hole that it has cached as data. A file
+// that has not changed since `taken` was accepted then.
+absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::string& name,
+                         absl::Time taken) {
+  for (const NamedBytes& part :
+       OpenCheckpointFiles(folder / name).value_or(std::vector<NamedBytes>())) {
+    if (files.Has(part.name) && ChangedAt(folder / part.name) > taken &&
+        HasHoles(folder / part.name)) {
+      return absl::UnavailableError(
+          absl::StrCat("part of ", Quote(part.name),
+                       " has not been written; if it is sparse on purpose, run `torchctl load`"));
+    }
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -60,16 +85,20 @@ ModelFolder::ModelFolder(ModelLocation location)
 
 absl::StatusOr<ModelSource> ModelFolder::ReadEarlier() {
   follower_.Reject(followed_);
-  return Read(/*asked=*/false);
+  return Read(/*asked=*/false, standing_);
 }
 
-absl::StatusOr<ModelSource> ModelFolder::Read(bool asked) {
+absl::StatusOr<ModelSource> ModelFolder::Read(bool asked, const SourceConfig& standing) {
+  standing_ = standing;
+  open_file_.clear();
+  weights_.clear();
+  shards_.StopWaiting();
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   const fs::path& path = location_.path;
   ModelSource source;
   if (location_.is_folder) {
-    FilesOnDisk files(path, read_);
+    FilesOnDisk files(path, read_, open_file_);
     source_ = {};
     if (const std::optional<std::set<int64_t>> numbers = TritonVersionsIn(path, files)) {
       ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, source));
@@ -81,7 +110,7 @@ absl::StatusOr<ModelSource> ModelFolder::Read(bool asked) {
     }
   } else {
     ABSL_ASSIGN_OR_RETURN(source.module,
-                          FilesOnDisk(path.parent_path(), read_).Open(path.filename()));
+                          FilesOnDisk(path.parent_path(), read_, open_file_).Open(path.filename()));
     source.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
   }
   if (Restamp() != read_)
@@ -93,6 +122,8 @@ bool ModelFolder::Poll() {
   const Stamps before = std::exchange(polled_, Restamp());
   next_.reset();
   if (polled_ != read_) return polled_ == before;
+  if (absl::Now() >= shards_.settles_at() || (!open_file_.empty() && !IsOpenForWriting(open_file_)))
+    return true;
   if (source_.path.empty()) return false;
   if (Follower::Found newest = follower_.Newest(source_, /*settled=*/true); newest != followed_)
     next_ = std::move(newest);
@@ -100,7 +131,8 @@ bool ModelFolder::Poll() {
 }
 
 absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
-  source_ = source.config.source.is_in_bucket() ? SourceConfig() : source.config.source;
+  source.follows = source.config.stated.source ? source.config.source : standing_;
+  source_ = source.follows.is_in_bucket() ? SourceConfig() : source.follows;
   const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);
   followed_ = source_.path.empty() ? Follower::Found()
               : polled && !asked   ? *polled
@@ -109,15 +141,39 @@ absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
   Stamps unwatched;
   const bool follows = !followed_.match.empty();
   const fs::path folder = follows ? followed_.file.parent_path() : location_.path;
-  FilesOnDisk files(folder, follows ? unwatched : read_);
-  if (!follows) {
-    for (const char* name : kCheckpointNames) files.Has(name);
+  FilesOnDisk files(folder, follows ? unwatched : read_, open_file_);
+  std::string name = followed_.file.filename();
+  if (follows) {
+    ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(folder));
+    ABSL_ASSIGN_OR_RETURN(source.checkpoint_description, DescriptionOf(describing));
+  } else {
+    for (const char* usual : kCheckpointNames) files.Has(usual);
+    ABSL_ASSIGN_OR_RETURN(name, CheckpointNameIn(folder));
+    if (source.follows.path.empty()) weights_ = folder / (name.empty() ? source.module.name : name);
+    if (name.empty()) return absl::OkStatus();
+    if (!asked) {
+      ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
+    }
   }
-  const std::string name = follows ? followed_.file.filename().native() : CheckpointNameIn(folder);
-  if (name.empty()) return absl::OkStatus();
   source.followed_path = followed_.match;
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
-  return shards_.Check(folder, source.followed_path, source.checkpoint, asked);
+  return shards_.Check(folder, source.followed_path, source.checkpoint,
+                       asked || followed_.is_marked);
+}
+
+std::vector<std::string> ModelFolder::PassedOver(const Followed& last) const {
+  std::vector<std::string> passed;
+  if (!source_.path.empty()) passed = follower_.PassedOver(followed_, last);
+  const bool is_in_folder = !source_.path.empty() && !followed_.match.empty() &&
+                            followed_.file != location_.path / followed_.match;
+  const fs::path& used = is_in_folder ? followed_.file : weights_;
+  for (const std::string& name : NewerCheckpointsBeside(used)) {
+    passed.push_back(absl::StrCat(Quote(name), ": it is newer than ",
+                                  Quote(used.filename().native()),
+                                  ", which is in use; rename it, or name it as `source`"));
+  }
+  if (passed.size() > kMaxPassedOver) passed.resize(kMaxPassedOver);
+  return passed;
 }
 
 ModelFolder::Stamps ModelFolder::Restamp() const {

@@ -23,6 +23,7 @@ namespace {
 constexpr absl::Duration kRetryDelay = absl::Seconds(30);
 
 constexpr int kMaxFallbacks = 3;
+constexpr absl::Duration kWaitForFolders = absl::Seconds(10);
 
 bool IsGone(const ModelFolder& folder) {
   std::error_code error;
@@ -31,20 +32,43 @@ bool IsGone(const ModelFolder& folder) {
 
 Followed LastFollowed(const Model& model) { return model.status()->manifest.followed; }
 
+SourceConfig StandingSource(const Model& model) { return model.status()->manifest.policy.source; }
+
+// For a source in a bucket, the SourceWatcher does this.
+void ShowPassedOver(Model& model, const ModelFolder& folder) {
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  if (status->manifest.policy.source.is_in_bucket()) return;
+  const bool is_followed =
+      status->state == ModelState::kServing || status->state == ModelState::kFailed;
+  model.SetPassedOver(is_followed ? folder.PassedOver(status->manifest.followed)
+                                  : std::vector<std::string>());
+}
+
 // A start would pass it over, whatever else is left in it.
 bool IsEmptied(const ModelFolder& folder) {
   const absl::StatusOr<std::vector<ModelLocation>> found = FindModels(folder.location().path);
   return found.ok() && found->empty();
 }
 
-// With a bucket, an edit that does nothing would otherwise be a riddle.
+// An edit that does nothing would otherwise be a riddle.
 std::vector<std::string> NotesOn(const Model& model, const ModelSource& source) {
   std::vector<std::string> notes = source.notes;
   const std::shared_ptr<const ModelStatus> status = model.status();
   const FolderDigests& seen = status->manifest.seen;
+  const Policy& policy = status->manifest.policy;
+  const auto note_rule = [&](bool is_unstated, std::string_view key, std::string_view off) {
+    if (!is_unstated || model.loader().store().kind() == StoreKind::kShared) return;
+    notes.push_back(absl::StrCat("the model keeps its `", key,
+                                 "`, though torchd.yaml does not state that; `", key, ": ", off,
+                                 "` ends it"));
+  };
+  note_rule(!policy.gates.sha256.empty() && !source.config.stated.gates, "gates", "[]");
+  note_rule(policy.auto_rollback.enabled && !source.config.stated.auto_rollback, "auto_rollback",
+            "false");
+  note_rule(!policy.source.path.empty() && !source.config.stated.source, "source", "\"\"");
   if (model.loader().store().kind() != StoreKind::kShared || status->manifest.current() == 0)
     return notes;
-  const bool has_own_weights = !source.checkpoint.empty() && !source.config.source.is_in_bucket();
+  const bool has_own_weights = !source.checkpoint.empty() && !source.follows.is_in_bucket();
   if (source.module.sha256 != seen.module || source.config_digest != seen.config ||
       (has_own_weights && DigestOf(source.checkpoint) != seen.checkpoint)) {
     notes.emplace_back(
@@ -125,7 +149,11 @@ bool Repository::Ready() {
     serving += state == ModelState::kServing ? 1 : 0;
     unloaded += state == ModelState::kUnloaded || state == ModelState::kAbsent ? 1 : 0;
   }
-  if ((all_tried && serving + unloaded == initial_.size()) ||
+  // What changed in the folders while the daemon was down is worth a wait, but not for ever.
+  const bool all_answer = serving + unloaded == initial_.size();
+  const int64_t now = absl::GetCurrentTimeNanos();
+  if (int64_t never = INT64_MAX; all_answer) answering_since_.compare_exchange_strong(never, now);
+  if ((all_answer && (all_tried || absl::Nanoseconds(now - answering_since_) > kWaitForFolders)) ||
       (options_.ready_when_any_serves && serving > 0))
     ready_ = true;
   return ready_;
@@ -141,7 +169,7 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   if (entry == nullptr) return model->Load(nullptr, config, options);
 
   const absl::MutexLock lock(entry->mutex);
-  absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true);
+  absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true, StandingSource(*model));
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
   if (NeedsBucketWeights(*model, source, /*asked=*/true)) {
     if (auto fetched =
@@ -150,13 +178,15 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
       source = fetched.status();
   }
   std::optional<ModelConfig> merged;
-  if (source.ok()) model->SetFolderNotes(NotesOn(*model, *source));
+
   if (source.ok() && config != nullptr) {
     // A config that comes with the call stands for torchd.yaml, not for config.pbtxt.
     merged.emplace(*config).declared = source->config.declared;
     config = &*merged;
   }
   absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
+  if (source.ok()) model->SetFolderNotes(NotesOn(*model, *source));
+  ShowPassedOver(*model, entry->folder);
   if (!result.ok() && source.ok() && !source->followed_path.empty())
     entry->retry_at = absl::Now();  // the watcher falls back on an earlier checkpoint
   const std::shared_ptr<const ModelStatus> status = model->status();
@@ -195,18 +225,18 @@ absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
                                                 const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                         registry_.FindToChange(name, /*even_deleted=*/true));
-  Entry* entry = Find(name);
-  if (entry == nullptr || registry_.store().kind() == StoreKind::kShared)
+  // Not the entry's own ModelFolder, which a load that hangs may be holding.
+  std::optional<ModelFolder> folder;
+  if (const absl::MutexLock lock(mutex_); entries_.contains(name))
+    folder.emplace(locations_.at(name));
+  if (!folder || registry_.store().kind() == StoreKind::kShared || IsGone(*folder))
     return model->Delete("", options);
-  const absl::MutexLock lock(entry->mutex);
-  const absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/false);
-  entry->retry_at = absl::Now();  // if the delete is refused, what was read has yet to be taken in
-  if (IsGone(entry->folder)) return model->Delete("", options);
+  const absl::StatusOr<ModelSource> source = folder->Read(/*asked=*/true);
   ABSL_ASSIGN_OR_RETURN(
       ChangeResult result,
       model->Delete(source.ok() ? std::optional(source->module.sha256) : std::nullopt, options));
   result.notes.push_back(absl::StrCat(
-      Quote(entry->folder.location().path.native()),
+      Quote(folder->location().path.native()),
       " was left alone; `torchctl load`, or a changed module there, brings the model back"));
   return result;
 }
@@ -218,12 +248,12 @@ absl::Status Repository::Discover() {
     first_problem.Update(locations.status());
     const absl::MutexLock lock(mutex_);
     for (const ModelLocation& location : locations.value_or(std::vector<ModelLocation>())) {
-      const auto [known, is_new] = paths_.emplace(location.name, location.path);
-      if (known->second != location.path && TryToMove(location)) known->second = location.path;
-      if (known->second != location.path) {
-        first_problem.Update(absl::InvalidArgumentError(
-            absl::StrCat("two models are named ", Quote(location.name), ": ",
-                         Quote(known->second.native()), " and ", Quote(location.path.native()))));
+      const auto [known, is_new] = locations_.emplace(location.name, location);
+      if (known->second.path != location.path && TryToMove(location)) known->second = location;
+      if (known->second.path != location.path) {
+        first_problem.Update(absl::InvalidArgumentError(absl::StrCat(
+            "two models are named ", Quote(location.name), ": ", Quote(known->second.path.native()),
+            " and ", Quote(location.path.native()))));
       }
       if (!is_new) continue;
       if (absl::StatusOr<std::shared_ptr<Model>> model = registry_.FindOrAdd(location.name);
@@ -282,7 +312,8 @@ absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source)
 }
 
 void Repository::Sync(Entry& entry) const {
-  absl::StatusOr<ModelSource> source = entry.folder.Read(/*asked=*/false);
+  absl::StatusOr<ModelSource> source =
+      entry.folder.Read(/*asked=*/false, StandingSource(*entry.model));
   Model& model = *entry.model;
   const StoreKind store = registry_.store().kind();
   const bool is_gone =
@@ -313,6 +344,7 @@ void Repository::Sync(Entry& entry) const {
                         absl::IsUnknown(synced) || (needs_bucket && !synced.ok()) ||
                         (store == StoreKind::kShared && absl::IsUnavailable(synced));
   entry.retry_at = may_pass ? absl::Now() + kRetryDelay : absl::InfiniteFuture();
+  ShowPassedOver(model, entry.folder);
   entry.busy = false;
 }
 
@@ -327,6 +359,7 @@ void Repository::Watch() {
     for (Entry* entry : Entries()) {
       if (entry->busy || !entry->mutex.try_lock()) continue;
       const bool due = entry->folder.Poll() || absl::Now() >= entry->retry_at;
+      if (!due) ShowPassedOver(*entry->model, entry->folder);
       entry->mutex.unlock();
       if (!due) continue;
       entry->busy = true;

@@ -79,10 +79,11 @@ class Repository {
   const Options options_;
   absl::Mutex mutex_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // never erased
-  std::map<std::string, std::filesystem::path> paths_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, ModelLocation> locations_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Model>> initial_;
   std::atomic<size_t> initial_loads_left_ = 0;
   std::atomic<bool> ready_ = false;
+  std::atomic<int64_t> answering_since_ = INT64_MAX;  // all the initial models, in Unix nanoseconds
   absl::Notification stopping_;
   std::thread watcher_;
   BackgroundPool loaders_{"torchd-loader", 4};

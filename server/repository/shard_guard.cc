@@ -5,11 +5,17 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/format/text.h"
 #include "server/repository/stamp.h"
 
 namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongestSettling = absl::Minutes(10);
+
+}  // namespace
 
 void ShardGuard::Restore(const VersionRecord& record, const std::string& followed_path) {
   followed_path_ = followed_path;
@@ -25,24 +31,37 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
   const bool is_same_place =
       followed_path == followed_path_ && (folder_.empty() || real_folder == folder_);
   std::vector<std::string> left_behind;
-  absl::Time last_change = absl::InfinitePast();
-  absl::Time last_write = absl::InfinitePast();
-  for (const SourceFile& shard : files.subspan(1)) {
-    const absl::Time written = ChangedAt(folder / shard.name);
+  bool has_changed = false;
+  absl::Time first_write = absl::InfiniteFuture();
+  absl::Time last_write = ChangedAt(folder / files[0].name);
+  for (const SourceFile& file : files) {
+    const auto old = digests_.find(file.name);
+    const bool is_same = old != digests_.end() && old->second == file.sha256;
+    has_changed |= !is_same;
+    if (&file == files.data()) continue;
+    const absl::Time written = ChangedAt(folder / file.name);
+    if (first_write == absl::InfiniteFuture()) last_write = written;
+    first_write = std::min(first_write, written);
     last_write = std::max(last_write, written);
-    const auto old = digests_.find(shard.name);
-    if (old == digests_.end() || old->second != shard.sha256) {
-      last_change = std::max(last_change, written);
-    } else if (written <= written_) {
-      left_behind.push_back(shard.name);
-    }
+    if (is_same && written <= written_) left_behind.push_back(file.name);
   }
-  if (!trust && is_same_place && !left_behind.empty() && last_change != absl::InfinitePast()) {
-    // The set that it vouches for is not known to be whole, so the last whole one stays.
-    if (ChangedAt(folder / files[0].name) > last_change) return absl::OkStatus();
-    return absl::UnavailableError(
-        absl::StrCat("some shards have changed, but not yet ", QuoteList(left_behind),
-                     "; if that is all, touch the index or run `torchctl load`"));
+
+  if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
+    if (!left_behind.empty()) {
+      return absl::UnavailableError(absl::StrCat(
+          "some of the checkpoint's files have changed, but not yet ", QuoteList(left_behind),
+          "; if that is all, touch those shards or run `torchctl load`"));
+    }
+    // All are new, but a whole set may have been missed. A writer's pause within a checkpoint is
+    // shorter than the time between two.
+    if (const absl::Time settled =
+            last_write + std::min(last_write - first_write, kLongestSettling);
+        absl::Now() < settled) {
+      settles_at_ = settled;
+      return absl::UnavailableError(
+          "the shards may be of two checkpoints, until they have been left alone for as long as "
+          "they took to write; `torchctl load` takes them now");
+    }
   }
   followed_path_ = followed_path;
   folder_ = real_folder;

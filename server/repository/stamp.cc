@@ -1,8 +1,14 @@
 #include "server/repository/stamp.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
 
 #include "absl/strings/str_cat.h"
 
@@ -28,6 +34,30 @@ absl::Time ChangedAt(const std::filesystem::path& path) {
   if (stat(path.c_str(), &file) != 0 || lstat(path.c_str(), &link) != 0)
     return absl::InfinitePast();
   return std::max(absl::TimeFromTimespec(file.st_ctim), absl::TimeFromTimespec(link.st_ctim));
+}
+
+bool IsOpenForWriting(const std::filesystem::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (file < 0) return false;
+  // A network file system also refuses a lease that its server has not granted.
+  constexpr std::array<int64_t, 3> kNfsAndSmb = {0x6969, 0xfe534d42, 0xff534d42};
+  struct statfs disk{};
+  const bool is_remote =
+      fstatfs(file, &disk) != 0 || std::ranges::count(kNfsAndSmb, disk.f_type) > 0;
+  // A writer that comes during the lease sends its holder a signal, and this one is ignored.
+  const bool is_open = !is_remote && fcntl(file, F_SETSIG, SIGURG) == 0 &&
+                       fcntl(file, F_SETLEASE, F_RDLCK) != 0 && errno == EAGAIN;
+  close(file);
+  return is_open;
+}
+
+bool HasHoles(const std::filesystem::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (file < 0) return false;
+  const off_t hole = lseek(file, 0, SEEK_HOLE);
+  const bool has_holes = hole >= 0 && hole < lseek(file, 0, SEEK_END);
+  close(file);
+  return has_holes;
 }
 
 }  // namespace torchd

@@ -16,4 +16,11 @@ std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path);
 // When the file, or the link to it, was put there or last changed. A copy cannot preserve this.
 absl::Time ChangedAt(const std::filesystem::path& path);
 
+// Whether a process on this machine has the file open for writing. The kernel tells only the file's
+// owner, or one with CAP_LEASE; for anyone else this is false.
+bool IsOpenForWriting(const std::filesystem::path& path);
+
+// Whether part of the file has never been written, as when it is sized first and filled later.
+bool HasHoles(const std::filesystem::path& path);
+
 }  // namespace torchd

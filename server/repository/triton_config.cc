@@ -93,6 +93,8 @@ absl::StatusOr<DeclaredValue> Declare(const Tensor& tensor, bool batched) {
 absl::StatusOr<std::vector<std::string>> ReadLabels(const std::string& name, FileReader read_file) {
   ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
   ABSL_ASSIGN_OR_RETURN(const std::string text, read_file(name));
+  if (!IsUtf8(text))
+    return absl::InvalidArgumentError(Quote(name) + " is not UTF-8; save it as that");
   std::vector<std::string> labels;
   for (const std::string_view line :
        absl::StrSplit(absl::StripSuffix(absl::StripPrefix(text, "\xef\xbb\xbf"), "\n"), '\n'))

@@ -23,7 +23,13 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
   void Start(Registry& registry, uint64_t max_body_bytes) {
     HttpRequest& given = exchange_->request;
     const absl::Status decoded = CatchErrors([&]() -> absl::Status {
-      ABSL_RETURN_IF_ERROR(Decompress(given, max_body_bytes));
+      MemoryBudget& budget = registry.budget();
+      ABSL_RETURN_IF_ERROR(
+          Decompress(given, std::min<uint64_t>(max_body_bytes, budget.room_for_requests() / 2)));
+      // Two bytes of JSON can stand for an element of eight.
+      const bool is_binary = !given.Header("inference-header-content-length").empty();
+      ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                            budget.TryReserve(given.body.size() * (is_binary ? 1 : 4)));
       return DecodeInfer(given, *this, form_);
     });
     std::string().swap(given.body);

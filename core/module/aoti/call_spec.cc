@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 
 #include "core/format/json.h"
 #include "core/module/signature.h"
@@ -26,37 +27,42 @@ std::vector<std::string> KeysOf(const Json& node) {
   return keys;
 }
 
-void ListLeaves(const Json& node, const std::string& name, std::vector<std::string>& names) {
+void ListLeaves(const Json& node, const Leaf& outer, std::vector<Leaf>& leaves) {
   if (node.at("type").is_null()) {
-    names.push_back(OrOutput(name));
+    leaves.push_back({OrOutput(outer.name), outer.path});
     return;
   }
   const std::vector<std::string> keys = KeysOf(node);
   for (size_t i = 0; const Json& child : node.at("children_spec")) {
-    ListLeaves(child, keys.empty() ? ByIndex(name, i) : ByKey(name, keys[i]), names);
+    const std::string key = keys.empty() ? absl::StrCat(i) : keys[i];
+    ListLeaves(child,
+               {keys.empty() ? ByIndex(outer.name, i) : ByKey(outer.name, key),
+                absl::StrCat(outer.path, "[", key, "]")},
+               leaves);
     ++i;
   }
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> ArgumentNames(std::string_view in_spec) {
+absl::StatusOr<std::vector<Leaf>> ArgumentsOf(std::string_view in_spec) {
   ABSL_ASSIGN_OR_RETURN(const Json spec, ParseJson(in_spec));
   const Json& parts = spec.at(1).at("children_spec");
   const Json& positional = parts.at(0).at("children_spec");
-  std::vector<std::string> names;
-  ListLeaves(positional.size() == 1 ? positional[0] : parts[0], "input", names);
-  const bool clashes = std::ranges::count(KeysOf(parts.at(1)), "input") > 0 && !names.empty();
-  for (std::string& name : names) name.insert(0, clashes ? "_" : "");
-  ListLeaves(parts[1], "", names);
-  return names;
+  const bool is_lone = positional.size() == 1;
+  std::vector<Leaf> leaves;
+  ListLeaves(is_lone ? positional[0] : parts[0], {"input", is_lone ? "ARGS[0]" : "ARGS"}, leaves);
+  const bool clashes = std::ranges::count(KeysOf(parts.at(1)), "input") > 0;
+  for (Leaf& leaf : leaves) leaf.name.insert(0, clashes ? "_" : "");
+  ListLeaves(parts[1], {"", "KWARGS"}, leaves);
+  return leaves;
 }
 
-absl::StatusOr<std::vector<std::string>> ResultNames(std::string_view out_spec) {
+absl::StatusOr<std::vector<Leaf>> ResultsOf(std::string_view out_spec) {
   ABSL_ASSIGN_OR_RETURN(const Json spec, ParseJson(out_spec));
-  std::vector<std::string> names;
-  ListLeaves(spec.at(1), "", names);
-  return names;
+  std::vector<Leaf> leaves;
+  ListLeaves(spec.at(1), {"", "RESULT"}, leaves);
+  return leaves;
 }
 
 }  // namespace torchd

@@ -1,4 +1,4 @@
-// Names from a package's call spec. Internal to core/module/aoti.
+// The names of a package's inputs and outputs, from its call spec. Internal to core/module/aoti.
 #pragma once
 
 #include <string>
@@ -9,9 +9,14 @@
 
 namespace torchd {
 
-// Each gives the leaves' names, in the order of the compiled code, and may throw. The spec has no
-// names for positional arguments: a lone one is "input", and several are "input.0", "input.1".
-absl::StatusOr<std::vector<std::string>> ArgumentNames(std::string_view in_spec);
-absl::StatusOr<std::vector<std::string>> ResultNames(std::string_view out_spec);
+struct Leaf {
+  std::string name;
+  std::string path;  // see ValueSpec::call_path
+};
+
+// Each gives the leaves in the order of the compiled code, and may throw. The spec has no names for
+// positional arguments: a lone one is "input", and several are "input.0", "input.1".
+absl::StatusOr<std::vector<Leaf>> ArgumentsOf(std::string_view in_spec);
+absl::StatusOr<std::vector<Leaf>> ResultsOf(std::string_view out_spec);
 
 }  // namespace torchd

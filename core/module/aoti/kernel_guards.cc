@@ -17,11 +17,14 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h"
+#include "torch/csrc/inductor/aoti_torch/utils.h"
 
 #include "core/format/byte_source.h"
 #include "core/format/text.h"
 #include "core/module/aoti/imports.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/operator_checks.h"
 
 namespace torchd {
 namespace {
@@ -99,6 +102,20 @@ void Parallel(Body body, void* data, unsigned threads, unsigned flags) {
   Real().parallel(RunMember, &region, threads, flags);
 }
 
+// A package calls these kernels without the dispatcher, and so without its checks.
+template <auto Kernel>
+AOTITorchError CheckedBags(AtenTensorHandle weight, AtenTensorHandle indices,
+                           AtenTensorHandle offsets, int32_t scales, int64_t mode, int32_t sparse,
+                           AtenTensorHandle* factors, int32_t has_last_offset, int64_t padding,
+                           AtenTensorHandle* out0, AtenTensorHandle* out1, AtenTensorHandle* out2,
+                           AtenTensorHandle* out3) {
+  using torch::aot_inductor::tensor_handle_to_tensor_pointer;
+  CheckBags(*tensor_handle_to_tensor_pointer(indices), *tensor_handle_to_tensor_pointer(offsets),
+            has_last_offset != 0);
+  return Kernel(weight, indices, offsets, scales, mode, sparse, factors, has_last_offset, padding,
+                out0, out1, out2, out3);
+}
+
 // The length of an x86-64 div or idiv: prefixes, the opcode, then its one operand.
 size_t DivisionLength(const unsigned char* code) {
   size_t length = 0;
@@ -111,10 +128,12 @@ size_t DivisionLength(const unsigned char* code) {
   return mode == 2 || (mode == 0 && base == 5) ? length + 4 : length;
 }
 
-// Inside a run, steps over the division. Anywhere else the signal ends the process, as ever.
+struct sigaction earlier_action;
+
+// Inside a run, steps over the division. Anywhere else the signal goes where it went before.
 void OnArithmeticFault(int signal, siginfo_t* info, void* context) {
   if (member.faults == nullptr || info->si_code != FPE_INTDIV) {
-    (void)std::signal(signal, SIG_DFL);
+    sigaction(signal, &earlier_action, nullptr);
     (void)std::raise(signal);
     return;
   }
@@ -155,7 +174,7 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
   struct sigaction action{};
   action.sa_sigaction = OnArithmeticFault;
   action.sa_flags = SA_SIGINFO;
-  sigaction(SIGFPE, &action, nullptr);
+  if (known->empty()) sigaction(SIGFPE, &action, &earlier_action);
 
   KernelGuards& guards = (*known)[library];
   guards.runs_alone_ = may_divide_by_zero;
@@ -164,6 +183,10 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
   std::map<std::string, void*> targets = {
       {"_ZSt4cerr", silence.get()},
       {"aoti_torch_check", reinterpret_cast<void*>(Check)},
+      {"aoti_torch_cpu__embedding_bag",
+       reinterpret_cast<void*>(CheckedBags<aoti_torch_cpu__embedding_bag>)},
+      {"aoti_torch_cpu__embedding_bag_forward_only",
+       reinterpret_cast<void*>(CheckedBags<aoti_torch_cpu__embedding_bag_forward_only>)},
       {"inductor_cpu_integer_div_error_flag", static_cast<void*>(&guards.division_flag_)}};
   const bool has_openmp = Real().parallel != nullptr;
   if (has_openmp) {

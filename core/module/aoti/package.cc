@@ -22,6 +22,7 @@
 #include "core/format/json.h"
 #include "core/format/sha256.h"
 #include "core/format/text.h"
+#include "core/module/aoti/size_guards.h"
 #include "core/module/read_adapter.h"
 
 namespace torchd {
@@ -134,6 +135,7 @@ absl::StatusOr<std::unique_ptr<Package>> Package::Unpack(const ByteSource& file,
   if (is_new && mkdir(folder.c_str(), S_IRWXU) != 0) return FileError("create", folder);
   ++folders.users[folder];
   package.reset(new Package(folder / record.filename()));
+  if (metadata.contains(kGuardsKey)) package->guards_ = metadata[kGuardsKey].get<std::string>();
   if (is_new) {
     ABSL_RETURN_IF_ERROR(Extract(reader, record.parent_path(), folder));
   }
@@ -147,6 +149,14 @@ Package::~Package() {
   folders.users.erase(library_.parent_path());
   std::error_code ignored;
   fs::remove_all(library_.parent_path(), ignored);
+}
+
+std::string Package::ReadKernelSource() const {
+  std::string source;
+  for (const fs::path& file : fs::directory_iterator(library_.parent_path())) {
+    if (file.native().ends_with(".kernel.cpp")) source += ReadFile(file).value_or("");
+  }
+  return source;
 }
 
 absl::StatusOr<std::string> Package::ReadWrapperSource() const {

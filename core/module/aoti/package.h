@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -27,10 +28,17 @@ class Package {
   // The C++ that the library's entry point was compiled from.
   absl::StatusOr<std::string> ReadWrapperSource() const;
 
+  // The C++ of its kernels; empty if it has none.
+  std::string ReadKernelSource() const;
+
+  // What torchd.export recorded under kGuardsKey, if it made the package.
+  const std::optional<std::string>& guards() const { return guards_; }
+
  private:
   explicit Package(std::filesystem::path library) : library_(std::move(library)) {}
 
   const std::filesystem::path library_;
+  std::optional<std::string> guards_;
 };
 
 }  // namespace torchd

@@ -17,6 +17,7 @@
 #include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/kernel_guards.h"
 #include "core/module/aoti/runner.h"
+#include "core/module/aoti/size_guards.h"
 #include "core/module/aoti/size_one.h"
 #include "core/module/aoti/wrapper_source.h"
 #include "core/module/libraries.h"
@@ -35,8 +36,11 @@ struct Program {
   std::unique_ptr<Package> package;
   c10::Device device;
   WrapperFacts facts;  // the inputs have their public names
-  std::vector<std::string> outputs;
+  std::vector<Leaf> arguments;
+  std::vector<Leaf> outputs;
   std::set<std::string> may_be_one;
+  SizeGuards size_guards;
+  std::vector<Hazard> hazards;
   const KernelGuards* guards = nullptr;
 };
 
@@ -74,12 +78,13 @@ class PackageReplica final : public Replica {
       tensors.push_back(*input->tensor());
     }
     ABSL_RETURN_IF_ERROR(Conform(program_.facts.inputs, program_.may_be_one, tensors));
+    ABSL_RETURN_IF_ERROR(program_.size_guards.Check(inputs));
     ABSL_RETURN_IF_ERROR(program_.guards->Run([&] { tensors = runner_.run(tensors); }));
     Values outputs;
     // New values of what the program changes may come before its results.
     auto tensor = tensors.end() - std::ssize(program_.outputs);
-    for (const std::string& name : program_.outputs) {
-      outputs.push_back({name, tensor->defined() ? Value(*tensor) : Value()});
+    for (const Leaf& leaf : program_.outputs) {
+      outputs.push_back({leaf.name, tensor->defined() ? Value(*tensor) : Value()});
       ++tensor;
     }
     return outputs;
@@ -147,7 +152,10 @@ class ServedPackage final : public Module {
         layout_(StateOf(program_, constants_), &own_weights),
         signatures_{{"forward", SpecsOf(program_.facts.inputs)}},
         warnings_(std::move(warnings)) {
-    for (const std::string& name : program_.outputs) signatures_[0].outputs.push_back({name});
+    for (ValueSpec& input : signatures_[0].inputs)
+      input.call_path = std::ranges::find(program_.arguments, input.name, &Leaf::name)->path;
+    for (const Leaf& leaf : program_.outputs)
+      signatures_[0].outputs.push_back({.name = leaf.name, .call_path = leaf.path});
     const auto is_frozen = [](const PackageConstant& constant) {
       return absl::StrContains(constant.variable, "_frozen_param");
     };
@@ -165,6 +173,7 @@ class ServedPackage final : public Module {
   const StateSpec& state_spec() const override { return layout_.spec(); }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
+  std::vector<Hazard> hazards() const override { return program_.hazards; }
 
   // All that is left of the tree is in the tensors' names.
   absl::StatusOr<Inspection> Inspect() const override {
@@ -199,7 +208,7 @@ class ServedPackage final : public Module {
 // code's names, "arg3_1" and so on, show the gaps between tensors; any others are taken to come
 // last. Returns those. If that is wrong, a request is refused: it has a tensor by one of their
 // names.
-std::vector<std::string> NameInputs(const std::vector<std::string>& names,
+std::vector<std::string> NameInputs(const std::vector<Leaf>& names,
                                     std::vector<InputRule>& inputs) {
   size_t first = 0;
   size_t next = 0;
@@ -209,9 +218,11 @@ std::vector<std::string> NameInputs(const std::vector<std::string>& names,
         names.size() > inputs.size() && RE2::FullMatch(input.name, R"(arg(\d+)_1)", &number);
     if (next == 0) first = number;
     if (is_numbered) next = std::max(next, number - first);
-    input.name = names.at(next++);
+    input.name = names.at(next++).name;
   }
-  return {names.begin() + static_cast<ptrdiff_t>(next), names.end()};
+  std::vector<std::string> rest;
+  while (next < names.size()) rest.push_back(names[next++].name);
+  return rest;
 }
 
 absl::StatusOr<std::vector<at::Tensor>> CopyConstants(const PackageRunner& runner,
@@ -252,6 +263,34 @@ void AllowSizeOne(Program& program, const std::vector<at::Tensor>& constants,
   }
 }
 
+std::vector<Hazard> HazardsOf(const Program& program) {
+  using enum Hazard::Kind;
+  std::vector<Hazard> hazards;
+  const WrapperFacts& facts = program.facts;
+  if (!facts.training_operator.empty()) {
+    hazards.push_back({kTrainMode, "forward",
+                       absl::StrCat("the package runs ", facts.training_operator,
+                                    " in train mode; call eval() before you export it")});
+  }
+  if (!program.guards->covers_parallel_kernels()) {
+    hazards.push_back({kUncheckedInputs, "forward",
+                       "a bad index or a zero divisor would end the daemon; compile the package "
+                       "with GCC, or with inductor_configs={\"cpp.threads\": 1}"});
+  }
+  // Export turns a bound on a multiple of one size into that size's range, which is checked.
+  const size_t sizes = SmallestSizes(facts.inputs).size();
+  if (!program.package->guards() &&
+      (sizes > 1 || (sizes == 1 && (facts.bends_sizes ||
+                                    MultipliesSizes(program.package->ReadKernelSource()))))) {
+    hazards.push_back(
+        {kUncheckedInputs, "forward",
+         "with Dim.AUTO, a package can assume more about its dynamic sizes than it records, and "
+         "read outside its tensors; export it with torchd.export, which records that. It is also "
+         "safe if each size has a named Dim"});
+  }
+  return hazards;
+}
+
 absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   Program program{.device = device};
   ABSL_ASSIGN_OR_RETURN(program.package, Package::Unpack(file, device));
@@ -259,12 +298,9 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   ABSL_ASSIGN_OR_RETURN(program.facts, ReadWrapperSource(source));
   ABSL_ASSIGN_OR_RETURN(program.guards, KernelGuards::For(program.package->library()));
   std::vector<std::string> warnings;
-  if (!program.guards->covers_parallel_kernels()) {
-    warnings.emplace_back(
-        "a bad index or a zero divisor will end the daemon; compile the package with GCC, or with "
-        "inductor_configs={\"cpp.threads\": 1}");
-  }
-
+  ABSL_ASSIGN_OR_RETURN(program.size_guards,
+                        SizeGuards::Parse(program.package->guards().value_or("[]")));
+  program.hazards = HazardsOf(program);
   std::vector<at::Tensor> constants;
   std::vector<std::string> call_spec;
   {
@@ -272,11 +308,11 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
     call_spec = runner.get_call_spec();
     ABSL_ASSIGN_OR_RETURN(constants, CopyConstants(runner, program.facts));
   }
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ArgumentNames(call_spec.at(0)));
-  ABSL_ASSIGN_OR_RETURN(program.outputs, ResultNames(call_spec.at(1)));
+  ABSL_ASSIGN_OR_RETURN(program.arguments, ArgumentsOf(call_spec.at(0)));
+  ABSL_ASSIGN_OR_RETURN(program.outputs, ResultsOf(call_spec.at(1)));
   if (program.outputs.size() > program.facts.output_count)
     return absl::InvalidArgumentError("the package's call spec has more results than its code");
-  if (const auto rest = NameInputs(arguments, program.facts.inputs); !rest.empty()) {
+  if (const auto rest = NameInputs(program.arguments, program.facts.inputs); !rest.empty()) {
     warnings.push_back(
         absl::StrCat("some arguments are no tensors, and the package does not say which; they are "
                      "taken to be the last: ",

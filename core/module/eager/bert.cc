@@ -54,6 +54,9 @@ class Bert final : public nn::Module, public BuiltIn {
         head_(pooling_ ? Head::kNone : *HeadOf(name())),
         base_(name() == "BertModel" ? *this : AddGroup(*this, "bert", "BertModel")),
         encoder_(config, base_, fused) {
+    computation = encoder_.Computation();
+    if (pooling_) computation.merge(pooling_->Computation());
+    if (head_ != Head::kNone) computation["architectures"] = name();
     padding.is_free = true;
     for (const char* name : {"input_ids", "attention_mask", "token_type_ids", "position_ids"})
       padding.inputs[name] = Pad();

@@ -1,5 +1,6 @@
 #include "core/module/eager/bert_encoder.h"
 
+#include <array>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -81,6 +82,15 @@ BertEncoder::BertEncoder(const Options& config, nn::Module& owner, FusedLayers& 
     layers_.push_back(AddLayer(AddGroup(layers, absl::StrCat(i), "BertLayer"),
                                config.Size("intermediate_size", 1, 3072)));
   }
+}
+
+std::map<std::string, std::string> BertEncoder::Computation() const {
+  constexpr std::array kActivations = {"none", "relu", "gelu", "gelu_new", "silu", "tanh"};
+  return {{"hidden_size", absl::StrCat(width_)},
+          {"num_attention_heads", absl::StrCat(heads_)},
+          {"num_hidden_layers", absl::StrCat(layers_.size())},
+          {"layer_norm_eps", absl::StrCat(epsilon_)},
+          {"hidden_act", kActivations.at(static_cast<size_t>(activation_))}};
 }
 
 Activation BertEncoder::FindActivation(const Options& config) {

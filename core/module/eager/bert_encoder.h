@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "torch/nn/modules/embedding.h"
@@ -26,6 +28,9 @@ class BertEncoder {
   BertEncoder(const Options& config, torch::nn::Module& owner, FusedLayers& fused);
 
   int64_t width() const { return width_; }
+
+  // Its part of BuiltIn::computation.
+  std::map<std::string, std::string> Computation() const;
 
   // The last hidden state. What RowLengths calls padding is skipped, and comes out as zeros.
   at::Tensor Encode(const Inputs& inputs);

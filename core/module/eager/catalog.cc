@@ -6,6 +6,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 
 #include "core/format/text.h"
@@ -48,6 +49,12 @@ bool RegisterArchitecture(const std::string& name, Architecture architecture) {
 }
 
 absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
+  if (config.Has(kUnsupportedKey)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the folder has ",
+        Printable(absl::StrJoin(config.Get<std::vector<std::string>>(kUnsupportedKey), " and ")),
+        "; that is not built in, so ", kExportInstead));
+  }
   const std::string name = ArchitectureName(config);
   if (name.empty()) return absl::InvalidArgumentError(R"(it names no "architecture")");
   std::vector<std::string> names;

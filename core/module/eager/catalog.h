@@ -9,6 +9,9 @@
 
 namespace torchd {
 
+// The key under which a config.json lists, in words, what else in its folder is not built in.
+inline constexpr const char* kUnsupportedKey = "torchd_unsupported";
+
 // Throws, for an option that a built-in architecture lacks, with how to serve the model anyway.
 [[noreturn]] void RefuseOption(const Options& options, const std::string& key);
 

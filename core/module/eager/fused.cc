@@ -56,7 +56,8 @@ std::shared_ptr<const PackedLayer> FusedLayer::TakePacked(Precision precision) {
                          .stride = *options.stride(),
                          .padding = *std::get<torch::ExpandingArray<2>>(options.padding()),
                          .dilation = *options.dilation(),
-                         .groups = options.groups()};
+                         .groups = options.groups(),
+                         .may_lose_zeros = true};
   if (norm_) {
     layer.norm = {norm_->weight, norm_->bias, norm_->running_mean, norm_->running_var,
                   norm_->options.eps()};

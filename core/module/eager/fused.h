@@ -2,7 +2,9 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "torch/nn/modules/batchnorm.h"
@@ -45,6 +47,8 @@ using FusedLayers = std::deque<FusedLayer>;
 struct BuiltIn {
   FusedLayers fused;  // in the same order in every clone
   Padding padding;
+  // What decides its answers besides its tensors, by the config's keys and with defaults filled in.
+  std::map<std::string, std::string> computation;
 };
 
 }  // namespace torchd

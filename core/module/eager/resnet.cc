@@ -241,6 +241,7 @@ class ResNet final : public nn::Module, public BuiltIn {
 
   explicit ResNet(const Options& config) : nn::Module("ResNet"), settings_(config) {
     const ResNetVariant variant = *ParseResNetName(ArchitectureName(config));
+    computation = {{"architecture", ArchitectureName(config)}, {"global_pool", settings_.pool}};
     Builder builder(variant, settings_.input_size[0], fused);
     std::vector<Step> steps = {builder.Stem(*this)};
     for (size_t stage = 0; stage < variant.blocks.size(); ++stage) {

@@ -8,6 +8,8 @@
 #include "ATen/TensorOperators.h"
 #include "ATen/ops/cat.h"
 #include "ATen/ops/ones_like.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 #include "core/module/eager/catalog.h"
 
@@ -63,7 +65,14 @@ std::optional<SentencePooling> SentencePooling::From(const Options& config) {
     }
   }
   if (result.modes_.empty()) return std::nullopt;
+  result.max_width_ = config.Size(kSentenceWidthKey, 1, INT64_MAX);
   return result;
+}
+
+std::map<std::string, std::string> SentencePooling::Computation() const {
+  return {{"pooling_mode", absl::StrJoin(modes_, " and ")},
+          {"the Normalize step", normalize_ ? "present" : "absent"},
+          {"truncate_dim", max_width_ == INT64_MAX ? "none" : absl::StrCat(max_width_)}};
 }
 
 void SentencePooling::ReadModes(const Options& pooling) {
@@ -92,8 +101,10 @@ at::Tensor SentencePooling::Pool(const at::Tensor& tokens, const at::Tensor& mas
   std::vector<at::Tensor> parts;
   parts.reserve(modes_.size());
   for (const std::string& mode : modes_) parts.push_back(PoolBy(mode, tokens, weights));
-  const at::Tensor joined = at::cat(parts, 1);
-  return normalize_ ? joined / joined.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12) : joined;
+  at::Tensor joined = at::cat(parts, 1);
+  if (normalize_) joined = joined / joined.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12);
+  // As encode() does, it cuts after normalising.
+  return joined.slice(1, 0, max_width_);
 }
 
 }  // namespace torchd

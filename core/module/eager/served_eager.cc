@@ -201,4 +201,16 @@ absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Devi
   return CatchErrors([&] { return Build(options, device); });
 }
 
+absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config) {
+  using Computation = std::map<std::string, std::string>;
+  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(config));
+  return CatchErrors([&]() -> absl::StatusOr<Computation> {
+    ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
+    const Recipe recipe{architecture, options, c10::kCPU};
+    const std::shared_ptr<torch::nn::Module> module = BuildHollow(recipe.builder());
+    const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
+    return built_in != nullptr ? built_in->computation : Computation();
+  });
+}
+
 }  // namespace torchd

@@ -14,6 +14,7 @@
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/passes/peephole.h"
 
+#include "core/module/script/aliases.h"
 #include "core/module/script/nodes.h"
 
 namespace torchd {
@@ -34,6 +35,14 @@ bool IsIdleDropout(jit::Node* node) {
   return kind.starts_with("aten::") && absl::StrContains(kind, "dropout") &&
          node->inputs().size() == 3 && node->outputs().size() == 1 &&
          jit::constant_as<bool>(node->input(2)) == false;
+}
+
+void RemoveIdleDropouts(jit::Graph& graph) {
+  for (jit::Node* node : NodesIn(graph.block())) {
+    if (!IsIdleDropout(node)) continue;
+    node->output()->replaceAllUsesWith(node->input(0));
+    node->destroy();
+  }
 }
 
 StorageSet StoragesOfConstant(jit::Node* node) {
@@ -61,13 +70,13 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   ABSL_RETURN_IF_ERROR(ReadAttributes(module));
   // First only what picks a branch: batch norm, for one, counts its batches in train mode.
   jit::ConstantPropagationImmutableTypes(graph_);
+  RemoveIdleDropouts(*graph_);
+  // LibTorch's other passes would take a tensor that is written to in this way for a constant.
+  if (Aliases(*graph_).WritesAfter(Sharing::kUndeclared))
+    return absl::UnimplementedError("it writes to a tensor that an operator may have shared");
   jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
   jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
-  for (jit::Node* node : NodesIn(graph_->block())) {
-    if (!IsIdleDropout(node)) continue;
-    node->output()->replaceAllUsesWith(node->input(0));
-    node->destroy();
-  }
+  RemoveIdleDropouts(*graph_);
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());
   jit::EliminateDeadCode(graph_);
   return graph_->inputs()[0]->hasUses()
@@ -115,6 +124,7 @@ absl::Status FrozenMethod::CheckOnlyReads() const {
     return absl::UnimplementedError(kWritesToItself);
   for (jit::Node* node : NodesIn(graph_->block())) {
     if ((node->kind() == c10::prim::SetAttr && node->input(0)->type()->is_module()) ||
+        UpdatesRunningStatistics(node) ||
         (node->kind() == c10::prim::Constant && is_written(node->output())))
       return absl::UnimplementedError(kWritesToItself);
   }

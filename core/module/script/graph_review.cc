@@ -1,18 +1,20 @@
 #include "core/module/script/graph_review.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <string_view>
 #include <vector>
 
 #include "torch/csrc/jit/api/function_impl.h"
-#include "torch/csrc/jit/ir/alias_analysis.h"
 #include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/runtime/custom_operator.h"
 
-#include "core/module/script/hidden_aliases.h"
+#include "core/module/script/aliases.h"
 #include "core/module/script/nodes.h"
+#include "core/module/script/row_mixing.h"
+#include "core/tensor/operator_checks.h"
 #include "core/tensor/run_guard.h"
 
 namespace torchd {
@@ -33,16 +35,14 @@ std::vector<jit::Value*> TensorConstants(jit::Graph& graph) {
 
 // Tracing turns a tensor attribute that is no buffer into a constant of the code, which all
 // replicas share. If the method writes to one, make each run start with a copy.
-void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph,
-                          const std::shared_ptr<jit::Graph>& inlined) {
-  std::vector<jit::Value*> constants = TensorConstants(*inlined);
-  if (constants.empty()) return;
-
+void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph, jit::Graph& inlined,
+                          const Aliases& aliases) {
+  std::vector<jit::Value*> constants = TensorConstants(inlined);
   const auto tensor_of = [](jit::Value* constant) { return constant->node()->t(c10::attr::value); };
   std::vector<at::Tensor> written;
-  const jit::AliasDb aliases(inlined);
+
   for (jit::Value* constant : constants) {
-    if (aliases.hasWriters(constant)) written.push_back(tensor_of(constant));
+    if (aliases.IsWritten(constant)) written.push_back(tensor_of(constant));
   }
   if (written.empty()) return;
 
@@ -67,11 +67,51 @@ c10::Symbol PollSymbol() {
 
 bool IsLoop(const jit::Node* node) { return node->kind() == c10::prim::Loop; }
 
-// A loop that makes no tensor could not be stopped otherwise.
-void PollInLoops(jit::Graph& graph) {
+// Gives its second argument, so that the division cannot be moved before it.
+c10::Symbol DivisorSymbol() {
+  const auto check = [](jit::Stack& stack) {
+    const bool is_gcd = jit::pop(stack).toBool();
+    c10::IValue divisor = jit::pop(stack);
+    const c10::IValue dividend = jit::pop(stack);
+    if (is_gcd) {
+      for (const c10::IValue& each : {dividend, divisor}) CheckDivision(each.toInt(), -1);
+    } else if (dividend.isInt() && divisor.isInt()) {
+      CheckDivision(dividend.toInt(), divisor.toInt());
+    }
+    stack.push_back(std::move(divisor));
+  };
+  static const jit::RegisterOperators divisor(
+      {jit::Operator("torchd::divisor(Scalar a, Scalar b, bool is_gcd) -> Scalar", check,
+                     c10::AliasAnalysisKind::FROM_SCHEMA)});
+  return c10::Symbol::fromQualString("torchd::divisor");
+}
+
+// The interpreter divides integers by itself, without the dispatcher and its checks.
+bool DividesNumbers(const jit::Node* node) {
+  static constexpr auto kDivisions = std::to_array<std::string_view>(
+      {"remainder", "floordiv", "divmod", "gcd", "__round_to_zero_floordiv"});
+  const auto may_be_int = [](const jit::Value* value) {
+    return value->type()->kind() == c10::TypeKind::IntType ||
+           value->type()->kind() == c10::TypeKind::NumberType;
+  };
+  if (!IsOneOf(node, kDivisions) || node->inputs().size() != 2 ||
+      !std::ranges::all_of(node->inputs(), may_be_int))
+    return false;
+  const c10::IValue divisor = jit::toIValue(node->input(1)).value_or(c10::IValue());
+  return !divisor.isInt() || divisor.toInt() <= 0;
+}
+
+void AddRunTimeChecks(jit::Graph& graph) {
   jit::Inline(graph);
   for (jit::Node* node : NodesIn(graph.block())) {
+    // A loop that makes no tensor could not be stopped otherwise.
     if (IsLoop(node)) node->blocks()[0]->prependNode(graph.create(PollSymbol(), 0));
+    if (!DividesNumbers(node)) continue;
+    const jit::WithInsertPoint here(node);
+    jit::Value* const is_gcd = graph.insertConstant(node->kind() == c10::aten::gcd);
+    jit::Node* const check =
+        graph.insertNode(graph.create(DivisorSymbol(), {node->input(0), node->input(1), is_gcd}));
+    node->replaceInput(1, check->output()->setType(node->input(1)->type()));
   }
 }
 
@@ -93,19 +133,14 @@ bool AlwaysRuns(jit::Node* node) { return node->owningBlock()->owningNode() == n
 
 // Tracing records `training` as a constant.
 bool IsHeldInTraining(jit::Node* node, const c10::FunctionSchema& schema) {
-  const auto constant = [&](std::string_view name) {
-    const std::optional<int> index = schema.argumentIndexWithName(name);
-    return index ? jit::toIValue(node->input(*index)).value_or(c10::IValue()) : c10::IValue();
-  };
-  const auto is_true = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+  const auto constant = [&](std::string_view name) { return ConstantArgument(node, name); };
   if (const c10::IValue rate = constant("dropout_p"); rate.isDouble()) return rate.toDouble() > 0;
-  if (!is_true(constant("train")) && !is_true(constant("training"))) return false;
+  // A norm that keeps no statistics uses the batch's in eval mode too.
+  if (schema.argumentIndexWithName("running_mean")) return UpdatesRunningStatistics(node);
+  if (!IsTrue(constant("train")) && !IsTrue(constant("training"))) return false;
   for (const std::string_view name : {"p", "dropout"}) {
     if (const c10::IValue rate = constant(name); rate.isDouble()) return rate.toDouble() > 0;
   }
-  // Batch norm that keeps no statistics uses the batch's in eval mode too.
-  if (const std::optional<int> mean = schema.argumentIndexWithName("running_mean"))
-    return !node->input(*mean)->mustBeNone();
   // Attention, for one, has its dropout under a test of a rate that is 0 in eval mode.
   return AlwaysRuns(node);
 }
@@ -116,40 +151,45 @@ bool Draws(jit::Node* node, const c10::FunctionSchema& schema) {
          !has("dropout_p");
 }
 
-void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts) {
+// `reads` is null for the code of a fork.
+void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts, StateReads* reads) {
   const std::shared_ptr<jit::Graph> inlined = graph->copy();
   jit::Inline(*inlined);
   bool forks = false;
-  bool loops = false;
+  bool needs_checks = false;
   for (jit::Node* node : NodesIn(inlined->block())) {
     const std::string_view kind = node->kind().toQualString();
     facts.differentiates |= kind == "aten::grad" || kind == "aten::backward";
     forks |= node->hasAttribute(c10::attr::Subgraph);
-    loops |= IsLoop(node);
+    needs_checks |= IsLoop(node) || DividesNumbers(node);
     const c10::FunctionSchema* schema = node->maybeSchema();
     if (schema == nullptr || RunsInOneModeOnly(node)) continue;
     if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
       facts.fixed_training = kind;
     if (facts.draws.empty() && Draws(node, *schema)) facts.draws = kind;
   }
-  if (MarkWritesThroughHiddenAliases(inlined)) {
-    jit::Inline(*graph);
-    MarkWritesThroughHiddenAliases(graph);
+  const Aliases aliases(*inlined);
+  facts.forks |= forks;
+  facts.has_hidden_writes |= aliases.WritesAfter(Sharing::kUndeclared);
+  if (reads != nullptr) {
+    reads->Add(*inlined);
+    facts.mixes_rows = OperatorThatMixesRows(*inlined, aliases);
   }
-  CopyWrittenConstants(graph, inlined);
-  if (loops) PollInLoops(*graph);
+  CopyWrittenConstants(graph, *inlined, aliases);
+  if (needs_checks) AddRunTimeChecks(*graph);
   if (!forks) return;
   jit::Inline(*graph);
   for (jit::Node* node : NodesIn(graph->block())) {
-    if (node->hasAttribute(c10::attr::Subgraph)) Review(node->g(c10::attr::Subgraph), facts);
+    if (node->hasAttribute(c10::attr::Subgraph))
+      Review(node->g(c10::attr::Subgraph), facts, nullptr);
   }
 }
 
 }  // namespace
 
-GraphFacts ReviewGraph(jit::Function& method) {
+GraphFacts ReviewGraph(jit::Function& method, StateReads& reads) {
   GraphFacts facts;
-  Review(jit::toGraphFunction(method).graph(), facts);
+  Review(jit::toGraphFunction(method).graph(), facts, &reads);
   // Inlining it into a method that was reviewed before has cached its old code.
   jit::toGraphFunction(method).clear_optimized_graphs();
   return facts;

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <string_view>
-#include <vector>
 
-#include "torch/csrc/jit/ir/alias_analysis.h"
+#include "ATen/core/dispatch/Dispatcher.h"
+#include "absl/strings/match.h"
+#include "torch/csrc/jit/ir/ir.h"
 
+#include "core/module/script/aliases.h"
 #include "core/module/script/nodes.h"
 
 namespace torchd {
@@ -14,48 +15,70 @@ namespace {
 
 namespace jit = torch::jit;
 
-constexpr auto kSeeLayouts = std::to_array<std::string_view>(
-    {"stride", "is_contiguous", "storage_offset", "as_strided", "as_strided_", "as_strided_copy",
-     "as_strided_scatter", "resize_", "resize_as_", "set_", "view_as_complex", "view_copy",
-     "_unsafe_view", "_reshape_alias", "dim_order", "is_set_to"});
+// These give the same values, up to rounding, however their inputs lie. So do pointwise operators.
+// Group norm is not here: its channels-last kernel loses the variance of a nearly flat image.
+// clang-format off
+constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
+    "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
+    "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat", "clone",
+    "concat", "constant_pad_nd", "contiguous", "conv2d", "conv_transpose2d", "copy_", "dim",
+    "dropout", "dropout_", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float",
+    "format", "full_like", "gelu", "gelu_", "hardsigmoid", "hardsigmoid_", "hardswish",
+    "hardswish_", "hardtanh", "hardtanh_", "index", "index_put_", "Int", "IntImplicit",
+    "is_floating_point", "item", "layer_norm", "leaky_relu", "leaky_relu_", "len", "linear",
+    "masked_fill", "masked_fill_", "matmul", "max_pool2d", "mean", "meshgrid", "mul_", "new_full",
+    "new_ones", "new_zeros", "numel", "ones_like", "pad", "prelu", "ravel", "relu6", "relu6_",
+    "relu_", "repeat", "reshape", "reshape_as", "roll", "ScalarImplicit",
+    "scaled_dot_product_attention", "silu_", "size", "softmax", "stack", "sum", "to", "type_as",
+    "upsample_bilinear2d", "upsample_nearest2d", "view_as", "zero_", "zeros_like"});
+// clang-format on
 
-// Each gives a view or a copy, depending on the layout.
-constexpr auto kViewOrCopy = std::to_array<std::string_view>(
-    {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"});
-
-bool IsOneOf(const jit::Node* node, std::span<const std::string_view> names) {
-  return node->kind().is_aten() && std::ranges::count(names, node->kind().toUnqualString()) > 0;
+bool IsPointwise(const jit::Node* node) {
+  const auto dispatched = c10::Dispatcher::singleton().findSchema(node->schema().operator_name());
+  return dispatched && dispatched->hasTag(at::Tag::pointwise);
 }
 
-// Another library's operator may assume a layout.
-bool SeesLayouts(jit::Node* node) {
-  return (!node->kind().is_aten() && !node->kind().is_prim()) || IsOneOf(node, kSeeLayouts) ||
-         (node->kind() == c10::aten::view && node->input(1)->type() == c10::IntType::get());
+bool TakesAnyLayout(const jit::Node* node) {
+  if (node->kind().is_prim() || std::ranges::none_of(node->inputs(), HoldsTensors)) return true;
+  // Another library's operator may assume a layout.
+  if (!node->kind().is_aten() || node->maybeSchema() == nullptr) return false;
+  if (node->kind() == c10::aten::view) return node->input(1)->type() != c10::IntType::get();
+  // With the batch's own statistics, it has group norm's fault.
+  if (node->kind() == c10::aten::batch_norm) return jit::constant_as<bool>(node->input(5)) == false;
+  const bool only_shares = SharingOf(node) == Sharing::kAlways && TensorsWrittenBy(node).empty();
+  return only_shares || IsOneOf(node, kTakeAnyLayout) || IsPointwise(node);
+}
+
+// Whether the node works out new tensors from its inputs' values, so that copies do as well.
+bool TakesCopies(const jit::Node* node) {
+  const Sharing sharing = SharingOf(node);
+  const auto is_container = [](const jit::Value* value) {
+    return HoldsTensors(value) && !IsTensor(value);
+  };
+  return node->kind().is_aten() &&
+         (sharing == Sharing::kNever || sharing == Sharing::kUndeclared) &&
+         !absl::StrContains(node->kind().toUnqualString(), "strided") &&
+         TensorsWrittenBy(node).empty() && std::ranges::all_of(node->outputs(), HoldsTensors) &&
+         std::ranges::none_of(node->inputs(), is_container);
 }
 
 }  // namespace
 
 bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
   const std::vector<jit::Node*> nodes = NodesIn(graph->block());
-  if (std::ranges::any_of(nodes, SeesLayouts)) return false;
-  std::vector<jit::Node*> writers = nodes;
-  std::erase_if(writers, [](const jit::Node* node) { return !WritesToAnArgument(node); });
-  const jit::AliasDb aliases(graph);
-  for (jit::Node* node : nodes) {
-    if (!IsOneOf(node, kViewOrCopy)) continue;
-    // In a loop, an earlier line can run later.
-    const auto writes_later = [&](jit::Node* writer) {
-      return (writer->isAfter(node) || writer->owningBlock() != graph->block()) &&
-             aliases.writesToAlias(writer, {node->output()});
-    };
-    if (std::ranges::any_of(writers, writes_later)) return false;
+  std::vector<jit::Node*> others = nodes;
+  std::erase_if(others, TakesAnyLayout);
+  if (!std::ranges::all_of(others, TakesCopies) || Aliases(*graph).WritesAfter(Sharing::kByLayout))
+    return false;
+  for (jit::Node* node : others) {
+    const jit::WithInsertPoint here(node);
+    for (size_t i = 0; i < node->inputs().size(); ++i) {
+      jit::Value* const input = node->input(i);
+      if (IsTensor(input) && input->node()->kind() != c10::prim::Constant)
+        node->replaceInput(i, graph->insert(c10::aten::contiguous, {input}));
+    }
   }
   for (jit::Node* node : nodes) {
-    // LibTorch's channels-last kernel loses the variance of a nearly flat image.
-    if (IsOneOf(node, std::array<std::string_view, 2>{"group_norm", "native_group_norm"})) {
-      const jit::WithInsertPoint here(node);
-      node->replaceInput(0, graph->insert(c10::aten::contiguous, {node->input(0)}));
-    }
     if (node->kind() != c10::aten::view && node->kind() != c10::aten::view_as) continue;
     node->replaceWithNewSymbol(node->kind() == c10::aten::view ? c10::aten::reshape
                                                                : c10::aten::reshape_as);

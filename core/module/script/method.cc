@@ -7,6 +7,8 @@
 #include "absl/status/status_macros.h"
 #include "c10/core/InferenceMode.h"
 #include "torch/csrc/jit/api/function_impl.h"
+#include "torch/csrc/jit/passes/inliner.h"
+#include "torch/csrc/jit/python/update_graph_executor_opt.h"
 #include "torch/csrc/jit/runtime/interpreter.h"
 
 #include "core/module/script/binding.h"
@@ -21,6 +23,8 @@ c10::TypePtr ResultType(const torch::jit::Function& function) {
   return function.getSchema().returns().at(0).type();
 }
 
+void RunHere(const std::function<void()>& task) { task(); }
+
 IValue Invoke(torch::jit::Function& function, std::vector<IValue> stack) {
   function.run(stack);
   return std::move(stack.back());
@@ -34,9 +38,14 @@ struct ScriptMethod::Unfused {
   std::optional<torch::jit::Code> code;
 };
 
-ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function,
-                           bool differentiates)
-    : function_(&function), differentiates_(differentiates), unfused_(std::make_shared<Unfused>()) {
+ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, Needs needs)
+    : function_(&function), needs_(needs), unfused_(std::make_shared<Unfused>()) {
+  if (needs.as_written) {
+    const std::shared_ptr<torch::jit::Graph> graph =
+        torch::jit::toGraphFunction(function).graph()->copy();
+    torch::jit::Inline(*graph);
+    own_code_ = std::make_shared<const torch::jit::Code>(graph, name());
+  }
   if (name() != "forward") return;
   pre_hooks_ = owner.getForwardPreHooks();
   hooks_ = owner.getForwardHooks();
@@ -57,7 +66,10 @@ Signature ScriptMethod::Describe(const std::vector<IValue>& examples) const {
 }
 
 absl::StatusOr<Values> ScriptMethod::Call(const IValue& self, const Values& inputs) const {
-  if (!differentiates_) return CallWithHooks(self, inputs);
+  // For its hooks and its forks.
+  std::optional<torch::jit::GraphOptimizerEnabledGuard> optimizes;
+  if (needs_.as_written) optimizes.emplace(false);
+  if (!needs_.autograd) return CallWithHooks(self, inputs);
   // Leaving inference mode turns autograd on. Tensors made in that mode cannot take part in it.
   const c10::InferenceMode autograd(false);
   Values copies = inputs;
@@ -96,13 +108,19 @@ absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Val
 }
 
 IValue ScriptMethod::RunFunction(std::vector<IValue> stack) const {
-  if (own_code_ == nullptr && !KindTracking::IsOn()) return Invoke(*function_, std::move(stack));
+  if (own_code_ == nullptr && !KindTracking::IsOn()) {
+    if (!needs_.forks) return Invoke(*function_, std::move(stack));
+    const c10::intrusive_ptr<c10::ivalue::Future> result = function_->runAsync(stack, RunHere);
+    result->wait();
+    return result->value();
+  }
   if (own_code_ == nullptr) {
     std::call_once(unfused_->compiled, [&] {
       unfused_->code.emplace(torch::jit::toGraphFunction(*function_).optimized_graph(), name());
     });
   }
-  torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *unfused_->code).run(stack);
+  torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *unfused_->code, RunHere)
+      .run(stack);
   return std::move(stack.back());
 }
 

@@ -22,15 +22,21 @@ namespace torchd {
 // Thread-safe. REQUIRES: the module's class outlives it.
 class ScriptMethod {
  public:
-  // `differentiates` says that the method calls autograd itself.
-  ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, bool differentiates);
+  struct Needs {
+    bool autograd = false;    // the method calls autograd itself
+    bool forks = false;       // its forks then run on the calling thread, under the run's limits
+    bool as_written = false;  // none of LibTorch's optimisations may touch it
+  };
+
+  // May throw.
+  ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, Needs needs);
 
   const std::string& name() const { return function_->name(); }
   torch::jit::Function& function() const { return *function_; }
 
   // Whether a call is its function's code and no more.
   bool is_self_contained() const {
-    return !differentiates_ && pre_hooks_.empty() && hooks_.empty();
+    return !needs_.autograd && pre_hooks_.empty() && hooks_.empty();
   }
 
   // The same method, but running `graph` as it is. May throw.
@@ -49,7 +55,7 @@ class ScriptMethod {
   c10::IValue RunFunction(std::vector<c10::IValue> stack) const;
 
   torch::jit::Function* function_;
-  bool differentiates_;
+  Needs needs_;
   std::shared_ptr<Unfused> unfused_;
   std::shared_ptr<const torch::jit::Code> own_code_;
   // A child's hooks are compiled into its parent's code; the root's are the caller's to run.

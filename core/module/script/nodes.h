@@ -1,8 +1,13 @@
 // Internal to core/module/script.
 #pragma once
 
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string_view>
 #include <vector>
 
+#include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/ir/ir.h"
 
 namespace torchd {
@@ -23,6 +28,51 @@ inline std::vector<torch::jit::Node*> NodesIn(torch::jit::Block* block) {
 inline bool WritesToAnArgument(const torch::jit::Node* node) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   return schema != nullptr && schema->is_mutable();
+}
+
+// Whether the node is one of these operators of ATen.
+inline bool IsOneOf(const torch::jit::Node* node, std::span<const std::string_view> names) {
+  return node->kind().is_aten() && std::ranges::count(names, node->kind().toUnqualString()) > 0;
+}
+
+inline bool IsTensor(const torch::jit::Value* value) {
+  return value->type()->kind() == c10::TypeKind::TensorType;
+}
+
+inline bool MayHoldTensors(const c10::TypePtr& type) {
+  using enum c10::TypeKind;
+  const c10::TypeKind kind = type->kind();
+  return kind == TensorType || kind == AnyType || kind == ClassType || kind == InterfaceType ||
+         std::ranges::any_of(type->containedTypes(), MayHoldTensors);
+}
+
+inline bool HoldsTensors(const torch::jit::Value* value) { return MayHoldTensors(value->type()); }
+
+// Whether `node` can run after `other` has. In a loop, an earlier line can run later.
+inline bool MayRunAfter(const torch::jit::Node* node, const torch::jit::Node* other) {
+  for (const torch::jit::Node* outer = node; outer != nullptr;
+       outer = outer->owningBlock()->owningNode()) {
+    if (outer->kind() == c10::prim::Loop && !other->isBefore(outer)) return true;
+  }
+  return node != other && node->isAfter(other);
+}
+
+// The argument's value if it is a constant, or else None. REQUIRES: the node has a schema.
+inline c10::IValue ConstantArgument(const torch::jit::Node* node, std::string_view name) {
+  const std::optional<int> index = node->schema().argumentIndexWithName(name);
+  return index ? torch::jit::toIValue(node->input(*index)).value_or(c10::IValue()) : c10::IValue();
+}
+
+inline bool IsTrue(const c10::IValue& value) { return value.isBool() && value.toBool(); }
+
+// A batch norm or an instance norm that is fixed in train mode. Its schema hides that it writes.
+inline bool UpdatesRunningStatistics(const torch::jit::Node* node) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  const std::optional<int> mean =
+      schema != nullptr ? schema->argumentIndexWithName("running_mean") : std::nullopt;
+  return mean && !node->input(*mean)->mustBeNone() &&
+         (IsTrue(ConstantArgument(node, "training")) ||
+          IsTrue(ConstantArgument(node, "use_input_stats")));
 }
 
 }  // namespace torchd

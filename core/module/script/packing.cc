@@ -13,6 +13,7 @@
 #include "core/module/script/layouts.h"
 #include "core/module/script/nodes.h"
 #include "core/module/script/packed_nodes.h"
+#include "core/module/script/rounding.h"
 
 namespace torchd {
 namespace {
@@ -186,7 +187,7 @@ std::string IdentityOf(const FoundLayer& found, const Epilogue& epilogue) {
     std::ranges::for_each(std::array{weight, bias, mean, variance}, add);
     for (const ConvolutionLayer::Pair& pair : {layer->stride, layer->padding, layer->dilation})
       absl::StrAppend(&identity, " ", pair[0], " ", pair[1]);
-    absl::StrAppend(&identity, " ", layer->groups, " ", epsilon);
+    absl::StrAppend(&identity, " ", layer->groups, " ", epsilon, " ", layer->may_lose_zeros);
   }
   return identity;
 }
@@ -202,9 +203,12 @@ std::vector<std::shared_ptr<const PackedLayer>> PackLayers(std::span<const Froze
     const bool packs_convolutions =
         std::ranges::any_of(NodesIn(method.graph()->block()), convolves) &&
         MakeIndifferentToLayouts(method.graph());
+    const auto may_round = NodesThatMayRound(*method.graph());
     for (jit::Node* node : NodesIn(method.graph()->block())) {
       std::optional<FoundLayer> found = AsLinear(node);
       if (!found && packs_convolutions) found = AsConvolution(node);
+      if (auto* layer = found ? std::get_if<ConvolutionLayer>(&found->layer) : nullptr)
+        layer->may_lose_zeros = may_round.contains(node);
       if (found) {
         layers.push_back(*std::move(found));
         continue;

@@ -250,11 +250,11 @@ std::string ScriptModule::Method::schema() const {
 }
 
 Signature ScriptModule::Method::signature() const {
-  return ScriptMethod(*object_->type(), function(), /*differentiates=*/false).Describe({});
+  return ScriptMethod(*object_->type(), function(), {}).Describe({});
 }
 
 absl::StatusOr<Values> ScriptModule::Method::Call(const Values& inputs) const {
-  const ScriptMethod method(*object_->type(), function(), /*differentiates=*/false);
+  const ScriptMethod method(*object_->type(), function(), {});
   const Signature signature = method.Describe({});
   for (const NamedValue& input : inputs) {
     if (FindSpec(signature.inputs, input.name) == nullptr)

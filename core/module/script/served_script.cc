@@ -103,39 +103,40 @@ class PreparedScript final : public PreparedModule {
 
 class ServedScript final : public Module {
  public:
-  ServedScript(ScriptModule prototype, const ScriptArchive& archive, c10::Device device,
-               StateDict& own_weights)
+  ServedScript(ScriptModule prototype, const ScriptArchive& archive, bool was_training,
+               c10::Device device, StateDict& own_weights)
       : prototype_(std::move(prototype)),
         layout_(LayOutScriptState(*archive.root, own_weights)),
         device_(device) {
-    for (torch::jit::Function* hook : archive.root->type()->getForwardPreHooks())
-      ReviewGraph(*hook);
-    for (torch::jit::Function* hook : archive.root->type()->getForwardHooks()) ReviewGraph(*hook);
-    for (const ScriptModule::Method& method : prototype_.Methods()) {
-      torch::jit::Function& function = archive.root->type()->getMethod(method.name());
-      const GraphFacts facts = ReviewGraph(function);
-      methods_.emplace_back(*archive.root->type(), function, facts.differentiates);
-      const Signature& signature = signatures_.emplace_back(methods_.back().Describe(
-          method.name() == "forward" ? archive.traced_inputs : std::vector<IValue>()));
-      const std::string name = absl::StrCat("method ", Quote(method.name()));
-      if (!signature.unsupported_reason.empty())
-        warnings_.push_back(
-            absl::StrCat(name, " cannot be called: ", signature.unsupported_reason));
-      if (!facts.fixed_training.empty()) {
-        warnings_.push_back(absl::StrCat(
-            name, " runs ", facts.fixed_training, " in train mode, so its answers are ",
-            absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
-            "; call eval() before you trace it"));
-      }
-      if (!facts.draws.empty())
-        warnings_.push_back(
-            absl::StrCat(name, " runs ", facts.draws, ", so its answers are random"));
+    const c10::ClassType& type = *archive.root->type();
+    StateReads reads(archive.root);
+    bool hooks_hide_writes = false;
+    for (const auto& hooks : {type.getForwardPreHooks(), type.getForwardHooks()}) {
+      for (torch::jit::Function* hook : hooks)
+        hooks_hide_writes |= ReviewGraph(*hook, reads).has_hidden_writes;
     }
+    for (const ScriptModule::Method& method : prototype_.Methods()) {
+      torch::jit::Function& function = type.getMethod(method.name());
+      GraphFacts facts = ReviewGraph(function, reads);
+      // Stochastic depth, for one, leaves nothing in a trace but its random numbers.
+      if (was_training && !archive.traced_inputs.empty() && facts.fixed_training.empty())
+        std::swap(facts.fixed_training, facts.draws);
+      methods_.push_back({type,
+                          function,
+                          {.autograd = facts.differentiates,
+                           .forks = facts.forks,
+                           .as_written = facts.has_hidden_writes || hooks_hide_writes}});
+      signatures_.push_back(methods_.back().Describe(
+          method.name() == "forward" ? archive.traced_inputs : std::vector<IValue>()));
+      Note(facts, signatures_.back());
+    }
+    reads.MarkFixedTensors(own_weights, layout_.spec());
   }
 
   const StateSpec& state_spec() const override { return layout_.spec(); }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
+  std::vector<Hazard> hazards() const override { return hazards_; }
 
   absl::StatusOr<Inspection> Inspect() const override {
     return CatchErrors([&]() -> absl::StatusOr<Inspection> {
@@ -159,12 +160,29 @@ class ServedScript final : public Module {
   }
 
  private:
+  void Note(const GraphFacts& facts, Signature& signature) {
+    const std::string name = absl::StrCat("method ", Quote(signature.method));
+    if (!signature.unsupported_reason.empty())
+      warnings_.push_back(absl::StrCat(name, " cannot be called: ", signature.unsupported_reason));
+    if (!facts.fixed_training.empty()) {
+      warnings_.push_back(absl::StrCat(
+          name, " runs ", facts.fixed_training, " in train mode, so its answers are ",
+          absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
+          "; call eval() before you trace it"));
+      hazards_.push_back({Hazard::Kind::kTrainMode, signature.method, warnings_.back()});
+    }
+    if (!facts.draws.empty())
+      warnings_.push_back(absl::StrCat(name, " runs ", facts.draws, ", so its answers are random"));
+    signature.mixes_rows_by = facts.mixes_rows;
+  }
+
   const ScriptModule prototype_;
-  const StateLayout layout_;
+  StateLayout layout_;
   const c10::Device device_;
   Methods methods_;
   std::vector<Signature> signatures_;
   std::vector<std::string> warnings_;
+  std::vector<Hazard> hazards_;
 };
 
 }  // namespace
@@ -173,12 +191,13 @@ absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file, c10::Devic
   const NoScope no_scope;
   ABSL_ASSIGN_OR_RETURN(const ScriptArchive archive, ReadScriptArchive(file, device));
   ABSL_ASSIGN_OR_RETURN(ScriptModule prototype, ScriptModule::FromValue(archive.root));
+  const bool was_training = prototype.is_training();
   prototype.Eval();
   return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
     MakeShareable(archive.root);
     LoadedModule loaded;
-    loaded.module =
-        std::make_shared<ServedScript>(std::move(prototype), archive, device, loaded.own_weights);
+    loaded.module = std::make_shared<ServedScript>(std::move(prototype), archive, was_training,
+                                                   device, loaded.own_weights);
     return loaded;
   });
 }

@@ -64,12 +64,22 @@ def _dtype(value: object, name: str) -> str:
     return f"DTYPE_{known.name}"
 
 
+def _set_switch(form: dict[str, Any], key: str, off: Any) -> None:
+    """A section that turns something on by being there also takes True, False and None."""
+    if key not in form or isinstance(form[key], Mapping):
+        return
+    if form[key] is not None and not isinstance(form[key], bool):
+        raise InvalidArgumentError(f"{key} is {form[key]!r}; expected True, False or a dict")
+    form[key] = off if form[key] is False else {}
+    if form[key] is None:
+        del form[key]
+
+
 def _rules(rules: Mapping[str, Any], name: str) -> dict[str, Any]:
     form = dict(rules)
     if "dtype" in form:
         form["dtype"] = _dtype(form["dtype"], name)
-    if "pad" in form:
-        form["pad"] = form["pad"] or {}
+    _set_switch(form, "pad", off=None)
     for key in ("shape", "trim"):
         if isinstance(form.get(key), int):
             form[key] = [form[key]]
@@ -85,9 +95,15 @@ def _values_of(values: Mapping[str, Any]) -> list[Any]:
 
 def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
     form = dict(config)
+    _set_switch(form, "batching", off=None)
+    _set_switch(form, "auto_rollback", off={"enabled": False})
+    if form.get("max_run_time") is not None:
+        form["max_run_time"] = _duration(form["max_run_time"], "max_run_time")
+    if "gates" in form and len(form["gates"]) == 0:
+        form["no_gates"] = True
     for section, key in _DURATIONS.items():
         if section in form:
-            form[section] = dict(form[section] or {})
+            form[section] = dict({} if form[section] is None else form[section])
             if key in form[section]:
                 form[section][key] = _duration(form[section][key], f"{section}.{key}")
     for key in ("max_request_size", "max_run_memory"):

@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torchd._errors import InvalidArgumentError
 
@@ -19,6 +20,21 @@ _CHECKPOINT_NAMES = (
     "weights.pth",
 )
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_NO_CHECKPOINTS = (
+    "*-0*-of-0*",
+    "optimizer*",
+    "rng_state*",
+    "scaler*",
+    "scheduler*",
+    "training_args*",
+)
+_DESCRIBING_NAMES = (
+    "config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "adapter_config.json",
+)
 _MAX_INDEX_SIZE = 100_000_000
 _MAX_DEPTH = 4
 
@@ -52,7 +68,46 @@ def _with_shards(path: Path) -> dict[str, Path]:
     return {name: path.parent / name for name in [path.name, *_shards_of(path)]}
 
 
+def _json_in(path: Path) -> Any:
+    """None if it cannot be read. Saying why is left to the daemon."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def describing_files(folder: Path) -> dict[str, Path]:
+    """The files that say how a folder's weights are to be run; none if it is no folder."""
+    names = list(_DESCRIBING_NAMES)
+    steps = _json_in(folder / "modules.json")
+    for step in steps if isinstance(steps, list) else ():
+        if isinstance(step, dict) and isinstance(step.get("path"), str):
+            names.append(checked_name(posixpath.join(step["path"], "config.json")))
+    return {name: folder / name for name in names if (folder / name).is_file()}
+
+
+def _is_named_like_checkpoint(name: str) -> bool:
+    return name.endswith((".index.json", *_CHECKPOINT_SUFFIXES)) and not any(
+        fnmatch.fnmatchcase(name, pattern) for pattern in _NO_CHECKPOINTS
+    )
+
+
+def newer_checkpoints_beside(used: Path) -> list[str]:
+    return sorted(
+        file.name
+        for file in used.parent.iterdir()
+        if _is_named_like_checkpoint(file.name)
+        and not file.name.startswith(".")
+        and file.name != "model.pt"
+        and file.exists()
+        and file.stat().st_mtime_ns > used.stat().st_mtime_ns
+    )
+
+
 def _usual_checkpoint(folder: Path) -> Path | None:
+    config = _json_in(folder / "config.json")
+    if isinstance(config, dict) and isinstance(config.get("transformers_weights"), str):
+        return folder / checked_name(config["transformers_weights"])
     found = next((folder / n for n in _CHECKPOINT_NAMES if os.path.lexists(folder / n)), None)
     if found is None:
         return None
@@ -68,12 +123,8 @@ def checkpoint_files(path: Path) -> dict[str, Path]:
     found = _usual_checkpoint(path) if path.is_dir() else path
     if found is not None:
         return _with_shards(found)
-    names = sorted(entry.name for entry in path.iterdir())
-    candidates = [name for name in names if name.endswith(".index.json")] or [
-        name
-        for name in names
-        if name.endswith(_CHECKPOINT_SUFFIXES) and not fnmatch.fnmatchcase(name, "*-0*-of-0*")
-    ]
+    names = sorted(filter(_is_named_like_checkpoint, (entry.name for entry in path.iterdir())))
+    candidates = [name for name in names if name.endswith(".index.json")] or names
     if len(candidates) != 1:
         raise InvalidArgumentError(
             f"{str(path)!r} has no model.safetensors, pytorch_model.bin or shard index; name the "
@@ -97,8 +148,6 @@ def _with_mentioned(folder: Path, name: str) -> list[str]:
     text = (folder / name).read_text("utf-8", "replace")
 
     def is_mentioned(other: str) -> bool:
-        if name == "modules.json":  # it names the folders of a sentence model's parts
-            return other.endswith("/config.json") and posixpath.dirname(other) in text
         return other.lower().endswith((".npy", ".json")) and other in text
 
     return [name, *filter(is_mentioned, _names_under(folder))]
@@ -114,10 +163,9 @@ def model_files(path: Path) -> dict[str, Path]:
         raise InvalidArgumentError(
             f"there is no model.pt, model.pt2 or config.json in {str(path)!r}"
         )
-    if names == ["config.json"]:
-        names += _with_mentioned(folder, "modules.json")
-    elif "config.json" in names:
-        names.remove("config.json")
+    names += describing_files(folder)
     names += _with_mentioned(folder, "torchd.yaml") or _with_mentioned(folder, "torchd.yml")
     weights = _usual_checkpoint(folder)
-    return {name: folder / name for name in names} | (_with_shards(weights) if weights else {})
+    if weights is not None:
+        names += [weights.relative_to(folder).as_posix(), *_shards_of(weights)]
+    return {name: folder / name for name in names}

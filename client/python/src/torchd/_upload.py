@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 import re
 import threading
@@ -88,25 +87,20 @@ class Upload:
         deadline = self._connection.deadline(self._options.get("timeout"))
         if isinstance(weights, MemorySource):
             return self._run("UploadStateDict", iter([weights]), deadline)
-        change = self._run("UploadStateDict", _open(_folders.checkpoint_files(weights)), deadline)
-        if self._has_another_config(weights / "config.json", deadline):
-            note = "sent only the weights, and not the folder's own config.json; create() does"
+        for name, path in _folders.describing_files(weights).items():
+            self._start.folder_files[name] = path.read_bytes()
+        files = _folders.checkpoint_files(weights)
+        used = next(iter(files.values()))
+        newer = _folders.newer_checkpoints_beside(used) if weights.is_dir() else []
+        change = self._run("UploadStateDict", _open(files), deadline)
+        if newer:
+            note = f"sent {used.name!r}, and passed over the newer {', '.join(map(repr, newer))}"
             return dataclasses.replace(change, notes=(*change.notes, note))
         return change
 
     def send_model(self, path: Path) -> Change:
         deadline = self._connection.deadline(self._options.get("timeout"))
         return self._run("UploadModel", _open(_folders.model_files(path)), deadline)
-
-    def _has_another_config(self, config: Path, deadline: Deadline) -> bool:
-        """The same tensors can belong to another architecture, such as one with more heads."""
-        try:
-            digest = hashlib.sha256(config.read_bytes()).hexdigest()
-            request = message("GetModelRequest", model=self._start.model)
-            version = self._connection.ask("Inference.GetModel", request, deadline).version
-        except (OSError, Error):
-            return False
-        return bool(version.module_kind == "eager" and version.module.sha256 != digest)
 
     def _run(self, rpc: str, sources: Iterator[Source], deadline: Deadline) -> Change:
         start = self._start

@@ -61,6 +61,8 @@ class ModelInfo:
     labels: dict[str, int]
     canary: Share | None
     shadow: Share | None
+    passed_over: tuple[str, ...]
+    """Checkpoints that are newer than the one in use and were not taken, each with why."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class VersionInfo:
     requests: int
     errors: int
     on_trial: bool
+    non_finite: int
+    """Of `errors`, the answers that had NaN or an infinity."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torchd._errors import ExportError
+from torchd._export import guards
 from torchd._export.adapter import Flattened, Tensors, keeping_buffers
 from torchd._export.sizes import Axis, resized
 
@@ -24,6 +25,12 @@ class Saved:
     tensors: list[str]  # the module's names for the weights that the file has
     other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # that it did not fix
     prefix: str = ""  # that the file adds to those names
+    size_guards: list[guards.Guard] = dataclasses.field(default_factory=list)
+    unread: list[str] = dataclasses.field(default_factory=list)  # of `tensors`, by a trace's code
+
+    def allows(self, inputs: Tensors) -> bool:
+        shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
+        return guards.all_hold(self.size_guards, shapes)
 
 
 def _example_of(flat: Flattened, axes: list[Axis]) -> Tensors:
@@ -71,7 +78,23 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
         return Saved(load, axes, list(flat.example), tensors, flat.constants)
     with _jit() as jit:  # saving can rename an argument
         arguments = [each.name for each in jit.load(path).forward.schema.arguments[1:]]
-    return Saved(load, axes, arguments, tensors)
+    return Saved(load, axes, arguments, tensors, unread=_unread_by(script))
+
+
+def _unread_by(trace: Any) -> list[str]:
+    """Its tensors of floats that its code does not read, under any of their names."""
+    graph = trace.inlined_graph
+    paths = {next(graph.inputs()).unique(): ""}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        paths[node.output().unique()] = f"{paths.get(node.input().unique())}.{node.s('name')}"
+    read = {path[1:] for path in paths.values()}
+    state = trace.state_dict()
+    places = {state[name].untyped_storage().data_ptr() for name in read if name in state}
+    return [
+        name
+        for name, tensor in state.items()
+        if tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in places
+    ]
 
 
 def _owner_in_package(flat: Flattened) -> str:
@@ -112,8 +135,10 @@ def _with_ranges(flat: Flattened, axes: list[Axis]) -> list[Axis]:
     return found
 
 
-def _safe_program(flat: Flattened, axes: list[Axis], may_fix: bool) -> tuple[Any, list[Axis]]:
-    """Exports with named sizes, as only then does torch assume no more than a package records."""
+def _safe_program(
+    flat: Flattened, axes: list[Axis], may_fix: bool
+) -> tuple[Any, list[Axis], list[guards.Guard]]:
+    """Tries named sizes first, as with those torch assumes nothing that needs a guard."""
     batch_only = [axis for axis in axes if axis.is_batch]
     try:
         ranged = _with_ranges(flat, axes) if axes else []
@@ -123,7 +148,13 @@ def _safe_program(flat: Flattened, axes: list[Axis], may_fix: bool) -> tuple[Any
             torch.export.Dim(f"size{index}", min=axis.least, max=axis.most)
             for index, axis in enumerate(ranged)
         ]
-        return _program(flat, ranged, dims), ranged
+        try:
+            return _program(flat, ranged, dims), ranged, []
+        except Exception:
+            if may_fix and batch_only != axes:
+                raise
+        program = _program(flat, ranged, [torch.export.Dim.AUTO] * len(ranged))
+        return program, ranged, guards.guards_of(program, flat.identifiers)
     except Exception as error:
         if may_fix and batch_only != axes:
             return _safe_program(flat, batch_only, may_fix)
@@ -135,10 +166,15 @@ def package(
 ) -> Saved:
     """With `may_fix`, sizes that the compiler cannot leave free stay as in the example."""
     path = str(folder / "model.pt2")
-    program, axes = _safe_program(flat, axes, may_fix)
+    program, axes, size_guards = _safe_program(flat, axes, may_fix)
     inductor: Any = importlib.import_module("torch._inductor")
     try:
-        settings = {"always_keep_tensor_constants": True, **settings}
+        metadata = {**settings.get("aot_inductor.metadata", {}), **guards.as_metadata(size_guards)}
+        settings = {
+            "always_keep_tensor_constants": True,
+            **settings,
+            "aot_inductor.metadata": metadata,
+        }
         with keeping_buffers(flat.module):
             inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
         tensors = inductor.aoti_load_package(path).get_constant_fqns()
@@ -154,4 +190,4 @@ def package(
             loaded.load_constants(constants, check_full_update=False)
         return lambda inputs: loaded(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
 
-    return Saved(load, axes, flat.identifiers, tensors, prefix=prefix)
+    return Saved(load, axes, flat.identifiers, tensors, prefix=prefix, size_guards=size_guards)

@@ -72,7 +72,10 @@ def _checkpoint_rules(flat: Flattened, saved: Saved) -> dict[str, Any]:
     kept = {_tensors.identity_of(state[name]): name for name in saved.tensors if name in state}
     buffers = dict(flat.module.named_buffers(remove_duplicate=False))
     optional = [saved.prefix + n for n in saved.tensors if n not in state and n in buffers]
+    # The comparison has shown that no constant in the code derives from these.
+    optional += [name for name in saved.unread if name not in optional]
     tied = {}
+
     for name in sorted(state.keys() - saved.tensors):
         if twin := kept.get(_tensors.identity_of(state[name])):
             tied[saved.prefix + name] = saved.prefix + twin

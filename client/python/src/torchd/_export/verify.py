@@ -117,6 +117,7 @@ def _cases(
             shapes_of(inputs, saved.axes) != shapes_of(flat.example, saved.axes)
             or any(inputs[name].dtype != tensor.dtype for name, tensor in flat.example.items())
             or not all(axis.allows(inputs) for axis in saved.axes)
+            or not saved.allows(inputs)
         ):
             raise ExportError(
                 f"one of check_inputs is {shapes_of(inputs)}, but the exported model takes "
@@ -130,7 +131,7 @@ def _cases(
     was_finite = _is_finite(flat.outputs)
     for candidates in _variations(flat.example, saved.axes):
         for inputs in candidates:
-            outputs = answer(flat, inputs)
+            outputs = answer(flat, inputs) if saved.allows(inputs) else None
             if outputs is not None and (_is_finite(outputs) or not was_finite):
                 yield inputs, outputs
                 break

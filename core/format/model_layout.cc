@@ -1,0 +1,64 @@
+#include "core/format/model_layout.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/byte_source.h"
+#include "core/format/json.h"
+#include "core/format/text.h"
+
+namespace torchd {
+
+absl::StatusOr<DescribingFiles> ReadDescribingFiles(const std::filesystem::path& folder) {
+  return ReadDescribingFiles([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    std::error_code error;
+    if (!std::filesystem::is_regular_file(folder / name, error)) return SharedBytes();
+    return OpenFile(folder / name);
+  });
+}
+
+absl::StatusOr<DescribingFiles> ReadDescribingFiles(
+    absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> open) {
+  DescribingFiles files;
+  const auto add = [&](const std::string& name) -> absl::Status {
+    if (files.contains(name)) return absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(const SharedBytes file, open(name));
+    if (file == nullptr) return absl::OkStatus();
+    if (file->size() > kMaxDescribingFileSize) {
+      return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
+                                                     HumanBytes(kMaxDescribingFileSize),
+                                                     " for such a file"));
+    }
+    ABSL_ASSIGN_OR_RETURN(files[name], ReadAll(*file));
+    return absl::OkStatus();
+  };
+  for (const char* name : kDescribingFiles) ABSL_RETURN_IF_ERROR(add(name));
+  if (!files.contains("modules.json")) return files;
+  // Saying what is wrong with the list is left to the daemon.
+  for (const nlohmann::json& step : ParseJson(files["modules.json"]).value_or(nlohmann::json())) {
+    if (!step.contains("path") || !step["path"].is_string()) continue;
+    const std::string name = std::filesystem::path(step["path"].get<std::string>()) / "config.json";
+    if (CheckRelativeName(name).ok()) {
+      ABSL_RETURN_IF_ERROR(add(name));
+    }
+  }
+  return files;
+}
+
+absl::StatusOr<std::string> WeightsNamedIn(std::string_view config) {
+  constexpr const char* kKey = "transformers_weights";
+  const nlohmann::json json = ParseJson(config).value_or(nlohmann::json());
+  if (!json.contains(kKey) || !json[kKey].is_string()) return "";
+  const auto name = json[kKey].get<std::string>();
+  ABSL_RETURN_IF_ERROR(Annotate(CheckRelativeName(name), absl::StrCat("config.json: ", kKey)));
+  return std::filesystem::path(name).lexically_normal();
+}
+
+absl::Status AdapterRefusal(std::string_view evidence) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      evidence,
+      " belongs to an adapter, such as LoRA, which torchd cannot apply; save the result of peft's "
+      "merge_and_unload() to a folder of its own, and use that"));
+}
+
+}  // namespace torchd

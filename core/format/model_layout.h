@@ -1,0 +1,43 @@
+// The files that Python's libraries read from a model's folder, besides its weights.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+#include "core/format/contents.h"
+
+namespace torchd {
+
+inline constexpr const char* kAdapterConfig = "adapter_config.json";
+
+// Those that say how the weights are to be run. Each step of a sentence model also has a folder
+// with a config.json.
+inline constexpr std::array kDescribingFiles = {
+    "config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    kAdapterConfig};
+
+inline constexpr uint64_t kMaxDescribingFileSize = uint64_t{16} << 20U;
+
+// Contents, by name within the folder.
+using DescribingFiles = std::map<std::string, std::string>;
+
+// Those that a folder has. `open` takes a name within it, and gives null for a file that is absent.
+absl::StatusOr<DescribingFiles> ReadDescribingFiles(
+    absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> open);
+
+// None if it is no folder.
+absl::StatusOr<DescribingFiles> ReadDescribingFiles(const std::filesystem::path& folder);
+
+// The file that a config.json names as `transformers_weights`; empty if it names none.
+absl::StatusOr<std::string> WeightsNamedIn(std::string_view config);
+
+// `evidence` is the file or the tensor that shows an adapter.
+absl::Status AdapterRefusal(std::string_view evidence);
+
+}  // namespace torchd

@@ -1,0 +1,38 @@
+// What a package assumes about its inputs' sizes beyond their ranges, such as a limit on a sum of
+// two. PyTorch does not record that; torchd.export does. Internal to core/module/aoti.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "nlohmann/json.hpp"
+
+#include "core/module/value.h"
+
+namespace torchd {
+
+// The key in a package's metadata. docs/modules.md gives the format.
+inline constexpr const char* kGuardsKey = "torchd.guards";
+
+// Immutable.
+class SizeGuards {
+ public:
+  SizeGuards() = default;
+
+  static absl::StatusOr<SizeGuards> Parse(std::string_view json);
+
+  // May throw.
+  absl::Status Check(const Values& inputs) const;
+
+ private:
+  struct Guard {
+    std::string text;
+    nlohmann::json test;
+  };
+
+  std::vector<Guard> guards_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,82 @@
+#include "core/module/script/state_reads.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+
+#include "core/checkpoint/weights.h"
+#include "core/module/script/freeze.h"
+#include "core/module/script/nodes.h"
+#include "core/module/script/script_state.h"
+
+namespace torchd {
+namespace {
+
+namespace jit = torch::jit;
+
+// The most values that item() or tolist() is likely to have turned into numbers in the code.
+constexpr int64_t kFewValues = 16;
+
+// A trace holds each of Python's numbers as a tensor of this kind.
+bool IsPythonNumber(const at::Tensor& tensor) {
+  return tensor.dim() == 0 && (tensor.scalar_type() == at::kDouble || !tensor.is_floating_point());
+}
+
+}  // namespace
+
+void StateReads::AddValue(const c10::IValue& value) {
+  if (value.isObject() && !value.isModule()) return;
+  value.visit([&](const c10::IValue& part) {
+    has_floats_ |= part.isDouble();
+    if (part.isTensor() && part.toTensor().has_storage()) tensors_.push_back(part.toTensor());
+    return part.isObject() && !part.isModule();
+  });
+}
+
+void StateReads::Add(jit::Graph& graph) {
+  absl::flat_hash_map<const jit::Value*, c10::IValue> modules = {{graph.inputs()[0], module_}};
+  for (jit::Node* node : NodesIn(graph.block())) {
+    if (node->kind() == c10::prim::Constant) {
+      if (node->hasAttribute(c10::attr::value))
+        AddValue(jit::toIValue(node->output()).value_or(c10::IValue()));
+    } else if (node->kind() == c10::prim::GetAttr && modules.contains(node->input())) {
+      const c10::IValue value =
+          modules[node->input()].toObjectRef().getAttr(node->s(c10::attr::name));
+      if (value.isModule()) modules[node->output()] = value;
+      if (!value.isModule() && node->output()->hasUses()) AddValue(value);
+    } else if (node->kind() != c10::prim::SetAttr) {
+      // Any part of a module that is handed on, as to a fork, may be read there.
+      for (const jit::Value* input : node->inputs()) {
+        if (modules.contains(input)) AddValue(modules[input]);
+      }
+    }
+  }
+}
+
+void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec) const {
+  const auto storage_of = [](const at::Tensor& tensor) {
+    return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+  };
+  absl::flat_hash_map<std::string, const c10::StorageImpl*> by_name;
+  StorageSet state;
+  for (const StateLayout::Entry& entry : ScriptStateOf(module_.toObjectRef(), /*recursive=*/true))
+    state.insert(by_name[entry.name] = storage_of(entry.tensor));
+  StorageSet read;
+  bool has_numbers = has_floats_;
+  bool has_tensors = false;
+  for (const at::Tensor& tensor : tensors_) {
+    read.insert(storage_of(tensor));
+    if (!state.contains(storage_of(tensor)))
+      (IsPythonNumber(tensor) ? has_numbers : has_tensors) = true;
+  }
+  for (TensorSpec& tensor : spec.tensors) {
+    const auto own = own_weights.find(tensor.name);
+    if (own == own_weights.end() || read.contains(by_name[tensor.name])) continue;
+    const at::Tensor& values = own->second;
+    if (values.is_floating_point() &&
+        (has_tensors || (has_numbers && values.numel() <= kFewValues)))
+      tensor.fixed_digest = DigestOfValues(values);
+  }
+}
+
+}  // namespace torchd
