@@ -139,12 +139,15 @@ absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {
 }
 
 absl::Status ZipArchive::CheckMembers() {
-  ABSL_RETURN_IF_ERROR(UnpackedSize().status());
   const absl::MutexLock lock(mutex_);
+  Expansion expansion(file_->size());
   std::string buffer(kChunkSize, '\0');
   zip_stat_t entry;
   for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index) {
-    if (entry.crc == 0) continue;  // as torch.serialization.set_crc32_options(False) leaves it
+    // torch.serialization.set_crc32_options(False) leaves 0. A member that expands too far is
+    // refused if it is ever needed.
+    if (entry.crc == 0 || (entry.comp_method != ZIP_CM_STORE && !expansion.Add(entry.size).ok()))
+      continue;
     const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
     if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
     zip_int64_t count = 1;

@@ -108,6 +108,7 @@ SettingTexts SettingsIn(std::string_view description) {
 
 absl::Status CheckDescription(std::string_view description, std::string_view module_config,
                               const SettingTexts& exported_from) {
+  if (description == module_config) return absl::OkStatus();
   const absl::StatusOr<Json> config = ParseJson(description);
   if (config.ok() && !NamesAnArchitecture(*config)) return absl::OkStatus();
   SettingTexts served = exported_from;

@@ -12,6 +12,7 @@
 #include "core/format/text.h"
 #include "core/serving/activation.h"
 #include "core/serving/model.h"
+#include "core/serving/run.h"
 
 namespace torchd {
 
@@ -37,12 +38,21 @@ bool Model::WasRolledBack(int64_t number) const {
          std::ranges::count(latest->activations, number) == 0;
 }
 
-absl::Status Model::CatchUp(const Manifest& stored) {
+absl::Status Model::CatchUp(const Manifest& stored, bool is_urgent) {
   const std::shared_ptr<const ModelStatus> before = status();
   if (stored == before->manifest && !before->lag) return absl::OkStatus();
   const absl::Time start = absl::Now();
   ModelStatus next{.state = before->state, .manifest = stored};
-  absl::Status prepared = PrepareManifest(*before, next);
+  absl::Status prepared;
+  const auto prepare = [&](const std::function<bool()>& is_in_vain) {
+    CheckPatience patience(is_in_vain);
+    prepared = PrepareManifest(*before, next);
+  };
+  if (is_urgent) {
+    prepare([] { return true; });  // it has no use for a long warm-up of the version that it leaves
+  } else if (!turn_.YieldDuring(prepare)) {
+    return absl::AbortedError("another change came first");
+  }
   const bool was_serving = before->state == ModelState::kServing;
   // One that has only been superseded does serve, or a fast trainer would starve a slow replica.
   if (was_serving && prepared.ok() && next.current() != nullptr &&

@@ -101,6 +101,7 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
 
 absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::TryReserve(uint64_t bytes) {
   if (bytes < kSmall || max_tensor_bytes() == INT64_MAX) return Reservation();
+  if (bytes > static_cast<uint64_t>(room_for_requests() / kSpareDivisor)) saw_large_ = true;
   const absl::MutexLock lock(mutex_);
   const Room room = Measure();
   if (std::cmp_less_equal(reserved_ + bytes, room.left)) return Hold(bytes);

@@ -215,7 +215,7 @@ class Model {
   void MendFrom(const ModelSource& source);
 
   // following.cc. These need the turn.
-  absl::Status CatchUp(const Manifest& stored);
+  absl::Status CatchUp(const Manifest& stored, bool is_urgent = false);
   bool WasRolledBack(int64_t number) const;
   void NoteLag(int64_t generation, const absl::Status& failure);
   // Gives `next` the state and the versions that its manifest calls for. Only the current one must

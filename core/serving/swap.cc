@@ -235,7 +235,9 @@ absl::StatusOr<ChangeResult> Model::Change(const Action& action, const ChangeOpt
   for (int tries = 1; attempt.lost_race && tries < kMaxTries; ++tries) {
     absl::SleepFor(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
     if (options.abandoned && options.abandoned())
-      return fail(absl::CancelledError("the call ended, and another change has come first"));
+      return fail(absl::CancelledError(
+          is_shared() ? "the call ended, and another replica has changed it since"
+                      : "the call ended, and another change came first"));
     result = TryChange(action, options, decide, attempt);
   }
   if (attempt.lost_race) {
@@ -264,7 +266,8 @@ absl::StatusOr<ChangeResult> Model::TryChange(const Action& action, const Change
   }
   ABSL_ASSIGN_OR_RETURN(const Manifest stored, ReadManifest());
   // Of any other failure to catch up, the change may be the cure.
-  attempt.lost_race = is_shared() && restored_ && absl::IsAborted(CatchUp(stored));
+  attempt.lost_race =
+      is_shared() && restored_ && absl::IsAborted(CatchUp(stored, action.is_urgent));
   if (attempt.lost_race) return absl::AbortedError("another replica has changed it first");
   Plan plan{.manifest = stored, .base = is_shared() || !restored_ ? stored : status()->manifest};
   ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,

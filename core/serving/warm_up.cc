@@ -163,17 +163,14 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
         probe.ok() ? Compare(version, current, *probe, true) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
-  if (current == nullptr) return absl::OkStatus();
-  const bool has_samples = !version.config.samples.empty();
-  const bool may_differ = has_samples || ChangesItsValuesOnPurpose(version, *current);
-  const RecentRequests::ByMethod recent = version.traffic->recent.Get();
+  if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
+  RecentRequests::ByMethod recent;
+  if (!ChangesItsValuesOnPurpose(version, *current)) recent = version.traffic->recent.Get();
   for (const auto& [method, probe] : recent) {
-    const absl::Status answered = may_differ ? CompareFiniteness(version, *current, *probe)
-                                             : Compare(version, current, *probe, false);
-    if (!answered.ok())
+    if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok())
       return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);
   }
-  if (has_samples || recent.contains(version.config.method)) return absl::OkStatus();
+  if (recent.contains(version.config.method)) return absl::OkStatus();
   const absl::StatusOr<Probe> made_up = MadeUpProbe(version);
   const absl::Status finite =
       made_up.ok() ? CompareFiniteness(version, *current, *made_up) : absl::OkStatus();

@@ -233,11 +233,17 @@ absl::Status InferCall::AdaptInputs(const Version& version) {
 }
 
 absl::Status InferCall::Accept(const Version& version, const PredictResponse& response) {
-  // The outputs are copied into the reply, and the reply into the network's buffers.
-  size_t bytes = 0;
-  for (const NamedValue& output : response.outputs)
-    bytes += output.tensor() != nullptr ? output.tensor()->nbytes() : 0;
-  ABSL_RETURN_IF_ERROR(Annotate(version.budget->TryReserve(2 * bytes).status(), "the reply"));
+  // The outputs are copied into the reply, and the reply into the network's buffers. The inputs are
+  // freed first.
+  const auto bytes_of = [](const Values& values) {
+    size_t bytes = 0;
+    for (const NamedValue& value : values)
+      bytes += value.tensor() != nullptr ? value.tensor()->nbytes() : 0;
+    return bytes;
+  };
+  const size_t copies = 2 * bytes_of(response.outputs);
+  const size_t needed = copies - std::min(copies, bytes_of(request.inputs));
+  ABSL_RETURN_IF_ERROR(Annotate(version.budget->TryReserve(needed).status(), "the reply"));
   const DeclaredValues& config = version.config.declared;
   const bool has_batches = config.max_batch_size > 0;
   ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> all, AsTensors(response.outputs, method_->outputs));

@@ -34,7 +34,8 @@ class FilesOnDisk final : public ModelFiles {
     const fs::path path = Watch(name);
     if (IsOpenForWriting(path)) {
       open_file_ = path;
-      return absl::UnavailableError(Quote(name) + " is still open for writing");
+      return absl::UnavailableError(
+          Quote(name) + " is still open for writing, so it may be truncated or half filled");
     }
     SourceFile file{.name = name, .modified = ModifiedAt(path)};
     ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));

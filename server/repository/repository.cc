@@ -38,8 +38,7 @@ SourceConfig StandingSource(const Model& model) { return model.status()->manifes
 void ShowPassedOver(Model& model, const ModelFolder& folder) {
   const std::shared_ptr<const ModelStatus> status = model.status();
   if (status->manifest.policy.source.is_in_bucket()) return;
-  const bool is_followed =
-      status->state == ModelState::kServing || status->state == ModelState::kFailed;
+  const bool is_followed = !model.IgnoresFolder(status->manifest, absl::UnknownError("not read"));
   model.SetPassedOver(is_followed ? folder.PassedOver(status->manifest.followed)
                                   : std::vector<std::string>());
 }

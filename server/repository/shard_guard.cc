@@ -48,9 +48,11 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
 
   if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
     if (!left_behind.empty()) {
-      return absl::UnavailableError(absl::StrCat(
-          "some of the checkpoint's files have changed, but not yet ", QuoteList(left_behind),
-          "; if that is all, touch those shards or run `torchctl load`"));
+      return absl::UnavailableError(
+          absl::StrCat(left_behind.size() + 1 < files.size() ? "some shards have changed"
+                                                             : "the index has changed",
+                       ", but not yet ", QuoteList(left_behind),
+                       "; if that is all, touch those shards or run `torchctl load`"));
     }
     // All are new, but a whole set may have been missed. A writer's pause within a checkpoint is
     // shorter than the time between two.

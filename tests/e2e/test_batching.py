@@ -159,3 +159,63 @@ def test_padding_that_would_change_an_answer_is_not_used(serve_busy, gate, mista
     for request, call in zip(requests, calls, strict=True):
         assert_close(outputs_of(call.result()), Masked()(**request))
     daemon.wait_for_log("one by one, because its answers in a padded batch differ")
+
+
+class Mixing(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def forward(self, x: Tensor):
+        if self.how == "select on a rare value":
+            return torch.where(x.max() > 1e20, x * 2, x)
+        if self.how == "small column":
+            return torch.cat([x * 1e6, 1e-3 * x.mean(0, keepdim=True).expand_as(x)], 1)
+        if self.how == "small column, of finite values":
+            mean = x.nan_to_num().tanh().mean(0, keepdim=True).expand_as(x)
+            return torch.cat([x * 1e6, 1e-3 * mean], 1)
+        return (x + 1e-3 * x.sum(0)).argmax(1)
+
+
+class RareValue(nn.Module):
+    def forward(self, x: Tensor):
+        return x * 2 if bool(x.max() > 1e20) else x
+
+
+class ManyRows(nn.Module):
+    def forward(self, x: Tensor):
+        return x * 2 if x.size(0) > 5 else x
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        RareValue(),
+        ManyRows(),
+        *map(
+            Mixing,
+            [
+                "select on a rare value",
+                "small column",
+                "small column, of finite values",
+                "before an argmax",
+            ],
+        ),
+    ],
+)
+def test_rows_that_mix_faintly_or_rarely_are_found(serve, models, module):
+    if isinstance(module, Mixing):  # so that only the one way of mixing is in the code
+        module = torch.jit.trace(module, torch.ones(1, 4))
+    save_model(models / "m", module, BATCHING)
+    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+
+
+def test_a_model_that_only_checks_its_inputs_values_is_batched(serve, models):
+    class Checking(Mlp):
+        def forward(self, x: Tensor):
+            if bool(x.isnan().any()) or float(x.abs().max()) > 100:
+                raise ValueError("out of range")
+            return self.first(x)
+
+    save_model(models / "m", Checking(), BATCHING)
+    assert serve().ctl("describe", "m")["max_batch_size"] == 8

@@ -112,7 +112,7 @@ def test_the_built_in_bert_takes_a_grown_vocabulary(serve, models, tmp_path):
     daemon = serve()
     bert.resize_token_embeddings(24)
     bert.save_pretrained(tmp_path / "grown")
-    assert "config.json; --create" in daemon.ctl("push", "bert", tmp_path / "grown")["notes"][-1]
+    assert "grew from 20 to 24 rows" in daemon.ctl("push", "bert", tmp_path / "grown")["notes"][-1]
     ids = torch.tensor([[1, 23, 5]])
     answer = daemon.predict("bert", input_ids=ids)["last_hidden_state"]
     assert_close(answer, bert(ids).last_hidden_state, rtol=1e-4, atol=1e-4)

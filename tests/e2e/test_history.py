@@ -96,8 +96,8 @@ def test_retention_keeps_the_newest_and_those_in_use(serve, models, state):
         assert daemon.ctl("rollback", "mlp")["version"] == 3
         assert "nothing to roll back to" in daemon.refusal("rollback", "mlp")
     kept = daemon.versions("mlp")
-    assert list(kept) == [3, 10, 11]
-    assert {path.stem for path in (state / "store/mlp/versions").iterdir()} == {"3", "10", "11"}
+    assert list(kept) == [3, 4, 10, 11]
+    assert {path.stem for path in (state / "store/mlp/versions").iterdir()} == set(map(str, kept))
     assert len(list((state / "store/mlp/blobs").iterdir())) == len(kept) + 2
 
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.modules import Accumulator, Mlp, Tied, save_model
+from tests.support.sanitizers import measures_memory
 
 IMAGES = "inputs: {x: {dtype: F32, shape: [-1, 3, -1, -1]}}"
 ROWS = "samples: [{x: [[0.5, 1, 2, 3]]}]\n"
@@ -311,3 +312,20 @@ def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, mod
 
     assert borrows()
     assert not borrows("--threads", 1)
+
+
+@measures_memory
+def test_a_version_runs_in_the_precision_that_it_passed_its_checks_in(serve, models):
+    module, x = nn.Linear(7000, 7000), torch.randn(1, 7000)  # fits in 450 MiB, but not twice
+    save_model(models / "m", torch.jit.trace(module, x), "precision: int8\nkeep_warm: 0")
+    daemon = serve("--max-memory", "450MiB")
+    assert "memory" in daemon.ctl("describe", "m")["optimization"]
+    daemon.stop()
+    daemon = serve()
+    assert "passed its checks in fp32" in daemon.ctl("describe", "m")["optimization"]
+    assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
+    daemon.push("m", module.state_dict())
+    assert "in int8" in daemon.ctl("describe", "m")["optimization"]
+    daemon.stop()
+    daemon = serve("--max-memory", "450MiB", ready=False)
+    assert "passed its checks in int8, and cannot" in until(lambda: daemon.info("m").problem)

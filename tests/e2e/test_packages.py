@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
+import torchd
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.exporting import compile_package, save_as, save_folder
 from tests.support.modules import Accumulator, Mlp
 from tests.support.sanitizers import measures_memory
+from tests.support.toolchain import compiler
 from tests.support.wire import outputs_of
+
+VOUCHED = "allow_unchecked_inputs: true\n"
 
 
 class Tricky(nn.Module):
@@ -82,7 +87,7 @@ def package():
 
 @pytest.fixture
 def daemon(serve, models, package):
-    save_folder(models / "m", {"model.pt2": package})
+    save_folder(models / "m", {"model.pt2": package, "torchd.yaml": VOUCHED})
     return serve()
 
 
@@ -205,7 +210,10 @@ def test_zero_divisors_and_an_unsafe_size_of_one_fail_only_their_request(serve, 
         "viewed": torch.randn(4, 3),
     }
     shapes = {**dict.fromkeys(good), "second": {0: Dim("a", min=2)}, "viewed": {0: Dim("b", min=3)}}
-    save_folder(models / "m", {"model.pt2": compile_package(Hazards(), (), good, shapes)})
+    save_folder(
+        models / "m",
+        {"model.pt2": compile_package(Hazards(), (), good, shapes), "torchd.yaml": VOUCHED},
+    )
     daemon = serve("--workers", "2")
     expected = {f"output.{i}": tensor for i, tensor in enumerate(Hazards()(**good))}
     turns = [good, {**good, "d": numbers % 9}, good, {**good, "t": numbers % 9}] * 100
@@ -249,7 +257,7 @@ def test_deferred_asserts_hold_and_folded_constants_follow_a_swap(serve, models)
     folding = {"aot_inductor.use_runtime_constant_folding": True}
     save_folder(
         models / "m",
-        {"model.pt2": compile_package(Positions(), (), inputs, shapes, True, **folding)},
+        {"model.pt2": compile_package(Positions(), (), inputs, shapes, True, **folding), "torchd.yaml": VOUCHED},
     )
     daemon, other = serve(), Positions()
     daemon.push("m", other.state_dict())
@@ -307,3 +315,80 @@ def test_a_package_that_cannot_be_served_says_why(serve, models, package, x):
     for i, (_, *phrases) in enumerate(cases):
         problem = until(lambda: daemon.info(f"m{i}").problem)  # noqa: B023
         assert all(phrase in problem for phrase in phrases), problem
+
+
+class Related(nn.Module):
+    """Its code holds only while two sizes add up to at most 16."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(16, 4))
+        self.bag = nn.EmbeddingBag(10, 4)
+
+    def forward(self, a, b, offsets):
+        x = torch.cat([a, b])
+        return {"sum": x + self.table[: x.size(0)], "bags": self.bag(torch.arange(3), offsets)}
+
+
+def test_sizes_that_are_related_need_the_guards_that_export_records(serve, models):
+    module, offsets = Related().eval(), torch.tensor([0, 2])
+    example = {"a": torch.ones(4, 4), "b": torch.ones(5, 4), "offsets": offsets}
+    options = {"dynamic": {"a": [0], "b": [0]}, "inductor_configs": {"cpp.cxx": (compiler(),)}}
+    torchd.export(module, example, models / "guarded", format="aotinductor", **options)
+    shutil.copytree(models / "guarded", models / "bare")
+    with (
+        zipfile.ZipFile(models / "guarded/model.pt2") as package,
+        zipfile.ZipFile(models / "bare/model.pt2", "w") as bare,
+    ):
+        for name in package.namelist():
+            bare.writestr(name, package.read(name).replace(b"torchd.guards", b"someone.else"))
+    daemon = serve("--ready-when", "any")
+    assert "allow_unchecked_inputs" in until(lambda: daemon.info("bare").problem)
+    until(lambda: daemon.info("guarded").current_version)
+
+    inputs = {"a": torch.randn(9, 4), "b": torch.randn(7, 4), "offsets": offsets}
+    assert_close(daemon.predict("guarded", **inputs), module(**inputs))
+    with refused("INVALID_ARGUMENT", "compiled for sizes where", "a.size(0) + b.size(0)"):
+        daemon.predict("guarded", **inputs | {"b": torch.randn(8, 4)})
+    with refused("INVALID_ARGUMENT", "offsets"):
+        daemon.predict("guarded", **inputs | {"offsets": torch.tensor([0, -(10**9)])})
+
+    with (models / "bare/torchd.yaml").open("a") as config:
+        config.write(VOUCHED)
+    until(lambda: daemon.info("bare").current_version)
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(1e-9)
+
+    def forward(self, pair, *, scale, offset):
+        return {"scaled": self.dropout(pair[0] * scale + offset), "negated": -pair[1]}
+
+
+def test_a_package_in_train_mode_is_refused_and_tritons_names_bind_by_what_they_say(serve, models):
+    first, second, scale, offset = (torch.randn(4) for _ in range(4))
+    module = Keywords()
+    module.eval = module.train
+    package = compile_package(module, ((first, second),), {"scale": scale, "offset": offset})
+    sent = {"KWARGS[offset]": offset, "ARGS[0][1]": second, "KWARGS[scale]": scale}
+    sent["ARGS[0][0]"] = first
+    expected = {"RESULT[negated]": -second, "RESULT[scaled]": first * scale + offset}
+    config = "".join(
+        f'{side} {{name: "{name}" data_type: TYPE_FP32 dims: [4]}}\n'
+        for side, names in (("input", sent), ("output", expected))
+        for name in names
+    )
+    meant = {"torchd.yaml": "allow_train_mode: true"}
+    for name, files in {
+        "m": {"config.pbtxt": config, **meant},
+        "typo": {"config.pbtxt": config.replace("[negated]", "[minus]"), **meant},
+        "training": {"config.pbtxt": config},
+    }.items():
+        save_folder(models / name / "1", {"model.pt2": package})
+        save_folder(models / name, files)
+    daemon = serve("--ready-when", "any")
+    assert "among 'RESULT[scaled]', 'RESULT[negated]'" in until(lambda: daemon.info("typo").problem)
+    assert "native_dropout in train mode" in until(lambda: daemon.info("training").problem)
+    assert_close(daemon.predict("m", **sent), expected)

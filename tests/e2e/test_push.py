@@ -277,8 +277,8 @@ def test_a_push_whose_answer_is_lost_is_retried_and_makes_one_version(daemon, tm
     assert (change["version"], list(daemon.versions("mlp"))) == (2, [1, 2])
 
 
-def test_a_request_id_that_is_used_again_with_other_files_says_so(daemon):
+def test_a_request_id_that_is_used_again_with_other_files_is_refused(daemon):
     daemon.push("mlp", Mlp(1).state_dict(), request_id="a")
-    change = daemon.push("mlp", Mlp(2).state_dict(), request_id="a")
-    assert change.replayed
-    assert list(change.notes) == ["that request brought other files; these were not used"]
+    with refused("INVALID_ARGUMENT", "'a' was already used for: push, with other files"):
+        daemon.push("mlp", Mlp(2).state_dict(), request_id="a")
+    assert list(daemon.versions("mlp")) == [1, 2]

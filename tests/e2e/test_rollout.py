@@ -240,7 +240,10 @@ def test_a_version_from_before_the_gates_must_pass_them_except_in_a_rollback(ser
         assert "fails gate 'known'" in daemon.refusal(command[0], "mlp", *command[1:])
     change = daemon.ctl("rollback", "mlp")
     assert change["version"] == 1
-    assert change["notes"] == ["its config differs from version 2's in: 'gates.0'"]
+    assert change["notes"] == []
+    assert "fails gate 'known'" in daemon.refusal(
+        "push", "mlp", write(models / "a.safetensors", Mlp(1).state_dict())
+    )
 
 
 def test_under_load_no_request_meets_a_version_that_fails_a_gate_or_a_request(serve, models):

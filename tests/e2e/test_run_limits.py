@@ -23,6 +23,14 @@ from tests.support.wire import admin_pb
 MIB = 1 << 20
 
 
+class HungryRows(Mlp):
+    """Takes 128 KiB for each unit of each row's largest input, and can be batched."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.repeat_interleave((x.amax(1).clamp(min=0) * (1 << 14)).long())
+        return self.second(torch.tanh(self.first(x + 0 * rows[:1])))
+
+
 class Hungry(Mlp):
     """Holds as many pieces of 1 MiB as its largest input says."""
 
@@ -108,12 +116,12 @@ def has_no_free_worker(daemon):
 
 def test_a_request_past_the_memory_cap_fails_alone_even_in_a_batch(serve_busy, gate, x):
     config = "max_run_memory: 8MiB\nbatching: {}\nsamples: [{x: [[0.5, 1, 2, 3]]}]"
-    daemon = serve_busy(Hungry(), config)
+    daemon = serve_busy(HungryRows(), config)
     before, greedy, after = enqueue(daemon, [x, torch.full((1, 4), 1e3), x + 3])
     gate.open()
     with refused("RESOURCE_EXHAUSTED", "model 'm'", "max_run_memory is 8.0 MiB"):
         greedy.result()
-    assert_each_answered_as(Hungry(), [x, x + 3], [before, after])
+    assert_each_answered_as(HungryRows(), [x, x + 3], [before, after])
     assert daemon.metric("torchd_batch_size_sum", model="m") == 3 + 3
 
 

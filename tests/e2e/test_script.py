@@ -9,6 +9,8 @@ from tests.support.daemon import until
 from tests.support.exporting import EAGER_LIBRARY, save_as
 from tests.support.modules import Lstm, Mlp, Tied, save_model
 
+MEANT = "allow_train_mode: true"
+
 
 class NoForward(nn.Module):
     @torch.jit.export
@@ -63,7 +65,7 @@ def test_a_model_traced_in_train_mode_or_random_is_reported(
     serve, models, x, layer, training, warning
 ):
     module = nn.Sequential(nn.Linear(4, 4), layer).train(training)
-    save_model(models / "m", torch.jit.trace(module, x, check_trace=False))
+    save_model(models / "m", torch.jit.trace(module, x, check_trace=False), MEANT)
     daemon = serve()
     daemon.push("m", module.state_dict())
     warnings = daemon.ctl("describe", "m")["warnings"]
@@ -86,7 +88,9 @@ class Branching(nn.Module):
 
 def test_scripted_code_is_reported_only_where_it_is_random_in_eval_mode(serve, models, x):
     save_model(
-        models / "traced_child", Branching(torch.jit.trace(nn.Dropout(), x, check_trace=False))
+        models / "traced_child",
+        Branching(torch.jit.trace(nn.Dropout(), x, check_trace=False)),
+        MEANT,
     )
     save_model(models / "branch", Branching(Noisy()), "samples: [{x: [1.0, 2]}]")
     layers = [nn.TransformerEncoderLayer(4, 2, 8), nn.BatchNorm1d(4), nn.Dropout(), nn.RReLU()]

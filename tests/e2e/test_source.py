@@ -112,7 +112,7 @@ def test_a_diverged_checkpoint_keeps_out_neither_an_earlier_one_nor_a_config_edi
     )
 
 
-@pytest.mark.parametrize("config", ["source: later/step-*", ""])
+@pytest.mark.parametrize("config", ["source: later/step-*", 'source: ""'])
 def test_leaving_a_source_does_not_bring_back_the_folders_first_weights(serve, models, config):
     folder = save_model(models / "mlp", Mlp(), "source: step-*")
     write(folder / "model.safetensors", Mlp(1).state_dict(), {"step": "1"})
@@ -155,3 +155,48 @@ def test_the_checkpoints_age_is_its_files_and_outlasts_a_config_edit(serve, mode
     assert 5000 <= daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 6000
     daemon.push("mlp", Mlp(2).state_dict())
     assert daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 1000
+
+
+def test_a_trainers_output_folder_is_followed_to_its_final_weights_and_into_the_next_run(
+    serve, models
+):
+    output = save_model(models / "mlp", Mlp(), "source: output/") / "output"
+    (output / "runs").mkdir(parents=True)
+    torch.save({}, output / "training_args.bin")
+    daemon = serve()
+    for step in (9, 10):
+        save_step(output, step)
+        until(lambda step=step: step_of(daemon) == step)
+    write(output / "model.safetensors", Mlp(11).state_dict(), {"step": "11"})
+    until(lambda: step_of(daemon) == 11)
+    assert daemon.ctl("load", "mlp")["version"] == 4
+    save_step(output, 20)
+    until(lambda: step_of(daemon) == 20)
+    assert daemon.info("mlp").passed_over == []
+
+
+def test_a_newer_checkpoint_that_comes_earlier_by_name_is_shown(serve, models):
+    runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
+    for step in (1, 50):
+        os.utime(save_step(runs, step), (1e9 + step, 1e9 + step))
+    daemon = serve()
+    assert daemon.info("mlp").passed_over == []
+    save_step(runs, 2)
+    until(lambda: "passed over 'runs/step-2'" in daemon.run_ctl("list").stdout)
+    assert step_of(daemon) == 50
+
+
+@pytest.mark.parametrize("change", ["module", "glob", "module, with no checkpoints left"])
+def test_no_change_brings_back_older_or_untrained_weights(serve, models, x, change):
+    folder = save_model(models / "mlp", Mlp(), "source: runs/step-*")
+    for step in (1, 2):
+        save_step(folder / "runs", step)
+    daemon = serve(poll="0")
+    shutil.rmtree(folder / ("runs" if "no checkpoints" in change else "runs/step-2"))
+    if change == "glob":
+        (folder / "torchd.yaml").write_text("source: ./runs/*/model.safetensors")
+    else:
+        save_model(folder, torch.jit.trace(Mlp(), x))
+    assert daemon.ctl("load", "mlp")["version"] == 2
+    assert step_of(daemon) == 2
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))

@@ -109,7 +109,7 @@ class TracedConstant(nn.Module):
 )
 def test_every_request_starts_from_the_versions_state(serve, models, kind):
     module = kind()
-    save_model(models / "m", module, "batching: {max_size: 16}")
+    save_model(models / "m", module, "batching: {max_size: 16}\nallow_train_mode: true")
     daemon = serve("--workers", "2")
     inputs = torch.randn(40, 2, 4)
     calls = [daemon.call("m", {"x": x}) for x in inputs]

@@ -258,3 +258,52 @@ def test_only_an_admin_of_all_models_can_name_a_bucket(fleet, trainer, seed, tmp
             team.load("mlp", {"source": trainer.url})
         root.load("mlp", {"source": trainer.url})
         until(lambda: team.describe("mlp").version.origin == "source")
+
+
+def test_a_shard_whose_upload_began_before_the_marker_is_not_vouched_for(
+    fleet, proxy, trainer, models, tmp_path, x
+):
+    save_model(models / "mlp", Mlp(), f"source: {{path: {trainer.url}/latest, marker: DONE}}")
+    old, new = (
+        sorted(write_shards(tmp_path / str(seed), Mlp(seed).state_dict(), size=170).iterdir())
+        for seed in (1, 2)
+    )
+    for file in old:
+        trainer.put(f"latest/{file.name}", file.read_bytes())
+    time.sleep(1.1)  # an object's time is in whole seconds
+    # What S3 shows once this upload is done and the second is not.
+    trainer.put(f"latest/{new[0].name}", new[0].read_bytes())
+    place = {"Bucket": BUCKET, "Key": f"{trainer.prefix}/latest/{new[1].name}"}
+    client = trainer.s3.client
+    place["UploadId"] = client.create_multipart_upload(**place)["UploadId"]
+    time.sleep(1.1)
+    trainer.put("latest/DONE", b"")
+    a = fleet.add(models, through=proxy, ready=False)
+    assert "may be of two checkpoints" in until(lambda: a.info("mlp").problem)
+    part = client.upload_part(**place, PartNumber=1, Body=new[1].read_bytes())
+    parts = {"Parts": [{"ETag": part["ETag"], "PartNumber": 1}]}
+    client.complete_multipart_upload(**place, MultipartUpload=parts)
+    time.sleep(1.1)
+    trainer.put("latest/DONE", b"")
+    assert a.ctl("load", "mlp")["version"] == 1
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+
+
+def test_a_folder_in_a_bucket_is_taken_whole_or_refused(fleet, trainer, models, x):
+    folder = save_model(models / "mlp", Mlp(), f"source: {trainer.url}/step-*")
+    (folder / "config.json").write_text('{"model_type": "mlp", "heads": 2}')
+    a = fleet.add(models)
+    trainer.put("step-1/config.json", b'{"model_type": "mlp", "heads": 4}')
+    trainer.put("step-1/model.safetensors", Mlp(1))
+    until(lambda: "heads (4, not 2)" in a.info("mlp").problem)
+    trainer.put("step-2/adapter_config.json", b"{}")
+    trainer.put("step-2/model.safetensors", Mlp(2))
+    until(lambda: "belongs to an adapter" in a.info("mlp").problem)
+    trainer.put("step-3/config.json", b'{"transformers_weights": "best.safetensors"}')
+    trainer.put("step-3/model.safetensors", Mlp(3))
+    trainer.put("step-3/best.safetensors", Mlp(4))
+    fleet.until_all_serve("mlp", 2)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(4)(x))
+    time.sleep(1.1)  # an object's time is in whole seconds
+    trainer.put("step-0/model.safetensors", Mlp(5))
+    until(lambda: "step-0" in "".join(a.info("mlp").passed_over))

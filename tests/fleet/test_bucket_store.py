@@ -264,9 +264,9 @@ def test_a_lost_manifest_is_not_taken_for_a_new_model_and_a_backup_is_followed(f
     b = fleet.add(seed, ready=False)
     b.wait_for_log("is missing; restore it, or remove")
     newer = json.loads(backup)
-    newer["manifest"] |= {"format": 2}
+    newer["manifest"] |= {"format": 3}
     del newer["manifest"]["sha256"]
-    for content, phrase in [(backup[:-9], "damaged"), (json.dumps(newer), "store format 2")]:
+    for content, phrase in [(backup[:-9], "damaged"), (json.dumps(newer), "store format 3")]:
         fleet.s3.put(key, content)
         until(lambda phrase=phrase: phrase in a.info("mlp").problem)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))

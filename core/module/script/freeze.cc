@@ -1,6 +1,7 @@
 #include "core/module/script/freeze.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -71,14 +72,15 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   // First only what picks a branch: batch norm, for one, counts its batches in train mode.
   jit::ConstantPropagationImmutableTypes(graph_);
   RemoveIdleDropouts(*graph_);
-  // LibTorch's other passes would take a tensor that is written to in this way for a constant.
-  if (Aliases(*graph_).WritesAfter(Sharing::kUndeclared))
-    return absl::UnimplementedError("it writes to a tensor that an operator may have shared");
-  jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
-  jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
-  RemoveIdleDropouts(*graph_);
+  // LibTorch's other passes could take a tensor that is written to in this way for a constant.
+  has_hidden_writes_ = Aliases(*graph_).WritesAfter(Sharing::kUndeclared);
+  if (!has_hidden_writes_) {
+    jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
+    jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
+    RemoveIdleDropouts(*graph_);
+  }
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());
-  jit::EliminateDeadCode(graph_);
+  RemoveDeadCode();
   return graph_->inputs()[0]->hasUses()
              ? absl::UnimplementedError("it forks, or chooses its submodules as it runs")
              : absl::OkStatus();
@@ -118,8 +120,11 @@ absl::Status FrozenMethod::ReadAttributes(const c10::IValue& module) {
 }
 
 absl::Status FrozenMethod::CheckOnlyReads() const {
-  const jit::AliasDb aliases(graph_);
-  const auto is_written = [&](const jit::Value* value) { return aliases.hasWriters(value); };
+  const jit::AliasDb declared(graph_);
+  const Aliases possible(*graph_);
+  const auto is_written = [&](const jit::Value* value) {
+    return declared.hasWriters(value) || (has_hidden_writes_ && possible.IsWritten(value));
+  };
   if (std::ranges::any_of(container_inputs_, is_written))
     return absl::UnimplementedError(kWritesToItself);
   for (jit::Node* node : NodesIn(graph_->block())) {
@@ -131,8 +136,19 @@ absl::Status FrozenMethod::CheckOnlyReads() const {
   return absl::OkStatus();
 }
 
+// LibTorch's own pass would also remove a hidden write, as nothing seems to read its result.
+void FrozenMethod::RemoveDeadCode() {
+  if (!has_hidden_writes_) return jit::EliminateDeadCode(graph_);
+  const std::vector<jit::Node*> nodes = NodesIn(graph_->block());
+  for (jit::Node* node : std::views::reverse(nodes)) {
+    if ((node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr) &&
+        !node->hasUses())
+      node->destroy();
+  }
+}
+
 c10::IValue FrozenMethod::TakeState(size_t index) {
-  jit::EliminateDeadCode(graph_);
+  RemoveDeadCode();
   std::vector<c10::IValue> state = std::move(containers_);
   std::vector<jit::Value*> holders = container_inputs_;
   const auto is_in_code = [&](const c10::StorageImpl* storage) {

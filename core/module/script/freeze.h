@@ -33,9 +33,11 @@ class FrozenMethod {
  private:
   absl::Status ReadAttributes(const c10::IValue& module);
   absl::Status CheckOnlyReads() const;
+  void RemoveDeadCode();
 
   std::shared_ptr<torch::jit::Graph> graph_;
-  StorageSet in_code_;  // which other versions share
+  StorageSet in_code_;              // which other versions share
+  bool has_hidden_writes_ = false;  // see GraphFacts
 
   // Attributes that no constant can hold, and the graph's extra inputs that stand for them.
   std::vector<c10::IValue> containers_;

@@ -68,7 +68,9 @@ bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
   const std::vector<jit::Node*> nodes = NodesIn(graph->block());
   std::vector<jit::Node*> others = nodes;
   std::erase_if(others, TakesAnyLayout);
-  if (!std::ranges::all_of(others, TakesCopies) || Aliases(*graph).WritesAfter(Sharing::kByLayout))
+  const Aliases aliases(*graph);
+  if (!std::ranges::all_of(others, TakesCopies) || aliases.WritesAfter(Sharing::kByLayout) ||
+      aliases.WritesAfter(Sharing::kUndeclared))
     return false;
   for (jit::Node* node : others) {
     const jit::WithInsertPoint here(node);

@@ -360,5 +360,5 @@ def test_a_hugging_face_folder_is_created_whole_but_pushed_as_weights(serve, con
     assert not any("config.json" in note for note in client.push("plain", folder).notes)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 6}))
-    change = client.push("plain", folder)
-    assert (change.received_bytes, "config.json" in change.notes[-1]) == (0, True)
+    with pytest.raises(torchd.InvalidArgumentError, match=r"num_attention_heads \(6, not 12\)"):
+        client.push("plain", folder)

@@ -38,6 +38,20 @@ class SchedulerTest : public testing::Test {
   Scheduler scheduler_{100};
 };
 
+TEST_F(SchedulerTest, AJobThatIsRefusedEvictsNoOther) {
+  const auto add = [&](size_t bytes, int32_t priority) {
+    return scheduler_.Add(
+        jobs_.emplace_back(Job{.queue = &a_, .max_queue = 9, .bytes = bytes, .priority = priority}),
+        evicted_);
+  };
+  ASSERT_THAT(add(70, 2), IsOk());
+  ASSERT_THAT(add(10, 0), IsOk());
+  ASSERT_THAT(add(10, 0), IsOk());
+  EXPECT_TRUE(absl::IsResourceExhausted(add(50, 1)));
+  EXPECT_THAT(evicted_, IsEmpty());
+  for (size_t i = 0; i < 3; ++i) EXPECT_THAT(Take(), testing::ElementsAre(&jobs_[i]));
+}
+
 TEST_F(SchedulerTest, AtTenTimesItsCapacityItTakesOnlyWhatItCanAnswerInTime) {
   constexpr absl::Duration kRun = Milliseconds(10);
   int refused = 0;

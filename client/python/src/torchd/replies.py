@@ -61,7 +61,7 @@ class ModelInfo:
     labels: dict[str, int]
     canary: Share | None
     shadow: Share | None
-    passed_over: tuple[str, ...]
+    passed_over: tuple[str, ...] = ()
     """Checkpoints that are newer than the one in use and were not taken, each with why."""
 
 
@@ -91,7 +91,7 @@ class VersionInfo:
     requests: int
     errors: int
     on_trial: bool
-    non_finite: int
+    non_finite: int = 0
     """Of `errors`, the answers that had NaN or an infinity."""
 
 

@@ -26,7 +26,7 @@ class Saved:
     other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # that it did not fix
     prefix: str = ""  # that the file adds to those names
     size_guards: list[guards.Guard] = dataclasses.field(default_factory=list)
-    unread: list[str] = dataclasses.field(default_factory=list)  # of `tensors`, by a trace's code
+    kept: list[str] = dataclasses.field(default_factory=list)  # plain tensors that a package holds
 
     def allows(self, inputs: Tensors) -> bool:
         shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
@@ -78,23 +78,7 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
         return Saved(load, axes, list(flat.example), tensors, flat.constants)
     with _jit() as jit:  # saving can rename an argument
         arguments = [each.name for each in jit.load(path).forward.schema.arguments[1:]]
-    return Saved(load, axes, arguments, tensors, unread=_unread_by(script))
-
-
-def _unread_by(trace: Any) -> list[str]:
-    """Its tensors of floats that its code does not read, under any of their names."""
-    graph = trace.inlined_graph
-    paths = {next(graph.inputs()).unique(): ""}
-    for node in graph.findAllNodes("prim::GetAttr"):
-        paths[node.output().unique()] = f"{paths.get(node.input().unique())}.{node.s('name')}"
-    read = {path[1:] for path in paths.values()}
-    state = trace.state_dict()
-    places = {state[name].untyped_storage().data_ptr() for name in read if name in state}
-    return [
-        name
-        for name, tensor in state.items()
-        if tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in places
-    ]
+    return Saved(load, axes, arguments, tensors)
 
 
 def _owner_in_package(flat: Flattened) -> str:
@@ -190,4 +174,8 @@ def package(
             loaded.load_constants(constants, check_full_update=False)
         return lambda inputs: loaded(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
 
-    return Saved(load, axes, flat.identifiers, tensors, prefix=prefix, size_guards=size_guards)
+    # The others are literals in the code.
+    kept = [
+        name for name in program.graph_signature.lifted_tensor_constants if "lifted" not in name
+    ]
+    return Saved(load, axes, flat.identifiers, tensors, {}, prefix, size_guards, kept)

@@ -1,11 +1,12 @@
 """Writes what goes beside the module, and puts the folder in place."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ import torch
 
 from torchd import _tensors
 from torchd._config import config_message
-from torchd._errors import InvalidArgumentError
+from torchd._errors import ExportError, InvalidArgumentError
 from torchd._export.adapter import Flattened
 from torchd._export.capture import Saved
+from torchd._options import as_list
 from torchd._state_dict import to_safetensors
 
 _OWN_FILES = ("model.pt", "model.pt2", "model.safetensors", "sample-*.npy", "sample-*.json")
@@ -66,19 +68,23 @@ def _save_sample(tensor: torch.Tensor, stem: Path) -> str:
     return f"{stem.name}.json"
 
 
-def _checkpoint_rules(flat: Flattened, saved: Saved) -> dict[str, Any]:
+def _checkpoint_rules(flat: Flattened, saved: Saved, unused: Sequence[str]) -> dict[str, Any]:
     """What lets the module's state dict fit a file that has more tensors, or fewer."""
     state = flat.module.state_dict()
     kept = {_tensors.identity_of(state[name]): name for name in saved.tensors if name in state}
     buffers = dict(flat.module.named_buffers(remove_duplicate=False))
     optional = [saved.prefix + n for n in saved.tensors if n not in state and n in buffers]
-    # The comparison has shown that no constant in the code derives from these.
-    optional += [name for name in saved.unread if name not in optional]
     tied = {}
-
     for name in sorted(state.keys() - saved.tensors):
         if twin := kept.get(_tensors.identity_of(state[name])):
             tied[saved.prefix + name] = saved.prefix + twin
+        elif saved.kept and state[name].is_floating_point():
+            if not any(fnmatch.fnmatchcase(name, pattern) for pattern in unused):
+                raise ExportError(
+                    f"the code never reads {name!r}, and {saved.kept[0]!r} may have been made from "
+                    "it, which a push would not change; make that in forward, or if the weight is "
+                    f"unused, give config={{'checkpoint': {{'optional': [{name!r}]}}}}"
+                )
         else:
             optional.append(name)
     rules = {"optional": optional, "tied": tied}
@@ -121,7 +127,8 @@ def fill(
         inputs[own_names[name]] = rules | ({"shape": shapes[name]} if tensor.ndim else {})
         sample[name] = _save_sample(tensor, folder / f"sample-{index}")
     ours: dict[str, Any] = {"inputs": inputs, "samples": [sample]}
-    if checkpoint := _checkpoint_rules(flat, saved):
+    unused = as_list(config.get("checkpoint", {}).get("optional", ()))
+    if checkpoint := _checkpoint_rules(flat, saved, unused):
         ours["checkpoint"] = checkpoint
     theirs = dict(config)
     theirs["inputs"] = {own_names.get(k, k): v for k, v in config.get("inputs", {}).items()}

@@ -161,10 +161,12 @@ def _other_weights(flat: Flattened) -> Iterator[Tensors]:
         for tensor, data in own:
             if data.is_floating_point() and data.element_size() > 1:
                 tensor.data = _changed(tensor, random)
+        flat.module.eval()  # which is when some modules work out their caches
         yield flat.module.state_dict()
     finally:
         for tensor, data in own:
             tensor.data = data
+        flat.module.eval()
 
 
 def compare(

@@ -1,0 +1,207 @@
+"""Whatever in a folder would change Python's answer is applied, or the folder is refused."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import torchd
+from tests.support.daemon import until
+from tests.support.files import write
+from tests.support.modules import Mlp, save_model
+from tests.support.real_models import library
+
+IDS = torch.tensor([[2, 7, 3, 9]])
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def save_bert(folder, **changes):
+    sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 8}
+    config = transformers.BertConfig(
+        **sizes | {"num_attention_heads": 2, "initializer_range": 0.4} | changes
+    )
+    model = transformers.BertModel(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def save_sentence_model(folder, mode="mean", steps=(), **options):
+    sentences = library("sentence_transformers")
+    parts = library("sentence_transformers.sentence_transformer.modules")
+    save_bert(encoder := folder.parent / f".{folder.name}")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(encoder)
+    more = {"Normalize": parts.Normalize, "Dense": lambda: parts.Dense(16, 16)}
+    modules = [parts.Transformer(str(encoder)), parts.Pooling(16, mode)]
+    modules += [more[step]() for step in steps]
+    model = sentences.SentenceTransformer(modules=modules, device="cpu", **options)
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_attention_heads": 4}, "num_attention_heads (4, not 2)"),
+        ({"hidden_act": "relu"}, "hidden_act (relu, not gelu)"),
+        ({"layer_norm_eps": 0.1}, "layer_norm_eps (0.1, not 1e-12)"),
+        ({"is_decoder": True}, "'is_decoder'"),
+    ],
+)
+def test_a_folder_of_another_computation_is_refused(serve, models, tmp_path, changes, named):
+    save_bert(models / "m")
+    (models / "m/torchd.yaml").write_text("source: runs/step-*/model.safetensors")
+    save_bert(tmp_path / "other", **changes)
+    daemon = serve()
+    assert named in daemon.refusal("push", "m", tmp_path / "other")
+    with torchd.Client(daemon.address) as client, pytest.raises(torchd.Error) as caught:
+        client.push("m", tmp_path / "other")
+    assert named in str(caught.value)
+    (models / "m/runs").mkdir()
+    (tmp_path / "other").rename(models / "m/runs/step-1")
+    until(lambda: named in daemon.info("m").problem)
+    assert list(daemon.versions("m")) == [1]
+
+
+def test_nothing_is_said_of_harmless_differences(serve, models, tmp_path):
+    save_bert(models / "m")
+    model = save_bert(tmp_path / "new", hidden_dropout_prob=0.3, hidden_act="gelu_python", step=7)
+    config = json.loads((tmp_path / "new/config.json").read_text())
+    del config["layer_norm_eps"]  # which has its default
+    (tmp_path / "new/config.json").write_text(json.dumps(config))
+    daemon = serve()
+    assert daemon.ctl("push", "m", tmp_path / "new")["notes"] == []
+    got = daemon.predict("m", input_ids=IDS)["last_hidden_state"]
+    assert_close(got, model(IDS).last_hidden_state, **CLOSE)
+
+
+def test_a_folder_with_other_sentence_steps_is_refused(serve, models, tmp_path):
+    save_sentence_model(models / "m")
+    daemon = serve()
+    for named, options in {
+        "pooling_mode (cls, not mean)": {"mode": "cls"},
+        "Normalize step (present, not absent)": {"steps": ["Normalize"]},
+        "truncate_dim (4, not none)": {"truncate_dim": 4},
+        "Dense": {"steps": ["Dense"]},
+    }.items():
+        save_sentence_model(tmp_path / named[:4], **options)
+        assert named in daemon.refusal("push", "m", tmp_path / named[:4])
+    save_sentence_model(tmp_path / "same")
+    save_bert(tmp_path / "encoder")
+    assert [daemon.ctl("push", "m", tmp_path / n)["version"] for n in ("same", "encoder")] == [2, 3]
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids):
+        return tuple(self.model(input_ids).values())
+
+
+def test_a_trace_is_compared_by_the_config_that_lay_beside_it(serve, models, tmp_path):
+    traced = torch.jit.trace(Encoder(save_bert(models / "m")).eval(), IDS)
+    save_model(models / "m", traced)
+    save_bert(tmp_path / "heads", num_attention_heads=4)
+    model = save_bert(tmp_path / "same", hidden_dropout_prob=0.3)
+    daemon = serve()
+    assert "num_attention_heads (4, not 2)" in daemon.refusal("push", "m", tmp_path / "heads")
+    daemon.ctl("push", "m", tmp_path / "same")
+    assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
+
+
+def test_truncate_dim_cuts_as_encode_does(serve, models):
+    save_sentence_model(models / "m", steps=["Normalize"], truncate_dim=5)
+    model = library("sentence_transformers").SentenceTransformer(str(models / "m"), device="cpu")
+    ids = model.tokenizer(["a b a"], return_tensors="pt")["input_ids"]
+    got = serve().predict("m", input_ids=ids)["sentence_embedding"]
+    assert got.shape == (1, 5)
+    assert_close(got, model.encode(["a b a"], convert_to_tensor=True), **CLOSE)
+
+
+def test_transformers_weights_names_the_file(serve, models, tmp_path):
+    folder = models / "m"
+    save_bert(folder)
+    write(folder / "tuned.safetensors", save_bert(tmp_path / "tuned").state_dict())
+    edit(folder / "config.json", transformers_weights="tuned.safetensors")
+    expected = transformers.AutoModel.from_pretrained(folder)(IDS).last_hidden_state
+    daemon = serve("--allow-module-upload")
+    with torchd.Client(daemon.address) as client:
+        for change in (
+            lambda: None,
+            lambda: daemon.ctl("push", "m", folder),
+            lambda: daemon.ctl("push", "m", folder, "--create"),
+            lambda: client.push("m", folder),
+            lambda: client.create("m", folder),
+        ):
+            change()
+            assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], expected, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "named"),
+    [
+        (
+            "config.json",
+            {"per_layer_config": {"0": {"num_attention_heads": 4}}},
+            "per_layer_config",
+        ),
+        ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, "hidden_act"),
+        ("sentence_bert_config.json", {"model_kwargs": {"variant": "ema"}}, "variant"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
+    ],
+)
+def test_a_setting_that_is_not_built_in_is_refused_by_name(serve, models, file, changes, named):
+    save_sentence_model(models / "m")
+    edit(models / "m" / file, **changes)
+    daemon = serve(ready=False)
+    assert named in until(lambda: daemon.info("m").problem)
+
+
+def test_an_adapter_is_refused_by_name_wherever_it_arrives(serve, models, tmp_path):
+    model = save_bert(models / "m")
+    (models / "m/torchd.yaml").write_text("source: runs")
+    tuned = tmp_path / "tuned"
+    save_bert(tuned)
+    lora = {"encoder.layer.0.attention.self.query.lora_A.weight": torch.ones(2, 16)}
+    write(tuned / "adapter_model.safetensors", lora)
+    (tuned / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    merged_in = write(tmp_path / "both.safetensors", model.state_dict() | lora)
+    daemon = serve("--allow-module-upload")
+    for arguments in (
+        [tuned],
+        [tuned, "--create"],
+        [tuned / "adapter_model.safetensors", "--partial"],
+        [merged_in, "--ignore", "*lora*"],
+    ):
+        said = daemon.refusal("push", "m", *arguments)
+        assert "belongs to an adapter" in said
+        assert "--ignore" not in said
+    shutil.copytree(tuned, models / "m/runs/checkpoint-1")
+    shutil.copytree(tuned, models / "tuned")
+    until(lambda: "belongs to an adapter" in "".join(daemon.info("m").passed_over))
+    until(lambda: (info := daemon.info("tuned")) and "belongs to an adapter" in info.problem)
+    assert list(daemon.versions("m")) == [1]
+
+
+def test_a_newer_file_beside_the_one_in_use_is_shown(serve, models):
+    folder = save_model(models / "mlp", Mlp())
+    os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1e9, 1e9))
+    daemon = serve()
+    assert daemon.info("mlp").passed_over == []
+    torch.save(Mlp(2).state_dict(), folder / "pytorch_model.bin")
+    torch.save({}, folder / "optimizer.pt")
+    until(lambda: "passed over 'pytorch_model.bin'" in daemon.run_ctl("list").stdout)
+    assert len(daemon.info("mlp").passed_over) == 1
+    assert "'pytorch_model.bin'" in daemon.ctl("push", "mlp", folder)["notes"][0]
+    with torchd.Client(daemon.address) as client:
+        assert "'pytorch_model.bin'" in client.push("mlp", folder).notes[0]
