@@ -93,7 +93,7 @@ void LeaveMarker(const std::string& path) {
   close(open(path.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
 }
 
-void OnCrash(int signal) {
+void OnCrash(int signal, siginfo_t* info, void* /*context*/) {
   // Another thread that crashes meanwhile waits for the end.
   static std::atomic<pid_t> reporter = 0;
   if (pid_t first = 0; !reporter.compare_exchange_strong(first, gettid()) && first != gettid())
@@ -111,7 +111,8 @@ void OnCrash(int signal) {
     AddActivity(facts, line);
     marker = &facts.crash_marker;
   });
-  if (suspects == 1 && !marker->empty()) LeaveMarker(*marker);
+  const bool is_own_fault = info->si_code > 0 || info->si_pid == getpid();
+  if (is_own_fault && suspects == 1 && !marker->empty()) LeaveMarker(*marker);
   line.Write(reports_json ? "\"}\n" : "\n");
   (void)std::raise(signal);
 }
@@ -122,8 +123,8 @@ void ReportCrashes(bool as_json) {
   reports_json = as_json;
   report_zone = as_json ? absl::UTCTimeZone() : absl::LocalTimeZone();
   struct sigaction action{};
-  action.sa_handler = OnCrash;
-  action.sa_flags = SA_ONSTACK;
+  action.sa_sigaction = OnCrash;
+  action.sa_flags = SA_ONSTACK | SA_SIGINFO;
   for (const int signal : kCrashSignals) sigaction(signal, &action, &earlier_actions[signal]);
 }
 

@@ -52,6 +52,20 @@ std::string FolderNameFor(const std::vector<fs::path>& paths) {
                       Sha256Of(absl::StrJoin(resolved, std::string(1, '\0'))).substr(0, 12));
 }
 
+// For each selection of the first few paths.
+std::set<std::string> FolderNamesForSome(const std::vector<fs::path>& paths) {
+  const size_t count = std::min<size_t>(paths.size(), 8);
+  std::set<std::string> names;
+  for (size_t chosen = 1; chosen < size_t{1} << count; ++chosen) {
+    std::vector<fs::path> some;
+    for (size_t i = 0; i < count; ++i) {
+      if (((chosen >> i) & 1U) != 0) some.push_back(paths[i]);
+    }
+    names.insert(FolderNameFor(some));
+  }
+  return names;
+}
+
 }  // namespace
 
 absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) {
@@ -65,6 +79,7 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
   const fs::path root =
       (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd";
   const std::set<std::string> keys = KeysOf(paths);
+  const std::set<std::string> earlier_names = FolderNamesForSome(paths);
   std::vector<std::string> remembering;
   std::vector<std::string> named;  // format 1 remembered no paths
   for (const std::string& name : FileSystem().List(root).value_or(std::vector<std::string>())) {
@@ -72,9 +87,9 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
     const auto remembers = [&](const std::string& key) {
       return fs::exists(root / name / kPathsFolder / key, error);
     };
-    const auto is_named_for = [&](const fs::path& path) { return name == FolderNameFor({path}); };
+
     if (std::ranges::any_of(keys, remembers)) remembering.push_back(root / name);
-    if (std::ranges::any_of(paths, is_named_for)) named.push_back(root / name);
+    if (earlier_names.contains(name)) named.push_back(root / name);
   }
   const fs::path own = root / FolderNameFor(paths);
   if (std::error_code error; remembering.empty() && (named.empty() || fs::exists(own, error)))

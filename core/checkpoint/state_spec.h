@@ -17,8 +17,9 @@ struct TensorSpec {
   std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
   std::vector<std::string> same_as;    // those of them that are laid out as it is, too
   bool has_nan = false;                // in the module's own weights
-  // Set if the code never reads the tensor, but has constants that may derive from these values.
+  // Set if the code never reads the tensor, but reads others that may derive from these values.
   std::string fixed_digest;
+  bool may_be_in_constants = false;  // or else only in buffers, which a checkpoint can replace
 };
 
 struct StateSpec {
@@ -26,8 +27,9 @@ struct StateSpec {
   std::string fixed_reason;         // why no checkpoint can replace the weights; empty if one can
   bool needs_checkpoint = false;    // the module has no values of its own for its parameters
   std::vector<std::string> unused;  // patterns for tensors that its checkpoints are known to add
-  bool is_compiled = false;  // so it lacks unused tensors, and all but one name of a tied one
-  bool may_inline = false;   // its code may hold the values of tensors that IsInlinable
+  bool is_compiled = false;      // so it lacks unused tensors, and all but one name of a tied one
+  bool may_inline = false;       // its code may hold the values of tensors that IsInlinable
+  bool has_nan_in_code = false;  // in the constants that freezing has made of its weights
 };
 
 inline bool IsInlinable(const Shape& shape) {

@@ -62,6 +62,9 @@ NonFiniteTensors FindNonFinite(const StateDict& weights) {
     const Finiteness finiteness = ScanFiniteness(TypeOf(tensor)->dtype, BytesOf(tensor));
     if (finiteness == Finiteness::kHasNan) found.with_nan.push_back(name);
     if (finiteness == Finiteness::kHasInfinity) found.with_infinity.push_back(name);
+    if (name.ends_with("running_var") && tensor.is_floating_point() && tensor.element_size() > 1 &&
+        tensor.lt(0).any().item<bool>())
+      found.negative_variances.push_back(name);
   }
   return found;
 }
@@ -75,6 +78,8 @@ absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
                      "checkpoint.allow_non_finite in the model's config"));
   };
   if (!found.with_nan.empty()) return refuse("NaN", found.with_nan);
+  if (!found.negative_variances.empty())
+    return refuse("a negative variance, which gives NaN,", found.negative_variances);
   absl::flat_hash_set<std::string_view> expected(infinite_before.begin(), infinite_before.end());
   for (const TensorSpec& tensor : spec.tensors) {
     if (tensor.has_infinity) expected.insert(tensor.name);
@@ -88,9 +93,16 @@ std::string DigestOfValues(const at::Tensor& tensor) { return Sha256Of(BytesOf(D
 
 absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
                                const std::vector<std::string>& unused) {
+  const auto is_given = [&](const std::string& name) { return weights.contains(name); };
+  const bool keeps_a_buffer = std::ranges::any_of(spec.tensors, [&](const TensorSpec& tensor) {
+    return !tensor.is_parameter && ClassOf(tensor.type.dtype) == DTypeClass::kFloat &&
+           !is_given(tensor.name) && std::ranges::none_of(tensor.filled_by, is_given);
+  });
   std::vector<std::string> changed;
   for (const TensorSpec& tensor : spec.tensors) {
-    if (tensor.fixed_digest.empty() || MatchesAny(unused, tensor.name)) continue;
+    if (tensor.fixed_digest.empty() || (!tensor.may_be_in_constants && !keeps_a_buffer) ||
+        MatchesAny(unused, tensor.name))
+      continue;
     const auto given = weights.find(tensor.name);
     if (given != weights.end() && DigestOfValues(given->second) != tensor.fixed_digest)
       changed.push_back(tensor.name);
@@ -98,7 +110,8 @@ absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
   if (changed.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the checkpoint changes ", QuoteList(changed),
-      ", which the module's code never reads; the code has constants that may have been worked out "
+      ", which the module's code never reads; the code has constants or buffers that may have been "
+      "worked out "
       "from the old values, so save the module again with the new weights, or if those tensors are "
       "unused, list them under checkpoint.optional in the model's config"));
 }

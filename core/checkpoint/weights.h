@@ -26,6 +26,7 @@ absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, cons
 struct NonFiniteTensors {
   std::vector<std::string> with_nan;
   std::vector<std::string> with_infinity;
+  std::vector<std::string> negative_variances;  // which make every answer NaN
 };
 
 // REQUIRES: the tensors came from ReadFitted.

@@ -18,9 +18,17 @@ inline constexpr const char* kAdapterConfig = "adapter_config.json";
 
 // Those that say how the weights are to be run. Each step of a sentence model also has a folder
 // with a config.json.
-inline constexpr std::array kDescribingFiles = {
-    "config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-    kAdapterConfig};
+inline constexpr std::array kDescribingFiles = {"config.json",
+                                                "modules.json",
+                                                "sentence_bert_config.json",
+                                                "sentence_roberta_config.json",
+                                                "sentence_distilbert_config.json",
+                                                "sentence_camembert_config.json",
+                                                "sentence_albert_config.json",
+                                                "sentence_xlm-roberta_config.json",
+                                                "sentence_xlnet_config.json",
+                                                "config_sentence_transformers.json",
+                                                kAdapterConfig};
 
 inline constexpr uint64_t kMaxDescribingFileSize = uint64_t{16} << 20U;
 

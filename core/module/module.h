@@ -83,7 +83,6 @@ struct Hazard {
   };
 
   Kind kind;
-  std::string method;
   std::string reason;  // with how to mend the module
 };
 

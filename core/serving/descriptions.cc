@@ -23,6 +23,7 @@ constexpr size_t kMaxSettings = 512;
 
 // About training, generating or the files. Sizes that a table may outgrow are left to the fit.
 bool IsHarmless(const std::string& key) {
+  if (key == "pad_token_id") return false;  // RoBERTa counts its positions from it
   return MatchesAny(std::vector<std::string>{"_*",
                                              "*drop*",
                                              "*dtype",
@@ -48,7 +49,7 @@ bool IsHarmless(const std::string& key) {
                                              "sentence_transformers_*",
                                              "task_specific_params",
                                              "tokenizer_class",
-                                             "top_k",
+
                                              "top_p",
                                              "transformers_weights",
                                              "use_cache",
@@ -56,9 +57,19 @@ bool IsHarmless(const std::string& key) {
                     key);
 }
 
+// Any other key that only one config has may just be a default that is spelled out.
+bool IsOffUnlessSet(const std::string& key) {
+  return MatchesAny(
+      std::vector<std::string>{"add_cross_attention", "is_decoder", "model_args.*",
+                               "quantization_config.*", "rope_scaling.*", "torchd_unsupported"},
+      key);
+}
+
 void AddSettingsUnder(const std::string& path, const Json& object, SettingTexts& settings) {
   for (const auto& [key, value] : object.items()) {
-    if (IsHarmless(key) || settings.size() >= kMaxSettings) continue;
+    if (IsHarmless(key) || (key == "pad_token_id" && value.is_null()) ||
+        settings.size() >= kMaxSettings)
+      continue;
     if (value.is_object()) {
       AddSettingsUnder(PathTo(path, key), value, settings);
     } else {
@@ -127,6 +138,9 @@ absl::Status CheckDescription(std::string_view description, std::string_view mod
   std::vector<std::string> differences;
   for (const auto& [key, value] : offered) {
     const auto own = served.find(key);
+    if (own == served.end() && !served.empty() && IsOffUnlessSet(key) && value != "false" &&
+        value != "null")
+      differences.push_back(Printable(absl::StrCat(key, " (", value, ", not unset)")));
     if (own != served.end() && own->second != value)
       differences.push_back(Printable(absl::StrCat(key, " (", value, ", not ", own->second, ")")));
   }

@@ -56,7 +56,10 @@ bool Model::IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSo
 }
 
 absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
-  if (source.ok()) MendFrom(*source);
+  if (source.ok()) {
+    NoteFolderDescription(*source);
+    MendFrom(*source);
+  }
   absl::Status restored = Restore();  // if it fails, the folder may be what mends it
   Taken taken;
   if (source.ok() && !source->numbered.empty()) {
@@ -96,7 +99,10 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
 absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
   loader_.crashes().Forgive(name());
-  if (source != nullptr && source->ok()) MendFrom(**source);
+  if (source != nullptr && source->ok()) {
+    NoteFolderDescription(**source);
+    MendFrom(**source);
+  }
   const bool has_folders = source != nullptr && source->ok() && !(*source)->numbered.empty() &&
                            !IgnoresFolder(status()->manifest, *source, /*asked=*/true);
   ChangeOptions remaining = options;

@@ -48,12 +48,17 @@ void AddUnsupportedInConfig(const Json& config, std::vector<std::string>& unsupp
        {At(config, {"label_offset"}), At(config, {"pretrained_cfg", "label_offset"})}) {
     if (!offset.is_null() && offset != 0) unsupported.emplace_back("label_offset in config.json");
   }
+  // timm saves it there, but reads only the one in model_args.
+  if (const Json pool = At(config, {"global_pool"});
+      !pool.is_null() && pool != "avg" && At(config, {"model_args", "global_pool"}).is_null())
+    unsupported.emplace_back("a global_pool that timm ignores, as it is not under model_args");
 }
 
 // The rest of that file is about tokenizing, which is the client's job.
-void AddUnsupportedInEncoder(const Json& settings, std::vector<std::string>& unsupported) {
+void AddUnsupportedInEncoder(const std::string& file, const Json& settings,
+                             std::vector<std::string>& unsupported) {
   const auto add = [&](std::string_view key) {
-    unsupported.push_back(absl::StrCat(Printable(key), " in sentence_bert_config.json"));
+    unsupported.push_back(absl::StrCat(Printable(key), " in ", file));
   };
   const std::vector<std::string> harmless = {"*attn_implementation", "*dtype", "*dropout*",
                                              "add_pooling_layer", "trust_remote_code"};
@@ -100,8 +105,11 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
   }
   config[kSentenceModulesKey] = std::move(steps);
   if (!pools) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(const Json encoder, ParseFile(files, "sentence_bert_config.json"));
-  AddUnsupportedInEncoder(encoder, unsupported);
+  for (const std::string name : kDescribingFiles) {
+    if (!name.starts_with("sentence_")) continue;
+    ABSL_ASSIGN_OR_RETURN(const Json encoder, ParseFile(files, name));
+    AddUnsupportedInEncoder(name, encoder, unsupported);
+  }
   ABSL_ASSIGN_OR_RETURN(const Json model, ParseFile(files, "config_sentence_transformers.json"));
   if (const Json width = At(model, {"truncate_dim"}); !width.is_null())
     config[kSentenceWidthKey] = width;

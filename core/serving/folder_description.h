@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 #include "core/format/model_layout.h"
@@ -12,5 +13,10 @@ namespace torchd {
 // would change Python's answers merged in, so that a version's module is one file. It is the file
 // as it is if there is nothing to merge, and empty if there is none. Refuses an adapter.
 absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files);
+
+// sentence-transformers writes modules.json last, after the weights. `has` takes a file's name.
+inline bool AwaitsItsSteps(absl::FunctionRef<bool(const char*)> has) {
+  return has("config_sentence_transformers.json") && !has("modules.json");
+}
 
 }  // namespace torchd

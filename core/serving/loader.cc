@@ -100,6 +100,8 @@ absl::Status Accept(const StoredWeights& stored, const StateDict& weights, bool 
   if (!finite.ok()) {
     found.with_nan.insert(found.with_nan.end(), found.with_infinity.begin(),
                           found.with_infinity.end());
+    found.with_nan.insert(found.with_nan.end(), found.negative_variances.begin(),
+                          found.negative_variances.end());
     record.fit.notes.push_back("allowed NaN or infinities in: " + QuoteList(found.with_nan));
   }
   record.infinite_tensors = std::move(found.with_infinity);

@@ -11,6 +11,7 @@
 
 #include "core/format/text.h"
 #include "core/serving/activation.h"
+#include "core/serving/descriptions.h"
 
 namespace torchd {
 namespace {
@@ -124,7 +125,19 @@ absl::Status Model::RequireVersions(const Manifest& manifest) const {
 absl::StatusOr<Draft> Model::DraftFrom(int64_t base) const {
   if (base == 0) return Draft();
   ABSL_ASSIGN_OR_RETURN(VersionRecord record, loader_.store().ReadVersion(name(), base));
+  const absl::MutexLock lock(notes_mutex_);
+  if (folder_description_.module == record.module.sha256 &&
+      (folder_description_.is_sure || record.exported_from.empty()))
+    record.exported_from = folder_description_.settings;
   return Draft{.record = std::move(record)};
+}
+
+void Model::NoteFolderDescription(const ModelSource& source) {
+  std::map<std::string, std::string> settings = SettingsIn(source.module_description);
+  const bool is_sure = source.checkpoint.empty() || !source.followed_path.empty();
+  const absl::MutexLock lock(notes_mutex_);
+  if (!settings.empty() && (is_sure || folder_description_.module != source.module.sha256))
+    folder_description_ = {source.module.sha256, std::move(settings), is_sure};
 }
 
 }  // namespace torchd

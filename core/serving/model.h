@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -179,6 +180,8 @@ class Model {
   bool is_shared() const { return loader_.store().kind() == StoreKind::kShared; }
   bool is_transient() const { return loader_.store().kind() == StoreKind::kTransient; }
 
+  void NoteFolderDescription(const ModelSource& source);
+
   // The store's, with its policy if format 1 kept that in a config.
   absl::StatusOr<Manifest> ReadManifest() const;
 
@@ -265,6 +268,12 @@ class Model {
   mutable absl::Mutex notes_mutex_;
   std::vector<std::string> folder_notes_ ABSL_GUARDED_BY(notes_mutex_);
   std::vector<std::string> passed_over_ ABSL_GUARDED_BY(notes_mutex_);
+  // What the model's folder says about its module, which the module's first version may not know.
+  struct {
+    std::string module;  // its digest
+    std::map<std::string, std::string> settings;
+    bool is_sure = false;  // the folder has no weights that its config.json could be about instead
+  } folder_description_ ABSL_GUARDED_BY(notes_mutex_);
 };
 
 }  // namespace torchd

@@ -7,12 +7,14 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/text.h"
+#include "core/module/eager/sentence_pooling.h"
 #include "core/serving/config_json.h"
 #include "core/serving/descriptions.h"
 
@@ -88,7 +90,7 @@ bool TakeNews(const ModelSource& source, Manifest& manifest) {
                                  ? absl::InfinitePast()
                                  : source.checkpoint[0].modified.value_or(absl::Now());
   if (!offered.pattern.empty() && !last.path.empty() &&
-      (offered.path.empty() || GoesBackwards(offered, written, last)))
+      (offered.path.empty() || GoesBackwards(offered, written, last, source.folder)))
     return false;
   if (offered.pattern != last.pattern || offered.path != last.path || offered.stamp != last.stamp)
     manifest.followed = offered;
@@ -140,16 +142,17 @@ bool IsEarlier(const std::string& path, const std::string& other) {
   return is_inside(path, other) || (NaturalLess(path, other) && !is_inside(other, path));
 }
 
-bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last) {
+bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last,
+                   const std::string& folder) {
   if (last.path.empty()) return false;
-  const auto normal = [](const std::string& path) {
-    return std::filesystem::path(path).lexically_normal().native();
+  const auto normal = [&](const std::string& path) {
+    return (std::filesystem::path(folder) / path).lexically_normal().native();
   };
   const bool is_older = written <= TimeIn(last.time);
   if (!IsEarlier(normal(offered.path), normal(last.path))) return false;
   // After a run's final weights, the next run's checkpoints may appear in the same folder.
   if (offered.pattern == last.pattern) return is_older || NaturalLess(offered.path, last.path);
-  return is_older && Covers(offered.pattern, last.path);
+  return is_older && Covers(normal(offered.pattern), normal(last.path));
 }
 
 absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
@@ -164,8 +167,11 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
     record.exported_from = SettingsIn(source.module_description);
     seen.module = source.module.sha256;
     // A module that is exported again may hold untrained weights.
-    takes_weights = has_news || source.follows.path.empty() || manifest.followed.path.empty() ||
-                    before.checkpoint.empty();
+    const bool follows = !source.follows.path.empty() && !manifest.followed.path.empty();
+    // Format 1 left truncate_dim out of a module, so its folder has not changed.
+    const bool is_upgrade = before.precision.empty() && source.module_kind == kEager &&
+                            absl::StrContains(source.checkpoint_description, kSentenceWidthKey);
+    takes_weights = has_news || before.checkpoint.empty() || (!follows && !is_upgrade);
     takes_weights ? seen.checkpoint.clear() : KeepWeights(before, draft);
   }
   if (takes_weights) {

@@ -49,6 +49,7 @@ struct ModelSource {
   std::string checkpoint_description;
   ModelConfig config;
   SourceConfig follows;       // the config's, if it states one, and else the model's
+  std::string folder;         // where its relative path starts
   std::string config_digest;  // of the files that `config` was read from
 
   // The numbered folders that are to answer, if the model has such. `module` is that of the first,
@@ -68,8 +69,9 @@ bool IsStored(const Manifest& manifest, const NumberedModule& folder);
 bool IsEarlier(const std::string& path, const std::string& other);
 
 // Whether to take `offered` would be to go back in the run that `last` came from. `written` is when
-// it was.
-bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last);
+// it was, and `folder` is where relative paths start.
+bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& last,
+                   const std::string& folder = "");
 
 // Lays over `draft` the parts of `source` that changed since `manifest` saw them, and notes that it
 // has now. A checkpoint that is gone is no change, since savers delete the old file before they

@@ -99,10 +99,11 @@ absl::StatusOr<std::shared_ptr<Version>> Model::PrepareDraft(Plan& plan,
   if (record.weights_time.empty()) record.weights_time = record.created;
   absl::StatusOr<std::shared_ptr<Version>> prepared = Prepare(*plan.draft, before->current());
   if (plan.draft->keeps_weights && IsRefusal(prepared.status())) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the changed module takes the weights that serve, as `source` has none that are newer; to "
-        "start afresh, remove the source with `source: \"\"`: ",
-        prepared.status().message()));
+    return absl::FailedPreconditionError(
+        absl::StrCat(prepared.status().message(),
+                     "; the changed module takes the weights that serve, as `source` has none that "
+                     "are newer, so "
+                     "to start afresh, also set `source: \"\"`"));
   }
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Version> version, std::move(prepared));
   Policy& policy = plan.manifest.policy;
@@ -129,6 +130,8 @@ absl::Status Model::PrepareRouting(Plan& plan, const std::shared_ptr<Version>& c
     std::shared_ptr<Version> version =
         created != nullptr && created->record.number == number ? created : before->Resident(number);
     if (version == nullptr) {
+      // The version that returns has not met these requests, and must not hang on one.
+      if (plan.is_rollback) traffic_->recent.Clear();
       ABSL_ASSIGN_OR_RETURN(version,
                             PrepareStored(number, current != nullptr ? current : next.current()));
     }

@@ -18,7 +18,7 @@ std::string PushArguments(const PushOptions& push) {
   const FitOptions& fit = push.fit;
   return absl::StrJoin(std::tuple(push.automatic, push.stage, absl::StrJoin(push.labels, "\t"),
                                   push.base, fit.partial, fit.key, absl::StrJoin(fit.ignore, "\t"),
-                                  fit.allow_narrowing, fit.allow_non_finite),
+                                  fit.allow_narrowing, fit.allow_non_finite, push.description),
                        "\n");
 }
 

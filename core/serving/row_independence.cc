@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "ATen/ops/arange.h"
-#include "ATen/ops/full_like.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -43,19 +42,32 @@ Values Vary(Values values, bool shrink) {
   return values;
 }
 
-// The floats become `scale` times a scatter between -1 and 1, and the integers `integer`.
-Values Extreme(Values values, double scale, int64_t integer) {
+// The floats become `scale` times a scatter between -1 and 1. The integers all become their largest
+// or their smallest, as another value might be no valid index.
+Values Extreme(Values values, double scale) {
   for (NamedValue& value : values) {
     at::Tensor* tensor = value.tensor();
-    if (tensor == nullptr) continue;
+    if (tensor == nullptr || tensor->numel() == 0) continue;
     const bool has_floats = tensor->is_floating_point() || tensor->is_complex();
-    *tensor = has_floats ? at::arange(1, tensor->numel() + 1, at::kDouble)
-                               .square_()
-                               .sin_()
-                               .mul_(scale)
-                               .view(tensor->sizes())
-                               .to(tensor->scalar_type())
-                         : at::full_like(*tensor, integer);
+    const at::Tensor wide =
+        has_floats ? at::arange(1, tensor->numel() + 1, at::kDouble)
+                         .square_()
+                         .sin_()
+                         .mul_(scale)
+                         .view(tensor->sizes())
+                   : (scale > 0 ? tensor->to(at::kLong).max() : tensor->to(at::kLong).min())
+                         .expand(tensor->sizes());
+    *tensor = wide.to(tensor->scalar_type()).contiguous();
+  }
+  return values;
+}
+
+// Small positive floats, which are on the other side of most thresholds from the extreme ones.
+Values Mild(Values values) {
+  for (NamedValue& value : values) {
+    at::Tensor* tensor = value.tensor();
+    if (tensor == nullptr || !tensor->is_floating_point()) continue;
+    *tensor = tensor->to(at::kDouble).abs().tanh_().mul_(0.1).to(tensor->scalar_type());
   }
   return values;
 }
@@ -98,7 +110,15 @@ class RowCheck {
     if (const auto twins = Together({&own_, &shorter}); twins.ok()) {
       ABSL_RETURN_IF_ERROR(Verdict(SameColumns((*twins)[0], (*pair)[0], is_coarse_)));
     }
-    ABSL_RETURN_IF_ERROR(CheckBesideExtremes());
+    ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, {kExtreme, -kExtreme, std::nan("")}));
+    const Values mild = Mild(own_);
+    ABSL_ASSIGN_OR_RETURN(PlainValues mild_inputs, ToPlain(mild));
+    if (mild_inputs != probe_.inputs) {
+      const absl::StatusOr<Values> mild_alone =
+          OutputsOf(RunProbe(version_, replica_, {probe_.method, std::move(mild_inputs)}));
+      ABSL_RETURN_IF_ERROR(mild_alone.ok() ? CheckBeside(mild, *mild_alone, {kExtreme})
+                                           : absl::OkStatus());
+    }
     ABSL_RETURN_IF_ERROR(CheckInFullBatch(other));
     return !has_written_;
   }
@@ -131,12 +151,12 @@ class RowCheck {
 
   // These show a faint mixing, and one that is rounded away, as by an argmax. A batch that the
   // model refuses does no harm, as its requests are then run one by one.
-  absl::Status CheckBesideExtremes() {
-    for (const auto& [scale, integer] :
-         {std::pair(kExtreme, 0), std::pair(-kExtreme, 1), std::pair(std::nan(""), 100)}) {
-      const Values extreme = Extreme(own_, scale, integer);
-      if (const auto parts = Together({&extreme, &own_, &extreme}); parts.ok()) {
-        ABSL_RETURN_IF_ERROR(Verdict(IsAsAlone((*parts)[1])));
+  absl::Status CheckBeside(const Values& request, const Values& alone,
+                           std::initializer_list<double> scales) {
+    for (const double scale : scales) {
+      const Values extreme = Extreme(own_, scale);
+      if (const auto parts = Together({&extreme, &request, &extreme}); parts.ok()) {
+        ABSL_RETURN_IF_ERROR(Verdict(SameAnswers(alone, (*parts)[1], is_coarse_)));
       }
     }
     return absl::OkStatus();
@@ -170,7 +190,7 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
   if (const std::string& mixer = version.interface.signatures()[0].mixes_rows_by; !mixer.empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("its answers depend on ", mixer,
-                     " of a whole tensor, which in a batch has other requests' rows"));
+                     " of a whole tensor, which in a batch may have other requests' rows"));
   }
   ABSL_ASSIGN_OR_RETURN(Values own, FromPlain(probe.inputs));
   return RowCheck(version, replica, probe, std::move(own)).Run();

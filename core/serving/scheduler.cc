@@ -59,8 +59,9 @@ absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
     return absl::ResourceExhaustedError(
         is_full
             ? absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later")
-            : absl::StrCat("waiting requests would pass the limit of ", HumanBytes(max_bytes_),
-                           "; try again later"));
+            : absl::StrCat(
+                  "waiting requests would pass the limit of ", HumanBytes(max_bytes_),
+                  ", which --max-queued-size or a shortage of memory sets; try again later"));
   }
 }
 

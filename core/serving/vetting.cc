@@ -27,7 +27,6 @@ bool WasFinite(const Version& before, const std::string& name) {
 absl::Status VetModule(const Version& version, const FitOptions& asked, const Version* before) {
   const ModelConfig& config = version.config;
   for (const Hazard& hazard : version.module->hazards()) {
-    if (hazard.method != config.method) continue;
     if (hazard.kind == Hazard::Kind::kTrainMode && !config.allow_train_mode)
       return RefuseHazard(hazard, "allow_train_mode");
     if (hazard.kind == Hazard::Kind::kUncheckedInputs && !config.allow_unchecked_inputs)
@@ -37,6 +36,7 @@ absl::Status VetModule(const Version& version, const FitOptions& asked, const Ve
       asked.allow_non_finite)
     return absl::OkStatus();
   std::vector<std::string> diverged;
+  if (version.module->state_spec().has_nan_in_code) diverged.emplace_back("a constant");
   for (const TensorSpec& tensor : version.module->state_spec().tensors) {
     if (tensor.has_nan ||
         (tensor.has_infinity && before != nullptr && WasFinite(*before, tensor.name)))

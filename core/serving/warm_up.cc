@@ -37,7 +37,7 @@ absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
     return absl::InternalError(absl::StrCat(
         "its output ", Quote(now.name), " has ",
         finiteness == Finiteness::kHasNan ? "NaN" : "an infinity",
-        "; if that is intended, give --allow-non-finite, or set checkpoint.allow_non_finite"));
+        "; if that is intended, push with --allow-non-finite, or set checkpoint.allow_non_finite"));
   }
   return absl::OkStatus();
 }

@@ -132,9 +132,19 @@ void CheckSegments(const Arguments& arguments) {
   }
 }
 
-void CheckPoolWindow(const Arguments& arguments) {
+void CheckRangeLength(const Arguments& arguments) {
+  const c10::IValue start = arguments["start"];
+  const c10::IValue end = arguments["end"];
+  if (!start.isInt() || !end.isInt()) return;
+  int64_t length = 0;
+  Require(!__builtin_sub_overflow(end.toInt(), start.toInt(), &length) &&
+              length != std::numeric_limits<int64_t>::min(),
+          "the range from ", start.toInt(), " to ", end.toInt(), " is too long");
+}
+
+void CheckWindow(const Arguments& arguments) {
   for (const char* name : {"kernel_size", "stride", "padding", "dilation"})
-    RequireWithin("the pooling's sizes", arguments[name].toIntVector(), INT32_MAX);
+    RequireWithin("the window's sizes", arguments[name].toIntVector(), INT32_MAX);
 }
 
 void CheckPackedSequence(const Arguments& arguments) {
@@ -230,7 +240,8 @@ std::vector<Rule> Rules() {
        CheckEmbeddingBag},
       {{"aten::segment_reduce"}, "offsets", CheckSegments},
       {{"aten::_pad_packed_sequence"}, "batch_sizes", CheckPackedSequence},
-      {{"aten::max_pool1d"}, "kernel_size", CheckPoolWindow},
+      {{"aten::arange"}, "out", CheckRangeLength},
+      {{"aten::max_pool1d", "aten::im2col", "aten::col2im"}, "kernel_size", CheckWindow},
       {{"aten::_ctc_loss"}, "targets", CheckCtcTargets},
       {{"aten::_convert_indices_from_coo_to_csr"}, "size", CheckRowIndices},
       {{"aten::_convert_indices_from_csr_to_coo"}, "crow_indices", CheckRowOffsets},

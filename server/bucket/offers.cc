@@ -167,6 +167,7 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     Offer offer{.folder = FolderOf(key),
                 .files = {objects.at(key)},
                 .beside = JsonFilesIn(FolderOf(key), objects)};
+    if (AwaitsItsSteps([&](const char* name) { return offer.beside.contains(name); })) continue;
     const std::string marker =
         absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;

@@ -49,7 +49,7 @@ absl::Status CheckWhole(const fs::path& file,
     if (HasHoles(file.parent_path() / part.name)) {
       return absl::UnavailableError(absl::StrCat(
           "part of ", Quote(part.name),
-          " has not been written; if it is sparse on purpose, give the source a marker"));
+          " has not been written; if it is sparse on purpose, write a marker after it"));
     }
   }
   return OpenCheckpoint(*files).status();
@@ -100,10 +100,10 @@ Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker,
   found.is_marked = !marker.empty();
   for (const NamedBytes& part : parts) {
     absl::StrAppend(&found.stamp, StampOf(folder / part.name), ";");
-    found.is_marked &= ChangedAt(mark) > ChangedAt(folder / part.name);
+    found.is_marked &= ChangedAt(mark) >= ChangedAt(folder / part.name);
   }
   for (const char* name : kDescribingFiles)
-    absl::StrAppend(&found.stamp, StampOf(folder / name), ";");
+    absl::StrAppend(&found.stamp, StampOf(found.folder / name), ";");
   if (!marker.empty()) found.stamp += StampOf(mark);
   const bool is_unchanged = before.stamp == found.stamp;
   if (is_unchanged && before.is_whole) return before;
@@ -115,11 +115,13 @@ Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker,
     if (IsOpenForWriting(folder / part.name))
       look.problem = Quote(part.name) + " is open for writing";
   }
+  if (AwaitsItsSteps([&](const char* name) { return !StampOf(found.folder / name).empty(); }))
+    look.problem = "it has no 'modules.json'";
   if (!look.problem.empty()) return look;
-  const absl::StatusOr<DescribingFiles> describing = ReadDescribingFiles(folder);
+  const absl::StatusOr<DescribingFiles> describing = ReadDescribingFiles(found.folder);
   absl::Status whole = describing.ok() ? DescriptionOf(*describing).status() : describing.status();
   // A marker says that it is complete. If it is unreadable, that is the model's problem.
-  if (whole.ok() && marker.empty()) whole = CheckWhole(file, files);
+  if (whole.ok() && !found.is_marked) whole = CheckWhole(file, files);
   return {found.stamp, whole.ok(), std::string(whole.message())};
 }
 
@@ -136,7 +138,9 @@ Follower::Found Follower::Newest(const SourceConfig& source, bool settled) {
       if (MayHoldCheckpoints(folder_ / match)) looks_[match].problem = file.status().message();
       continue;
     }
-    Found found{match, *file};
+    std::error_code error;
+    Found found{match, *file,
+                fs::is_directory(folder_ / match, error) ? folder_ / match : file->parent_path()};
     looks_[match] = LookAt(*file, source.marker, before[match], settled, found);
     if (looks_[match].is_whole == true) return found;
   }

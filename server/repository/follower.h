@@ -16,10 +16,11 @@ namespace torchd {
 class Follower {
  public:
   struct Found {
-    std::string match;           // as the glob gave it; empty if nothing was found
-    std::filesystem::path file;  // a checkpoint or an index
-    std::string stamp;           // of all its files
-    bool is_marked = false;      // its marker was written after all its files
+    std::string match;             // as the glob gave it; empty if nothing was found
+    std::filesystem::path file;    // a checkpoint or an index
+    std::filesystem::path folder;  // that describes it
+    std::string stamp;             // of all its files
+    bool is_marked = false;        // its marker was written after all its files
 
     bool operator==(const Found&) const = default;
   };

@@ -65,7 +65,8 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
         HasHoles(folder / part.name)) {
       return absl::UnavailableError(
           absl::StrCat("part of ", Quote(part.name),
-                       " has not been written; if it is sparse on purpose, run `torchctl load`"));
+                       " has not been written; if it is sparse on purpose, copy it with `cp "
+                       "--sparse=never`, or run `torchctl load`"));
     }
   }
   return absl::OkStatus();
@@ -145,7 +146,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
   FilesOnDisk files(folder, follows ? unwatched : read_, open_file_);
   std::string name = followed_.file.filename();
   if (follows) {
-    ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(folder));
+    ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(followed_.folder));
     ABSL_ASSIGN_OR_RETURN(source.checkpoint_description, DescriptionOf(describing));
   } else {
     for (const char* usual : kCheckpointNames) files.Has(usual);
@@ -157,6 +158,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
     }
   }
   source.followed_path = followed_.match;
+  source.folder = location_.path;
   ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
   return shards_.Check(folder, source.followed_path, source.checkpoint,
                        asked || followed_.is_marked);

@@ -57,9 +57,9 @@ std::vector<std::string> NotesOn(const Model& model, const ModelSource& source) 
   const Policy& policy = status->manifest.policy;
   const auto note_rule = [&](bool is_unstated, std::string_view key, std::string_view off) {
     if (!is_unstated || model.loader().store().kind() == StoreKind::kShared) return;
-    notes.push_back(absl::StrCat("the model keeps its `", key,
-                                 "`, though torchd.yaml does not state that; `", key, ": ", off,
-                                 "` ends it"));
+    notes.push_back(absl::StrCat("`", key,
+                                 "` is still in force, though torchd.yaml does not set it; `", key,
+                                 ": ", off, "` ends it"));
   };
   note_rule(!policy.gates.sha256.empty() && !source.config.stated.gates, "gates", "[]");
   note_rule(policy.auto_rollback.enabled && !source.config.stated.auto_rollback, "auto_rollback",

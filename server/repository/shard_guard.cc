@@ -43,7 +43,11 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
     if (first_write == absl::InfiniteFuture()) last_write = written;
     first_write = std::min(first_write, written);
     last_write = std::max(last_write, written);
-    if (is_same && written <= written_) left_behind.push_back(file.name);
+    const auto known = writes_.find(file.name);
+    const bool is_untouched = known != writes_.end()
+                                  ? known->second == LastWriteOf(folder / file.name)
+                                  : written <= written_;
+    if (is_same && is_untouched) left_behind.push_back(file.name);
   }
 
   if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
@@ -69,7 +73,11 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
   folder_ = real_folder;
   written_ = last_write;
   digests_.clear();
-  for (const SourceFile& file : files) digests_[file.name] = file.sha256;
+  writes_.clear();
+  for (const SourceFile& file : files) {
+    digests_[file.name] = file.sha256;
+    writes_[file.name] = LastWriteOf(folder / file.name);
+  }
   return absl::OkStatus();
 }
 

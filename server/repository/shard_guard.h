@@ -37,6 +37,7 @@ class ShardGuard {
   std::string followed_path_;
   std::filesystem::path folder_;                // with links resolved; empty if it is not known
   std::map<std::string, std::string> digests_;  // by name
+  std::map<std::string, std::string> writes_;   // LastWriteOf each shard; empty after Restore
   absl::Time written_;
 
   absl::Time settles_at_ = absl::InfiniteFuture();

@@ -14,12 +14,24 @@
 
 namespace torchd {
 
+namespace {
+
+std::string WriteIn(const struct stat& status) {
+  return absl::StrCat(status.st_dev, " ", status.st_ino, " ", status.st_size, " ",
+                      status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec);
+}
+
+}  // namespace
+
 std::string StampOf(const std::filesystem::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) return "";
-  return absl::StrCat(status.st_dev, " ", status.st_ino, " ", status.st_size, " ",
-                      status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec, " ",
-                      status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
+  return absl::StrCat(WriteIn(status), " ", status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
+}
+
+std::string LastWriteOf(const std::filesystem::path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? WriteIn(status) : "";
 }
 
 std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path) {

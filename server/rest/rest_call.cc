@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 
 #include "core/tensor/errors.h"
 #include "server/http/encoding.h"
@@ -26,10 +27,13 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
       MemoryBudget& budget = registry.budget();
       ABSL_RETURN_IF_ERROR(
           Decompress(given, std::min<uint64_t>(max_body_bytes, budget.room_for_requests() / 2)));
-      // Two bytes of JSON can stand for an element of eight.
-      const bool is_binary = !given.Header("inference-header-content-length").empty();
-      ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
-                            budget.TryReserve(given.body.size() * (is_binary ? 1 : 4)));
+      // Two bytes of JSON can stand for an element of eight, which is then copied.
+      size_t json_bytes = 0;
+      if (!absl::SimpleAtoi(given.Header("inference-header-content-length"), &json_bytes))
+        json_bytes = given.body.size();
+      ABSL_ASSIGN_OR_RETURN(
+          const MemoryBudget::Reservation room,
+          budget.TryReserve(given.body.size() + (7 * std::min(json_bytes, given.body.size()))));
       return DecodeInfer(given, *this, form_);
     });
     std::string().swap(given.body);

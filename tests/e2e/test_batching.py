@@ -219,3 +219,12 @@ def test_a_model_that_only_checks_its_inputs_values_is_batched(serve, models):
 
     save_model(models / "m", Checking(), BATCHING)
     assert serve().ctl("describe", "m")["max_batch_size"] == 8
+
+
+def test_a_threshold_that_the_sample_is_already_past_is_found(serve, models):
+    class Rescaling(nn.Module):
+        def forward(self, x: Tensor):
+            return torch.where(x.amax(dim=(0, 1)) <= 1, x * 255, x)
+
+    save_model(models / "m", Rescaling(), "batching:\nsamples: [{x: [[12.0, 200, 37, 90]]}]")
+    assert serve().ctl("describe", "m")["max_batch_size"] == 0

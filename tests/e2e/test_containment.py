@@ -61,6 +61,10 @@ class Operators(nn.Module):
             return F.scaled_dot_product_attention(a, b, b, enable_gqa=True)
         if which == "pool":
             return F.max_pool1d(a, int(b))
+        if which == "range":
+            return torch.arange(0, int(a), int(b))
+        if which == "unfold":
+            return F.unfold(a, [2, 2], dilation=[int(b), 1])
         if which == "ldl":
             return torch.linalg.ldl_solve(a, b, a)
         return torch.linalg.eigvals(a).real
@@ -96,6 +100,8 @@ CASES = {
         (torch.ones(4, 3, 8), torch.ones(0, 6, 8)),
     ],
     "pool": [(torch.ones(1, 2, 4), tensor(2)), (torch.ones(1, 2, 3), tensor(2**63 - 1))],
+    "range": [(tensor(-3), tensor(-1)), (tensor(LOWEST), tensor(-1))],
+    "unfold": [(torch.ones(1, 1, 3, 3), tensor(2)), (torch.ones(1, 1, 3, 3), tensor(2**63 - 1))],
     "ldl": [(torch.eye(3), IDS.int()), (torch.eye(5), -torch.ones(5).int())],
     "eigenvalues": [(torch.eye(3), IDS), (torch.full((5, 5), torch.nan), IDS)],
 }
@@ -215,6 +221,16 @@ def test_a_warm_up_that_hangs_does_not_block_the_way_back(serve, models, command
     daemon.kill()
 
 
+def test_a_rollback_does_not_try_the_version_that_returns_on_a_request_that_hangs_it(serve, models):
+    module = Shrink()
+    module.factor.fill_(1)
+    save_model(models / "m", module, "keep_warm: 0")
+    daemon = serve("--max-check-time", "0")
+    daemon.push("m", {"factor": tensor([0.5])})
+    daemon.predict("m", x=tensor([8.0]))
+    assert daemon.ctl("--timeout", "60s", "rollback", "m")["version"] == 1
+
+
 @pytest.fixture
 def small_disk(state):
     state.mkdir()
@@ -286,9 +302,10 @@ def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, ro
         )
     )
     gate.open()
-    assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED"}
+    # gRPC sheds load by ending calls and by closing connections.
+    assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
     assert peak_of(daemon) < 512 << 20
-    assert daemon.predict("m", input=torch.ones(1, 4))["output"].shape == (1, 1)
+    until(lambda: daemon.run_ctl("predict", "m", "input=[[1.0, 2, 3, 4]]").returncode == 0)
 
 
 @measures_memory

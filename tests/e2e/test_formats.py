@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 import zipfile
 
 import numpy as np
@@ -404,10 +405,12 @@ def test_half_copied_shards_get_in_neither_by_a_restart_nor_by_an_early_index(se
     assert "some shards have changed" in daemon.info("mlp").problem
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
     (folder / index.name).touch()
-    until(lambda: daemon.info("mlp").current_version == 2)
+    time.sleep(1)
+    assert daemon.info("mlp").current_version == 1
     for path in rest:
         shutil.copy2(path, folder)
-    until(lambda: torch.allclose(daemon.predict("mlp", x=x)["output"], Mlp(2)(x), atol=1e-6))
+    until(lambda: daemon.info("mlp").current_version == 2)
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
 
 
 def test_shards_replace_the_one_file_that_their_saver_left_behind(serve, models, x):

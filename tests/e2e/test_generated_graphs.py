@@ -52,6 +52,7 @@ STEPS = [
     "{new} = {a} + (self.count(mask) / 32).floor()",
     "{new} = {a} + self.count(mask).abs().sqrt()",
     "{new} = {a} + self.count(mask).sign()",
+    "{new} = {a} + (self.count(mask) / 1e-8).tanh()",
     # Writes through what is a view in PyTorch's layout.
     "{new} = self.narrow({a}); {new}.flatten(1)[:, :100].mul_(2)",
     "{new} = self.narrow({a}); {new}.reshape(2, -1).add_(1)",
@@ -59,9 +60,10 @@ STEPS = [
     "{new} = self.narrow({a}); {new}.permute(0, 2, 3, 1).reshape(-1, 32).zero_()",
     "{new} = self.narrow({a}); [{new}.ravel()][0].mul_(3)",
     "{new} = self.narrow({a}); {new}[:, :4] = {b}[:, 4:8]",
-    # Writes through what returns its input without saying so.
+    # Writes through what returns its input without saying so. torch.jit.script itself drops
+    # such a write unless its result is used.
     *(
-        "{new} = torch.zeros(2, 32, 8, 8); " + alias + ".add_({a})"
+        "{new} = torch.zeros(2, 32, 8, 8); w = " + alias + "; w.add_({a}); {new} = {new} + w"
         for alias in (
             "torch.broadcast_tensors({new}, {a})[0]",
             "{new}.type_as({a})",
@@ -71,6 +73,7 @@ STEPS = [
             "{new}.sum_to_size(2, 32, 8, 8)",
             "torch.meshgrid([{new}.view(-1)], indexing='ij')[0].view(2, 32, 8, 8)",
             "{new}.unsafe_chunk(1)[0]",
+            "{new}.dequantize()",
         )
     ),
 ]
@@ -78,7 +81,7 @@ STEPS = [
 
 def source_of(seed):
     chance = random.Random(seed)
-    steps = [STEPS[seed % len(STEPS)], *chance.choices(STEPS[: 13 + seed % 2 * 20], k=3)]
+    steps = [STEPS[seed % len(STEPS)], *chance.choices(STEPS if seed % 2 else STEPS[:13], k=3)]
     chance.shuffle(steps)
     lines = [
         step.format(new=f"v{i}", a=f"v{i - 1}", b=f"v{chance.randrange(i)}")

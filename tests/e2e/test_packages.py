@@ -257,7 +257,10 @@ def test_deferred_asserts_hold_and_folded_constants_follow_a_swap(serve, models)
     folding = {"aot_inductor.use_runtime_constant_folding": True}
     save_folder(
         models / "m",
-        {"model.pt2": compile_package(Positions(), (), inputs, shapes, True, **folding), "torchd.yaml": VOUCHED},
+        {
+            "model.pt2": compile_package(Positions(), (), inputs, shapes, True, **folding),
+            "torchd.yaml": VOUCHED,
+        },
     )
     daemon, other = serve(), Positions()
     daemon.push("m", other.state_dict())
@@ -333,7 +336,10 @@ class Related(nn.Module):
 def test_sizes_that_are_related_need_the_guards_that_export_records(serve, models):
     module, offsets = Related().eval(), torch.tensor([0, 2])
     example = {"a": torch.ones(4, 4), "b": torch.ones(5, 4), "offsets": offsets}
-    options = {"dynamic": {"a": [0], "b": [0]}, "inductor_configs": {"cpp.cxx": (compiler(),)}}
+    options = {
+        "dynamic": {"a": {0: "a"}, "b": {0: "b"}},
+        "inductor_configs": {"cpp.cxx": (compiler(),)},
+    }
     torchd.export(module, example, models / "guarded", format="aotinductor", **options)
     shutil.copytree(models / "guarded", models / "bare")
     with (

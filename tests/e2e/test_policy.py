@@ -64,7 +64,7 @@ def test_gates_outlast_a_rollback_their_version_and_a_restart_until_they_are_rem
         daemon.push("mlp", Mlp(1).state_dict())
     (folder / "torchd.yaml").write_text("keep_warm: 0")
     daemon.ctl("load", "mlp")
-    assert "keeps its `gates`" in daemon.ctl("describe", "mlp")["warnings"][0]
+    assert "`gates` is still in force" in daemon.ctl("describe", "mlp")["warnings"][0]
     (folder / "torchd.yaml").write_text("gates: []")
     daemon.ctl("load", "mlp")
     daemon.push("mlp", Mlp(1).state_dict())
@@ -76,9 +76,11 @@ def test_automatic_rollback_outlasts_a_rollback_until_it_is_turned_off(serve, mo
     with torchd.Client(daemon.address) as client:
         client.load("mlp", {"auto_rollback": True})
         client.rollback("mlp")
-        assert daemon.versions("mlp")[client.push("mlp", Mlp(1)).version].on_trial
+        client.push("mlp", Mlp(1))
+        assert daemon.versions("mlp")[3].on_trial
         client.load("mlp", {"auto_rollback": False, "batching": False, "max_queue": 9})
-        assert not daemon.versions("mlp")[client.push("mlp", Mlp(2)).version].on_trial
+        client.push("mlp", Mlp(2))
+        assert not daemon.versions("mlp")[5].on_trial
         assert daemon.ctl("describe", "mlp")["max_batch_size"] == 0
         with pytest.raises(torchd.InvalidArgumentError, match="expected True, False or a dict"):
             client.load("mlp", {"batching": 0})

@@ -186,15 +186,18 @@ def test_a_newer_checkpoint_that_comes_earlier_by_name_is_shown(serve, models):
     assert step_of(daemon) == 50
 
 
-@pytest.mark.parametrize("change", ["module", "glob", "module, with no checkpoints left"])
+@pytest.mark.parametrize(
+    "change", ["module", "glob", "absolute glob", "module, with no checkpoints left"]
+)
 def test_no_change_brings_back_older_or_untrained_weights(serve, models, x, change):
     folder = save_model(models / "mlp", Mlp(), "source: runs/step-*")
     for step in (1, 2):
         save_step(folder / "runs", step)
     daemon = serve(poll="0")
     shutil.rmtree(folder / ("runs" if "no checkpoints" in change else "runs/step-2"))
-    if change == "glob":
-        (folder / "torchd.yaml").write_text("source: ./runs/*/model.safetensors")
+    if "glob" in change:
+        start = folder if "absolute" in change else "."
+        (folder / "torchd.yaml").write_text(f"source: {start}/runs/*/model.safetensors")
     else:
         save_model(folder, torch.jit.trace(Mlp(), x))
     assert daemon.ctl("load", "mlp")["version"] == 2

@@ -98,6 +98,9 @@ def test_a_module_whose_own_weights_have_diverged_is_refused(serve, models, valu
     module.first.bias[3] = value
     save_model(folder, module)
     assert "'first.bias'" in daemon.refusal("load", "m")
+    if value != float("inf"):
+        save_model(folder, torch.jit.freeze(torch.jit.script(module.eval())))
+        assert "NaN" in daemon.refusal("load", "m")
     (folder / "torchd.yaml").write_text("checkpoint: {allow_non_finite: true}")
     assert daemon.ctl("load", "m")["version"] == 2
 
@@ -110,7 +113,15 @@ def normed():
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"1.running_var": -torch.ones(4)}, "NaN"),
+        (
+            {
+                "1.bias": torch.full((4,), 1e30),
+                "2.weight": torch.tensor([[1e30, 1e30, -1e30, 0]] * 2),
+                "1.running_var": torch.zeros(4),
+                "1.weight": torch.full((4,), 1e38),
+            },
+            "NaN",
+        ),
         ({"1.bias": torch.full((4,), 1e30), "2.weight": torch.full((2, 4), 1e30)}, "an infinity"),
     ],
 )
@@ -129,7 +140,10 @@ def test_a_version_that_newly_answers_nan_or_infinity_is_refused(
 def test_non_finite_answers_count_without_automatic_rollback(serve, models, x):
     save_model(models / "m", normed())  # scripted, so there is no input to try it on
     daemon = serve()
-    daemon.push("m", normed().state_dict() | {"1.running_var": -torch.ones(4)}, stage=True)
+    diverged = normed().state_dict() | {"1.running_var": -torch.ones(4)}
+    with refused("INVALID_ARGUMENT", "a negative variance", "'1.running_var'"):
+        daemon.push("m", diverged)
+    daemon.push("m", diverged, stage=True, allow_non_finite=True)
     daemon.ctl("canary", "m", 2, 50)
     for _ in range(10):
         daemon.predict("m", input=x)
@@ -204,3 +218,35 @@ def test_an_unused_weight_may_change_if_the_code_has_no_constants(serve, models,
     save_model(models / "m", torch.jit.trace(module, x))
     state = module.state_dict() | {"spare.weight": torch.ones(8, 8)}
     assert serve().ctl("push", "m", write(tmp_path / "new.safetensors", state))["version"] == 2
+
+
+def test_a_weight_behind_a_buffer_that_checkpoints_lack_cannot_change(serve, models, x):
+    module = Cached(0, torch.exp)
+    module.register_buffer("cached", vars(module).pop("cached"), persistent=False)
+    save_model(models / "m", torch.jit.trace(module, x), "checkpoint: {optional: [cached]}")
+    with refused("INVALID_ARGUMENT", "changes 'source'"):
+        serve().push("m", Cached(1, torch.exp).state_dict())
+
+
+def test_a_marker_from_before_a_file_does_not_vouch_for_it(serve, models):
+    runs = save_model(models / "m", wide(0), "source: {path: runs, marker: DONE}") / "runs"
+    runs.mkdir()
+    (runs / "DONE").touch()
+    daemon = serve()
+    data = safetensors.torch.save(wide(1).state_dict())
+    with (runs / "step-1.safetensors").open("wb") as file:
+        file.write(data[:20_000])
+        file.truncate(len(data))
+    until(lambda: "has not been written" in remarks(daemon))
+    assert list(daemon.versions("m")) == [1]
+
+
+def test_chmod_does_not_make_half_replaced_shards_whole(serve, models, tmp_path):
+    folder = write_shards(save_model(models / "m", Mlp()), Mlp(1).state_dict())
+    daemon = serve()
+    shutil.copy(min(write_shards(tmp_path / "new", Mlp(2).state_dict()).iterdir()), folder)
+    until(lambda: "some shards have changed" in remarks(daemon))
+    for file in folder.iterdir():
+        file.chmod(0o644)
+    until(lambda: daemon.log().count("(folder)") >= 3)
+    assert list(daemon.versions("m")) == [1]

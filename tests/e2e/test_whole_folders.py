@@ -108,12 +108,19 @@ class Encoder(torch.nn.Module):
         return tuple(self.model(input_ids).values())
 
 
-def test_a_trace_is_compared_by_the_config_that_lay_beside_it(serve, models, tmp_path):
-    traced = torch.jit.trace(Encoder(save_bert(models / "m")).eval(), IDS)
-    save_model(models / "m", traced)
+@pytest.mark.parametrize("config_comes", ["with it", "later", "from export"])
+def test_a_trace_is_compared_by_the_config_beside_it(serve, models, tmp_path, config_comes):
+    first = Encoder(save_bert(models / "m" if config_comes == "with it" else tmp_path / "first"))
+    if config_comes == "from export":
+        torchd.export(first, {"input_ids": IDS}, models / "m")
+    else:
+        save_model(models / "m", torch.jit.trace(first.eval(), IDS))
     save_bert(tmp_path / "heads", num_attention_heads=4)
     model = save_bert(tmp_path / "same", hidden_dropout_prob=0.3)
     daemon = serve()
+    if config_comes == "later":
+        shutil.copy(tmp_path / "first/config.json", models / "m")
+        daemon.ctl("load", "m")
     assert "num_attention_heads (4, not 2)" in daemon.refusal("push", "m", tmp_path / "heads")
     daemon.ctl("push", "m", tmp_path / "same")
     assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)

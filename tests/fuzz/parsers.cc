@@ -172,7 +172,7 @@ absl::Status PackageSizes(std::string_view input) {
 
 absl::Status CallSpec(std::string_view input) {
   return CatchErrors([&] {
-    return ResultNames(input).ok() ? ArgumentNames(input).status() : absl::InvalidArgumentError("");
+    return ResultsOf(input).ok() ? ArgumentsOf(input).status() : absl::InvalidArgumentError("");
   });
 }
 

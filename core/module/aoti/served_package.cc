@@ -268,12 +268,12 @@ std::vector<Hazard> HazardsOf(const Program& program) {
   std::vector<Hazard> hazards;
   const WrapperFacts& facts = program.facts;
   if (!facts.training_operator.empty()) {
-    hazards.push_back({kTrainMode, "forward",
-                       absl::StrCat("the package runs ", facts.training_operator,
-                                    " in train mode; call eval() before you export it")});
+    hazards.push_back(
+        {kTrainMode, absl::StrCat("the package runs ", facts.training_operator,
+                                  " in train mode; call eval() before you export it")});
   }
   if (!program.guards->covers_parallel_kernels()) {
-    hazards.push_back({kUncheckedInputs, "forward",
+    hazards.push_back({kUncheckedInputs,
                        "a bad index or a zero divisor would end the daemon; compile the package "
                        "with GCC, or with inductor_configs={\"cpp.threads\": 1}"});
   }
@@ -283,7 +283,7 @@ std::vector<Hazard> HazardsOf(const Program& program) {
       (sizes > 1 || (sizes == 1 && (facts.bends_sizes ||
                                     MultipliesSizes(program.package->ReadKernelSource()))))) {
     hazards.push_back(
-        {kUncheckedInputs, "forward",
+        {kUncheckedInputs,
          "with Dim.AUTO, a package can assume more about its dynamic sizes than it records, and "
          "read outside its tensors; export it with torchd.export, which records that. It is also "
          "safe if each size has a named Dim"});

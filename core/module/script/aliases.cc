@@ -14,19 +14,21 @@ namespace {
 
 namespace jit = torch::jit;
 
-// An operator with a kernel of its own must keep to its schema. One that is composed of others need
+// Operators with kernels of their own keep to their schemas, but for the few that SharingOf names.
+// One that is composed of others need
 // not, so those that are known to are listed.
 // clang-format off
 constexpr auto kComposedAndFresh = std::to_array<std::string_view>({
     "__and__", "__interpolate", "__or__", "__xor__", "_convolution_mode", "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "argsort", "avg_pool1d", "batch_norm", "clip",
-    "concat", "concatenate", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "embedding_bag", "grid_sampler", "group_norm", "gru", "instance_norm",
-    "isfinite", "layer_norm", "linear", "log_softmax", "lstm", "matmul", "max", "max_pool1d",
-    "max_pool2d", "max_pool3d", "min", "multiply", "one_hot", "outer", "pad", "prelu", "relu6",
-    "repeat_interleave", "rms_norm", "scaled_dot_product_attention", "selu", "softmax", "square",
-    "std", "tile", "true_divide", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest2d",
-    "var", "where"});
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "argsort", "avg_pool1d", "batch_norm",
+    "bilinear", "clip", "concat", "concatenate", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "dstack", "embedding_bag",
+    "grid_sampler", "group_norm", "gru", "hstack", "instance_norm", "isfinite", "layer_norm",
+    "linear", "log_softmax", "lstm", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "min", "multiply", "one_hot", "outer", "pad", "prelu", "relu6", "repeat_interleave",
+    "rms_norm", "scaled_dot_product_attention", "selu", "softmax", "square", "std", "tensordot",
+    "tile", "true_divide", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest2d",
+    "var", "vstack", "where"});
 
 constexpr auto kAlwaysViews = std::to_array<std::string_view>({
     "alias", "chunk", "detach", "diagonal", "expand", "expand_as", "movedim", "narrow", "permute",
@@ -67,12 +69,17 @@ Sharing SharingOf(const jit::Node* node) {
     return Sharing::kAlways;
   if (IsOneOf(node, kComposedAndFresh) && std::ranges::all_of(node->outputs(), IsTensor))
     return Sharing::kNever;
+  // With one operand, it may only permute.
+  if (node->kind() == c10::aten::einsum &&
+      node->input(1)->node()->kind() == c10::prim::ListConstruct &&
+      node->input(1)->node()->inputs().size() > 1)
+    return Sharing::kNever;
   const std::optional<c10::OperatorHandle> dispatched = DispatchedAs(node);
   if (!dispatched && std::ranges::none_of(node->inputs(), IsTensor)) return Sharing::kAlways;
   if (std::ranges::any_of(schema->returns(), IsAnnotated)) return Sharing::kByLayout;
   const bool keeps_to_schema =
       node->kind().is_aten() && dispatched && !absl::StrContains(schema->name(), "unsafe") &&
-      !absl::StrContains(schema->name(), "lift") &&
+      !absl::StrContains(schema->name(), "lift") && schema->name() != "aten::dequantize" &&
       !dispatched->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
   return keeps_to_schema ? Sharing::kNever : Sharing::kUndeclared;
 }

@@ -111,6 +111,7 @@ void AddRunTimeChecks(jit::Graph& graph) {
     jit::Value* const is_gcd = graph.insertConstant(node->kind() == c10::aten::gcd);
     jit::Node* const check =
         graph.insertNode(graph.create(DivisorSymbol(), {node->input(0), node->input(1), is_gcd}));
+    check->copyMetadata(node);
     node->replaceInput(1, check->output()->setType(node->input(1)->type()));
   }
 }
@@ -171,10 +172,8 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts, StateRe
   const Aliases aliases(*inlined);
   facts.forks |= forks;
   facts.has_hidden_writes |= aliases.WritesAfter(Sharing::kUndeclared);
-  if (reads != nullptr) {
-    reads->Add(*inlined);
-    facts.mixes_rows = OperatorThatMixesRows(*inlined, aliases);
-  }
+  if (reads != nullptr) reads->Add(*inlined);
+  if (facts.mixes_rows.empty()) facts.mixes_rows = OperatorThatMixesRows(*inlined, aliases);
   CopyWrittenConstants(graph, *inlined, aliases);
   if (needs_checks) AddRunTimeChecks(*graph);
   if (!forks) return;

@@ -20,17 +20,18 @@ namespace jit = torch::jit;
 // clang-format off
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
-    "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat", "clone",
-    "concat", "constant_pad_nd", "contiguous", "conv2d", "conv_transpose2d", "copy_", "dim",
-    "dropout", "dropout_", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float",
-    "format", "full_like", "gelu", "gelu_", "hardsigmoid", "hardsigmoid_", "hardswish",
-    "hardswish_", "hardtanh", "hardtanh_", "index", "index_put_", "Int", "IntImplicit",
-    "is_floating_point", "item", "layer_norm", "leaky_relu", "leaky_relu_", "len", "linear",
-    "masked_fill", "masked_fill_", "matmul", "max_pool2d", "mean", "meshgrid", "mul_", "new_full",
-    "new_ones", "new_zeros", "numel", "ones_like", "pad", "prelu", "ravel", "relu6", "relu6_",
-    "relu_", "repeat", "reshape", "reshape_as", "roll", "ScalarImplicit",
-    "scaled_dot_product_attention", "silu_", "size", "softmax", "stack", "sum", "to", "type_as",
-    "upsample_bilinear2d", "upsample_nearest2d", "view_as", "zero_", "zeros_like"});
+    "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat",
+    "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv2d",
+    "conv_transpose2d", "copy_", "dim", "dropout", "dropout_", "dstack", "einsum", "empty_like",
+    "feature_dropout", "fill_", "flatten", "Float", "format", "full_like", "gelu", "gelu_",
+    "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_", "hstack",
+    "index", "index_put_", "Int", "IntImplicit", "is_floating_point", "item", "layer_norm",
+    "leaky_relu", "leaky_relu_", "len", "linear", "masked_fill", "masked_fill_", "matmul",
+    "max_pool2d", "mean", "meshgrid", "mul_", "new_full", "new_ones", "new_zeros", "numel",
+    "ones_like", "pad", "prelu", "ravel", "relu6", "relu6_", "relu_", "repeat", "reshape",
+    "reshape_as", "roll", "ScalarImplicit", "scaled_dot_product_attention", "silu_", "size",
+    "softmax", "stack", "sum", "to", "type_as", "upsample_bilinear2d", "upsample_nearest2d",
+    "view_as", "vstack", "zero_", "zeros_like"});
 // clang-format on
 
 bool IsPointwise(const jit::Node* node) {

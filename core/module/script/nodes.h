@@ -71,7 +71,8 @@ inline bool UpdatesRunningStatistics(const torch::jit::Node* node) {
   const std::optional<int> mean =
       schema != nullptr ? schema->argumentIndexWithName("running_mean") : std::nullopt;
   return mean && !node->input(*mean)->mustBeNone() &&
-         (IsTrue(ConstantArgument(node, "training")) ||
+         (schema->name() == "aten::batch_norm_update_stats" ||
+          IsTrue(ConstantArgument(node, "training")) ||
           IsTrue(ConstantArgument(node, "use_input_stats")));
 }
 

@@ -26,7 +26,8 @@ absl::StatusOr<OptimizedScript> OptimizeScript(std::span<const ScriptMethod> met
     result.weight_bytes += layer->bytes();
   }
   if (result.packed_layers == 0)
-    return absl::UnimplementedError("it has no F32 linear layer or convolution to pack");
+    return absl::UnimplementedError(
+        "it has no F32 linear layer or convolution to pack, or none that can safely be");
   std::vector<c10::IValue> states;
   for (size_t i = 0; i < methods.size(); ++i) {
     states.push_back(frozen[i].TakeState(i));

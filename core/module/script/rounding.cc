@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "ATen/ops/scalar_tensor.h"
+
 #include "core/module/script/aliases.h"
 #include "core/module/script/nodes.h"
 
@@ -23,6 +25,22 @@ constexpr auto kKeepErrorsSmall = std::to_array<std::string_view>({
     "sum", "tanh", "tanh_", "upsample_bilinear2d", "upsample_nearest2d"});
 // clang-format on
 
+// Multiplies by a huge constant, or divides by a tiny one.
+bool Magnifies(const jit::Node* node) {
+  constexpr double kMaxGain = 1000;
+  const bool divides = node->kind() == c10::aten::div;
+  if (!divides && node->kind() != c10::aten::mul && node->kind() != c10::aten::mul_) return false;
+  return std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
+    const c10::IValue value = jit::toIValue(input).value_or(c10::IValue());
+    if (!value.isScalar() && (!value.isTensor() || value.toTensor().numel() == 0)) return false;
+    const at::Tensor sizes =
+        (value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toScalar()))
+            .to(at::kDouble)
+            .abs();
+    return (divides ? sizes.reciprocal() : sizes).max().item<double>() > kMaxGain;
+  });
+}
+
 }  // namespace
 
 absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {
@@ -37,6 +55,7 @@ absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {
     if (std::ranges::any_of(written, is_exact)) return false;
     if (node->kind() == c10::aten::batch_norm)
       return jit::constant_as<bool>(node->input(5)) == false;
+    if (Magnifies(node)) return false;
     if (node->kind() == c10::aten::div)
       return node->inputs().size() == 2 && is_exact(node->input(1));
     if (node->kind().is_prim()) return node->kind() != c10::prim::tolist && written.empty();

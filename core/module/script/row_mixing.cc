@@ -115,7 +115,9 @@ class Flow {
 std::string OperatorThatMixesRows(jit::Graph& graph, const Aliases& aliases) {
   if (std::ranges::none_of(NodesIn(graph.block()), SumsUpATensor)) return "";
   Flow flow(aliases);
-  for (const jit::Value* input : graph.inputs().slice(1)) flow.AddInput(input);
+  for (const jit::Value* input : graph.inputs()) {
+    if (!input->type()->is_module()) flow.AddInput(input);
+  }
   while (flow.TakeChanged()) flow.Visit(graph.block(), nullptr);
   for (const jit::Value* output : graph.outputs()) {
     if (const jit::Node* mixer = flow.MixerOf(output)) return mixer->kind().toQualString();

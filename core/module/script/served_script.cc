@@ -110,14 +110,18 @@ class ServedScript final : public Module {
         device_(device) {
     const c10::ClassType& type = *archive.root->type();
     StateReads reads(archive.root);
-    bool hooks_hide_writes = false;
+    GraphFacts of_hooks;
     for (const auto& hooks : {type.getForwardPreHooks(), type.getForwardHooks()}) {
-      for (torch::jit::Function* hook : hooks)
-        hooks_hide_writes |= ReviewGraph(*hook, reads).has_hidden_writes;
+      for (torch::jit::Function* hook : hooks) {
+        const GraphFacts facts = ReviewGraph(*hook, reads);
+        of_hooks.has_hidden_writes |= facts.has_hidden_writes;
+        if (of_hooks.mixes_rows.empty()) of_hooks.mixes_rows = facts.mixes_rows;
+      }
     }
     for (const ScriptModule::Method& method : prototype_.Methods()) {
       torch::jit::Function& function = type.getMethod(method.name());
       GraphFacts facts = ReviewGraph(function, reads);
+      if (facts.mixes_rows.empty()) facts.mixes_rows = of_hooks.mixes_rows;
       // Stochastic depth, for one, leaves nothing in a trace but its random numbers.
       if (was_training && !archive.traced_inputs.empty() && facts.fixed_training.empty())
         std::swap(facts.fixed_training, facts.draws);
@@ -125,7 +129,7 @@ class ServedScript final : public Module {
                           function,
                           {.autograd = facts.differentiates,
                            .forks = facts.forks,
-                           .as_written = facts.has_hidden_writes || hooks_hide_writes}});
+                           .as_written = facts.has_hidden_writes || of_hooks.has_hidden_writes}});
       signatures_.push_back(methods_.back().Describe(
           method.name() == "forward" ? archive.traced_inputs : std::vector<IValue>()));
       Note(facts, signatures_.back());
@@ -169,7 +173,7 @@ class ServedScript final : public Module {
           name, " runs ", facts.fixed_training, " in train mode, so its answers are ",
           absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
           "; call eval() before you trace it"));
-      hazards_.push_back({Hazard::Kind::kTrainMode, signature.method, warnings_.back()});
+      hazards_.push_back({Hazard::Kind::kTrainMode, warnings_.back()});
     }
     if (!facts.draws.empty())
       warnings_.push_back(absl::StrCat(name, " runs ", facts.draws, ", so its answers are random"));

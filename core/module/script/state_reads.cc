@@ -69,14 +69,23 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
     if (!state.contains(storage_of(tensor)))
       (IsPythonNumber(tensor) ? has_numbers : has_tensors) = true;
   }
+  const bool reads_buffers = std::ranges::any_of(spec.tensors, [&](const TensorSpec& tensor) {
+    return !tensor.is_parameter && read.contains(by_name[tensor.name]);
+  });
   for (TensorSpec& tensor : spec.tensors) {
     const auto own = own_weights.find(tensor.name);
-    if (own == own_weights.end() || read.contains(by_name[tensor.name])) continue;
+    if (own == own_weights.end() || read.contains(by_name[tensor.name]) ||
+        tensor.name.ends_with("num_batches_tracked"))
+      continue;
     const at::Tensor& values = own->second;
-    if (values.is_floating_point() &&
-        (has_tensors || (has_numbers && values.numel() <= kFewValues)))
-      tensor.fixed_digest = DigestOfValues(values);
+    tensor.may_be_in_constants =
+        has_tensors || (has_numbers && values.is_floating_point() && values.numel() <= kFewValues);
+    if (tensor.may_be_in_constants || reads_buffers) tensor.fixed_digest = DigestOfValues(values);
   }
+  spec.has_nan_in_code =
+      !spec.fixed_reason.empty() && std::ranges::any_of(tensors_, [](const at::Tensor& tensor) {
+        return tensor.dim() > 0 && tensor.is_floating_point() && tensor.isnan().any().item<bool>();
+      });
 }
 
 }  // namespace torchd

@@ -99,6 +99,8 @@ def _as_protobuf_json(config: Mapping[str, Any]) -> dict[str, Any]:
     _set_switch(form, "auto_rollback", off={"enabled": False})
     if form.get("max_run_time") is not None:
         form["max_run_time"] = _duration(form["max_run_time"], "max_run_time")
+    if form.get("gates", ()) is None:
+        del form["gates"]
     if "gates" in form and len(form["gates"]) == 0:
         form["no_gates"] = True
     for section, key in _DURATIONS.items():

@@ -112,6 +112,16 @@ def _yaml(config: Mapping[str, Any]) -> Iterator[str]:
             yield f"{section}: {_text(value)}\n"
 
 
+def _write_description(module: torch.nn.Module, folder: Path) -> None:
+    """A transformers model's config, which the daemon compares each pushed folder's with."""
+    configs = (getattr(each, "config", None) for each in module.modules())
+    config: Any = next((each for each in configs if hasattr(each, "to_json_string")), None)
+    if config is not None:
+        settings = json.loads(config.to_json_string(use_diff=False))
+        settings.pop("transformers_weights", None)
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
 def fill(
     folder: Path,
     flat: Flattened,
@@ -133,6 +143,7 @@ def fill(
     theirs = dict(config)
     theirs["inputs"] = {own_names.get(k, k): v for k, v in config.get("inputs", {}).items()}
     (folder / "torchd.yaml").write_text("".join(_yaml(_merged(ours, theirs))), "utf-8")
+    _write_description(flat.module, folder)
     # With it, a pull gives exactly the state dict, whatever the module's file holds.
     if saved.tensors and (state := flat.module.state_dict()):
         to_safetensors(state, {"format": "pt"}, {}).tofile(folder / "model.safetensors")
