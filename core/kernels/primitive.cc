@@ -43,12 +43,13 @@ class Caches {
     return cache;
   }
 
-  void Keep(ThreadCache& cache, const Primitive::Key& key, std::shared_ptr<Primitive> kernel) {
+  void Keep(ThreadCache& cache, const Primitive::Key& key,
+            const std::shared_ptr<Primitive>& kernel) {
     const absl::MutexLock lock(mutex_);
     if (keys_.insert(key).second) order_.push_back(key);
     if (order_.size() > kMaxPrimitives) DropOldest();
     const absl::MutexLock own(cache.mutex);
-    cache.known.emplace(key, std::move(kernel));
+    cache.known.emplace(key, kernel);
   }
 
   bool Clear() {

@@ -69,11 +69,18 @@ std::string Sealed(Json json) {
 }
 
 // One without a digest is believed, so that a person can edit it.
-bool IsIntact(Json json) {
-  if (!json.contains(kOwnDigest)) return true;
-  const Json digest = json[kOwnDigest];
-  json.erase(kOwnDigest);
-  return digest == Sha256Of(Dump(json, -1));
+bool IsIntact(const Json& json) {
+  const auto is_digest = [&](const std::string& key) {
+    Json rest = json;
+    rest.erase(key);
+    return json[key] == Sha256Of(Dump(rest, -1));
+  };
+  if (json.contains(kOwnDigest)) return is_digest(kOwnDigest);
+  // Damage to the digest's own key would otherwise pass for a key of a newer torchd.
+  for (const auto& item : json.items()) {
+    if (item.value().is_string() && json.is_object() && is_digest(item.key())) return false;
+  }
+  return true;
 }
 
 // These give a document of format 1 the keys that it lacks.

@@ -66,7 +66,10 @@ TEST_F(RegistryTest, AChangeThatComesBeforeTheRestoreStillBuildsOnTheStore) {
   Model& model = *server_.emplace(folder_.path()).model;
   EXPECT_EQ(model.Rollback({}).value().previous, 2);
   ASSERT_THAT(model.Restore(), IsOk());
-  EXPECT_THAT(model.RouteFor({.version = 2}), IsOk());
+  EXPECT_EQ(server_->Answer(2), 2);
+  // A rollback does not load the version that it leaves, which may be one that hangs.
+  EXPECT_THAT(model.RouteFor({.version = 2}).status(),
+              Fails(absl::StatusCode::kFailedPrecondition, "stored but not in memory"));
 }
 
 TEST_F(RegistryTest, EveryCallRespondsOnceThroughCancellationAndShutdown) {

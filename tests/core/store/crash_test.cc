@@ -28,7 +28,10 @@ void PrintTo(const Scenario& scenario, std::ostream* out) { *out << scenario.nam
 class Machine {
  public:
   Machine() {
-    EXPECT_THAT(server.Create({.keep_warm = 0, .retention = {.max_versions = 2}}), IsOk());
+    EXPECT_THAT(
+        server.Create(
+            {.keep_warm = 0, .retention = {.max_versions = 2}, .stated = {.max_versions = true}}),
+        IsOk());
     EXPECT_THAT(server.Push(2), IsOk());
     EXPECT_THAT(server.Push(kOldScale), IsOk());
   }

@@ -125,7 +125,7 @@ TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
       {"max_queue: 1.5", "'max_queue' must be a whole number, not '1.5'"},
       {"max_queue: 0", "max_queue must be at least 1"},
       {"batching: {max_wait: 5}", "with its unit"},
-      {"batching: true", "'batching' must be a mapping with any of the keys 'max_size'"},
+      {"batching: 8", "'batching' must be a mapping with any of the keys 'max_size'"},
       {"inputs: {x: {shape: [null, 4]}}", "-1 for any size"},
       {"inputs: {x: {dtype: float33}}", "'float33' is not a dtype"},
       {"inputs: {x: {shape: [-2]}}", "-1 for any size"},
