@@ -11,6 +11,7 @@
 #include <climits>
 #include <csignal>
 #include <cstring>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -24,7 +25,7 @@ namespace {
 constexpr std::array kCrashSignals = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
 
 bool reports_json = false;
-absl::TimeZone report_zone;
+std::optional<absl::TimeZone> report_zone;
 std::array<struct sigaction, NSIG> earlier_actions;
 
 class CrashLine {
@@ -59,7 +60,7 @@ class CrashLine {
 };
 
 void AddTime(CrashLine& line) {
-  const absl::TimeZone::CivilInfo now = report_zone.At(absl::Now());
+  const absl::TimeZone::CivilInfo now = report_zone.value_or(absl::UTCTimeZone()).At(absl::Now());
   std::array<char, 32> text{};
   absl::SNPrintF(text.data(), text.size(), "%d-%02d-%02d%c%02d:%02d:%02d.%03d", now.cs.year(),
                  now.cs.month(), now.cs.day(), reports_json ? 'T' : ' ', now.cs.hour(),

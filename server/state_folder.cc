@@ -91,7 +91,7 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
     if (std::ranges::any_of(keys, remembers)) remembering.push_back(root / name);
     if (earlier_names.contains(name)) named.push_back(root / name);
   }
-  const fs::path own = root / FolderNameFor(paths);
+  fs::path own = root / FolderNameFor(paths);
   if (std::error_code error; remembering.empty() && (named.empty() || fs::exists(own, error)))
     return own;
   std::vector<std::string>& found = remembering.empty() ? named : remembering;

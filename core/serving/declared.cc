@@ -110,6 +110,7 @@ absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
     const ValueSpec* found = names[i].empty() ? nullptr : FindSpec(specs, names[i]);
     if (found == nullptr) {
       std::vector<std::string> paths;
+      paths.reserve(specs.size());
       for (const ValueSpec& known : specs) paths.push_back(known.call_path);
       std::erase(paths, "");
       return misfit("has no counterpart" + (paths.empty() ? "" : " among " + QuoteList(paths)));

@@ -89,9 +89,11 @@ bool TakeNews(const ModelSource& source, Manifest& manifest) {
   const absl::Time written = source.checkpoint.empty()
                                  ? absl::InfinitePast()
                                  : source.checkpoint[0].modified.value_or(absl::Now());
-  if (!offered.pattern.empty() && !last.path.empty() &&
-      (offered.path.empty() || GoesBackwards(offered, written, last, source.folder)))
-    return false;
+  // While a new source has no checkpoint yet, the folder's own is taken if it is written anew.
+  const bool is_stale = offered.path.empty()
+                            ? offered.pattern == last.pattern || written < TimeIn(last.time)
+                            : GoesBackwards(offered, written, last, source.folder);
+  if (!offered.pattern.empty() && !last.path.empty() && is_stale) return false;
   if (offered.pattern != last.pattern || offered.path != last.path || offered.stamp != last.stamp)
     manifest.followed = offered;
   if (source.checkpoint.empty()) return false;

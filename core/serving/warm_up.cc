@@ -172,7 +172,7 @@ absl::Status CheckAnswers(const Version& version, const Version* current) {
   }
   if (recent.contains(version.config.method)) return absl::OkStatus();
   const absl::StatusOr<Probe> made_up = MadeUpProbe(version);
-  const absl::Status finite =
+  absl::Status finite =
       made_up.ok() ? CompareFiniteness(version, *current, *made_up) : absl::OkStatus();
   if (finite.ok()) return finite;
   return Refusal(absl::StrCat("made-up inputs as version ", current->record.number, " does"),

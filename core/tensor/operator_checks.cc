@@ -213,9 +213,9 @@ void CheckLdlPivots(const Arguments& arguments) {
   const std::vector<int64_t> pivots = IntegersOf(arguments.Tensor("pivots"));
   for (size_t i = 0; i < pivots.size(); ++i) {
     const int64_t pivot = pivots[i];
-    const bool is_valid =
-        pivot != 0 && pivot >= -size && pivot <= size &&
-        (pivot > 0 || (++i % size != 0 && i < pivots.size() && pivots[i] == pivot));
+    if (pivot < 0) ++i;
+    const bool is_valid = pivot != 0 && pivot >= -size && pivot <= size &&
+                          (pivot > 0 || (i % size != 0 && i < pivots.size() && pivots[i] == pivot));
     Require(is_valid, "the pivots are not those of ldl_factor");
   }
 }

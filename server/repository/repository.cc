@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 
 #include "core/format/text.h"
+#include "core/serving/model_source.h"
 #include "server/repository/bucket_weights.h"
 
 namespace torchd {
@@ -330,14 +331,17 @@ void Repository::Sync(Entry& entry) const {
   if (source.ok()) model.SetFolderNotes(NotesOn(model, *source));
   // A diverged checkpoint must keep out neither a good one before it nor a config edit.
   if (IsRefusal(synced) && source.ok() && !source->followed_path.empty()) {
-    const std::string problem =
-        absl::StrCat(Printable(source->followed_path), ": ", model.status()->problem);
+    const std::string refused = source->followed_path;
+    const std::string problem = absl::StrCat(Printable(refused), ": ", model.status()->problem);
+    bool is_superseded = false;  // by a checkpoint that has arrived meanwhile
     for (int tries = 0; tries < kMaxFallbacks && !source->followed_path.empty(); ++tries) {
       source = entry.folder.ReadEarlier();
       if (!source.ok() || (source->followed_path.empty() && !has_version)) break;
-      if (!IsRefusal(model.Sync(source))) break;
+      if (IsRefusal(model.Sync(source))) continue;
+      is_superseded = !source->followed_path.empty() && IsEarlier(refused, source->followed_path);
+      break;
     }
-    model.ReportProblem(problem);
+    if (!is_superseded) model.ReportProblem(problem);
   }
   const bool may_pass = absl::IsInternal(synced) || absl::IsResourceExhausted(synced) ||
                         absl::IsUnknown(synced) || (needs_bucket && !synced.ok()) ||

@@ -284,9 +284,8 @@ std::vector<Hazard> HazardsOf(const Program& program) {
                                     MultipliesSizes(program.package->ReadKernelSource()))))) {
     hazards.push_back(
         {kUncheckedInputs,
-         "with Dim.AUTO, a package can assume more about its dynamic sizes than it records, and "
-         "read outside its tensors; export it with torchd.export, which records that. It is also "
-         "safe if each size has a named Dim"});
+         "a package can assume more about its dynamic sizes than it records, and "
+         "read outside its tensors; export it with torchd.export, which records that"});
   }
   return hazards;
 }

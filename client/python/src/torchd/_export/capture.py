@@ -122,7 +122,7 @@ def _with_ranges(flat: Flattened, axes: list[Axis]) -> list[Axis]:
 def _safe_program(
     flat: Flattened, axes: list[Axis], may_fix: bool
 ) -> tuple[Any, list[Axis], list[guards.Guard]]:
-    """Tries named sizes first, as with those torch assumes nothing that needs a guard."""
+    """Tries named sizes first, as torch then assumes less. Either kind can leave guards."""
     batch_only = [axis for axis in axes if axis.is_batch]
     try:
         ranged = _with_ranges(flat, axes) if axes else []
@@ -133,11 +133,11 @@ def _safe_program(
             for index, axis in enumerate(ranged)
         ]
         try:
-            return _program(flat, ranged, dims), ranged, []
+            program = _program(flat, ranged, dims)
         except Exception:
             if may_fix and batch_only != axes:
                 raise
-        program = _program(flat, ranged, [torch.export.Dim.AUTO] * len(ranged))
+            program = _program(flat, ranged, [torch.export.Dim.AUTO] * len(ranged))
         return program, ranged, guards.guards_of(program, flat.identifiers)
     except Exception as error:
         if may_fix and batch_only != axes:
