@@ -95,6 +95,8 @@ def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, co
     model.unused.eval()
     before = copy.deepcopy(model.state_dict())
     config = {"inputs": {"features.age": {"kind": "years"}}, "kinds": {"years": None}}
+    if format == "torchscript":  # for all the daemon can tell, `offset` derives from these
+        config["checkpoint"] = {"optional": ["unused.weight", "unused.bias"]}
     exported = export(
         model, arguments(1, 5), models / "m", format, config=config, check_inputs=[arguments(9, 30)]
     )
@@ -250,7 +252,7 @@ class Caching(Mlp):
 def test_a_push_reaches_what_the_module_caches(serve, models, connect, x, format):
     model = Caching(0)
     model(x)
-    export(model, x, models / "m", format)
+    export(model, x, models / "m", format, config={"checkpoint": {"optional": ["*.bias"]}})
     client = connect(serve())
     client.push("m", Caching(1))
     torch.testing.assert_close(client.predict("m", x=x)["output"], Caching(1)(x))
