@@ -3,7 +3,7 @@
 torchd_library(torchd_format
   SOURCES format/annotations.cc format/array_file.cc format/array_json.cc format/byte_source.cc
           format/chunks.cc format/derived_source.cc format/dtype.cc format/file_kind.cc
-          format/floats.cc format/json.cc format/model_layout.cc format/npy.cc format/output_file.cc format/pickle.cc
+          format/finished_file.cc format/floats.cc format/json.cc format/model_layout.cc format/npy.cc format/output_file.cc format/pickle.cc
           format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
           format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
           format/text.cc format/torch_save.cc format/units.cc

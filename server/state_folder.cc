@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <memory>
 #include <set>
 #include <string>
@@ -14,6 +15,7 @@
 #include "absl/strings/strip.h"
 
 #include "core/format/sha256.h"
+#include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/store/file_system.h"
 
@@ -42,6 +44,24 @@ std::set<std::string> KeysOf(const std::vector<fs::path>& paths) {
   for (const fs::path& path : paths)
     keys.insert({Sha256Of(AsGiven(path)), Sha256Of(Resolved(path))});
   return keys;
+}
+
+// The other PATHs that would serve some of the same models: the folder around each, and what is in
+// it.
+std::vector<fs::path> Neighbours(const std::vector<fs::path>& paths) {
+  std::vector<fs::path> neighbours;
+  for (const fs::path& path : paths) {
+    const fs::path whole = AsGiven(path);
+    neighbours.push_back(whole.parent_path());
+    if (std::ranges::count(kModuleFiles, whole.filename()) > 0)
+      neighbours.push_back(whole.parent_path().parent_path());
+    for (const std::string& name : FileSystem().List(whole).value_or(std::vector<std::string>())) {
+      neighbours.push_back(whole / name);
+      for (const char* module : kModuleFiles) neighbours.push_back(whole / name / module);
+    }
+  }
+  std::erase_if(neighbours, [](const fs::path& path) { return Resolved(path).empty(); });
+  return neighbours;
 }
 
 // What a folder that is made for these paths is called.
@@ -78,23 +98,30 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
   }
   const fs::path root =
       (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd";
-  const std::set<std::string> keys = KeysOf(paths);
-  const std::set<std::string> earlier_names = FolderNamesForSome(paths);
-  std::vector<std::string> remembering;
-  std::vector<std::string> named;  // format 1 remembered no paths
-  for (const std::string& name : FileSystem().List(root).value_or(std::vector<std::string>())) {
-    std::error_code error;
-    const auto remembers = [&](const std::string& key) {
-      return fs::exists(root / name / kPathsFolder / key, error);
-    };
-
-    if (std::ranges::any_of(keys, remembers)) remembering.push_back(root / name);
-    if (earlier_names.contains(name)) named.push_back(root / name);
+  const std::vector<std::string> names =
+      FileSystem().List(root).value_or(std::vector<std::string>());
+  const auto that_served = [&](const std::vector<fs::path>& any_of) {
+    const std::set<std::string> keys = KeysOf(any_of);
+    std::vector<std::string> served;
+    std::ranges::copy_if(names, std::back_inserter(served), [&](const std::string& name) {
+      return std::ranges::any_of(
+          FileSystem().List(root / name / kPathsFolder).value_or(std::vector<std::string>()),
+          [&](const std::string& key) { return keys.contains(key); });
+    });
+    return served;
+  };
+  const std::string own = FolderNameFor(paths);
+  std::vector<std::string> found = that_served(paths);
+  // Format 1 remembered no paths, so only a folder's name says what it served.
+  if (found.empty() && std::ranges::count(names, own) > 0) return root / own;
+  if (found.empty()) {
+    const std::set<std::string> earlier = FolderNamesForSome(paths);
+    std::ranges::copy_if(names, std::back_inserter(found),
+                         [&](const std::string& name) { return earlier.contains(name); });
   }
-  fs::path own = root / FolderNameFor(paths);
-  if (std::error_code error; remembering.empty() && (named.empty() || fs::exists(own, error)))
-    return own;
-  std::vector<std::string>& found = remembering.empty() ? named : remembering;
+  if (found.empty()) found = that_served(Neighbours(paths));
+  if (found.empty()) return root / own;
+  for (std::string& name : found) name = root / name;
   if (found.size() == 1) return found[0];
   std::ranges::sort(found);
   return absl::FailedPreconditionError(

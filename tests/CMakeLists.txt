@@ -9,7 +9,8 @@ set(serving_tests
 # One binary: each link against LibTorch is slow.
 torchd_executable(torchd_tests
   SOURCES ${serving_tests} client/client_test.cc core/checkpoint/fit_test.cc
-          core/checkpoint/tree_test.cc core/format/floats_test.cc core/format/safetensors_test.cc
+          core/checkpoint/tree_test.cc core/format/finished_file_test.cc
+          core/format/floats_test.cc core/format/safetensors_test.cc
           core/format/text_test.cc core/format/torch_save_test.cc core/format/units_test.cc
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
           core/module/module_state_test.cc core/module/script/script_module_test.cc

@@ -148,6 +148,8 @@ class Commands {
                    "Round floats to the module's narrower dtype, unless they overflow");
     push->add_flag("--allow-non-finite", options.allow_non_finite,
                    "Accept NaN and new infinities in the weights");
+    push->add_flag("--allow-sparse", options.allow_sparse,
+                   "Accept a file with holes, which otherwise counts as unfinished");
     push->add_flag("--whole", options.whole, "Send every byte, even those that the server has");
   }
 

@@ -48,7 +48,8 @@ struct PushOptions {
   std::vector<std::string> ignore;
   bool allow_narrowing = false;
   bool allow_non_finite = false;
-  bool whole = false;  // sends every byte, without asking which the server has
+  bool allow_sparse = false;  // sends a file that has holes
+  bool whole = false;         // sends every byte, without asking which the server has
   Progress progress;
 };
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/array_file.h"
+#include "core/format/finished_file.h"
 #include "core/format/model_layout.h"
 #include "core/format/text.h"
 
@@ -22,7 +23,8 @@ constexpr int kMaxDepth = 4;
 
 class Gatherer {
  public:
-  explicit Gatherer(fs::path folder) : folder_(std::move(folder)) {}
+  Gatherer(fs::path folder, const PushOptions& options)
+      : folder_(std::move(folder)), options_(options) {}
 
   bool Has(const std::string& name) const {
     std::error_code error;
@@ -31,7 +33,7 @@ class Gatherer {
 
   absl::Status Add(const std::string& name) {
     if (std::ranges::count(files, name, &NamedBytes::name) > 0) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, OpenFile(folder_ / name));
+    ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, OpenToSend(folder_ / name, options_));
     files.push_back({name, std::move(bytes)});
     return absl::OkStatus();
   }
@@ -60,22 +62,32 @@ class Gatherer {
 
  private:
   const fs::path folder_;
+  const PushOptions& options_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<NamedBytes>> OpenModelFiles(const fs::path& path) {
+absl::StatusOr<SharedBytes> OpenToSend(const fs::path& path, const PushOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(SharedBytes file, OpenUnchangingFile(path));
+  if (options.allow_sparse || !HasHoles(path)) return file;
+  return absl::FailedPreconditionError(absl::StrCat(
+      "part of ", Quote(path.native()),
+      " has not been written; if it is sparse on purpose, push it with --allow-sparse"));
+}
+
+absl::StatusOr<std::vector<NamedBytes>> OpenModelFiles(const fs::path& path,
+                                                       const PushOptions& options) {
   std::error_code error;
   const bool is_folder = fs::is_directory(path, error);
   if (!is_folder) {
-    ABSL_ASSIGN_OR_RETURN(SharedBytes module, OpenFile(path));
+    ABSL_ASSIGN_OR_RETURN(SharedBytes module, OpenToSend(path, options));
     // As for the daemon, a module under one of the usual names stands for its folder.
     if (std::ranges::count(kModuleFiles, path.filename()) == 0)
       return std::vector<NamedBytes>{
           {path.extension() == ".pt2" ? "model.pt2" : "model.pt", std::move(module)}};
   }
   const fs::path folder = is_folder ? path : fs::absolute(path, error).parent_path();
-  Gatherer gatherer(folder);
+  Gatherer gatherer(folder, options);
   for (const std::string name : kModuleFiles) {
     if (gatherer.Has(name)) {
       ABSL_RETURN_IF_ERROR(gatherer.Add(name));

@@ -1,4 +1,5 @@
 // The client's uploads.
+#include <algorithm>
 #include <random>
 #include <utility>
 
@@ -146,9 +147,16 @@ class Client::Upload {
 
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const std::filesystem::path& path,
                                         const PushOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(path));
   ABSL_ASSIGN_OR_RETURN(const std::filesystem::path file, FindCheckpoint(path));
-  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenCheckpointFiles(file));
+  // A checkpoint under one of the usual names belongs to the folder that it is in.
+  const bool has_usual_name = std::ranges::count(kCheckpointNames, path.filename()) > 0;
+  ABSL_ASSIGN_OR_RETURN(
+      const DescribingFiles describing,
+      ReadDescribingFiles(file == path && has_usual_name ? path.parent_path() : path));
+  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files,
+                        OpenWithShards(file.filename(), [&](const std::string& name) {
+                          return OpenToSend(file.parent_path() / name, options);
+                        }));
   ABSL_ASSIGN_OR_RETURN(v1::Change change,
                         Upload(*this, model, std::move(files), options, describing)
                             .Run(&v1::Admin::Stub::UploadStateDict));
@@ -162,7 +170,7 @@ absl::StatusOr<v1::Change> Client::Push(const std::string& model, const std::fil
 absl::StatusOr<v1::Change> Client::Create(const std::string& model,
                                           const std::filesystem::path& path,
                                           const PushOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenModelFiles(path));
+  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenModelFiles(path, options));
   return Upload(*this, model, std::move(files), options).Run(&v1::Admin::Stub::UploadModel);
 }
 

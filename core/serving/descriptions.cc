@@ -1,5 +1,6 @@
 #include "core/serving/descriptions.h"
 
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -96,6 +97,23 @@ void AddSentenceSettings(Json config, SettingTexts& settings) {
     settings.merge(pooling->Computation());
 }
 
+std::vector<std::string> DifferencesBetween(SettingTexts offered, SettingTexts served) {
+  if (served.empty()) return {};
+  const auto spell_out_unset = [](const SettingTexts& one, SettingTexts& other) {
+    for (const auto& [key, value] : one) {
+      if (IsOffUnlessSet(key) && value != "false" && value != "null") other.emplace(key, "unset");
+    }
+  };
+  spell_out_unset(offered, served);
+  spell_out_unset(served, offered);
+  std::vector<std::string> differences;
+  for (const auto& [key, value] : offered) {
+    if (const auto own = served.find(key); own != served.end() && own->second != value)
+      differences.push_back(Printable(absl::StrCat(key, " (", value, ", not ", own->second, ")")));
+  }
+  return differences;
+}
+
 bool NamesAnArchitecture(const Json& config) {
   return config.contains("architecture") || config.contains("architectures") ||
          config.contains("model_type");
@@ -135,15 +153,8 @@ absl::Status CheckDescription(std::string_view description, std::string_view mod
       served.emplace("pooling_mode", "none");
     }
   }
-  std::vector<std::string> differences;
-  for (const auto& [key, value] : offered) {
-    const auto own = served.find(key);
-    if (own == served.end() && !served.empty() && IsOffUnlessSet(key) && value != "false" &&
-        value != "null")
-      differences.push_back(Printable(absl::StrCat(key, " (", value, ", not unset)")));
-    if (own != served.end() && own->second != value)
-      differences.push_back(Printable(absl::StrCat(key, " (", value, ", not ", own->second, ")")));
-  }
+  const std::vector<std::string> differences =
+      DifferencesBetween(std::move(offered), std::move(served));
   if (differences.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the folder describes another model than the one that serves: it differs in ",

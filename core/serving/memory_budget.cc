@@ -66,9 +66,10 @@ MemoryBudget::Room MemoryBudget::Measure() const {
 void MemoryBudget::Refresh() {
   const Room room = Measure();
   if (room.limit == INT64_MAX) {
-    max_tensor_bytes_ = room_for_requests_ = INT64_MAX;
+    max_tensor_bytes_ = room_for_requests_ = spare_ = INT64_MAX;
     return;
   }
+  spare_ = room.limit / kSpareDivisor;
   {
     const absl::MutexLock lock(mutex_);
     if (const absl::Time now = absl::Now(); now - period_ > kRoomPeriod) {
@@ -80,8 +81,7 @@ void MemoryBudget::Refresh() {
   }
   // A tensor whose pages have yet to be touched is not in the kernel's count.
   const auto pooled = static_cast<int64_t>(BufferPool::TotalIdleBytes());
-  max_tensor_bytes_ =
-      std::min(room.left + LiveTensorBytes() + pooled, room.limit - (room.limit / kSpareDivisor));
+  max_tensor_bytes_ = std::min(room.left + LiveTensorBytes() + pooled, room.limit - spare());
 }
 
 absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) {
@@ -101,7 +101,6 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
 
 absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::TryReserve(uint64_t bytes) {
   if (bytes < kSmall || max_tensor_bytes() == INT64_MAX) return Reservation();
-  if (bytes > static_cast<uint64_t>(room_for_requests() / kSpareDivisor)) saw_large_ = true;
   const absl::MutexLock lock(mutex_);
   const Room room = Measure();
   if (std::cmp_less_equal(reserved_ + bytes, room.left)) return Hold(bytes);

@@ -39,8 +39,8 @@ class MemoryBudget {
   // The same for a request or a reply. It never waits, and what is small always fits.
   absl::StatusOr<Reservation> TryReserve(uint64_t bytes);
 
-  // Whether a large request has come since the last call. malloc keeps the buffers that it came in.
-  bool TakeSawLarge() { return saw_large_.exchange(false); }
+  // The part of the limit that is kept for what no one reserves; INT64_MAX if there is no limit.
+  int64_t spare() const { return spare_.load(std::memory_order_relaxed); }
 
   // The most that has been free in the last few seconds: the room for requests, without those that
   // are passing through. INT64_MAX if there is no limit. It reads no file.
@@ -65,7 +65,7 @@ class MemoryBudget {
   const std::vector<std::filesystem::path> cgroups_;
   std::atomic<int64_t> max_tensor_bytes_ = INT64_MAX;
   std::atomic<int64_t> room_for_requests_ = INT64_MAX;
-  std::atomic<bool> saw_large_ = false;
+  std::atomic<int64_t> spare_ = INT64_MAX;
   absl::Mutex mutex_;
   absl::CondVar released_;
   uint64_t reserved_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -14,6 +14,7 @@
 #include "core/serving/probes.h"
 #include "core/serving/run.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
 
 namespace torchd {
 namespace {
@@ -72,11 +73,18 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
   return error;
 }
 
-// Both forms are in memory until the new one has been checked.
+// Both forms are in memory until the new one has been checked. The new one is usually as large as
+// the old, but Winograd's weights are four times as large, so its allocations are watched too.
 absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Version& version) {
   ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
                         version.budget->Reserve(version.prepared->weight_bytes()));
-  return version.prepared->Optimize(version.config.precision);
+  version.budget->Refresh();
+  const RunLimits limits{.max_bytes_in_process = version.budget->max_tensor_bytes()};
+  const RunGuard guard(limits);
+  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized =
+      version.prepared->Optimize(version.config.precision);
+  ABSL_RETURN_IF_ERROR(guard.verdict());
+  return optimized;
 }
 
 // The faster form is kept only if it passes `gates` too.

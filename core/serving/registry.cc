@@ -109,7 +109,7 @@ void Registry::Tend() {
   const int64_t room = loader_.budget().room_for_requests();
   dispatcher_.Tend(room);
   // Kernels are memory that no one reserves.
-  if ((room == 0 && ForgetKernels()) || loader_.budget().TakeSawLarge()) census().NoteFreed();
+  if (room == 0 && ForgetKernels()) census().NoteFreed();
   for (const std::shared_ptr<Model>& model : Models()) {
     if (model->IsDueForPruning()) pruners_.Post([model] { model->Prune(); });
   }

@@ -30,7 +30,11 @@ void Dispose(void* data) {
 
 void* Create(size_t size) {
   Ledger* ledger = Ledger::Current();
-  if (ledger != nullptr) RunGuard::BeforeAllocating(size, ledger->bytes() + size);
+  if (ledger != nullptr) {
+    RunGuard::BeforeAllocating(size, ledger->bytes() + size);
+  } else {
+    RunGuard::BeforeAllocatingOutsideScope(size);
+  }
   BufferPool* pool = ledger != nullptr ? BufferPool::Current() : nullptr;
   Block* block = pool != nullptr ? pool->Take(size) : Block::Allocate(size);
   if (block == nullptr) {

@@ -34,6 +34,13 @@ void RunGuard::BeforeAllocating(size_t size, size_t bytes) {
   Poll();
 }
 
+void RunGuard::BeforeAllocatingOutsideScope(size_t size) {
+  RunGuard* const guard = current_guard;
+  if (guard == nullptr || !guard->verdict_.ok()) return;
+  guard->verdict_ = guard->CheckRoomInProcess(size);
+  if (!guard->verdict_.ok()) Poll();
+}
+
 void RunGuard::Poll() {
   RunGuard* const guard = current_guard;
   if (guard == nullptr) return;
@@ -49,9 +56,13 @@ absl::Status RunGuard::CheckMemory(size_t size, size_t bytes) {
         absl::StrCat("the run was stopped, as its tensors would take ", HumanBytes(bytes),
                      ", and max_run_memory is ", HumanBytes(limits_.max_bytes)));
   }
-  if (limits_.max_bytes_in_process == INT64_MAX || bytes < checked_bytes_ + kUncheckedBytes)
-    return absl::OkStatus();
+  if (bytes < checked_bytes_ + kUncheckedBytes) return absl::OkStatus();
   checked_bytes_ = bytes;
+  return CheckRoomInProcess(size);
+}
+
+absl::Status RunGuard::CheckRoomInProcess(size_t size) const {
+  if (limits_.max_bytes_in_process == INT64_MAX) return absl::OkStatus();
   const int64_t left = std::max<int64_t>(limits_.max_bytes_in_process - LiveTensorBytes(), 0);
   if (std::cmp_less_equal(size, left)) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat("out of memory allocating ", HumanBytes(size),

@@ -27,6 +27,8 @@ class RunGuard {
   // The checkpoints. `bytes` is what the scope would then hold.
   static void BeforeAllocating(size_t size, size_t bytes);
   static void Poll();
+  // For a tensor that no scope owns, such as packed weights. Only the process's limit applies.
+  static void BeforeAllocatingOutsideScope(size_t size);
 
   // Why it threw: RESOURCE_EXHAUSTED or CANCELLED. The exception's own type does not survive
   // TorchScript.
@@ -34,6 +36,7 @@ class RunGuard {
 
  private:
   absl::Status CheckMemory(size_t size, size_t bytes);
+  absl::Status CheckRoomInProcess(size_t size) const;
 
   const RunLimits& limits_;
   RunGuard* const outer_;

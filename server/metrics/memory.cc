@@ -21,10 +21,12 @@ struct Usage {
   int64_t malloc_free = 0;  // whether resident or not
 
   int64_t anonymous() const { return resident - in_files; }
+  int64_t unallocated() const { return anonymous() - allocated; }
 };
 
 std::atomic<int64_t> anonymous_at_start = 0;
-std::atomic<int64_t> allocated_at_start = 0;
+std::atomic<int64_t> unallocated_at_start = 0;
+std::atomic<int64_t> unallocated_after_trim = 0;
 
 Usage ReadUsage() {
   Usage usage;
@@ -65,7 +67,7 @@ void MarkProgramMemory() {
   malloc_trim(0);
   const Usage usage = ReadUsage();
   anonymous_at_start = usage.anonymous();
-  allocated_at_start = usage.allocated;
+  unallocated_at_start = unallocated_after_trim = usage.unallocated();
 }
 
 v1::GetMemoryResponse MeasureMemory(const Registry& registry) {
@@ -95,9 +97,8 @@ v1::GetMemoryResponse MeasureMemory(const Registry& registry) {
   memory.set_program_bytes(usage.in_files + anonymous_at_start);
   // malloc does not say which of its free pages are resident. They are taken to be what the process
   // has grown by, beyond what it has allocated.
-  const int64_t unallocated =
-      (usage.anonymous() - anonymous_at_start) - (usage.allocated - allocated_at_start);
-  memory.set_slack_bytes(std::clamp<int64_t>(unallocated, 0, usage.malloc_free));
+  memory.set_slack_bytes(
+      std::clamp<int64_t>(usage.unallocated() - unallocated_at_start, 0, usage.malloc_free));
   int64_t explained = 0;
   for (const auto& [name, bytes] : PartsOf(memory)) explained += bytes;
   memory.set_unexplained_bytes(usage.resident - explained);
@@ -116,7 +117,14 @@ std::array<std::pair<const char*, int64_t>, 8> PartsOf(const v1::GetMemoryRespon
 }
 
 void ReturnFreedMemory(Registry& registry) {
-  if (registry.census().TakeFreed()) malloc_trim(0);
+  // After a flood of requests, malloc would keep pages that then count against the limit for good.
+  const int64_t spare = registry.budget().spare();
+  const bool keeps_too_much =
+      spare != INT64_MAX && ReadUsage().unallocated() - unallocated_after_trim > spare;
+  if (!registry.census().TakeFreed() && !keeps_too_much) return;
+  malloc_trim(0);
+  // Pages that are allocated, but not touched yet, make the figure too low for a while.
+  unallocated_after_trim = std::max<int64_t>(ReadUsage().unallocated(), unallocated_at_start);
 }
 
 }  // namespace torchd

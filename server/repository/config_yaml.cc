@@ -1,5 +1,6 @@
 #include "server/repository/config_yaml.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 #include <vector>
@@ -206,11 +207,8 @@ std::string HintAbout(std::string_view text, int line_number) {
   return has_tab ? "; indent with spaces, not tabs" : "";
 }
 
-}  // namespace
-
-absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file,
-                                            const ConfigBase& base) {
-  const std::string lines = WithPlainLineEnds(text);
+absl::StatusOr<ModelConfig> Parse(const std::string& lines, FileReader read_file,
+                                  const ConfigBase& base) {
   try {
     std::vector<YAML::Node> documents = LoadDocuments(lines);
     if (documents.empty()) documents.emplace_back(YAML::NodeType::Null);
@@ -231,6 +229,20 @@ absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader 
                                                    ": not valid YAML: ", Printable(error.msg),
                                                    HintAbout(lines, error.mark.line)));
   }
+}
+
+}  // namespace
+
+absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file,
+                                            const ConfigBase& base) {
+  const std::string lines = WithPlainLineEnds(text);
+  absl::StatusOr<ModelConfig> config = Parse(lines, read_file, base);
+  const size_t odd_space = lines.find("\u00a0");
+  if (config.ok() || odd_space == std::string::npos) return config;
+  return absl::Status(config.status().code(),
+                      absl::StrCat(config.status().message(), "; line ",
+                                   std::ranges::count(lines.substr(0, odd_space), '\n') + 1,
+                                   " has a no-break space, which YAML takes for a letter"));
 }
 
 }  // namespace torchd

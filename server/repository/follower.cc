@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 
 #include "core/checkpoint/open.h"
+#include "core/format/finished_file.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/serving/folder_description.h"

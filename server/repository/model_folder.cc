@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 
+#include "core/format/finished_file.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/format/text.h"

@@ -63,13 +63,4 @@ bool IsOpenForWriting(const std::filesystem::path& path) {
   return is_open;
 }
 
-bool HasHoles(const std::filesystem::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (file < 0) return false;
-  const off_t hole = lseek(file, 0, SEEK_HOLE);
-  const bool has_holes = hole >= 0 && hole < lseek(file, 0, SEEK_END);
-  close(file);
-  return has_holes;
-}
-
 }  // namespace torchd

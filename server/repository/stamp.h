@@ -23,7 +23,4 @@ absl::Time ChangedAt(const std::filesystem::path& path);
 // owner, or one with CAP_LEASE; for anyone else this is false.
 bool IsOpenForWriting(const std::filesystem::path& path);
 
-// Whether part of the file has never been written, as when it is sized first and filled later.
-bool HasHoles(const std::filesystem::path& path);
-
 }  // namespace torchd

@@ -293,7 +293,7 @@ def peak_of(daemon):
 @pytest.mark.parametrize(("count", "rows"), [(6, 6_000_000), (1000, 50_000)])
 def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, rows):
     daemon = serve_busy(nn.Linear(4, 1), "", "--max-memory", "512MiB")
-    inputs = {"input": torch.ones(rows, 4)}
+    inputs, idle = {"input": torch.ones(rows, 4)}, daemon.status("RssAnon")
     calls = [daemon.call("m", inputs) for _ in range(count)]
     until(
         lambda: (
@@ -305,7 +305,19 @@ def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, ro
     # gRPC sheds load by ending calls and by closing connections.
     assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
     assert peak_of(daemon) < 512 << 20
+    until(lambda: daemon.status("RssAnon") < idle + (64 << 20))
     until(lambda: daemon.run_ctl("predict", "m", "input=[[1.0, 2, 3, 4]]").returncode == 0)
+
+
+@measures_memory
+def test_optimising_stays_within_the_memory_limit(serve, models):
+    """Winograd's weights are four times as large as these 101 MiB."""
+    layers = [each for _ in range(180) for each in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU())]
+    module, x = nn.Sequential(*layers), torch.randn(1, 128, 16, 16)
+    save_model(models / "m", torch.jit.trace(module, x))
+    daemon = serve("--max-memory", "450MiB")
+    assert peak_of(daemon) < 450 << 20
+    assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
 
 
 @measures_memory

@@ -163,8 +163,9 @@ def test_the_default_state_folder_follows_a_moved_link_and_a_second_path(models,
     link.unlink()
     link.symlink_to(tmp_path / "next")
     assert [pushed(link), pushed(tmp_path / "more", link), pushed(link)] == [3, 4, 5]
+    assert [pushed(models / "mlp"), pushed(link / "mlp/model.pt")] == [6, 7]
 
-    Daemon(save_model(tmp_path / "apart/other", Mlp()).parent, env=env).stop()
+    assert [pushed(save_model(tmp_path / "apart/mlp", Mlp())), pushed(tmp_path / "apart")] == [2, 3]
     command = [BIN / "torchd", *with_any_ports([link, tmp_path / "apart"])]
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert "several state folders" in result.stderr

@@ -1,6 +1,7 @@
 """Nothing half-written, damaged or diverged goes live."""
 
 import itertools
+import os
 import shutil
 import time
 import zipfile
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import torchd
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.files import saved, write, write_shards
@@ -47,6 +49,21 @@ def test_a_file_that_is_sized_first_is_taken_once_it_is_filled(serve, models, x,
         file.write(data)
     until(lambda: remarks(daemon) == "" and daemon.info("m").current_version > 1)
     assert_close(daemon.predict("m", input=x)["output"], wide(1)(x))
+
+
+def test_a_push_refuses_a_file_that_was_sized_and_never_filled(serve, models, tmp_path):
+    save_model(models / "m", wide(0))
+    daemon, path = serve(), save_model(tmp_path / "new", wide(0)) / "model.safetensors"
+    data = safetensors.torch.save(wide(1).state_dict())
+    path.write_bytes(data[:20_000])
+    os.truncate(path, len(data))
+    with torchd.Client(daemon.address) as client:
+        for send, flags in ((client.push, ()), (client.create, ("--create",))):
+            assert "has not been written" in daemon.refusal("push", "m", path.parent, *flags)
+            with pytest.raises(torchd.FailedPreconditionError, match="has not been written"):
+                send("m", path.parent)
+        assert client.push("m", path, allow_sparse=True).version == 2
+    assert daemon.ctl("push", "m", path, "--allow-sparse")["version"] == 3
 
 
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))

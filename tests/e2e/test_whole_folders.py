@@ -61,14 +61,23 @@ def test_a_folder_of_another_computation_is_refused(serve, models, tmp_path, cha
     (models / "m/torchd.yaml").write_text("source: runs/step-*/model.safetensors")
     save_bert(tmp_path / "other", **changes)
     daemon = serve()
-    assert named in daemon.refusal("push", "m", tmp_path / "other")
-    with torchd.Client(daemon.address) as client, pytest.raises(torchd.Error) as caught:
-        client.push("m", tmp_path / "other")
-    assert named in str(caught.value)
+    for path in (tmp_path / "other", tmp_path / "other/model.safetensors"):
+        assert named in daemon.refusal("push", "m", path)
+        with torchd.Client(daemon.address) as client, pytest.raises(torchd.Error) as caught:
+            client.push("m", path)
+        assert named in str(caught.value)
     (models / "m/runs").mkdir()
     (tmp_path / "other").rename(models / "m/runs/step-1")
     until(lambda: named in daemon.info("m").problem)
     assert list(daemon.versions("m")) == [1]
+
+
+def test_a_setting_that_only_the_module_has_is_a_difference(serve, models, tmp_path):
+    save_model(models / "m", Mlp())
+    (models / "m/config.json").write_text('{"model_type": "mlp", "is_decoder": true}')
+    write(tmp_path / "other/model.safetensors", Mlp(1).state_dict())
+    (tmp_path / "other/config.json").write_text('{"model_type": "mlp"}')
+    assert "is_decoder (unset, not true)" in serve().refusal("push", "m", tmp_path / "other")
 
 
 def test_nothing_is_said_of_harmless_differences(serve, models, tmp_path):

@@ -88,6 +88,18 @@ absl::StatusOr<SizeGuards> SizeGuards::Parse(std::string_view json) {
   return parsed;
 }
 
+std::vector<std::array<SizeGuards::Size, 2>> SizeGuards::EqualSizes() const {
+  const auto is_size = [](const nlohmann::json& term) {
+    return term.is_array() && term[0] == "size";
+  };
+  std::vector<std::array<Size, 2>> pairs;
+  for (const auto& [text, test] : guards_) {
+    if (test.is_array() && test[0] == "==" && is_size(test[1]) && is_size(test[2]))
+      pairs.push_back({Size{test[1][1], test[1][2]}, Size{test[2][1], test[2][2]}});
+  }
+  return pairs;
+}
+
 absl::Status SizeGuards::Check(const Values& inputs) const {
   for (const Guard& guard : guards_) {
     if (Evaluate(guard.test, inputs) != 0) continue;

@@ -2,6 +2,7 @@
 // two. PyTorch does not record that; torchd.export does. Internal to core/module/aoti.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,12 +20,20 @@ inline constexpr const char* kGuardsKey = "torchd.guards";
 // Immutable.
 class SizeGuards {
  public:
+  struct Size {
+    std::string input;
+    size_t dimension = 0;
+  };
+
   SizeGuards() = default;
 
   static absl::StatusOr<SizeGuards> Parse(std::string_view json);
 
   // May throw.
   absl::Status Check(const Values& inputs) const;
+
+  // The pairs of sizes that a guard requires to be equal.
+  std::vector<std::array<Size, 2>> EqualSizes() const;
 
  private:
   struct Guard {

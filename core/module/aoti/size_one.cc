@@ -1,6 +1,8 @@
 #include "core/module/aoti/size_one.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ATen/ops/full.h"
 #include "ATen/ops/linspace.h"
@@ -56,10 +58,29 @@ bool HasNan(const NamedValue& value) {
   return value.tensor() != nullptr && value.tensor()->isnan().any().item<bool>();
 }
 
-bool MayBeOne(const std::string& symbol, const std::vector<InputRule>& rules,
+// `symbol`, and the symbols that must shrink with it. The code has no symbol in common for an input
+// that it never reads, as DistilBERT's token_type_ids.
+std::set<std::string> GroupOf(const std::string& symbol, const std::vector<InputRule>& rules,
+                              const SizeGuards& guards) {
+  std::set<std::string> group = {symbol};
+  for (size_t known = 0; std::exchange(known, group.size()) != group.size();) {
+    for (const auto& pair : guards.EqualSizes()) {
+      std::set<std::string> tied;
+      for (const auto& [input, dimension] : pair) {
+        const auto rule = std::ranges::find(rules, input, &InputRule::name);
+        if (rule != rules.end() && dimension < rule->dimensions.size())
+          tied.merge(std::set(rule->dimensions[dimension].size.symbols));
+      }
+      if (std::ranges::find_first_of(tied, group) != tied.end()) group.merge(tied);
+    }
+  }
+  return group;
+}
+
+bool MayBeOne(const std::set<std::string>& group, const std::vector<InputRule>& rules,
               const Symbols& smallest, TrialRun run) {
   Symbols sizes = smallest;
-  sizes[symbol] = 1;
+  for (const std::string& symbol : group) sizes[symbol] = 1;
   for (const int64_t integer : {1, 0}) {
     // Each run has inputs of its own, since it may write to them.
     const auto run_at = [&](const Symbols& at) -> absl::StatusOr<Values> {
@@ -88,11 +109,14 @@ bool MayBeOne(const std::string& symbol, const std::vector<InputRule>& rules,
 
 }  // namespace
 
-std::set<std::string> SymbolsThatMayBeOne(const std::vector<InputRule>& rules, TrialRun run) {
+std::set<std::string> SymbolsThatMayBeOne(const std::vector<InputRule>& rules,
+                                          const SizeGuards& guards, TrialRun run) {
   std::set<std::string> symbols;
   const Symbols smallest = SmallestSizes(rules);
   for (const auto& [symbol, size] : smallest) {
-    if (size == kAssumedLeast && MayBeOne(symbol, rules, smallest, run)) symbols.insert(symbol);
+    if (size != kAssumedLeast || symbols.contains(symbol)) continue;
+    std::set<std::string> group = GroupOf(symbol, rules, guards);
+    if (MayBeOne(group, rules, smallest, run)) symbols.merge(group);
   }
   return symbols;
 }

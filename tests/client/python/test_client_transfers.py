@@ -58,7 +58,7 @@ def test_files_are_cut_as_the_daemon_cuts_them(large, connect, tensors, tmp_path
     listed = large.admin.ListChunks(admin_pb.ListChunksRequest(model="m"))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     [stored] = [file.chunks for file in listed.files if file.sha256 == digest]
-    source = FileSource(path.name, path)
+    source = FileSource(path.name, path, allow_sparse=False)
     assert b"".join(map(key_of, chunks_of(source, listed.bits))) == stored
     source.close()
 

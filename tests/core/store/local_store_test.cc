@@ -22,7 +22,8 @@ class LocalStoreTest : public testing::Test {
   absl::Status AddVersion(int64_t number, std::string_view module) {
     const std::unique_ptr<StagedBlob> blob = store_->Stage("model.pt").value();
     EXPECT_THAT(blob->Append(module), IsOk());
-    VersionRecord record{.number = number, .metadata = {{"key", "é\n"}}};
+    VersionRecord record{.number = number};
+    record.metadata["key"] = "é\n";
     record.module = blob->Finish();
     Manifest manifest = store_->ReadManifest("m").value();
     manifest.generation = number;

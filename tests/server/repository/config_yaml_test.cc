@@ -34,6 +34,8 @@ TEST(ConfigYamlTest, SaysWhereAMisplacedKeyOrAValueOutOfRangeIs) {
   EXPECT_THAT(Parse("batching:\n  max_size: 2\n  max_wait: 20s").status().message(),
               testing::StartsWith("line 3: batching.max_wait"));
   EXPECT_THAT(Parse("batching:\n\tmax_size: 2").status().message(), testing::HasSubstr("not tabs"));
+  EXPECT_THAT(Parse("keep_warm: 1\nmax_queue:\u00a02").status().message(),
+              testing::HasSubstr("line 2 has a no-break space"));
 }
 
 TEST(ConfigYamlTest, ReadsTheKeysForCheckpointsAndRollouts) {

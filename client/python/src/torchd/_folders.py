@@ -82,6 +82,11 @@ def _json_in(path: Path) -> Any:
         return None
 
 
+def owner_of(path: Path) -> Path:
+    """A checkpoint under one of the usual names belongs to the folder that it is in."""
+    return path.parent if path.name in _CHECKPOINT_NAMES and not path.is_dir() else path
+
+
 def describing_files(folder: Path) -> dict[str, Path]:
     """The files that say how a folder's weights are to be run; none if it is no folder."""
     names = list(_DESCRIBING_NAMES)

@@ -30,6 +30,7 @@ class PushOptions(ChangeOptions, total=False):
     ignore: str | Sequence[str]
     allow_narrowing: bool
     allow_non_finite: bool
+    allow_sparse: bool
     whole: bool
     progress: Progress | None
 

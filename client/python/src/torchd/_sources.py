@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Protocol
 
-from torchd._errors import DataLossError, InvalidArgumentError
+from torchd._errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from torchd._tensors import Bytes
 
 
@@ -33,12 +33,23 @@ class MemorySource:
 class FileSource:
     """Stays open, so that a retry sends the same file even if it has been replaced or removed."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, allow_sparse: bool) -> None:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InvalidArgumentError(f"{str(path)!r} is not a regular file")
         self.name, self._path, self._file = name, path, path.open("rb")
         self._first_stamp = self._stamp()
         self.size = self._first_stamp[0]
+        if not allow_sparse and self._has_holes():
+            self.close()
+            raise FailedPreconditionError(
+                f"part of {str(path)!r} has not been written; if it is sparse on purpose, push it "
+                "with allow_sparse=True"
+            )
+
+    def _has_holes(self) -> bool:
+        """As a file has that is sized first and filled later. Windows cannot tell."""
+        can_tell = self.size > 0 and hasattr(os, "SEEK_HOLE")
+        return can_tell and self._file.seek(0, os.SEEK_HOLE) < self.size
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

@@ -87,12 +87,12 @@ class Upload:
         deadline = self._connection.deadline(self._options.get("timeout"))
         if isinstance(weights, MemorySource):
             return self._run("UploadStateDict", iter([weights]), deadline)
-        for name, path in _folders.describing_files(weights).items():
+        for name, path in _folders.describing_files(_folders.owner_of(weights)).items():
             self._start.folder_files[name] = path.read_bytes()
         files = _folders.checkpoint_files(weights)
         used = next(iter(files.values()))
         newer = _folders.newer_checkpoints_beside(used) if weights.is_dir() else []
-        change = self._run("UploadStateDict", _open(files), deadline)
+        change = self._run("UploadStateDict", self._open(files), deadline)
         if newer:
             note = f"sent {used.name!r}, and passed over the newer {', '.join(map(repr, newer))}"
             return dataclasses.replace(change, notes=(*change.notes, note))
@@ -100,7 +100,11 @@ class Upload:
 
     def send_model(self, path: Path) -> Change:
         deadline = self._connection.deadline(self._options.get("timeout"))
-        return self._run("UploadModel", _open(_folders.model_files(path)), deadline)
+        return self._run("UploadModel", self._open(_folders.model_files(path)), deadline)
+
+    def _open(self, files: Mapping[str, Path]) -> Iterator[Source]:
+        allow_sparse = self._options.get("allow_sparse", False)
+        return (FileSource(name, path, allow_sparse) for name, path in files.items())
 
     def _run(self, rpc: str, sources: Iterator[Source], deadline: Deadline) -> Change:
         start = self._start
@@ -149,7 +153,3 @@ class Upload:
             reply = call.read()
             call.read()  # the status
             return reply
-
-
-def _open(files: Mapping[str, Path]) -> Iterator[Source]:
-    return (FileSource(name, path) for name, path in files.items())

@@ -1,0 +1,62 @@
+#include "core/format/finished_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <memory>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/byte_source.h"
+#include "core/format/text.h"
+
+namespace torchd {
+namespace {
+
+class UnchangingSource final : public ByteSource {
+ public:
+  UnchangingSource(SharedBytes file, std::filesystem::path path, const struct stat& first)
+      : file_(std::move(file)), path_(std::move(path)), first_(first) {}
+
+  uint64_t size() const override { return file_->size(); }
+
+  absl::Status ReadAt(uint64_t offset, std::span<char> out) const override {
+    absl::Status read = file_->ReadAt(offset, out);
+    struct stat now{};
+    if (stat(path_.c_str(), &now) != 0 || now.st_ino != first_.st_ino ||
+        (now.st_size == first_.st_size && now.st_mtim.tv_sec == first_.st_mtim.tv_sec &&
+         now.st_mtim.tv_nsec == first_.st_mtim.tv_nsec)) {
+      return read;
+    }
+    return absl::DataLossError(
+        absl::StrCat(Quote(path_.native()), " was written to while it was being sent"));
+  }
+
+ private:
+  const SharedBytes file_;
+  const std::filesystem::path path_;
+  const struct stat first_;
+};
+
+}  // namespace
+
+bool HasHoles(const std::filesystem::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (file < 0) return false;
+  const off_t hole = lseek(file, 0, SEEK_HOLE);
+  const bool has_holes = hole >= 0 && hole < lseek(file, 0, SEEK_END);
+  close(file);
+  return has_holes;
+}
+
+absl::StatusOr<SharedBytes> OpenUnchangingFile(const std::filesystem::path& path) {
+  struct stat first{};
+  if (stat(path.c_str(), &first) != 0) return FileError("open", path);
+  ABSL_ASSIGN_OR_RETURN(SharedBytes file, OpenFile(path));
+  return std::make_shared<UnchangingSource>(std::move(file), path, first);
+}
+
+}  // namespace torchd
