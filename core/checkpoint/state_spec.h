@@ -16,7 +16,7 @@ struct TensorSpec {
   bool has_infinity = false;           // in the module's own weights
   std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
   std::vector<std::string> same_as;    // those of them that are laid out as it is, too
-  bool has_nan = false;                // in the module's own weights
+  bool has_diverged = false;           // its own values would make answers NaN
   // Set if the code never reads the tensor, but reads others that may derive from these values.
   std::string fixed_digest;
   bool may_be_in_constants = false;  // or else only in buffers, which a checkpoint can replace

@@ -56,15 +56,18 @@ absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, cons
   return StateDict(tensors.begin(), tensors.end());
 }
 
+bool IsNegativeVariance(const std::string& name, const at::Tensor& tensor) {
+  return name.ends_with("running_var") && tensor.is_floating_point() && tensor.element_size() > 1 &&
+         tensor.lt(0).any().item<bool>();
+}
+
 NonFiniteTensors FindNonFinite(const StateDict& weights) {
   NonFiniteTensors found;
   for (const auto& [name, tensor] : weights) {
     const Finiteness finiteness = ScanFiniteness(TypeOf(tensor)->dtype, BytesOf(tensor));
     if (finiteness == Finiteness::kHasNan) found.with_nan.push_back(name);
     if (finiteness == Finiteness::kHasInfinity) found.with_infinity.push_back(name);
-    if (name.ends_with("running_var") && tensor.is_floating_point() && tensor.element_size() > 1 &&
-        tensor.lt(0).any().item<bool>())
-      found.negative_variances.push_back(name);
+    if (IsNegativeVariance(name, tensor)) found.negative_variances.push_back(name);
   }
   return found;
 }

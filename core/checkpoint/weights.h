@@ -29,6 +29,8 @@ struct NonFiniteTensors {
   std::vector<std::string> negative_variances;  // which make every answer NaN
 };
 
+bool IsNegativeVariance(const std::string& name, const at::Tensor& tensor);
+
 // REQUIRES: the tensors came from ReadFitted.
 NonFiniteTensors FindNonFinite(const StateDict& weights);
 

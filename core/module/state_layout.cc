@@ -9,6 +9,7 @@
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 
+#include "core/checkpoint/weights.h"
 #include "core/format/floats.h"
 #include "core/format/text.h"
 #include "core/module/value.h"
@@ -75,7 +76,11 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
                                         ? ScanFiniteness(spec.type.dtype, BytesOf(Dense(tensor)))
                                         : Finiteness::kFinite;
       spec.has_infinity = finiteness != Finiteness::kFinite;
-      spec.has_nan = finiteness == Finiteness::kHasNan;
+      // A parameter may be a mask of -inf, as a CRF's transitions are.
+      spec.has_diverged = finiteness == Finiteness::kHasNan ||
+                          (has_values && IsNegativeVariance(name, tensor)) ||
+                          (spec.has_infinity && is_parameter && !tensor.is_complex() &&
+                           tensor.to(at::kFloat).isposinf().any().item<bool>());
       for (const Entry& other : group.entries) {
         if (other.name != name &&
             (CoversStorage(other.tensor) || SameLayout(other.tensor, tensor))) {

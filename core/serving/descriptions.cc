@@ -1,8 +1,11 @@
 #include "core/serving/descriptions.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -22,40 +25,37 @@ using SettingTexts = std::map<std::string, std::string>;
 
 constexpr size_t kMaxSettings = 512;
 
-// About training, generating or the files. Sizes that a table may outgrow are left to the fit.
-bool IsHarmless(const std::string& key) {
-  if (key == "pad_token_id") return false;  // RoBERTa counts its positions from it
-  return MatchesAny(std::vector<std::string>{"_*",
-                                             "*drop*",
-                                             "*dtype",
-                                             "*init*",
-                                             "*label*",
-                                             "*loss*",
-                                             "*_token_id",
-                                             "*_version",
-                                             "architectures",
-                                             "auto_map",
-                                             "do_sample",
-                                             "early_stopping",
-                                             "finetuning_task",
-                                             "gradient_checkpointing",
-                                             "length_penalty",
-                                             "mask_*",
-                                             "max_length",
-                                             "min_length",
-                                             "no_repeat_ngram_size",
-                                             "num_beams",
-                                             "pretrained_cfg",
-                                             "problem_type",
-                                             "sentence_transformers_*",
-                                             "task_specific_params",
-                                             "tokenizer_class",
+// About training, generating or the files. Sizes that a table may outgrow are left to the fit, and
+// so are ties.
+// clang-format off
+constexpr auto kHarmless = std::to_array<const char*>({
+    "_*", "*drop*", "*dtype", "*init*", "*label*", "*loss*", "*_version", "architectures",
+    "attn_implementation", "auto_map", "bos_token_id", "chunk_size_feed_forward", "do_sample",
+    "early_stopping", "finetuning_task", "forced_*", "gradient_checkpointing", "length_penalty",
+    "mask_*", "max_length", "min_length", "no_repeat_ngram_size", "num_beams", "output_attentions",
+    "output_hidden_states", "pretrained_cfg", "problem_type", "return_dict",
+    "sentence_transformers_*", "task_specific_params", "tie_word_embeddings", "tokenizer_class",
+    "top_p", "torchscript", "transformers_weights", "use_cache", "vocab_size"});
 
-                                             "top_p",
-                                             "transformers_weights",
-                                             "use_cache",
-                                             "vocab_size"},
-                    key);
+// A token's id decides answers in many families: CLIP pools at the end token, and RoBERTa counts its
+// positions from the padding token. These are known to read none, or only the padding token's.
+constexpr auto kReadNoTokenId = std::to_array<const char*>({
+    "albert", "bert", "deberta", "deberta-v2", "distilbert", "electra"});
+constexpr auto kReadOnlyPadding = std::to_array<const char*>({
+    "camembert", "gemma", "gemma2", "gpt2", "llama", "mistral", "modernbert", "mpnet", "phi3",
+    "qwen2", "qwen3", "roberta", "xlm-roberta"});
+// clang-format on
+
+bool IsHarmless(const std::string& key, const Json& config) {
+  static const absl::NoDestructor<std::vector<std::string>> harmless(kHarmless.begin(),
+                                                                     kHarmless.end());
+  if (MatchesAny(*harmless, key)) return true;
+  if (!key.ends_with("_token_id")) return false;
+  const auto is_family = [&](const char* type) {
+    return config.value("model_type", Json()) == type;
+  };
+  return config[key].is_null() || std::ranges::any_of(kReadNoTokenId, is_family) ||
+         (key != "pad_token_id" && std::ranges::any_of(kReadOnlyPadding, is_family));
 }
 
 // Any other key that only one config has may just be a default that is spelled out.
@@ -68,9 +68,7 @@ bool IsOffUnlessSet(const std::string& key) {
 
 void AddSettingsUnder(const std::string& path, const Json& object, SettingTexts& settings) {
   for (const auto& [key, value] : object.items()) {
-    if (IsHarmless(key) || (key == "pad_token_id" && value.is_null()) ||
-        settings.size() >= kMaxSettings)
-      continue;
+    if (IsHarmless(key, object) || settings.size() >= kMaxSettings) continue;
     if (value.is_object()) {
       AddSettingsUnder(PathTo(path, key), value, settings);
     } else {
@@ -97,8 +95,9 @@ void AddSentenceSettings(Json config, SettingTexts& settings) {
     settings.merge(pooling->Computation());
 }
 
-std::vector<std::string> DifferencesBetween(SettingTexts offered, SettingTexts served) {
-  if (served.empty()) return {};
+// Empty if there are none, or if either side says nothing.
+std::string DifferencesBetween(SettingTexts offered, SettingTexts served) {
+  if (offered.empty() || served.empty()) return "";
   const auto spell_out_unset = [](const SettingTexts& one, SettingTexts& other) {
     for (const auto& [key, value] : one) {
       if (IsOffUnlessSet(key) && value != "false" && value != "null") other.emplace(key, "unset");
@@ -111,12 +110,28 @@ std::vector<std::string> DifferencesBetween(SettingTexts offered, SettingTexts s
     if (const auto own = served.find(key); own != served.end() && own->second != value)
       differences.push_back(Printable(absl::StrCat(key, " (", value, ", not ", own->second, ")")));
   }
-  return differences;
+  return absl::StrJoin(differences, ", ");
 }
 
 bool NamesAnArchitecture(const Json& config) {
   return config.contains("architecture") || config.contains("architectures") ||
          config.contains("model_type");
+}
+
+absl::StatusOr<std::string> DifferencesOf(std::string_view description,
+                                          const DescribedModule& module) {
+  if (description == module.config) return "";
+  const absl::StatusOr<Json> config = ParseJson(description);
+  if (config.ok() && !NamesAnArchitecture(*config)) return "";
+  if (module.config.empty())
+    return DifferencesBetween(SettingsIn(description), module.exported_from);
+  ABSL_ASSIGN_OR_RETURN(SettingTexts served, BuiltInComputation(module.config));
+  const absl::StatusOr<SettingTexts> offered = BuiltInComputation(description);
+  ABSL_RETURN_IF_ERROR(Annotate(offered.status(), "the folder's config.json"));
+  if (served.empty() || offered->empty())
+    return DifferencesBetween(SettingsIn(description), SettingsIn(module.config));
+  served.emplace("pooling_mode", "none");
+  return DifferencesBetween(*offered, std::move(served));
 }
 
 }  // namespace
@@ -135,32 +150,29 @@ SettingTexts SettingsIn(std::string_view description) {
   return settings;
 }
 
-absl::Status CheckDescription(std::string_view description, std::string_view module_config,
-                              const SettingTexts& exported_from) {
-  if (description == module_config) return absl::OkStatus();
-  const absl::StatusOr<Json> config = ParseJson(description);
-  if (config.ok() && !NamesAnArchitecture(*config)) return absl::OkStatus();
-  SettingTexts served = exported_from;
-  SettingTexts offered = SettingsIn(description);
-  if (!module_config.empty()) {
-    ABSL_ASSIGN_OR_RETURN(served, BuiltInComputation(module_config));
-    const absl::StatusOr<SettingTexts> built = BuiltInComputation(description);
-    ABSL_RETURN_IF_ERROR(Annotate(built.status(), "the folder's config.json"));
-    if (served.empty() || built->empty()) {
-      served = SettingsIn(module_config);
-    } else {
-      offered = *built;
-      served.emplace("pooling_mode", "none");
-    }
-  }
-  const std::vector<std::string> differences =
-      DifferencesBetween(std::move(offered), std::move(served));
+absl::Status CheckDescription(std::string_view description, const DescribedModule& module) {
+  ABSL_ASSIGN_OR_RETURN(const std::string differences, DifferencesOf(description, module));
   if (differences.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
-      "the folder describes another model than the one that serves: it differs in ",
-      absl::StrJoin(differences, ", "),
-      module_config.empty() ? "; export that model, and replace the module with it"
+      "the folder describes another model than the one that serves: it differs in ", differences,
+      module.config.empty() ? "; export that model, and replace the module with it"
                             : "; push it with --create, or put its files in the model's folder"));
+}
+
+absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModule& before) {
+  std::string differences;
+  if (Json config = ParseJson(module.config).value_or(Json()); config.is_object()) {
+    config.erase(kSentenceModulesKey);
+    config.erase(kSentenceWidthKey);
+    ABSL_ASSIGN_OR_RETURN(differences, DifferencesOf(config.dump(), before));
+  } else {
+    differences =
+        DifferencesBetween(module.exported_from, before.config.empty() ? before.exported_from
+                                                                       : SettingsIn(before.config));
+  }
+  if (differences.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the module has changed in ", differences, ", and its weights have not"));
 }
 
 }  // namespace torchd

@@ -15,9 +15,18 @@ namespace torchd {
 // The settings of transformers or timm that may decide answers, as text. Empty for other JSON.
 std::map<std::string, std::string> SettingsIn(std::string_view description);
 
-// Names the settings that differ. `module_config` is an eager module's file, and is empty for any
-// other kind, whose settings are those that it was `exported_from`.
-absl::Status CheckDescription(std::string_view description, std::string_view module_config,
-                              const std::map<std::string, std::string>& exported_from);
+// An eager module has the first, and any other kind the second.
+struct DescribedModule {
+  std::string config;  // its file
+  std::map<std::string, std::string>
+      exported_from;  // the settings of the model that it was made from
+};
+
+// Names the settings that differ.
+absl::Status CheckDescription(std::string_view description, const DescribedModule& module);
+
+// The same, for a module that is to take over the weights of the one `before`. A built-in sentence
+// model may pool in another way, as that uses no weights.
+absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModule& before);
 
 }  // namespace torchd

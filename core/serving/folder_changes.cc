@@ -167,6 +167,17 @@ absl::Status Model::ForgetFolder() {
   return Change({"folder", /*is_swap=*/false}, {}, forget).status();
 }
 
+// Copying a finished run can make one of its checkpoints look like the next run's, by its time.
+bool Model::OffersEarlierVersion(const ModelSource& source, const Manifest& manifest) const {
+  if (source.followed_path.empty() || Printable(source.follows.path) != manifest.followed.pattern ||
+      !IsEarlier(Printable(source.followed_path), manifest.followed.path))
+    return false;
+  return std::ranges::any_of(manifest.versions, [&](int64_t number) {
+    const absl::StatusOr<VersionRecord> record = loader_.store().ReadVersion(name(), number);
+    return record.ok() && PartsOf(*record).checkpoint == DigestOf(source.checkpoint);
+  });
+}
+
 absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig* config,
                                    Plan& plan) const {
   Manifest& manifest = plan.manifest;
@@ -197,7 +208,10 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
   if (source != nullptr && !is_numbered) {
     manifest.folders.offered.clear();
     manifest.folders.followed.clear();
-    ABSL_RETURN_IF_ERROR(ApplyChangedParts(*source, manifest, loader_.store(), draft));
+    ModelSource offered = *source;
+    if (OffersEarlierVersion(offered, manifest))
+      offered.checkpoint[0].modified = absl::InfinitePast();
+    ABSL_RETURN_IF_ERROR(ApplyChangedParts(offered, manifest, loader_.store(), draft));
   }
   if (config != nullptr) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(*config, loader_.store(), draft));

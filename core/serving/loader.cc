@@ -266,6 +266,27 @@ absl::StatusOr<LoadedModule> VersionLoader::OpenModule(std::string_view model, c
   return loaded;
 }
 
+absl::Status VersionLoader::CheckComputation(std::string_view model, const Draft& draft) {
+  if (draft.description.empty() && !draft.made_for) return absl::OkStatus();
+  const auto described = [&](const VersionRecord& record) -> absl::StatusOr<DescribedModule> {
+    if (record.module_kind != kEager) return DescribedModule{.exported_from = record.exported_from};
+    ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, record.module));
+    ABSL_ASSIGN_OR_RETURN(std::string config, ReadAll(*file));
+    return DescribedModule{.config = std::move(config)};
+  };
+  ABSL_ASSIGN_OR_RETURN(const DescribedModule own, described(draft.record));
+  if (!draft.description.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckDescription(draft.description, own));
+  }
+  if (!draft.made_for) return absl::OkStatus();
+  // If the earlier module is damaged, the new one may be what mends the model.
+  const absl::Status same = CheckSameEncoder(own, described(*draft.made_for).value_or(own));
+  if (same.ok() || draft.keeps_weights) return same;
+  return absl::FailedPreconditionError(
+      absl::StrCat(same.message(),
+                   "; it waits for its own weights, or for `torchctl load` if these are its own"));
+}
+
 absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model, const Draft& draft,
                                                          const Module* module) {
   const VersionRecord& record = draft.record;
@@ -276,14 +297,7 @@ absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model,
     module = loaded.module.get();
   }
   ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(model, draft));
-  if (!draft.description.empty()) {
-    std::string module_config;
-    if (record.module_kind == kEager) {
-      ABSL_ASSIGN_OR_RETURN(const auto file, Open(model, draft, record.module));
-      ABSL_ASSIGN_OR_RETURN(module_config, ReadAll(*file));
-    }
-    ABSL_RETURN_IF_ERROR(CheckDescription(draft.description, module_config, record.exported_from));
-  }
+  ABSL_RETURN_IF_ERROR(CheckComputation(model, draft));
   std::vector<NamedBytes> files;
   for (const StoredFile& file : record.checkpoint) {
     ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes,

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,10 +35,12 @@ struct Draft {
   bool has_new_weights = false;  // so their values have yet to be checked
   bool has_new_module = false;   // likewise its own weights, and its hazards
   bool keeps_weights = false;    // its new module has the weights that served before
-  StatedRules stated;            // by its config, if that is new
-  FitOptions asked;              // what its push adds to the config's options
-  std::string description;       // from the folder of its new weights; see CheckDescription
-  bool is_stored = false;        // as it is, so it must run as its record says
+  std::optional<VersionRecord>
+      made_for;             // whose module its weights belong to, if that is not its own
+  StatedRules stated;       // by its config, if that is new
+  FitOptions asked;         // what its push adds to the config's options
+  std::string description;  // from the folder of its new weights; see CheckDescription
+  bool is_stored = false;   // as it is, so it must run as its record says
 };
 
 // A version's weights as they are stored, and the module's view of them.
@@ -87,6 +90,8 @@ class VersionLoader {
   // Checks the digest of a file that comes from the store.
   absl::StatusOr<std::unique_ptr<ByteSource>> Open(std::string_view model, const Draft& draft,
                                                    const StoredFile& file);
+  // Refuses weights that belong to another computation than the draft's module.
+  absl::Status CheckComputation(std::string_view model, const Draft& draft);
   absl::StatusOr<LoadedModule> OpenModule(std::string_view model, const Draft& draft,
                                           const std::string& device);
   // Reserves the memory, unless the caller `has_room`.

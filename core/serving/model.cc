@@ -134,7 +134,7 @@ absl::StatusOr<Draft> Model::DraftFrom(int64_t base) const {
 
 void Model::NoteFolderDescription(const ModelSource& source) {
   std::map<std::string, std::string> settings = SettingsIn(source.module_description);
-  const bool is_sure = source.checkpoint.empty() || !source.followed_path.empty();
+  const bool is_sure = source.module_is_newer;
   const absl::MutexLock lock(notes_mutex_);
   if (!settings.empty() && (is_sure || folder_description_.module != source.module.sha256))
     folder_description_ = {source.module.sha256, std::move(settings), is_sure};

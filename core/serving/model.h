@@ -181,6 +181,7 @@ class Model {
   bool is_transient() const { return loader_.store().kind() == StoreKind::kTransient; }
 
   void NoteFolderDescription(const ModelSource& source);
+  bool OffersEarlierVersion(const ModelSource& source, const Manifest& manifest) const;
 
   // The store's, with its policy if format 1 kept that in a config.
   absl::StatusOr<Manifest> ReadManifest() const;
@@ -272,7 +273,7 @@ class Model {
   struct {
     std::string module;  // its digest
     std::map<std::string, std::string> settings;
-    bool is_sure = false;  // the folder has no weights that its config.json could be about instead
+    bool is_sure = false;  // see ModelSource::module_is_newer
   } folder_description_ ABSL_GUARDED_BY(notes_mutex_);
 };
 

@@ -110,6 +110,7 @@ void KeepWeights(const VersionRecord& before, Draft& draft) {
   draft.record.infinite_tensors = before.infinite_tensors;
   draft.has_new_weights = true;  // to this module
   draft.keeps_weights = true;
+  draft.made_for = before;
 }
 
 }  // namespace
@@ -167,13 +168,17 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
     const VersionRecord before = record;
     ABSL_RETURN_IF_ERROR(ApplyModule(source.module_kind, source.module, store, draft));
     record.exported_from = SettingsIn(source.module_description);
-    seen.module = source.module.sha256;
+    const std::string last_module = std::exchange(seen.module, source.module.sha256);
     // A module that is exported again may hold untrained weights.
     const bool follows = !source.follows.path.empty() && !manifest.followed.path.empty();
     // Format 1 left truncate_dim out of a module, so its folder has not changed.
     const bool is_upgrade = before.precision.empty() && source.module_kind == kEager &&
                             absl::StrContains(source.checkpoint_description, kSentenceWidthKey);
     takes_weights = has_news || before.checkpoint.empty() || (!follows && !is_upgrade);
+    // A folder that is being copied over has the next model's config before it has its weights.
+    if (!has_news && !source.checkpoint.empty() && !source.is_asked_for &&
+        before.module.sha256 == last_module)
+      draft.made_for = before;
     takes_weights ? seen.checkpoint.clear() : KeepWeights(before, draft);
   }
   if (takes_weights) {

@@ -62,12 +62,20 @@ Values Extreme(Values values, double scale) {
   return values;
 }
 
-// Small positive floats, which are on the other side of most thresholds from the extreme ones.
+// Small positive floats, which are on the other side of most thresholds from the extreme ones. A
+// row of integers gets zeros for its second half, as padded ids and their mask have.
 Values Mild(Values values) {
   for (NamedValue& value : values) {
     at::Tensor* tensor = value.tensor();
-    if (tensor == nullptr || !tensor->is_floating_point()) continue;
-    *tensor = tensor->to(at::kDouble).abs().tanh_().mul_(0.1).to(tensor->scalar_type());
+    if (tensor == nullptr || tensor->is_complex()) continue;
+    const at::ScalarType dtype = tensor->scalar_type();
+    if (tensor->is_floating_point()) {
+      *tensor = tensor->to(at::kDouble).abs().tanh_().mul_(0.1).to(dtype);
+    } else if (tensor->dim() > 1) {
+      const at::Tensor padded = tensor->to(at::kLong).clone();
+      padded.slice(-1, (padded.size(-1) + 1) / 2).zero_();
+      *tensor = padded.to(dtype);
+    }
   }
   return values;
 }
@@ -190,7 +198,7 @@ absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<R
   if (const std::string& mixer = version.interface.signatures()[0].mixes_rows_by; !mixer.empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("its answers depend on ", mixer,
-                     " of a whole tensor, which in a batch may have other requests' rows"));
+                     " over all rows, which in a batch are other requests' too"));
   }
   ABSL_ASSIGN_OR_RETURN(Values own, FromPlain(probe.inputs));
   return RowCheck(version, replica, probe, std::move(own)).Run();

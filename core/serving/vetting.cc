@@ -38,13 +38,14 @@ absl::Status VetModule(const Version& version, const FitOptions& asked, const Ve
   std::vector<std::string> diverged;
   if (version.module->state_spec().has_nan_in_code) diverged.emplace_back("a constant");
   for (const TensorSpec& tensor : version.module->state_spec().tensors) {
-    if (tensor.has_nan ||
+    if (tensor.has_diverged ||
         (tensor.has_infinity && before != nullptr && WasFinite(*before, tensor.name)))
       diverged.push_back(tensor.name);
   }
   if (diverged.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrCat("the module's own weights have NaN or a new infinity in ", QuoteList(diverged),
+      absl::StrCat("the module's own weights have NaN, a negative variance or a new infinity in ",
+                   QuoteList(diverged),
                    "; if that is intended, set checkpoint.allow_non_finite in the model's config"));
 }
 

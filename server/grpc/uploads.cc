@@ -222,6 +222,11 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   const absl::StatusOr<std::string> description =
       DescriptionOf({start.folder_files().begin(), start.folder_files().end()});
   ABSL_RETURN_IF_ERROR(model->ForModel(description.status()));
+  if (AwaitsItsSteps([&](const char* name) { return start.folder_files().contains(name); })) {
+    return model->ForModel(
+        absl::InvalidArgumentError("the folder has config_sentence_transformers.json but no "
+                                   "modules.json, so it is not saved to its end"));
+  }
   push.description = *description;
   Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<SourceFile> files, receiver.ReadAll(stream));

@@ -8,6 +8,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -60,6 +61,17 @@ absl::Time WrittenAt(const fs::path& path) {
   return ModifiedAt(path).value_or(absl::InfinitePast());
 }
 
+absl::Time CheckpointWrittenAt(const fs::path& path) {
+  return WrittenAt(FindCheckpoint(path).value_or(fs::path()));
+}
+
+// Only a number puts it in order. Trainers fill a folder under "tmp..." before they rename it.
+bool IsNamedLikeStep(const fs::path& path) {
+  const std::string name = path.filename();
+  return std::ranges::any_of(name, absl::ascii_isdigit) && !name.starts_with("tmp") &&
+         !name.ends_with(".tmp");
+}
+
 bool MayHoldCheckpoints(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return IsNamedLikeCheckpoint(path.filename());
@@ -71,24 +83,28 @@ bool MayHoldCheckpoints(const fs::path& path) {
 
 // A plain folder stands for the checkpoints inside it, as a trainer's output does. Its own weights
 // are the final ones, unless a later run has written others.
-std::vector<std::string> Follower::MatchesOf(std::string pattern) const {
+void Follower::FindMatches(std::string pattern) {
+  strays_.clear();
   std::error_code error;
-  if (pattern.find_first_of("*?[") != std::string::npos ||
-      !fs::is_directory(folder_ / pattern, error))
-    return Matches(folder_, pattern);
-  std::vector<std::string> inside =
-      Matches(folder_, absl::StrCat(absl::StripSuffix(pattern, "/"), "/*"));
+  const auto is_folder = [&](const std::string& name) {
+    return fs::is_directory(folder_ / name, error);
+  };
+  if (pattern.find_first_of("*?[") != std::string::npos || !is_folder(pattern)) {
+    matches_ = Matches(folder_, pattern);
+    return;
+  }
   const std::string own = CheckpointNameIn(folder_ / pattern).value_or("");
-  std::erase_if(inside, [&](const std::string& match) {
-    return !MayHoldCheckpoints(folder_ / match) ||
-           (!own.empty() && !fs::is_directory(folder_ / match, error));
-  });
-  if (own.empty()) return inside;
-  const bool is_final =
-      inside.empty() || WrittenAt(folder_ / pattern / own) >=
-                            WrittenAt(FindCheckpoint(folder_ / inside[0]).value_or(fs::path()));
-  inside.insert(is_final ? inside.begin() : inside.end(), std::move(pattern));
-  return inside;
+  matches_.clear();
+  for (std::string& match : Matches(folder_, absl::StrCat(absl::StripSuffix(pattern, "/"), "/*"))) {
+    if (MayHoldCheckpoints(folder_ / match) && (own.empty() || is_folder(match)))
+      (IsNamedLikeStep(match) ? matches_ : strays_).push_back(std::move(match));
+  }
+  // As for a push, a folder stands for the only checkpoint file in it.
+  if (matches_.empty() && strays_.size() == 1 && !is_folder(strays_[0])) matches_.swap(strays_);
+  if (own.empty()) return;
+  const bool is_final = matches_.empty() || WrittenAt(folder_ / pattern / own) >=
+                                                CheckpointWrittenAt(folder_ / matches_[0]);
+  matches_.insert(is_final ? matches_.begin() : matches_.end(), std::move(pattern));
 }
 
 // Fills in `found`'s stamp, and whether it is marked.
@@ -127,7 +143,7 @@ Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker,
 }
 
 Follower::Found Follower::Newest(const SourceConfig& source, bool settled) {
-  matches_ = MatchesOf(source.path);
+  FindMatches(source.path);
   if (matches_.empty() && std::exchange(reported_empty_, source.path) != source.path) {
     ABSL_LOG(INFO) << "nothing matches the source " << Quote(source.path) << " of "
                    << Quote(folder_.native()) << " yet";
@@ -160,11 +176,17 @@ std::vector<std::string> Follower::PassedOver(const Found& found, const Followed
     if (!is_behind && look != looks_.end() && !look->second.problem.empty())
       passed.push_back(absl::StrCat(Quote(match), " for now: ", look->second.problem));
     if (is_behind && WrittenAt(folder_ / match) > in_use &&
-        WrittenAt(FindCheckpoint(folder_ / match).value_or(fs::path())) > in_use) {
+        CheckpointWrittenAt(folder_ / match) > in_use) {
       passed.push_back(
           absl::StrCat(Quote(match), ": it is newer than ", Quote(last.path),
                        ", but comes before it by name; for a new run, change `source`"));
     }
+  }
+  for (const std::string& stray : strays_) {
+    if (CheckpointWrittenAt(folder_ / stray) > in_use)
+      passed.push_back(absl::StrCat(Quote(stray),
+                                    ": it is not named like a step, such as 'checkpoint-500'; push "
+                                    "it, or name it as `source`"));
   }
   return passed;
 }

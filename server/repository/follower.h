@@ -45,12 +45,13 @@ class Follower {
     std::string problem;
   };
 
-  std::vector<std::string> MatchesOf(std::string pattern) const;
+  void FindMatches(std::string pattern);
   static Look LookAt(const std::filesystem::path& file, const std::string& marker, Look before,
                      bool settled, Found& found);
 
   std::filesystem::path folder_;
   std::vector<std::string> matches_;   // the last, the newest first
+  std::vector<std::string> strays_;    // what a trainer's folder holds besides its steps
   std::map<std::string, Look> looks_;  // the last, by match
   std::string reported_empty_;         // the pattern that was last said to match nothing
 };

@@ -72,6 +72,8 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, ModelSource
   source.checkpoint_description = description.value_or("");
   if (source.module_kind != kEager) {
     source.module_description = source.checkpoint_description;
+    if (const absl::StatusOr<SourceFile> config = files.Open("config.json"); config.ok())
+      source.module_is_newer = source.module.modified > config->modified;
     return describing.contains(kAdapterConfig) ? description.status() : absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(description.status());

@@ -99,7 +99,7 @@ absl::StatusOr<ModelSource> ModelFolder::Read(bool asked, const SourceConfig& st
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   const fs::path& path = location_.path;
-  ModelSource source;
+  ModelSource source{.is_asked_for = asked};
   if (location_.is_folder) {
     FilesOnDisk files(path, read_, open_file_);
     source_ = {};

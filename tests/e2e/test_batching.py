@@ -210,6 +210,46 @@ def test_rows_that_mix_faintly_or_rarely_are_found(serve, models, module):
     assert serve().ctl("describe", "m")["max_batch_size"] == 0
 
 
+class TrimsPadding(nn.Module):
+    def forward(self, x: Tensor):
+        return x[:, (x != 0).any(0)].float().mean(1)
+
+
+class SortsByLength(nn.Module):
+    def forward(self, x: Tensor):
+        longest = (x != 0).sum(1).sort().values[-1]
+        return x.sum(1) / longest
+
+
+class GuessesItsScale(nn.Module):
+    def forward(self, x: Tensor):
+        return x / torch.where(x.amax((0, 1)) > 200, 255.0, 1.0)
+
+
+@pytest.mark.parametrize("kind", [TrimsPadding, SortsByLength, GuessesItsScale])
+def test_rows_of_integers_that_mix_are_found_from_an_unpadded_sample(serve, models, kind):
+    save_model(models / "m", kind(), "batching:\nsamples: [{x: [[5, 9, 14, 30]]}]")
+    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+    def forward(self, x: Tensor):
+        mask = x.new_full((x.size(1), x.size(1)), -torch.inf).triu(1)
+        return self.encoder(x, mask, src_key_padding_mask=x[:, :, 0] * 0)
+
+
+def test_pytorchs_own_transformer_is_batched(serve, models):
+    config = "batching: {max_size: 8}\nsamples: [{x: [[[1.5, 2, 3, 4], [0.5, 1, 2, 7]]]}]"
+    save_model(models / "m", Attending().eval(), config)
+    daemon = serve()
+    assert daemon.ctl("describe", "m")["max_batch_size"] == 8, daemon.log()
+
+
 def test_a_model_that_only_checks_its_inputs_values_is_batched(serve, models):
     class Checking(Mlp):
         def forward(self, x: Tensor):

@@ -175,6 +175,28 @@ def test_a_trainers_output_folder_is_followed_to_its_final_weights_and_into_the_
     assert daemon.info("mlp").passed_over == []
 
 
+@pytest.mark.parametrize("name", ["pretrained", "tmp-step-3"])
+def test_a_folder_in_a_trainers_output_that_is_no_step_is_only_shown(serve, models, name):
+    output = save_model(models / "mlp", Mlp(), "source: output") / "output"
+    save_step(output, 1)
+    daemon = serve()
+    write(output / name / "model.safetensors", Mlp(3).state_dict(), {"step": "3"})
+    until(lambda: f"passed over 'output/{name}'" in daemon.run_ctl("list").stdout)
+    assert step_of(daemon) == 1
+    save_step(output, 2)
+    until(lambda: step_of(daemon) == 2)
+
+
+def test_copying_a_finished_run_does_not_bring_back_one_of_its_steps(serve, models):
+    output = save_model(models / "mlp", Mlp(), "source: output") / "output"
+    step = save_step(output, 1)
+    daemon = serve(poll="0")
+    write(output / "model.safetensors", Mlp(2).state_dict(), {"step": "2"})
+    assert daemon.ctl("load", "mlp")["version"] == 2
+    os.utime(step, (time.time() + 1,) * 2)
+    assert daemon.ctl("load", "mlp")["version"] == 2
+
+
 def test_a_newer_checkpoint_that_comes_earlier_by_name_is_shown(serve, models):
     runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
     for step in (1, 50):

@@ -126,6 +126,21 @@ def normed():
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).eval()
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "is_refused"),
+    [("1.running_var", -1, True), ("2.bias", torch.inf, True), ("2.bias", -torch.inf, False)],
+)
+def test_a_first_module_may_have_a_mask_but_no_sign_of_divergence(
+    serve, models, name, value, is_refused
+):
+    module = normed()
+    module.state_dict()[name][0] = value
+    save_model(models / "m", module)
+    daemon = serve(ready=False)
+    until(lambda: (info := daemon.info("m")) and (info.problem or info.current_version))
+    assert (f"'{name}'" in daemon.info("m").problem) == is_refused
+
+
 @pytest.mark.parametrize("has_traffic", [False, True])
 @pytest.mark.parametrize(
     ("change", "word"),
@@ -197,6 +212,13 @@ def test_a_trace_in_train_mode_is_refused_unless_it_is_meant(serve, models, laye
     assert daemon.ctl("load", "m")["version"] == 2
 
 
+def test_a_lone_recurrent_layer_drops_nothing_in_train_mode(serve, models, x):
+    with pytest.warns(UserWarning, match="dropout"):
+        module = nn.GRU(4, 4, dropout=0.5)
+    save_model(models / "m", torch.jit.trace(module, x))
+    assert_close(serve().predict("m", input=x)["output.0"], module(x)[0])
+
+
 class Cached(nn.Module):
     def __init__(self, seed, derive):
         super().__init__()
@@ -235,6 +257,18 @@ def test_an_unused_weight_may_change_if_the_code_has_no_constants(serve, models,
     save_model(models / "m", torch.jit.trace(module, x))
     state = module.state_dict() | {"spare.weight": torch.ones(8, 8)}
     assert serve().ctl("push", "m", write(tmp_path / "new.safetensors", state))["version"] == 2
+
+
+def test_a_counter_that_the_code_never_reads_may_change(serve, models, x):
+    class Shifted(Mlp):
+        def forward(self, x):
+            return super().forward(x + torch.tensor([1.0, 2, 3, 4]))
+
+    average = torch.optim.swa_utils.AveragedModel(Shifted()).eval()
+    torchd.export(average, x, models / "m")
+    daemon = serve()
+    average.update_parameters(Shifted(1))
+    assert daemon.push("m", average.state_dict()).version == 2
 
 
 def test_a_weight_behind_a_buffer_that_checkpoints_lack_cannot_change(serve, models, x):

@@ -104,6 +104,9 @@ def test_a_folder_with_other_sentence_steps_is_refused(serve, models, tmp_path):
         save_sentence_model(tmp_path / named[:4], **options)
         assert named in daemon.refusal("push", "m", tmp_path / named[:4])
     save_sentence_model(tmp_path / "same")
+    save_sentence_model(tmp_path / "half", mode="cls")
+    (tmp_path / "half/modules.json").unlink()
+    assert "no modules.json" in daemon.refusal("push", "m", tmp_path / "half")
     save_bert(tmp_path / "encoder")
     assert [daemon.ctl("push", "m", tmp_path / n)["version"] for n in ("same", "encoder")] == [2, 3]
 
@@ -133,6 +136,71 @@ def test_a_trace_is_compared_by_the_config_beside_it(serve, models, tmp_path, co
     assert "num_attention_heads (4, not 2)" in daemon.refusal("push", "m", tmp_path / "heads")
     daemon.ctl("push", "m", tmp_path / "same")
     assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_config_that_comes_after_a_trace_does_not_describe_it(serve, models, tmp_path, follows):
+    folder, config = models / "m", {"source": "runs"} if follows else {}
+    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder, config=config)
+    (folder / "model.safetensors").unlink()
+    daemon = serve(poll="0")
+    model = save_bert(tmp_path / "four", num_attention_heads=4)
+    shutil.copy(tmp_path / "four/config.json", folder)
+    daemon.ctl("load", "m")
+    shutil.copytree(
+        tmp_path / "four", folder / ("runs/step-1" if follows else ""), dirs_exist_ok=True
+    )
+    assert "num_attention_heads (4, not 2)" in daemon.refusal("load", "m")
+    torch.jit.trace(Encoder(model).eval(), IDS).save(folder / "model.pt")
+    daemon.ctl("load", "m")
+    assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
+
+
+def test_a_folder_that_is_copied_over_never_mixes_two_models(serve, models, tmp_path):
+    save_bert(models / "m")
+    model = save_bert(tmp_path / "next", num_attention_heads=4)
+    daemon = serve()
+    shutil.copy(tmp_path / "next/config.json", models / "m")
+    until(lambda: "num_attention_heads (4, not 2), and its weights" in daemon.info("m").problem)
+    (tmp_path / "next/model.safetensors").rename(models / "m/model.safetensors")
+    until(lambda: daemon.info("m").current_version == 2)
+    assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
+
+    edit(models / "m/config.json", hidden_act="relu")
+    daemon.ctl("load", "m")
+    model = transformers.AutoModel.from_pretrained(models / "m")
+    assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
+
+
+def test_another_architecture_does_not_get_the_weights_of_the_run_that_is_followed(serve, models):
+    save_bert(models / "m")
+    save_bert(models / "m/runs/step-1")
+    (models / "m/torchd.yaml").write_text("source: runs")
+    daemon = serve(poll="0")
+    save_bert(models / "m", num_attention_heads=4)
+    assert "num_attention_heads (4, not 2)" in daemon.refusal("load", "m")
+    assert list(daemon.versions("m")) == [1]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "differs"),
+    [
+        ("clip_text_model", {"eos_token_id": 5}, True),
+        ("roberta", {"pad_token_id": 5}, True),
+        ("roberta", {"eos_token_id": 5}, False),
+        ("bert", {"pad_token_id": 5, "return_dict": False, "output_hidden_states": True}, False),
+    ],
+)
+def test_a_token_id_is_compared_where_it_may_decide_answers(
+    serve, models, tmp_path, family, changes, differs
+):
+    settings = transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
+    write(tmp_path / "other/model.safetensors", Mlp(1).state_dict())
+    for folder in (save_model(models / "m", Mlp()), tmp_path / "other"):
+        (folder / "config.json").write_text(settings)
+    edit(tmp_path / "other/config.json", **changes)
+    result = serve().run_ctl("push", "m", tmp_path / "other")
+    assert (result.returncode, "_token_id (5, not" in result.stderr) == (differs, differs)
 
 
 def test_truncate_dim_cuts_as_encode_does(serve, models):

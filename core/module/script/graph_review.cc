@@ -139,6 +139,9 @@ bool IsHeldInTraining(jit::Node* node, const c10::FunctionSchema& schema) {
   // A norm that keeps no statistics uses the batch's in eval mode too.
   if (schema.argumentIndexWithName("running_mean")) return UpdatesRunningStatistics(node);
   if (!IsTrue(constant("train")) && !IsTrue(constant("training"))) return false;
+  // A recurrent layer drops values only between its layers.
+  if (const c10::IValue layers = constant("num_layers"); layers.isInt() && layers.toInt() == 1)
+    return false;
   for (const std::string_view name : {"p", "dropout"}) {
     if (const c10::IValue rate = constant(name); rate.isDouble()) return rate.toDouble() > 0;
   }

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -22,17 +25,72 @@ constexpr auto kReductions = std::to_array<std::string_view>({
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero",
     "linalg_vector_norm", "max", "mean", "median", "min", "nanmean", "nansum", "norm", "prod",
     "quantile", "std", "std_mean", "sum", "var", "var_mean"});
+
+constexpr auto kIgnoreValues = std::to_array<std::string_view>({
+    "full_like", "new_empty", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"});
+
+// The result's first dimension is that of the first argument.
+constexpr auto kKeepRows = std::to_array<std::string_view>({
+    "clone", "contiguous", "detach", "slice", "to", "type_as"});
 // clang-format on
 
-bool SumsUpATensor(const jit::Node* node) {
-  if (IsOneOf(node, kReadValues) || node->kind() == c10::prim::tolist) return true;
-  if (!IsOneOf(node, kReductions) || node->maybeSchema() == nullptr ||
-      node->schema().argumentIndexWithName("other"))
-    return false;
-  const std::optional<int> dim = node->schema().argumentIndexWithName("dim");
-  if (!dim || node->input(*dim)->mustBeNone()) return true;
-  const c10::IValue dims = ConstantArgument(node, "dim");
-  return dims.isIntList() && dims.toIntList().empty();
+bool IsReduction(const jit::Node* node) {
+  return IsOneOf(node, kReductions) && node->maybeSchema() != nullptr &&
+         !node->schema().argumentIndexWithName("other");
+}
+
+// Empty if it reduces all of them. One that only a run knows is -1.
+std::vector<int64_t> ReducedDimensions(const jit::Node* node) {
+  const std::optional<int> index = node->schema().argumentIndexWithName("dim");
+  if (!index || node->input(*index)->mustBeNone()) return {};
+  const jit::Value* dim = node->input(*index);
+  if (const auto constant = jit::toIValue(dim); constant && constant->isIntList())
+    return constant->toIntVector();
+  if (dim->node()->kind() != c10::prim::ListConstruct)
+    return {jit::constant_as<int64_t>(dim).value_or(-1)};
+  std::vector<int64_t> dims;
+  for (const jit::Value* each : dim->node()->inputs())
+    dims.push_back(jit::constant_as<int64_t>(each).value_or(-1));
+  return dims;
+}
+
+// PyTorch's transformer layers compare their mask with a causal one, only to pick a kernel.
+bool OnlyPicksAKernel(const jit::Node* node) {
+  return node->callstack() &&
+         std::ranges::any_of((*node->callstack())->vec(), [](const auto& call) {
+           const jit::Function* function = std::get<0>(call);
+           return function != nullptr && function->name() == "_detect_is_causal_mask";
+         });
+}
+
+// The operators that sum up a whole tensor, or reduce a dimension that is known to hold the rows.
+absl::flat_hash_set<const jit::Node*> SummingOperatorsIn(jit::Graph& graph) {
+  absl::flat_hash_set<const jit::Value*> with_rows(graph.inputs().begin(), graph.inputs().end());
+  const auto has_rows = [&](const jit::Value* value) {
+    return IsTensor(value) && with_rows.contains(value);
+  };
+  const auto adds_no_dimension = [&](const jit::Value* value) {
+    const std::optional<at::Tensor> constant =
+        IsTensor(value) ? jit::constant_as<at::Tensor>(value) : std::nullopt;
+    return !IsTensor(value) || has_rows(value) || (constant && constant->dim() == 0);
+  };
+  absl::flat_hash_set<const jit::Node*> summing;
+  for (const jit::Node* node : NodesIn(graph.block())) {
+    if (node->inputs().empty() || OnlyPicksAKernel(node)) continue;
+    if (IsOneOf(node, kReadValues) || node->kind() == c10::prim::tolist) summing.insert(node);
+    bool keeps_rows = (IsReduction(node) || IsOneOf(node, kKeepRows)) && has_rows(node->input(0));
+    if (IsReduction(node)) {
+      const std::vector<int64_t> dims = ReducedDimensions(node);
+      if (dims.empty() || (keeps_rows && std::ranges::count(dims, 0) > 0)) summing.insert(node);
+    } else if (const jit::Operator* op = node->maybeOperator();
+               op != nullptr && op->isC10Op() &&
+               std::ranges::count(op->getTags(), at::Tag::pointwise) > 0) {
+      keeps_rows = std::ranges::any_of(node->inputs(), has_rows) &&
+                   std::ranges::all_of(node->inputs(), adds_no_dimension);
+    }
+    if (keeps_rows) with_rows.insert(node->outputs().begin(), node->outputs().end());
+  }
+  return summing;
 }
 
 bool Raises(const jit::Block* block) {
@@ -45,7 +103,8 @@ bool Raises(const jit::Block* block) {
 // Follows the inputs' values through the graph, by families of aliases.
 class Flow {
  public:
-  explicit Flow(const Aliases& aliases) : aliases_(aliases) {}
+  Flow(const Aliases& aliases, absl::flat_hash_set<const jit::Node*> summing)
+      : aliases_(aliases), summing_(std::move(summing)) {}
 
   void AddInput(const jit::Value* value) {
     if (HoldsTensors(value)) has_changed_ |= from_inputs_.insert(aliases_.FamilyOf(value)).second;
@@ -78,11 +137,12 @@ class Flow {
   }
 
   void VisitOperator(const jit::Node* node, const jit::Node* deciding) {
-    const bool sees_inputs = std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
-      return from_inputs_.contains(aliases_.FamilyOf(input));
-    });
+    const bool sees_inputs = !IsOneOf(node, kIgnoreValues) &&
+                             std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
+                               return from_inputs_.contains(aliases_.FamilyOf(input));
+                             });
     const jit::Node* mixer = FirstMixerOf(node->inputs());
-    if (mixer == nullptr && sees_inputs && SumsUpATensor(node)) mixer = node;
+    if (mixer == nullptr && sees_inputs && summing_.contains(node)) mixer = node;
     for (const jit::Value* output : node->outputs()) {
       if (sees_inputs) AddInput(output);
       Mix(output, mixer);
@@ -105,6 +165,7 @@ class Flow {
   }
 
   const Aliases& aliases_;
+  const absl::flat_hash_set<const jit::Node*> summing_;
   absl::flat_hash_set<const jit::Value*> from_inputs_;
   absl::flat_hash_map<const jit::Value*, const jit::Node*> mixers_;
   bool has_changed_ = false;
@@ -113,8 +174,9 @@ class Flow {
 }  // namespace
 
 std::string OperatorThatMixesRows(jit::Graph& graph, const Aliases& aliases) {
-  if (std::ranges::none_of(NodesIn(graph.block()), SumsUpATensor)) return "";
-  Flow flow(aliases);
+  absl::flat_hash_set<const jit::Node*> summing = SummingOperatorsIn(graph);
+  if (summing.empty()) return "";
+  Flow flow(aliases, std::move(summing));
   for (const jit::Value* input : graph.inputs()) {
     if (!input->type()->is_module()) flow.AddInput(input);
   }

@@ -9,7 +9,7 @@
 
 namespace torchd {
 
-// An operator that makes one number of a whole input, such as x.max(), if that number can change
+// An operator that reduces an input over its rows, such as x.max(), if its result can change
 // the answer; empty if there is none. In a batch the number would depend on the other requests.
 // Trying batches cannot show that, as it may matter only for rare values. A number that only
 // decides whether to raise an error does no harm: a batch that fails is run again one by one.

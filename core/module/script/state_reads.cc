@@ -74,9 +74,9 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
   });
   for (TensorSpec& tensor : spec.tensors) {
     const auto own = own_weights.find(tensor.name);
-    if (own == own_weights.end() || read.contains(by_name[tensor.name]) ||
-        tensor.name.ends_with("num_batches_tracked"))
-      continue;
+    const bool is_counter =
+        tensor.type.shape.empty() && tensor.type.dtype == DType::kI64;  // as batch norm has
+    if (own == own_weights.end() || read.contains(by_name[tensor.name]) || is_counter) continue;
     const at::Tensor& values = own->second;
     tensor.may_be_in_constants =
         has_tensors || (has_numbers && values.is_floating_point() && values.numel() <= kFewValues);

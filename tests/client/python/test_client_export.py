@@ -118,6 +118,19 @@ def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, co
         torch.testing.assert_close(model.state_dict(), Awkward(seed).state_dict())
 
 
+def test_a_transformers_weight_that_only_training_reads_may_change(serve, models, connect):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolutions = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, intermediate_size=8)
+    first, second = (transformers.Wav2Vec2ForCTC(config).eval() for _ in range(2))
+    sound = torch.randn(1, 200)
+    torchd.export(first, {"input_values": sound}, models / "m")
+    client = connect(serve())
+    client.push("m", second)
+    logits = client.predict("m", input_values=sound)["logits"]
+    torch.testing.assert_close(logits, second(sound).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_a_compiled_sequential_can_swap_its_weights(serve, models, connect, x):
     def sequential(seed):
         torch.manual_seed(seed)

@@ -27,6 +27,7 @@ class Saved:
     prefix: str = ""  # that the file adds to those names
     size_guards: list[guards.Guard] = dataclasses.field(default_factory=list)
     kept: list[str] = dataclasses.field(default_factory=list)  # plain tensors that a package holds
+    unread: list[str] = dataclasses.field(default_factory=list)  # of `tensors`, by a trace
 
     def allows(self, inputs: Tensors) -> bool:
         shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
@@ -48,6 +49,15 @@ def _jit() -> Iterator[Any]:
         for category in (jit.TracerWarning, DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
         yield jit
+
+
+def _unread_by(trace: Any) -> list[str]:
+    graph = trace.inlined_graph
+    paths = {next(graph.inputs()).unique(): ""}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        paths[node.output().unique()] = paths.get(node.input().unique(), "") + node.s("name") + "."
+    read = set(paths.values())
+    return [name for name in trace.state_dict() if name + "." not in read]
 
 
 def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
@@ -78,7 +88,7 @@ def torchscript(flat: Flattened, axes: list[Axis], folder: Path) -> Saved:
         return Saved(load, axes, list(flat.example), tensors, flat.constants)
     with _jit() as jit:  # saving can rename an argument
         arguments = [each.name for each in jit.load(path).forward.schema.arguments[1:]]
-    return Saved(load, axes, arguments, tensors)
+    return Saved(load, axes, arguments, tensors, unread=_unread_by(script))
 
 
 def _owner_in_package(flat: Flattened) -> str:

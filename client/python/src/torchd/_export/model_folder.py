@@ -74,11 +74,15 @@ def _checkpoint_rules(flat: Flattened, saved: Saved, unused: Sequence[str]) -> d
     kept = {_tensors.identity_of(state[name]): name for name in saved.tensors if name in state}
     buffers = dict(flat.module.named_buffers(remove_duplicate=False))
     optional = [saved.prefix + n for n in saved.tensors if n not in state and n in buffers]
+    # transformers loads weights into a finished model, so it makes nothing from them beforehand.
+    derives_nothing = type(flat.module).__module__.startswith("transformers.")
+    if derives_nothing:
+        optional += [name for name in saved.unread if name in state]
     tied = {}
     for name in sorted(state.keys() - saved.tensors):
         if twin := kept.get(_tensors.identity_of(state[name])):
             tied[saved.prefix + name] = saved.prefix + twin
-        elif saved.kept and state[name].is_floating_point():
+        elif saved.kept and state[name].is_floating_point() and not derives_nothing:
             if not any(fnmatch.fnmatchcase(name, pattern) for pattern in unused):
                 raise ExportError(
                     f"the code never reads {name!r}, and {saved.kept[0]!r} may have been made from "
