@@ -64,6 +64,9 @@ void AddHolders(const VersionMemory& version, const ModelStatus* status,
 }  // namespace
 
 void MarkProgramMemory() {
+  // A small chunk in a fast bin keeps the large free ones below it from the top of a thread's heap.
+  // malloc_trim would join them to the top, which it gives back only for the main thread.
+  mallopt(M_MXFAST, 0);
   malloc_trim(0);
   const Usage usage = ReadUsage();
   anonymous_at_start = usage.anonymous();
