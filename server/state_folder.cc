@@ -18,6 +18,7 @@
 #include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/store/file_system.h"
+#include "server/repository/discovery.h"
 
 namespace torchd {
 namespace {
@@ -46,18 +47,14 @@ std::set<std::string> KeysOf(const std::vector<fs::path>& paths) {
   return keys;
 }
 
-// The other PATHs that would serve some of the same models: the folder around each, and what is in
-// it.
+// The other PATHs that would serve one of the same models.
 std::vector<fs::path> Neighbours(const std::vector<fs::path>& paths) {
   std::vector<fs::path> neighbours;
   for (const fs::path& path : paths) {
-    const fs::path whole = AsGiven(path);
-    neighbours.push_back(whole.parent_path());
-    if (std::ranges::count(kModuleFiles, whole.filename()) > 0)
-      neighbours.push_back(whole.parent_path().parent_path());
-    for (const std::string& name : FileSystem().List(whole).value_or(std::vector<std::string>())) {
-      neighbours.push_back(whole / name);
-      for (const char* module : kModuleFiles) neighbours.push_back(whole / name / module);
+    for (const ModelLocation& model :
+         FindModels(AsGiven(path)).value_or(std::vector<ModelLocation>())) {
+      neighbours.insert(neighbours.end(), {model.path, model.path.parent_path()});
+      for (const char* module : kModuleFiles) neighbours.push_back(model.path / module);
     }
   }
   std::erase_if(neighbours, [](const fs::path& path) { return Resolved(path).empty(); });

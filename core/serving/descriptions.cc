@@ -127,7 +127,7 @@ absl::StatusOr<std::string> DifferencesOf(std::string_view description,
     return DifferencesBetween(SettingsIn(description), module.exported_from);
   ABSL_ASSIGN_OR_RETURN(SettingTexts served, BuiltInComputation(module.config));
   const absl::StatusOr<SettingTexts> offered = BuiltInComputation(description);
-  ABSL_RETURN_IF_ERROR(Annotate(offered.status(), "the folder's config.json"));
+  ABSL_RETURN_IF_ERROR(Annotate(offered.status(), "the config.json beside the weights"));
   if (served.empty() || offered->empty())
     return DifferencesBetween(SettingsIn(description), SettingsIn(module.config));
   served.emplace("pooling_mode", "none");
@@ -155,7 +155,8 @@ absl::Status CheckDescription(std::string_view description, const DescribedModul
   if (differences.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the folder describes another model than the one that serves: it differs in ", differences,
-      module.config.empty() ? "; export that model, and replace the module with it"
+      module.config.empty() ? "; export that model and replace the module with it, or if that is "
+                              "done, touch the module and run `torchctl load`"
                             : "; push it with --create, or put its files in the model's folder"));
 }
 
@@ -172,7 +173,8 @@ absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModu
   }
   if (differences.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrCat("the module has changed in ", differences, ", and its weights have not"));
+      absl::StrCat("the module has changed in ", differences,
+                   ", and its weights have not (if they suit it, run `torchctl load`)"));
 }
 
 }  // namespace torchd

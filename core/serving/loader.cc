@@ -280,11 +280,7 @@ absl::Status VersionLoader::CheckComputation(std::string_view model, const Draft
   }
   if (!draft.made_for) return absl::OkStatus();
   // If the earlier module is damaged, the new one may be what mends the model.
-  const absl::Status same = CheckSameEncoder(own, described(*draft.made_for).value_or(own));
-  if (same.ok() || draft.keeps_weights) return same;
-  return absl::FailedPreconditionError(
-      absl::StrCat(same.message(),
-                   "; it waits for its own weights, or for `torchctl load` if these are its own"));
+  return CheckSameEncoder(own, described(*draft.made_for).value_or(own));
 }
 
 absl::StatusOr<StoredWeights> VersionLoader::OpenWeights(std::string_view model, const Draft& draft,

@@ -8,6 +8,7 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 
 #include "core/format/text.h"
 #include "core/serving/activation.h"
@@ -127,17 +128,29 @@ absl::StatusOr<Draft> Model::DraftFrom(int64_t base) const {
   ABSL_ASSIGN_OR_RETURN(VersionRecord record, loader_.store().ReadVersion(name(), base));
   const absl::MutexLock lock(notes_mutex_);
   if (folder_description_.module == record.module.sha256 &&
-      (folder_description_.is_sure || record.exported_from.empty()))
+      (folder_description_.replaces_record || record.exported_from.empty()))
     record.exported_from = folder_description_.settings;
   return Draft{.record = std::move(record)};
 }
 
+// A config.json that changes beside the same module is usually about other weights, which must then
+// be refused, so it does not become the module's description.
 void Model::NoteFolderDescription(const ModelSource& source) {
+  constexpr absl::Duration kConfigDelay = absl::Minutes(1);
   std::map<std::string, std::string> settings = SettingsIn(source.module_description);
-  const bool is_sure = source.module_is_newer;
   const absl::MutexLock lock(notes_mutex_);
-  if (!settings.empty() && (is_sure || folder_description_.module != source.module.sha256))
-    folder_description_ = {source.module.sha256, std::move(settings), is_sure};
+  auto& noted = folder_description_;
+  if (noted.module != source.module.sha256) {
+    // A module that finds the last one's config.json may be followed by its own.
+    const bool is_inherited = !settings.empty() && settings == noted.settings;
+    noted = {source.module.sha256, settings,
+             is_inherited ? absl::Now() + kConfigDelay : absl::InfinitePast()};
+  }
+  const bool replaces = (source.is_asked_for && source.module_is_newer) ||
+                        (absl::Now() < noted.open_until && settings != noted.settings);
+  if (settings.empty() || (!replaces && !noted.settings.empty())) return;
+  noted.settings = std::move(settings);
+  noted.replaces_record |= replaces;
 }
 
 }  // namespace torchd

@@ -273,7 +273,8 @@ class Model {
   struct {
     std::string module;  // its digest
     std::map<std::string, std::string> settings;
-    bool is_sure = false;  // see ModelSource::module_is_newer
+    absl::Time open_until = absl::InfinitePast();  // up to when other settings replace these
+    bool replaces_record = false;                  // even one that has settings of its own
   } folder_description_ ABSL_GUARDED_BY(notes_mutex_);
 };
 

@@ -104,13 +104,16 @@ bool TakeNews(const ModelSource& source, Manifest& manifest) {
 }
 
 // Gives the draft's new module the weights that `before` has.
-void KeepWeights(const VersionRecord& before, Draft& draft) {
+void KeepWeights(const VersionRecord& before, const ModelSource& source, Draft& draft) {
   draft.record.checkpoint = before.checkpoint;
   draft.record.weights_time = before.weights_time;
   draft.record.infinite_tensors = before.infinite_tensors;
   draft.has_new_weights = true;  // to this module
   draft.keeps_weights = true;
-  draft.made_for = before;
+  // What they were trained for is best known from their own folder, if that is still there.
+  if (DigestOf(source.checkpoint) == PartsOf(before).checkpoint)
+    draft.description = source.checkpoint_description;
+  if (draft.description.empty() && !source.is_asked_for) draft.made_for = before;
 }
 
 }  // namespace
@@ -168,18 +171,14 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
     const VersionRecord before = record;
     ABSL_RETURN_IF_ERROR(ApplyModule(source.module_kind, source.module, store, draft));
     record.exported_from = SettingsIn(source.module_description);
-    const std::string last_module = std::exchange(seen.module, source.module.sha256);
+    seen.module = source.module.sha256;
     // A module that is exported again may hold untrained weights.
     const bool follows = !source.follows.path.empty() && !manifest.followed.path.empty();
     // Format 1 left truncate_dim out of a module, so its folder has not changed.
     const bool is_upgrade = before.precision.empty() && source.module_kind == kEager &&
                             absl::StrContains(source.checkpoint_description, kSentenceWidthKey);
     takes_weights = has_news || before.checkpoint.empty() || (!follows && !is_upgrade);
-    // A folder that is being copied over has the next model's config before it has its weights.
-    if (!has_news && !source.checkpoint.empty() && !source.is_asked_for &&
-        before.module.sha256 == last_module)
-      draft.made_for = before;
-    takes_weights ? seen.checkpoint.clear() : KeepWeights(before, draft);
+    takes_weights ? seen.checkpoint.clear() : KeepWeights(before, source, draft);
   }
   if (takes_weights) {
     ABSL_RETURN_IF_ERROR(ApplyWeightsOf(source, manifest, store, draft));

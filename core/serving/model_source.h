@@ -47,8 +47,8 @@ struct ModelSource {
   // See CheckDescription. Each is empty if there is none.
   std::string module_description;  // from beside a module that is not eager
   std::string checkpoint_description;
-  bool module_is_newer = false;  // than `module_description`, which so is not about other weights
-  bool is_asked_for = false;     // by a person, who so vouches that its files belong together
+  bool module_is_newer = false;  // than the config.json beside it
+  bool is_asked_for = false;     // by a person, and not by a poll
   ModelConfig config;
   SourceConfig follows;       // the config's, if it states one, and else the model's
   std::string folder;         // where its relative path starts

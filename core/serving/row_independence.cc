@@ -62,6 +62,18 @@ Values Extreme(Values values, double scale) {
   return values;
 }
 
+// Larger integers, for a threshold that the sample stays under. A mask stays as it is.
+Values Enlarged(Values values, int64_t factor) {
+  for (NamedValue& value : values) {
+    at::Tensor* tensor = value.tensor();
+    if (tensor == nullptr || !at::isIntegralType(tensor->scalar_type(), /*includeBool=*/false))
+      continue;
+    const at::Tensor wide = tensor->to(at::kLong);
+    *tensor = wide.mul(factor).where(wide.gt(1), wide).to(tensor->scalar_type());
+  }
+  return values;
+}
+
 // Small positive floats, which are on the other side of most thresholds from the extreme ones. A
 // row of integers gets zeros for its second half, as padded ids and their mask have.
 Values Mild(Values values) {
@@ -118,13 +130,20 @@ class RowCheck {
     if (const auto twins = Together({&own_, &shorter}); twins.ok()) {
       ABSL_RETURN_IF_ERROR(Verdict(SameColumns((*twins)[0], (*pair)[0], is_coarse_)));
     }
-    ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, {kExtreme, -kExtreme, std::nan("")}));
+    for (const double scale : {kExtreme, -kExtreme, std::nan("")})
+      ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, Extreme(own_, scale)));
+    for (const int64_t factor : {2, 8}) {
+      const Values larger = Enlarged(own_, factor);
+      ABSL_ASSIGN_OR_RETURN(const PlainValues larger_inputs, ToPlain(larger));
+      if (larger_inputs == probe_.inputs) break;
+      ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, larger));
+    }
     const Values mild = Mild(own_);
     ABSL_ASSIGN_OR_RETURN(PlainValues mild_inputs, ToPlain(mild));
     if (mild_inputs != probe_.inputs) {
       const absl::StatusOr<Values> mild_alone =
           OutputsOf(RunProbe(version_, replica_, {probe_.method, std::move(mild_inputs)}));
-      ABSL_RETURN_IF_ERROR(mild_alone.ok() ? CheckBeside(mild, *mild_alone, {kExtreme})
+      ABSL_RETURN_IF_ERROR(mild_alone.ok() ? CheckBeside(mild, *mild_alone, Extreme(own_, kExtreme))
                                            : absl::OkStatus());
     }
     ABSL_RETURN_IF_ERROR(CheckInFullBatch(other));
@@ -159,15 +178,9 @@ class RowCheck {
 
   // These show a faint mixing, and one that is rounded away, as by an argmax. A batch that the
   // model refuses does no harm, as its requests are then run one by one.
-  absl::Status CheckBeside(const Values& request, const Values& alone,
-                           std::initializer_list<double> scales) {
-    for (const double scale : scales) {
-      const Values extreme = Extreme(own_, scale);
-      if (const auto parts = Together({&extreme, &request, &extreme}); parts.ok()) {
-        ABSL_RETURN_IF_ERROR(Verdict(SameAnswers(alone, (*parts)[1], is_coarse_)));
-      }
-    }
-    return absl::OkStatus();
+  absl::Status CheckBeside(const Values& request, const Values& alone, const Values& neighbour) {
+    const auto parts = Together({&neighbour, &request, &neighbour});
+    return Verdict(!parts.ok() || SameAnswers(alone, (*parts)[1], is_coarse_));
   }
 
   // The code may take another path for many rows.

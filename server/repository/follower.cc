@@ -8,10 +8,10 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "re2/re2.h"
 
 #include "core/checkpoint/open.h"
 #include "core/format/finished_file.h"
@@ -65,11 +65,12 @@ absl::Time CheckpointWrittenAt(const fs::path& path) {
   return WrittenAt(FindCheckpoint(path).value_or(fs::path()));
 }
 
-// Only a number puts it in order. Trainers fill a folder under "tmp..." before they rename it.
+// As "checkpoint-500" and "epoch3.pt" are, and "resnet50" is not. Trainers fill a folder under
+// "tmp..." before they rename it.
 bool IsNamedLikeStep(const fs::path& path) {
+  static constexpr LazyRE2 kStep = {R"((?i)(^|[-_=]|checkpoint|ckpt|epoch|iter|step)\d+($|[-_.]))"};
   const std::string name = path.filename();
-  return std::ranges::any_of(name, absl::ascii_isdigit) && !name.starts_with("tmp") &&
-         !name.ends_with(".tmp");
+  return RE2::PartialMatch(name, *kStep) && !name.starts_with("tmp") && !name.ends_with(".tmp");
 }
 
 bool MayHoldCheckpoints(const fs::path& path) {
@@ -100,8 +101,9 @@ void Follower::FindMatches(std::string pattern) {
       (IsNamedLikeStep(match) ? matches_ : strays_).push_back(std::move(match));
   }
   // As for a push, a folder stands for the only checkpoint file in it.
-  if (matches_.empty() && strays_.size() == 1 && !is_folder(strays_[0])) matches_.swap(strays_);
-  if (own.empty()) return;
+  const bool has_lone_file = matches_.empty() && strays_.size() == 1 && !is_folder(strays_[0]);
+  if (has_lone_file) strays_.clear();
+  if (own.empty() && !has_lone_file) return;
   const bool is_final = matches_.empty() || WrittenAt(folder_ / pattern / own) >=
                                                 CheckpointWrittenAt(folder_ / matches_[0]);
   matches_.insert(is_final ? matches_.begin() : matches_.end(), std::move(pattern));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 
 #include "core/format/finished_file.h"
@@ -11,6 +12,7 @@
 #include "core/format/shards.h"
 #include "core/format/text.h"
 #include "core/serving/folder_description.h"
+#include "core/store/file_system.h"
 #include "server/repository/model_files.h"
 #include "server/repository/stamp.h"
 #include "server/repository/triton_folder.h"
@@ -71,6 +73,16 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
     }
   }
   return absl::OkStatus();
+}
+
+// rsync and the clouds' tools fill a file under a name like the final one, and then rename it. They
+// have often brought the next model's config.json by then.
+fs::path ArrivingInPlaceOf(const fs::path& folder, const std::string& name) {
+  for (const std::string& other : FileSystem().List(folder).value_or(std::vector<std::string>())) {
+    const bool is_temporary = absl::StrContains(other, name) || other.starts_with(".tmp");
+    if (other != name && is_temporary && IsOpenForWriting(folder / other)) return folder / other;
+  }
+  return {};
 }
 
 }  // namespace
@@ -155,6 +167,12 @@ absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
     if (source.follows.path.empty()) weights_ = folder / (name.empty() ? source.module.name : name);
     if (name.empty()) return absl::OkStatus();
     if (!asked) {
+      open_file_ = ArrivingInPlaceOf(folder, name);
+      if (!open_file_.empty()) {
+        return absl::UnavailableError(absl::StrCat(Quote(open_file_.filename().native()),
+                                                   " is being written, and may replace ",
+                                                   Quote(name)));
+      }
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
     }
   }

@@ -226,7 +226,19 @@ class GuessesItsScale(nn.Module):
         return x / torch.where(x.amax((0, 1)) > 200, 255.0, 1.0)
 
 
-@pytest.mark.parametrize("kind", [TrimsPadding, SortsByLength, GuessesItsScale])
+class CountsFromTheEnd(nn.Module):
+    def forward(self, x: Tensor):
+        return x / torch.where(x.amax((-2, -1)) > 200, 255.0, 1.0)
+
+
+class Flattens(nn.Module):
+    def forward(self, x: Tensor):
+        return x / torch.where(x.flatten().max(0).values > 20_000, 65535.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    "kind", [TrimsPadding, SortsByLength, GuessesItsScale, CountsFromTheEnd, Flattens]
+)
 def test_rows_of_integers_that_mix_are_found_from_an_unpadded_sample(serve, models, kind):
     save_model(models / "m", kind(), "batching:\nsamples: [{x: [[5, 9, 14, 30]]}]")
     assert serve().ctl("describe", "m")["max_batch_size"] == 0
@@ -243,9 +255,20 @@ class Attending(nn.Module):
         return self.encoder(x, mask, src_key_padding_mask=x[:, :, 0] * 0)
 
 
-def test_pytorchs_own_transformer_is_batched(serve, models):
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 4)
+
+    def forward(self, x: Tensor):
+        lengths = (x[:, :, 0] != 0).sum(1)
+        return self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
+
+
+@pytest.mark.parametrize("kind", [Attending, Packing])
+def test_pytorchs_own_sequence_layers_are_batched(serve, models, kind):
     config = "batching: {max_size: 8}\nsamples: [{x: [[[1.5, 2, 3, 4], [0.5, 1, 2, 7]]]}]"
-    save_model(models / "m", Attending().eval(), config)
+    save_model(models / "m", kind().eval(), config)
     daemon = serve()
     assert daemon.ctl("describe", "m")["max_batch_size"] == 8, daemon.log()
 

@@ -166,6 +166,7 @@ def test_the_default_state_folder_follows_a_moved_link_and_a_second_path(models,
     assert [pushed(models / "mlp"), pushed(link / "mlp/model.pt")] == [6, 7]
 
     assert [pushed(save_model(tmp_path / "apart/mlp", Mlp())), pushed(tmp_path / "apart")] == [2, 3]
+    assert pushed(save_model(tmp_path / "apart/staging/mlp", Mlp()).parent) == 2
     command = [BIN / "torchd", *with_any_ports([link, tmp_path / "apart"])]
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert "several state folders" in result.stderr

@@ -175,7 +175,7 @@ def test_a_trainers_output_folder_is_followed_to_its_final_weights_and_into_the_
     assert daemon.info("mlp").passed_over == []
 
 
-@pytest.mark.parametrize("name", ["pretrained", "tmp-step-3"])
+@pytest.mark.parametrize("name", ["pretrained", "resnet50-pretrained", "tmp-step-3"])
 def test_a_folder_in_a_trainers_output_that_is_no_step_is_only_shown(serve, models, name):
     output = save_model(models / "mlp", Mlp(), "source: output") / "output"
     save_step(output, 1)
@@ -185,6 +185,14 @@ def test_a_folder_in_a_trainers_output_that_is_no_step_is_only_shown(serve, mode
     assert step_of(daemon) == 1
     save_step(output, 2)
     until(lambda: step_of(daemon) == 2)
+
+
+def test_a_lone_file_in_a_trainers_output_is_followed_until_there_are_steps(serve, models):
+    output = save_model(models / "mlp", Mlp(), "source: output") / "output"
+    daemon = serve()
+    for step, name in enumerate(["last", "last", "epoch3"], 1):
+        write(output / f"{name}.safetensors", Mlp(step).state_dict(), {"step": str(step)})
+        until(lambda step=step: step_of(daemon) == step)
 
 
 def test_copying_a_finished_run_does_not_bring_back_one_of_its_steps(serve, models):

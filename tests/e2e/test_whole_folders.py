@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -156,19 +157,47 @@ def test_a_config_that_comes_after_a_trace_does_not_describe_it(serve, models, t
     assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
 
 
-def test_a_folder_that_is_copied_over_never_mixes_two_models(serve, models, tmp_path):
+def test_copying_the_same_trace_again_does_not_let_other_weights_in(serve, models, tmp_path):
+    folder = models / "m"
+    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder)
+    serve().stop()
+    save_bert(folder, num_attention_heads=4)
+    os.utime(folder / "model.pt", (time.time() + 1,) * 2)
+    daemon = serve()
+    until(lambda: "num_attention_heads (4, not 2)" in daemon.info("m").problem)
+    assert list(daemon.versions("m")) == [1]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_new_trace_may_come_before_its_config(serve, models, tmp_path, restarts):
+    folder = models / "m"
+    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder)
+    (folder / "model.safetensors").unlink()
+    daemon = serve(poll="0")
+    model = save_bert(tmp_path / "four", num_attention_heads=4)
+    torch.jit.trace(Encoder(model).eval(), IDS).save(folder / "model.pt")
+    assert daemon.ctl("load", "m")["version"] == 2
+    shutil.copy(tmp_path / "four/config.json", folder)
+    if restarts:
+        daemon.stop()
+        daemon = serve(poll="0")
+        assert "touch the module" in daemon.refusal("push", "m", tmp_path / "four")
+        (folder / "model.pt").touch()
+    daemon.ctl("load", "m")
+    assert "num_attention_heads (2, not 4)" in daemon.refusal("push", "m", tmp_path / "two")
+    assert daemon.ctl("push", "m", tmp_path / "four")["version"] == 3
+
+
+def test_a_folder_that_rsync_replaces_never_mixes_two_models(serve, models, tmp_path):
     save_bert(models / "m")
     model = save_bert(tmp_path / "next", num_attention_heads=4)
     daemon = serve()
-    shutil.copy(tmp_path / "next/config.json", models / "m")
-    until(lambda: "num_attention_heads (4, not 2), and its weights" in daemon.info("m").problem)
-    (tmp_path / "next/model.safetensors").rename(models / "m/model.safetensors")
+    with (temporary := models / "m/.model.safetensors.Xa1").open("wb") as file:
+        shutil.copy(tmp_path / "next/config.json", models / "m")
+        until(lambda: "is being written, and may replace" in daemon.info("m").problem)
+        file.write((tmp_path / "next/model.safetensors").read_bytes())
+        temporary.rename(models / "m/model.safetensors")
     until(lambda: daemon.info("m").current_version == 2)
-    assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
-
-    edit(models / "m/config.json", hidden_act="relu")
-    daemon.ctl("load", "m")
-    model = transformers.AutoModel.from_pretrained(models / "m")
     assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
 
 
@@ -178,8 +207,13 @@ def test_another_architecture_does_not_get_the_weights_of_the_run_that_is_follow
     (models / "m/torchd.yaml").write_text("source: runs")
     daemon = serve(poll="0")
     save_bert(models / "m", num_attention_heads=4)
-    assert "num_attention_heads (4, not 2)" in daemon.refusal("load", "m")
+    assert "num_attention_heads (2, not 4)" in daemon.refusal("load", "m")
+    daemon.stop()
+    (models / "m/runs/step-1/config.json").unlink()
+    daemon = serve(poll="0")
+    until(lambda: "has changed in num_attention_heads (4, not 2)" in daemon.info("m").problem)
     assert list(daemon.versions("m")) == [1]
+    assert daemon.ctl("load", "m")["version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ constexpr auto kReductions = std::to_array<std::string_view>({
 constexpr auto kIgnoreValues = std::to_array<std::string_view>({
     "full_like", "new_empty", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"});
 
-// The result's first dimension is that of the first argument.
+// The result's first dimension runs over the rows, if the first argument's does.
 constexpr auto kKeepRows = std::to_array<std::string_view>({
-    "clone", "contiguous", "detach", "slice", "to", "type_as"});
+    "clone", "contiguous", "detach", "flatten", "reshape", "slice", "to", "type_as", "view"});
 // clang-format on
 
 bool IsReduction(const jit::Node* node) {
@@ -75,7 +75,11 @@ absl::flat_hash_set<const jit::Node*> SummingOperatorsIn(jit::Graph& graph) {
     return !IsTensor(value) || has_rows(value) || (constant && constant->dim() == 0);
   };
   absl::flat_hash_set<const jit::Node*> summing;
+  bool has_packed = false;
   for (const jit::Node* node : NodesIn(graph.block())) {
+    // A recurrent layer reads the number of rows from a packed sequence's tensor of sizes.
+    has_packed |= node->kind() == c10::aten::_pack_padded_sequence;
+    if (has_packed && node->kind() == c10::aten::IntImplicit) continue;
     if (node->inputs().empty() || OnlyPicksAKernel(node)) continue;
     if (IsOneOf(node, kReadValues) || node->kind() == c10::prim::tolist) summing.insert(node);
     bool keeps_rows = (IsReduction(node) || IsOneOf(node, kKeepRows)) && has_rows(node->input(0));

@@ -74,8 +74,9 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
   });
   for (TensorSpec& tensor : spec.tensors) {
     const auto own = own_weights.find(tensor.name);
+    // Those of PyTorch's batch norm and AveragedModel.
     const bool is_counter =
-        tensor.type.shape.empty() && tensor.type.dtype == DType::kI64;  // as batch norm has
+        tensor.name.ends_with("num_batches_tracked") || tensor.name.ends_with("n_averaged");
     if (own == own_weights.end() || read.contains(by_name[tensor.name]) || is_counter) continue;
     const at::Tensor& values = own->second;
     tensor.may_be_in_constants =
