@@ -188,8 +188,8 @@ void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip:
   for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
     grpc.health().Refresh();
     registry.Tend();
-    // Decoding a message takes as much again.
-    grpc.LimitBuffers(registry.budget().room_for_requests() / 2);
+    // Decoding a message takes as much again, and gRPC passes its limit before it reacts.
+    grpc.LimitBuffers(registry.budget().room_for_requests() / 3);
     http.LimitBodies(registry.budget().room_for_requests() / 2);
     if (secrets.Refresh()) {
       if (const absl::Status used = grpc.UseIdentity(*secrets.tls()->Get()); !used.ok())
@@ -216,6 +216,11 @@ absl::Status PrepareProcess(const DaemonOptions& options) {
   unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
   // Besides oneDNN's own cache, LibTorch keeps this many kernels for each thread, and for good.
   setenv("LRU_CACHE_CAPACITY", "64", /*replace=*/0);
+  // Once its buffers have been full, gRPC turns every call away until a smoothed figure for that
+  // has fallen, which under light traffic takes minutes. With these out of its reach, it ends calls
+  // only while the buffers are full.
+  setenv("GRPC_EXPERIMENTAL_TARGET_MEMORY_PRESSURE", "2", /*replace=*/1);
+  setenv("GRPC_EXPERIMENTAL_MEMORY_PRESSURE_THRESHOLD", "3", /*replace=*/1);
   for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));
   return absl::OkStatus();
 }

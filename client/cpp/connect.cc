@@ -18,8 +18,8 @@ std::shared_ptr<grpc::Channel> ChannelTo(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
-  // gRPC's own retries have no limit, and can spin while a daemon short of memory sheds
-  // connections.
+  // gRPC's own retries have no limit, and can spin if a daemon short of memory closes an idle
+  // connection just as a call starts.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // gRPC would send even these through $http_proxy.
   if (address.starts_with("127.") || address.starts_with("localhost:") ||

@@ -306,7 +306,16 @@ def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, ro
     assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
     assert peak_of(daemon) < 512 << 20
     until(lambda: daemon.status("RssAnon") < idle + (64 << 20))
-    until(lambda: daemon.run_ctl("predict", "m", "input=[[1.0, 2, 3, 4]]").returncode == 0)
+    daemon.ctl("predict", "m", "input=[[1.0, 2, 3, 4]]")
+
+
+@measures_memory
+def test_calls_are_answered_as_soon_as_the_buffers_are_no_longer_full(serve, models):
+    save_model(models / "m", nn.Linear(4, 1))
+    daemon = serve("--max-memory", "512MiB")
+    with refused("RESOURCE_EXHAUSTED"):
+        daemon.predict("m", input=torch.ones(15_000_000, 4))
+    assert daemon.ctl("unload", "m")["model"] == "m"
 
 
 @measures_memory
