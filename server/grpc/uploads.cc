@@ -208,6 +208,14 @@ ChangeOptions ChangeOptionsOf(const Start& start, const Caller& caller,
   return options;
 }
 
+// Any other model has no steps that a folder's could differ from.
+bool PoolsSentences(const ModelStatus& status) {
+  return status.current() != nullptr &&
+         std::ranges::any_of(status.current()->module->signatures(), [](const Signature& method) {
+           return std::ranges::count(method.outputs, "sentence_embedding", &ValueSpec::name) > 0;
+         });
+}
+
 }  // namespace
 
 absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t max_bytes,
@@ -222,7 +230,8 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   const absl::StatusOr<std::string> description =
       DescriptionOf({start.folder_files().begin(), start.folder_files().end()});
   ABSL_RETURN_IF_ERROR(model->ForModel(description.status()));
-  if (AwaitsItsSteps([&](const char* name) { return start.folder_files().contains(name); })) {
+  if (AwaitsItsSteps([&](const char* name) { return start.folder_files().contains(name); }) &&
+      PoolsSentences(*model->status())) {
     return model->ForModel(
         absl::InvalidArgumentError("the folder has config_sentence_transformers.json but no "
                                    "modules.json, so it is not saved to its end"));

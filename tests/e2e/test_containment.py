@@ -305,6 +305,7 @@ def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, ro
     # gRPC sheds load by ending calls and by closing connections.
     assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
     assert peak_of(daemon) < 512 << 20
+    daemon.channel.close()  # gRPC keeps a connection's read buffer as large as it has grown
     until(lambda: daemon.status("RssAnon") < idle + (64 << 20))
     daemon.ctl("predict", "m", "input=[[1.0, 2, 3, 4]]")
 
