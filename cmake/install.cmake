@@ -33,7 +33,7 @@ add_library(torchd::core ALIAS torchd_module)
 add_library(torchd::client ALIAS torchd_client)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/torchd)
-install(TARGETS torchd_options torchd_format EXPORT common)
+install(TARGETS torchd_options torchd_base torchd_format EXPORT common)
 install(TARGETS torchd_tensor torchd_kernels torchd_checkpoint torchd_module EXPORT core)
 install(TARGETS torchd_v1 torchd_proto torchd_client EXPORT client)
 foreach(part common core client)

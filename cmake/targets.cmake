@@ -27,3 +27,11 @@ function(torchd_executable name)
   torchd_configure(${name} ${ARGN})
   target_compile_definitions(${name} PRIVATE TORCHD_VERSION="${PROJECT_VERSION}")
 endfunction()
+
+# torchd_folder(FOLDER SOURCES file... DEPS target...) makes the library
+# ${TORCHD_FOLDER_PREFIX}_FOLDER.
+function(torchd_folder folder)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  list(TRANSFORM ARG_SOURCES PREPEND ${folder}/)
+  torchd_library(${TORCHD_FOLDER_PREFIX}_${folder} SOURCES ${ARG_SOURCES} DEPS ${ARG_DEPS})
+endfunction()

@@ -1,74 +1,90 @@
-# Each folder is a target, and links only to those above it.
+# Each folder is a target, and includes only those above it. `./run lint` checks that.
+set(TORCHD_FOLDER_PREFIX torchd)
 
-torchd_library(torchd_format
-  SOURCES format/annotations.cc format/array_file.cc format/array_json.cc format/byte_source.cc
-          format/chunks.cc format/derived_source.cc format/dtype.cc format/file_kind.cc
-          format/finished_file.cc format/floats.cc format/json.cc format/model_layout.cc format/npy.cc format/output_file.cc format/pickle.cc
-          format/pickled_tensor.cc format/r_layout.cc format/safetensors.cc
-          format/safetensors_file.cc format/sha256.cc format/shards.cc format/strided.cc
-          format/text.cc format/torch_save.cc format/units.cc
+torchd_folder(base
+  SOURCES cgroup.cc json.cc text.cc units.cc
   DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor
-       absl::str_format absl::strings absl::synchronization
-       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
+       absl::str_format absl::strings absl::synchronization absl::time
+       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-torchd_library(torchd_tensor
-  SOURCES tensor/allocator.cc tensor/block.cc tensor/buffer_pool.cc tensor/clone.cc tensor/cloner.cc
-          tensor/convert.cc tensor/counters.cc tensor/device.cc tensor/distance.cc tensor/errors.cc
-          tensor/kind.cc tensor/kind_tracking.cc tensor/ledger.cc tensor/operator_checks.cc tensor/run_guard.cc
-          tensor/scope.cc
-  DEPS torchd_format torch)
+torchd_folder(format
+  SOURCES annotations.cc array_file.cc array_json.cc byte_source.cc chunks.cc derived_source.cc
+          dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc npy.cc output_file.cc
+          pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc sha256.cc
+          shards.cc strided.cc torch_save.cc
+  DEPS torchd_base OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
 
-torchd_library(torchd_kernels
-  SOURCES kernels/attention.cc kernels/convolution.cc kernels/epilogue.cc kernels/linear.cc
-          kernels/loan.cc kernels/max_pool.cc kernels/precision.cc kernels/primitive.cc
-          kernels/winograd.cc
-  DEPS torchd_tensor)
-target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
-# Its loops are written to be vectorised, which needs leave to work out both sides of a choice.
-target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)
+torchd_folder(tensor
+  SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
+          counters.cc device.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc
+          memory_budget.cc operator_checks.cc pacer.cc run_guard.cc scope.cc threads.cc
+  DEPS torchd_format torch absl::absl_log)
 
-torchd_library(torchd_checkpoint
-  SOURCES checkpoint/checkpoint.cc checkpoint/choice.cc checkpoint/declared_ties.cc
-          checkpoint/diff.cc checkpoint/fit.cc checkpoint/name_matching.cc checkpoint/open.cc
-          checkpoint/pairing.cc checkpoint/partial.cc checkpoint/tree.cc checkpoint/weights.cc
-          checkpoint/zip_archive.cc
+torchd_folder(checkpoint
+  SOURCES checkpoint.cc choice.cc declared_ties.cc diff.cc fit.cc name_matching.cc open.cc
+          pairing.cc partial.cc tree.cc weights.cc zip_archive.cc
   DEPS torchd_tensor libzip::zip)
 
-torchd_library(torchd_module
-  SOURCES module/libraries.cc module/module.cc module/module_state.cc module/padding.cc
-          module/signature.cc module/state_layout.cc module/value.cc module/aoti/call_spec.cc
-          module/aoti/imports.cc module/aoti/input_rules.cc module/aoti/kernel_guards.cc
-          module/aoti/package.cc module/aoti/runner.cc module/aoti/served_package.cc
-          module/aoti/size_expression.cc module/aoti/size_guards.cc module/aoti/size_one.cc module/aoti/wrapper_source.cc
-          module/eager/bert.cc module/eager/bert_encoder.cc module/eager/catalog.cc
-          module/eager/clone.cc module/eager/fused.cc module/eager/hollow.cc module/eager/options.cc
-          module/eager/resnet.cc module/eager/resnet_variant.cc module/eager/sentence_pooling.cc
-          module/eager/served_eager.cc module/script/aliases.cc module/script/archive.cc module/script/binding.cc
-          module/script/class_edit.cc module/script/freeze.cc module/script/graph_review.cc
-           module/script/layouts.cc module/script/method.cc
-          module/script/object_clone.cc module/script/optimize.cc module/script/packed_nodes.cc
-          module/script/packing.cc module/script/rounding.cc module/script/row_mixing.cc module/script/script_module.cc module/script/script_state.cc
-          module/script/served_script.cc module/script/state_reads.cc module/script/submodule_reads.cc
+torchd_folder(store
+  SOURCES disk_reserve.cc event_log.cc file_system.cc local_store.cc records.cc scratch_blob.cc
+          store.cc transient_store.cc
+  DEPS torchd_checkpoint)
+
+torchd_folder(kernels
+  SOURCES attention.cc convolution.cc epilogue.cc linear.cc loan.cc max_pool.cc precision.cc
+          primitive.cc winograd.cc
+  DEPS torchd_tensor)
+target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
+# Its loops are written to be vectorised, for which the compiler must be free to work out both sides
+# of a condition.
+target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)
+
+torchd_folder(module
+  SOURCES libraries.cc module.cc module_state.cc padding.cc signature.cc state_layout.cc value.cc
+          aoti/call_spec.cc aoti/imports.cc aoti/input_rules.cc aoti/kernel_guards.cc
+          aoti/package.cc aoti/runner.cc aoti/served_package.cc aoti/size_expression.cc
+          aoti/size_guards.cc aoti/size_one.cc aoti/wrapper_source.cc eager/clone.cc eager/fused.cc
+          eager/hollow.cc eager/options.cc eager/registered.cc eager/served_eager.cc
+          graph/aliases.cc graph/freeze.cc graph/layouts.cc graph/packed_nodes.cc graph/packing.cc
+          graph/rounding.cc graph/row_mixing.cc script/archive.cc script/binding.cc
+          script/class_edit.cc script/graph_review.cc script/method.cc script/object_clone.cc
+          script/optimize.cc script/script_module.cc script/script_state.cc script/served_script.cc
+          script/state_reads.cc script/submodule_reads.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
-torchd_library(torchd_store
-  SOURCES store/disk_reserve.cc store/event_log.cc store/file_system.cc store/local_store.cc store/records.cc
-          store/scratch_blob.cc store/store.cc store/transient_store.cc
-  DEPS torchd_checkpoint absl::absl_log absl::time)
+torchd_folder(models
+  SOURCES bert.cc bert_encoder.cc catalog.cc descriptions.cc folder_description.cc resnet.cc
+          resnet_variant.cc sentence_pooling.cc
+  DEPS torchd_module)
 
-torchd_library(torchd_serving
-  SOURCES serving/activation.cc serving/activity.cc serving/answers.cc serving/crashes.cc serving/descriptions.cc serving/folder_description.cc serving/row_independence.cc serving/turn.cc serving/vetting.cc serving/auto_rollback.cc
-          serving/background_pool.cc serving/batch_verdicts.cc serving/batching.cc serving/call.cc
-          serving/census.cc serving/cgroup.cc serving/chunk_index.cc serving/config_json.cc
-          serving/declared.cc serving/dispatcher.cc serving/downloads.cc serving/events.cc
-          serving/execution.cc serving/folder_changes.cc serving/followed_checkpoints.cc
-          serving/following.cc serving/gates.cc serving/idle_cores.cc
-          serving/interface.cc serving/loader.cc serving/memory_budget.cc serving/model.cc
-          serving/model_config.cc serving/model_source.cc serving/model_status.cc
-          serving/numbered_folders.cc serving/optimization.cc serving/pacer.cc serving/padded.cc
-          serving/positions.cc serving/prepare.cc serving/probes.cc serving/pushes.cc
-          serving/recovery.cc serving/registry.cc serving/request_log.cc serving/retention.cc
-          serving/rollout.cc serving/run.cc serving/scheduler.cc serving/shadow.cc serving/split.cc
-          serving/stream.cc serving/swap.cc serving/threads.cc serving/trial.cc serving/version.cc
-          serving/version_diff.cc serving/warm_up.cc
-  DEPS torchd_module torchd_store absl::random_random Threads::Threads)
+torchd_folder(config
+  SOURCES config_json.cc model_config.cc
+  DEPS torchd_module torchd_store)
+
+torchd_folder(version
+  SOURCES activity.cc answers.cc batch_verdicts.cc batching.cc declared.cc interface.cc padded.cc
+          positions.cc probes.cc row_independence.cc run.cc version.cc
+  DEPS torchd_config torchd_dispatch)
+
+torchd_folder(loading
+  SOURCES crashes.cc gates.cc loader.cc optimization.cc vetting.cc warm_up.cc
+  DEPS torchd_models torchd_version)
+
+torchd_folder(rollout
+  SOURCES activation.cc retention.cc split.cc trial.cc
+  DEPS torchd_version)
+
+torchd_folder(dispatch
+  SOURCES call.cc dispatcher.cc execution.cc idle_cores.cc request_log.cc scheduler.cc shadow.cc
+          stream.cc
+  DEPS torchd_rollout Threads::Threads)
+
+torchd_folder(serving
+  SOURCES auto_rollback.cc census.cc events.cc folder_changes.cc followed_checkpoints.cc
+          following.cc model.cc model_source.cc model_status.cc numbered_folders.cc prepare.cc
+          pushes.cc recovery.cc registry.cc rollout.cc swap.cc turn.cc version_diff.cc
+  DEPS torchd_dispatch torchd_loading absl::clock_interface absl::random_random)
+
+torchd_folder(transfer
+  SOURCES chunk_index.cc downloads.cc
+  DEPS torchd_serving)

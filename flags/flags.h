@@ -14,8 +14,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 
-#include "core/format/text.h"
-#include "core/format/units.h"
+#include "core/base/text.h"
+#include "core/base/units.h"
 
 namespace torchd {
 

@@ -17,7 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
-#include "core/serving/activity.h"
+#include "core/version/activity.h"
 
 namespace torchd {
 namespace {

@@ -11,8 +11,8 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "server/access/address.h"
 #include "server/access/secrets.h"
-#include "server/address.h"
 #include "server/bucket/bucket.h"
 
 namespace torchd {

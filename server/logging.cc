@@ -13,8 +13,8 @@
 #include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
 
-#include "core/format/text.h"
-#include "core/serving/log_fields.h"
+#include "core/base/log_fields.h"
+#include "core/base/text.h"
 #include "server/crash_report.h"
 
 namespace torchd {

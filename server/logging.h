@@ -2,7 +2,7 @@
 
 #include "absl/base/log_severity.h"
 
-#include "core/serving/request_log.h"
+#include "core/dispatch/request_log.h"
 
 namespace torchd {
 

@@ -14,9 +14,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
-#include "core/format/text.h"
 #include "core/store/file_system.h"
 #include "server/repository/discovery.h"
 

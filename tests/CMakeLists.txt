@@ -2,8 +2,8 @@ find_package(GTest CONFIG REQUIRED)
 set(TORCHD_UNITY_BUILD OFF)
 
 set(serving_tests
-  support/main.cc support/faulty_files.cc support/scaler.cc core/serving/memory_budget_test.cc
-  core/serving/registry_test.cc core/serving/scheduler_test.cc core/serving/threads_test.cc
+  support/main.cc support/faulty_files.cc support/scaler.cc core/tensor/memory_budget_test.cc
+  core/serving/registry_test.cc core/dispatch/scheduler_test.cc core/tensor/threads_test.cc
   core/store/crash_test.cc core/store/local_store_test.cc)
 
 # One binary: each link against LibTorch is slow.
@@ -11,13 +11,13 @@ torchd_executable(torchd_tests
   SOURCES ${serving_tests} client/client_test.cc core/checkpoint/fit_test.cc
           core/checkpoint/tree_test.cc core/format/finished_file_test.cc
           core/format/floats_test.cc core/format/safetensors_test.cc
-          core/format/text_test.cc core/format/torch_save_test.cc core/format/units_test.cc
+          core/base/text_test.cc core/format/torch_save_test.cc core/base/units_test.cc
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
           core/module/module_state_test.cc core/module/script/script_module_test.cc
           core/properties_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
-          core/tensor/scope_test.cc fuzz/found_test.cc fuzz/parsers.cc server/address_test.cc
-          server/repository/config_yaml_test.cc
-  DEPS torchd_daemon torchd_client GTest::gmock)
+          core/tensor/scope_test.cc fuzz/found_test.cc fuzz/parsers.cc server/access/address_test.cc
+          server/config/config_yaml_test.cc
+  DEPS server_api torchd_client GTest::gmock)
 target_compile_definitions(torchd_tests PRIVATE
   TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example"
   TORCHD_FUZZER_FINDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/found")
@@ -57,7 +57,7 @@ add_custom_target(torchd_bench DEPENDS ${benchmarks})
 
 # These two link only under their sanitizers. Any build defines them, so that they are linted.
 torchd_executable(serving_tests
-  SOURCES ${serving_tests} sanitizers/locks.cc DEPS torchd_metrics GTest::gmock)
-torchd_executable(fuzzer SOURCES fuzz/fuzzer.cc fuzz/parsers.cc DEPS torchd_rest GTest::gmock)
+  SOURCES ${serving_tests} sanitizers/locks.cc DEPS server_metrics torchd_transfer GTest::gmock)
+torchd_executable(fuzzer SOURCES fuzz/fuzzer.cc fuzz/parsers.cc DEPS server_api GTest::gmock)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 set_target_properties(serving_tests fuzzer PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -11,7 +11,7 @@
 #include "flags/flags.h"
 
 #include "client/cli/completion.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 namespace {

@@ -16,7 +16,7 @@
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
 #include "client/cpp/client.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "proto/values.h"
 
 namespace torchd::cli {

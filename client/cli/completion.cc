@@ -9,7 +9,7 @@
 #include "flags/flags.h"
 
 #include "client/cli/endpoint.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 namespace {

@@ -5,9 +5,9 @@
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 
+#include "core/base/text.h"
+#include "core/base/token.h"
 #include "core/format/byte_source.h"
-#include "core/format/text.h"
-#include "core/format/token.h"
 
 namespace torchd::cli {
 

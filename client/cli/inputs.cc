@@ -8,10 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/text.h"
 #include "core/format/array_file.h"
 #include "core/format/array_json.h"
 #include "core/format/byte_source.h"
-#include "core/format/text.h"
 #include "proto/values.h"
 
 namespace torchd::cli {

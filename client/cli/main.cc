@@ -12,7 +12,7 @@
 #include "client/cli/command_line.h"
 #include "client/cli/commands.h"
 #include "client/cli/json_report.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "client/cli/table.h"
 #include "client/cli/words.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 

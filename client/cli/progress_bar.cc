@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_format.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 namespace {

@@ -16,8 +16,8 @@
 #include "client/cli/json_report.h"
 #include "client/cli/table.h"
 #include "client/cli/words.h"
+#include "core/base/text.h"
 #include "core/format/array_json.h"
-#include "core/format/text.h"
 #include "proto/values.h"
 
 namespace torchd::cli {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/ascii.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd::cli {
 namespace {

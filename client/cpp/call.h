@@ -10,7 +10,7 @@
 #include "absl/time/clock.h"
 
 #include "client/cpp/client.h"
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "torchd/v1/admin.grpc.pb.h"
 #include "torchd/v1/inference.grpc.pb.h"
 

@@ -8,8 +8,8 @@
 #include "grpcpp/security/credentials.h"
 
 #include "client/cpp/call.h"
+#include "core/base/token.h"
 #include "core/format/byte_source.h"
-#include "core/format/token.h"
 
 namespace torchd::client {
 namespace {

@@ -9,10 +9,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/array_file.h"
 #include "core/format/finished_file.h"
 #include "core/format/model_layout.h"
-#include "core/format/text.h"
 
 namespace torchd::client {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/floats.h"
-#include "core/format/text.h"
 #include "core/tensor/cloner.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"

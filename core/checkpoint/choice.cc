@@ -13,10 +13,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/array_json.h"
 #include "core/format/r_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "absl/status/status_macros.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/checkpoint.h"
-#include "core/format/text.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {

@@ -7,9 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/model_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

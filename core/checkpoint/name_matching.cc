@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -9,11 +9,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/expansion.h"
 #include "core/format/file_kind.h"
 #include "core/format/safetensors_file.h"
-#include "core/format/text.h"
 #include "core/format/torch_save.h"
 #include "core/tensor/errors.h"
 

@@ -6,9 +6,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/name_matching.h"
 #include "core/format/r_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

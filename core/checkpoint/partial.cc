@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/r_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

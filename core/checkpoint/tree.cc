@@ -7,11 +7,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/open.h"
 #include "core/format/output_file.h"
 #include "core/format/safetensors_file.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

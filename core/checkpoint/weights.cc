@@ -7,9 +7,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/floats.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
 #include "core/tensor/convert.h"
 
 namespace torchd {

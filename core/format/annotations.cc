@@ -9,8 +9,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/json.h"
-#include "core/format/text.h"
+#include "core/base/json.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -13,9 +13,9 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/format/floats.h"
-#include "core/format/json.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

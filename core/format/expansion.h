@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 

@@ -3,9 +3,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/format/byte_source.h"
-#include "core/format/json.h"
-#include "core/format/text.h"
 
 namespace torchd {
 

@@ -10,7 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/json.h"
-#include "core/format/text.h"
+#include "core/base/json.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

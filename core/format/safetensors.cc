@@ -12,8 +12,8 @@
 #include "absl/strings/str_format.h"
 #include "simdjson.h"
 
+#include "core/base/text.h"
 #include "core/format/file_kind.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

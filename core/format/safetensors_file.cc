@@ -8,9 +8,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/annotations.h"
 #include "core/format/r_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 

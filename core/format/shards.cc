@@ -7,10 +7,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/format/file_kind.h"
-#include "core/format/json.h"
 #include "core/format/model_layout.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

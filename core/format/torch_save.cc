@@ -12,9 +12,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/pickle.h"
 #include "core/format/pickled_tensor.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-#include "core/module/eager/catalog.h"
+#include "core/base/text.h"
+#include "core/module/eager/registered.h"
 
 namespace torchd {
 

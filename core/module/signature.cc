@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 

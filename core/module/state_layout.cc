@@ -9,9 +9,9 @@
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/weights.h"
 #include "core/format/floats.h"
-#include "core/format/text.h"
 #include "core/module/value.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/kind.h"

@@ -5,7 +5,7 @@
 
 #include "absl/status/status_macros.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/tensor/convert.h"
 
 namespace torchd {

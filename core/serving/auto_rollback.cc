@@ -8,10 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/base/text.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/probes.h"
+#include "core/version/probes.h"
 
 namespace torchd {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "core/serving/version.h"
+#include "core/version/version.h"
 
 namespace torchd {
 

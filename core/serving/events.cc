@@ -7,8 +7,8 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-#include "core/serving/log_fields.h"
+#include "core/base/log_fields.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -5,22 +5,22 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
-#include "core/serving/config_json.h"
+#include "core/base/text.h"
+#include "core/config/config_json.h"
+#include "core/loading/warm_up.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/warm_up.h"
 
 namespace torchd {
 namespace {
 
-FolderDigests PartsOf(const ModelSource& source) {
+FolderDigests PartsOf(const FolderContents& source) {
   return {source.module.sha256, source.config_digest, DigestOf(source.checkpoint)};
 }
 
 // The request that refused these files is not kept across a restart, so its verdict is. A config
 // edit does not let the same module or weights in, unless it brings something to judge them by.
-bool WasRefused(const Manifest& manifest, const ModelSource& source) {
+bool WasRefused(const Manifest& manifest, const FolderContents& source) {
   const FolderDigests parts = PartsOf(source);
   if (manifest.refusal.empty() || !source.config.samples.empty() ||
       ((!source.config.gates.empty() || !source.config.declared.inputs.empty()) &&
@@ -34,7 +34,7 @@ bool WasRefused(const Manifest& manifest, const ModelSource& source) {
 
 // Numbered folders seed a model in several commits, and only the last notes what it has seen.
 // That one may never come, so a push ends the seeding too, and a later folder is no part of it.
-bool HasBegunSeeding(const Manifest& manifest, const ModelSource& source) {
+bool HasBegunSeeding(const Manifest& manifest, const FolderContents& source) {
   const auto was_folder = [&](int64_t number) { return manifest.folders.taken.contains(number); };
   return manifest.seen.module.empty() && !source.numbered.empty() &&
          source.numbered[0].number < manifest.next_version &&
@@ -45,7 +45,7 @@ bool HasBegunSeeding(const Manifest& manifest, const ModelSource& source) {
 
 }  // namespace
 
-bool Model::IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source,
+bool Model::IgnoresFolder(const Manifest& manifest, const absl::StatusOr<FolderContents>& source,
                           bool asked) const {
   if (is_shared() && manifest.current() != 0 &&
       !(source.ok() && HasBegunSeeding(manifest, *source)))
@@ -55,7 +55,7 @@ bool Model::IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSo
                                                    source->module.sha256 == manifest.seen.module));
 }
 
-absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
+absl::Status Model::Sync(const absl::StatusOr<FolderContents>& source) {
   if (source.ok()) {
     NoteFolderDescription(*source);
     MendFrom(*source);
@@ -96,7 +96,7 @@ absl::Status Model::Sync(const absl::StatusOr<ModelSource>& source) {
   return synced;
 }
 
-absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<ModelSource>* source,
+absl::StatusOr<ChangeResult> Model::Load(const absl::StatusOr<FolderContents>* source,
                                          const ModelConfig* config, const ChangeOptions& options) {
   loader_.crashes().Forgive(name());
   if (source != nullptr && source->ok()) {
@@ -168,7 +168,7 @@ absl::Status Model::ForgetFolder() {
 }
 
 // Copying a finished run can make one of its checkpoints look like the next run's, by its time.
-bool Model::OffersEarlierVersion(const ModelSource& source, const Manifest& manifest) const {
+bool Model::OffersEarlierVersion(const FolderContents& source, const Manifest& manifest) const {
   if (source.followed_path.empty() || Printable(source.follows.path) != manifest.followed.pattern ||
       !IsEarlier(Printable(source.followed_path), manifest.followed.path))
     return false;
@@ -178,7 +178,7 @@ bool Model::OffersEarlierVersion(const ModelSource& source, const Manifest& mani
   });
 }
 
-absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig* config,
+absl::Status Model::PlanFromSource(const FolderContents* source, const ModelConfig* config,
                                    Plan& plan) const {
   Manifest& manifest = plan.manifest;
   if (source == nullptr && manifest.current() == 0)
@@ -208,7 +208,7 @@ absl::Status Model::PlanFromSource(const ModelSource* source, const ModelConfig*
   if (source != nullptr && !is_numbered) {
     manifest.folders.offered.clear();
     manifest.folders.followed.clear();
-    ModelSource offered = *source;
+    FolderContents offered = *source;
     if (OffersEarlierVersion(offered, manifest))
       offered.checkpoint[0].modified = absl::InfinitePast();
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(offered, manifest, loader_.store(), draft));

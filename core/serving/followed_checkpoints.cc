@@ -5,9 +5,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
 
 namespace torchd {
@@ -36,7 +36,7 @@ Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
                                                                              : Novelty::kNew;
 }
 
-absl::Status Model::TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
+absl::Status Model::TakeFollowed(const Followed& offered, std::span<const ModelFile> checkpoint,
                                  const absl::StatusOr<std::string>& description, bool is_newest) {
   std::string refusal_key;
   const auto take = [&](Plan& plan) -> absl::Status {

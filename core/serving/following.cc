@@ -9,10 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/base/text.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/run.h"
+#include "core/version/run.h"
 
 namespace torchd {
 

@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
-#include "core/serving/descriptions.h"
+#include "core/base/text.h"
+#include "core/models/descriptions.h"
+#include "core/rollout/activation.h"
 
 namespace torchd {
 namespace {
@@ -135,7 +135,7 @@ absl::StatusOr<Draft> Model::DraftFrom(int64_t base) const {
 
 // A config.json that changes beside the same module is usually about other weights, which must then
 // be refused, so it does not become the module's description.
-void Model::NoteFolderDescription(const ModelSource& source) {
+void Model::NoteFolderDescription(const FolderContents& source) {
   constexpr absl::Duration kConfigDelay = absl::Minutes(1);
   std::map<std::string, std::string> settings = SettingsIn(source.module_description);
   const absl::MutexLock lock(notes_mutex_);

@@ -16,13 +16,13 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/loading/loader.h"
+#include "core/rollout/retention.h"
+#include "core/rollout/split.h"
 #include "core/serving/change.h"
 #include "core/serving/events.h"
-#include "core/serving/loader.h"
 #include "core/serving/model_source.h"
 #include "core/serving/model_status.h"
-#include "core/serving/retention.h"
-#include "core/serving/split.h"
 #include "core/serving/turn.h"
 
 namespace torchd {
@@ -85,7 +85,7 @@ class Model {
 
   // Makes it the next version, unless it is no longer new. OK also once a refusal has been noted.
   // Taking one that is not the source's newest leaves the newest's refusal standing.
-  absl::Status TakeFollowed(const Followed& offered, std::span<const SourceFile> checkpoint,
+  absl::Status TakeFollowed(const Followed& offered, std::span<const ModelFile> checkpoint,
                             const absl::StatusOr<std::string>& description, bool is_newest);
 
   // For when the refused checkpoint is gone. Does nothing if more has happened since `seen`.
@@ -94,16 +94,16 @@ class Model {
   // folder_changes.cc
 
   // Whether Sync would pass the folder over. `asked` is for Load.
-  bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<ModelSource>& source,
+  bool IgnoresFolder(const Manifest& manifest, const absl::StatusOr<FolderContents>& source,
                      bool asked = false) const;
 
   // Takes in what changed in the model's folder, or records why the folder could not be read. Does
   // nothing to an unloaded model, nor to a deleted one unless its module has changed.
-  absl::Status Sync(const absl::StatusOr<ModelSource>& source);
+  absl::Status Sync(const absl::StatusOr<FolderContents>& source);
 
   // Loads the model, with its folder's changes, and `config` in place of the folder's. Either may
   // be null. Unlike Sync, it tries files again that were refused before.
-  absl::StatusOr<ChangeResult> Load(const absl::StatusOr<ModelSource>* source,
+  absl::StatusOr<ChangeResult> Load(const absl::StatusOr<FolderContents>* source,
                                     const ModelConfig* config, const ChangeOptions& options);
   absl::StatusOr<ChangeResult> Unload(const ChangeOptions& options);
 
@@ -118,11 +118,11 @@ class Model {
 
   // pushes.cc
 
-  absl::StatusOr<ChangeResult> Push(std::span<const SourceFile> checkpoint, const PushOptions& push,
+  absl::StatusOr<ChangeResult> Push(std::span<const ModelFile> checkpoint, const PushOptions& push,
                                     const ChangeOptions& options);
 
   // As Push, but the version takes nothing from an earlier one, and there need be none.
-  absl::StatusOr<ChangeResult> Create(const ModelSource& source, const PushOptions& push,
+  absl::StatusOr<ChangeResult> Create(const FolderContents& source, const PushOptions& push,
                                       const ChangeOptions& options);
 
   // rollout.cc
@@ -180,8 +180,8 @@ class Model {
   bool is_shared() const { return loader_.store().kind() == StoreKind::kShared; }
   bool is_transient() const { return loader_.store().kind() == StoreKind::kTransient; }
 
-  void NoteFolderDescription(const ModelSource& source);
-  bool OffersEarlierVersion(const ModelSource& source, const Manifest& manifest) const;
+  void NoteFolderDescription(const FolderContents& source);
+  bool OffersEarlierVersion(const FolderContents& source, const Manifest& manifest) const;
 
   // The store's, with its policy if format 1 kept that in a config.
   absl::StatusOr<Manifest> ReadManifest() const;
@@ -189,7 +189,7 @@ class Model {
   // What each kind of change wants.
   absl::Status RequireVersions(const Manifest& manifest) const;
   absl::StatusOr<Draft> DraftFrom(int64_t base) const;
-  absl::Status PlanFromSource(const ModelSource* source, const ModelConfig* config,
+  absl::Status PlanFromSource(const FolderContents* source, const ModelConfig* config,
                               Plan& plan) const;
   absl::Status RefitIfNeeded(const VersionRecord& base, Draft& draft) const;
   absl::Status CarryStagedConfig(Draft& draft, Plan& plan) const;
@@ -206,17 +206,17 @@ class Model {
     absl::Status newest;  // what became of the folder that is to be current
     std::string problem;  // with the first that failed
   };
-  Taken TakeFolders(const ModelSource& source, std::string_view action,
+  Taken TakeFolders(const FolderContents& source, std::string_view action,
                     const ChangeOptions& options);
-  absl::Status PlanFolder(const ModelSource& source, const NumberedModule& folder,
+  absl::Status PlanFolder(const FolderContents& source, const NumberedModule& folder,
                           Plan& plan) const;
-  absl::Status PlanReconfiguration(int64_t number, const ModelSource& source, Plan& plan) const;
-  absl::Status FollowFolders(const ModelSource& source, bool takes_config, Plan& plan) const;
+  absl::Status PlanReconfiguration(int64_t number, const FolderContents& source, Plan& plan) const;
+  absl::Status FollowFolders(const FolderContents& source, bool takes_config, Plan& plan) const;
 
   // recovery.cc. The first needs the turn.
   absl::Status RestoreOnce();
   absl::Status FallBack(const absl::Status& damage);
-  void MendFrom(const ModelSource& source);
+  void MendFrom(const FolderContents& source);
 
   // following.cc. These need the turn.
   absl::Status CatchUp(const Manifest& stored, bool is_urgent = false);

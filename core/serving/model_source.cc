@@ -12,17 +12,17 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
+#include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
-#include "core/format/text.h"
-#include "core/module/eager/sentence_pooling.h"
-#include "core/serving/config_json.h"
-#include "core/serving/descriptions.h"
+#include "core/config/config_json.h"
+#include "core/models/descriptions.h"
+#include "core/models/sentence_pooling.h"
 
 namespace torchd {
 namespace {
 
 // Gives `draft` a copy of the file that nothing else can change.
-absl::StatusOr<StoredFile> Adopt(const SourceFile& file, Store& store, Draft& draft) {
+absl::StatusOr<StoredFile> Adopt(const ModelFile& file, Store& store, Draft& draft) {
   std::shared_ptr<StagedBlob> blob = file.staged;
   if (blob == nullptr) {
     ABSL_ASSIGN_OR_RETURN(blob, store.Stage(Printable(file.name)));
@@ -38,7 +38,7 @@ absl::StatusOr<StoredFile> Adopt(const SourceFile& file, Store& store, Draft& dr
 }
 
 // The same, for a module or a checkpoint, which may be a zip archive with checksums of its own.
-absl::StatusOr<StoredFile> AdoptIntact(const SourceFile& file, Store& store, Draft& draft) {
+absl::StatusOr<StoredFile> AdoptIntact(const ModelFile& file, Store& store, Draft& draft) {
   ABSL_ASSIGN_OR_RETURN(StoredFile stored, Adopt(file, store, draft));
   const auto is_copy = [&](const auto& blob) { return blob->Finish().sha256 == stored.sha256; };
   ABSL_ASSIGN_OR_RETURN(SharedBytes copy, (*std::ranges::find_if(draft.blobs, is_copy))->Open());
@@ -62,17 +62,17 @@ bool Covers(const std::string& pattern, const std::string& path) {
 }
 
 // `files` are where the weights come from now.
-void DropCheckpoint(std::span<const SourceFile> files, VersionRecord& record) {
+void DropCheckpoint(std::span<const ModelFile> files, VersionRecord& record) {
   record.checkpoint.clear();
   record.fit = {};
   record.metadata.clear();
   record.kinds.clear();
   const std::optional<absl::Time> newest =
-      std::ranges::max(files, {}, &SourceFile::modified).modified;
+      std::ranges::max(files, {}, &ModelFile::modified).modified;
   record.weights_time = newest ? TimeAsText(*newest) : "";
 }
 
-absl::Status ApplyWeightsOf(const ModelSource& source, Manifest& manifest, Store& store,
+absl::Status ApplyWeightsOf(const FolderContents& source, Manifest& manifest, Store& store,
                             Draft& draft) {
   if (source.checkpoint.empty()) return absl::OkStatus();
   manifest.seen.checkpoint = DigestOf(source.checkpoint);
@@ -82,7 +82,7 @@ absl::Status ApplyWeightsOf(const ModelSource& source, Manifest& manifest, Store
 }
 
 // Whether the source has weights that are news, and notes how far it has been followed.
-bool TakeNews(const ModelSource& source, Manifest& manifest) {
+bool TakeNews(const FolderContents& source, Manifest& manifest) {
   const Followed last = manifest.followed;
   const Followed offered = source.from_bucket.value_or(Followed{
       Printable(source.follows.path), Printable(source.followed_path), TimeAsText(absl::Now())});
@@ -104,7 +104,7 @@ bool TakeNews(const ModelSource& source, Manifest& manifest) {
 }
 
 // Gives the draft's new module the weights that `before` has.
-void KeepWeights(const VersionRecord& before, const ModelSource& source, Draft& draft) {
+void KeepWeights(const VersionRecord& before, const FolderContents& source, Draft& draft) {
   draft.record.checkpoint = before.checkpoint;
   draft.record.weights_time = before.weights_time;
   draft.record.infinite_tensors = before.infinite_tensors;
@@ -118,16 +118,16 @@ void KeepWeights(const VersionRecord& before, const ModelSource& source, Draft& 
 
 }  // namespace
 
-absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob) {
-  SourceFile file{.name = blob->Finish().name, .sha256 = blob->Finish().sha256};
+absl::StatusOr<ModelFile> AsModelFile(std::shared_ptr<StagedBlob> blob) {
+  ModelFile file{.name = blob->Finish().name, .sha256 = blob->Finish().sha256};
   ABSL_ASSIGN_OR_RETURN(file.bytes, blob->Open());
   file.staged = std::move(blob);
   return file;
 }
 
-std::string DigestOf(std::span<const SourceFile> files) {
+std::string DigestOf(std::span<const ModelFile> files) {
   std::vector<StoredFile> stored;
-  for (const SourceFile& file : files) stored.push_back({Printable(file.name), file.sha256});
+  for (const ModelFile& file : files) stored.push_back({Printable(file.name), file.sha256});
   return stored.empty() ? "" : DigestOf(std::move(stored));
 }
 
@@ -161,7 +161,7 @@ bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& 
   return is_older && Covers(normal(offered.pattern), normal(last.path));
 }
 
-absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
+absl::Status ApplyChangedParts(const FolderContents& source, Manifest& manifest, Store& store,
                                Draft& draft) {
   VersionRecord& record = draft.record;
   FolderDigests& seen = manifest.seen;
@@ -190,7 +190,7 @@ absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, St
   return absl::OkStatus();
 }
 
-absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Store& store,
+absl::Status ApplyModule(const std::string& kind, const ModelFile& module, Store& store,
                          Draft& draft) {
   ABSL_ASSIGN_OR_RETURN(draft.record.module, AdoptIntact(module, store, draft));
   draft.has_new_module = true;
@@ -211,11 +211,11 @@ absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft) 
   return absl::OkStatus();
 }
 
-absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Draft& draft) {
+absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft) {
   if (files.empty()) return absl::InvalidArgumentError("the checkpoint has no files");
   DropCheckpoint(files, draft.record);
   draft.has_new_weights = true;
-  for (const SourceFile& file : files) {
+  for (const ModelFile& file : files) {
     ABSL_ASSIGN_OR_RETURN(draft.record.checkpoint.emplace_back(), AdoptIntact(file, store, draft));
   }
   return absl::OkStatus();

@@ -10,14 +10,14 @@
 
 #include "absl/status/statusor.h"
 
+#include "core/config/model_config.h"
 #include "core/format/byte_source.h"
-#include "core/serving/loader.h"
-#include "core/serving/model_config.h"
+#include "core/loading/loader.h"
 #include "core/store/store.h"
 
 namespace torchd {
 
-struct SourceFile {
+struct ModelFile {
   std::string name;
   std::string sha256;  // may be empty, if the bytes cannot change
   SharedBytes bytes;
@@ -26,22 +26,22 @@ struct SourceFile {
 };
 
 // REQUIRES: nothing more is to be appended to `blob`.
-absl::StatusOr<SourceFile> AsSourceFile(std::shared_ptr<StagedBlob> blob);
+absl::StatusOr<ModelFile> AsModelFile(std::shared_ptr<StagedBlob> blob);
 
 // Empty if there are no files.
-std::string DigestOf(std::span<const SourceFile> files);
+std::string DigestOf(std::span<const ModelFile> files);
 
 // A folder that holds one version's module, and has its number for a name.
 struct NumberedModule {
   int64_t number = 0;
   std::string module_kind;
-  absl::StatusOr<SourceFile> module = absl::UnknownError("it has not been read");
+  absl::StatusOr<ModelFile> module = absl::UnknownError("it has not been read");
 };
 
-struct ModelSource {
+struct FolderContents {
   std::string module_kind;
-  SourceFile module;
-  std::vector<SourceFile> checkpoint;   // an index comes before its shards
+  ModelFile module;
+  std::vector<ModelFile> checkpoint;    // an index comes before its shards
   std::string followed_path;            // the checkpoint's, if config.source led to it
   std::optional<Followed> from_bucket;  // the checkpoint, if it came from a source there
   // See CheckDescription. Each is empty if there is none.
@@ -79,12 +79,12 @@ bool GoesBackwards(const Followed& offered, absl::Time written, const Followed& 
 // has now. A checkpoint that is gone is no change, since savers delete the old file before they
 // write the new one; nor is one that goes backwards. A changed module brings the folder's weights
 // with it, unless the model follows a trainer that has written nothing new.
-absl::Status ApplyChangedParts(const ModelSource& source, Manifest& manifest, Store& store,
+absl::Status ApplyChangedParts(const FolderContents& source, Manifest& manifest, Store& store,
                                Draft& draft);
 
-absl::Status ApplyModule(const std::string& kind, const SourceFile& module, Store& store,
+absl::Status ApplyModule(const std::string& kind, const ModelFile& module, Store& store,
                          Draft& draft);
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft);
-absl::Status ApplyCheckpoint(std::span<const SourceFile> files, Store& store, Draft& draft);
+absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft);
 
 }  // namespace torchd

@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 
-#include "core/serving/shadow.h"
-#include "core/serving/version.h"
+#include "core/dispatch/shadow.h"
 #include "core/store/records.h"
+#include "core/version/version.h"
 
 namespace torchd {
 

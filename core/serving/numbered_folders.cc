@@ -6,8 +6,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/base/text.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
 
 namespace torchd {
@@ -15,14 +15,14 @@ namespace {
 
 constexpr size_t kMaxGaps = 256;
 
-bool HasConfigOf(const ModelSource& source, const Manifest& manifest, int64_t number) {
+bool HasConfigOf(const FolderContents& source, const Manifest& manifest, int64_t number) {
   const auto applied = manifest.folders.configs.find(number);
   return applied != manifest.folders.configs.end() &&
          applied->second.source == source.config_digest;
 }
 
 // Keeps a push from taking the number of a folder that is not served yet.
-void ReserveNumbers(const ModelSource& source, Manifest& manifest) {
+void ReserveNumbers(const FolderContents& source, Manifest& manifest) {
   const int64_t highest = *source.folder_numbers.rbegin();
   if (highest < manifest.next_version) return;
   auto& gaps = manifest.folders.gaps;
@@ -48,7 +48,7 @@ void InsertInOrder(int64_t number, std::vector<int64_t>& numbers) {
   if (place == numbers.end() || *place != number) numbers.insert(place, number);
 }
 
-absl::Status Collision(const ModelSource& source, const Manifest& manifest, int64_t number) {
+absl::Status Collision(const FolderContents& source, const Manifest& manifest, int64_t number) {
   const bool is_newest = number == source.numbered[0].number;
   return absl::FailedPreconditionError(
       absl::StrCat("the folder '", number, "' cannot become version ", number, ", as ",
@@ -61,7 +61,7 @@ absl::Status Collision(const ModelSource& source, const Manifest& manifest, int6
 
 // Makes the highest folder current when it is new. When the highest is removed, what served before
 // it does again: that may be a pushed version, or one that a person chose.
-void FollowHighest(const ModelSource& source, Manifest& manifest) {
+void FollowHighest(const FolderContents& source, Manifest& manifest) {
   std::vector<int64_t>& followed = manifest.folders.followed;
   const int64_t highest = manifest.folders.offered.back();
   if (!followed.empty() && followed.back() == highest) return;
@@ -80,7 +80,7 @@ void FollowHighest(const ModelSource& source, Manifest& manifest) {
 
 }  // namespace
 
-Model::Taken Model::TakeFolders(const ModelSource& source, std::string_view action,
+Model::Taken Model::TakeFolders(const FolderContents& source, std::string_view action,
                                 const ChangeOptions& options) {
   Taken taken;
   ChangeOptions step{.if_current = options.if_current,
@@ -106,7 +106,7 @@ Model::Taken Model::TakeFolders(const ModelSource& source, std::string_view acti
   return taken;
 }
 
-absl::Status Model::PlanFolder(const ModelSource& source, const NumberedModule& folder,
+absl::Status Model::PlanFolder(const FolderContents& source, const NumberedModule& folder,
                                Plan& plan) const {
   Manifest& manifest = plan.manifest;
   if (!manifest.loaded) return absl::OkStatus();
@@ -133,7 +133,7 @@ absl::Status Model::PlanFolder(const ModelSource& source, const NumberedModule& 
   return absl::OkStatus();
 }
 
-absl::Status Model::PlanReconfiguration(int64_t number, const ModelSource& source,
+absl::Status Model::PlanReconfiguration(int64_t number, const FolderContents& source,
                                         Plan& plan) const {
   if (HasConfigOf(source, plan.manifest, number)) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(Draft draft, DraftFrom(number));
@@ -158,7 +158,8 @@ absl::Status Model::PlanReconfiguration(int64_t number, const ModelSource& sourc
   return absl::OkStatus();
 }
 
-absl::Status Model::FollowFolders(const ModelSource& source, bool takes_config, Plan& plan) const {
+absl::Status Model::FollowFolders(const FolderContents& source, bool takes_config,
+                                  Plan& plan) const {
   Manifest& manifest = plan.manifest;
   NumberedFolders& folders = manifest.folders;
   ReserveNumbers(source, manifest);

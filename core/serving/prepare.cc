@@ -7,12 +7,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
-#include "core/serving/config_json.h"
-#include "core/serving/gates.h"
+#include "core/base/text.h"
+#include "core/config/config_json.h"
+#include "core/loading/gates.h"
+#include "core/loading/warm_up.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/warm_up.h"
 
 namespace torchd {
 namespace {

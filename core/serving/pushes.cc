@@ -6,9 +6,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/text.h"
 #include "core/format/safetensors_file.h"
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
 
 namespace torchd {
@@ -41,7 +41,7 @@ absl::Status Place(const PushOptions& push, std::string_view origin, Draft& draf
 
 }  // namespace
 
-absl::StatusOr<ChangeResult> Model::Push(std::span<const SourceFile> checkpoint,
+absl::StatusOr<ChangeResult> Model::Push(std::span<const ModelFile> checkpoint,
                                          const PushOptions& push, const ChangeOptions& options) {
   const Action action{
       .name = "push", .upload = DigestOf(checkpoint), .arguments = PushArguments(push)};
@@ -62,7 +62,7 @@ absl::StatusOr<ChangeResult> Model::Push(std::span<const SourceFile> checkpoint,
   });
 }
 
-absl::StatusOr<ChangeResult> Model::Create(const ModelSource& source, const PushOptions& push,
+absl::StatusOr<ChangeResult> Model::Create(const FolderContents& source, const PushOptions& push,
                                            const ChangeOptions& options) {
   const Action action{
       .name = "create",
@@ -102,7 +102,7 @@ absl::Status Model::MergeOver(int64_t base, Draft& draft) const {
   ABSL_ASSIGN_OR_RETURN(const StoredWeights update, loader_.OpenWeights(name(), draft, module));
   ABSL_ASSIGN_OR_RETURN(const StoredWeights old, loader_.OpenWeights(name(), stored, module));
   FittedDict merged = Merge(update.spec, old, update);
-  SourceFile file{.name = "model.safetensors"};
+  ModelFile file{.name = "model.safetensors"};
   ABSL_ASSIGN_OR_RETURN(file.bytes, WriteSafetensors(std::move(merged.dict)));
   ABSL_RETURN_IF_ERROR(ApplyCheckpoint({&file, 1}, loader_.store(), draft));
   draft.record.infinite_tensors = stored.record.infinite_tensors;

@@ -7,10 +7,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/base/text.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/run.h"
+#include "core/version/run.h"
 
 namespace torchd {
 
@@ -70,7 +70,7 @@ absl::Status Model::FallBack(const absl::Status& damage) {
 
 // Versions share their module, so one damaged file can take them all. The folder may have the very
 // same bytes; any of its files that no version names is swept away again.
-void Model::MendFrom(const ModelSource& source) {
+void Model::MendFrom(const FolderContents& source) {
   if (status()->state != ModelState::kFailed) return;
   {
     turn_.Take();

@@ -5,7 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/kernels/kernel_cache.h"
 #include "core/tensor/allocator.h"
 #include "core/tensor/operator_checks.h"
@@ -63,7 +63,7 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::FindToChange(const std::string&
   return Find(name, even_deleted);
 }
 
-absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const ModelSource& source,
+absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const FolderContents& source,
                                               const PushOptions& push,
                                               const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindOrAdd(name, ModelState::kAbsent));

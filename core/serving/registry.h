@@ -11,11 +11,11 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
-#include "core/serving/call.h"
-#include "core/serving/dispatcher.h"
-#include "core/serving/loader.h"
+#include "core/dispatch/call.h"
+#include "core/dispatch/dispatcher.h"
+#include "core/dispatch/stream.h"
+#include "core/loading/loader.h"
 #include "core/serving/model.h"
-#include "core/serving/stream.h"
 #include "core/store/store.h"
 
 namespace torchd {
@@ -53,7 +53,7 @@ class Registry {
                                                       bool even_deleted = false);
 
   // Model::Create, on a model that need not exist. A new one appears only if that succeeds.
-  absl::StatusOr<ChangeResult> Create(const std::string& name, const ModelSource& source,
+  absl::StatusOr<ChangeResult> Create(const std::string& name, const FolderContents& source,
                                       const PushOptions& push, const ChangeOptions& options);
 
   // In order of name, without those that are absent.

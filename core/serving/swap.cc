@@ -9,13 +9,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/log_fields.h"
+#include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
-#include "core/serving/activation.h"
-#include "core/serving/log_fields.h"
+#include "core/rollout/activation.h"
 #include "core/serving/model.h"
-#include "core/serving/run.h"
 #include "core/serving/version_diff.h"
+#include "core/version/run.h"
 
 namespace torchd {
 namespace {

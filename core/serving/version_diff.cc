@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 
 #include "core/checkpoint/weights.h"
-#include "core/serving/config_json.h"
+#include "core/config/config_json.h"
 
 namespace torchd {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
 #include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
 

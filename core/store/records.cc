@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
-#include "core/format/json.h"
+#include "core/base/json.h"
 #include "core/format/sha256.h"
 
 namespace torchd {

@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 

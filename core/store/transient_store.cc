@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/text.h"
 #include "core/format/derived_source.h"
-#include "core/format/text.h"
 #include "core/store/scratch_blob.h"
 
 namespace torchd {

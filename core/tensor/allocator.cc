@@ -4,7 +4,7 @@
 #include "c10/core/CPUAllocator.h"
 #include "c10/util/Exception.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/tensor/block.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"

@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {

@@ -13,7 +13,7 @@
 #include "absl/strings/strip.h"
 #include "c10/util/Exception.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/tensor/kind_tag.h"
 
 namespace torchd {

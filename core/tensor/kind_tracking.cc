@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "torch/library.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/kind_tag.h"
 

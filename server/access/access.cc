@@ -10,9 +10,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
-#include "server/address.h"
+#include "server/access/address.h"
 
 namespace torchd {
 namespace {

@@ -9,11 +9,11 @@
 #include "absl/strings/str_cat.h"
 #include "yaml-cpp/yaml.h"
 
+#include "core/base/text.h"
+#include "core/base/token.h"
 #include "core/format/byte_source.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
-#include "core/format/token.h"
-#include "server/yaml_documents.h"
+#include "server/config/yaml_documents.h"
 
 namespace torchd {
 namespace {

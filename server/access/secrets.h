@@ -8,8 +8,8 @@
 #include "absl/time/time.h"
 
 #include "server/access/access.h"
+#include "server/access/address.h"
 #include "server/access/tls.h"
-#include "server/address.h"
 
 namespace torchd {
 

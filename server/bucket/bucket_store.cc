@@ -9,7 +9,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/store/scratch_blob.h"
 
 namespace torchd {

@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "google/protobuf/util/time_util.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
-#include "core/serving/background_pool.h"
 #include "core/serving/registry.h"
+#include "core/tensor/background_pool.h"
 #include "server/bucket/bucket_store.h"
 
 namespace torchd {

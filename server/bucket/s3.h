@@ -15,7 +15,7 @@
 #include "aws/core/Aws.h"
 #include "aws/s3/S3Client.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "server/bucket/bucket.h"
 
 namespace torchd {

@@ -12,9 +12,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
+#include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
-#include "core/serving/activation.h"
+#include "core/rollout/activation.h"
 #include "core/store/scratch_blob.h"
 
 namespace torchd {

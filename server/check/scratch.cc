@@ -9,7 +9,7 @@
 #include <system_error>
 #include <thread>
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 

@@ -13,10 +13,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/format/file_kind.h"
-#include "core/format/json.h"
 #include "core/format/shards.h"
-#include "core/format/text.h"
 #include "core/store/file_system.h"
 #include "core/store/store.h"
 #include "server/check/scratch.h"

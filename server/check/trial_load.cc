@@ -6,9 +6,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
-#include "core/format/text.h"
+#include "core/base/cgroup.h"
+#include "core/base/text.h"
 #include "core/serving/registry.h"
-#include "core/serving/threads.h"
 #include "core/store/local_store.h"
 #include "server/check/scratch.h"
 #include "server/repository/model_folder.h"
@@ -25,7 +25,7 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(scratch.path()));
   Registry registry(*store, {.workers = {.workers = 1, .threads_per_worker = UsableCpus()}});
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindOrAdd(location.name));
-  const absl::StatusOr<ModelSource> source = ModelFolder(location).Read(/*asked=*/false);
+  const absl::StatusOr<FolderContents> source = ModelFolder(location).Read(/*asked=*/false);
   model->Sync(source).IgnoreError();  // the status has it
   if (source.ok()) verdict.notes = source->notes;
 

@@ -10,9 +10,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/byte_source.h"
 #include "core/format/expansion.h"
-#include "core/format/text.h"
 
 namespace torchd {
 namespace {

@@ -19,9 +19,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
+#include "server/access/slow_transfers.h"
 #include "server/http/transport.h"
-#include "server/slow_transfers.h"
 
 namespace torchd {
 namespace {

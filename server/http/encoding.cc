@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 

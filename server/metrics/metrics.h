@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/serving/observer.h"
+#include "core/dispatch/observer.h"
 #include "core/serving/registry.h"
 
 namespace torchd {

@@ -6,10 +6,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/text.h"
 #include "core/format/shards.h"
-#include "core/format/text.h"
 #include "core/store/file_system.h"
-#include "server/repository/triton_folder.h"
+#include "server/triton/folder.h"
 
 namespace torchd {
 namespace {

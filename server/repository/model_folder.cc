@@ -7,15 +7,15 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 
+#include "core/base/text.h"
 #include "core/format/finished_file.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
-#include "core/format/text.h"
-#include "core/serving/folder_description.h"
+#include "core/models/folder_description.h"
 #include "core/store/file_system.h"
-#include "server/repository/model_files.h"
-#include "server/repository/stamp.h"
-#include "server/repository/triton_folder.h"
+#include "server/folder/model_files.h"
+#include "server/folder/stamp.h"
+#include "server/triton/folder.h"
 
 namespace torchd {
 namespace {
@@ -33,14 +33,14 @@ class FilesOnDisk final : public ModelFiles {
     return fs::symlink_status(Watch(name), error).type() != fs::file_type::not_found;
   }
 
-  absl::StatusOr<SourceFile> Open(const std::string& name) override {
+  absl::StatusOr<ModelFile> Open(const std::string& name) override {
     const fs::path path = Watch(name);
     if (IsOpenForWriting(path)) {
       open_file_ = path;
       return absl::UnavailableError(
           Quote(name) + " is still open for writing, so it may be truncated or half filled");
     }
-    SourceFile file{.name = name, .modified = ModifiedAt(path)};
+    ModelFile file{.name = name, .modified = ModifiedAt(path)};
     ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
     ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
     return file;
@@ -98,12 +98,12 @@ ModelFolder::ModelFolder(ModelLocation location)
   await("torchd.yaml");
 }
 
-absl::StatusOr<ModelSource> ModelFolder::ReadEarlier() {
+absl::StatusOr<FolderContents> ModelFolder::ReadEarlier() {
   follower_.Reject(followed_);
   return Read(/*asked=*/false, standing_);
 }
 
-absl::StatusOr<ModelSource> ModelFolder::Read(bool asked, const SourceConfig& standing) {
+absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig& standing) {
   standing_ = standing;
   open_file_.clear();
   weights_.clear();
@@ -111,7 +111,7 @@ absl::StatusOr<ModelSource> ModelFolder::Read(bool asked, const SourceConfig& st
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   const fs::path& path = location_.path;
-  ModelSource source{.is_asked_for = asked};
+  FolderContents source{.is_asked_for = asked};
   if (location_.is_folder) {
     FilesOnDisk files(path, read_, open_file_);
     source_ = {};
@@ -145,7 +145,7 @@ bool ModelFolder::Poll() {
   return next_.has_value();
 }
 
-absl::Status ModelFolder::ReadWeights(bool asked, ModelSource& source) {
+absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& source) {
   source.follows = source.config.stated.source ? source.config.source : standing_;
   source_ = source.follows.is_in_bucket() ? SourceConfig() : source.follows;
   const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);

@@ -8,9 +8,9 @@
 #include "absl/status/statusor.h"
 
 #include "core/serving/model_source.h"
+#include "server/folder/shard_guard.h"
 #include "server/repository/discovery.h"
-#include "server/repository/follower.h"
-#include "server/repository/shard_guard.h"
+#include "server/source/follower.h"
 
 namespace torchd {
 
@@ -24,11 +24,11 @@ class ModelFolder {
 
   // Unless a person has `asked`, refuses a checkpoint that looks half written or half replaced.
   // `standing` is the source to follow if the folder's config states none.
-  absl::StatusOr<ModelSource> Read(bool asked, const SourceConfig& standing = {});
+  absl::StatusOr<FolderContents> Read(bool asked, const SourceConfig& standing = {});
 
   // Reads again, with the source's checkpoint before the one that Read gave. That one is not
   // offered again until it or the folder's files change, or a person asks.
-  absl::StatusOr<ModelSource> ReadEarlier();
+  absl::StatusOr<FolderContents> ReadEarlier();
 
   // Whether the files differ from those that Read last saw, and are as they were at the last poll:
   // a file that is still being written is left alone.
@@ -40,7 +40,7 @@ class ModelFolder {
  private:
   using Stamps = std::map<std::filesystem::path, std::string>;
 
-  absl::Status ReadWeights(bool asked, ModelSource& source);
+  absl::Status ReadWeights(bool asked, FolderContents& source);
   Stamps Restamp() const;
 
   ModelLocation location_;

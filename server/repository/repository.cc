@@ -13,9 +13,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/serving/model_source.h"
-#include "server/repository/bucket_weights.h"
+#include "server/source/bucket_weights.h"
 
 namespace torchd {
 namespace {
@@ -51,7 +51,7 @@ bool IsEmptied(const ModelFolder& folder) {
 }
 
 // An edit that does nothing would otherwise be a riddle.
-std::vector<std::string> NotesOn(const Model& model, const ModelSource& source) {
+std::vector<std::string> NotesOn(const Model& model, const FolderContents& source) {
   std::vector<std::string> notes = source.notes;
   const std::shared_ptr<const ModelStatus> status = model.status();
   const FolderDigests& seen = status->manifest.seen;
@@ -169,7 +169,8 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   if (entry == nullptr) return model->Load(nullptr, config, options);
 
   const absl::MutexLock lock(entry->mutex);
-  absl::StatusOr<ModelSource> source = entry->folder.Read(/*asked=*/true, StandingSource(*model));
+  absl::StatusOr<FolderContents> source =
+      entry->folder.Read(/*asked=*/true, StandingSource(*model));
   if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
   if (NeedsBucketWeights(*model, source, /*asked=*/true)) {
     if (auto fetched =
@@ -202,14 +203,15 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   return stored;
 }
 
-absl::StatusOr<ChangeResult> Repository::Upload(const std::string& name, const ModelSource& source,
+absl::StatusOr<ChangeResult> Repository::Upload(const std::string& name,
+                                                const FolderContents& source,
                                                 const PushOptions& push,
                                                 const ChangeOptions& options) {
   const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
   const Followed last = model.ok() ? LastFollowed(**model) : Followed();
   absl::Status newest;
   for (size_t skipped = 0; source.config.source.is_in_bucket(); ++skipped) {
-    ModelSource filled = source;
+    FolderContents filled = source;
     ABSL_ASSIGN_OR_RETURN(const bool found, FetchBucketWeights(options_.s3, last, skipped,
                                                                registry_.store(), filled));
     if (!found) break;
@@ -231,7 +233,7 @@ absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
     folder.emplace(locations_.at(name));
   if (!folder || registry_.store().kind() == StoreKind::kShared || IsGone(*folder))
     return model->Delete("", options);
-  const absl::StatusOr<ModelSource> source = folder->Read(/*asked=*/true);
+  const absl::StatusOr<FolderContents> source = folder->Read(/*asked=*/true);
   ABSL_ASSIGN_OR_RETURN(
       ChangeResult result,
       model->Delete(source.ok() ? std::optional(source->module.sha256) : std::nullopt, options));
@@ -295,10 +297,10 @@ std::vector<Repository::Entry*> Repository::Entries() {
 }
 
 // OK also if the source has no checkpoint yet.
-absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source) const {
+absl::Status Repository::SyncFromBucket(Model& model, const FolderContents& source) const {
   absl::Status newest;
   for (size_t skipped = 0;; ++skipped) {
-    absl::StatusOr<ModelSource> filled = source;
+    absl::StatusOr<FolderContents> filled = source;
     ABSL_ASSIGN_OR_RETURN(
         const bool found,
         FetchBucketWeights(options_.s3, LastFollowed(model), skipped, registry_.store(), *filled));
@@ -312,7 +314,7 @@ absl::Status Repository::SyncFromBucket(Model& model, const ModelSource& source)
 }
 
 void Repository::Sync(Entry& entry) const {
-  absl::StatusOr<ModelSource> source =
+  absl::StatusOr<FolderContents> source =
       entry.folder.Read(/*asked=*/false, StandingSource(*entry.model));
   Model& model = *entry.model;
   const StoreKind store = registry_.store().kind();

@@ -13,8 +13,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 
-#include "core/serving/background_pool.h"
 #include "core/serving/registry.h"
+#include "core/tensor/background_pool.h"
 #include "server/bucket/bucket.h"
 #include "server/repository/model_folder.h"
 
@@ -46,7 +46,7 @@ class Repository {
                                     const ChangeOptions& options);
 
   // Blocks. As Registry::Create, but a `source` that has a checkpoint gives the weights.
-  absl::StatusOr<ChangeResult> Upload(const std::string& name, const ModelSource& source,
+  absl::StatusOr<ChangeResult> Upload(const std::string& name, const FolderContents& source,
                                       const PushOptions& push, const ChangeOptions& options);
 
   // Blocks. It leaves the model's folder alone.
@@ -72,7 +72,7 @@ class Repository {
   Entry* Find(const std::string& name);
   std::vector<Entry*> Entries();
   void Sync(Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
-  absl::Status SyncFromBucket(Model& model, const ModelSource& source) const;
+  absl::Status SyncFromBucket(Model& model, const FolderContents& source) const;
   void Watch();
 
   Registry& registry_;

@@ -9,9 +9,9 @@
 #include "absl/time/clock.h"
 #include "torch/csrc/jit/api/module.h"
 
+#include "core/loading/loader.h"
 #include "core/module/eager/register.h"
 #include "core/module/script/script_module.h"
-#include "core/serving/loader.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/kind.h"
 

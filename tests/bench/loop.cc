@@ -13,8 +13,8 @@
 #include "torch/csrc/jit/serialization/import.h"
 
 #include "core/format/byte_source.h"
-#include "core/serving/threads.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/threads.h"
 #include "proto/values.h"
 #include "torchd/v1/inference.pb.h"
 

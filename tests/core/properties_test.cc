@@ -10,11 +10,11 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/checkpoint/tree.h"
-#include "core/serving/batching.h"
-#include "core/serving/padded.h"
 #include "core/tensor/cloner.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/scope.h"
+#include "core/version/batching.h"
+#include "core/version/padded.h"
 #include "tests/support/testing.h"
 
 namespace torchd::test {

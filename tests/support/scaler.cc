@@ -66,15 +66,16 @@ ScalerServer::ScalerServer(const std::filesystem::path& folder, std::shared_ptr<
 
 absl::Status ScalerServer::Create(const ModelConfig& config) const {
   const std::string module = R"({"architecture": "Scaler"})";
-  return model->Sync(ModelSource{.module_kind = "eager",
-                                 .module = {"config.json", Sha256Of(module), StringSource(module)},
-                                 .config = config});
+  return model->Sync(
+      FolderContents{.module_kind = "eager",
+                     .module = {"config.json", Sha256Of(module), StringSource(module)},
+                     .config = config});
 }
 
 absl::Status ScalerServer::Push(float scale, const ChangeOptions& options) const {
   const Tree state{Tree::Dict{{"scale", {at::full({2}, scale)}}, {"calls", {at::zeros({})}}}};
-  const SourceFile file{.name = "model.safetensors",
-                        .bytes = StringSource(SaveTreeToBytes(state).value())};
+  const ModelFile file{.name = "model.safetensors",
+                       .bytes = StringSource(SaveTreeToBytes(state).value())};
   return model->Push({&file, 1}, {}, options).status();
 }
 

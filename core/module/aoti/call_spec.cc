@@ -5,7 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/json.h"
+#include "core/base/json.h"
 #include "core/module/signature.h"
 
 namespace torchd {

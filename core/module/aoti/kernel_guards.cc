@@ -20,8 +20,8 @@
 #include "torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h"
 #include "torch/csrc/inductor/aoti_torch/utils.h"
 
+#include "core/base/text.h"
 #include "core/format/byte_source.h"
-#include "core/format/text.h"
 #include "core/module/aoti/imports.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/operator_checks.h"

@@ -18,10 +18,10 @@
 #include "caffe2/serialize/inline_container.h"
 #include "re2/re2.h"
 
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/format/file_kind.h"
-#include "core/format/json.h"
 #include "core/format/sha256.h"
-#include "core/format/text.h"
 #include "core/module/aoti/size_guards.h"
 #include "core/module/read_adapter.h"
 

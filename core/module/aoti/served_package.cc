@@ -13,7 +13,7 @@
 #include "c10/core/InferenceMode.h"
 #include "re2/re2.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/kernel_guards.h"
 #include "core/module/aoti/runner.h"

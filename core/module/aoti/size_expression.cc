@@ -11,7 +11,7 @@
 #include "c10/util/generic_math.h"
 #include "re2/re2.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 
 namespace torchd {
 namespace {

@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "c10/util/generic_math.h"
 
-#include "core/format/json.h"
-#include "core/format/text.h"
+#include "core/base/json.h"
+#include "core/base/text.h"
 #include "core/tensor/operator_checks.h"
 
 namespace torchd {

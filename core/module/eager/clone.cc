@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "torch/nn/module.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/module/eager/hollow.h"
 #include "core/module/eager/snapshot.h"
 #include "core/module/signature.h"

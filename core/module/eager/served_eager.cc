@@ -9,8 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "c10/core/InferenceMode.h"
 
-#include "core/format/text.h"
-#include "core/module/eager/catalog.h"
+#include "core/base/text.h"
 #include "core/module/eager/fused.h"
 #include "core/module/eager/hollow.h"
 #include "core/module/eager/snapshot.h"
@@ -168,16 +167,20 @@ class ServedEager final : public Module {
   const Padding padding_;
 };
 
-absl::StatusOr<LoadedModule> Build(const Options& options, c10::Device device) {
-  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
-  Recipe recipe{architecture, options, device};
+}  // namespace
+
+absl::StatusOr<LoadedModule> BuildEagerModule(const Architecture& architecture,
+                                              std::string_view name, const Options& options,
+                                              c10::Device device) {
+  const NoScope no_scope;
+  const c10::InferenceMode normal_tensors(false);
+  Recipe recipe{&architecture, options, device};
   const std::shared_ptr<torch::nn::Module> prototype = BuildHollow(recipe.builder());
   if (const std::vector<std::string> unknown = options.UnknownKeys(); !unknown.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat("the architecture ",
-                                                   Quote(ArchitectureName(options)),
-                                                   " has no option ", QuoteList(unknown)));
+    return absl::InvalidArgumentError(
+        absl::StrCat("the architecture ", Quote(name), " has no option ", QuoteList(unknown)));
   }
-  Description description = architecture->describe(*prototype);
+  Description description = architecture.describe(*prototype);
   EagerSnapshot snapshot = SnapshotOf(*prototype);
   for (EagerSnapshot::Part& part : snapshot.parts) part.training = false;
   for (StateLayout::Entry& entry : snapshot.state)
@@ -189,28 +192,6 @@ absl::StatusOr<LoadedModule> Build(const Options& options, c10::Device device) {
       built_in != nullptr ? built_in->padding : Padding());
   return LoadedModule{module,
                       module->state_spec().needs_checkpoint ? StateDict() : module->OwnBuffers()};
-}
-
-}  // namespace
-
-absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device) {
-  const NoScope no_scope;
-  const c10::InferenceMode normal_tensors(false);
-  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(config));
-  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(json));
-  return CatchErrors([&] { return Build(options, device); });
-}
-
-absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config) {
-  using Computation = std::map<std::string, std::string>;
-  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(config));
-  return CatchErrors([&]() -> absl::StatusOr<Computation> {
-    ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
-    const Recipe recipe{architecture, options, c10::kCPU};
-    const std::shared_ptr<torch::nn::Module> module = BuildHollow(recipe.builder());
-    const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
-    return built_in != nullptr ? built_in->computation : Computation();
-  });
 }
 
 }  // namespace torchd

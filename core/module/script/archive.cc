@@ -9,8 +9,8 @@
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
+#include "core/base/text.h"
 #include "core/format/file_kind.h"
-#include "core/format/text.h"
 #include "core/module/libraries.h"
 #include "core/module/read_adapter.h"
 #include "core/module/script/submodule_reads.h"

@@ -11,9 +11,9 @@
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/runtime/custom_operator.h"
 
-#include "core/module/script/aliases.h"
-#include "core/module/script/nodes.h"
-#include "core/module/script/row_mixing.h"
+#include "core/module/graph/aliases.h"
+#include "core/module/graph/nodes.h"
+#include "core/module/graph/row_mixing.h"
 #include "core/tensor/operator_checks.h"
 #include "core/tensor/run_guard.h"
 

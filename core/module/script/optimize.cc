@@ -5,9 +5,9 @@
 #include "absl/status/status_macros.h"
 #include "c10/core/GradMode.h"
 
-#include "core/module/script/freeze.h"
-#include "core/module/script/packed_nodes.h"
-#include "core/module/script/packing.h"
+#include "core/module/graph/freeze.h"
+#include "core/module/graph/packed_nodes.h"
+#include "core/module/graph/packing.h"
 
 namespace torchd {
 

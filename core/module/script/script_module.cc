@@ -10,7 +10,7 @@
 #include "torch/csrc/jit/api/module.h"
 #include "torch/csrc/jit/runtime/graph_executor.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/binding.h"
 #include "core/module/script/class_edit.h"

@@ -6,7 +6,7 @@
 #include "ATen/core/class_type.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/module/script/object_clone.h"
 
 namespace torchd {

@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/text.h"
+#include "core/base/text.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/graph_review.h"
 #include "core/module/script/method.h"

@@ -5,8 +5,8 @@
 #include "absl/container/flat_hash_map.h"
 
 #include "core/checkpoint/weights.h"
-#include "core/module/script/freeze.h"
-#include "core/module/script/nodes.h"
+#include "core/module/graph/freeze.h"
+#include "core/module/graph/nodes.h"
 #include "core/module/script/script_state.h"
 
 namespace torchd {

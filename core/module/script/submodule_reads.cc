@@ -9,7 +9,7 @@
 #include "torch/csrc/jit/api/compilation_unit.h"
 #include "torch/csrc/jit/api/function_impl.h"
 
-#include "core/module/script/nodes.h"
+#include "core/module/graph/nodes.h"
 
 namespace torchd {
 namespace {

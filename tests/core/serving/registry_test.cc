@@ -8,8 +8,8 @@
 
 #include "absl/time/clock.h"
 
-#include "core/serving/downloads.h"
 #include "core/tensor/counters.h"
+#include "core/transfer/downloads.h"
 #include "server/metrics/metrics.h"
 #include "tests/support/scaler.h"
 #include "tests/support/testing.h"

@@ -1,0 +1,90 @@
+#include "core/dispatch/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/base/no_destructor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/base/text.h"
+#include "core/dispatch/request_log.h"
+#include "core/version/batching.h"
+#include "core/version/version.h"
+
+namespace torchd {
+
+void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
+  const int64_t number = version_->record.number;
+  if (response.ok()) {
+    if (absl::Status accepted = Accept(*version_, *response); !accepted.ok())
+      response = std::move(accepted);
+  }
+  const absl::Time now = absl::Now();
+  observer().OnRequest(response.status().code(), now - arrival);
+  if (!is_shadow_) {
+    AddToTotals(response.ok(), now);
+    Log(number, response.status(), now - arrival);
+  }
+  request.inputs.clear();
+  version_.reset();
+  auto on_answered = std::exchange(on_answered_, nullptr);
+  if (!response.ok()) {
+    Respond(Annotate(response.status(),
+                     absl::StrCat("model ", Quote(request.model), " version ", number)));
+    return;
+  }
+  response->version = number;
+  if (on_answered == nullptr) {
+    Respond(std::move(response));
+  } else {
+    Respond(response);
+    std::move(on_answered)(*std::move(response));
+  }
+}
+
+void PredictCall::AddToTotals(bool answered, absl::Time now) const {
+  constexpr auto kRelaxed = std::memory_order_relaxed;
+  VersionTotals& totals = version_->totals;
+  totals.last_request_ms.store(absl::ToUnixMillis(now), kRelaxed);
+  if (!answered) {
+    totals.failed.fetch_add(1, kRelaxed);
+    totals.failed_ns.fetch_add(absl::ToInt64Nanoseconds(now - arrival), kRelaxed);
+    return;
+  }
+  const ModelConfig& config = version_->config;
+  const bool takes_batches = config.declared.max_batch_size > 0 || config.batching.max_size > 1;
+  totals.answered.fetch_add(1, kRelaxed);
+  totals.rows.fetch_add(takes_batches ? std::max<int64_t>(RowsOf(request.inputs), 1) : 1, kRelaxed);
+  totals.queue_ns.fetch_add(absl::ToInt64Nanoseconds(started_ - arrival), kRelaxed);
+  totals.run_ns.fetch_add(absl::ToInt64Nanoseconds(now - started_), kRelaxed);
+}
+
+void PredictCall::Log(int64_t version, const absl::Status& result, absl::Duration latency) const {
+  if (ShouldLogRequest(result)) LogRequest({request.model, version, Id()}, result, latency);
+}
+
+ModelObserver& PredictCall::observer() const {
+  static absl::NoDestructor<ModelObserver> deaf;
+  return is_shadow_ ? *deaf : *version_->traffic->observer;
+}
+
+absl::Status PredictCall::Abandoned(absl::Time now) const {
+  if (cancelled_.load(std::memory_order_relaxed)) return WhyAbandoned();
+  if (now < std::min(request.deadline, request.start_by)) return absl::OkStatus();
+  return absl::DeadlineExceededError("the deadline passed before the request could run");
+}
+
+absl::Status PredictCall::WhyAbandoned() const {
+  // A client cancels when its own deadline passes, which the wire rounds up a little.
+  if (cancelled_ && absl::Now() + absl::Milliseconds(20) < request.deadline)
+    return absl::CancelledError("the request was cancelled");
+  return absl::DeadlineExceededError("the deadline passed before the request was answered");
+}
+
+bool PredictCall::IsAbandoned() const {
+  return cancelled_.load(std::memory_order_relaxed) || (is_shadow_ && *shadow_has_ended_) ||
+         (request.deadline != absl::InfiniteFuture() && absl::Now() >= request.deadline);
+}
+
+}  // namespace torchd

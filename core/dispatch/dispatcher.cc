@@ -1,0 +1,205 @@
+#include "core/dispatch/dispatcher.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/dispatch/execution.h"
+#include "core/tensor/buffer_pool.h"
+#include "core/tensor/threads.h"
+#include "core/version/batching.h"
+#include "core/version/padded.h"
+
+namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongRun = absl::Seconds(1);
+constexpr absl::Duration kSpareLooksEvery = absl::Milliseconds(250);
+
+}  // namespace
+
+Dispatcher::Dispatcher(const Options& options)
+    : options_(options),
+      idle_cores_(options.threads_when_alone),
+      scheduler_(options.max_queued_bytes),
+      busy_since_(options.workers + options.spare_workers, absl::InfinitePast()),
+      workers_(options.workers + options.spare_workers) {
+  const absl::MutexLock lock(mutex_);
+  for (int worker = 0; worker < options.workers; ++worker) {
+    busy_since_[worker] = absl::InfiniteFuture();
+    workers_[worker] = std::thread(&Dispatcher::Work, this, worker);
+  }
+}
+
+Dispatcher::~Dispatcher() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+    work_arrived_.SignalAll();
+  }
+  for (std::thread& worker : workers_) {
+    if (worker.joinable()) worker.join();
+  }
+}
+
+void Dispatcher::Tend(int64_t room_for_requests) {
+  absl::ReleasableMutexLock lock(mutex_);
+  // A waiting request may be in memory twice, and the runs need room too.
+  scheduler_.set_max_bytes(std::min<size_t>(options_.max_queued_bytes, room_for_requests / 4));
+  const auto spare = std::ranges::find(busy_since_, absl::InfinitePast());
+  if (spare == busy_since_.end() || !scheduler_.HasUnserved() ||
+      !AreHeld(busy_since_.size(), absl::Now()))
+    return;
+  *spare = absl::InfiniteFuture();
+  const size_t worker = spare - busy_since_.begin();
+  lock.Release();
+  if (workers_[worker].joinable()) workers_[worker].join();
+  workers_[worker] = std::thread(&Dispatcher::Work, this, worker);
+}
+
+bool Dispatcher::AreHeld(size_t count, absl::Time now) const {
+  return std::ranges::all_of(std::span(busy_since_).first(count),
+                             [&](absl::Time since) { return now - since > kLongRun; });
+}
+
+void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
+  call.arrival = absl::Now();
+  call.version_ = std::move(version);
+  std::vector<Job*> evicted;
+  if (const absl::Status admitted = Admit(call, evicted); !admitted.ok()) call.Finish(admitted);
+  for (Job* job : evicted) {
+    static_cast<PredictCall*>(job)->Finish(absl::ResourceExhaustedError(
+        "the queue is full, and the request gave way to one of higher priority or for a less busy "
+        "model; try again later"));
+  }
+}
+
+absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
+  const Version& version = *call.version_;
+  Values& inputs = call.request.inputs;
+  ABSL_RETURN_IF_ERROR(call.Abandoned(call.arrival));
+  ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(call.request.method));
+  ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
+
+  call.queue = call.is_shadow_ ? &version.traffic->shadow_queue : &version.traffic->queue;
+  // Streams have a bound of their own, and a refusal would cost one its state.
+  const bool in_stream = call.request.stream != nullptr;
+  call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
+  call.must_run = in_stream;
+  call.priority = call.request.priority;
+  call.due = call.request.deadline;
+  call.max_workers = version.config.max_workers;
+  for (const NamedValue& input : inputs) {
+    if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
+    if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
+  }
+  if (const int64_t limit = version.config.max_request_size;
+      limit > 0 && std::cmp_greater(call.bytes, limit)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the inputs take ", call.bytes, " bytes, and max_request_size is ", limit));
+  }
+  const bool is_default_method = call.signature_ == version.interface.signatures().data();
+  call.rows = is_default_method && !in_stream && !version.batching.stopped() ? RowsOf(inputs) : 0;
+  if (call.rows > 0) call.form_ = FormOf(version, inputs);
+  if (call.rows > 0 && version.batching.Allows(call.form_)) {
+    call.batch_key = BatchKey(version, call.form_, inputs);
+    call.max_rows = version.config.batching.max_size;
+    call.max_wait = version.config.batching.max_wait;
+    if (!version.padding.is_free) call.length = LengthOf(version.padding, inputs);
+  }
+  {
+    const absl::MutexLock lock(mutex_);
+    ABSL_RETURN_IF_ERROR(scheduler_.Add(call, evicted));
+  }
+  work_arrived_.Signal();
+  return absl::OkStatus();
+}
+
+void Dispatcher::Cancel(PredictCall& call) {
+  call.cancelled_ = true;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (!scheduler_.Remove(call)) return;
+  }
+  work_arrived_.Signal();  // the calls behind it may be due sooner
+  call.Finish(call.Abandoned(absl::Now()));
+}
+
+void Dispatcher::Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason) {
+  observer.OnRequest(reason.code(), absl::ZeroDuration());
+  call.Log(0, reason, absl::ZeroDuration());
+  call.request.inputs.clear();
+  call.Respond(reason);
+}
+
+void Dispatcher::Refuse(PredictCall& call, std::shared_ptr<Version> version,
+                        const absl::Status& reason) {
+  call.arrival = absl::Now();
+  call.version_ = std::move(version);
+  call.Finish(reason);
+}
+
+void Dispatcher::Work(size_t worker) {
+  pthread_setname_np(pthread_self(), "torchd-worker");
+  SetOperatorThreads(options_.threads_per_worker);
+  const BufferPool pool(options_.max_pooled_bytes / options_.workers);
+  std::vector<Job*> batch;
+  std::shared_ptr<Traffic> served;  // keeps `queue` alive
+  Queue* queue = nullptr;
+  absl::Duration spent;
+  while (true) {
+    {
+      const absl::MutexLock lock(mutex_);
+      if (queue != nullptr) {
+        Scheduler::Charge(*queue, spent);
+        if (queue->is_background()) --running_shadows_;
+      }
+      if (!Next(worker, batch)) {
+        busy_since_[worker] = absl::InfinitePast();
+        return;
+      }
+      queue = batch[0]->queue;
+      if (queue->is_background()) ++running_shadows_;
+    }
+
+    Execution execution(batch, worker, idle_cores_);
+    execution.Run();
+    spent = absl::Now() - execution.started();
+    if (served != execution.version().traffic) served = execution.version().traffic;
+  }
+}
+
+bool Dispatcher::Next(size_t worker, std::vector<Job*>& batch) {
+  const bool is_spare = std::cmp_greater_equal(worker, options_.workers);
+  busy_since_[worker] = absl::InfiniteFuture();
+  while (true) {
+    const absl::Time now = absl::Now();
+    if (is_spare && !AreHeld(options_.workers, now)) {
+      work_arrived_.Signal();  // the one that woke it may have been meant for another
+      return false;
+    }
+    // A run cannot be interrupted, so shadows leave half of the workers free.
+    const bool takes_shadows = !is_spare && running_shadows_ < std::max(1, options_.workers / 2);
+    const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : now, batch,
+                                           takes_shadows, /*only_unserved=*/is_spare);
+    if (!batch.empty()) {
+      busy_since_[worker] = now;
+      if (stopping_ && batch[0]->queue->is_background()) {
+        for (Job* job : batch) static_cast<PredictCall*>(job)->cancelled_ = true;
+      }
+      // An idle worker takes over what is left, and with it the timer of a batch that is filling.
+      if (!scheduler_.empty()) work_arrived_.Signal();
+      return true;
+    }
+    // What is left then is held back by max_workers, for a worker that is running to take.
+    if (stopping_) return false;
+    work_arrived_.WaitWithDeadline(&mutex_, is_spare ? std::min(due, now + kSpareLooksEvery) : due);
+  }
+}
+
+}  // namespace torchd

@@ -1,0 +1,234 @@
+#include "core/dispatch/execution.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/dispatch/stream.h"
+#include "core/tensor/counters.h"
+#include "core/tensor/run_guard.h"
+#include "core/version/activity.h"
+#include "core/version/batching.h"
+#include "core/version/probes.h"
+#include "core/version/run.h"
+
+namespace torchd {
+namespace {
+
+constexpr absl::Duration kQuickRun = absl::Microseconds(500);
+constexpr int64_t kMicrosBetweenSamples = 1'000'000;
+
+// A request is kept, and run again, to check versions and batching. A large one would cost too
+// much.
+constexpr size_t kMaxKeptBytes = size_t{16} << 20U;
+
+// How long a run may go on once its model has been unloaded.
+constexpr absl::Duration kTimeAfterUnload = absl::Seconds(2);
+
+}  // namespace
+
+Execution::Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores)
+    : idle_cores_(idle_cores),
+      version_(static_cast<PredictCall*>(jobs[0])->version_),
+      replica_(version_->replicas[worker]),
+      traffic_(*version_->traffic),
+      observer_(static_cast<PredictCall*>(jobs[0])->observer()),
+      started_(absl::Now()) {
+  calls_.reserve(jobs.size());
+  for (Job* job : jobs) calls_.push_back(static_cast<PredictCall*>(job));
+}
+
+void Execution::Run() {
+  std::erase_if(calls_, [&](PredictCall* call) {
+    observer_.OnDequeue(started_ - call->arrival);
+    call->started_ = started_;
+    const absl::Status abandoned = call->Abandoned(started_);
+    if (!abandoned.ok()) call->Finish(abandoned);
+    return !abandoned.ok();
+  });
+  if (calls_.size() <= 1 || !version_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
+    for (PredictCall* call : calls_) RunAlone(*call);
+  }
+  // After the answers, so that no caller waits for it. If it fails, the next run tries again.
+  if (replica_ == nullptr) replica_ = version_->prepared->Clone().value_or(nullptr);
+}
+
+RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
+                              std::span<PredictCall* const> calls,
+                              std::span<const Values* const> requests, State state) {
+  const IdleCores::Turn turn(idle_cores_, version_->last_run_ns);
+  Activity::Facts facts{traffic_.model, version_->record.number, "", requests[0]};
+  for (const PredictCall* call : calls) {
+    if (const std::string id = call->Id(); !id.empty())
+      absl::StrAppend(&facts.request_ids, facts.request_ids.empty() ? "" : ", ", id);
+  }
+  const Activity activity(std::move(facts));
+  MemoryBudget& budget = *version_->budget;
+  if (calls[0]->bytes >= MemoryBudget::kSmall && budget.max_tensor_bytes() != INT64_MAX)
+    budget.Refresh();
+
+  struct {
+    std::span<PredictCall* const> calls;
+    absl::Time start = absl::Now();
+    bool is_stream;
+    absl::Status overrun;
+  } watch{.calls = calls, .is_stream = state == State::kKeep};
+  RunResult result = RunInScope(*version_, replica, method, requests, state, [this, &watch] {
+    if (std::ranges::all_of(watch.calls, &PredictCall::IsAbandoned)) return true;
+    watch.overrun = CheckRunTime(watch.start, watch.is_stream);
+    return !watch.overrun.ok();
+  });
+  if (result.was_abandoned && !watch.overrun.ok()) {
+    result.outputs = watch.overrun;
+    result.was_abandoned = false;
+  }
+  return result;
+}
+
+absl::Status Execution::CheckRunTime(absl::Time start, bool is_stream) const {
+  const absl::Time now = absl::Now();
+  const absl::Duration limit = version_->max_run_time;
+  if (limit > absl::ZeroDuration() && now - start > limit) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("the run was stopped after ", absl::FormatDuration(limit),
+                     "; max_run_time in the model's config raises that"));
+  }
+  // A stream lasts through an unload.
+  if (!is_stream && now - start > kTimeAfterUnload &&
+      now - absl::FromUnixNanos(traffic_.unloaded_at) > kTimeAfterUnload)
+    return absl::CancelledError("the run was stopped, as the model was unloaded");
+  return absl::OkStatus();
+}
+
+bool Execution::RunTogether() {
+  std::vector<const Values*> requests;
+  requests.reserve(calls_.size());
+  for (const PredictCall* call : calls_) requests.push_back(&call->request.inputs);
+  const RunResult result =
+      RunModel(replica_, calls_[0]->signature_->method, calls_, requests, State::kReset);
+  CountRun(calls_.size(), *calls_[0], result.usage);
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
+  if (result.wrote_to_itself || !result.outputs.ok()) return false;
+  absl::StatusOr<std::vector<Values>> parts =
+      SplitRows(version_->padding, *result.outputs, requests);
+  if (!parts.ok()) {
+    StopBatchingForm(*version_, calls_[0]->form_, *requests[0], parts.status().message());
+    return false;
+  }
+  // The model ran on the joined copy, so the call's own inputs are still as they came.
+  if (IsDueForSample(*calls_[0])) KeepSample(*calls_[0], Copy(*calls_[0]));
+  for (size_t i = 0; i < calls_.size(); ++i) Answer(*calls_[i], std::move((*parts)[i]));
+  return true;
+}
+
+void Execution::RunAlone(PredictCall& call) {
+  // The others of its batch may have taken long.
+  if (calls_.size() > 1 && call.IsAbandoned()) {
+    call.Finish(call.WhyAbandoned());
+    return;
+  }
+  const Signature& signature = *call.signature_;
+  const std::string form = std::move(call.form_);  // the call is gone once it is answered
+  const bool decides = !form.empty() && call.batch_key.empty() && call.bytes <= kMaxKeptBytes &&
+                       version_->batching.Claim(form);
+  Stream* const stream = call.request.stream;
+
+  has_state_ = stream != nullptr && stream->replica_ != nullptr;
+  const bool samples = IsDueForSample(call) && !has_state_;
+  const bool is_on_trial = version_->trial.active() && !has_state_;
+  const std::shared_ptr<const Probe> probe =
+      decides || samples || is_on_trial ? Copy(call) : nullptr;
+  inputs_as_they_came_ = probe;
+
+  const ByteMeter meter;
+  RunResult result = RunModel(stream != nullptr ? stream->replica_ : replica_, signature.method,
+                              std::array{&call}, std::array{&std::as_const(call.request.inputs)},
+                              stream != nullptr ? State::kKeep : State::kReset);
+  CountRun(1, call, result.usage);
+  if (stream != nullptr && result.outputs.ok())
+    stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
+
+  const bool probe_works = probe != nullptr && result.outputs.ok();
+  if (decides && !probe_works) version_->batching.Release(form);
+  if (samples && probe_works) KeepSample(call, probe);
+
+  if (result.outputs.ok()) {
+    Answer(call, *std::move(result.outputs));
+  } else if (result.was_abandoned) {
+    call.Finish(call.WhyAbandoned());
+  } else if (IsShortOfMemory(result.outputs.status())) {
+    call.Finish(result.outputs.status());
+  } else {
+    observer_.OnModelError();
+    Count(call, nullptr);
+    const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
+    call.Finish(version_->interface.Explain(result.outputs.status(), signature, call.request.inputs,
+                                            recent != nullptr ? &recent->inputs : nullptr));
+  }
+  if (decides && probe_works && !result.wrote_to_itself)
+    DecideBatching(*version_, replica_, form, *probe);
+}
+
+std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) const {
+  return version_->sampled_at[call.signature_ - version_->interface.signatures().data()];
+}
+
+bool Execution::IsDueForSample(const PredictCall& call) const {
+  return call.bytes <= kMaxKeptBytes &&
+         absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
+         traffic_.current_version == version_->record.number;
+}
+
+void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe) {
+  SampledAt(call) = absl::ToUnixMicros(started_);
+  if (probe != nullptr) traffic_.recent.Keep(std::move(probe));
+}
+
+void Execution::Answer(PredictCall& call, Values outputs) {
+  const absl::Status named = version_->interface.Present(*call.signature_, outputs);
+  Count(call, named.ok() ? &outputs : nullptr);
+  if (!named.ok()) {
+    call.Finish(named);
+    return;
+  }
+  const absl::Duration run_time = absl::Now() - started_;
+  const bool more_soon =
+      run_time < kQuickRun && (&call != calls_.back() || traffic_.queue.depth() > 0);
+  call.Finish(
+      PredictResponse{.outputs = std::move(outputs), .run_time = run_time, .more_soon = more_soon});
+}
+
+void Execution::CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage) {
+  observer_.OnRun(requests, usage.peak_bytes, usage.escaped_bytes);
+  if (!first.is_shadow_) version_->totals.runs.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Execution::Count(const PredictCall& call, const Values* outputs) {
+  if (call.is_shadow_) return;
+  version_->requests.fetch_add(1, std::memory_order_relaxed);
+  const Fault fault =
+      outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
+  const bool is_error = fault > (version_->has_masks ? Fault::kInfinity : Fault::kNone);
+  if (is_error) version_->errors.fetch_add(1, std::memory_order_relaxed);
+  if (is_error && outputs != nullptr) version_->non_finite.fetch_add(1, std::memory_order_relaxed);
+  if (!version_->trial.active() || has_state_) return;
+  const auto copy = [&] {
+    return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
+  };
+  if (version_->trial.Record(fault, copy, started_)) traffic_.judge(version_);
+}
+
+std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {
+  const absl::StatusOr<MemoryBudget::Reservation> room =
+      call.version_->budget->TryReserve(call.bytes);
+  if (!room.ok()) return nullptr;
+  absl::StatusOr<PlainValues> inputs = ToPlain(call.request.inputs);
+  if (!inputs.ok()) return nullptr;
+  return std::make_shared<const Probe>(Probe{call.signature_->method, *std::move(inputs)});
+}
+
+}  // namespace torchd

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/dispatch/call.h"
+#include "core/dispatch/idle_cores.h"
+#include "core/version/run.h"
+#include "core/version/version.h"
+
+namespace torchd {
+
+// One worker's turn: runs the calls that the scheduler gave it, and finishes each of them.
+class Execution {
+ public:
+  // REQUIRES: `jobs` are PredictCalls, not empty, and can share a batch.
+  Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores);
+
+  void Run();
+
+  const Version& version() const { return *version_; }
+  absl::Time started() const { return started_; }
+
+ private:
+  RunResult RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
+                     std::span<PredictCall* const> calls, std::span<const Values* const> requests,
+                     State state);
+
+  // Why a run that began then must stop, if it must.
+  absl::Status CheckRunTime(absl::Time start, bool is_stream) const;
+
+  // Returns false, with no call finished, if the calls must run one by one.
+  bool RunTogether();
+  void RunAlone(PredictCall& call);
+  void Answer(PredictCall& call, Values outputs);
+  void CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage);
+
+  // Counts a run for the version, and for its trial. `outputs` is null if it failed.
+  void Count(const PredictCall& call, const Values* outputs);
+
+  // About once a second for each method, the current version keeps a request to try others on.
+  std::atomic<int64_t>& SampledAt(const PredictCall& call) const;
+  bool IsDueForSample(const PredictCall& call) const;
+  void KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe);
+
+  // A copy of the call's inputs, taken before the model can write to them; null if that fails.
+  static std::shared_ptr<const Probe> Copy(const PredictCall& call);
+
+  IdleCores& idle_cores_;
+  std::vector<PredictCall*> calls_;
+  const std::shared_ptr<Version> version_;
+  std::unique_ptr<Replica>& replica_;
+  Traffic& traffic_;
+  ModelObserver& observer_;
+  const absl::Time started_;
+  // The call is a stream's, but not its first, so a fresh clone may answer it differently.
+  bool has_state_ = false;
+  std::shared_ptr<const Probe>
+      inputs_as_they_came_;  // of a call that runs alone, if they were copied
+};
+
+}  // namespace torchd

@@ -1,0 +1,62 @@
+#include "core/dispatch/idle_cores.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/time/clock.h"
+
+namespace torchd {
+namespace {
+
+// A shorter run loses more by waking threads than it gains.
+constexpr int64_t kMinLentRunNs = 1'000'000;
+
+// So that one run which was kept from its core earns a quick model no loan. Each loan compiles and
+// keeps kernels of its own.
+constexpr int64_t kMaxGrowth = 4;
+
+// A run that shares a core with a lent thread holds up both, so nothing is lent until runs have not
+// overlapped for a while: this many runs' time, within these bounds.
+constexpr int64_t kQuietRuns = 16;
+constexpr int64_t kMinQuietNs = 100'000'000;
+constexpr int64_t kMaxQuietNs = 2'000'000'000;
+
+}  // namespace
+
+IdleCores::IdleCores(int threads) : threads_(threads) {
+  if (threads < 2) return;
+  // LLVM's OpenMP pools its threads, so every loan uses these. They take their starter's name.
+  std::thread([threads] {
+    pthread_setname_np(pthread_self(), "torchd-lent");
+    CoreLoan::StartThreads(threads);
+  }).join();
+}
+
+IdleCores::Turn::Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
+    : cores_(cores), last_run_ns_(last_run_ns) {
+  if (cores.threads_ == 0) return;
+  started_ns_ = absl::GetCurrentTimeNanos();
+  const int64_t expected = last_run_ns.load(std::memory_order_relaxed);
+  const int64_t quiet = std::clamp(kQuietRuns * expected, kMinQuietNs, kMaxQuietNs);
+  if (cores.running_++ > 0) {
+    cores.contended_ns_.store(started_ns_, std::memory_order_relaxed);
+    if (!cores.recalled_) cores.recalled_ = true;
+  } else if (expected >= kMinLentRunNs && started_ns_ - cores.contended_ns_ > quiet) {
+    cores.recalled_ = false;
+    if (cores.running_ == 1) loan_.emplace(cores.threads_, cores.recalled_);
+  }
+}
+
+IdleCores::Turn::~Turn() {
+  if (cores_.threads_ == 0) return;
+  const int64_t now = absl::GetCurrentTimeNanos();
+  const int64_t before = last_run_ns_.load(std::memory_order_relaxed);
+  const int64_t taken = now - started_ns_;
+  last_run_ns_.store(before > 0 ? std::min(taken, kMaxGrowth * before) : taken,
+                     std::memory_order_relaxed);
+  if (--cores_.running_ > 0) cores_.contended_ns_.store(now, std::memory_order_relaxed);
+}
+
+}  // namespace torchd

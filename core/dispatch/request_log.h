@@ -1,0 +1,29 @@
+// Logs requests from a thread of its own, so that a stalled log holds up no worker. Thread-safe.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+#include "core/base/log_fields.h"
+
+namespace torchd {
+
+enum class RequestLogging : uint8_t {
+  kNone,
+  kErrors,  // ten a second at most
+  kAll,
+};
+
+// For the whole process. It starts as kNone.
+void SetRequestLogging(RequestLogging which);
+
+// If this is true, LogRequest must follow.
+bool ShouldLogRequest(const absl::Status& result);
+void LogRequest(LogFields fields, const absl::Status& result, absl::Duration latency);
+
+// Waits for the lines that have yet to be written, for a second at most.
+void FlushRequestLog();
+
+}  // namespace torchd

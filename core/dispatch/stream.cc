@@ -1,0 +1,49 @@
+#include "core/dispatch/stream.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/version/version.h"
+
+namespace torchd {
+
+Stream::~Stream() {
+  replica_.reset();
+  if (version_ == nullptr) return;
+  version_->stream_bytes -= bytes_;
+  --version_->open_streams;
+  --version_->traffic->open_streams;
+}
+
+void Stream::Grow(int64_t bytes, const Values& inputs, const Values& outputs) {
+  for (const NamedValue& input : inputs) {
+    const at::Tensor* tensor = input.tensor();
+    const bool was_kept =
+        tensor != nullptr && (tensor->use_count() > 1 || tensor->storage().use_count() > 1);
+    if (was_kept) bytes += static_cast<int64_t>(tensor->nbytes());
+  }
+  for (const NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) bytes -= static_cast<int64_t>(output.tensor()->nbytes());
+  }
+  bytes = std::max(bytes, -bytes_);
+  bytes_ += bytes;
+  version_->stream_bytes += bytes;
+}
+
+absl::Status Stream::Open(std::shared_ptr<Version> version, const std::string& label) {
+  std::atomic<int64_t>& open = version->traffic->open_streams;
+  const int64_t limit = version->config.max_streams;
+  for (int64_t count = open; count < limit;) {
+    if (!open.compare_exchange_weak(count, count + 1)) continue;
+    version_ = std::move(version);
+    ++version_->open_streams;
+    label_ = label;
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("too many streams are open (max_streams is ", limit, "); try again later"));
+}
+
+}  // namespace torchd

@@ -1,0 +1,39 @@
+// Sets aside the files that ended a daemon while they were being loaded, so that a restart does not
+// end the same way.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+
+#include "core/store/records.h"
+#include "core/version/activity.h"
+
+namespace torchd {
+
+// The crash handler leaves an empty file in the folder. With no folder, nothing is set aside.
+// Thread-safe.
+class Crashes {
+ public:
+  explicit Crashes(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // With `blames_module`, a crash sets the module and its config aside whatever their weights.
+  // REQUIRES: `model` outlives the result.
+  Activity Loading(const std::string& model, const VersionRecord& record, bool blames_module) const;
+
+  // FAILED_PRECONDITION if the record's files are set aside.
+  absl::Status CheckInnocent(const std::string& model, const VersionRecord& record) const;
+
+  // Lets all of the model's files be tried again.
+  void Forgive(const std::string& model) const;
+
+ private:
+  std::filesystem::path MarkerOf(const std::string& model, const VersionRecord& record,
+                                 bool blames_module) const;
+
+  const std::filesystem::path folder_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "absl/status/status.h"
+
+#include "core/version/version.h"
+
+namespace torchd {
+
+// FAILED_PRECONDITION, with the worst value, for the first gate that the version does not pass.
+absl::Status CheckGates(const Version& version, std::span<const Gate> gates);
+
+}  // namespace torchd

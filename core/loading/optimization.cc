@@ -1,0 +1,162 @@
+#include "core/loading/optimization.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+#include "core/base/text.h"
+#include "core/loading/gates.h"
+#include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
+#include "core/version/answers.h"
+#include "core/version/probes.h"
+#include "core/version/run.h"
+
+namespace torchd {
+namespace {
+
+// A lower precision is a choice, so only what must be a fault is refused. Gates can ask for more.
+constexpr double kMaxReducedError = 0.25;
+
+struct Expectation {
+  Probe probe;
+  Values outputs;  // of the plain module
+};
+
+absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe) {
+  std::unique_ptr<Replica> replica;
+  return RunProbe(version, replica, probe).outputs;
+}
+
+// A restart has no recent request, so one is never the only reason to optimise.
+std::vector<Expectation> Expectations(const Version& version) {
+  std::vector<Expectation> all;
+  const auto add = [&](const absl::StatusOr<Probe>& probe) {
+    if (!probe.ok()) return;
+    if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe); outputs.ok())
+      all.push_back({*probe, *std::move(outputs)});
+  };
+  for (const PlainValues& sample : version.config.samples) add(SampleProbe(version, sample));
+  if (!all.empty()) return all;
+  for (const Gate& gate : version.config.gates) add(SampleProbe(version, gate.inputs));
+  if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok()) {
+    if (all.empty()) add(MadeUpProbe(version));
+    if (all.empty()) add(zeros);
+  }
+  if (all.empty() || version.config.precision != Precision::kFp32) return all;
+  for (const auto& [method, probe] : version.traffic->recent.Get()) {
+    if (Takes(version, *probe)) add(*probe);
+  }
+  return all;
+}
+
+// Returns the largest error, as a share of an answer's norm.
+absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectation> expectations) {
+  double error = 0;
+  for (const auto& [probe, expected] : expectations) {
+    const absl::StatusOr<Values> outputs = AnswerOf(version, probe);
+    if (!outputs.ok())
+      return absl::InternalError(absl::StrCat("that form fails: ", outputs.status().message()));
+    const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
+    if (!distance) return absl::InternalError("that form's outputs have other shapes");
+    error = std::max(error, distance->relative());
+    if (version.config.precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
+                                                     : !(error <= kMaxReducedError)) {
+      return absl::InternalError(
+          absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
+    }
+  }
+  return error;
+}
+
+// Both forms are in memory until the new one has been checked. The new one is usually as large as
+// the old, but Winograd's weights are four times as large, so its allocations are watched too.
+absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Version& version) {
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                        version.budget->Reserve(version.prepared->weight_bytes()));
+  version.budget->Refresh();
+  const RunLimits limits{.max_bytes_in_process = version.budget->max_tensor_bytes()};
+  const RunGuard guard(limits);
+  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized =
+      version.prepared->Optimize(version.config.precision);
+  ABSL_RETURN_IF_ERROR(guard.verdict());
+  return optimized;
+}
+
+// The faster form is kept only if it passes `gates` too.
+absl::StatusOr<std::string> TryOptimizing(Version& version, std::span<const Gate> gates) {
+  const ModelConfig& config = version.config;
+  if (!config.optimize) return absl::UnimplementedError("the config turns it off");
+  if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
+  if (!config.kinds.empty()) return absl::UnimplementedError("kinds need each operator apart");
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
+  const std::vector<Expectation> expectations = Expectations(version);
+  if (expectations.empty())
+    return absl::UnimplementedError(
+        "it has no input to be checked on; give `samples` in its config");
+  std::swap(version.prepared, other);
+  const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
+    ABSL_RETURN_IF_ERROR(CheckGates(version, gates));
+    return ErrorOf(version, expectations);
+  });
+  if (error.ok()) {
+    const size_t layers = version.prepared->packed_layers();
+    return absl::StrFormat("%d layer%s in %s, with an error of %.1e at warm-up", layers,
+                           layers == 1 ? "" : "s", Name(config.precision), *error);
+  }
+  std::swap(version.prepared, other);
+  const auto repeats = [&](const Expectation& first) {
+    return SameAnswers(first.outputs, AnswerOf(version, first.probe).value_or(Values()));
+  };
+  return std::ranges::all_of(expectations, repeats)
+             ? error.status()
+             : absl::UnimplementedError("its answers are random, so they cannot be checked");
+}
+
+// Says why the version stays as it is, if it does.
+absl::Status Optimize(Version& version, std::span<const Gate> gates = {}) {
+  const absl::StatusOr<std::string> outcome =
+      CatchErrors([&] { return TryOptimizing(version, gates); });
+  version.optimization =
+      outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
+  if (!outcome.ok() &&
+      (!absl::IsUnimplemented(outcome.status()) || version.config.precision != Precision::kFp32)) {
+    ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
+                      << version.record.number << " runs as it is, not optimized in "
+                      << Name(version.config.precision) << ", because "
+                      << outcome.status().message();
+  }
+  return outcome.status();
+}
+
+}  // namespace
+
+void OptimizeAndRecord(Version& version) {
+  const bool is_optimized = Optimize(version).ok();
+  version.record.precision = Name(is_optimized ? version.config.precision : Precision::kFp32);
+}
+
+absl::Status OptimizeAsRecorded(Version& version) {
+  const std::string& recorded = version.record.precision;
+  if (version.config.precision == Precision::kFp32) {
+    Optimize(version).IgnoreError();  // both forms give the same answers
+  } else if (recorded.empty()) {
+    // Format 1 does not say what the version passed its gates in.
+    Optimize(version, version.config.gates).IgnoreError();
+  } else if (recorded != Name(version.config.precision)) {
+    version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
+                                        "; the next version tries again");
+  } else if (const absl::Status optimized = Optimize(version); !optimized.ok()) {
+    return {absl::IsResourceExhausted(optimized) ? optimized.code()
+                                                 : absl::StatusCode::kFailedPrecondition,
+            absl::StrCat("it passed its checks in ", recorded,
+                         ", and cannot run in that here: ", optimized.message())};
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

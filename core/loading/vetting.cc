@@ -1,0 +1,52 @@
+#include "core/loading/vetting.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+
+namespace torchd {
+namespace {
+
+absl::Status RefuseHazard(const Hazard& hazard, std::string_view key) {
+  return absl::InvalidArgumentError(absl::StrCat(hazard.reason, "; to serve it as it is, set `",
+                                                 key, ": true` in the model's config"));
+}
+
+// Masks hold infinities on purpose, so only one that is new says that training has diverged.
+bool WasFinite(const Version& before, const std::string& name) {
+  const std::vector<TensorSpec>& tensors = before.module->state_spec().tensors;
+  const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
+  return found != tensors.end() && !found->has_infinity &&
+         std::ranges::count(before.record.infinite_tensors, name) == 0;
+}
+
+}  // namespace
+
+absl::Status VetModule(const Version& version, const FitOptions& asked, const Version* before) {
+  const ModelConfig& config = version.config;
+  for (const Hazard& hazard : version.module->hazards()) {
+    if (hazard.kind == Hazard::Kind::kTrainMode && !config.allow_train_mode)
+      return RefuseHazard(hazard, "allow_train_mode");
+    if (hazard.kind == Hazard::Kind::kUncheckedInputs && !config.allow_unchecked_inputs)
+      return RefuseHazard(hazard, "allow_unchecked_inputs");
+  }
+  if (!version.record.checkpoint.empty() || config.checkpoint.allow_non_finite ||
+      asked.allow_non_finite)
+    return absl::OkStatus();
+  std::vector<std::string> diverged;
+  if (version.module->state_spec().has_nan_in_code) diverged.emplace_back("a constant");
+  for (const TensorSpec& tensor : version.module->state_spec().tensors) {
+    if (tensor.has_diverged ||
+        (tensor.has_infinity && before != nullptr && WasFinite(*before, tensor.name)))
+      diverged.push_back(tensor.name);
+  }
+  if (diverged.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the module's own weights have NaN, a negative variance or a new infinity in ",
+                   QuoteList(diverged),
+                   "; if that is intended, set checkpoint.allow_non_finite in the model's config"));
+}
+
+}  // namespace torchd

@@ -1,0 +1,15 @@
+// What a new module must pass before it is run. A stored version passed the checks of its time.
+#pragma once
+
+#include "absl/status/status.h"
+
+#include "core/checkpoint/fit.h"
+#include "core/version/version.h"
+
+namespace torchd {
+
+// Refuses a hazard that the version's config does not accept. If the version uses the module's own
+// weights, also refuses NaN in them, and an infinity where `before`, which may be null, has none.
+absl::Status VetModule(const Version& version, const FitOptions& asked, const Version* before);
+
+}  // namespace torchd

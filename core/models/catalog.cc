@@ -1,0 +1,83 @@
+#include "core/models/catalog.h"
+
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+#include "core/base/text.h"
+#include "core/models/bert.h"
+#include "core/models/resnet.h"
+#include "core/module/eager/fused.h"
+#include "core/module/eager/hollow.h"
+#include "core/module/eager/registered.h"
+#include "core/module/eager/served_eager.h"
+#include "core/tensor/errors.h"
+
+namespace torchd {
+namespace {
+
+constexpr std::string_view kExportInstead =
+    "export the model instead, with torch.jit.trace(model.eval(), example).save(\"model.pt\") or "
+    "as an AOTInductor model.pt2";
+
+// May throw.
+absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
+  if (config.Has(kUnsupportedKey)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the folder has ",
+        Printable(absl::StrJoin(config.Get<std::vector<std::string>>(kUnsupportedKey), " and ")),
+        "; that is not built in, so ", kExportInstead));
+  }
+  const std::string name = ArchitectureName(config);
+  if (name.empty()) return absl::InvalidArgumentError(R"(it names no "architecture")");
+  if (const Architecture* registered = FindRegisteredArchitecture(name)) return registered;
+  if (IsBert(name)) return &BertArchitecture();
+  if (IsResNet(name)) return &ResNetArchitecture();
+  const std::vector<std::string> names = RegisteredArchitectureNames();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the architecture ", Quote(name), " is unknown", DidYouMean(name, names),
+                   "; BERT and timm's ResNets are built in, and --library has added ",
+                   QuoteList(names), "; ", kExportInstead));
+}
+
+}  // namespace
+
+void RefuseOption(const Options& options, const std::string& key) {
+  options.Refuse(key, absl::StrCat("that is not built in, so ", kExportInstead));
+}
+
+std::string ArchitectureName(const Options& config) {
+  // timm's key, then transformers', then what its oldest configs have.
+  if (config.Has("architecture")) return config.Get<std::string>("architecture");
+  const auto names = config.Get<std::vector<std::string>>("architectures", {});
+  if (!names.empty()) return names[0];
+  std::string type = config.Get<std::string>("model_type", "");
+  return type == "bert" ? "BertModel" : type;
+}
+
+absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device) {
+  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(config));
+  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(json));
+  return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
+    ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
+    return BuildEagerModule(*architecture, ArchitectureName(options), options, device);
+  });
+}
+
+absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config) {
+  using Computation = std::map<std::string, std::string>;
+  ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(config));
+  return CatchErrors([&]() -> absl::StatusOr<Computation> {
+    ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
+    const std::shared_ptr<torch::nn::Module> module =
+        BuildHollow([&] { return architecture->build(options); });
+    const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
+    return built_in != nullptr ? built_in->computation : Computation();
+  });
+}
+
+}  // namespace torchd

@@ -1,0 +1,31 @@
+// The architectures that are built in or registered. Thread-safe.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "core/format/byte_source.h"
+#include "core/module/eager/architecture.h"
+#include "core/module/module.h"
+
+namespace torchd {
+
+// The key under which a config.json lists, in words, what else in its folder is not built in.
+inline constexpr const char* kUnsupportedKey = "torchd_unsupported";
+
+// Throws, for an option that a built-in architecture lacks, with how to serve the model anyway.
+[[noreturn]] void RefuseOption(const Options& options, const std::string& key);
+
+// Empty if the config names none. May throw.
+std::string ArchitectureName(const Options& config);
+
+// Builds the architecture that a config.json names, in eval mode.
+absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device);
+
+// What decides the answers of a built-in architecture besides its tensors, by the config's keys.
+// Empty for any other architecture. Fails as loading would.
+absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config);
+
+}  // namespace torchd

@@ -1,0 +1,138 @@
+#include "core/models/folder_description.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/json.h"
+#include "core/base/text.h"
+#include "core/models/catalog.h"
+#include "core/models/sentence_pooling.h"
+
+namespace torchd {
+namespace {
+
+using Json = nlohmann::json;
+
+// An empty one of that type if the file is absent or empty.
+absl::StatusOr<Json> ParseFile(const DescribingFiles& files, const std::string& name,
+                               Json::value_t type = Json::value_t::object) {
+  const auto file = files.find(name);
+  if (file == files.end() || (file->second.empty() && name.ends_with("/config.json")))
+    return Json(type);
+  absl::StatusOr<Json> json = ParseJson(file->second);
+  ABSL_RETURN_IF_ERROR(Annotate(json.status(), Printable(name)));
+  if (json->type() == type) return json;
+  return absl::InvalidArgumentError(
+      absl::StrCat(Printable(name), ": it must hold a JSON ", Json(type).type_name()));
+}
+
+// Null if the path leads nowhere.
+Json At(const Json& json, std::initializer_list<const char*> path) {
+  const Json* place = &json;
+  for (const char* key : path) {
+    if (!place->contains(key)) return {};
+    place = &(*place)[key];
+  }
+  return *place;
+}
+
+void AddUnsupportedInConfig(const Json& config, std::vector<std::string>& unsupported) {
+  for (const char* key : {"per_layer_config", "configuration_files"}) {
+    if (!At(config, {key}).empty()) unsupported.push_back(absl::StrCat(key, " in config.json"));
+  }
+  for (const Json& offset :
+       {At(config, {"label_offset"}), At(config, {"pretrained_cfg", "label_offset"})}) {
+    if (!offset.is_null() && offset != 0) unsupported.emplace_back("label_offset in config.json");
+  }
+  // timm saves it there, but reads only the one in model_args.
+  if (const Json pool = At(config, {"global_pool"});
+      !pool.is_null() && pool != "avg" && At(config, {"model_args", "global_pool"}).is_null())
+    unsupported.emplace_back("a global_pool that timm ignores, as it is not under model_args");
+}
+
+// The rest of that file is about tokenizing, which is the client's job.
+void AddUnsupportedInEncoder(const std::string& file, const Json& settings,
+                             std::vector<std::string>& unsupported) {
+  const auto add = [&](std::string_view key) {
+    unsupported.push_back(absl::StrCat(Printable(key), " in ", file));
+  };
+  const std::vector<std::string> harmless = {"*attn_implementation", "*dtype", "*dropout*",
+                                             "add_pooling_layer", "trust_remote_code"};
+  for (const char* group : {"model_args", "model_kwargs", "config_args", "config_kwargs"}) {
+    const Json overrides = At(settings, {group});
+    for (const auto& [key, value] : overrides.items()) {
+      if (!MatchesAny(harmless, key)) add(absl::StrCat(group, ".", key));
+    }
+  }
+  const auto expect = [&](std::initializer_list<const char*> path, const char* usual) {
+    if (const Json value = At(settings, path); !value.is_null() && value != usual)
+      add(*std::rbegin(path));
+  };
+  expect({"transformer_task"}, "feature-extraction");
+  expect({"module_output_name"}, "token_embeddings");
+  expect({"modality_config", "text", "method"}, "forward");
+  expect({"modality_config", "text", "method_output_name"}, "last_hidden_state");
+}
+
+absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
+                                std::vector<std::string>& unsupported) {
+  ABSL_ASSIGN_OR_RETURN(Json steps, ParseFile(files, "modules.json", Json::value_t::array));
+  bool pools = false;
+  for (Json& step : steps) {
+    if (!At(step, {"path"}).is_string())
+      return absl::InvalidArgumentError(R"(modules.json: each entry needs a "path")");
+    const std::filesystem::path folder = step["path"].get<std::string>();
+    if (folder.is_absolute() || std::ranges::count(folder, "..") > 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("modules.json: ", Quote(folder.native()), " is outside the model's folder"));
+    }
+    const std::string type = At(step, {"type"}).dump();
+    pools |= type.ends_with(".Pooling\"");
+    if (folder.empty()) continue;
+    const std::string name = folder / "config.json";
+    if (type.ends_with(".Transformer\"") && folder.lexically_normal() != ".")
+      unsupported.push_back(absl::StrCat("its encoder in ", Quote(folder.native())));
+    if (files.contains(name) && !files.at(name).empty()) {
+      ABSL_ASSIGN_OR_RETURN(step["config"], ParseFile(files, name));
+    } else if (type.ends_with(".Pooling\"")) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("modules.json needs ", Quote(name), ", which is missing or empty"));
+    }
+  }
+  config[kSentenceModulesKey] = std::move(steps);
+  if (!pools) return absl::OkStatus();
+  for (const std::string name : kDescribingFiles) {
+    if (!name.starts_with("sentence_")) continue;
+    ABSL_ASSIGN_OR_RETURN(const Json encoder, ParseFile(files, name));
+    AddUnsupportedInEncoder(name, encoder, unsupported);
+  }
+  ABSL_ASSIGN_OR_RETURN(const Json model, ParseFile(files, "config_sentence_transformers.json"));
+  if (const Json width = At(model, {"truncate_dim"}); !width.is_null())
+    config[kSentenceWidthKey] = width;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files) {
+  if (files.contains(kAdapterConfig)) return AdapterRefusal(kAdapterConfig);
+  if (!files.contains("config.json")) return "";
+  const bool has_steps = files.contains("modules.json");
+  absl::StatusOr<Json> config = ParseFile(files, "config.json");
+  // Whoever needs it says what is wrong with it.
+  if (!config.ok() && !has_steps) return files.at("config.json");
+  ABSL_RETURN_IF_ERROR(config.status());
+  std::vector<std::string> unsupported;
+  AddUnsupportedInConfig(*config, unsupported);
+  if (has_steps) {
+    ABSL_RETURN_IF_ERROR(MergeSentenceFiles(files, *config, unsupported));
+  }
+  if (!unsupported.empty()) (*config)[kUnsupportedKey] = unsupported;
+  return has_steps || !unsupported.empty() ? config->dump(2) + "\n" : files.at("config.json");
+}
+
+}  // namespace torchd

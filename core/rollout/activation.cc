@@ -1,0 +1,168 @@
+#include "core/rollout/activation.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxActivations = 256;
+constexpr size_t kMaxRecentRequests = 64;
+constexpr size_t kMaxLabels = 32;  // each keeps a version in memory
+constexpr size_t kMaxLabelSize = 64;
+
+void OnNewCurrent(Manifest& manifest) {
+  manifest.canary = {};
+  if (manifest.shadow.version == manifest.current()) manifest.shadow = {};
+  std::erase(manifest.staged, manifest.current());
+  std::erase(manifest.withheld, manifest.current());
+}
+
+}  // namespace
+
+int64_t AddVersion(Manifest& manifest, Arrival arrival) {
+  const int64_t number = manifest.versions.emplace_back(manifest.next_version++);
+  if (arrival == Arrival::kAutomatic && manifest.held) manifest.withheld.push_back(number);
+  Arrive(manifest, number, arrival);
+  return number;
+}
+
+void Arrive(Manifest& manifest, int64_t number, Arrival arrival) {
+  if (arrival == Arrival::kStaged) {
+    manifest.staged.push_back(number);
+  } else if (arrival == Arrival::kAutomatic && manifest.held) {
+    manifest.pending = number == manifest.current() ? 0 : number;
+  } else {
+    PushActivation(manifest, number);
+  }
+}
+
+std::set<int64_t> RoutedVersions(const Manifest& manifest) {
+  std::set<int64_t> routed = {manifest.current(), manifest.canary.version, manifest.shadow.version};
+  for (const auto& [label, number] : manifest.labels) routed.insert(number);
+  routed.insert(manifest.folders.offered.begin(), manifest.folders.offered.end());
+  routed.erase(0);
+  return routed;
+}
+
+bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number) {
+  const auto is_new_label = [&](const auto& label) {
+    return label.second == number && std::ranges::count(before.labels, label) == 0;
+  };
+  return (after.current() == number && before.current() != number) ||
+         (after.canary.version == number && before.canary.version != number) ||
+         std::ranges::any_of(after.labels, is_new_label);
+}
+
+int64_t LastProven(const Manifest& manifest) {
+  for (const int64_t number : std::views::reverse(manifest.activations)) {
+    if (number != manifest.current() && std::ranges::count(manifest.unproven, number) == 0)
+      return number;
+  }
+  return 0;
+}
+
+absl::Status CheckVersionExists(const Manifest& manifest, int64_t number) {
+  const std::vector<int64_t>& versions = manifest.versions;
+  if (versions.empty()) return absl::NotFoundError("it has no versions");
+  if (std::ranges::count(versions, number) > 0) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("there is no version ", number,
+                   number > 0 && number < manifest.next_version ? " any more; " : "; ",
+                   versions.size() == 1 ? "the only one is "
+                                        : absl::StrCat("they run from ", versions.front(), " to "),
+                   versions.back()));
+}
+
+void PushActivation(Manifest& manifest, int64_t number) {
+  if (manifest.current() != number) {
+    manifest.activations.push_back(number);
+    OnNewCurrent(manifest);
+  }
+  if (manifest.activations.size() > kMaxActivations)
+    manifest.activations.erase(manifest.activations.begin());
+  EndHold(manifest);
+}
+
+void EndHold(Manifest& manifest) {
+  manifest.held = false;
+  manifest.pending = 0;
+}
+
+absl::Status PopActivation(Manifest& manifest) {
+  if (manifest.rollback_target() == 0 && manifest.canary.version == 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "there is nothing to roll back to: no stored version was active before version ",
+        manifest.current(),
+        manifest.versions.size() > 1 ? "; `activate` takes any that is stored" : ""));
+  }
+  if (manifest.rollback_target() != 0) manifest.activations.pop_back();
+  OnNewCurrent(manifest);
+  manifest.held = true;
+  return absl::OkStatus();
+}
+
+void ForgetActivations(Manifest& manifest, const std::set<int64_t>& numbers, int64_t fallback) {
+  const int64_t was_current = manifest.current();
+  std::vector<int64_t>& stack = manifest.activations;
+  std::erase_if(stack, [&](int64_t number) { return numbers.contains(number); });
+  stack.erase(std::ranges::unique(stack).begin(), stack.end());
+  if (stack.empty()) stack.push_back(fallback);
+  if (numbers.contains(manifest.pending)) manifest.pending = 0;
+  if (manifest.current() != was_current) OnNewCurrent(manifest);
+}
+
+absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number) {
+  if (number == 0) {
+    if (manifest.labels.erase(label) > 0) return absl::OkStatus();
+    return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label)));
+  }
+  if (label.size() > kMaxLabelSize || Printable(label) != label ||
+      label.find_first_not_of("0123456789+- ") == std::string::npos) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(label), " cannot be a label; a label is 1 to ", kMaxLabelSize,
+                     " bytes of printable UTF-8, and not a number"));
+  }
+  ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, number));
+  manifest.labels[label] = number;
+  if (manifest.labels.size() <= kMaxLabels) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("a model has at most ", kMaxLabels, " labels; remove one first"));
+}
+
+absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& share) {
+  if (!(share.percent >= 0) || share.percent > 100)
+    return absl::InvalidArgumentError(
+        absl::StrCat(share.percent, " is not a percentage from 0 to 100"));
+  if (share.version == 0 && share.percent > 0)
+    return absl::InvalidArgumentError("a percentage needs a version to go to");
+  manifest.*which = {};
+  if (share.percent == 0) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, share.version));
+  if (share.version == manifest.current()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "version ", share.version, " is the current one; `push --stage` adds one without traffic"));
+  }
+  manifest.*which = share;
+  return absl::OkStatus();
+}
+
+void UpdateWarm(Manifest& manifest, int64_t previous, int64_t keep_warm) {
+  if (previous != 0) manifest.warm.insert(manifest.warm.begin(), previous);
+  std::erase(manifest.warm, manifest.current());
+  if (std::ssize(manifest.warm) > keep_warm) manifest.warm.resize(keep_warm);
+}
+
+void RememberRequest(Manifest& manifest, RecentRequest request) {
+  std::vector<RecentRequest>& recent = manifest.recent_requests;
+  if (recent.size() >= kMaxRecentRequests) recent.erase(recent.begin());
+  recent.push_back(std::move(request));
+}
+
+}  // namespace torchd

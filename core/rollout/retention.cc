@@ -1,0 +1,88 @@
+#include "core/rollout/retention.h"
+
+#include <algorithm>
+
+#include "core/rollout/activation.h"
+
+namespace torchd {
+namespace {
+
+// The last `count` of each kind, so that a flood of one kind cannot push out another.
+std::set<int64_t> MostRecent(const Manifest& manifest, int64_t count) {
+  std::set<int64_t> others(manifest.versions.begin(), manifest.versions.end());
+  for (const int64_t number : manifest.staged) others.erase(number);
+  for (const int64_t number : manifest.withheld) others.erase(number);
+  std::set<int64_t> recent;
+  const auto add_last = [&](const auto& numbers) {
+    std::set<int64_t> last;
+    for (auto number = numbers.rbegin(); number != numbers.rend() && std::ssize(last) < count;
+         ++number)
+      last.insert(*number);
+    recent.merge(last);
+  };
+  add_last(manifest.activations);
+  add_last(manifest.staged);
+  add_last(manifest.withheld);
+  add_last(others);
+  return recent;
+}
+
+}  // namespace
+
+Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
+                   absl::Time now) {
+  std::set<int64_t> kept = RoutedVersions(manifest);
+  kept.insert(manifest.warm.begin(), manifest.warm.end());
+  kept.insert({manifest.rollback_target(), LastProven(manifest), manifest.pending});
+  kept.insert(manifest.versions.empty() ? 0 : manifest.versions.back());
+  const Retention& config = manifest.policy.retention;
+  const std::set<int64_t> recent = MostRecent(manifest, config.max_versions);
+  Expiry expiry;
+  for (const int64_t number : manifest.versions) {
+    if (kept.contains(number)) continue;
+    if (config.max_versions == 0 || recent.contains(number)) {
+      // Those after one that is not too old are younger still.
+      if (config.max_age_ms == 0 || expiry.next != absl::InfiniteFuture()) continue;
+      const absl::Time end = created(number) + absl::Milliseconds(config.max_age_ms);
+      if (end > now) {
+        expiry.next = end;
+        continue;
+      }
+    }
+    expiry.expired.push_back(number);
+  }
+  return expiry;
+}
+
+void RemoveVersion(Manifest& manifest, int64_t number) {
+  std::erase(manifest.versions, number);
+  std::erase(manifest.staged, number);
+  std::erase(manifest.withheld, number);
+  manifest.folders.configs.erase(number);
+  std::vector<int64_t>& stack = manifest.activations;
+  std::erase(stack, number);
+  stack.erase(std::ranges::unique(stack).begin(), stack.end());
+}
+
+Pins::Pin Pins::Add(int64_t number) {
+  const absl::MutexLock lock(mutex_);
+  if (leaving_.contains(number)) return nullptr;
+  return {this, [self = shared_from_this(), place = pinned_.insert(number)](void*) {
+            const absl::MutexLock unpinning(self->mutex_);
+            self->pinned_.erase(place);
+          }};
+}
+
+bool Pins::StartRemoval(int64_t number) {
+  const absl::MutexLock lock(mutex_);
+  if (pinned_.contains(number)) return false;
+  leaving_.insert(number);
+  return true;
+}
+
+void Pins::EndRemoval() {
+  const absl::MutexLock lock(mutex_);
+  leaving_.clear();
+}
+
+}  // namespace torchd

@@ -1,0 +1,81 @@
+#include "core/transfer/downloads.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+#include "core/checkpoint/weights.h"
+#include "core/format/safetensors_file.h"
+
+namespace torchd {
+namespace {
+
+absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& record,
+                                      const DownloadOptions& options) {
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  ABSL_ASSIGN_OR_RETURN(
+      StoredWeights stored,
+      model.loader().OpenWeights(model.name(), {.record = record}, status->ModuleOf(record)));
+  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
+  AddTiedNames(stored.spec, fitted);
+  absl::StatusOr<Contents> chosen = options.fitted ? fitted : std::move(stored.dict);
+  if (!options.tensors.empty()) {
+    chosen = Subset(*std::move(chosen), options.tensors);
+    // People know a tensor by the module's name, whatever the file calls it.
+    if (!chosen.ok() && !options.fitted) {
+      if (absl::StatusOr<Contents> named = Subset(std::move(fitted), options.tensors); named.ok())
+        chosen = std::move(named);
+    }
+    ABSL_RETURN_IF_ERROR(chosen.status());
+  }
+  // transformers refuses a file that has metadata without this.
+  if (options.fitted && !chosen->metadata.empty()) chosen->metadata.emplace("format", "pt");
+  return WriteSafetensors(*std::move(chosen), {.plain_dtypes = options.fitted});
+}
+
+}  // namespace
+
+absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
+                                       const DownloadOptions& options) {
+  Download download;
+  ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
+  if (options.fitted || !options.tensors.empty() || download.record.checkpoint.empty()) {
+    absl::StatusOr<SharedBytes> bytes = Rewritten(model, download.record, options);
+    ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
+    download.files.push_back({.name = "model.safetensors", .bytes = *std::move(bytes)});
+    return download;
+  }
+  for (const StoredFile& stored : download.record.checkpoint) {
+    ModelFile& file = download.files.emplace_back(ModelFile{stored.name, stored.sha256});
+    ABSL_ASSIGN_OR_RETURN(file.bytes, model.loader().store().OpenBlob(model.name(), stored));
+  }
+  return download;
+}
+
+absl::StatusOr<Download> ExportModule(const Model& model, int64_t number) {
+  Download download;
+  ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
+  absl::StatusOr<std::string> bytes = model.loader().Export(model.name(), download.record);
+  ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
+  download.files.push_back({.name = "model.pt", .bytes = StringSource(*std::move(bytes))});
+  return download;
+}
+
+absl::StatusOr<ModuleReport> InspectModule(const Model& model, int64_t number) {
+  ModuleReport report;
+  Pins::Pin pin;
+  ABSL_ASSIGN_OR_RETURN(report.record, model.Record(number, &pin));
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  const Module* module = status->ModuleOf(report.record);
+  absl::StatusOr<LoadedModule> loaded;
+  if (module == nullptr) {
+    loaded = model.loader().Reload(model.name(), {.record = report.record});
+    ABSL_RETURN_IF_ERROR(model.ForModel(loaded.status()));
+    module = loaded->module.get();
+  }
+  ABSL_ASSIGN_OR_RETURN(report.inspection, module->Inspect());
+  report.tensors = module->state_spec().tensors;
+  return report;
+}
+
+}  // namespace torchd

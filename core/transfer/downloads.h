@@ -1,0 +1,39 @@
+// A version's files and structure, for those who ask. All of these block; 0 is the current version.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/model.h"
+
+namespace torchd {
+
+struct Download {
+  VersionRecord record;
+  std::vector<ModelFile> files;  // with no digest where a file is written as it is read
+  Pins::Pin pin;
+};
+
+struct DownloadOptions {
+  bool fitted = false;               // one safetensors file, with the module's names and dtypes
+  std::vector<std::string> tensors;  // patterns; if there are any, one safetensors file with those
+};
+
+// Without options, the files as they came.
+absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
+                                       const DownloadOptions& options = {});
+
+absl::StatusOr<Download> ExportModule(const Model& model, int64_t number);
+
+struct ModuleReport {
+  VersionRecord record;
+  Inspection inspection;
+  std::vector<TensorSpec> tensors;
+};
+
+absl::StatusOr<ModuleReport> InspectModule(const Model& model, int64_t number);
+
+}  // namespace torchd

@@ -1,0 +1,263 @@
+#include "core/version/interface.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+#include "core/tensor/convert.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxInputsExplained = 8;
+
+template <typename Items, typename Name>
+std::vector<std::string> NamesOf(const Items& items, Name name) {
+  std::vector<std::string> names;
+  names.reserve(items.size());
+  for (const auto& item : items) names.push_back(item.*name);
+  return names;
+}
+
+absl::Status NoSuch(std::string_view what, std::string_view name,
+                    const std::vector<std::string>& names) {
+  return absl::InvalidArgumentError(absl::StrCat("there is no ", what, " ", Quote(name),
+                                                 DidYouMean(name, names), "; the ", what,
+                                                 "s are: ", QuoteList(names)));
+}
+
+template <typename Items>
+absl::Status CheckDistinct(std::string_view what, const Items& items) {
+  absl::InlinedVector<std::string_view, 8> names;
+  for (const auto& item : items) names.push_back(item.name);
+  std::ranges::sort(names);
+  const auto* repeated = std::ranges::adjacent_find(names);
+  if (repeated == names.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("two ", what, "s are named ", Quote(*repeated)));
+}
+
+absl::StatusOr<ValueSpec*> ConfiguredSpec(std::string_view what, std::vector<ValueSpec>& specs,
+                                          const std::string& name) {
+  if (ValueSpec* spec = FindOrAddSpec(specs, name)) return spec;
+  return Annotate(NoSuch(what, name, NamesOf(specs, &ValueSpec::name)),
+                  "the config does not fit the module");
+}
+
+bool Fits(const ValueSpec& spec, const NamedValue& input) {
+  const auto type = static_cast<ValueType>(input.value.index());
+  if (type == ValueType::kNone) return spec.optional;
+  if (type == ValueType::kInt && spec.type == ValueType::kFloat) return true;
+  if (type != spec.type && spec.type != ValueType::kAny) return false;
+  if (!spec.dtype && !spec.shape) return true;
+  if (input.tensor() == nullptr) return false;
+  const absl::StatusOr<TensorType> given = TypeOf(*input.tensor());
+  if (!given.ok() || (spec.dtype && given->dtype != *spec.dtype)) return false;
+  return !spec.shape || FitsShape(given->shape, *spec.shape);
+}
+
+// One whose members are containers too has no spec called "NAME.*".
+bool MarksEmptyContainer(const std::vector<ValueSpec>& specs, const NamedValue& input) {
+  return input.value.index() == 0 && input.name.ends_with(".*") &&
+         std::ranges::any_of(
+             specs, [&](const ValueSpec& spec) { return MatchesMemberOf(spec.name, input.name); });
+}
+
+absl::Status CheckKind(const ValueSpec& spec, const NamedValue& input, const KindHierarchy& kinds) {
+  if (input.tensor() == nullptr || (spec.kind.empty() && input.kind.empty()))
+    return absl::OkStatus();
+  const std::string subject = absl::StrCat("input ", Quote(input.name));
+  const absl::StatusOr<Kind> kind = kinds.Find(input.kind);
+  ABSL_RETURN_IF_ERROR(Annotate(kind.status(), subject));
+  ABSL_ASSIGN_OR_RETURN(const Kind required, kinds.Find(spec.kind));
+  if (kind->IsA(required)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(subject, *kind ? " has the kind " + Quote(input.kind) : " has no kind",
+                   "; expected ", Quote(spec.kind), " or one derived from it"));
+}
+
+absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inputs,
+                         const KindHierarchy& kinds) {
+  for (const NamedValue& input : inputs) {
+    const ValueSpec* spec = FindSpec(specs, input.name);
+    if (spec == nullptr && MarksEmptyContainer(specs, input)) continue;
+    if (spec == nullptr) return NoSuch("input", input.name, NamesOf(specs, &ValueSpec::name));
+
+    if (!Fits(*spec, input)) {
+      return absl::InvalidArgumentError(absl::StrCat("input ", Quote(input.name), " is ",
+                                                     Describe(input.value), "; expected ",
+                                                     Describe(*spec)));
+    }
+    ABSL_RETURN_IF_ERROR(CheckKind(*spec, input, kinds));
+  }
+  for (const ValueSpec& spec : specs) {
+    if (!spec.optional && std::ranges::find(inputs, spec.name, &NamedValue::name) == inputs.end()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("input ", Quote(spec.name), " is missing; expected ", Describe(spec)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void AddExample(const TensorType& type, ValueSpec& spec) {
+  Shape usual = spec.usual_shape.value_or(spec.example.value_or(type).shape);
+  if (usual.size() != type.shape.size()) usual.assign(type.shape.size(), -1);
+  for (size_t i = 0; i < usual.size(); ++i) {
+    if (usual[i] != type.shape[i]) usual[i] = -1;
+  }
+  spec.usual_shape = std::move(usual);
+  spec.example = type;
+}
+
+bool IsPattern(const ValueSpec& spec) { return absl::StrContains(spec.name, '*'); }
+
+}  // namespace
+
+absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
+                                            const ModelConfig& config) {
+  Interface interface;
+  ABSL_ASSIGN_OR_RETURN(interface.kinds_, KindHierarchy::Create(config.kinds));
+  const auto method = std::ranges::find(signatures, config.method, &Signature::method);
+  if (method == signatures.end()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        NoSuch("method", config.method, NamesOf(signatures, &Signature::method)).message(),
+        "; choose one with `method` in the model's config"));
+  }
+  std::rotate(signatures.begin(), method, method + 1);
+  interface.signatures_ = std::move(signatures);
+  ABSL_RETURN_IF_ERROR(interface.Find("").status());
+
+  Signature& signature = interface.signatures_[0];
+  ABSL_ASSIGN_OR_RETURN(interface.binding_, DeclaredBinding::Create(config.declared, signature));
+  for (const auto& [name, input] : config.inputs) {
+    ABSL_ASSIGN_OR_RETURN(ValueSpec* const found, ConfiguredSpec("input", signature.inputs, name));
+    ValueSpec& spec = *found;
+    if ((input.dtype || input.shape || !input.kind.empty()) && spec.type != ValueType::kTensor &&
+        spec.type != ValueType::kAny) {
+      return absl::InvalidArgumentError(absl::StrCat("the config gives input ", Quote(name),
+                                                     " a dtype, shape or kind, but it is ",
+                                                     Describe(spec)));
+    }
+    if (input.dtype) spec.dtype = input.dtype;
+    if (input.shape) spec.shape = input.shape;
+    if (!input.kind.empty()) spec.kind = input.kind;
+    if (input.rename.empty()) continue;
+    interface.public_inputs_[name] = input.rename;
+    interface.module_inputs_[input.rename] = name;
+  }
+  for (const auto& [name, output] : config.outputs) {
+    ABSL_ASSIGN_OR_RETURN(ValueSpec* const spec, ConfiguredSpec("output", signature.outputs, name));
+    if (!output.kind.empty()) spec->kind = output.kind;
+    if (!output.rename.empty()) interface.public_outputs_[name] = output.rename;
+  }
+  for (const auto& [specs, names] : {std::pair(&signature.inputs, &interface.public_inputs_),
+                                     std::pair(&signature.outputs, &interface.public_outputs_)}) {
+    for (ValueSpec& spec : *specs) {
+      if (IsPattern(spec) && names->contains(spec.name)) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("the config renames ", Quote(spec.name), "; rename each member instead"));
+      }
+      spec.name = interface.Renamed(signature, *names, spec.name);
+    }
+  }
+  ABSL_RETURN_IF_ERROR(
+      Annotate(CheckDistinct("input", signature.inputs), "after the config's renames"));
+  if (!config.outputs.empty()) {
+    ABSL_RETURN_IF_ERROR(
+        Annotate(CheckDistinct("output", signature.outputs), "after the config's renames"));
+  }
+  return interface;
+}
+
+absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const {
+  const auto found = method.empty() ? signatures_.begin()
+                                    : std::ranges::find(signatures_, method, &Signature::method);
+  if (found == signatures_.end())
+    return NoSuch("method", method, NamesOf(signatures_, &Signature::method));
+  if (!found->unsupported_reason.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "method ", Quote(found->method), " cannot be served: ", found->unsupported_reason));
+  }
+  return &*found;
+}
+
+absl::Status Interface::Accept(const Signature& signature, Values& inputs) const {
+  ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs, kinds_));
+  for (NamedValue& input : inputs) input.name = Renamed(signature, module_inputs_, input.name);
+  return CheckDistinct("input", inputs);
+}
+
+absl::Status Interface::Check(const Signature& signature, Values inputs) const {
+  for (NamedValue& input : inputs) input.name = Renamed(signature, public_inputs_, input.name);
+  return CheckInputs(signature.inputs, inputs, kinds_);
+}
+
+absl::Status Interface::Present(const Signature& signature, Values& outputs) const {
+  for (NamedValue& output : outputs) {
+    output.name = Renamed(signature, public_outputs_, output.name);
+    if (kinds_.empty() || output.tensor() == nullptr) continue;
+    const ValueSpec* spec = FindSpec(signature.outputs, output.name);
+    if (spec != nullptr && !spec->kind.empty()) output.kind = spec->kind;
+  }
+  return CheckDistinct("output", outputs);
+}
+
+absl::Status Interface::Explain(const absl::Status& failure, const Signature& signature,
+                                const Values& inputs, const PlainValues* answered) const {
+  std::string message(failure.message());
+  // These name their cause already, and it is not a type that differs from the example's.
+  if (message.starts_with("input '") || message.starts_with("index out of")) return failure;
+  for (const NamedValue& input :
+       std::span(inputs).first(std::min(inputs.size(), kMaxInputsExplained))) {
+    const std::string name = Renamed(signature, public_inputs_, input.name);
+    absl::StrAppend(&message, "; input ", Quote(name), " is ", Describe(input.value));
+    const ValueSpec* spec = FindSpec(signature.inputs, name);
+    std::optional<TensorType> good = spec != nullptr ? spec->example : std::nullopt;
+    if (!good && answered != nullptr) {
+      const auto earlier = std::ranges::find(*answered, input.name, &NamedPlainValue::name);
+      const Array* array =
+          earlier != answered->end() ? std::get_if<Array>(&earlier->value) : nullptr;
+      if (array != nullptr) good = array->type;
+    }
+    if (good && Describe(*good) != Describe(input.value)) {
+      absl::StrAppend(&message, ", where ", Describe(*good), " is known to work");
+    }
+  }
+  return {failure.code(), message};
+}
+
+void Interface::Learn(std::string_view method, const PlainValues& inputs, const Values& outputs) {
+  Signature& signature = *std::ranges::find(signatures_, method, &Signature::method);
+  const auto learn = [&](std::vector<ValueSpec>& specs, const std::string& name,
+                         const TensorType& type) {
+    if (ValueSpec* spec = FindOrAddSpec(specs, name)) AddExample(type, *spec);
+  };
+  for (const auto& [name, value, kind] : inputs) {
+    if (const auto* array = std::get_if<Array>(&value)) {
+      learn(signature.inputs, Renamed(signature, public_inputs_, name), array->type);
+    }
+  }
+  for (const NamedValue& output : outputs) {
+    if (output.tensor() == nullptr) continue;
+    learn(signature.outputs, Renamed(signature, public_outputs_, output.name),
+          *TypeOf(*output.tensor()));
+  }
+}
+
+void Interface::ForgetExamples() {
+  for (ValueSpec& spec : signatures_[0].inputs) spec.example.reset();
+}
+
+std::string Interface::Renamed(const Signature& signature, const Names& names,
+                               const std::string& name) const {
+  if (names.empty() || &signature != signatures_.data()) return name;
+  const auto found = names.find(name);
+  return found == names.end() ? name : found->second;
+}
+
+}  // namespace torchd

@@ -1,0 +1,72 @@
+// A module's methods as clients see them: with the config's names, dtypes, shapes and kinds.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+
+#include "core/config/model_config.h"
+#include "core/module/signature.h"
+#include "core/module/value.h"
+#include "core/version/declared.h"
+
+namespace torchd {
+
+// Const methods are thread-safe. The config applies to its own method; others are as in the module.
+class Interface {
+ public:
+  Interface() = default;
+  static absl::StatusOr<Interface> Create(std::vector<Signature> signatures,
+                                          const ModelConfig& config);
+
+  // The default method is first.
+  const std::vector<Signature>& signatures() const { return signatures_; }
+
+  const KindHierarchy& kinds() const { return kinds_; }
+
+  // Null if the method's values are the module's own.
+  const DeclaredBinding* BindingOf(std::string_view method) const {
+    return !binding_.empty() && method == signatures_[0].method ? &binding_ : nullptr;
+  }
+
+  // An empty name means the default method.
+  absl::StatusOr<const Signature*> Find(std::string_view method) const;
+
+  // Checks a client's inputs, and gives them the module's names.
+  absl::Status Accept(const Signature& signature, Values& inputs) const;
+
+  // Whether Accept would take inputs that have the module's names already.
+  absl::Status Check(const Signature& signature, Values inputs) const;
+
+  // Gives outputs their public names, and the kinds that the config declares.
+  absl::Status Present(const Signature& signature, Values& outputs) const;
+
+  // Adds to a model's own error what the inputs were, and how they differ from ones that work: the
+  // signature's examples, or else `answered`. Both lists have the module's names.
+  absl::Status Explain(const absl::Status& failure, const Signature& signature,
+                       const Values& inputs, const PlainValues* answered) const;
+
+  // Records a call that worked as the signature's examples. Both lists have the module's names.
+  void Learn(std::string_view method, const PlainValues& inputs, const Values& outputs);
+
+  // For the default method's inputs, when they turn out not to work.
+  void ForgetExamples();
+
+ private:
+  using Names = absl::flat_hash_map<std::string, std::string>;
+
+  std::string Renamed(const Signature& signature, const Names& names,
+                      const std::string& name) const;
+
+  std::vector<Signature> signatures_;
+  KindHierarchy kinds_;
+  DeclaredBinding binding_;
+  Names module_inputs_;  // by public name
+  Names public_inputs_;  // by the module's name, as are the outputs
+  Names public_outputs_;
+};
+
+}  // namespace torchd

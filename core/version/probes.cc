@@ -1,0 +1,118 @@
+#include "core/version/probes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "ATen/ops/arange.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+#include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
+#include "core/version/run.h"
+
+namespace torchd {
+namespace {
+
+constexpr uint64_t kMaxZeroBytes = uint64_t{1} << 30U;
+
+// Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
+void AdoptDType(const ValueSpec* spec, NamedValue& input) {
+  at::Tensor* tensor = input.tensor();
+  if (tensor == nullptr || spec == nullptr || !spec->example) return;
+  if (spec->dtype && *spec->dtype != spec->example->dtype) return;
+  const bool plain = tensor->scalar_type() == at::kLong || tensor->scalar_type() == at::kFloat;
+  const DType traced = spec->example->dtype;
+  if (plain && ClassOf(traced) == DTypeClass::kFloat && BitWidth(traced) >= 16)
+    *tensor = tensor->to(ToScalarType(traced));
+}
+
+}  // namespace
+
+absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
+  const Signature& signature = version.interface.signatures()[0];
+  ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
+  for (NamedValue& input : inputs) {
+    const ValueSpec* spec = FindSpec(signature.inputs, input.name);
+    AdoptDType(spec, input);
+    if (spec != nullptr && input.kind.empty()) input.kind = spec->kind;
+  }
+  ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
+  ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
+  return Probe{signature.method, std::move(renamed)};
+}
+
+absl::StatusOr<Probe> ZerosProbe(const Version& version) {
+  PlainValues zeros;
+  const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
+    if (size > kMaxZeroBytes) return absl::ResourceExhaustedError("the input is too large to try");
+    zeros.push_back({name, Array{type, std::string(size, '\0')}});
+    return absl::OkStatus();
+  };
+  for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
+    if (!spec.example && spec.dtype && spec.shape && !spec.optional) {
+      TensorType smallest{*spec.dtype, *spec.shape};
+      std::ranges::replace(smallest.shape, -1, 1);
+      ABSL_RETURN_IF_ERROR(add(spec.name, smallest));
+    }
+    if (!spec.example) continue;
+    ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
+  }
+  return SampleProbe(version, zeros);
+}
+
+absl::StatusOr<Probe> MadeUpProbe(const Version& version) {
+  ABSL_ASSIGN_OR_RETURN(Probe probe, ZerosProbe(version));
+  return CatchErrors([&]() -> absl::StatusOr<Probe> {
+    ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(probe.inputs));
+    for (NamedValue& input : inputs) {
+      const at::Tensor* tensor = input.tensor();
+      if (tensor == nullptr) continue;
+      if (tensor->is_floating_point()) {
+        tensor->view(-1).copy_(at::arange(tensor->numel(), at::kDouble).square_().sin_().abs_());
+      } else {
+        tensor->fill_(1);
+      }
+    }
+    ABSL_ASSIGN_OR_RETURN(probe.inputs, ToPlain(inputs));
+    return probe;
+  });
+}
+
+bool Takes(const Version& version, const Probe& probe) {
+  const absl::StatusOr<const Signature*> signature = version.interface.Find(probe.method);
+  const absl::StatusOr<Values> inputs = FromPlain(probe.inputs);
+  return signature.ok() && inputs.ok() && version.interface.Check(**signature, *inputs).ok();
+}
+
+absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
+  const auto& signatures = version.interface.signatures();
+  const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
+  if (signature == signatures.end())
+    return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
+  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
+  ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
+  std::unique_ptr<Replica> replica;
+  absl::StatusOr<Values> outputs = RunProbe(version, replica, probe).outputs;
+  if (outputs.ok()) return outputs;
+  return version.interface.Explain(outputs.status(), *signature, inputs, nullptr);
+}
+
+Finiteness FinitenessOf(const NamedValue& value) {
+  if (const at::Tensor* tensor = value.tensor())
+    return ScanFiniteness(TypeOf(*tensor)->dtype, BytesOf(*tensor));
+  const auto* number = std::get_if<double>(&value.value);
+  if (number == nullptr || std::isfinite(*number)) return Finiteness::kFinite;
+  return std::isnan(*number) ? Finiteness::kHasNan : Finiteness::kHasInfinity;
+}
+
+Finiteness FinitenessOf(const Values& values) {
+  Finiteness worst = Finiteness::kFinite;
+  for (const NamedValue& value : values) worst = std::max(worst, FinitenessOf(value));
+  return worst;
+}
+
+}  // namespace torchd

@@ -1,0 +1,153 @@
+#include "core/version/run.h"
+
+#include <array>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "c10/core/InferenceMode.h"
+
+#include "core/base/text.h"
+#include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
+#include "core/tensor/run_guard.h"
+#include "core/version/padded.h"
+
+namespace torchd {
+namespace {
+
+// A change whose checks are quick is carried out, so that a retry finds its answer.
+constexpr absl::Duration kQuickCheck = absl::Seconds(2);
+
+thread_local CheckPatience* thread_patience = nullptr;
+
+absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
+                                    std::string_view method, const Values& inputs) {
+  if (kinds.empty()) return replica.Run(method, inputs);
+  for (const NamedValue& input : inputs) {
+    if (input.tensor() == nullptr) continue;
+    ABSL_ASSIGN_OR_RETURN(Kind kind, kinds.Find(input.kind));
+    SetKind(*input.tensor(), std::move(kind));
+  }
+  const KindTracking tracking;
+  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs));
+  for (NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) output.kind = KindOf(*output.tensor()).name();
+  }
+  return outputs;
+}
+
+absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replica,
+                                     std::string_view method, const Values& inputs) {
+  const DeclaredBinding* binding = interface.BindingOf(method);
+  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs);
+  ABSL_ASSIGN_OR_RETURN(
+      Values outputs, RunWithKinds(interface.kinds(), replica, method, binding->ToModule(inputs)));
+  return binding->FromModule(std::move(outputs));
+}
+
+absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
+                                 std::span<const Values* const> requests) {
+  const RowLengths lengths(LengthsByRow(version.padding, requests));
+  return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests));
+}
+
+// An output that the scope does not own is a view of an input, a weight or a constant: copy it. One
+// that it owns may have become part of a state that is kept.
+absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
+  for (NamedValue& output : outputs) {
+    at::Tensor* tensor = output.tensor();
+    if (tensor == nullptr) continue;
+    *tensor = Dense(*tensor);
+    if (const absl::Status typed = TypeOf(*tensor).status(); !typed.ok()) {
+      return absl::UnimplementedError(
+          absl::StrCat("output ", Quote(output.name), " cannot be sent: ", typed.message()));
+    }
+    if (state == State::kKeep || !scope.Owns(*tensor)) *tensor = tensor->clone();
+  }
+  for (const NamedValue& output : outputs) {
+    if (output.tensor() != nullptr) scope.Detach(*output.tensor());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
+                     std::string_view method, std::span<const Values* const> requests, State state,
+                     std::function<bool()> is_abandoned) {
+  if (replica == nullptr) {
+    absl::StatusOr<std::unique_ptr<Replica>> clone = version.prepared->Clone();
+    if (!clone.ok()) return {.outputs = clone.status()};
+    replica = *std::move(clone);
+  }
+  Scope scope(version.traffic->escaped);
+  const RunLimits limits{static_cast<size_t>(version.config.max_run_memory),
+                         version.budget->max_tensor_bytes(), std::move(is_abandoned)};
+  const RunGuard guard(limits);
+  RunResult result;
+  result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
+    const c10::InferenceMode inference;
+    absl::StatusOr<Values> outputs =
+        requests.size() == 1 ? RunAsDeclared(version.interface, *replica, method, *requests[0])
+                             : RunJoined(version, *replica, method, requests);
+    if (outputs.ok()) {
+      ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, *outputs));
+    }
+    return outputs;
+  });
+  if (!guard.verdict().ok()) result.outputs = guard.verdict();
+  result.was_abandoned = absl::IsCancelled(guard.verdict());
+  const auto is_modified = [&] {
+    return state == State::kReset && CatchErrors([&]() -> absl::StatusOr<bool> {
+                                       return replica->Modified();
+                                     }).value_or(true);
+  };
+  result.wrote_to_itself = result.outputs.ok() && is_modified();
+  // A failed run may have left a kind on a weight, which no check sees.
+  const bool is_spoilt = result.outputs.ok() ? result.wrote_to_itself
+                                             : !version.interface.kinds().empty() || is_modified();
+  if (state == State::kReset && is_spoilt) replica.reset();
+  result.usage = scope.End();
+  if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
+    result.outputs = absl::ResourceExhaustedError(absl::StrCat(
+        "out of memory allocating ", HumanBytes(result.usage.failed_allocation_bytes)));
+  }
+  return result;
+}
+
+CheckPatience::CheckPatience(const std::function<bool()>& abandoned) : abandoned_(abandoned) {
+  thread_patience = this;
+}
+
+CheckPatience::~CheckPatience() { thread_patience = nullptr; }
+
+bool CheckPatience::RunsOut(absl::Duration check_so_far) {
+  has_run_out_ = has_run_out_ || (check_so_far > kQuickCheck && abandoned_ && abandoned_());
+  return has_run_out_;
+}
+
+RunResult RunCheck(const Version& version, std::unique_ptr<Replica>& replica,
+                   std::string_view method, std::span<const Values* const> requests) {
+  const absl::Duration limit = version.max_check_time;
+  const auto is_over = [limit, start = absl::Now()] {
+    const absl::Duration so_far = absl::Now() - start;
+    return (limit > absl::ZeroDuration() && so_far > limit) ||
+           (thread_patience != nullptr && thread_patience->RunsOut(so_far));
+  };
+  RunResult result = RunInScope(version, replica, method, requests, State::kReset, is_over);
+  if (result.was_abandoned) {
+    result.outputs = absl::DeadlineExceededError(absl::StrCat(
+        "it had not ended after ", absl::FormatDuration(limit), "; --max-check-time raises that"));
+  }
+  return result;
+}
+
+RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe) {
+  const absl::StatusOr<Values> inputs = FromPlain(probe.inputs);
+  if (!inputs.ok()) return {.outputs = inputs.status()};
+  return RunCheck(version, replica, probe.method, std::array{&*inputs});
+}
+
+}  // namespace torchd

@@ -1,0 +1,313 @@
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+#include "core/base/text.h"
+#include "core/serving/version_diff.h"
+#include "core/transfer/chunk_index.h"
+#include "server/api/grpc/blocking.h"
+#include "server/api/grpc/caller.h"
+#include "server/api/native/changes.h"
+#include "server/api/native/describe.h"
+#include "server/api/native/senders.h"
+#include "server/api/native/uploads.h"
+#include "server/api/services.h"
+#include "server/config/config_proto.h"
+#include "server/folder/model_files.h"
+#include "server/metrics/memory.h"
+#include "torchd/v1/admin.grpc.pb.h"
+
+namespace torchd {
+namespace {
+
+using Context = grpc::CallbackServerContext;
+using Unary = grpc::ServerUnaryReactor;
+
+absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& request,
+                                     const ChangeOptions& options) {
+  const auto share = [](const v1::Share& given) { return Share{given.version(), given.percent()}; };
+  if (request.has_activate()) return model.Activate(request.activate(), options);
+  if (request.resume()) return model.Resume(options);
+  if (request.has_label())
+    return model.Label(std::string(request.label().name()), request.label().version(), options);
+  if (request.has_canary()) return model.SetCanary(share(request.canary()), options);
+  if (request.has_shadow()) return model.SetShadow(share(request.shadow()), options);
+  return absl::InvalidArgumentError(
+      "set one of `activate`, `resume`, `label`, `canary` and `shadow`");
+}
+
+class AdminService final : public v1::Admin::CallbackService {
+ public:
+  AdminService(Registry& registry, Repository& repository, const Access& access,
+               const AdminOptions& options)
+      : registry_(registry), repository_(repository), access_(access), options_(options) {}
+
+  Unary* ListModels(Context* context, const v1::ListModelsRequest* /*request*/,
+                    v1::ListModelsResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), {context, role::kOperate},
+               [this, reply](const Caller& caller) {
+                 for (const std::shared_ptr<Model>& model : registry_.Models()) {
+                   if (caller.May(role::kOperate, model->name()))
+                     *reply->add_models() = DescribeModel(*model, *model->status());
+                 }
+                 return absl::OkStatus();
+               });
+  }
+
+  Unary* ListVersions(Context* context, const v1::ListVersionsRequest* request,
+                      v1::ListVersionsResponse* reply) override {
+    return Run(
+        calls_, context->DefaultReactor(), {context, role::kOperate, request->model()},
+        [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+          ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                registry_.Find(request->model()));
+          const std::shared_ptr<const ModelStatus> status = model->status();
+          *reply->mutable_model() = DescribeModel(*model, *status);
+          for (const int64_t number : status->manifest.versions) {
+            const absl::StatusOr<VersionRecord> record = model->Record(number);
+            if (absl::IsNotFound(record.status()) || (!record.ok() && model->status() != status))
+              continue;  // it has just been removed
+            // One record that is damaged, or out of reach, must not hide the others.
+            if (!absl::IsDataLoss(record.status()) && !absl::IsUnavailable(record.status())) {
+              ABSL_RETURN_IF_ERROR(record.status());
+            }
+            *reply->add_versions() = DescribeVersion(
+                record.value_or(VersionRecord{.number = number,
+                                              .message = std::string(record.status().message())}),
+                *status);
+          }
+          reply->set_rollback_version(status->manifest.rollback_target());
+          if (status->shadow != nullptr)
+            *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
+          return absl::OkStatus();
+        });
+  }
+
+  Unary* LoadModel(Context* context, const v1::LoadModelRequest* request,
+                   v1::LoadModelResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply](const Caller& caller) -> absl::Status {
+                 const absl::StatusOr<ModelConfig> config = FromProto(request->config());
+                 const bool runs_all = caller.May(role::kAdmin, kEveryModel);
+                 ABSL_RETURN_IF_ERROR(Annotate(
+                     config.ok() ? CheckSentConfig(*config, runs_all) : config.status(), "config"));
+                 return ReportChange(request->model(),
+                                     repository_.Load(std::string(request->model()),
+                                                      request->has_config() ? &*config : nullptr,
+                                                      OptionsOf(*request, caller, *context)),
+                                     *reply->mutable_change());
+               });
+  }
+
+  Unary* UnloadModel(Context* context, const v1::UnloadModelRequest* request,
+                     v1::UnloadModelResponse* reply) override {
+    return Change(context, request, reply, &Model::Unload);
+  }
+
+  Unary* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
+                     v1::DeleteModelResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply](const Caller& caller) {
+                 return ReportChange(request->model(),
+                                     repository_.Delete(std::string(request->model()),
+                                                        OptionsOf(*request, caller, *context)),
+                                     *reply->mutable_change());
+               });
+  }
+
+  Unary* Rollback(Context* context, const v1::RollbackRequest* request,
+                  v1::RollbackResponse* reply) override {
+    return Change(context, request, reply, &Model::Rollback);
+  }
+
+  Unary* SetRouting(Context* context, const v1::SetRoutingRequest* request,
+                    v1::SetRoutingResponse* reply) override {
+    return Change(context, request, reply, [request](Model& model, const ChangeOptions& options) {
+      return Reroute(model, *request, options);
+    });
+  }
+
+  Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
+                      v1::DiffVersionsResponse* reply) override {
+    return Run(downloads_, context->DefaultReactor(), {context, role::kRead, request->model()},
+               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 ABSL_ASSIGN_OR_RETURN(
+                     const VersionDiff diff,
+                     torchd::DiffVersions(*model, request->before(), request->after()));
+                 *reply->mutable_diff() = DescribeDiff(diff);
+                 return absl::OkStatus();
+               });
+  }
+
+  Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,
+                    v1::ListChunksResponse* reply) override {
+    return Run(uploads_, context->DefaultReactor(), {context, role::kPush, request->model()},
+               [this, request, reply](const Caller& caller) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 if (!caller.May(role::kRead, request->model())) return absl::OkStatus();
+                 for (const auto& file : chunks_.FilesOf(*model, request->with_modules())) {
+                   reply->set_bits(file->bits);
+                   v1::ListChunksResponse::File& listed = *reply->add_files();
+                   listed.set_sha256(file->sha256);
+                   listed.set_chunks(file->keys);
+                 }
+                 return absl::OkStatus();
+               });
+  }
+
+  grpc::ServerReadReactor<v1::UploadModelRequest>* UploadModel(
+      Context* context, v1::UploadModelResponse* reply) override {
+    auto* stream = new BlockingReader<v1::UploadModelRequest>(*context);
+    // The module's code could reach every other model.
+    return Run(uploads_, stream, {context, role::kAdmin, kEveryModel},
+               [this, stream, reply](const Caller& caller) {
+                 if (options_.allow_module_upload)
+                   return ReceiveModel(registry_, repository_, caller, options_.max_upload_bytes,
+                                       *stream, *reply->mutable_change());
+                 return absl::PermissionDeniedError(
+                     "uploading a module runs its code, so it is off unless torchd is started with "
+                     "--allow-module-upload");
+               });
+  }
+
+  grpc::ServerWriteReactor<v1::WatchEventsResponse>* WatchEvents(
+      Context* context, const v1::WatchEventsRequest* request) override {
+    auto* stream = new BlockingWriter<v1::WatchEventsResponse>(*context);
+    return Run(watchers_, stream, {context, role::kOperate, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendEvents(registry_, *request, *stream);
+               });
+  }
+
+  grpc::ServerReadReactor<v1::UploadStateDictRequest>* UploadStateDict(
+      Context* context, v1::UploadStateDictResponse* reply) override {
+    auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
+    return Run(
+        uploads_, stream, {context, role::kPush},
+        [this, stream, reply](const Caller& caller) -> absl::Status {
+          v1::Change& change = *reply->mutable_change();
+          ABSL_RETURN_IF_ERROR(
+              ReceiveStateDict(registry_, caller, options_.max_upload_bytes, *stream, change));
+          if (auto model = registry_.Find(change.model()); model.ok())
+            indexers_.TryStart([this, model = *std::move(model)] { chunks_.Refresh(*model); });
+          return absl::OkStatus();
+        });
+  }
+
+  grpc::ServerWriteReactor<v1::DownloadStateDictResponse>* DownloadStateDict(
+      Context* context, const v1::DownloadStateDictRequest* request) override {
+    auto* stream = new BlockingWriter<v1::DownloadStateDictResponse>(*context);
+    return Run(downloads_, stream, {context, role::kRead, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendStateDict(registry_, *request, *stream);
+               });
+  }
+
+  Unary* InspectModule(Context* context, const v1::InspectModuleRequest* request,
+                       v1::InspectModuleResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), {context, role::kRead, request->model()},
+               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.Find(request->model()));
+                 ABSL_ASSIGN_OR_RETURN(const ModuleReport report,
+                                       torchd::InspectModule(*model, request->version()));
+                 *reply = DescribeModule(report, *model->status());
+                 return absl::OkStatus();
+               });
+  }
+
+  grpc::ServerWriteReactor<v1::ExportModuleResponse>* ExportModule(
+      Context* context, const v1::ExportModuleRequest* request) override {
+    auto* stream = new BlockingWriter<v1::ExportModuleResponse>(*context);
+    return Run(downloads_, stream, {context, role::kRead, request->model()},
+               [this, stream, request](const Caller& /*caller*/) {
+                 return SendModule(registry_, *request, *stream);
+               });
+  }
+
+  Unary* GetMemory(Context* context, const v1::GetMemoryRequest* /*request*/,
+                   v1::GetMemoryResponse* reply) override {
+    return Run(calls_, context->DefaultReactor(), {context, role::kOperate, kEveryModel},
+               [this, reply](const Caller& /*caller*/) {
+                 *reply = MeasureMemory(registry_);
+                 return absl::OkStatus();
+               });
+  }
+
+  Unary* GetFleet(Context* context, const v1::GetFleetRequest* request,
+                  v1::GetFleetResponse* reply) override {
+    const Need need = request->model().empty() ? Need{context, role::kOperate}
+                                               : Need{context, role::kOperate, request->model()};
+    return Run(watchers_, context->DefaultReactor(), need,
+               [this, context, request, reply](const Caller& caller) -> absl::Status {
+                 const auto abandoned = [context] { return context->IsCancelled(); };
+                 ABSL_ASSIGN_OR_RETURN(*reply, options_.fleet->Report(*request, abandoned));
+                 for (v1::Replica& replica : *reply->mutable_replicas()) {
+                   google::protobuf::erase_if(*replica.mutable_models(), [&](const auto& model) {
+                     return !caller.May(role::kOperate, model.name());
+                   });
+                 }
+                 return absl::OkStatus();
+               });
+  }
+
+ private:
+  static constexpr std::string_view kEveryModel{};
+
+  struct Need {
+    const Context* context;
+    Roles roles;
+    std::optional<std::string_view> model;  // without one, the handler checks those that it meets
+  };
+
+  template <typename Reactor, typename Handler>
+  Reactor* Run(BackgroundPool& pool, Reactor* reactor, const Need& need, Handler handler) {
+    Caller caller = CallerOf(access_, *need.context);
+    const absl::Status allowed =
+        need.model ? caller.Check(need.roles, *need.model) : caller.CheckForSomeModel(need.roles);
+    if (allowed.ok())
+      return RunBlocking(pool, reactor, std::bind_front(std::move(handler), std::move(caller)));
+    reactor->Finish(ToGrpc(allowed));
+    return reactor;
+  }
+
+  template <typename Request, typename Reply, typename Action>
+  Unary* Change(Context* context, const Request* request, Reply* reply, Action action) {
+    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
+               [this, context, request, reply, action](const Caller& caller) -> absl::Status {
+                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                                       registry_.FindToChange(request->model()));
+                 return ReportChange(
+                     model->name(),
+                     std::invoke(action, *model, OptionsOf(*request, caller, *context)),
+                     *reply->mutable_change());
+               });
+  }
+
+  Registry& registry_;
+  Repository& repository_;
+  const Access& access_;
+  const AdminOptions options_;
+  ChunkIndex chunks_;
+  BackgroundPool indexers_{"torchd-index", 2};
+  // Apart, so that stalled transfers cannot keep a rollback out, nor slow readers a push.
+  BackgroundPool calls_{"torchd-admin", 32};
+  BackgroundPool uploads_{"torchd-transfer", 16};
+  BackgroundPool downloads_{"torchd-download", 16};
+  BackgroundPool watchers_{"torchd-events", 64};
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeAdminService(Registry& registry, Repository& repository,
+                                                const Access& access, const AdminOptions& options) {
+  return std::make_unique<AdminService>(registry, repository, access, options);
+}
+
+}  // namespace torchd

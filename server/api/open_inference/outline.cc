@@ -1,0 +1,66 @@
+#include "server/api/open_inference/outline.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/format/array_json.h"
+
+namespace torchd {
+namespace {
+
+// Within the request, its list of inputs, and one of those.
+constexpr size_t kDepthOfData = 3;
+
+// Of the string that starts at `quote`: the place of its closing quote, or the text's end.
+size_t EndOfString(std::string_view text, size_t quote) {
+  size_t at = quote + 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return std::min(at, text.size());
+}
+
+}  // namespace
+
+absl::StatusOr<RequestOutline> OutlineOf(std::string_view text) {
+  RequestOutline outline;
+  std::string rest;  // the text without the data
+  size_t copied = 0;
+  size_t values = 0;
+  size_t data_start = 0;  // 0 outside any
+  std::string_view last_string;
+  for (size_t at = 0, depth = 0; at < text.size() && values <= kMaxTreeValues; ++at) {
+    const char letter = text[at];
+    if (letter == '"') {
+      const size_t end = EndOfString(text, at);
+      last_string = text.substr(at + 1, end - at - 1);
+      at = end;
+    } else if (letter == ',' || letter == '[' || letter == '{') {
+      ++(data_start == 0 ? values : outline.data.back().values);
+      if (letter == '[' && depth == kDepthOfData && last_string == "data") {
+        data_start = at;
+        outline.data.emplace_back();
+      }
+      depth += letter != ',' ? 1 : 0;
+      last_string = {};
+    } else if ((letter == ']' || letter == '}') && --depth == kDepthOfData && data_start != 0) {
+      outline.data.back().text = text.substr(data_start, at + 1 - data_start);
+      absl::StrAppend(&rest, text.substr(copied, data_start - copied), R"({"apart":)",
+                      outline.data.size() - 1, "}");
+      copied = at + 1;
+      data_start = 0;
+    }
+  }
+  if (values > kMaxTreeValues) {
+    return absl::InvalidArgumentError(absl::StrCat("the JSON has more than ", kMaxTreeValues,
+                                                   " values beside its inputs' 'data'"));
+  }
+  if (data_start != 0)
+    return absl::InvalidArgumentError("not valid JSON: a list of 'data' has no end");
+  rest += text.substr(copied);
+  ABSL_ASSIGN_OR_RETURN(outline.json, ParseJsonWithNumbers(rest));
+  return outline;
+}
+
+}  // namespace torchd

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+
+#include "core/config/model_config.h"
+#include "torchd/v1/model.pb.h"
+
+namespace torchd {
+
+// Fills in the defaults. The result has yet to be validated.
+absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto);
+
+}  // namespace torchd

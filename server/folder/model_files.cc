@@ -1,0 +1,149 @@
+#include "server/folder/model_files.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <functional>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+#include "core/format/sha256.h"
+#include "core/format/shards.h"
+#include "core/models/folder_description.h"
+#include "server/config/config_yaml.h"
+
+namespace torchd {
+namespace {
+
+class UploadedFiles final : public ModelFiles {
+ public:
+  explicit UploadedFiles(const std::vector<ModelFile>& files) : files_(files) {}
+
+  bool Has(const std::string& name) override { return Open(name).ok(); }
+
+  absl::StatusOr<ModelFile> Open(const std::string& name) override {
+    const std::string normal = std::filesystem::path(name).lexically_normal();
+    const auto found = std::ranges::find(files_, normal, &ModelFile::name);
+    if (found != files_.end()) return *found;
+    return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is not in the upload"));
+  }
+
+ private:
+  const std::vector<ModelFile>& files_;
+};
+
+// A parsed tree takes thirty times the size of its JSON, and a hundred times that of its YAML.
+absl::Status CheckConfigSize(const std::string& name, const ModelFile& file) {
+  const uint64_t limit = uint64_t{name.ends_with(".npy")    ? 256U
+                                  : name.ends_with(".json") ? 16U
+                                                            : 4U}
+                         << 20U;
+  if (file.bytes->size() <= limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
+                                                 HumanBytes(limit), " for such a file"));
+}
+
+absl::StatusOr<DescribingFiles> DescribingFilesIn(ModelFiles& files) {
+  return ReadDescribingFiles([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    if (!files.Has(name)) return SharedBytes();
+    ABSL_ASSIGN_OR_RETURN(ModelFile file, files.Open(name));
+    return std::move(file.bytes);
+  });
+}
+
+absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderContents& source) {
+  // A config.json beside either of the other two is what it was exported from.
+  const auto* name =
+      std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
+  if (name == kModuleFiles.end()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "there is no model.pt, model.pt2 or config.json in ", place,
+        "; each model needs a folder of its own with one of them, such as the model.pt that ",
+        "torch.jit.trace(model.eval(), example).save(path) writes"));
+  }
+  if (files.Has("model.pt") && files.Has("model.pt2"))
+    return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
+  ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
+  source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
+  const absl::StatusOr<std::string> description = DescriptionOf(describing);
+  source.checkpoint_description = description.value_or("");
+  if (source.module_kind != kEager) {
+    source.module_description = source.checkpoint_description;
+    if (const absl::StatusOr<ModelFile> config = files.Open("config.json"); config.ok())
+      source.module_is_newer = source.module.modified > config->modified;
+    return describing.contains(kAdapterConfig) ? description.status() : absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(description.status());
+  if (*description != describing.at("config.json"))
+    source.module = {*name, Sha256Of(*description), StringSource(*description)};
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ConfigReader::operator()(const std::string& name) {
+  ABSL_ASSIGN_OR_RETURN(const ModelFile file, files_.Open(name));
+  digests_ += file.sha256;
+  ABSL_RETURN_IF_ERROR(CheckConfigSize(name, file));
+  return ReadAll(*file.bytes);
+}
+
+absl::Status ConfigReader::ReadYaml(const ConfigBase& base, FolderContents& source) {
+  const char* name = files_.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
+  std::string text;
+  if (files_.Has(name)) {
+    ABSL_ASSIGN_OR_RETURN(text, (*this)(name));
+  }
+  absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, std::ref(*this), base);
+  if (!config.ok())
+    return absl::InvalidArgumentError(absl::StrCat(name, ": ", config.status().message()));
+  source.config = *std::move(config);
+  source.config_digest = digests_.empty() ? "" : Sha256Of(digests_);
+  return absl::OkStatus();
+}
+
+absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
+                                 FolderContents& source) {
+  ABSL_RETURN_IF_ERROR(ReadModule(files, place, source));
+  return ConfigReader(files).ReadYaml({}, source);
+}
+
+absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const std::string& name) {
+  std::vector<ModelFile> checkpoint;
+  const auto open = [&](const std::string& part) -> absl::StatusOr<SharedBytes> {
+    ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(part));
+    return checkpoint.back().bytes;
+  };
+  ABSL_RETURN_IF_ERROR(OpenWithShards(name, open).status());
+  return checkpoint;
+}
+
+absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload) {
+  UploadedFiles files(upload);
+  FolderContents source;
+  ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, "the upload", source));
+  ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config, /*may_name_bucket=*/true));
+  source.follows = source.config.source;
+  ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(source.checkpoint_description));
+  for (const char* usual : kCheckpointNames) {
+    if (name.empty() && files.Has(usual)) name = usual;
+  }
+  if (!name.empty()) {
+    ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
+  }
+  return source;
+}
+
+absl::Status CheckSentConfig(const ModelConfig& config, bool may_name_bucket) {
+  if (config.source.is_in_bucket() && !may_name_bucket)
+    return absl::PermissionDeniedError(
+        "a `source` in a bucket needs the role admin for all models");
+  if (config.source.path.empty() || config.source.is_in_bucket()) return Validate(config);
+  return absl::InvalidArgumentError(
+      "`source` is followed only from the torchd.yaml of a model folder on the daemon's machine");
+}
+
+}  // namespace torchd

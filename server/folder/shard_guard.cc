@@ -1,0 +1,84 @@
+#include "server/folder/shard_guard.h"
+
+#include <algorithm>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/base/text.h"
+#include "server/folder/stamp.h"
+
+namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongestSettling = absl::Minutes(10);
+
+}  // namespace
+
+void ShardGuard::Restore(const VersionRecord& record, const std::string& followed_path) {
+  followed_path_ = followed_path;
+  for (const StoredFile& file : record.checkpoint) digests_[file.name] = file.sha256;
+  written_ = TimeIn(record.created);
+}
+
+absl::Status ShardGuard::Check(const std::filesystem::path& folder,
+                               const std::string& followed_path, std::span<const ModelFile> files,
+                               bool trust) {
+  std::error_code error;
+  const std::filesystem::path real_folder = std::filesystem::canonical(folder, error);
+  const bool is_same_place =
+      followed_path == followed_path_ && (folder_.empty() || real_folder == folder_);
+  std::vector<std::string> left_behind;
+  bool has_changed = false;
+  absl::Time first_write = absl::InfiniteFuture();
+  absl::Time last_write = ChangedAt(folder / files[0].name);
+  for (const ModelFile& file : files) {
+    const auto old = digests_.find(file.name);
+    const bool is_same = old != digests_.end() && old->second == file.sha256;
+    has_changed |= !is_same;
+    if (&file == files.data()) continue;
+    const absl::Time written = ChangedAt(folder / file.name);
+    if (first_write == absl::InfiniteFuture()) last_write = written;
+    first_write = std::min(first_write, written);
+    last_write = std::max(last_write, written);
+    const auto known = writes_.find(file.name);
+    const bool is_untouched = known != writes_.end()
+                                  ? known->second == LastWriteOf(folder / file.name)
+                                  : written <= written_;
+    if (is_same && is_untouched) left_behind.push_back(file.name);
+  }
+
+  if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
+    if (!left_behind.empty()) {
+      return absl::UnavailableError(
+          absl::StrCat(left_behind.size() + 1 < files.size() ? "some shards have changed"
+                                                             : "the index has changed",
+                       ", but not yet ", QuoteList(left_behind),
+                       "; if that is all, touch those shards or run `torchctl load`"));
+    }
+    // All are new, but a whole set may have been missed. A writer's pause within a checkpoint is
+    // shorter than the time between two.
+    if (const absl::Time settled =
+            last_write + std::min(last_write - first_write, kLongestSettling);
+        absl::Now() < settled) {
+      settles_at_ = settled;
+      return absl::UnavailableError(
+          "the shards may be of two checkpoints, until they have been left alone for as long as "
+          "they took to write; `torchctl load` takes them now");
+    }
+  }
+  followed_path_ = followed_path;
+  folder_ = real_folder;
+  written_ = last_write;
+  digests_.clear();
+  writes_.clear();
+  for (const ModelFile& file : files) {
+    digests_[file.name] = file.sha256;
+    writes_[file.name] = LastWriteOf(folder / file.name);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

@@ -1,0 +1,46 @@
+// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+#include "core/serving/model_source.h"
+
+namespace torchd {
+
+// Not thread-safe.
+class ShardGuard {
+ public:
+  // Starts from a stored version that came from `followed_path`, or else from the model's folder.
+  void Restore(const VersionRecord& record, const std::string& followed_path);
+
+  // UNAVAILABLE if the files may be of two checkpoints. That is so while some have changed and
+  // others have not been written since the last whole set; the index says nothing, as it may be
+  // written first, last or in between. `trust` accepts any set.
+  absl::Status Check(const std::filesystem::path& folder, const std::string& followed_path,
+                     std::span<const ModelFile> files, bool trust);
+
+  // When the set that Check last refused will pass if it is left alone; never, if it will not.
+  absl::Time settles_at() const { return settles_at_; }
+  void StopWaiting() { settles_at_ = absl::InfiniteFuture(); }
+
+  // When the last whole set was written.
+  absl::Time written() const { return written_; }
+
+ private:
+  // The last whole set.
+  std::string followed_path_;
+  std::filesystem::path folder_;                // with links resolved; empty if it is not known
+  std::map<std::string, std::string> digests_;  // by name
+  std::map<std::string, std::string> writes_;   // LastWriteOf each shard; empty after Restore
+  absl::Time written_;
+
+  absl::Time settles_at_ = absl::InfiniteFuture();
+};
+
+}  // namespace torchd

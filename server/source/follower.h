@@ -1,0 +1,59 @@
+// Finds the newest complete checkpoint that a trainer has written.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/config/model_config.h"
+
+namespace torchd {
+
+// Not thread-safe.
+class Follower {
+ public:
+  struct Found {
+    std::string match;             // as the glob gave it; empty if nothing was found
+    std::filesystem::path file;    // a checkpoint or an index
+    std::filesystem::path folder;  // that describes it
+    std::string stamp;             // of all its files
+    bool is_marked = false;        // its marker was written after all its files
+
+    bool operator==(const Found&) const = default;
+  };
+
+  explicit Follower(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // With `settled`, passes over a checkpoint that has changed since the last look.
+  Found Newest(const SourceConfig& source, bool settled);
+
+  // The matches that were written after the checkpoint that `last` names and are not taken, each
+  // with why. REQUIRES: `found` is what Newest last gave.
+  std::vector<std::string> PassedOver(const Found& found, const Followed& last) const;
+
+  // Passes over a match until it changes, or until Forget.
+  void Reject(const Found& found) { looks_[found.match] = {found.stamp, false}; }
+  void Forget() { looks_.clear(); }
+
+ private:
+  struct Look {
+    std::string stamp;
+    std::optional<bool> is_whole;  // once that is known for good
+    std::string problem;
+  };
+
+  void FindMatches(std::string pattern);
+  static Look LookAt(const std::filesystem::path& file, const std::string& marker, Look before,
+                     bool settled, Found& found);
+
+  std::filesystem::path folder_;
+  std::vector<std::string> matches_;   // the last, the newest first
+  std::vector<std::string> strays_;    // what a trainer's folder holds besides its steps
+  std::map<std::string, Look> looks_;  // the last, by match
+  std::string reported_empty_;         // the pattern that was last said to match nothing
+};
+
+}  // namespace torchd

@@ -1,0 +1,273 @@
+#include "server/source/offers.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+
+#include "core/base/text.h"
+#include "core/format/sha256.h"
+#include "core/format/shards.h"
+#include "core/models/folder_description.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxOffers = 4;
+constexpr size_t kMaxKnownIndexes = 64;
+constexpr uint64_t kLargestIndex = 100'000'000;
+constexpr absl::Duration kLongestSettling = absl::Minutes(10);
+constexpr std::string_view kWildcards = "*?[\\";
+
+std::string FolderOf(const std::string& key) { return key.substr(0, key.rfind('/') + 1); }
+
+// The checkpoint that a file or a folder stands for; empty if there is none.
+std::string CheckpointAt(const std::string& path, const std::map<std::string, Object>& objects) {
+  if (const auto file = objects.find(path); file != objects.end() && file->second.size > 0)
+    return path;
+  const std::string folder = path.empty() ? "" : path + "/";
+  std::vector<std::string> names;
+  for (auto inside = objects.lower_bound(folder);
+       inside != objects.end() && inside->first.starts_with(folder); ++inside) {
+    if (FolderOf(inside->first) == folder) names.push_back(inside->first.substr(folder.size()));
+  }
+  for (const char* name : kCheckpointNames) {
+    if (std::ranges::count(names, name) == 0) continue;
+    // A saver that goes from one file to shards leaves that file behind.
+    const auto index = objects.find(absl::StrCat(folder, name, ".index.json"));
+    const bool is_superseded =
+        index != objects.end() && index->second.modified > objects.at(folder + name).modified;
+    return is_superseded ? index->first : folder + name;
+  }
+  names = LikelyCheckpoints(names);
+  return names.size() == 1 ? folder + names[0] : "";
+}
+
+// The files and folders that the pattern names, the last in natural order first. A plain prefix
+// that is no checkpoint itself stands for those inside it.
+std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
+                                   std::string pattern) {
+  const bool is_plain = pattern.find_first_of(kWildcards) == std::string::npos;
+  if (is_plain) {
+    const std::string folder = pattern.empty() ? "" : pattern + "/";
+    const auto is_there = [&](const char* name) { return objects.contains(folder + name); };
+    if (CheckpointAt(pattern, objects) == pattern && !pattern.empty()) return {pattern};
+    if (std::ranges::any_of(kCheckpointNames, is_there)) return {pattern};
+    pattern = folder + "*";
+  }
+  std::vector<std::string> matches;
+  const auto depth = std::ranges::count(pattern, '/');
+  for (const auto& [key, object] : objects) {
+    size_t end = key.find('/');
+    for (auto level = depth; level > 0 && end != std::string::npos; --level)
+      end = key.find('/', end + 1);
+    std::string path = key.substr(0, end);
+    if (fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME | FNM_PERIOD) != 0) continue;
+    if (is_plain && path == key && !IsNamedLikeCheckpoint(key.substr(FolderOf(key).size())))
+      continue;
+    matches.push_back(std::move(path));
+  }
+  std::ranges::sort(matches, NaturalLess);
+  matches.erase(std::ranges::unique(matches).begin(), matches.end());
+  std::ranges::reverse(matches);
+  return matches;
+}
+
+// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+// The index says nothing of that, as a parallel upload finishes it first. Nor is it enough that all
+// are newer than the last set that was taken, as one may have been missed. But a writer's pause
+// within a checkpoint is shorter than the time between two.
+bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& last) {
+  const Followed& now = offer.followed;
+  if (offer.files.size() < 3 || now.stamp == last.stamp) return false;
+  const auto [oldest, newest] =
+      std::ranges::minmax(std::span(offer.files).subspan(1), {}, &Object::modified);
+  if (marked > newest.modified) return false;
+  if (now.path == last.path && oldest.modified <= TimeIn(last.time)) return true;
+  if (oldest.modified < marked && marked < newest.modified) return true;
+  const absl::Duration spread = std::min(newest.modified - oldest.modified, kLongestSettling);
+  if (marked == newest.modified || spread == absl::ZeroDuration()) return false;
+  return absl::Now() < newest.modified + spread + absl::Seconds(1);  // times are rounded down
+}
+
+// An object's time is when its upload began, so a shard that is older than the marker may still
+// have arrived after it. An upload to another shard that is under way gives that away.
+bool IsBeingReplaced(const Bucket& bucket, const Offer& offer) {
+  // A source's reader need not have the right to list uploads.
+  const auto began =
+      bucket.UploadsUnderWay(offer.folder).value_or(std::map<std::string, absl::Time>());
+  return std::ranges::any_of(offer.files, [&](const Object& file) {
+    return began.contains(file.key) && began.at(file.key) >= file.modified;
+  });
+}
+
+std::map<std::string, Object> JsonFilesIn(const std::string& folder,
+                                          const std::map<std::string, Object>& objects) {
+  std::map<std::string, Object> files;
+  for (auto inside = objects.lower_bound(folder);
+       inside != objects.end() && inside->first.starts_with(folder); ++inside) {
+    if (inside->first.ends_with(".json"))
+      files.emplace(inside->first.substr(folder.size()), inside->second);
+  }
+  return files;
+}
+
+// All that `path` may name, and what belongs to that.
+absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::string& path,
+                                               bool has_marker) {
+  const std::string prefix = path.substr(0, path.find_first_of(kWildcards));
+  ABSL_ASSIGN_OR_RETURN(std::vector<Object> listing, bucket.List(prefix));
+  // A file's marker and config.json, and an index's shards, are beside it.
+  const auto has_neighbours = [&](const Object& file) {
+    const bool is_usual =
+        std::ranges::count(kCheckpointNames, file.key.substr(FolderOf(file.key).size())) > 0;
+    return (has_marker || is_usual || file.key.ends_with(".json")) &&
+           FolderOf(file.key) == FolderOf(prefix) &&
+           fnmatch(path.c_str(), file.key.c_str(), FNM_PATHNAME) == 0;
+  };
+  if (prefix == FolderOf(prefix) || std::ranges::none_of(listing, has_neighbours)) return listing;
+  return bucket.List(FolderOf(prefix));
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, const Followed& last) {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(source.path));
+  const Bucket bucket(s3_, {address.bucket});
+  const std::string pattern(absl::StripSuffix(address.path, "/"));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> listing,
+                        ListAround(bucket, address.path, !source.marker.empty()));
+  listed_ = listing.size();
+  is_any_unsettled_ = false;
+  passed_over_.clear();
+  Objects objects;
+  for (const Object& object : listing) objects.emplace(object.key, object);
+
+  std::vector<Offer> offers;
+  for (const std::string& match : MatchesIn(objects, pattern)) {
+    const std::string path = Printable(bucket.UrlOf(match));
+    if (const std::string key = CheckpointAt(match, objects);
+        !key.empty() && last.pattern == Printable(source.path) && NaturalLess(path, last.path) &&
+        objects.at(key).modified > TimeIn(last.time) && passed_over_.size() < kMaxOffers) {
+      passed_over_.push_back(
+          absl::StrCat(Quote(path), ": it is newer than ", Quote(last.path),
+                       ", but comes before it by name; for a new run, change `source`"));
+    }
+    if (offers.size() == kMaxOffers) continue;
+    ABSL_ASSIGN_OR_RETURN(const std::string key, KeyOf(bucket, objects, match));
+    if (key.empty()) continue;
+    Offer offer{.folder = FolderOf(key),
+                .files = {objects.at(key)},
+                .beside = JsonFilesIn(FolderOf(key), objects)};
+    if (AwaitsItsSteps([&](const char* name) { return offer.beside.contains(name); })) continue;
+    const std::string marker =
+        absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
+    if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
+    ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(bucket, objects, offer));
+    if (!is_whole) continue;
+    std::string etags;
+    for (const Object& file : offer.files) absl::StrAppend(&etags, file.key, file.etag);
+    offer.followed = {
+        .pattern = Printable(source.path),
+        .path = path,
+        .time = TimeAsText(std::ranges::max(offer.files, {}, &Object::modified).modified),
+        .stamp = Sha256Of(etags).substr(0, 16)};
+    absl::Time marked = absl::InfinitePast();
+    if (!marker.empty()) {
+      const Object& mark = objects.at(offer.folder + marker);
+      offer.followed.marker = Printable(TimeAsText(mark.modified) + mark.etag);
+      // One that vouched for the last set says nothing of this one.
+      if (path != last.path || offer.followed.marker != last.marker) marked = mark.modified;
+    }
+    const bool is_new_set = offer.files.size() > 2 && offer.followed.stamp != last.stamp &&
+                            !NaturalLess(path, last.path);
+    if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(bucket, offer))) {
+      is_any_unsettled_ = true;
+      continue;
+    }
+    offers.push_back(std::move(offer));
+  }
+  return offers;
+}
+
+absl::StatusOr<std::string> Offers::KeyOf(const Bucket& bucket, const Objects& objects,
+                                          const std::string& match) {
+  const std::string folder = match.empty() ? "" : match + "/";
+  const auto config = objects.find(folder + "config.json");
+  if (config == objects.end() || config->second.size > kMaxDescribingFileSize)
+    return CheckpointAt(match, objects);
+  const std::string id = config->first + config->second.etag;
+  if (!shards_.contains(id)) {
+    const absl::StatusOr<Bucket::Content> content = bucket.Get(config->first);
+    if (absl::IsNotFound(content.status())) return "";
+    ABSL_RETURN_IF_ERROR(content.status());
+    ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(content->bytes));
+    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
+    shards_[id] = {std::move(name)};
+  }
+  const std::string& named = shards_[id][0];
+  if (named.empty()) return CheckpointAt(match, objects);
+  return objects.contains(folder + named) ? folder + named : "";
+}
+
+absl::StatusOr<std::string> Offers::Describe(const Offer& offer) const {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
+  const Bucket bucket(s3_, {address.bucket});
+  const auto open = [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    const auto file = offer.beside.find(name);
+    if (file == offer.beside.end()) return SharedBytes();
+    if (file->second.size > kMaxDescribingFileSize)
+      return absl::InvalidArgumentError(Quote(name) + " is too large");
+    ABSL_ASSIGN_OR_RETURN(Bucket::Content content, bucket.Get(file->second.key));
+    return StringSource(std::move(content.bytes));
+  };
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles files, ReadDescribingFiles(open));
+  return DescriptionOf(files);
+}
+
+absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& objects, Offer& offer) {
+  const Object index = offer.files[0];
+  if (!index.key.ends_with(".json") || index.size > kLargestIndex) return true;
+  const std::string id = index.key + index.etag;
+  if (!shards_.contains(id)) {
+    const absl::StatusOr<Bucket::Content> content = bucket.Get(index.key);
+    if (absl::IsNotFound(content.status())) return false;
+    ABSL_RETURN_IF_ERROR(content.status());
+    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
+    std::vector<std::string>& names = shards_[id];
+    // Loading one that is no index says why.
+    const ShardIndex parsed = ReadShardIndex(*StringSource(content->bytes)).value_or(ShardIndex());
+    for (const auto& [name, tensors] : parsed.tensors) names.push_back(name);
+  }
+  for (const std::string& name : shards_[id]) {
+    const auto shard = objects.find(offer.folder + name);
+    if (shard == objects.end()) return false;
+    offer.files.push_back(shard->second);
+  }
+  return true;
+}
+
+absl::StatusOr<std::vector<ModelFile>> Offers::Fetch(const Offer& offer, Store& store) const {
+  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
+  const Bucket bucket(s3_, {address.bucket});
+  std::vector<ModelFile> files;
+  for (const Object& object : offer.files) {
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob,
+                          store.Stage(Printable(object.key.substr(offer.folder.size()))));
+    ABSL_RETURN_IF_ERROR(
+        bucket.Download(object, [&](std::string_view part) { return blob->Append(part); }));
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(), AsModelFile(blob));
+    files.back().modified = object.modified;
+  }
+  return files;
+}
+
+}  // namespace torchd

@@ -1,0 +1,66 @@
+// The checkpoints that a trainer has written to a bucket.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "core/serving/model_source.h"
+#include "server/bucket/bucket.h"
+
+namespace torchd {
+
+struct Offer {
+  Followed followed;
+  std::string folder;                    // what the files' keys start with
+  std::vector<Object> files;             // an index comes before its shards
+  std::map<std::string, Object> beside;  // the folder's JSON files, by name
+};
+
+// Not thread-safe.
+class Offers {
+ public:
+  explicit Offers(std::shared_ptr<S3> s3) : s3_(std::move(s3)) {}
+
+  // The newest few complete checkpoints of `source`, the newest first. `last` is the one that was
+  // taken before.
+  absl::StatusOr<std::vector<Offer>> List(const SourceConfig& source, const Followed& last);
+
+  // How many objects that had to look through.
+  size_t listed() const { return listed_; }
+
+  // Whether it passed over shards that may still be being written over others.
+  bool is_any_unsettled() const { return is_any_unsettled_; }
+
+  // What it found that is newer than `last` but comes before it by name; see Model::passed_over.
+  const std::vector<std::string>& passed_over() const { return passed_over_; }
+
+  // What DescriptionOf gives for the offer's folder.
+  absl::StatusOr<std::string> Describe(const Offer& offer) const;
+
+  // ABORTED or NOT_FOUND if the files have changed since they were listed.
+  absl::StatusOr<std::vector<ModelFile>> Fetch(const Offer& offer, Store& store) const;
+
+ private:
+  using Objects = std::map<std::string, Object>;  // by key
+
+  // The key of the checkpoint that a file or a folder stands for; empty if there is none.
+  absl::StatusOr<std::string> KeyOf(const Bucket& bucket, const Objects& objects,
+                                    const std::string& match);
+
+  // Adds the shards of the offer's index. False if some are missing.
+  absl::StatusOr<bool> AddShards(const Bucket& bucket, const Objects& objects, Offer& offer);
+
+  const std::shared_ptr<S3> s3_;
+  size_t listed_ = 0;
+  bool is_any_unsettled_ = false;
+  std::vector<std::string> passed_over_;
+  // The files that an index or a config.json names, by its key and ETag.
+  std::map<std::string, std::vector<std::string>> shards_;
+};
+
+}  // namespace torchd

@@ -1,0 +1,137 @@
+#include "server/source/source_watcher.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/base/text.h"
+#include "server/bucket/stored_model.h"
+
+namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongestSourceDelay = absl::Seconds(60);
+constexpr size_t kObjectsPerPage = 1000;
+
+// How long another replica has to take a checkpoint that it has claimed.
+constexpr int kPollsOfPatience = 30;
+constexpr double kSlowestBytesPerSecond = 10e6;
+
+}  // namespace
+
+SourceWatcher::SourceWatcher(Registry& registry, Options options)
+    : registry_(registry), options_(std::move(options)) {
+  if (options_.poll_interval > absl::ZeroDuration())
+    thread_ = std::thread(&SourceWatcher::Watch, this);
+}
+
+SourceWatcher::~SourceWatcher() {
+  stopping_.Notify();
+  if (thread_.joinable()) thread_.join();
+}
+
+void SourceWatcher::Watch() {
+  pthread_setname_np(pthread_self(), "torchd-sources");
+  while (!stopping_.WaitForNotificationWithTimeout(options_.poll_interval)) {
+    if (!registry_.store().is_reachable()) continue;
+    for (const std::shared_ptr<Model>& model : registry_.Models()) {
+      const std::shared_ptr<const ModelStatus> status = model->status();
+      if (status->current() == nullptr || !status->manifest.policy.source.is_in_bucket() ||
+          (status->lag && status->lag->generation > status->manifest.generation))
+        continue;
+      Watched& watched = watched_.try_emplace(model->name(), options_.s3).first->second;
+      if (watched.is_busy || absl::Now() < watched.next_look) continue;
+      watched.is_busy = true;
+      takers_.Post([this, model, &watched] {
+        if (!stopping_.HasBeenNotified()) Look(*model, watched);
+        watched.is_busy = false;
+      });
+    }
+  }
+}
+
+void SourceWatcher::Look(Model& model, Watched& watched) {
+  std::shared_ptr<const ModelStatus> status = model.status();
+  if (status->current() == nullptr || !status->manifest.policy.source.is_in_bucket()) return;
+  const SourceConfig source = status->manifest.policy.source;
+  const Followed last = status->manifest.followed;
+  status.reset();  // it would keep its versions in memory
+  const absl::StatusOr<std::vector<Offer>> offers = watched.offers.List(source, last);
+
+  model.SetPassedOver(watched.offers.passed_over());
+  const std::string problem =
+      offers.ok() ? "" : absl::StrCat("source: ", offers.status().message());
+  if (const std::string before = std::exchange(watched.listing_problem, problem);
+      before != problem) {
+    if (!offers.ok()) ABSL_LOG(WARNING) << "model " << Quote(model.name()) << ": " << problem;
+    if (!offers.ok() || model.status()->problem == before) model.ReportProblem(problem);
+  }
+  if (offers.ok() && !last.refusal.empty() &&
+      (offers->empty() || NoveltyOf(offers->front().followed, *model.status()) == Novelty::kOld))
+    model.ForgetRefusal(last).IgnoreError();  // a failure is logged
+  const bool went_well = offers.ok() && TakeNewest(model, *offers, watched).ok();
+  watched.back_off = went_well ? absl::ZeroDuration()
+                               : std::min(std::max(2 * watched.back_off, options_.poll_interval),
+                                          kLongestSourceDelay);
+  // However long the listing, it costs about one request a poll.
+  watched.next_look = absl::Now() + watched.back_off +
+                      (options_.poll_interval * (watched.offers.listed() / kObjectsPerPage));
+}
+
+absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& offers,
+                                       Watched& watched) {
+  for (const Offer& offer : offers) {
+    const Novelty novelty = NoveltyOf(offer.followed, *model.status());
+    if (novelty == Novelty::kOld) break;
+    if (novelty == Novelty::kRefused) continue;
+    const auto warn = [&](const absl::Status& failure) {
+      ABSL_LOG(WARNING) << model.ForModel(failure).message();
+      return failure;
+    };
+    const absl::StatusOr<bool> is_ours = Claim(model, offer, watched);
+    if (!is_ours.ok()) return warn(is_ours.status());
+    if (!*is_ours) break;
+    const absl::StatusOr<std::string> description = watched.offers.Describe(offer);
+    if (!description.ok() && !IsRefusal(description.status())) return warn(description.status());
+    const auto files = watched.offers.Fetch(offer, registry_.store());
+    if (!files.ok()) return warn(files.status());
+    ABSL_RETURN_IF_ERROR(
+        model.TakeFollowed(offer.followed, *files, description, &offer == offers.data()));
+  }
+  return absl::OkStatus();
+}
+
+// Keeps all the replicas from downloading and checking one checkpoint at once. It is only thrift:
+// the commit is what makes one version of it.
+absl::StatusOr<bool> SourceWatcher::Claim(const Model& model, const Offer& offer,
+                                          Watched& watched) const {
+  if (!options_.claims) return true;
+  const std::string key = "claims/" + model.name();
+  const absl::StatusOr<Bucket::Content> read = options_.claims->Get(key);
+  if (!absl::IsNotFound(read.status())) {
+    ABSL_RETURN_IF_ERROR(read.status());
+  }
+  const Bucket::Content claim = read.value_or(Bucket::Content());
+  if (claim.bytes.starts_with(offer.followed.stamp)) {
+    if (claim.etag == watched.own_claim) return true;
+    if (std::exchange(watched.others_claim, claim.etag) != claim.etag)
+      watched.others_claim_seen = absl::Now();
+    absl::Duration patience = kPollsOfPatience * options_.poll_interval;
+    for (const Object& file : offer.files)
+      patience += absl::Seconds(static_cast<double>(file.size) / kSlowestBytesPerSecond);
+    if (absl::Now() - watched.others_claim_seen < patience) return false;
+  }
+  const absl::StatusOr<std::string> etag = options_.claims->PutIf(
+      key, absl::StrCat(offer.followed.stamp, " ", RandomToken()), claim.etag);
+  if (absl::IsAborted(etag.status())) return false;
+  ABSL_ASSIGN_OR_RETURN(watched.own_claim, etag);
+  return true;
+}
+
+}  // namespace torchd

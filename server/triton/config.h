@@ -1,0 +1,26 @@
+// What a Triton config.pbtxt means to torchd. docs/migrating.md lists each setting.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "inference/model_config.pb.h"
+
+#include "server/config/config_yaml.h"
+
+namespace torchd {
+
+struct TritonConfig {
+  inference::ModelVersionPolicy policy;
+  std::string module_file;  // in each numbered folder; empty for model.pt or model.pt2
+  ConfigBase base;
+  std::vector<std::string> ignored;  // in words
+};
+
+// Fails, and names them all, if there are settings without which the answers would differ.
+absl::StatusOr<TritonConfig> ParseTritonConfig(std::string_view text, std::string_view model,
+                                               FileReader read_file);
+
+}  // namespace torchd

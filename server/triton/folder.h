@@ -1,0 +1,28 @@
+// A model's folder as Triton lays it out: a config.pbtxt, and a numbered folder for each version.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+#include "server/folder/model_files.h"
+
+namespace torchd {
+
+// As for Triton, a name that starts with 0 is no version's.
+std::optional<int64_t> VersionNumberIn(std::string_view folder_name);
+
+// The numbers of the folders inside; nothing if it is an ordinary model folder.
+std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& folder,
+                                                  ModelFiles& files);
+
+// One numbered folder that cannot be read does not fail the others.
+absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
+                              const std::set<int64_t>& numbers, FolderContents& source);
+
+}  // namespace torchd
