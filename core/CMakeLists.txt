@@ -17,7 +17,7 @@ torchd_folder(format
 torchd_folder(tensor
   SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
           counters.cc device.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc
-          memory_budget.cc operator_checks.cc pacer.cc run_guard.cc scope.cc threads.cc
+          memory_budget.cc operator_checks.cc run_guard.cc scope.cc threads.cc
   DEPS torchd_format torch absl::absl_log)
 
 torchd_folder(checkpoint
@@ -63,27 +63,28 @@ torchd_folder(config
 
 torchd_folder(version
   SOURCES activity.cc answers.cc batch_verdicts.cc batching.cc declared.cc interface.cc padded.cc
-          positions.cc probes.cc row_independence.cc run.cc version.cc
-  DEPS torchd_config torchd_dispatch)
+          positions.cc prober.cc probes.cc row_independence.cc run.cc version.cc
+  DEPS torchd_config)
 
 torchd_folder(loading
-  SOURCES crashes.cc gates.cc loader.cc optimization.cc vetting.cc warm_up.cc
+  SOURCES crashes.cc draft.cc gates.cc loader.cc module_kinds.cc optimization.cc version_files.cc
+          vetting.cc warm_up.cc
   DEPS torchd_models torchd_version)
 
 torchd_folder(rollout
-  SOURCES activation.cc retention.cc split.cc trial.cc
+  SOURCES retention.cc routing.cc split.cc trial.cc
   DEPS torchd_version)
 
 torchd_folder(dispatch
   SOURCES call.cc dispatcher.cc execution.cc idle_cores.cc request_log.cc scheduler.cc shadow.cc
           stream.cc
-  DEPS torchd_rollout Threads::Threads)
+  DEPS torchd_rollout absl::clock_interface Threads::Threads)
 
 torchd_folder(serving
-  SOURCES auto_rollback.cc census.cc events.cc folder_changes.cc followed_checkpoints.cc
-          following.cc model.cc model_source.cc model_status.cc numbered_folders.cc prepare.cc
-          pushes.cc recovery.cc registry.cc rollout.cc swap.cc turn.cc version_diff.cc
-  DEPS torchd_dispatch torchd_loading absl::clock_interface absl::random_random)
+  SOURCES census.cc committer.cc events.cc model.cc model_status.cc planners.cc prepare.cc
+          registry.cc resident_set.cc retries.cc router.cc trial_judge.cc turn.cc version_diff.cc
+          version_host.cc
+  DEPS torchd_dispatch torchd_loading absl::random_random)
 
 torchd_folder(transfer
   SOURCES chunk_index.cc downloads.cc

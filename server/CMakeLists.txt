@@ -10,7 +10,7 @@ torchd_folder(folder
   DEPS server_config torchd_serving)
 
 torchd_folder(triton
-  SOURCES config.cc folder.cc settings.cc
+  SOURCES config.cc folder.cc numbered_versions.cc settings.cc
   DEPS server_folder torchd_datatypes)
 
 torchd_folder(bucket
@@ -20,11 +20,11 @@ torchd_folder(bucket
 target_link_libraries(server_bucket PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core AWS::aws-crt-cpp)
 
 torchd_folder(source
-  SOURCES bucket_weights.cc follower.cc offers.cc source_watcher.cc
+  SOURCES follower.cc offers.cc progress.cc source_watcher.cc
   DEPS server_bucket server_folder)
 
 torchd_folder(repository
-  SOURCES discovery.cc model_folder.cc repository.cc
+  SOURCES bucket_weights.cc discovery.cc folder_plan.cc folder_sync.cc model_folder.cc repository.cc
   DEPS server_source server_triton)
 
 torchd_folder(check

@@ -98,7 +98,7 @@ class DrainWatchdog {
 absl::StatusOr<std::unique_ptr<Store>> OpenStore(DaemonOptions& options,
                                                  const std::shared_ptr<S3>& s3) {
   if (options.read_only) {
-    ABSL_LOG(INFO) << "read-only: the models follow their folders, and nothing is stored";
+    ABSL_LOG(INFO) << "read-only: the models mirror their folders, and nothing is stored";
     return MakeTransientStore();
   }
   if (options.bucket) {
@@ -130,7 +130,12 @@ fs::path CrashFolder(const DaemonOptions& options) {
   return error ? temporary : temporary / absl::StrCat("torchd-crashes-", geteuid());
 }
 
-std::string ReplicaName(const DaemonOptions& options) {
+FolderRole FolderRoleFor(const DaemonOptions& options) {
+  if (options.read_only) return FolderRole::kMirror;
+  return options.bucket ? FolderRole::kSeed : FolderRole::kEdits;
+}
+
+std::string MemberName(const DaemonOptions& options) {
   if (!options.replica_name.empty()) return options.replica_name;
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
@@ -235,15 +240,17 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(options, s3));
   auto* const shared = dynamic_cast<BucketStore*>(store.get());
 
-  Registry registry(*store, {.workers = SizeWorkers(options),
-                             .make_observer = MakeObserver,
-                             .memory = {static_cast<int64_t>(options.max_memory_bytes)},
-                             .max_check_time = options.max_check_time,
-                             .max_run_time = options.max_run_time,
-                             .crash_folder = CrashFolder(options)});
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Repository> repository,
-                        Repository::Create(registry, {options.paths, options.poll_interval,
-                                                      options.ready_when_any_serves, s3}));
+  Registry registry(*store,
+                    {.workers = SizeWorkers(options),
+                     .make_observer = MakeObserver,
+                     .versions = {.memory = {static_cast<int64_t>(options.max_memory_bytes)},
+                                  .max_check_time = options.max_check_time,
+                                  .max_run_time = options.max_run_time,
+                                  .crash_folder = CrashFolder(options)}});
+  ABSL_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Repository> repository,
+      Repository::Create(registry, {options.paths, options.poll_interval,
+                                    options.ready_when_any_serves, s3, FolderRoleFor(options)}));
   Fleet fleet(registry, {shared, options.poll_interval, options.ready_when_any_serves,
                          [&] { return repository->Ready(); }});
   const SourceWatcher sources(
@@ -267,9 +274,12 @@ absl::Status RunDaemon(DaemonOptions options) {
       Listen("--metrics", options.metrics, {.max_body_bytes = 1024}, [&](const auto& exchange) {
         exchange->Reply(AnswerScrape(catalog, exchange->request));
       }));
-  const AdminOptions admin{.fleet = &fleet,
-                           .allow_module_upload = options.allow_module_upload,
-                           .max_upload_bytes = options.max_upload_bytes};
+  const AdminOptions admin{
+      .fleet = &fleet,
+      .allow_module_upload = options.allow_module_upload,
+      .max_upload_bytes = options.max_upload_bytes,
+      // In a bucket, any version but the current one would have to be downloaded.
+      .versions_to_reuse = options.bucket ? 1U : 3U};
   ABSL_RETURN_IF_ERROR(Annotate(options.grpc.CheckNotInUse(), "--grpc"));
   const auto started = GrpcServer::Start(
       registry, *repository, catalog,
@@ -278,7 +288,7 @@ absl::Status RunDaemon(DaemonOptions options) {
   ABSL_RETURN_IF_ERROR(Annotate(started.status(), "--grpc"));
   GrpcServer& grpc = **started;
   options.grpc.port = grpc.port();
-  ABSL_RETURN_IF_ERROR(Annotate(fleet.Join(ReplicaName(options)), "--store"));
+  ABSL_RETURN_IF_ERROR(Annotate(fleet.Join(MemberName(options)), "--store"));
   ABSL_LOG(INFO) << "listening: grpc " << options.grpc.ToString() << " http "
                  << options.http.ToString() << " metrics " << options.metrics.ToString();
 

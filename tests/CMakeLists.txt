@@ -3,7 +3,7 @@ set(TORCHD_UNITY_BUILD OFF)
 
 set(serving_tests
   support/main.cc support/faulty_files.cc support/scaler.cc core/tensor/memory_budget_test.cc
-  core/serving/registry_test.cc core/dispatch/scheduler_test.cc core/tensor/threads_test.cc
+  core/serving/policy_test.cc core/serving/registry_test.cc core/dispatch/scheduler_test.cc core/tensor/threads_test.cc
   core/store/crash_test.cc core/store/local_store_test.cc)
 
 # One binary: each link against LibTorch is slow.
@@ -14,7 +14,8 @@ torchd_executable(torchd_tests
           core/base/text_test.cc core/format/torch_save_test.cc core/base/units_test.cc
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
           core/module/module_state_test.cc core/module/script/script_module_test.cc
-          core/properties_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
+          core/properties_test.cc core/rollout/retention_test.cc core/rollout/routing_test.cc
+          core/rollout/trial_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
           core/tensor/scope_test.cc fuzz/found_test.cc fuzz/parsers.cc server/access/address_test.cc
           server/config/config_yaml_test.cc
   DEPS server_api torchd_client GTest::gmock)

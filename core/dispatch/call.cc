@@ -8,16 +8,16 @@
 #include "absl/time/clock.h"
 
 #include "core/base/text.h"
+#include "core/dispatch/live_version.h"
 #include "core/dispatch/request_log.h"
 #include "core/version/batching.h"
-#include "core/version/version.h"
 
 namespace torchd {
 
 void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
-  const int64_t number = version_->record.number;
+  const int64_t number = live_->number();
   if (response.ok()) {
-    if (absl::Status accepted = Accept(*version_, *response); !accepted.ok())
+    if (absl::Status accepted = Accept(live_->version, *response); !accepted.ok())
       response = std::move(accepted);
   }
   const absl::Time now = absl::Now();
@@ -27,7 +27,7 @@ void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
     Log(number, response.status(), now - arrival);
   }
   request.inputs.clear();
-  version_.reset();
+  live_.reset();
   auto on_answered = std::exchange(on_answered_, nullptr);
   if (!response.ok()) {
     Respond(Annotate(response.status(),
@@ -45,14 +45,14 @@ void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
 
 void PredictCall::AddToTotals(bool answered, absl::Time now) const {
   constexpr auto kRelaxed = std::memory_order_relaxed;
-  VersionTotals& totals = version_->totals;
+  VersionTotals& totals = live_->totals;
   totals.last_request_ms.store(absl::ToUnixMillis(now), kRelaxed);
   if (!answered) {
     totals.failed.fetch_add(1, kRelaxed);
     totals.failed_ns.fetch_add(absl::ToInt64Nanoseconds(now - arrival), kRelaxed);
     return;
   }
-  const ModelConfig& config = version_->config;
+  const ModelConfig& config = live_->version.config;
   const bool takes_batches = config.declared.max_batch_size > 0 || config.batching.max_size > 1;
   totals.answered.fetch_add(1, kRelaxed);
   totals.rows.fetch_add(takes_batches ? std::max<int64_t>(RowsOf(request.inputs), 1) : 1, kRelaxed);
@@ -66,7 +66,7 @@ void PredictCall::Log(int64_t version, const absl::Status& result, absl::Duratio
 
 ModelObserver& PredictCall::observer() const {
   static absl::NoDestructor<ModelObserver> deaf;
-  return is_shadow_ ? *deaf : *version_->traffic->observer;
+  return is_shadow_ ? *deaf : *live_->traffic->observer;
 }
 
 absl::Status PredictCall::Abandoned(absl::Time now) const {

@@ -19,6 +19,7 @@
 namespace torchd {
 
 class Stream;
+struct LiveVersion;
 struct Version;
 
 inline constexpr size_t kMaxInputs = 4096;
@@ -99,7 +100,7 @@ class PredictCall : private Job {
   // REQUIRES: IsAbandoned.
   absl::Status WhyAbandoned() const;
 
-  std::shared_ptr<Version> version_;
+  std::shared_ptr<LiveVersion> live_;
   const Signature* signature_ = nullptr;
   absl::Time started_;  // when its run did
   std::string form_;    // empty if the call cannot be batched

@@ -67,9 +67,9 @@ bool Dispatcher::AreHeld(size_t count, absl::Time now) const {
                              [&](absl::Time since) { return now - since > kLongRun; });
 }
 
-void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
+void Dispatcher::Submit(PredictCall& call, std::shared_ptr<LiveVersion> version) {
   call.arrival = absl::Now();
-  call.version_ = std::move(version);
+  call.live_ = std::move(version);
   std::vector<Job*> evicted;
   if (const absl::Status admitted = Admit(call, evicted); !admitted.ok()) call.Finish(admitted);
   for (Job* job : evicted) {
@@ -80,13 +80,14 @@ void Dispatcher::Submit(PredictCall& call, std::shared_ptr<Version> version) {
 }
 
 absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
-  const Version& version = *call.version_;
+  const LiveVersion& live = *call.live_;
+  const Version& version = live.version;
   Values& inputs = call.request.inputs;
   ABSL_RETURN_IF_ERROR(call.Abandoned(call.arrival));
   ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(call.request.method));
   ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
 
-  call.queue = call.is_shadow_ ? &version.traffic->shadow_queue : &version.traffic->queue;
+  call.queue = call.is_shadow_ ? &live.traffic->shadow_queue : &live.traffic->queue;
   // Streams have a bound of their own, and a refusal would cost one its state.
   const bool in_stream = call.request.stream != nullptr;
   call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
@@ -104,9 +105,9 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
         absl::StrCat("the inputs take ", call.bytes, " bytes, and max_request_size is ", limit));
   }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
-  call.rows = is_default_method && !in_stream && !version.batching.stopped() ? RowsOf(inputs) : 0;
+  call.rows = is_default_method && !in_stream && !live.batching.stopped() ? RowsOf(inputs) : 0;
   if (call.rows > 0) call.form_ = FormOf(version, inputs);
-  if (call.rows > 0 && version.batching.Allows(call.form_)) {
+  if (call.rows > 0 && live.batching.Allows(call.form_)) {
     call.batch_key = BatchKey(version, call.form_, inputs);
     call.max_rows = version.config.batching.max_size;
     call.max_wait = version.config.batching.max_wait;
@@ -137,10 +138,10 @@ void Dispatcher::Refuse(PredictCall& call, ModelObserver& observer, const absl::
   call.Respond(reason);
 }
 
-void Dispatcher::Refuse(PredictCall& call, std::shared_ptr<Version> version,
+void Dispatcher::Refuse(PredictCall& call, std::shared_ptr<LiveVersion> version,
                         const absl::Status& reason) {
   call.arrival = absl::Now();
-  call.version_ = std::move(version);
+  call.live_ = std::move(version);
   call.Finish(reason);
 }
 
@@ -170,7 +171,7 @@ void Dispatcher::Work(size_t worker) {
     Execution execution(batch, worker, idle_cores_);
     execution.Run();
     spent = absl::Now() - execution.started();
-    if (served != execution.version().traffic) served = execution.version().traffic;
+    if (served != execution.live().traffic) served = execution.live().traffic;
   }
 }
 

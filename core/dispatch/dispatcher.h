@@ -34,7 +34,7 @@ class Dispatcher {
   ~Dispatcher();
 
   // Checks the call against `version` and queues it, or finishes it with the reason. Never blocks.
-  void Submit(PredictCall& call, std::shared_ptr<Version> version);
+  void Submit(PredictCall& call, std::shared_ptr<LiveVersion> version);
 
   // Finishes the call now if it is still waiting. A run stops when all of its calls have gone.
   void Cancel(PredictCall& call);
@@ -44,7 +44,7 @@ class Dispatcher {
   void Tend(int64_t room_for_requests);
 
   static void Refuse(PredictCall& call, ModelObserver& observer, const absl::Status& reason);
-  static void Refuse(PredictCall& call, std::shared_ptr<Version> version,
+  static void Refuse(PredictCall& call, std::shared_ptr<LiveVersion> version,
                      const absl::Status& reason);
 
  private:

@@ -32,9 +32,9 @@ constexpr absl::Duration kTimeAfterUnload = absl::Seconds(2);
 
 Execution::Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores)
     : idle_cores_(idle_cores),
-      version_(static_cast<PredictCall*>(jobs[0])->version_),
-      replica_(version_->replicas[worker]),
-      traffic_(*version_->traffic),
+      live_(static_cast<PredictCall*>(jobs[0])->live_),
+      replica_(live_->replicas[worker]),
+      traffic_(*live_->traffic),
       observer_(static_cast<PredictCall*>(jobs[0])->observer()),
       started_(absl::Now()) {
   calls_.reserve(jobs.size());
@@ -49,24 +49,24 @@ void Execution::Run() {
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
   });
-  if (calls_.size() <= 1 || !version_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
+  if (calls_.size() <= 1 || !live_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
     for (PredictCall* call : calls_) RunAlone(*call);
   }
   // After the answers, so that no caller waits for it. If it fails, the next run tries again.
-  if (replica_ == nullptr) replica_ = version_->prepared->Clone().value_or(nullptr);
+  if (replica_ == nullptr) replica_ = live_->version.prepared->Clone().value_or(nullptr);
 }
 
 RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
                               std::span<PredictCall* const> calls,
                               std::span<const Values* const> requests, State state) {
-  const IdleCores::Turn turn(idle_cores_, version_->last_run_ns);
-  Activity::Facts facts{traffic_.model, version_->record.number, "", requests[0]};
+  const IdleCores::Run run(idle_cores_, live_->last_run_ns);
+  Activity::Facts facts{traffic_.model, live_->number(), "", requests[0]};
   for (const PredictCall* call : calls) {
     if (const std::string id = call->Id(); !id.empty())
       absl::StrAppend(&facts.request_ids, facts.request_ids.empty() ? "" : ", ", id);
   }
   const Activity activity(std::move(facts));
-  MemoryBudget& budget = *version_->budget;
+  MemoryBudget& budget = *live_->version.budget;
   if (calls[0]->bytes >= MemoryBudget::kSmall && budget.max_tensor_bytes() != INT64_MAX)
     budget.Refresh();
 
@@ -76,7 +76,7 @@ RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_vie
     bool is_stream;
     absl::Status overrun;
   } watch{.calls = calls, .is_stream = state == State::kKeep};
-  RunResult result = RunInScope(*version_, replica, method, requests, state, [this, &watch] {
+  RunResult result = RunInScope(live_->version, replica, method, requests, state, [this, &watch] {
     if (std::ranges::all_of(watch.calls, &PredictCall::IsAbandoned)) return true;
     watch.overrun = CheckRunTime(watch.start, watch.is_stream);
     return !watch.overrun.ok();
@@ -90,7 +90,7 @@ RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_vie
 
 absl::Status Execution::CheckRunTime(absl::Time start, bool is_stream) const {
   const absl::Time now = absl::Now();
-  const absl::Duration limit = version_->max_run_time;
+  const absl::Duration limit = live_->version.max_run_time;
   if (limit > absl::ZeroDuration() && now - start > limit) {
     return absl::DeadlineExceededError(
         absl::StrCat("the run was stopped after ", absl::FormatDuration(limit),
@@ -110,12 +110,13 @@ bool Execution::RunTogether() {
   const RunResult result =
       RunModel(replica_, calls_[0]->signature_->method, calls_, requests, State::kReset);
   CountRun(calls_.size(), *calls_[0], result.usage);
-  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
   absl::StatusOr<std::vector<Values>> parts =
-      SplitRows(version_->padding, *result.outputs, requests);
+      SplitRows(live_->version.padding, *result.outputs, requests);
   if (!parts.ok()) {
-    StopBatchingForm(*version_, calls_[0]->form_, *requests[0], parts.status().message());
+    StopBatchingForm(live_->version, live_->batching, calls_[0]->form_, *requests[0],
+                     parts.status().message());
     return false;
   }
   // The model ran on the joined copy, so the call's own inputs are still as they came.
@@ -133,12 +134,12 @@ void Execution::RunAlone(PredictCall& call) {
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
   const bool decides = !form.empty() && call.batch_key.empty() && call.bytes <= kMaxKeptBytes &&
-                       version_->batching.Claim(form);
+                       live_->batching.Claim(form);
   Stream* const stream = call.request.stream;
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
   const bool samples = IsDueForSample(call) && !has_state_;
-  const bool is_on_trial = version_->trial.active() && !has_state_;
+  const bool is_on_trial = live_->trial.active() && !has_state_;
   const std::shared_ptr<const Probe> probe =
       decides || samples || is_on_trial ? Copy(call) : nullptr;
   inputs_as_they_came_ = probe;
@@ -150,37 +151,40 @@ void Execution::RunAlone(PredictCall& call) {
   CountRun(1, call, result.usage);
   if (stream != nullptr && result.outputs.ok())
     stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);
-  if (result.wrote_to_itself) StopBatchingStatefulVersion(*version_);
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
-  if (decides && !probe_works) version_->batching.Release(form);
+  if (decides && !probe_works) live_->batching.Release(form);
   if (samples && probe_works) KeepSample(call, probe);
 
   if (result.outputs.ok()) {
     Answer(call, *std::move(result.outputs));
   } else if (result.was_abandoned) {
     call.Finish(call.WhyAbandoned());
-  } else if (IsShortOfMemory(result.outputs.status())) {
+  } else if (kShortOfMemory.IsOn(result.outputs.status())) {
     call.Finish(result.outputs.status());
   } else {
     observer_.OnModelError();
     Count(call, nullptr);
     const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
-    call.Finish(version_->interface.Explain(result.outputs.status(), signature, call.request.inputs,
-                                            recent != nullptr ? &recent->inputs : nullptr));
+    call.Finish(live_->version.interface.Explain(result.outputs.status(), signature,
+                                                 call.request.inputs,
+                                                 recent != nullptr ? &recent->inputs : nullptr));
   }
-  if (decides && probe_works && !result.wrote_to_itself)
-    DecideBatching(*version_, replica_, form, *probe);
+  if (decides && probe_works && !result.wrote_to_itself) {
+    Prober prober;
+    DecideBatching(live_->version, live_->batching, replica_, form, *probe, prober);
+  }
 }
 
 std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) const {
-  return version_->sampled_at[call.signature_ - version_->interface.signatures().data()];
+  return live_->sampled_at[call.signature_ - live_->version.interface.signatures().data()];
 }
 
 bool Execution::IsDueForSample(const PredictCall& call) const {
   return call.bytes <= kMaxKeptBytes &&
          absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
-         traffic_.current_version == version_->record.number;
+         traffic_.current_version == live_->number();
 }
 
 void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe) {
@@ -189,7 +193,7 @@ void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe>
 }
 
 void Execution::Answer(PredictCall& call, Values outputs) {
-  const absl::Status named = version_->interface.Present(*call.signature_, outputs);
+  const absl::Status named = live_->version.interface.Present(*call.signature_, outputs);
   Count(call, named.ok() ? &outputs : nullptr);
   if (!named.ok()) {
     call.Finish(named);
@@ -204,27 +208,28 @@ void Execution::Answer(PredictCall& call, Values outputs) {
 
 void Execution::CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage) {
   observer_.OnRun(requests, usage.peak_bytes, usage.escaped_bytes);
-  if (!first.is_shadow_) version_->totals.runs.fetch_add(1, std::memory_order_relaxed);
+  if (!first.is_shadow_) live_->totals.runs.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Execution::Count(const PredictCall& call, const Values* outputs) {
   if (call.is_shadow_) return;
-  version_->requests.fetch_add(1, std::memory_order_relaxed);
+  live_->totals.ran.fetch_add(1, std::memory_order_relaxed);
   const Fault fault =
       outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
-  const bool is_error = fault > (version_->has_masks ? Fault::kInfinity : Fault::kNone);
-  if (is_error) version_->errors.fetch_add(1, std::memory_order_relaxed);
-  if (is_error && outputs != nullptr) version_->non_finite.fetch_add(1, std::memory_order_relaxed);
-  if (!version_->trial.active() || has_state_) return;
+  const bool is_error = fault > (live_->version.has_masks ? Fault::kInfinity : Fault::kNone);
+  if (is_error) live_->totals.errors.fetch_add(1, std::memory_order_relaxed);
+  if (is_error && outputs != nullptr)
+    live_->totals.non_finite.fetch_add(1, std::memory_order_relaxed);
+  if (!live_->trial.active() || has_state_) return;
   const auto copy = [&] {
     return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
   };
-  if (version_->trial.Record(fault, copy, started_)) traffic_.judge(version_);
+  if (live_->trial.Record(fault, copy, traffic_.clock->TimeNow())) traffic_.judge(live_);
 }
 
 std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {
   const absl::StatusOr<MemoryBudget::Reservation> room =
-      call.version_->budget->TryReserve(call.bytes);
+      call.live_->version.budget->TryReserve(call.bytes);
   if (!room.ok()) return nullptr;
   absl::StatusOr<PlainValues> inputs = ToPlain(call.request.inputs);
   if (!inputs.ok()) return nullptr;

@@ -7,8 +7,8 @@
 
 #include "core/dispatch/call.h"
 #include "core/dispatch/idle_cores.h"
+#include "core/dispatch/live_version.h"
 #include "core/version/run.h"
-#include "core/version/version.h"
 
 namespace torchd {
 
@@ -20,7 +20,7 @@ class Execution {
 
   void Run();
 
-  const Version& version() const { return *version_; }
+  const LiveVersion& live() const { return *live_; }
   absl::Time started() const { return started_; }
 
  private:
@@ -50,7 +50,7 @@ class Execution {
 
   IdleCores& idle_cores_;
   std::vector<PredictCall*> calls_;
-  const std::shared_ptr<Version> version_;
+  const std::shared_ptr<LiveVersion> live_;
   std::unique_ptr<Replica>& replica_;
   Traffic& traffic_;
   ModelObserver& observer_;

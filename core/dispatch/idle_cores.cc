@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <thread>
 
-#include "absl/time/clock.h"
-
 namespace torchd {
 namespace {
 
@@ -25,7 +23,7 @@ constexpr int64_t kMaxQuietNs = 2'000'000'000;
 
 }  // namespace
 
-IdleCores::IdleCores(int threads) : threads_(threads) {
+IdleCores::IdleCores(int threads, absl::Clock& clock) : threads_(threads), clock_(clock) {
   if (threads < 2) return;
   // LLVM's OpenMP pools its threads, so every loan uses these. They take their starter's name.
   std::thread([threads] {
@@ -34,10 +32,10 @@ IdleCores::IdleCores(int threads) : threads_(threads) {
   }).join();
 }
 
-IdleCores::Turn::Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
+IdleCores::Run::Run(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
     : cores_(cores), last_run_ns_(last_run_ns) {
   if (cores.threads_ == 0) return;
-  started_ns_ = absl::GetCurrentTimeNanos();
+  started_ns_ = absl::ToUnixNanos(cores_.clock_.TimeNow());
   const int64_t expected = last_run_ns.load(std::memory_order_relaxed);
   const int64_t quiet = std::clamp(kQuietRuns * expected, kMinQuietNs, kMaxQuietNs);
   if (cores.running_++ > 0) {
@@ -49,9 +47,9 @@ IdleCores::Turn::Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns)
   }
 }
 
-IdleCores::Turn::~Turn() {
+IdleCores::Run::~Run() {
   if (cores_.threads_ == 0) return;
-  const int64_t now = absl::GetCurrentTimeNanos();
+  const int64_t now = absl::ToUnixNanos(cores_.clock_.TimeNow());
   const int64_t before = last_run_ns_.load(std::memory_order_relaxed);
   const int64_t taken = now - started_ns_;
   last_run_ns_.store(before > 0 ? std::min(taken, kMaxGrowth * before) : taken,

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "absl/time/clock_interface.h"
+
 #include "core/kernels/loan.h"
 
 namespace torchd {
@@ -13,16 +15,16 @@ namespace torchd {
 class IdleCores {
  public:
   // With 0, nothing is lent.
-  explicit IdleCores(int threads);
+  explicit IdleCores(int threads, absl::Clock& clock = absl::Clock::GetRealClock());
 
   // One run, on the calling thread.
-  class Turn {
+  class Run {
    public:
     // `last_run_ns` is how long the model's runs have lately taken, and is updated.
-    Turn(IdleCores& cores, std::atomic<int64_t>& last_run_ns);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    Run(IdleCores& cores, std::atomic<int64_t>& last_run_ns);
+    Run(const Run&) = delete;
+    Run& operator=(const Run&) = delete;
+    ~Run();
 
    private:
     IdleCores& cores_;
@@ -33,6 +35,7 @@ class IdleCores {
 
  private:
   const int threads_;
+  absl::Clock& clock_;
   std::atomic<int> running_ = 0;
   std::atomic<int64_t> contended_ns_ = 0;  // when two runs last overlapped
   std::atomic<bool> recalled_ = false;

@@ -91,7 +91,7 @@ class Shadow::Copy final : public PredictCall {
   size_t held_bytes_ = 0;
 };
 
-void Shadow::Follow(PredictCall& live, Dispatcher& dispatcher) {
+void Shadow::MaybeCopy(PredictCall& live, Dispatcher& dispatcher) {
   if (!split_.Takes(percent_)) return;
   absl::StatusOr<Values> inputs = absl::CancelledError();
   if (copies_ < kMaxCopies && copied_bytes_ < kMaxCopiedBytes)

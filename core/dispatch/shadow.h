@@ -14,9 +14,9 @@
 
 #include "core/dispatch/call.h"
 #include "core/dispatch/dispatcher.h"
+#include "core/dispatch/live_version.h"
 #include "core/rollout/split.h"
 #include "core/tensor/distance.h"
-#include "core/version/version.h"
 
 namespace torchd {
 
@@ -39,12 +39,12 @@ struct ShadowReport {
 // Thread-safe.
 class Shadow : public std::enable_shared_from_this<Shadow> {
  public:
-  Shadow(std::shared_ptr<Version> version, double percent)
+  Shadow(std::shared_ptr<LiveVersion> version, double percent)
       : version_(std::move(version)), percent_(percent) {}
 
   // If `live` is sampled, has a copy of it run once it is answered. Never blocks.
   // REQUIRES: `live` has not been submitted, and `dispatcher` is the one that will run it.
-  void Follow(PredictCall& live, Dispatcher& dispatcher);
+  void MaybeCopy(PredictCall& live, Dispatcher& dispatcher);
 
   // Stops the copies that are running, and those that are yet to.
   void End() { has_ended_ = true; }
@@ -56,7 +56,7 @@ class Shadow : public std::enable_shared_from_this<Shadow> {
 
   void Record(const absl::StatusOr<PredictResponse>& response, const PredictResponse& live);
 
-  const std::shared_ptr<Version> version_;
+  const std::shared_ptr<LiveVersion> version_;
   const double percent_;
   EvenSplit split_;
   std::atomic<bool> has_ended_ = false;

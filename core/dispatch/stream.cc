@@ -5,16 +5,16 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/version/version.h"
+#include "core/dispatch/live_version.h"
 
 namespace torchd {
 
 Stream::~Stream() {
   replica_.reset();
-  if (version_ == nullptr) return;
-  version_->stream_bytes -= bytes_;
-  --version_->open_streams;
-  --version_->traffic->open_streams;
+  if (live_ == nullptr) return;
+  live_->stream_bytes -= bytes_;
+  --live_->open_streams;
+  --live_->traffic->open_streams;
 }
 
 void Stream::Grow(int64_t bytes, const Values& inputs, const Values& outputs) {
@@ -29,16 +29,16 @@ void Stream::Grow(int64_t bytes, const Values& inputs, const Values& outputs) {
   }
   bytes = std::max(bytes, -bytes_);
   bytes_ += bytes;
-  version_->stream_bytes += bytes;
+  live_->stream_bytes += bytes;
 }
 
-absl::Status Stream::Open(std::shared_ptr<Version> version, const std::string& label) {
+absl::Status Stream::Open(std::shared_ptr<LiveVersion> version, const std::string& label) {
   std::atomic<int64_t>& open = version->traffic->open_streams;
-  const int64_t limit = version->config.max_streams;
+  const int64_t limit = version->version.config.max_streams;
   for (int64_t count = open; count < limit;) {
     if (!open.compare_exchange_weak(count, count + 1)) continue;
-    version_ = std::move(version);
-    ++version_->open_streams;
+    live_ = std::move(version);
+    ++live_->open_streams;
     label_ = label;
     return absl::OkStatus();
   }

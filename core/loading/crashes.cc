@@ -22,7 +22,8 @@ Activity Crashes::Loading(const std::string& model, const VersionRecord& record,
                    .crash_marker = MarkerOf(model, record, blames_module)});
 }
 
-absl::Status Crashes::CheckInnocent(const std::string& model, const VersionRecord& record) const {
+absl::Status Crashes::CheckNotSetAside(const std::string& model,
+                                       const VersionRecord& record) const {
   for (const bool blames_module : {true, false}) {
     // The folder may be under /tmp, where anyone can write.
     struct stat marker{};

@@ -24,7 +24,7 @@ class Crashes {
   Activity Loading(const std::string& model, const VersionRecord& record, bool blames_module) const;
 
   // FAILED_PRECONDITION if the record's files are set aside.
-  absl::Status CheckInnocent(const std::string& model, const VersionRecord& record) const;
+  absl::Status CheckNotSetAside(const std::string& model, const VersionRecord& record) const;
 
   // Lets all of the model's files be tried again.
   void Forgive(const std::string& model) const;

@@ -23,7 +23,7 @@ at::Tensor RealNumbers(const at::Tensor& tensor) {
 }
 
 // May throw.
-absl::Status Compare(const Gate& gate, const Value& got, const Value& expected) {
+absl::Status CompareOutput(const Gate& gate, const Value& got, const Value& expected) {
   const auto differs = [](std::string_view is, std::string_view wanted) {
     return absl::InternalError(absl::StrCat("is ", is, "; expected ", wanted));
   };
@@ -54,9 +54,9 @@ absl::Status Compare(const Gate& gate, const Value& got, const Value& expected) 
       gate.tolerance + (std::isfinite(target) ? gate.relative_tolerance * std::abs(target) : 0)));
 }
 
-absl::Status Pass(const Version& version, const Gate& gate) {
+absl::Status CheckGate(const Version& version, const Gate& gate, Prober& prober) {
   ABSL_ASSIGN_OR_RETURN(const Probe probe, SampleProbe(version, gate.inputs));
-  ABSL_ASSIGN_OR_RETURN(Values outputs, Try(version, probe));
+  ABSL_ASSIGN_OR_RETURN(Values outputs, prober.Try(version, probe));
   ABSL_RETURN_IF_ERROR(version.interface.Present(version.interface.signatures()[0], outputs));
   ABSL_ASSIGN_OR_RETURN(const Values expected, FromPlain(gate.outputs));
   std::vector<std::string> names;
@@ -67,7 +67,8 @@ absl::Status Pass(const Version& version, const Gate& gate) {
       return absl::InternalError(absl::StrCat("it gives no output ", Quote(wanted.name),
                                               "; it gives: ", QuoteList(names)));
     }
-    const absl::Status same = CatchErrors([&] { return Compare(gate, got->value, wanted.value); });
+    const absl::Status same =
+        CatchErrors([&] { return CompareOutput(gate, got->value, wanted.value); });
     if (!same.ok())
       return absl::InternalError(absl::StrCat("output ", Quote(wanted.name), " ", same.message()));
   }
@@ -76,9 +77,9 @@ absl::Status Pass(const Version& version, const Gate& gate) {
 
 }  // namespace
 
-absl::Status CheckGates(const Version& version, std::span<const Gate> gates) {
+absl::Status CheckGates(const Version& version, std::span<const Gate> gates, Prober& prober) {
   for (size_t i = 0; i < gates.size(); ++i) {
-    const absl::Status passed = Pass(version, gates[i]);
+    const absl::Status passed = CheckGate(version, gates[i], prober);
     if (passed.ok()) continue;
     return absl::FailedPreconditionError(
         absl::StrCat("the version fails gate ",

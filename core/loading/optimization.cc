@@ -14,7 +14,6 @@
 #include "core/tensor/run_guard.h"
 #include "core/version/answers.h"
 #include "core/version/probes.h"
-#include "core/version/run.h"
 
 namespace torchd {
 namespace {
@@ -27,17 +26,18 @@ struct Expectation {
   Values outputs;  // of the plain module
 };
 
-absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe) {
+absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe, Prober& prober) {
   std::unique_ptr<Replica> replica;
-  return RunProbe(version, replica, probe).outputs;
+  return prober.Run(version, replica, probe).outputs;
 }
 
 // A restart has no recent request, so one is never the only reason to optimise.
-std::vector<Expectation> Expectations(const Version& version) {
+std::vector<Expectation> Expectations(const Version& version, const RecentProbes& recent,
+                                      Prober& prober) {
   std::vector<Expectation> all;
   const auto add = [&](const absl::StatusOr<Probe>& probe) {
     if (!probe.ok()) return;
-    if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe); outputs.ok())
+    if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe, prober); outputs.ok())
       all.push_back({*probe, *std::move(outputs)});
   };
   for (const PlainValues& sample : version.config.samples) add(SampleProbe(version, sample));
@@ -48,17 +48,18 @@ std::vector<Expectation> Expectations(const Version& version) {
     if (all.empty()) add(zeros);
   }
   if (all.empty() || version.config.precision != Precision::kFp32) return all;
-  for (const auto& [method, probe] : version.traffic->recent.Get()) {
+  for (const auto& [method, probe] : recent.Get()) {
     if (Takes(version, *probe)) add(*probe);
   }
   return all;
 }
 
 // Returns the largest error, as a share of an answer's norm.
-absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectation> expectations) {
+absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectation> expectations,
+                               Prober& prober) {
   double error = 0;
   for (const auto& [probe, expected] : expectations) {
-    const absl::StatusOr<Values> outputs = AnswerOf(version, probe);
+    const absl::StatusOr<Values> outputs = AnswerOf(version, probe, prober);
     if (!outputs.ok())
       return absl::InternalError(absl::StrCat("that form fails: ", outputs.status().message()));
     const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
@@ -88,20 +89,21 @@ absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Vers
 }
 
 // The faster form is kept only if it passes `gates` too.
-absl::StatusOr<std::string> TryOptimizing(Version& version, std::span<const Gate> gates) {
+absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& recent,
+                                          Prober& prober, std::span<const Gate> gates) {
   const ModelConfig& config = version.config;
   if (!config.optimize) return absl::UnimplementedError("the config turns it off");
   if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
   if (!config.kinds.empty()) return absl::UnimplementedError("kinds need each operator apart");
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
-  const std::vector<Expectation> expectations = Expectations(version);
+  const std::vector<Expectation> expectations = Expectations(version, recent, prober);
   if (expectations.empty())
     return absl::UnimplementedError(
         "it has no input to be checked on; give `samples` in its config");
   std::swap(version.prepared, other);
   const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
-    ABSL_RETURN_IF_ERROR(CheckGates(version, gates));
-    return ErrorOf(version, expectations);
+    ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
+    return ErrorOf(version, expectations, prober);
   });
   if (error.ok()) {
     const size_t layers = version.prepared->packed_layers();
@@ -110,7 +112,7 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, std::span<const Gate
   }
   std::swap(version.prepared, other);
   const auto repeats = [&](const Expectation& first) {
-    return SameAnswers(first.outputs, AnswerOf(version, first.probe).value_or(Values()));
+    return SameAnswers(first.outputs, AnswerOf(version, first.probe, prober).value_or(Values()));
   };
   return std::ranges::all_of(expectations, repeats)
              ? error.status()
@@ -118,39 +120,39 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, std::span<const Gate
 }
 
 // Says why the version stays as it is, if it does.
-absl::Status Optimize(Version& version, std::span<const Gate> gates = {}) {
+absl::Status Optimize(Version& version, const RecentProbes& recent, Prober& prober,
+                      std::span<const Gate> gates = {}) {
   const absl::StatusOr<std::string> outcome =
-      CatchErrors([&] { return TryOptimizing(version, gates); });
+      CatchErrors([&] { return TryOptimizing(version, recent, prober, gates); });
   version.optimization =
       outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
   if (!outcome.ok() &&
       (!absl::IsUnimplemented(outcome.status()) || version.config.precision != Precision::kFp32)) {
-    ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
-                      << version.record.number << " runs as it is, not optimized in "
-                      << Name(version.config.precision) << ", because "
-                      << outcome.status().message();
+    ABSL_LOG(WARNING) << "model " << Quote(version.model) << " version " << version.record.number
+                      << " runs as it is, not optimized in " << Name(version.config.precision)
+                      << ", because " << outcome.status().message();
   }
   return outcome.status();
 }
 
 }  // namespace
 
-void OptimizeAndRecord(Version& version) {
-  const bool is_optimized = Optimize(version).ok();
+void OptimizeAndRecord(Version& version, const RecentProbes& recent, Prober& prober) {
+  const bool is_optimized = Optimize(version, recent, prober).ok();
   version.record.precision = Name(is_optimized ? version.config.precision : Precision::kFp32);
 }
 
-absl::Status OptimizeAsRecorded(Version& version) {
+absl::Status OptimizeAsRecorded(Version& version, const RecentProbes& recent, Prober& prober) {
   const std::string& recorded = version.record.precision;
   if (version.config.precision == Precision::kFp32) {
-    Optimize(version).IgnoreError();  // both forms give the same answers
+    Optimize(version, recent, prober).IgnoreError();  // both forms give the same answers
   } else if (recorded.empty()) {
     // Format 1 does not say what the version passed its gates in.
-    Optimize(version, version.config.gates).IgnoreError();
+    Optimize(version, recent, prober, version.config.gates).IgnoreError();
   } else if (recorded != Name(version.config.precision)) {
     version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
                                         "; the next version tries again");
-  } else if (const absl::Status optimized = Optimize(version); !optimized.ok()) {
+  } else if (const absl::Status optimized = Optimize(version, recent, prober); !optimized.ok()) {
     return {absl::IsResourceExhausted(optimized) ? optimized.code()
                                                  : absl::StatusCode::kFailedPrecondition,
             absl::StrCat("it passed its checks in ", recorded,

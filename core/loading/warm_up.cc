@@ -5,24 +5,19 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
 #include "core/version/answers.h"
-#include "core/version/batching.h"
 #include "core/version/probes.h"
-#include "core/version/run.h"
 
 namespace torchd {
 namespace {
 
 // TorchScript profiles a method's first run and optimises it for the second.
 constexpr int kRunsOfNewCode = 3;
-
-constexpr std::string_view kRecentRequest = "a recent request that version ";
 
 bool AllowsNonFinite(const Version& version) {
   return version.config.checkpoint.allow_non_finite || version.record.allows_non_finite;
@@ -43,17 +38,18 @@ absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
 }
 
 // For a request that the version need not answer.
-absl::Status CompareFiniteness(const Version& version, const Version& current, const Probe& probe) {
+absl::Status CompareFiniteness(const Version& version, const Version& current, const Probe& probe,
+                               Prober& prober) {
   if (AllowsNonFinite(version)) return absl::OkStatus();
-  const Values outputs = Try(version, probe).value_or(Values());
+  const Values outputs = prober.Try(version, probe).value_or(Values());
   if (FinitenessOf(outputs) == Finiteness::kFinite) return absl::OkStatus();
-  return CheckAsFinite(outputs, Try(current, probe).value_or(Values()));
+  return CheckAsFinite(outputs, prober.Try(current, probe).value_or(Values()));
 }
 
 // A sample must be answered, with whatever outputs; a real request only as well as `current` does.
 absl::Status Compare(const Version& version, const Version* current, const Probe& probe,
-                     bool is_sample) {
-  const absl::StatusOr<Values> outputs = Try(version, probe);
+                     bool is_sample, Prober& prober) {
+  const absl::StatusOr<Values> outputs = prober.Try(version, probe);
   if (is_sample && !outputs.ok()) return outputs.status();
   const bool suspect =
       !outputs.ok() || (!AllowsNonFinite(version) && FinitenessOf(*outputs) != Finiteness::kFinite);
@@ -63,7 +59,7 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
                                   current->record.fit.sources == version.record.fit.sources))))
     return absl::OkStatus();
 
-  const absl::StatusOr<Values> before = Try(*current, probe);
+  const absl::StatusOr<Values> before = prober.Try(*current, probe);
   if (!before.ok()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(outputs.status());
   for (const NamedValue& old : *before) {
@@ -74,7 +70,7 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
 }
 
 absl::Status Refusal(std::string_view what, const absl::Status& failure) {
-  return {IsShortOfMemory(failure) ? failure.code() : absl::StatusCode::kFailedPrecondition,
+  return {kShortOfMemory.IsOn(failure) ? failure.code() : absl::StatusCode::kFailedPrecondition,
           absl::StrCat("the version cannot answer ", what, ": ", failure.message())};
 }
 
@@ -92,7 +88,7 @@ bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
 void WarnOfOtherDTypes(const Version& version) {
   for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
     if (!spec.example || !spec.dtype || *spec.dtype == spec.example->dtype) continue;
-    ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << ": the config makes input "
+    ABSL_LOG(WARNING) << "model " << Quote(version.model) << ": the config makes input "
                       << Quote(spec.name) << " " << Name(*spec.dtype)
                       << ", but the module was traced with " << Name(spec.example->dtype);
   }
@@ -100,14 +96,14 @@ void WarnOfOtherDTypes(const Version& version) {
 
 enum class Origin : uint8_t { kSample, kRequest, kZeros };
 
-void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version& version) {
-  if (!probe.ok()) return;
+// Returns whether the version answered.
+bool WarmOn(const Probe& probe, Origin origin, int runs, Version& version, Prober& prober) {
   std::unique_ptr<Replica> replica;
   RunResult result;
   for (int run = 0; run < runs; ++run) {
-    const RunResult before = std::exchange(result, RunProbe(version, replica, *probe));
+    const RunResult before = std::exchange(result, prober.Run(version, replica, probe));
     if (origin == Origin::kZeros) version.zeros_result = result.outputs.status();
-    if (!result.outputs.ok()) return;
+    if (!result.outputs.ok()) return false;
     version.has_masks |=
         origin != Origin::kRequest && FinitenessOf(*result.outputs) == Finiteness::kHasInfinity;
     if (run == 0) continue;
@@ -118,69 +114,71 @@ void WarmOn(const absl::StatusOr<Probe>& probe, Origin origin, int runs, Version
   // Clients cast to the examples' dtypes, so one client's request must not become another's
   // example.
   if (origin != Origin::kRequest)
-    version.interface.Learn(probe->method, probe->inputs, *result.outputs);
-  // Zeros are too alike to show whether a batch's rows affect each other.
-  if (origin == Origin::kZeros || probe->method != version.config.method ||
-      version.batching.stopped())
-    return;
-  const Values inputs = FromPlain(probe->inputs).value_or(Values());
-  if (const std::string form = FormOf(version, inputs);
-      RowsOf(inputs) > 0 && version.batching.Claim(form)) {
-    DecideBatching(version, replica, form, *probe);
-  }
+    version.interface.Learn(probe.method, probe.inputs, *result.outputs);
+  return true;
 }
 
 }  // namespace
 
-void WarmUp(Version& version, const Version* current) {
-  const bool is_known = current != nullptr && current->module == version.module;
+std::vector<Probe> WarmUp(Version& version, const Version* sibling, const RecentProbes& recent,
+                          Prober& prober) {
+  const bool is_known = sibling != nullptr && sibling->module == version.module;
   const int runs = is_known ? 1 : kRunsOfNewCode;
-  version.is_random = is_known && current->is_random;
+  version.is_random = is_known && sibling->is_random;
+  std::vector<Probe> answered;
+  const auto warm_on = [&](absl::StatusOr<Probe> probe, Origin origin) {
+    if (probe.ok() && WarmOn(*probe, origin, runs, version, prober))
+      answered.push_back(*std::move(probe));
+  };
   for (const PlainValues& sample : version.config.samples)
-    WarmOn(SampleProbe(version, sample), Origin::kSample, runs, version);
-  if (!version.config.samples.empty()) return;
+    warm_on(SampleProbe(version, sample), Origin::kSample);
+  if (!version.config.samples.empty()) return answered;
+
   for (const Gate& gate : version.config.gates)
-    WarmOn(SampleProbe(version, gate.inputs), Origin::kSample, runs, version);
-  const RecentRequests::ByMethod recent = version.traffic->recent.Get();
-  for (const auto& [method, probe] : recent) WarmOn(*probe, Origin::kRequest, runs, version);
-  // After a real request, zeros only show what the outputs are like.
-  if (version.config.gates.empty()) {
-    WarnOfOtherDTypes(version);
-    WarmOn(ZerosProbe(version), Origin::kZeros, recent.contains(version.config.method) ? 1 : runs,
-           version);
-  }
+    warm_on(SampleProbe(version, gate.inputs), Origin::kSample);
+  const RecentProbes::ByMethod requests = recent.Get();
+  for (const auto& [method, probe] : requests) warm_on(*probe, Origin::kRequest);
+  if (!version.config.gates.empty()) return answered;
+
+  WarnOfOtherDTypes(version);
+  // After a real request, one run on zeros is enough: it only shows what the outputs are like.
+  if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok())
+    WarmOn(*zeros, Origin::kZeros, requests.contains(version.config.method) ? 1 : runs, version,
+           prober);
   if (!version.zeros_result.ok() && !version.config.declared.inputs.empty())
     version.interface.ForgetExamples();
+  return answered;
 }
 
-absl::Status CheckAnswers(const Version& version, const Version* current) {
+absl::Status CheckAnswers(const Version& version, const Version* current,
+                          const RecentProbes& recent, Prober& prober) {
   // Any other failure on zeros may be down to their values.
-  if (IsDeclaredMismatch(version.zeros_result))
+  if (kDeclaredMismatch.IsOn(version.zeros_result))
     return absl::InvalidArgumentError(version.zeros_result.message());
   for (size_t i = 0; i < version.config.samples.size(); ++i) {
     const absl::StatusOr<Probe> probe = SampleProbe(version, version.config.samples[i]);
     const absl::Status answered =
-        probe.ok() ? Compare(version, current, *probe, true) : probe.status();
+        probe.ok() ? Compare(version, current, *probe, true, prober) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
   if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
-  RecentRequests::ByMethod recent;
-  if (!ChangesItsValuesOnPurpose(version, *current)) recent = version.traffic->recent.Get();
-  for (const auto& [method, probe] : recent) {
-    if (const absl::Status answered = Compare(version, current, *probe, false); !answered.ok())
-      return Refusal(absl::StrCat(kRecentRequest, current->record.number, " answers"), answered);
+  RecentProbes::ByMethod requests;
+  if (!ChangesItsValuesOnPurpose(version, *current)) requests = recent.Get();
+  for (const auto& [method, probe] : requests) {
+    const absl::Status answered = Compare(version, current, *probe, false, prober);
+    if (answered.ok()) continue;
+    const absl::Status refusal =
+        Refusal(absl::StrCat("a recent request that version ", current->record.number, " answers"),
+                answered);
+    return kShortOfMemory.IsOn(answered) ? refusal : kFailedOnRecentRequest.AddTo(refusal);
   }
-  if (recent.contains(version.config.method)) return absl::OkStatus();
+  if (requests.contains(version.config.method)) return absl::OkStatus();
   const absl::StatusOr<Probe> made_up = MadeUpProbe(version);
   absl::Status finite =
-      made_up.ok() ? CompareFiniteness(version, *current, *made_up) : absl::OkStatus();
+      made_up.ok() ? CompareFiniteness(version, *current, *made_up, prober) : absl::OkStatus();
   if (finite.ok()) return finite;
   return Refusal(absl::StrCat("made-up inputs as version ", current->record.number, " does"),
                  finite);
-}
-
-bool FailedOnRecentRequest(const absl::Status& status) {
-  return absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), kRecentRequest);
 }
 
 }  // namespace torchd

@@ -1,26 +1,29 @@
-// Runs a version before it takes traffic: the second half of a swap's Prepare step.
+// Runs a version before it takes traffic.
+
 #pragma once
 
-#include "absl/status/status.h"
+#include <vector>
 
-#include "core/version/version.h"
+#include "core/base/status_tag.h"
+#include "core/version/prober.h"
 
 namespace torchd {
 
-// Runs the config's samples, or else its gates' inputs and a recent request, or else zeros shaped
-// like the module's own examples. Learns from them the signature's examples, whether the answers
-// are random, and whether batching is safe.
-// REQUIRES: `version` is not published yet.
-void WarmUp(Version& version, const Version* current);
+// Runs the config's samples. Without samples, runs the gates' inputs and the recent requests, and
+// without gates also zeros that are shaped like the module's own examples. From these runs the
+// version learns its signature's examples, and whether its answers are random. `sibling` may be
+// null. Returns the probes that were answered, apart from the zeros.
+std::vector<Probe> WarmUp(Version& version, const Version* sibling, const RecentProbes& recent,
+                          Prober& prober);
 
-// Fails if `version` cannot answer its samples; or, with none, if it cannot answer a recent request
-// that `current` answers. NaN or an infinity where `current` gives none is no answer, also to
-// made-up inputs if there are no others. `current` may be null.
-// It also fails if the outputs for zeros were not those that the config declares.
-absl::Status CheckAnswers(const Version& version, const Version* current);
+// Fails if `version` cannot answer its samples. Without samples, fails if it cannot answer a recent
+// request that `current` answers; without a recent request either, made-up inputs are used. NaN or
+// an infinity where `current` gives none counts as no answer. `current` may be null.
+// Also fails if the outputs for zeros were not those that the config declares.
+absl::Status CheckAnswers(const Version& version, const Version* current,
+                          const RecentProbes& recent, Prober& prober);
 
-// Whether that was the second reason, which unlike the first would not be found again after a
-// restart.
-bool FailedOnRecentRequest(const absl::Status& status);
+// CheckAnswers refused the version on a recent request. A restart would not find that fault again.
+inline constexpr StatusTag kFailedOnRecentRequest("torchd/failed-on-recent-request");
 
 }  // namespace torchd

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "core/rollout/activation.h"
+#include "core/rollout/routing.h"
 
 namespace torchd {
 namespace {
 
-// The last `count` of each kind, so that a flood of one kind cannot push out another.
+// The last `count` versions of each group.
 std::set<int64_t> MostRecent(const Manifest& manifest, int64_t count) {
   std::set<int64_t> others(manifest.versions.begin(), manifest.versions.end());
   for (const int64_t number : manifest.staged) others.erase(number);
@@ -31,8 +31,7 @@ std::set<int64_t> MostRecent(const Manifest& manifest, int64_t count) {
 
 Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_t)> created,
                    absl::Time now) {
-  std::set<int64_t> kept = RoutedVersions(manifest);
-  kept.insert(manifest.warm.begin(), manifest.warm.end());
+  std::set<int64_t> kept = ResidentVersions(manifest);
   kept.insert({manifest.rollback_target(), LastProven(manifest), manifest.pending});
   kept.insert(manifest.versions.empty() ? 0 : manifest.versions.back());
   const Retention& config = manifest.policy.retention;
@@ -62,27 +61,6 @@ void RemoveVersion(Manifest& manifest, int64_t number) {
   std::vector<int64_t>& stack = manifest.activations;
   std::erase(stack, number);
   stack.erase(std::ranges::unique(stack).begin(), stack.end());
-}
-
-Pins::Pin Pins::Add(int64_t number) {
-  const absl::MutexLock lock(mutex_);
-  if (leaving_.contains(number)) return nullptr;
-  return {this, [self = shared_from_this(), place = pinned_.insert(number)](void*) {
-            const absl::MutexLock unpinning(self->mutex_);
-            self->pinned_.erase(place);
-          }};
-}
-
-bool Pins::StartRemoval(int64_t number) {
-  const absl::MutexLock lock(mutex_);
-  if (pinned_.contains(number)) return false;
-  leaving_.insert(number);
-  return true;
-}
-
-void Pins::EndRemoval() {
-  const absl::MutexLock lock(mutex_);
-  leaving_.clear();
 }
 
 }  // namespace torchd

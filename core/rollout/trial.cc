@@ -34,7 +34,6 @@ void Trial::Start(const AutoRollbackConfig& config, absl::Time end) {
 void Trial::Stop() {
   const absl::MutexLock lock(mutex_);
   counts_ = {};
-  kept_.clear();
   active_ = false;
 }
 
@@ -56,17 +55,17 @@ bool Trial::Record(Fault fault, absl::FunctionRef<std::shared_ptr<const Probe>()
       counts_.suspects.push_back({std::move(probe), fault});
     }
   }
-  return (NeedsJudging() || (now > end_ && Convinces())) && !std::exchange(judging_, true);
+  return (NeedsJudging() || (now > end_ && IsDoingWell())) && !std::exchange(judging_, true);
 }
 
 bool Trial::IsConvincing() const {
   const absl::MutexLock lock(mutex_);
-  return Convinces();
+  return IsDoingWell();
 }
 
 bool Trial::IsOver(absl::Time now) const {
   const absl::MutexLock lock(mutex_);
-  return now > end_ && Convinces();
+  return now > end_ && IsDoingWell();
 }
 
 bool Trial::HasSuspectsToJudge() const {
@@ -86,7 +85,7 @@ std::optional<Trial::Verdict> Trial::Conclude(const Findings& findings) {
   counts_.failed += findings.guilty;
   counts_.inherited += findings.inherited;
   counts_.answered += findings.innocent;
-  if (!Passes(counts_.failed)) return std::nullopt;
+  if (!ExceedsFailureRate(counts_.failed)) return std::nullopt;
   const Counts counts = std::exchange(counts_, {});
   return Verdict{
       absl::StrFormat("%d of %d requests failed or had non-finite outputs, and the bound is %g%%",
@@ -100,33 +99,23 @@ void Trial::EndJudging() {
   judging_ = false;
 }
 
-void Trial::Keep(std::shared_ptr<Version> baseline) {
-  const absl::MutexLock lock(mutex_);
-  if (active_) kept_.push_back(std::move(baseline));
-}
-
-std::vector<std::shared_ptr<Version>> Trial::Kept() const {
-  const absl::MutexLock lock(mutex_);
-  return kept_;
-}
-
 bool Trial::IsFull() const {
   return counts_.suspects.size() >= kMaxSuspects || counts_.suspect_bytes > kMaxSuspectBytes;
 }
 
-bool Trial::Passes(int64_t failed) const {
+bool Trial::ExceedsFailureRate(int64_t failed) const {
   const int64_t total = counts_.answered + failed;
   return total >= config_.min_requests &&
          static_cast<double>(failed) > config_.max_failure_rate * static_cast<double>(total);
 }
 
 bool Trial::NeedsJudging() const {
-  return IsFull() || Passes(counts_.failed + std::ssize(counts_.suspects));
+  return IsFull() || ExceedsFailureRate(counts_.failed + std::ssize(counts_.suspects));
 }
 
-bool Trial::Convinces() const {
+bool Trial::IsDoingWell() const {
   return counts_.answered + counts_.failed >= config_.min_requests &&
-         !Passes(counts_.failed + std::ssize(counts_.suspects));
+         !ExceedsFailureRate(counts_.failed + std::ssize(counts_.suspects));
 }
 
 }  // namespace torchd

@@ -13,12 +13,12 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
-#include "core/config/model_config.h"
-#include "core/dispatch/traffic.h"
+#include "core/store/records.h"
+#include "core/version/recent_probes.h"
 
 namespace torchd {
 
-// In order of gravity; the first three are Finiteness's.
+// How a request went, from best to worst. The first three values match those of Finiteness.
 enum class Fault : uint8_t { kNone, kInfinity, kNan, kError };
 
 // Only a run shows whether a request is malformed, so a failure is a suspect until an earlier
@@ -30,45 +30,41 @@ class Trial {
     Fault fault = Fault::kNone;
   };
 
-  // How many of the suspects were each of these. The rest were malformed.
+  // What TrialJudge found. Suspects that are neither guilty nor innocent were malformed requests.
   struct Findings {
-    int64_t guilty = 0;
-    int64_t innocent = 0;
-    int64_t inherited = 0;  // of the guilty, those on which the version before does no better
+    int64_t guilty = 0;     // a baseline does better
+    int64_t innocent = 0;   // no baseline does better
+    int64_t inherited = 0;  // the guilty ones that the previous version fails too
   };
 
   struct Verdict {
     std::string reason;
-    bool is_inherited = false;  // so going back one version would not help
+    bool is_inherited = false;  // going back only one version would not help
   };
 
   bool active() const { return active_.load(std::memory_order_relaxed); }
 
-  // It runs until `end`, and beyond that until it has seen enough requests.
+  // The trial lasts until `end`, and beyond that until it has seen `min_requests`.
   void Start(const AutoRollbackConfig& config, absl::Time end);
   void Stop();
 
-  // Calls `copy` only for a suspect. Returns true, once until EndJudging, when there is something
-  // to judge, or the trial is over.
+  // Counts a request, and calls `copy` if it failed. Returns true if there are suspects to judge or
+  // the trial is over; after that it returns false until EndJudging.
   bool Record(Fault fault, absl::FunctionRef<std::shared_ptr<const Probe>()> copy, absl::Time now);
 
-  // Whether it has seen enough requests, and is within the bound so far.
+  // Whether the version has had enough requests, and is within the failure rate so far.
   bool IsConvincing() const;
   bool IsOver(absl::Time now) const;
 
   bool HasSuspectsToJudge() const;
 
-  // Nothing unless they need judging.
+  // Gives nothing unless the suspects could fail the version, or there is no room for more.
   std::optional<std::vector<Suspect>> TakeSuspects();
 
-  // Takes the findings on those. If the bound is passed, says how, and counts afresh.
+  // Counts the findings. If the version has failed, gives the verdict and starts the count again.
   std::optional<Verdict> Conclude(const Findings& findings);
 
   void EndJudging();
-
-  // Holds on to a version that was loaded to judge by, until the trial stops.
-  void Keep(std::shared_ptr<Version> baseline);
-  std::vector<std::shared_ptr<Version>> Kept() const;
 
  private:
   struct Counts {
@@ -80,9 +76,9 @@ class Trial {
   };
 
   bool IsFull() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  bool Passes(int64_t failed) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool ExceedsFailureRate(int64_t failed) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool NeedsJudging() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  bool Convinces() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool IsDoingWell() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   std::atomic<bool> active_ = false;
   mutable absl::Mutex mutex_;
@@ -90,7 +86,6 @@ class Trial {
   absl::Time end_ ABSL_GUARDED_BY(mutex_);
   Counts counts_ ABSL_GUARDED_BY(mutex_);
   bool judging_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::shared_ptr<Version>> kept_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace torchd

@@ -4,8 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "core/version/version.h"
-
 namespace torchd {
 
 Census::Ticket Census::Add(const std::string& model, int64_t number) {
@@ -13,7 +11,7 @@ Census::Ticket Census::Add(const std::string& model, int64_t number) {
   return entries_.insert(entries_.end(), {model, number, ByteMeter()});
 }
 
-void Census::Complete(Ticket ticket, const Version& version) {
+void Census::Complete(Ticket ticket, const LiveVersion& version) {
   const absl::MutexLock lock(mutex_);
   ticket->version = &version;
 }
@@ -26,17 +24,17 @@ void Census::Remove(Ticket ticket) {
 std::vector<VersionMemory> Census::Take() const {
   std::map<std::pair<std::string, int64_t>, VersionMemory> sums;
   const absl::MutexLock lock(mutex_);
-  for (const auto& [model, number, reading, version] : entries_) {
+  for (const auto& [model, number, reading, live] : entries_) {
     VersionMemory& sum = sums.try_emplace({model, number}, model, number).first->second;
-    if (version == nullptr) {
+    if (live == nullptr) {
       sum.weight_bytes += std::max<int64_t>(reading.bytes(), 0);
       continue;
     }
-    sum.device = version->config.device;
-    sum.weight_bytes += static_cast<int64_t>(version->prepared->weight_bytes());
-    sum.open_streams += version->open_streams;
-    sum.stream_bytes += version->stream_bytes;
-    sum.is_loading = sum.is_loading && !version->was_published;
+    sum.device = live->version.config.device;
+    sum.weight_bytes += static_cast<int64_t>(live->version.prepared->weight_bytes());
+    sum.open_streams += live->open_streams;
+    sum.stream_bytes += live->stream_bytes;
+    sum.is_loading = sum.is_loading && !live->was_published;
   }
   std::vector<VersionMemory> versions;
   versions.reserve(sums.size());

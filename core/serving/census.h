@@ -9,11 +9,10 @@
 
 #include "absl/synchronization/mutex.h"
 
+#include "core/dispatch/live_version.h"
 #include "core/tensor/counters.h"
 
 namespace torchd {
-
-struct Version;
 
 struct VersionMemory {
   std::string model;
@@ -31,7 +30,7 @@ class Census {
     std::string model;
     int64_t number;
     ByteMeter reading;
-    const Version* version = nullptr;
+    const LiveVersion* version = nullptr;
   };
 
  public:
@@ -41,7 +40,7 @@ class Census {
   Ticket Add(const std::string& model, int64_t number);
 
   // REQUIRES: `version` is prepared, and outlives the ticket.
-  void Complete(Ticket ticket, const Version& version);
+  void Complete(Ticket ticket, const LiveVersion& version);
   void Remove(Ticket ticket);
 
   // In order of model and number. A version that is in memory twice is listed once, with the sums.

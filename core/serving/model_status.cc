@@ -15,16 +15,10 @@ std::string ModelStatus::Trouble() const {
   return problem.empty() && follows_bucket ? manifest.followed.refusal : problem;
 }
 
-std::shared_ptr<Version> ModelStatus::Resident(int64_t number) const {
-  for (const std::shared_ptr<Version>& version : resident) {
-    if (version->record.number == number) return version;
-  }
-  return nullptr;
-}
-
 const Module* ModelStatus::ModuleOf(const VersionRecord& record) const {
-  for (const std::shared_ptr<Version>& version : resident) {
-    if (version->record.module.sha256 == record.module.sha256) return version->module.get();
+  for (const std::shared_ptr<LiveVersion>& live : resident) {
+    if (live->version.record.module.sha256 == record.module.sha256)
+      return live->version.module.get();
   }
   return nullptr;
 }
@@ -56,6 +50,10 @@ absl::StatusOr<int64_t> ModelStatus::Resolve(int64_t number, const std::string& 
   return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label),
                                           DidYouMean(label, labels),
                                           "; the labels are: ", QuoteList(labels)));
+}
+
+absl::Status ForModel(std::string_view model, const absl::Status& status) {
+  return status.ok() ? status : Annotate(status, absl::StrCat("model ", Quote(model)));
 }
 
 }  // namespace torchd

@@ -4,13 +4,12 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
+#include "core/dispatch/live_version.h"
 #include "core/dispatch/shadow.h"
-#include "core/store/records.h"
-#include "core/version/version.h"
 
 namespace torchd {
 
@@ -19,41 +18,47 @@ enum class ModelState : uint8_t {
   kServing,
   kFailed,
   kUnloaded,
-  kAbsent,  // deleted, or not created yet; only the registry knows of it
+  kAbsent,  // deleted, or not created yet; clients do not see the model
 };
 
 enum class VersionRole : uint8_t { kCurrent, kWarm, kStaged, kStored, kCanary, kShadow };
 
-// What keeps a replica from serving all that a shared store's manifest routes.
+// Why this member of a fleet does not serve all that the shared manifest asks for.
 struct Lag {
-  int64_t generation = 0;
+  int64_t generation = 0;  // of that manifest
   std::string why;
 
   bool operator==(const Lag&) const = default;
 };
 
-// An immutable picture of a model. Holding one keeps its versions in memory.
+// A model at one moment. It never changes once published, and keeps its versions in memory.
 struct ModelStatus {
   ModelState state = ModelState::kLoading;
-  std::string problem;  // why it failed to load, or why its folder's files are not in use
+  std::string problem;  // why the model failed to load, or why its folder's files are not in use
   Manifest manifest;
-  std::vector<std::shared_ptr<Version>> resident;  // those that answer, the current one first
+  LiveVersions resident;  // the versions that answer, with the current version first
   std::shared_ptr<Shadow> shadow;
   std::optional<Lag> lag;
 
-  // The lag's reason, `problem`, or else why a bucket's newest checkpoint was refused.
-  std::string Trouble() const;
-
-  std::shared_ptr<Version> Resident(int64_t number) const;
-  absl::Status WhyNotServing() const;
+  // Null if the model is not serving.
+  const Version* current() const { return resident.empty() ? nullptr : &resident[0]->version; }
+  // Null if the version is not in memory.
+  std::shared_ptr<LiveVersion> Resident(int64_t number) const {
+    return FindVersion(resident, number);
+  }
+  // The record's module if a resident version has it, or else null.
+  const Module* ModuleOf(const VersionRecord& record) const;
   VersionRole RoleOf(int64_t number) const;
 
-  // The record's module, if a version in memory has it; or else null.
-  const Module* ModuleOf(const VersionRecord& record) const;
-  const Version* current() const { return resident.empty() ? nullptr : resident[0].get(); }
-
-  // The number of the version with that label; with none, `number`, where 0 is the current one.
+  // The version that has `label`. If `label` is empty, `number`, where 0 is the current version.
   absl::StatusOr<int64_t> Resolve(int64_t number, const std::string& label) const;
+
+  // What to tell an operator: the lag, the problem, or why a checkpoint in a bucket was refused.
+  std::string Trouble() const;
+  absl::Status WhyNotServing() const;
 };
+
+// `status` with the model's name before its message.
+absl::Status ForModel(std::string_view model, const absl::Status& status);
 
 }  // namespace torchd

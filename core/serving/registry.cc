@@ -20,9 +20,8 @@ bool IsAbsent(const Model& model) { return model.status()->state == ModelState::
 Registry::Registry(Store& store, Options options)
     : options_(std::move(options)),
       unknown_model_observer_(options_.make_observer("")),
-      loader_(store, {static_cast<size_t>(options_.workers.workers),
-                      static_cast<size_t>(options_.workers.spare_workers), options_.memory,
-                      options_.max_check_time, options_.max_run_time, options_.crash_folder}),
+      store_(store),
+      host_(options_.versions, options_.workers.workers, options_.workers.spare_workers),
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
   InstallOperatorChecks();
@@ -40,34 +39,35 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& na
   if (model != nullptr) return model;
   auto traffic = std::make_shared<Traffic>();
   traffic->model = name;
+  traffic->clock = options_.clock;
   traffic->observer = options_.make_observer(name);
-  traffic->judge = [this](std::shared_ptr<Version> version) {
+  traffic->judge = [this](std::shared_ptr<LiveVersion> version) {
     judges_.Post([this, version = std::move(version)] {
-      if (const auto found = Find(version->traffic->model); found.ok()) (*found)->Judge(*version);
+      if (const auto found = Find(version->version.model); found.ok())
+        (*found)->judge().Judge(*version);
     });
   };
-  model = std::make_shared<Model>(std::move(traffic), loader_, events_, state);
+  model = std::make_shared<Model>(std::move(traffic), store_, host_, events_, state);
   return model;
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Registry::FindToChange(const std::string& name,
                                                               bool even_deleted) {
   ABSL_RETURN_IF_ERROR(store().CheckChangeable());
-  if (store().kind() == StoreKind::kShared && CheckModelName(name).ok() && !Find(name).ok()) {
+  if (CheckModelName(name).ok() && !Find(name).ok()) {
     ABSL_ASSIGN_OR_RETURN(const Manifest stored, store().ReadManifest(name));
     if (stored.generation != 0) {
       ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindOrAdd(name));
-      model->Follow().IgnoreError();  // the change may be what mends it
+      model->committer().CatchUp().IgnoreError();  // the change may be what mends it
     }
   }
   return Find(name, even_deleted);
 }
 
-absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const FolderContents& source,
-                                              const PushOptions& push,
+absl::StatusOr<ChangeResult> Registry::Create(const std::string& name, const Change& change,
                                               const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindOrAdd(name, ModelState::kAbsent));
-  absl::StatusOr<ChangeResult> result = model->Create(source, push, options);
+  absl::StatusOr<ChangeResult> result = model->Commit(change, options);
   model.reset();
   const absl::MutexLock lock(mutex_);
   std::erase_if(models_, [](const auto& entry) {
@@ -105,19 +105,25 @@ std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
 }
 
 void Registry::Tend() {
-  loader_.budget().Refresh();
-  const int64_t room = loader_.budget().room_for_requests();
+  host_.budget().Refresh();
+  const int64_t room = host_.budget().room_for_requests();
   dispatcher_.Tend(room);
-  // Kernels are memory that no one reserves.
+  // Cached kernels take memory that no reservation covers.
   if (room == 0 && ForgetKernels()) census().NoteFreed();
   for (const std::shared_ptr<Model>& model : Models()) {
-    if (model->IsDueForPruning()) pruners_.Post([model] { model->Prune(); });
+    model->judge().DropUnusedBaselines();
+    if (!model->committer().IsDueForPruning()) continue;
+    pruners_.Post([model] {
+      // Every change removes the expired versions, and Commit logs a failure.
+      const auto nothing = [](Plan&) { return absl::OkStatus(); };
+      model->Commit({.action = "retention", .plan = nothing, .is_swap = false}).IgnoreError();
+    });
   }
 }
 
 void Registry::Predict(PredictCall& call) {
   const PredictRequest& request = call.request;
-  if (request.stream != nullptr && request.stream->version_ != nullptr) {
+  if (request.stream != nullptr && request.stream->live_ != nullptr) {
     ContinueStream(call);
     return;
   }
@@ -137,25 +143,25 @@ void Registry::Predict(PredictCall& call) {
       Refuse(call, opened);
       return;
     }
-  } else if (const absl::Status adapted = call.Adapt(*route->version); !adapted.ok()) {
+  } else if (const absl::Status adapted = call.Adapt(route->version->version); !adapted.ok()) {
     Dispatcher::Refuse(call, std::move(route->version), adapted);
     return;
   }
-  if (route->shadow != nullptr) route->shadow->Follow(call, dispatcher_);
+  if (route->shadow != nullptr) route->shadow->MaybeCopy(call, dispatcher_);
   dispatcher_.Submit(call, std::move(route->version));
 }
 
 void Registry::ContinueStream(PredictCall& call) {
   PredictRequest& request = call.request;
-  const std::shared_ptr<Version>& version = request.stream->version_;
-  const std::string asked = std::exchange(request.model, version->traffic->model);
+  const std::shared_ptr<LiveVersion>& version = request.stream->live_;
+  const std::string asked = std::exchange(request.model, version->version.model);
   if ((asked.empty() || asked == request.model) &&
       (request.label.empty() || request.label == request.stream->label_) &&
-      (request.version == 0 || request.version == version->record.number)) {
+      (request.version == 0 || request.version == version->number())) {
     dispatcher_.Submit(call, version);
   } else {
     Refuse(call, absl::InvalidArgumentError(
-                     absl::StrCat("this stream is on its version ", version->record.number,
+                     absl::StrCat("this stream is on its version ", version->number(),
                                   "; open another for another model or version")));
   }
 }
@@ -165,8 +171,8 @@ void Registry::Deny(PredictCall& call, const absl::Status& reason) {
 }
 
 void Registry::Refuse(PredictCall& call, const absl::Status& reason) {
-  if (const Stream* stream = call.request.stream; stream != nullptr && stream->version_ != nullptr)
-    call.request.model = stream->version_->traffic->model;
+  if (const Stream* stream = call.request.stream; stream != nullptr && stream->live_ != nullptr)
+    call.request.model = stream->live_->traffic->model;
   if (const absl::StatusOr<std::shared_ptr<Model>> model = Find(call.request.model); model.ok()) {
     Dispatcher::Refuse(call, *(*model)->traffic().observer,
                        Annotate(reason, absl::StrCat("model ", Quote(call.request.model))));

@@ -14,14 +14,13 @@
 #include "core/dispatch/call.h"
 #include "core/dispatch/dispatcher.h"
 #include "core/dispatch/stream.h"
-#include "core/loading/loader.h"
 #include "core/serving/model.h"
 #include "core/store/store.h"
 
 namespace torchd {
 
 // Thread-safe. The destructor finishes every call that was accepted.
-// REQUIRES: `store` outlives it, and it outlives every Model, ModelStatus and Version that it
+// REQUIRES: `store` outlives it, and it outlives every Model, ModelStatus and LiveVersion that it
 // hands out, and every Stream that it opens.
 class Registry {
  public:
@@ -32,29 +31,31 @@ class Registry {
     std::function<std::shared_ptr<ModelObserver>(std::string_view model)> make_observer =
         [](std::string_view) { return std::make_shared<ModelObserver>(); };
 
-    MemoryBudget::Options memory;
-    absl::Duration max_check_time;       // see Version
-    absl::Duration max_run_time;         // for a config that sets none
-    std::filesystem::path crash_folder;  // see Crashes
+    VersionHost::Options versions;
+    // For the history's times, retention, trials and retries. Deadlines are in real time.
+    absl::Clock* clock = &absl::Clock::GetRealClock();
   };
 
   Registry(Store& store, Options options);
 
-  // The model of this name. A new one is loading, until Restore, Sync or Load says otherwise.
+  // The model of this name. A new one is loading, until it is restored or changed.
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name);
 
   // Only with `even_deleted` does it find a model that is absent.
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
                                               bool even_deleted = false) const;
 
-  // As Find, for a change that someone asks for: refuses if the store would, and looks in a shared
-  // one for a model that is not known here yet. Blocks.
+  // As Find, for a change that a person asks for. Refuses if the store cannot be changed now, and
+  // looks in the store for a model that this daemon has not heard of yet. Blocks.
   absl::StatusOr<std::shared_ptr<Model>> FindToChange(const std::string& name,
                                                       bool even_deleted = false);
 
-  // Model::Create, on a model that need not exist. A new one appears only if that succeeds.
-  absl::StatusOr<ChangeResult> Create(const std::string& name, const FolderContents& source,
-                                      const PushOptions& push, const ChangeOptions& options);
+  // Commits a change to a model that need not exist. A new model appears only if that succeeds.
+  absl::StatusOr<ChangeResult> Create(const std::string& name, const Change& change,
+                                      const ChangeOptions& options);
+
+  // Lets the model's files be loaded again, though they crashed a daemon.
+  void ForgiveCrashes(const std::string& name) const { host_.crashes().Forgive(name); }
 
   // In order of name, without those that are absent.
   std::vector<std::shared_ptr<Model>> Models() const;
@@ -65,8 +66,8 @@ class Registry {
   // Instead of Predict, for a call that its front end could not decode: counts it and responds.
   void Refuse(PredictCall& call, const absl::Status& reason);
 
-  // The same for a caller who is not let in, and so learns nothing of the models and counts for
-  // none.
+  // The same for a caller who is not let in. The caller learns nothing about the models, and the
+  // call counts in no model's metrics.
   void Deny(PredictCall& call, const absl::Status& reason);
 
   // REQUIRES: Predict or Refuse has returned, and the call stays alive until this does.
@@ -76,12 +77,13 @@ class Registry {
   // memory that is left, and tends the workers. To be called several times a second, by one thread.
   void Tend();
 
+  absl::Clock& clock() const { return *options_.clock; }
   EventFeed& events() { return events_; }
   const ModelObserver& unknown_model_observer() const { return *unknown_model_observer_; }
-  Store& store() const { return loader_.store(); }
-  Census& census() { return loader_.census(); }
-  MemoryBudget& budget() { return loader_.budget(); }
-  const Census& census() const { return loader_.census(); }
+  Store& store() const { return store_; }
+  Census& census() { return host_.census(); }
+  MemoryBudget& budget() { return host_.budget(); }
+  const Census& census() const { return host_.census(); }
 
  private:
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name, ModelState state);
@@ -90,7 +92,8 @@ class Registry {
 
   const Options options_;
   const std::shared_ptr<ModelObserver> unknown_model_observer_;
-  VersionLoader loader_;
+  Store& store_;
+  VersionHost host_;
   EventFeed events_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<Model>, std::less<>> models_ ABSL_GUARDED_BY(mutex_);

@@ -10,12 +10,12 @@ constexpr absl::Duration kUrgentWait = absl::Seconds(1);
 
 }  // namespace
 
-bool Turn::Take(const std::function<bool()>& abandoned, bool is_urgent) {
+bool Turn::Wait(const Question& is_abandoned, bool is_urgent) {
   const absl::MutexLock lock(mutex_);
   while (true) {
     const bool is_free =
         mutex_.AwaitWithTimeout(absl::Condition(&is_free_), absl::Milliseconds(100));
-    if (abandoned && abandoned()) return false;
+    if (is_abandoned && is_abandoned()) return false;
     if (is_free) break;
     if (is_urgent && absl::Now() - yielding_since_ > kUrgentWait) {
       yielding_since_ = absl::InfiniteFuture();
@@ -27,15 +27,13 @@ bool Turn::Take(const std::function<bool()>& abandoned, bool is_urgent) {
   return true;
 }
 
-void Turn::End() {
+void Turn::Free() {
   const absl::MutexLock lock(mutex_);
   is_free_ = true;
 }
 
-bool Turn::YieldDuring(absl::FunctionRef<void(const std::function<bool()>&)> work) {
-  const std::function<bool()> is_overtaken = [this, before = takeovers_.load()] {
-    return takeovers_ != before;
-  };
+bool Turn::YieldDuring(absl::FunctionRef<void(const Question&)> work) {
+  const Question is_overtaken = [this, before = takeovers_.load()] { return takeovers_ != before; };
   {
     const absl::MutexLock lock(mutex_);
     yielding_since_ = absl::Now();
@@ -48,7 +46,7 @@ bool Turn::YieldDuring(absl::FunctionRef<void(const std::function<bool()>&)> wor
       return true;
     }
   }
-  Take();
+  Wait(nullptr, /*is_urgent=*/false);
   return false;
 }
 

@@ -1,4 +1,3 @@
-// Has a model's changes run one at a time, without letting one that hangs block the way back.
 #pragma once
 
 #include <atomic>
@@ -11,25 +10,48 @@
 
 namespace torchd {
 
-// Thread-safe.
-class Turn {
+// The lock that makes a model's changes run one at a time. Unlike a mutex, it can be taken away
+// from a change that hangs while it loads, so that nothing blocks a rollback. Thread-safe.
+class ABSL_LOCKABLE Turn {
  public:
-  // Waits for the turn. False, without it, once `abandoned` says so; that may be null. An urgent
-  // caller takes it from a holder that has been yielding for a second.
-  bool Take(const std::function<bool()>& abandoned = nullptr, bool is_urgent = false);
+  using Question = std::function<bool()>;
 
-  void End();
+  // Waits for the turn.
+  void Take() ABSL_EXCLUSIVE_LOCK_FUNCTION() { Wait(nullptr, /*is_urgent=*/false); }
+  // The same, but gives up and returns false once `is_abandoned`, which may be null, returns true.
+  // An urgent caller takes the turn from a holder that has been in YieldDuring for a second.
+  bool TakeUnless(const Question& is_abandoned, bool is_urgent)
+      ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) {
+    return Wait(is_abandoned, is_urgent);
+  }
+  void End() ABSL_UNLOCK_FUNCTION() { Free(); }
 
-  // Runs `work`, which must touch nothing that the turn guards, and which is told how to ask
-  // whether an urgent caller has taken the turn. False if one did: what the holder had planned is
-  // then out of date. Either way the caller has the turn again. REQUIRES: the caller has the turn.
-  bool YieldDuring(absl::FunctionRef<void(const std::function<bool()>& is_overtaken)> work);
+  // Runs `work`, during which an urgent caller may take the turn; `work` can ask whether one has.
+  // So `work` must touch nothing that the turn guards. Returns false if the turn was taken, which
+  // makes the holder's plans out of date. Either way, the holder has the turn again on return.
+  bool YieldDuring(absl::FunctionRef<void(const Question& is_overtaken)> work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
 
  private:
+  bool Wait(const Question& is_abandoned, bool is_urgent);
+  void Free();
+
   absl::Mutex mutex_;
   bool is_free_ ABSL_GUARDED_BY(mutex_) = true;
   absl::Time yielding_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
-  std::atomic<uint64_t> takeovers_ = 0;  // changes only under the lock
+  std::atomic<uint64_t> takeovers_ = 0;  // changes only under `mutex_`
+};
+
+// Holds the turn for a scope.
+class ABSL_SCOPED_LOCKABLE TurnLock {
+ public:
+  explicit TurnLock(Turn& turn) ABSL_EXCLUSIVE_LOCK_FUNCTION(turn) : turn_(turn) { turn_.Take(); }
+  TurnLock(const TurnLock&) = delete;
+  TurnLock& operator=(const TurnLock&) = delete;
+  ~TurnLock() ABSL_UNLOCK_FUNCTION() { turn_.End(); }
+
+ private:
+  Turn& turn_;
 };
 
 }  // namespace torchd

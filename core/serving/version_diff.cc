@@ -1,6 +1,5 @@
 #include "core/serving/version_diff.h"
 
-#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -12,12 +11,11 @@
 namespace torchd {
 namespace {
 
-// With the module's own values for the buffers that the checkpoint lacks, where those are known.
-absl::StatusOr<Contents> WeightsInUse(const Model& model, const Draft& draft) {
-  const std::shared_ptr<const ModelStatus> status = model.status();
-  VersionLoader& loader = model.loader();
+// For a buffer that the checkpoint lacks, gives the module's own value if that is known.
+absl::StatusOr<Contents> WeightsInUse(const VersionFiles& files, const ModelStatus& serving,
+                                      const Draft& draft) {
   ABSL_ASSIGN_OR_RETURN(const StoredWeights stored,
-                        loader.OpenWeights(model.name(), draft, status->ModuleOf(draft.record)));
+                        files.OpenWeights(draft, serving.ModuleOf(draft.record)));
   ABSL_ASSIGN_OR_RETURN(Contents weights, Fitted(stored.spec, stored.fit, stored.dict));
   AddTiedNames(stored.spec, weights);
   if (weights.tensors.size() == stored.spec.tensors.size() || stored.spec.needs_checkpoint)
@@ -25,7 +23,7 @@ absl::StatusOr<Contents> WeightsInUse(const Model& model, const Draft& draft) {
 
   std::set<std::string> given;
   for (const StoredTensor& tensor : weights.tensors) given.insert(tensor.name);
-  ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, loader.Reload(model.name(), draft));
+  ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, files.OpenModuleToRead(draft));
   for (const TensorSpec& tensor : stored.spec.tensors) {
     if (given.contains(tensor.name) || !tensor.filled_by.empty())
       loaded.own_weights.erase(tensor.name);
@@ -35,44 +33,27 @@ absl::StatusOr<Contents> WeightsInUse(const Model& model, const Draft& draft) {
   return weights;
 }
 
-absl::StatusOr<WeightsDiff> DiffWeightsOf(const Model& model, const Draft& before,
-                                          const Draft& after) {
-  ABSL_ASSIGN_OR_RETURN(const Contents from, WeightsInUse(model, before));
-  ABSL_ASSIGN_OR_RETURN(const Contents to, WeightsInUse(model, after));
-  return DiffWeights(from, to);
-}
-
 }  // namespace
 
-absl::StatusOr<VersionDiff> DiffDrafts(const Model& model, const Draft& before,
-                                       const Draft& after) {
-  ABSL_ASSIGN_OR_RETURN(const ModelConfig old_config,
-                        model.loader().OpenConfig(model.name(), before));
-  ABSL_ASSIGN_OR_RETURN(const ModelConfig new_config,
-                        model.loader().OpenConfig(model.name(), after));
+absl::StatusOr<VersionDiff> DiffDrafts(const VersionFiles& files, const ModelStatus& serving,
+                                       const Draft& before, const Draft& after) {
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig old_config, files.OpenConfig(before));
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig new_config, files.OpenConfig(after));
   VersionDiff diff{.before = before.record.number,
                    .after = after.record.number,
                    .module_changed = before.record.module.sha256 != after.record.module.sha256,
                    .config = DiffTexts(Settings(old_config), Settings(new_config)),
                    .metadata = DiffTexts(before.record.metadata, after.record.metadata)};
-  absl::StatusOr<WeightsDiff> weights = DiffWeightsOf(model, before, after);
+  absl::StatusOr<WeightsDiff> weights = [&]() -> absl::StatusOr<WeightsDiff> {
+    ABSL_ASSIGN_OR_RETURN(const Contents from, WeightsInUse(files, serving, before));
+    ABSL_ASSIGN_OR_RETURN(const Contents to, WeightsInUse(files, serving, after));
+    return DiffWeights(from, to);
+  }();
   if (absl::IsFailedPrecondition(weights.status())) {
     diff.weights_problem = weights.status().message();
   } else {
     ABSL_ASSIGN_OR_RETURN(diff.weights, std::move(weights));
   }
-  return diff;
-}
-
-absl::StatusOr<VersionDiff> DiffVersions(const Model& model, int64_t before, int64_t after) {
-  Pins::Pin first_pin;
-  Pins::Pin second_pin;
-  Draft first;
-  Draft second;
-  ABSL_ASSIGN_OR_RETURN(first.record, model.Record(before, &first_pin));
-  ABSL_ASSIGN_OR_RETURN(second.record, model.Record(after, &second_pin));
-  absl::StatusOr<VersionDiff> diff = DiffDrafts(model, first, second);
-  ABSL_RETURN_IF_ERROR(model.ForModel(diff.status()));
   return diff;
 }
 

@@ -1,18 +1,32 @@
-// How one version of a model differs from another. Both functions block.
+// How one version of a model differs from another.
+
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
-#include "core/serving/model.h"
+#include "core/checkpoint/diff.h"
+#include "core/loading/version_files.h"
+#include "core/serving/model_status.h"
 
 namespace torchd {
 
-// Tensors are compared as the module gets them: under its names, and in its dtypes.
-absl::StatusOr<VersionDiff> DiffDrafts(const Model& model, const Draft& before, const Draft& after);
+struct VersionDiff {
+  int64_t before = 0;
+  int64_t after = 0;
+  bool module_changed = false;
+  std::vector<TextChange> config;
+  std::vector<TextChange> metadata;
+  WeightsDiff weights;
+  std::string weights_problem;  // why the weights could not be compared
+};
 
-// 0 is the current version.
-absl::StatusOr<VersionDiff> DiffVersions(const Model& model, int64_t before, int64_t after);
+// Compares tensors as the module gets them: under its names, and in its dtypes. A module that
+// `serving` has in memory is not loaded again. Blocks.
+absl::StatusOr<VersionDiff> DiffDrafts(const VersionFiles& files, const ModelStatus& serving,
+                                       const Draft& before, const Draft& after);
 
 }  // namespace torchd

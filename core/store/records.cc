@@ -43,7 +43,23 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RecentRequest, id, action, version, previous,
                                                 staged, upload, arguments)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AppliedConfig, source, file, precision)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NumberedFolders, taken, offered, followed, gaps, configs)
+
+void to_json(nlohmann::json& json, const NumberedFolders& folders) {
+  json = {{"taken", folders.taken},
+          {"offered", folders.offered},
+          {"followed", folders.promoted},
+          {"gaps", folders.gaps},
+          {"configs", folders.configs}};
+}
+
+void from_json(const nlohmann::json& json, NumberedFolders& folders) {
+  json.at("taken").get_to(folders.taken);
+  json.at("offered").get_to(folders.offered);
+  json.at("followed").get_to(folders.promoted);
+  json.at("gaps").get_to(folders.gaps);
+  json.at("configs").get_to(folders.configs);
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, withheld, labels, canary, shadow, activated, unproven,
                                    policy, loaded, deleted, held, pending, seen, followed, refused,

@@ -76,6 +76,9 @@ struct FolderDigests {
   bool operator==(const FolderDigests&) const = default;
 };
 
+// A config digest that no folder has, so that the folder's config counts as changed.
+inline constexpr const char* kUnappliedConfig = "unapplied";
+
 inline FolderDigests PartsOf(const VersionRecord& record) {
   return {record.module.sha256, record.config.sha256, record.digest()};
 }
@@ -165,7 +168,7 @@ struct AppliedConfig {
 struct NumberedFolders {
   std::map<int64_t, std::string> taken;  // the module's digest, for those that became versions
   std::vector<int64_t> offered;          // those that answer, in order
-  std::vector<int64_t> followed;         // those that were made current as the highest, in order
+  std::vector<int64_t> promoted;         // those that were made current as the highest, in order
   std::vector<std::pair<int64_t, int64_t>> gaps;  // first and last of the numbers that were skipped
 
   // These take the place of the records' own. The folders give the numbers, so an edit of the

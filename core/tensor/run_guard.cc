@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
@@ -16,8 +15,6 @@ namespace {
 
 // Counting every thread's tensors takes a lock, so a run does it only as it grows by this much.
 constexpr size_t kUncheckedBytes = size_t{4} << 20U;
-
-constexpr std::string_view kShortOfMemory = ": the daemon's limit leaves ";
 
 thread_local RunGuard* current_guard = nullptr;
 
@@ -65,12 +62,9 @@ absl::Status RunGuard::CheckRoomInProcess(size_t size) const {
   if (limits_.max_bytes_in_process == INT64_MAX) return absl::OkStatus();
   const int64_t left = std::max<int64_t>(limits_.max_bytes_in_process - LiveTensorBytes(), 0);
   if (std::cmp_less_equal(size, left)) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("out of memory allocating ", HumanBytes(size),
-                                                   kShortOfMemory, HumanBytes(left)));
-}
-
-bool IsShortOfMemory(const absl::Status& status) {
-  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), kShortOfMemory);
+  return kShortOfMemory.AddTo(
+      absl::ResourceExhaustedError(absl::StrCat("out of memory allocating ", HumanBytes(size),
+                                                ": the daemon's limit leaves ", HumanBytes(left))));
 }
 
 }  // namespace torchd

@@ -7,6 +7,8 @@
 
 #include "absl/status/status.h"
 
+#include "core/base/status_tag.h"
+
 namespace torchd {
 
 struct RunLimits {
@@ -44,7 +46,7 @@ class RunGuard {
   absl::Status verdict_;
 };
 
-// Whether a run was stopped by the whole daemon's limit, which is no fault of the model's.
-bool IsShortOfMemory(const absl::Status& status);
+// The run was stopped by the whole daemon's memory limit, which is no fault of the model's.
+inline constexpr StatusTag kShortOfMemory("torchd/short-of-memory");
 
 }  // namespace torchd

@@ -11,7 +11,6 @@
 namespace torchd {
 namespace {
 
-constexpr size_t kVersionsOffered = 3;
 constexpr size_t kMaxOfferedBytes = size_t{3} << 20U;  // within any client's limit on a message
 constexpr size_t kMaxKnownBytes = size_t{32} << 20U;
 constexpr size_t kMaxKnownFiles = 4096;
@@ -21,12 +20,9 @@ constexpr size_t kMaxKnownFiles = 4096;
 std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const Model& model,
                                                                          bool with_modules) {
   const std::shared_ptr<const ModelStatus> status = model.status();
-  // Any other would have to be downloaded first.
-  const size_t versions_offered =
-      model.loader().store().kind() == StoreKind::kShared ? 1 : kVersionsOffered;
   std::vector<int64_t> numbers = {status->manifest.current()};
   for (const int64_t number : std::views::reverse(status->manifest.versions)) {
-    if (numbers.size() < versions_offered && number != numbers[0]) numbers.push_back(number);
+    if (numbers.size() < max_versions_ && number != numbers[0]) numbers.push_back(number);
   }
   std::vector<std::shared_ptr<const File>> offered;
   std::set<std::string> digests;
@@ -77,7 +73,7 @@ absl::StatusOr<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::Index(const 
     being_read_.erase(file.sha256);
     read_.SignalAll();
   };
-  ABSL_ASSIGN_OR_RETURN(const auto bytes, model.loader().store().OpenBlob(model.name(), file));
+  ABSL_ASSIGN_OR_RETURN(const auto bytes, model.files().store().OpenBlob(model.name(), file));
   ABSL_ASSIGN_OR_RETURN(std::string keys, ChunkKeysOf(*bytes, bits, kMaxOfferedBytes));
   auto indexed =
       std::make_shared<const File>(File{model.name(), file.sha256, bits, std::move(keys)});

@@ -25,7 +25,10 @@ class ChunkIndex {
     std::string keys;  // as ChunkKeysOf gives them
   };
 
-  // The weights of the current version and of the newest ones, all cut alike. Blocks.
+  // It offers the files of the current version and of the newest others, `max_versions` in all.
+  explicit ChunkIndex(size_t max_versions) : max_versions_(max_versions) {}
+
+  // All the files are cut into chunks in the same way. Blocks.
   std::vector<std::shared_ptr<const File>> FilesOf(const Model& model, bool with_modules);
 
   // Reads the model's new files ahead of the next upload, if an earlier one asked for any. Blocks.
@@ -35,6 +38,7 @@ class ChunkIndex {
   absl::StatusOr<std::shared_ptr<const File>> Index(const Model& model, const StoredFile& file,
                                                     int bits);
 
+  const size_t max_versions_;
   absl::Mutex mutex_;
   absl::CondVar read_;
   std::set<std::string> being_read_ ABSL_GUARDED_BY(mutex_);               // digests

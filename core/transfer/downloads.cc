@@ -6,6 +6,7 @@
 
 #include "core/checkpoint/weights.h"
 #include "core/format/safetensors_file.h"
+#include "core/loading/loader.h"
 
 namespace torchd {
 namespace {
@@ -13,9 +14,8 @@ namespace {
 absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& record,
                                       const DownloadOptions& options) {
   const std::shared_ptr<const ModelStatus> status = model.status();
-  ABSL_ASSIGN_OR_RETURN(
-      StoredWeights stored,
-      model.loader().OpenWeights(model.name(), {.record = record}, status->ModuleOf(record)));
+  ABSL_ASSIGN_OR_RETURN(StoredWeights stored,
+                        model.files().OpenWeights({.record = record}, status->ModuleOf(record)));
   ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
   AddTiedNames(stored.spec, fitted);
   absl::StatusOr<Contents> chosen = options.fitted ? fitted : std::move(stored.dict);
@@ -47,7 +47,7 @@ absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
   }
   for (const StoredFile& stored : download.record.checkpoint) {
     ModelFile& file = download.files.emplace_back(ModelFile{stored.name, stored.sha256});
-    ABSL_ASSIGN_OR_RETURN(file.bytes, model.loader().store().OpenBlob(model.name(), stored));
+    ABSL_ASSIGN_OR_RETURN(file.bytes, model.files().store().OpenBlob(model.name(), stored));
   }
   return download;
 }
@@ -55,10 +55,22 @@ absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
 absl::StatusOr<Download> ExportModule(const Model& model, int64_t number) {
   Download download;
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
-  absl::StatusOr<std::string> bytes = model.loader().Export(model.name(), download.record);
+  absl::StatusOr<std::string> bytes = ExportVersion(model.files(), download.record);
   ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
   download.files.push_back({.name = "model.pt", .bytes = StringSource(*std::move(bytes))});
   return download;
+}
+
+absl::StatusOr<VersionDiff> DiffVersions(const Model& model, int64_t before, int64_t after) {
+  Pins::Pin first_pin;
+  Pins::Pin second_pin;
+  Draft first;
+  Draft second;
+  ABSL_ASSIGN_OR_RETURN(first.record, model.Record(before, &first_pin));
+  ABSL_ASSIGN_OR_RETURN(second.record, model.Record(after, &second_pin));
+  absl::StatusOr<VersionDiff> diff = DiffDrafts(model.files(), *model.status(), first, second);
+  ABSL_RETURN_IF_ERROR(model.ForModel(diff.status()));
+  return diff;
 }
 
 absl::StatusOr<ModuleReport> InspectModule(const Model& model, int64_t number) {
@@ -69,7 +81,7 @@ absl::StatusOr<ModuleReport> InspectModule(const Model& model, int64_t number) {
   const Module* module = status->ModuleOf(report.record);
   absl::StatusOr<LoadedModule> loaded;
   if (module == nullptr) {
-    loaded = model.loader().Reload(model.name(), {.record = report.record});
+    loaded = model.files().OpenModuleToRead({.record = report.record});
     ABSL_RETURN_IF_ERROR(model.ForModel(loaded.status()));
     module = loaded->module.get();
   }

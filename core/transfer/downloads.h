@@ -1,4 +1,5 @@
-// A version's files and structure, for those who ask. All of these block; 0 is the current version.
+// A version's files, its structure, and its difference from another version. All of these functions
+// block, and take 0 for the current version.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +28,8 @@ absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
                                        const DownloadOptions& options = {});
 
 absl::StatusOr<Download> ExportModule(const Model& model, int64_t number);
+
+absl::StatusOr<VersionDiff> DiffVersions(const Model& model, int64_t before, int64_t after);
 
 struct ModuleReport {
   VersionRecord record;

@@ -32,9 +32,8 @@ void AppendText(std::string& key, std::string_view text) {
 }
 
 void LogStop(const Version& version, std::string_view which, std::string_view reason) {
-  ABSL_LOG(WARNING) << "model " << Quote(version.traffic->model) << " version "
-                    << version.record.number << " runs " << which << " one by one, because "
-                    << reason;
+  ABSL_LOG(WARNING) << "model " << Quote(version.model) << " version " << version.record.number
+                    << " runs " << which << " one by one, because " << reason;
 }
 
 }  // namespace
@@ -117,32 +116,44 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Valu
   return parts;
 }
 
-void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const std::string& form,
-                    const Probe& probe) {
-  const absl::StatusOr<bool> independent =
-      CatchErrors([&] { return CheckRowsAreIndependent(version, replica, probe); });
-  if (!independent.ok() && !IsShortOfMemory(independent.status())) {
-    StopBatchingForm(version, form, FromPlain(probe.inputs).value_or(Values()),
+void DecideBatching(const Version& version, BatchVerdicts& verdicts,
+                    std::unique_ptr<Replica>& replica, const std::string& form, const Probe& probe,
+                    Prober& prober) {
+  const absl::StatusOr<bool> independent = CatchErrors(
+      [&] { return CheckRowsAreIndependent(version, verdicts, replica, probe, prober); });
+  if (!independent.ok() && !kShortOfMemory.IsOn(independent.status())) {
+    StopBatchingForm(version, verdicts, form, FromPlain(probe.inputs).value_or(Values()),
                      independent.status().message());
   } else if (independent.value_or(false)) {
-    version.batching.Allow(form);
+    verdicts.Allow(form);
   } else {
-    version.batching.Release(form);
+    verdicts.Release(form);
   }
 }
 
-void StopBatchingForm(Version& version, const std::string& form, const Values& example,
-                      std::string_view reason) {
-  if (!version.batching.Stop(form)) return;
+void DecideBatching(const Version& version, BatchVerdicts& verdicts, std::span<const Probe> probes,
+                    Prober& prober) {
+  std::unique_ptr<Replica> replica;
+  for (const Probe& probe : probes) {
+    if (probe.method != version.config.method || verdicts.stopped()) continue;
+    const Values inputs = FromPlain(probe.inputs).value_or(Values());
+    if (const std::string form = FormOf(version, inputs);
+        RowsOf(inputs) > 0 && verdicts.Claim(form))
+      DecideBatching(version, verdicts, replica, form, probe, prober);
+  }
+}
+
+void StopBatchingForm(const Version& version, BatchVerdicts& verdicts, const std::string& form,
+                      const Values& example, std::string_view reason) {
+  if (!verdicts.Stop(form)) return;
   const std::string inputs = absl::StrJoin(
       example, ", ",
       [](std::string* out, const NamedValue& input) { out->append(Describe(input.value)); });
   LogStop(version, absl::StrCat("requests like ", inputs), reason);
 }
 
-void StopBatchingStatefulVersion(Version& version) {
-  if (version.batching.StopAll())
-    LogStop(version, "its requests", "it writes to its own state, or may");
+void StopBatchingStatefulVersion(const Version& version, BatchVerdicts& verdicts) {
+  if (verdicts.StopAll()) LogStop(version, "its requests", "it writes to its own state, or may");
 }
 
 }  // namespace torchd

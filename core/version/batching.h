@@ -9,7 +9,8 @@
 
 #include "absl/status/statusor.h"
 
-#include "core/version/version.h"
+#include "core/version/batch_verdicts.h"
+#include "core/version/prober.h"
 
 namespace torchd {
 
@@ -28,13 +29,17 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Valu
                                               std::span<const Values* const> requests);
 
 // Allows batches of the probe's form if it passes CheckRowsAreIndependent.
-// REQUIRES: the caller has claimed `form` in the version's verdicts.
-void DecideBatching(Version& version, std::unique_ptr<Replica>& replica, const std::string& form,
-                    const Probe& probe);
+// REQUIRES: the caller has claimed `form` in `verdicts`.
+void DecideBatching(const Version& version, BatchVerdicts& verdicts,
+                    std::unique_ptr<Replica>& replica, const std::string& form, const Probe& probe,
+                    Prober& prober);
+// The same for each probe whose form has no verdict yet.
+void DecideBatching(const Version& version, BatchVerdicts& verdicts, std::span<const Probe> probes,
+                    Prober& prober);
 
-// These are for good, and log a warning.
-void StopBatchingForm(Version& version, const std::string& form, const Values& example,
-                      std::string_view reason);
-void StopBatchingStatefulVersion(Version& version);
+// Each stops batching for as long as the version is in memory, and logs a warning.
+void StopBatchingForm(const Version& version, BatchVerdicts& verdicts, const std::string& form,
+                      const Values& example, std::string_view reason);
+void StopBatchingStatefulVersion(const Version& version, BatchVerdicts& verdicts);
 
 }  // namespace torchd

@@ -82,17 +82,12 @@ std::optional<std::string> Carried(const std::string& name, const std::string& f
   return to + name.substr(from.size());
 }
 
-constexpr std::string_view kMismatch = "the module's answer does not fit config.pbtxt: ";
-
 absl::Status Mismatch(std::string_view how) {
-  return absl::InternalError(absl::StrCat(kMismatch, how));
+  return kDeclaredMismatch.AddTo(
+      absl::InternalError(absl::StrCat("the module's answer does not fit config.pbtxt: ", how)));
 }
 
 }  // namespace
-
-bool IsDeclaredMismatch(const absl::Status& status) {
-  return absl::IsInternal(status) && status.message().starts_with(kMismatch);
-}
 
 absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
     std::string_view what, const std::vector<DeclaredValue>& values,

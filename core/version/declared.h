@@ -6,14 +6,15 @@
 
 #include "absl/status/statusor.h"
 
+#include "core/base/status_tag.h"
 #include "core/config/model_config.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
 
 namespace torchd {
 
-// Whether a run failed because its outputs lack one that is declared, or have another dtype.
-bool IsDeclaredMismatch(const absl::Status& status);
+// The run's outputs lack one that the config declares, or have another dtype.
+inline constexpr StatusTag kDeclaredMismatch("torchd/declared-mismatch");
 
 // It acts within a run, so to the rest of the engine the declared names are the module's own. Two
 // versions can then name their arguments differently and still be tried on one request. Immutable.

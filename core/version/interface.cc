@@ -228,7 +228,7 @@ absl::Status Interface::Explain(const absl::Status& failure, const Signature& si
       absl::StrAppend(&message, ", where ", Describe(*good), " is known to work");
     }
   }
-  return {failure.code(), message};
+  return Reword(failure, message);
 }
 
 void Interface::Learn(std::string_view method, const PlainValues& inputs, const Values& outputs) {

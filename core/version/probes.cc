@@ -11,7 +11,6 @@
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
-#include "core/version/run.h"
 
 namespace torchd {
 namespace {
@@ -86,19 +85,6 @@ bool Takes(const Version& version, const Probe& probe) {
   const absl::StatusOr<const Signature*> signature = version.interface.Find(probe.method);
   const absl::StatusOr<Values> inputs = FromPlain(probe.inputs);
   return signature.ok() && inputs.ok() && version.interface.Check(**signature, *inputs).ok();
-}
-
-absl::StatusOr<Values> Try(const Version& version, const Probe& probe) {
-  const auto& signatures = version.interface.signatures();
-  const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
-  if (signature == signatures.end())
-    return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
-  ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
-  ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
-  std::unique_ptr<Replica> replica;
-  absl::StatusOr<Values> outputs = RunProbe(version, replica, probe).outputs;
-  if (outputs.ok()) return outputs;
-  return version.interface.Explain(outputs.status(), *signature, inputs, nullptr);
 }
 
 Finiteness FinitenessOf(const NamedValue& value) {

@@ -1,9 +1,10 @@
-// Tries a version on a request, apart from its traffic.
+// Makes the requests that a version is tried on, and looks at what it answers.
 #pragma once
 
 #include "absl/status/statusor.h"
 
 #include "core/format/floats.h"
+#include "core/version/recent_probes.h"
 #include "core/version/version.h"
 
 namespace torchd {
@@ -19,9 +20,6 @@ absl::StatusOr<Probe> MadeUpProbe(const Version& version);
 
 // Whether the version's interface accepts the call, whatever a run would make of it.
 bool Takes(const Version& version, const Probe& probe);
-
-// Runs on a clone of its own. The outputs have the module's names.
-absl::StatusOr<Values> Try(const Version& version, const Probe& probe);
 
 // REQUIRES: a tensor is dense and on the CPU, as inputs and outputs are.
 Finiteness FinitenessOf(const NamedValue& value);

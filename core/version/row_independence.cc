@@ -94,8 +94,11 @@ Values Mild(Values values) {
 
 class RowCheck {
  public:
-  RowCheck(Version& version, std::unique_ptr<Replica>& replica, const Probe& probe, Values own)
+  RowCheck(const Version& version, BatchVerdicts& verdicts, std::unique_ptr<Replica>& replica,
+           const Probe& probe, Prober& prober, Values own)
       : version_(version),
+        verdicts_(verdicts),
+        prober_(prober),
         replica_(replica),
         probe_(probe),
         own_(std::move(own)),
@@ -113,22 +116,23 @@ class RowCheck {
       other = Vary(shorter, shrink);
       ABSL_ASSIGN_OR_RETURN(PlainValues variation, ToPlain(other));
       if (variation == probe_.inputs) continue;
-      other_alone = OutputsOf(RunProbe(version_, replica_, {probe_.method, std::move(variation)}));
+      other_alone =
+          OutputsOf(prober_.Run(version_, replica_, {probe_.method, std::move(variation)}));
       if (other_alone->ok()) break;
     }
     if (!other_alone) return false;
     ABSL_RETURN_IF_ERROR(
         Annotate(other_alone->status(), "it fails on other values, so a batch cannot be checked"));
-    ABSL_ASSIGN_OR_RETURN(alone_, OutputsOf(RunProbe(version_, replica_, probe_)));
+    ABSL_ASSIGN_OR_RETURN(alone_, OutputsOf(prober_.Run(version_, replica_, probe_)));
     const absl::StatusOr<std::vector<Values>> pair = Together({&own_, &other});
     if (has_written_) return false;
     ABSL_RETURN_IF_ERROR(pair.status());
     ABSL_RETURN_IF_ERROR(
-        Verdict(IsAsAlone((*pair)[0]) && SameAnswers(**other_alone, (*pair)[1], is_coarse_)));
+        RequireSame(IsAsAlone((*pair)[0]) && SameAnswers(**other_alone, (*pair)[1], is_coarse_)));
 
     // In batches of one shape the kernels round alike, so even a small column can be compared.
     if (const auto twins = Together({&own_, &shorter}); twins.ok()) {
-      ABSL_RETURN_IF_ERROR(Verdict(SameColumns((*twins)[0], (*pair)[0], is_coarse_)));
+      ABSL_RETURN_IF_ERROR(RequireSame(SameColumns((*twins)[0], (*pair)[0], is_coarse_)));
     }
     for (const double scale : {kExtreme, -kExtreme, std::nan("")})
       ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, Extreme(own_, scale)));
@@ -142,7 +146,7 @@ class RowCheck {
     ABSL_ASSIGN_OR_RETURN(PlainValues mild_inputs, ToPlain(mild));
     if (mild_inputs != probe_.inputs) {
       const absl::StatusOr<Values> mild_alone =
-          OutputsOf(RunProbe(version_, replica_, {probe_.method, std::move(mild_inputs)}));
+          OutputsOf(prober_.Run(version_, replica_, {probe_.method, std::move(mild_inputs)}));
       ABSL_RETURN_IF_ERROR(mild_alone.ok() ? CheckBeside(mild, *mild_alone, Extreme(own_, kExtreme))
                                            : absl::OkStatus());
     }
@@ -154,21 +158,21 @@ class RowCheck {
   absl::StatusOr<Values> OutputsOf(RunResult result) {
     if (result.wrote_to_itself) {
       has_written_ = true;
-      StopBatchingStatefulVersion(version_);
+      StopBatchingStatefulVersion(version_, verdicts_);
     }
     return std::move(result.outputs);
   }
 
   absl::StatusOr<std::vector<Values>> Together(const std::vector<const Values*>& requests) {
     const absl::StatusOr<Values> outputs =
-        OutputsOf(RunCheck(version_, replica_, probe_.method, requests));
+        OutputsOf(prober_.Run(version_, replica_, probe_.method, requests));
     ABSL_RETURN_IF_ERROR(Annotate(outputs.status(), "it fails on a batch"));
     return SplitRows(version_.padding, *outputs, requests);
   }
 
   bool IsAsAlone(const Values& answer) const { return SameAnswers(alone_, answer, is_coarse_); }
 
-  absl::Status Verdict(bool is_same) const {
+  absl::Status RequireSame(bool is_same) const {
     if (is_same) return absl::OkStatus();
     return absl::FailedPreconditionError(
         length_ == 0 ? "its answers in a batch differ from its answers alone"
@@ -180,7 +184,7 @@ class RowCheck {
   // model refuses does no harm, as its requests are then run one by one.
   absl::Status CheckBeside(const Values& request, const Values& alone, const Values& neighbour) {
     const auto parts = Together({&neighbour, &request, &neighbour});
-    return Verdict(!parts.ok() || SameAnswers(alone, (*parts)[1], is_coarse_));
+    return RequireSame(!parts.ok() || SameAnswers(alone, (*parts)[1], is_coarse_));
   }
 
   // The code may take another path for many rows.
@@ -191,10 +195,12 @@ class RowCheck {
     std::vector<const Values*> requests(count, &other);
     requests.back() = &own_;
     const auto parts = Together(requests);
-    return Verdict(!parts.ok() || IsAsAlone(parts->back()));
+    return RequireSame(!parts.ok() || IsAsAlone(parts->back()));
   }
 
-  Version& version_;
+  const Version& version_;
+  BatchVerdicts& verdicts_;
+  Prober& prober_;
   std::unique_ptr<Replica>& replica_;
   const Probe& probe_;
   const Values own_;
@@ -206,15 +212,16 @@ class RowCheck {
 
 }  // namespace
 
-absl::StatusOr<bool> CheckRowsAreIndependent(Version& version, std::unique_ptr<Replica>& replica,
-                                             const Probe& probe) {
+absl::StatusOr<bool> CheckRowsAreIndependent(const Version& version, BatchVerdicts& verdicts,
+                                             std::unique_ptr<Replica>& replica, const Probe& probe,
+                                             Prober& prober) {
   if (const std::string& mixer = version.interface.signatures()[0].mixes_rows_by; !mixer.empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("its answers depend on ", mixer,
                      " over all rows, which in a batch are other requests' too"));
   }
   ABSL_ASSIGN_OR_RETURN(Values own, FromPlain(probe.inputs));
-  return RowCheck(version, replica, probe, std::move(own)).Run();
+  return RowCheck(version, verdicts, replica, probe, prober, std::move(own)).Run();
 }
 
 }  // namespace torchd

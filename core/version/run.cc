@@ -17,11 +17,6 @@
 namespace torchd {
 namespace {
 
-// A change whose checks are quick is carried out, so that a retry finds its answer.
-constexpr absl::Duration kQuickCheck = absl::Seconds(2);
-
-thread_local CheckPatience* thread_patience = nullptr;
-
 absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
                                     std::string_view method, const Values& inputs) {
   if (kinds.empty()) return replica.Run(method, inputs);
@@ -82,7 +77,7 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
     if (!clone.ok()) return {.outputs = clone.status()};
     replica = *std::move(clone);
   }
-  Scope scope(version.traffic->escaped);
+  Scope scope(version.escaped);
   const RunLimits limits{static_cast<size_t>(version.config.max_run_memory),
                          version.budget->max_tensor_bytes(), std::move(is_abandoned)};
   const RunGuard guard(limits);
@@ -115,39 +110,6 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
         "out of memory allocating ", HumanBytes(result.usage.failed_allocation_bytes)));
   }
   return result;
-}
-
-CheckPatience::CheckPatience(const std::function<bool()>& abandoned) : abandoned_(abandoned) {
-  thread_patience = this;
-}
-
-CheckPatience::~CheckPatience() { thread_patience = nullptr; }
-
-bool CheckPatience::RunsOut(absl::Duration check_so_far) {
-  has_run_out_ = has_run_out_ || (check_so_far > kQuickCheck && abandoned_ && abandoned_());
-  return has_run_out_;
-}
-
-RunResult RunCheck(const Version& version, std::unique_ptr<Replica>& replica,
-                   std::string_view method, std::span<const Values* const> requests) {
-  const absl::Duration limit = version.max_check_time;
-  const auto is_over = [limit, start = absl::Now()] {
-    const absl::Duration so_far = absl::Now() - start;
-    return (limit > absl::ZeroDuration() && so_far > limit) ||
-           (thread_patience != nullptr && thread_patience->RunsOut(so_far));
-  };
-  RunResult result = RunInScope(version, replica, method, requests, State::kReset, is_over);
-  if (result.was_abandoned) {
-    result.outputs = absl::DeadlineExceededError(absl::StrCat(
-        "it had not ended after ", absl::FormatDuration(limit), "; --max-check-time raises that"));
-  }
-  return result;
-}
-
-RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe) {
-  const absl::StatusOr<Values> inputs = FromPlain(probe.inputs);
-  if (!inputs.ok()) return {.outputs = inputs.status()};
-  return RunCheck(version, replica, probe.method, std::array{&*inputs});
 }
 
 }  // namespace torchd

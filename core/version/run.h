@@ -29,28 +29,4 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests,
                      State state = State::kReset, std::function<bool()> is_abandoned = nullptr);
 
-// The same for a run that no client asked for, and so has the version's max_check_time.
-RunResult RunCheck(const Version& version, std::unique_ptr<Replica>& replica,
-                   std::string_view method, std::span<const Values* const> requests);
-RunResult RunProbe(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);
-
-// While it exists, a long check on its thread is also stopped once `abandoned` says so.
-class CheckPatience {
- public:
-  // REQUIRES: `abandoned`, which may be null, outlives it; and the thread has no other.
-  explicit CheckPatience(const std::function<bool()>& abandoned);
-  CheckPatience(const CheckPatience&) = delete;
-  CheckPatience& operator=(const CheckPatience&) = delete;
-  ~CheckPatience();
-
-  // If so, what the checks have found means nothing.
-  bool has_run_out() const { return has_run_out_; }
-
-  bool RunsOut(absl::Duration check_so_far);
-
- private:
-  const std::function<bool()>& abandoned_;
-  bool has_run_out_ = false;
-};
-
 }  // namespace torchd

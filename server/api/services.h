@@ -28,6 +28,7 @@ struct AdminOptions {
   Fleet* fleet = nullptr;  // must be set
   bool allow_module_upload = false;
   uint64_t max_upload_bytes = uint64_t{16} << 30U;
+  size_t versions_to_reuse = 1;  // how many versions an upload may take unchanged chunks from
 };
 
 std::unique_ptr<grpc::Service> MakeAdminService(Registry& registry, Repository& repository,

@@ -8,8 +8,8 @@
 namespace torchd {
 namespace {
 
-constexpr absl::Duration kShortestFollowDelay = absl::Seconds(1);
-constexpr absl::Duration kLongestFollowDelay = absl::Seconds(60);
+constexpr absl::Duration kShortestCatchUpDelay = absl::Seconds(1);
+constexpr absl::Duration kLongestCatchUpDelay = absl::Seconds(60);
 
 }  // namespace
 
@@ -26,27 +26,28 @@ void ManifestWatcher::Poll() {
     if (marks_awaited && (watched.tried != etag || watched.is_busy || !watched.is_current))
       watched.awaited = etag;
     if (watched.tried != etag || !was_reachable) watched.retry_at = absl::InfinitePast();
-    if (watched.is_busy || watched.followed == etag || absl::Now() < watched.retry_at) continue;
+    if (watched.is_busy || watched.served == etag || registry_.clock().TimeNow() < watched.retry_at)
+      continue;
     watched.is_busy = true;
-    followers_.Post([this, name, etag, is_late = has_awaited_] { Follow(name, etag, is_late); });
+    loaders_.Post([this, name, etag, is_late = has_awaited_] { CatchUp(name, etag, is_late); });
   }
 }
 
-void ManifestWatcher::Follow(const std::string& name, const std::string& etag,
-                             bool is_late_enough) {
+void ManifestWatcher::CatchUp(const std::string& name, const std::string& etag,
+                              bool is_late_enough) {
   const absl::StatusOr<std::shared_ptr<Model>> model = registry_.FindOrAdd(name);
-  const bool is_current = model.ok() && (*model)->Follow().ok();
+  const bool is_current = model.ok() && (*model)->committer().CatchUp().ok();
   const bool is_whole = is_current && !(*model)->status()->lag;
   const absl::MutexLock lock(mutex_);
   Watched& watched = watched_[name];
   const bool is_retry = std::exchange(watched.tried, etag) == etag;
-  watched.followed = is_whole ? etag : "";
+  watched.served = is_whole ? etag : "";
   watched.is_busy = false;
   watched.is_current = is_current;
   if (is_current && (is_late_enough || watched.awaited == etag)) watched.awaited.clear();
   watched.back_off =
-      is_retry ? std::min(2 * watched.back_off, kLongestFollowDelay) : kShortestFollowDelay;
-  watched.retry_at = absl::Now() + watched.back_off;
+      is_retry ? std::min(2 * watched.back_off, kLongestCatchUpDelay) : kShortestCatchUpDelay;
+  watched.retry_at = registry_.clock().TimeNow() + watched.back_off;
 }
 
 bool ManifestWatcher::IsPollAwaited() {

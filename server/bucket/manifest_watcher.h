@@ -1,4 +1,4 @@
-// Has each model follow what other replicas commit to the bucket.
+// Has each model catch up with what other members commit to the bucket.
 #pragma once
 
 #include <map>
@@ -18,11 +18,11 @@ class ManifestWatcher {
  public:
   ManifestWatcher(Registry& registry, BucketStore& store) : registry_(registry), store_(store) {}
 
-  // Lists the manifests, and starts to follow those that have changed.
+  // Lists the manifests, and starts to catch up with those that have changed.
   void Poll();
 
-  // Whether each model has been served as a poll since the first such call found it, or later.
-  // With `or_failed`, having tried is enough.
+  // The first call asks for a poll. Returns whether every model has caught up with the manifest
+  // that this poll found, or with a later one. With `or_failed`, the poll itself is enough.
   bool HasCaughtUp(bool or_failed);
 
   // Whether HasCaughtUp is waiting for that poll.
@@ -30,8 +30,8 @@ class ManifestWatcher {
 
  private:
   struct Watched {
-    std::string followed;  // the ETags that were last followed in full, and tried
-    std::string tried;
+    std::string served;  // the last ETag that was served in full
+    std::string tried;   // the last ETag that was tried
     bool is_busy = false;
     bool is_current = false;  // its current version loaded at the last try
     absl::Duration back_off;
@@ -39,7 +39,7 @@ class ManifestWatcher {
     std::string awaited;  // this ETag or a later one; empty if none is
   };
 
-  void Follow(const std::string& name, const std::string& etag, bool is_late_enough);
+  void CatchUp(const std::string& name, const std::string& etag, bool is_late_enough);
 
   Registry& registry_;
   BucketStore& store_;
@@ -47,7 +47,7 @@ class ManifestWatcher {
   std::map<std::string, Watched> watched_ ABSL_GUARDED_BY(mutex_);
   bool is_asked_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_awaited_ ABSL_GUARDED_BY(mutex_) = false;
-  BackgroundPool followers_{"torchd-follower", 4};
+  BackgroundPool loaders_{"torchd-catch-up", 4};
 };
 
 }  // namespace torchd

@@ -14,7 +14,7 @@
 
 #include "core/base/text.h"
 #include "core/format/sha256.h"
-#include "core/rollout/activation.h"
+#include "core/rollout/routing.h"
 #include "core/store/scratch_blob.h"
 
 namespace torchd {

@@ -11,6 +11,7 @@
 #include "core/serving/registry.h"
 #include "core/store/local_store.h"
 #include "server/check/scratch.h"
+#include "server/repository/folder_sync.h"
 #include "server/repository/model_folder.h"
 
 namespace torchd {
@@ -25,20 +26,21 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenLocalStore(scratch.path()));
   Registry registry(*store, {.workers = {.workers = 1, .threads_per_worker = UsableCpus()}});
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindOrAdd(location.name));
-  const absl::StatusOr<FolderContents> source = ModelFolder(location).Read(/*asked=*/false);
-  model->Sync(source).IgnoreError();  // the status has it
-  if (source.ok()) verdict.notes = source->notes;
+  const absl::StatusOr<FolderContents> contents = ModelFolder(location).Read(/*asked=*/false);
+  FolderSync(*model, FolderRole::kEdits).Sync(contents).IgnoreError();  // the status has it
+  if (contents.ok()) verdict.notes = contents->notes;
 
   const std::shared_ptr<const ModelStatus> status = model->status();
   verdict.problem = status->problem;
   for (const int64_t number : status->manifest.versions) {
-    const std::shared_ptr<Version> version = status->Resident(number);
-    if (version == nullptr) continue;
+    const std::shared_ptr<LiveVersion> live = status->Resident(number);
+    if (live == nullptr) continue;
+    const Version& version = live->version;
     verdict.versions.push_back(
-        absl::StrCat("version ", number, ": ", Describe(version->interface.signatures()[0])));
+        absl::StrCat("version ", number, ": ", Describe(version.interface.signatures()[0])));
     verdict.is_doubtful = verdict.is_doubtful ||
-                          (!version->zeros_result.ok() && !version->config.declared.inputs.empty());
-    for (const auto& notes : {version->Warnings(), version->record.fit.notes}) {
+                          (!version.zeros_result.ok() && !version.config.declared.inputs.empty());
+    for (const auto& notes : {version.Warnings(), version.record.fit.notes}) {
       for (const std::string& note : notes) {
         if (std::ranges::count(verdict.notes, note) == 0) verdict.notes.push_back(note);
       }

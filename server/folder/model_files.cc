@@ -11,6 +11,7 @@
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
+#include "core/loading/module_kinds.h"
 #include "core/models/folder_description.h"
 #include "server/config/config_yaml.h"
 

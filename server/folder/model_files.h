@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 
-#include "core/serving/model_source.h"
 #include "server/config/config_yaml.h"
+#include "server/folder/contents.h"
 
 namespace torchd {
 

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
-#include "core/serving/model_source.h"
+#include "server/folder/contents.h"
 
 namespace torchd {
 

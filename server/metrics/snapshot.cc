@@ -62,21 +62,21 @@ void AddModel(Families& families, const Model& model) {
   Add(families, "torchd_scope_escaped_live_bytes",
       "Tensor memory that outlived its request and is still alive.",
       model.traffic().escaped->live_bytes.load(), labels);
-  for (const std::shared_ptr<Version>& version : status->resident) {
-    Labels with_version = {labels[0], {"version", absl::StrCat(version->record.number)}};
+  for (const std::shared_ptr<LiveVersion>& live : status->resident) {
+    Labels with_version = {labels[0], {"version", absl::StrCat(live->number())}};
     Add(families, "torchd_version_requests_total", "Requests that a version in memory has run.",
-        version->requests.load(), with_version);
+        live->totals.ran.load(), with_version);
     Add(families, "torchd_version_errors_total",
         "Those of them that failed in the model's run, or gave NaN or an infinity.",
-        version->errors.load(), with_version);
-    if (version.get() != status->current()) continue;
-    Add(families, "torchd_model_version", "The current version's number.", version->record.number,
-        labels);
+        live->totals.errors.load(), with_version);
+    if (&live->version != status->current()) continue;
+    Add(families, "torchd_model_version", "The current version's number.", live->number(), labels);
     Add(families, "torchd_checkpoint_age_seconds",
         "Since the current version's weights were written, or else pushed.",
-        std::max(0.0, absl::ToDoubleSeconds(absl::Now() - TimeIn(version->record.weights_time))),
+        std::max(0.0,
+                 absl::ToDoubleSeconds(absl::Now() - TimeIn(live->version.record.weights_time))),
         labels);
-    with_version.push_back({"digest", version->record.digest()});
+    with_version.push_back({"digest", live->version.record.digest()});
     Add(families, "torchd_model_info", "The current version, and the SHA-256 of its weights.", 1,
         with_version);
   }

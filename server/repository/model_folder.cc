@@ -11,6 +11,7 @@
 #include "core/format/finished_file.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
+#include "core/loading/module_kinds.h"
 #include "core/models/folder_description.h"
 #include "core/store/file_system.h"
 #include "server/folder/model_files.h"
@@ -111,26 +112,26 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   const fs::path& path = location_.path;
-  FolderContents source{.is_asked_for = asked};
+  FolderContents contents{.is_asked_for = asked};
   if (location_.is_folder) {
     FilesOnDisk files(path, read_, open_file_);
     source_ = {};
     if (const std::optional<std::set<int64_t>> numbers = TritonVersionsIn(path, files)) {
-      ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, source));
+      ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, contents));
     } else {
-      ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, Quote(path.native()), source));
-      ABSL_RETURN_IF_ERROR(ReadWeights(asked, source));
+      ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, Quote(path.native()), contents));
+      ABSL_RETURN_IF_ERROR(ReadWeights(asked, contents));
       if (files.Has("config.pbtxt"))
-        source.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
+        contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
     }
   } else {
-    ABSL_ASSIGN_OR_RETURN(source.module,
+    ABSL_ASSIGN_OR_RETURN(contents.module,
                           FilesOnDisk(path.parent_path(), read_, open_file_).Open(path.filename()));
-    source.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
+    contents.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
   }
   if (Restamp() != read_)
     return absl::UnavailableError("its files changed while they were being read");
-  return source;
+  return contents;
 }
 
 bool ModelFolder::Poll() {
@@ -145,9 +146,9 @@ bool ModelFolder::Poll() {
   return next_.has_value();
 }
 
-absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& source) {
-  source.follows = source.config.stated.source ? source.config.source : standing_;
-  source_ = source.follows.is_in_bucket() ? SourceConfig() : source.follows;
+absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
+  contents.follows = contents.config.stated.source ? contents.config.source : standing_;
+  source_ = contents.follows.is_in_bucket() ? SourceConfig() : contents.follows;
   const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);
   followed_ = source_.path.empty() ? Follower::Found()
               : polled && !asked   ? *polled
@@ -160,11 +161,12 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& source) {
   std::string name = followed_.file.filename();
   if (follows) {
     ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(followed_.folder));
-    ABSL_ASSIGN_OR_RETURN(source.checkpoint_description, DescriptionOf(describing));
+    ABSL_ASSIGN_OR_RETURN(contents.checkpoint_description, DescriptionOf(describing));
   } else {
     for (const char* usual : kCheckpointNames) files.Has(usual);
     ABSL_ASSIGN_OR_RETURN(name, CheckpointNameIn(folder));
-    if (source.follows.path.empty()) weights_ = folder / (name.empty() ? source.module.name : name);
+    if (contents.follows.path.empty())
+      weights_ = folder / (name.empty() ? contents.module.name : name);
     if (name.empty()) return absl::OkStatus();
     if (!asked) {
       open_file_ = ArrivingInPlaceOf(folder, name);
@@ -176,10 +178,10 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& source) {
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
     }
   }
-  source.followed_path = followed_.match;
-  source.folder = location_.path;
-  ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
-  return shards_.Check(folder, source.followed_path, source.checkpoint,
+  contents.followed_path = followed_.match;
+  contents.folder = location_.path;
+  ABSL_ASSIGN_OR_RETURN(contents.checkpoint, ReadCheckpoint(files, name));
+  return shards_.Check(folder, contents.followed_path, contents.checkpoint,
                        asked || followed_.is_marked);
 }
 

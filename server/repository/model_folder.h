@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-#include "core/serving/model_source.h"
+#include "server/folder/contents.h"
 #include "server/folder/shard_guard.h"
 #include "server/repository/discovery.h"
 #include "server/source/follower.h"
@@ -40,7 +40,7 @@ class ModelFolder {
  private:
   using Stamps = std::map<std::filesystem::path, std::string>;
 
-  absl::Status ReadWeights(bool asked, FolderContents& source);
+  absl::Status ReadWeights(bool asked, FolderContents& contents);
   Stamps Restamp() const;
 
   ModelLocation location_;

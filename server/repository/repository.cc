@@ -14,8 +14,8 @@
 #include "absl/time/clock.h"
 
 #include "core/base/text.h"
-#include "core/serving/model_source.h"
-#include "server/source/bucket_weights.h"
+#include "server/repository/bucket_weights.h"
+#include "server/source/progress.h"
 
 namespace torchd {
 namespace {
@@ -35,13 +35,30 @@ Followed LastFollowed(const Model& model) { return model.status()->manifest.foll
 
 SourceConfig StandingSource(const Model& model) { return model.status()->manifest.policy.source; }
 
-// For a source in a bucket, the SourceWatcher does this.
-void ShowPassedOver(Model& model, const ModelFolder& folder) {
+// Whether a new module would otherwise serve the folder's own weights until the source's arrive.
+bool NeedsBucketWeights(const Model& model, const FolderSync& sync,
+                        const FolderSync::Contents& contents, bool asked) {
+  if (!contents.ok() || !contents->follows.is_in_bucket()) return false;
   const std::shared_ptr<const ModelStatus> status = model.status();
-  if (status->manifest.policy.source.is_in_bucket()) return;
-  const bool is_followed = !model.IgnoresFolder(status->manifest, absl::UnknownError("not read"));
-  model.SetPassedOver(is_followed ? folder.PassedOver(status->manifest.followed)
-                                  : std::vector<std::string>());
+  const Manifest& manifest = status->manifest;
+  return !sync.Ignores(manifest, contents, asked) &&
+         (manifest.deleted || manifest.seen.module != contents->module.sha256);
+}
+
+// changes::Create, for an upload whose checkpoint has been fetched from its source's bucket.
+Change CreateFromBucket(const FolderContents& contents, const PushOptions& push) {
+  Change change = changes::Create(contents, push);
+  change.upload = contents.module.sha256;  // a retry may find a newer checkpoint
+  change.plan = [&contents, create = change.plan](Plan& plan) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(create(plan));
+    plan.notes.push_back("took " + Quote(contents.followed_path));
+    if (plan.manifest.current() == plan.draft->record.number) {
+      plan.manifest.followed = *contents.from_bucket;
+      plan.manifest.seen.checkpoint = DigestOf(contents.checkpoint);
+    }
+    return absl::OkStatus();
+  };
+  return change;
 }
 
 // A start would pass it over, whatever else is left in it.
@@ -51,26 +68,26 @@ bool IsEmptied(const ModelFolder& folder) {
 }
 
 // An edit that does nothing would otherwise be a riddle.
-std::vector<std::string> NotesOn(const Model& model, const FolderContents& source) {
-  std::vector<std::string> notes = source.notes;
+std::vector<std::string> NotesOn(const Model& model, const FolderContents& contents,
+                                 FolderRole role) {
+  std::vector<std::string> notes = contents.notes;
   const std::shared_ptr<const ModelStatus> status = model.status();
   const FolderDigests& seen = status->manifest.seen;
   const Policy& policy = status->manifest.policy;
   const auto note_rule = [&](bool is_unstated, std::string_view key, std::string_view off) {
-    if (!is_unstated || model.loader().store().kind() == StoreKind::kShared) return;
+    if (!is_unstated || role == FolderRole::kSeed) return;
     notes.push_back(absl::StrCat("`", key,
                                  "` is still in force, though torchd.yaml does not set it; `", key,
                                  ": ", off, "` ends it"));
   };
-  note_rule(!policy.gates.sha256.empty() && !source.config.stated.gates, "gates", "[]");
-  note_rule(policy.auto_rollback.enabled && !source.config.stated.auto_rollback, "auto_rollback",
+  note_rule(!policy.gates.sha256.empty() && !contents.config.stated.gates, "gates", "[]");
+  note_rule(policy.auto_rollback.enabled && !contents.config.stated.auto_rollback, "auto_rollback",
             "false");
-  note_rule(!policy.source.path.empty() && !source.config.stated.source, "source", "\"\"");
-  if (model.loader().store().kind() != StoreKind::kShared || status->manifest.current() == 0)
-    return notes;
-  const bool has_own_weights = !source.checkpoint.empty() && !source.follows.is_in_bucket();
-  if (source.module.sha256 != seen.module || source.config_digest != seen.config ||
-      (has_own_weights && DigestOf(source.checkpoint) != seen.checkpoint)) {
+  note_rule(!policy.source.path.empty() && !contents.config.stated.source, "source", "\"\"");
+  if (role != FolderRole::kSeed || status->manifest.current() == 0) return notes;
+  const bool has_own_weights = !contents.checkpoint.empty() && !contents.follows.is_in_bucket();
+  if (contents.module.sha256 != seen.module || contents.config_digest != seen.config ||
+      (has_own_weights && DigestOf(contents.checkpoint) != seen.checkpoint)) {
     notes.emplace_back(
         "its folder here is not in use, as the bucket has the model; `torchctl push` changes it");
   }
@@ -106,7 +123,8 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   if (repository->initial_.empty() && !repository->options_.paths.empty()) {
     ABSL_LOG(WARNING) << "found no models; " << kWhatAModelIs
                       << "; for TorchServe's archives, try --check";
-  } else if (repository->initial_.empty() && registry.store().kind() == StoreKind::kShared) {
+  } else if (repository->initial_.empty() &&
+             repository->options_.folder_role == FolderRole::kSeed) {
     ABSL_LOG(WARNING) << "found no models in the bucket; if it should have some, check the prefix";
   }
   return repository;
@@ -130,7 +148,9 @@ void Repository::Start() {
         RestoreShards(*model, entry->folder.shards());
         Sync(*entry);
       } else {
-        model->ForgetFolder().IgnoreError();  // a failure is logged
+        FolderSync(*model, options_.folder_role)
+            .ForgetFolder()
+            .IgnoreError();  // a failure is logged
       }
       --initial_loads_left_;
     });
@@ -151,7 +171,7 @@ bool Repository::Ready() {
   }
   // What changed in the folders while the daemon was down is worth a wait, but not for ever.
   const bool all_answer = serving + unloaded == initial_.size();
-  const int64_t now = absl::GetCurrentTimeNanos();
+  const int64_t now = absl::ToUnixNanos(registry_.clock().TimeNow());
   if (int64_t never = INT64_MAX; all_answer) answering_since_.compare_exchange_strong(never, now);
   if ((all_answer && (all_tried || absl::Nanoseconds(now - answering_since_) > kWaitForFolders)) ||
       (options_.ready_when_any_serves && serving > 0))
@@ -166,77 +186,82 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   Entry* entry = Find(name);
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                         registry_.FindToChange(name, /*even_deleted=*/entry != nullptr));
-  if (entry == nullptr) return model->Load(nullptr, config, options);
+  registry_.ForgiveCrashes(name);
+  if (entry == nullptr)
+    return FolderSync(*model, options_.folder_role).Load(nullptr, config, options);
 
   const absl::MutexLock lock(entry->mutex);
-  absl::StatusOr<FolderContents> source =
+  absl::StatusOr<FolderContents> contents =
       entry->folder.Read(/*asked=*/true, StandingSource(*model));
-  if (IsGone(entry->folder)) return model->Load(nullptr, config, options);
-  if (NeedsBucketWeights(*model, source, /*asked=*/true)) {
+  if (IsGone(entry->folder)) return entry->sync.Load(nullptr, config, options);
+  if (NeedsBucketWeights(*model, entry->sync, contents, /*asked=*/true)) {
     if (auto fetched =
-            FetchBucketWeights(options_.s3, LastFollowed(*model), 0, registry_.store(), *source);
+            FetchBucketWeights(options_.s3, LastFollowed(*model), 0, registry_.store(), *contents);
         !fetched.ok())
-      source = fetched.status();
+      contents = fetched.status();
   }
   std::optional<ModelConfig> merged;
 
-  if (source.ok() && config != nullptr) {
+  if (contents.ok() && config != nullptr) {
     // A config that comes with the call stands for torchd.yaml, not for config.pbtxt.
-    merged.emplace(*config).declared = source->config.declared;
+    merged.emplace(*config).declared = contents->config.declared;
     config = &*merged;
   }
-  absl::StatusOr<ChangeResult> result = model->Load(&source, config, options);
-  if (source.ok()) model->SetFolderNotes(NotesOn(*model, *source));
-  ShowPassedOver(*model, entry->folder);
-  if (!result.ok() && source.ok() && !source->followed_path.empty())
-    entry->retry_at = absl::Now();  // the watcher falls back on an earlier checkpoint
+  absl::StatusOr<ChangeResult> result = entry->sync.Load(&contents, config, options);
+  if (contents.ok()) model->folder_notes.Set(NotesOn(*model, *contents, options_.folder_role));
+  ShowPassedOver(*entry);
+  if (!result.ok() && contents.ok() && !contents->followed_path.empty())
+    entry->retry_at =
+        registry_.clock().TimeNow();  // the watcher falls back on an earlier checkpoint
   const std::shared_ptr<const ModelStatus> status = model->status();
   if (result.ok() || config != nullptr || status->state != ModelState::kUnloaded ||
       status->manifest.current() == 0) {
     return result;
   }
   // A bad file in the folder does not keep a stored version out of service.
-  ABSL_ASSIGN_OR_RETURN(ChangeResult stored, model->Load(nullptr, nullptr, options));
+  ABSL_ASSIGN_OR_RETURN(ChangeResult stored, entry->sync.Load(nullptr, nullptr, options));
   stored.notes.push_back(
       absl::StrCat("the folder's files are not in use: ", result.status().message()));
-  model->Sync(source).IgnoreError();
+  entry->sync.Sync(contents).IgnoreError();
   return stored;
 }
 
 absl::StatusOr<ChangeResult> Repository::Upload(const std::string& name,
-                                                const FolderContents& source,
+                                                const FolderContents& contents,
                                                 const PushOptions& push,
                                                 const ChangeOptions& options) {
   const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
   const Followed last = model.ok() ? LastFollowed(**model) : Followed();
   absl::Status newest;
-  for (size_t skipped = 0; source.config.source.is_in_bucket(); ++skipped) {
-    FolderContents filled = source;
+  for (size_t skipped = 0; contents.config.source.is_in_bucket(); ++skipped) {
+    FolderContents filled = contents;
     ABSL_ASSIGN_OR_RETURN(const bool found, FetchBucketWeights(options_.s3, last, skipped,
                                                                registry_.store(), filled));
     if (!found) break;
-    absl::StatusOr<ChangeResult> result = registry_.Create(name, filled, push, options);
+    absl::StatusOr<ChangeResult> result =
+        registry_.Create(name, CreateFromBucket(filled, push), options);
     if (!IsRefusal(result.status())) return result;
     newest.Update(Annotate(result.status(), filled.followed_path));
   }
   ABSL_RETURN_IF_ERROR(newest);
-  return registry_.Create(name, source, push, options);
+  return registry_.Create(name, changes::Create(contents, push), options);
 }
 
 absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
                                                 const ChangeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                         registry_.FindToChange(name, /*even_deleted=*/true));
-  // Not the entry's own ModelFolder, which a load that hangs may be holding.
+  // A load that hangs may be holding the entry's lock, so this reads the folder apart from it.
+  const FolderSync sync(*model, options_.folder_role);
   std::optional<ModelFolder> folder;
   if (const absl::MutexLock lock(mutex_); entries_.contains(name))
     folder.emplace(locations_.at(name));
-  if (!folder || registry_.store().kind() == StoreKind::kShared || IsGone(*folder))
-    return model->Delete("", options);
-  const absl::StatusOr<FolderContents> source = folder->Read(/*asked=*/true);
+  if (!folder || options_.folder_role == FolderRole::kSeed || IsGone(*folder))
+    return sync.Delete("", options);
+  const absl::StatusOr<FolderContents> contents = folder->Read(/*asked=*/true);
   ABSL_ASSIGN_OR_RETURN(
       ChangeResult result,
-      model->Delete(source.ok() ? std::optional(source->module.sha256) : std::nullopt, options));
+      sync.Delete(contents.ok() ? std::optional(contents->module.sha256) : std::nullopt, options));
   result.notes.push_back(absl::StrCat(
       Quote(folder->location().path.native()),
       " was left alone; `torchctl load`, or a changed module there, brings the model back"));
@@ -260,7 +285,7 @@ absl::Status Repository::Discover() {
       if (!is_new) continue;
       if (absl::StatusOr<std::shared_ptr<Model>> model = registry_.FindOrAdd(location.name);
           model.ok()) {
-        entries_.try_emplace(location.name, *std::move(model), location);
+        entries_.try_emplace(location.name, *std::move(model), location, options_.folder_role);
       } else {
         ABSL_LOG(WARNING) << "passed over " << Quote(location.path.native()) << ": "
                           << model.status().message();
@@ -296,16 +321,25 @@ std::vector<Repository::Entry*> Repository::Entries() {
   return entries;
 }
 
+void Repository::ShowPassedOver(const Entry& entry) {
+  const std::shared_ptr<const ModelStatus> status = entry.model->status();
+  if (status->manifest.policy.source.is_in_bucket()) return;  // the SourceWatcher shows those
+  const bool is_ignored = entry.sync.Ignores(status->manifest, absl::UnknownError("not read"));
+  entry.model->passed_over.Set(is_ignored ? std::vector<std::string>()
+                                          : entry.folder.PassedOver(status->manifest.followed));
+}
+
 // OK also if the source has no checkpoint yet.
-absl::Status Repository::SyncFromBucket(Model& model, const FolderContents& source) const {
+absl::Status Repository::SyncFromBucket(Entry& entry, const FolderContents& contents) const {
+  const Model& model = *entry.model;
   absl::Status newest;
   for (size_t skipped = 0;; ++skipped) {
-    absl::StatusOr<FolderContents> filled = source;
+    absl::StatusOr<FolderContents> filled = contents;
     ABSL_ASSIGN_OR_RETURN(
         const bool found,
         FetchBucketWeights(options_.s3, LastFollowed(model), skipped, registry_.store(), *filled));
     if (!found) return newest;
-    absl::Status synced = model.Sync(filled);
+    absl::Status synced = entry.sync.Sync(filled);
     if (synced.ok()) return synced;
     newest.Update(
         {synced.code(), absl::StrCat(filled->followed_path, ": ", model.status()->problem)});
@@ -314,42 +348,43 @@ absl::Status Repository::SyncFromBucket(Model& model, const FolderContents& sour
 }
 
 void Repository::Sync(Entry& entry) const {
-  absl::StatusOr<FolderContents> source =
+  absl::StatusOr<FolderContents> contents =
       entry.folder.Read(/*asked=*/false, StandingSource(*entry.model));
   Model& model = *entry.model;
-  const StoreKind store = registry_.store().kind();
-  const bool is_gone =
-      IsGone(entry.folder) || (store == StoreKind::kTransient && IsEmptied(entry.folder));
-  if (is_gone) model.ForgetFolder().IgnoreError();
-  const bool needs_bucket = NeedsBucketWeights(model, source, /*asked=*/false);
+  const bool is_mirror = options_.folder_role == FolderRole::kMirror;
+  const bool is_gone = IsGone(entry.folder) || (is_mirror && IsEmptied(entry.folder));
+  if (is_gone) entry.sync.ForgetFolder().IgnoreError();
+  const bool needs_bucket = NeedsBucketWeights(model, entry.sync, contents, /*asked=*/false);
   if (needs_bucket) {
-    if (absl::Status taken = SyncFromBucket(model, *source); !taken.ok()) source = std::move(taken);
+    if (absl::Status taken = SyncFromBucket(entry, *contents); !taken.ok())
+      contents = std::move(taken);
   }
   // A store that lasts goes on serving a model whose folder was removed.
   const bool has_version = model.status()->manifest.current() != 0;
-  const absl::Status synced = is_gone && (has_version || store == StoreKind::kTransient)
-                                  ? absl::OkStatus()
-                                  : model.Sync(source);
-  if (source.ok()) model.SetFolderNotes(NotesOn(model, *source));
+  const absl::Status synced =
+      is_gone && (has_version || is_mirror) ? absl::OkStatus() : entry.sync.Sync(contents);
+  if (contents.ok()) model.folder_notes.Set(NotesOn(model, *contents, options_.folder_role));
+  const bool was_read = contents.ok();
   // A diverged checkpoint must keep out neither a good one before it nor a config edit.
-  if (IsRefusal(synced) && source.ok() && !source->followed_path.empty()) {
-    const std::string refused = source->followed_path;
+  if (IsRefusal(synced) && contents.ok() && !contents->followed_path.empty()) {
+    const std::string refused = contents->followed_path;
     const std::string problem = absl::StrCat(Printable(refused), ": ", model.status()->problem);
     bool is_superseded = false;  // by a checkpoint that has arrived meanwhile
-    for (int tries = 0; tries < kMaxFallbacks && !source->followed_path.empty(); ++tries) {
-      source = entry.folder.ReadEarlier();
-      if (!source.ok() || (source->followed_path.empty() && !has_version)) break;
-      if (IsRefusal(model.Sync(source))) continue;
-      is_superseded = !source->followed_path.empty() && IsEarlier(refused, source->followed_path);
+    for (int tries = 0; tries < kMaxFallbacks && !contents->followed_path.empty(); ++tries) {
+      contents = entry.folder.ReadEarlier();
+      if (!contents.ok() || (contents->followed_path.empty() && !has_version)) break;
+      if (IsRefusal(entry.sync.Sync(contents))) continue;
+      is_superseded =
+          !contents->followed_path.empty() && IsEarlier(refused, contents->followed_path);
       break;
     }
-    if (!is_superseded) model.ReportProblem(problem);
+    if (!is_superseded) model.committer().ReportProblem(problem);
   }
   const bool may_pass = absl::IsInternal(synced) || absl::IsResourceExhausted(synced) ||
                         absl::IsUnknown(synced) || (needs_bucket && !synced.ok()) ||
-                        (store == StoreKind::kShared && absl::IsUnavailable(synced));
-  entry.retry_at = may_pass ? absl::Now() + kRetryDelay : absl::InfiniteFuture();
-  ShowPassedOver(model, entry.folder);
+                        (was_read && absl::IsUnavailable(synced));
+  entry.retry_at = may_pass ? registry_.clock().TimeNow() + kRetryDelay : absl::InfiniteFuture();
+  ShowPassedOver(entry);
   entry.busy = false;
 }
 
@@ -363,8 +398,8 @@ void Repository::Watch() {
     }
     for (Entry* entry : Entries()) {
       if (entry->busy || !entry->mutex.try_lock()) continue;
-      const bool due = entry->folder.Poll() || absl::Now() >= entry->retry_at;
-      if (!due) ShowPassedOver(*entry->model, entry->folder);
+      const bool due = entry->folder.Poll() || registry_.clock().TimeNow() >= entry->retry_at;
+      if (!due) ShowPassedOver(*entry);
       entry->mutex.unlock();
       if (!due) continue;
       entry->busy = true;

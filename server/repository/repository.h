@@ -13,9 +13,11 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 
+#include "core/serving/planners.h"
 #include "core/serving/registry.h"
 #include "core/tensor/background_pool.h"
 #include "server/bucket/bucket.h"
+#include "server/repository/folder_sync.h"
 #include "server/repository/model_folder.h"
 
 namespace torchd {
@@ -28,6 +30,7 @@ class Repository {
     absl::Duration poll_interval = absl::Seconds(1);  // zero turns watching off
     bool ready_when_any_serves = false;
     std::shared_ptr<S3> s3 = MakeS3();  // for sources
+    FolderRole folder_role = FolderRole::kEdits;
   };
 
   // Adds every model of the folders and the store to the registry, as loading.
@@ -45,8 +48,9 @@ class Repository {
   absl::StatusOr<ChangeResult> Load(const std::string& name, const ModelConfig* config,
                                     const ChangeOptions& options);
 
-  // Blocks. As Registry::Create, but a `source` that has a checkpoint gives the weights.
-  absl::StatusOr<ChangeResult> Upload(const std::string& name, const FolderContents& source,
+  // Blocks. Makes a version from an uploaded folder. If its config names a source in a bucket, the
+  // newest checkpoint there that is not refused gives the weights.
+  absl::StatusOr<ChangeResult> Upload(const std::string& name, const FolderContents& contents,
                                       const PushOptions& push, const ChangeOptions& options);
 
   // Blocks. It leaves the model's folder alone.
@@ -54,10 +58,11 @@ class Repository {
 
  private:
   struct Entry {
-    Entry(std::shared_ptr<Model> model, ModelLocation location)
-        : model(std::move(model)), folder(std::move(location)) {}
+    Entry(std::shared_ptr<Model> shared, ModelLocation location, FolderRole role)
+        : model(std::move(shared)), sync(*model, role), folder(std::move(location)) {}
 
     const std::shared_ptr<Model> model;
+    FolderSync sync;                 // its Sync and Load need `mutex`
     std::atomic<bool> busy = false;  // a background load is queued or running
     absl::Mutex mutex;               // held from reading the folder until that has been applied
     ModelFolder folder ABSL_GUARDED_BY(mutex);
@@ -72,7 +77,9 @@ class Repository {
   Entry* Find(const std::string& name);
   std::vector<Entry*> Entries();
   void Sync(Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
-  absl::Status SyncFromBucket(Model& model, const FolderContents& source) const;
+  absl::Status SyncFromBucket(Entry& entry, const FolderContents& contents) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
+  static void ShowPassedOver(const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(entry.mutex);
   void Watch();
 
   Registry& registry_;

@@ -18,9 +18,9 @@
 #include "core/format/finished_file.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
-#include "core/serving/model_source.h"
 #include "core/store/file_system.h"
 #include "server/folder/stamp.h"
+#include "server/source/progress.h"
 
 namespace torchd {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 
-#include "core/serving/model_source.h"
 #include "server/bucket/bucket.h"
+#include "server/source/progress.h"
 
 namespace torchd {
 

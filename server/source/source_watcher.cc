@@ -46,7 +46,7 @@ void SourceWatcher::Watch() {
           (status->lag && status->lag->generation > status->manifest.generation))
         continue;
       Watched& watched = watched_.try_emplace(model->name(), options_.s3).first->second;
-      if (watched.is_busy || absl::Now() < watched.next_look) continue;
+      if (watched.is_busy || registry_.clock().TimeNow() < watched.next_look) continue;
       watched.is_busy = true;
       takers_.Post([this, model, &watched] {
         if (!stopping_.HasBeenNotified()) Look(*model, watched);
@@ -64,23 +64,23 @@ void SourceWatcher::Look(Model& model, Watched& watched) {
   status.reset();  // it would keep its versions in memory
   const absl::StatusOr<std::vector<Offer>> offers = watched.offers.List(source, last);
 
-  model.SetPassedOver(watched.offers.passed_over());
+  model.passed_over.Set(watched.offers.passed_over());
   const std::string problem =
       offers.ok() ? "" : absl::StrCat("source: ", offers.status().message());
   if (const std::string before = std::exchange(watched.listing_problem, problem);
       before != problem) {
     if (!offers.ok()) ABSL_LOG(WARNING) << "model " << Quote(model.name()) << ": " << problem;
-    if (!offers.ok() || model.status()->problem == before) model.ReportProblem(problem);
+    if (!offers.ok() || model.status()->problem == before) model.committer().ReportProblem(problem);
   }
   if (offers.ok() && !last.refusal.empty() &&
       (offers->empty() || NoveltyOf(offers->front().followed, *model.status()) == Novelty::kOld))
-    model.ForgetRefusal(last).IgnoreError();  // a failure is logged
+    ForgetRefusal(model, last).IgnoreError();  // a failure is logged
   const bool went_well = offers.ok() && TakeNewest(model, *offers, watched).ok();
   watched.back_off = went_well ? absl::ZeroDuration()
                                : std::min(std::max(2 * watched.back_off, options_.poll_interval),
                                           kLongestSourceDelay);
   // However long the listing, it costs about one request a poll.
-  watched.next_look = absl::Now() + watched.back_off +
+  watched.next_look = registry_.clock().TimeNow() + watched.back_off +
                       (options_.poll_interval * (watched.offers.listed() / kObjectsPerPage));
 }
 
@@ -102,7 +102,7 @@ absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& o
     const auto files = watched.offers.Fetch(offer, registry_.store());
     if (!files.ok()) return warn(files.status());
     ABSL_RETURN_IF_ERROR(
-        model.TakeFollowed(offer.followed, *files, description, &offer == offers.data()));
+        TakeCheckpoint(model, offer.followed, *files, description, &offer == offers.data()));
   }
   return absl::OkStatus();
 }
@@ -121,11 +121,11 @@ absl::StatusOr<bool> SourceWatcher::Claim(const Model& model, const Offer& offer
   if (claim.bytes.starts_with(offer.followed.stamp)) {
     if (claim.etag == watched.own_claim) return true;
     if (std::exchange(watched.others_claim, claim.etag) != claim.etag)
-      watched.others_claim_seen = absl::Now();
+      watched.others_claim_seen = registry_.clock().TimeNow();
     absl::Duration patience = kPollsOfPatience * options_.poll_interval;
     for (const Object& file : offer.files)
       patience += absl::Seconds(static_cast<double>(file.size) / kSlowestBytesPerSecond);
-    if (absl::Now() - watched.others_claim_seen < patience) return false;
+    if (registry_.clock().TimeNow() - watched.others_claim_seen < patience) return false;
   }
   const absl::StatusOr<std::string> etag = options_.claims->PutIf(
       key, absl::StrCat(offer.followed.stamp, " ", RandomToken()), claim.etag);

@@ -43,7 +43,7 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
   constexpr std::array kRoles = {"current", "warm", "staged", "stored", "canary", "shadow"};
   const Manifest& manifest = status.manifest;
   const int64_t number = record.number;
-  const std::shared_ptr<Version> version = status.Resident(number);
+  const std::shared_ptr<LiveVersion> live = status.Resident(number);
   const bool serves = status.state == ModelState::kServing;
   Json json = {{"number", number},
                {"role", kRoles[static_cast<size_t>(status.RoleOf(number))]},
@@ -63,11 +63,11 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
   }
   for (const auto& [key, value] : record.metadata | std::views::take(kShownMetadataKeys))
     json["metadata"].push_back(Json::array({Clipped(key), Clipped(value)}));
-  if (version != nullptr) {
-    const int64_t failed = version->totals.failed;
-    json["requests"] = version->totals.answered + failed;
+  if (live != nullptr) {
+    const int64_t failed = live->totals.failed;
+    json["requests"] = live->totals.answered + failed;
     json["errors"] = failed;
-    json["weight_bytes"] = version->prepared->weight_bytes();
+    json["weight_bytes"] = live->version.prepared->weight_bytes();
   }
   return json;
 }
@@ -86,8 +86,8 @@ Json ModelData(const Model& model) {
                {"counts_up_to", latencies.counts_up_to}};
   json["versions"] = Json::array();
   for (size_t stored = 0; const int64_t number : std::views::reverse(status->manifest.versions)) {
-    if (const std::shared_ptr<Version> version = status->Resident(number)) {
-      json["versions"].push_back(VersionData(version->record, *status));
+    if (const std::shared_ptr<LiveVersion> live = status->Resident(number)) {
+      json["versions"].push_back(VersionData(live->version.record, *status));
     } else if (stored++ < kShownStoredVersions) {
       if (const absl::StatusOr<VersionRecord> record = model.Record(number); record.ok())
         json["versions"].push_back(VersionData(*record, *status));

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/loading/module_kinds.h"
 #include "core/store/file_system.h"
 #include "server/triton/config.h"
 
@@ -93,7 +94,7 @@ std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& f
 }
 
 absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
-                              const std::set<int64_t>& numbers, FolderContents& source) {
+                              const std::set<int64_t>& numbers, FolderContents& contents) {
   ConfigReader read(files);
   std::string text;
   if (files.Has("config.pbtxt")) {
@@ -102,27 +103,27 @@ absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
   const absl::StatusOr<TritonConfig> config = ParseTritonConfig(text, model, std::ref(read));
   if (!config.ok())
     return absl::InvalidArgumentError(absl::StrCat("config.pbtxt: ", config.status().message()));
-  ABSL_RETURN_IF_ERROR(read.ReadYaml(config->base, source));
-  if (!source.config.source.path.empty())
+  ABSL_RETURN_IF_ERROR(read.ReadYaml(config->base, contents));
+  if (!contents.config.source.path.empty())
     return absl::InvalidArgumentError("torchd.yaml: `source` does not go with numbered folders");
 
-  source.notes = config->ignored;
-  source.folder_numbers = numbers;
-  for (const int64_t number : Chosen(config->policy, numbers, source.notes))
-    source.numbered.push_back(ReadNumbered(files, number, config->module_file));
-  for (std::string& note : source.notes) note.insert(0, "config.pbtxt: ");
+  contents.notes = config->ignored;
+  contents.folder_numbers = numbers;
+  for (const int64_t number : Chosen(config->policy, numbers, contents.notes))
+    contents.numbered.push_back(ReadNumbered(files, number, config->module_file));
+  for (std::string& note : contents.notes) note.insert(0, "config.pbtxt: ");
   for (const char* stray : {"model.pt", "model.pt2", "model.safetensors"}) {
     if (files.Has(stray))
-      source.notes.push_back(absl::StrCat(stray, " is ignored, as it is in no numbered folder"));
+      contents.notes.push_back(absl::StrCat(stray, " is ignored, as it is in no numbered folder"));
   }
-  if (source.numbered.empty()) {
+  if (contents.numbered.empty()) {
     return absl::FailedPreconditionError(
         numbers.empty() ? "there is a config.pbtxt, but no folder such as 1/ with a model.pt; a "
                           "version's number cannot start with 0"
                         : "config.pbtxt: version_policy chooses none of the numbered folders");
   }
-  source.module_kind = source.numbered[0].module_kind;
-  source.module = source.numbered[0].module.value_or(ModelFile());
+  contents.module_kind = contents.numbered[0].module_kind;
+  contents.module = contents.numbered[0].module.value_or(ModelFile());
   return absl::OkStatus();
 }
 

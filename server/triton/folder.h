@@ -23,6 +23,6 @@ std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& f
 
 // One numbered folder that cannot be read does not fail the others.
 absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
-                              const std::set<int64_t>& numbers, FolderContents& source);
+                              const std::set<int64_t>& numbers, FolderContents& contents);
 
 }  // namespace torchd

@@ -9,7 +9,7 @@
 #include "absl/time/clock.h"
 #include "torch/csrc/jit/api/module.h"
 
-#include "core/loading/loader.h"
+#include "core/loading/module_kinds.h"
 #include "core/module/eager/register.h"
 #include "core/module/script/script_module.h"
 #include "core/tensor/buffer_pool.h"

@@ -61,22 +61,24 @@ void ScalerCall::Respond(absl::StatusOr<PredictResponse> response) {
 ScalerServer::ScalerServer(const std::filesystem::path& folder, std::shared_ptr<FileSystem> files,
                            int workers)
     : store(OpenLocalStore(folder, std::move(files)).value()),
-      registry(*store, {.workers = {.workers = workers}, .make_observer = MakeObserver}),
+      registry(*store,
+               {.workers = {.workers = workers}, .make_observer = MakeObserver, .clock = &clock}),
       model(registry.FindOrAdd("m").value()) {}
 
 absl::Status ScalerServer::Create(const ModelConfig& config) const {
   const std::string module = R"({"architecture": "Scaler"})";
-  return model->Sync(
-      FolderContents{.module_kind = "eager",
-                     .module = {"config.json", Sha256Of(module), StringSource(module)},
-                     .config = config});
+  const VersionParts parts{.module_kind = "eager",
+                           .module = {"config.json", Sha256Of(module), StringSource(module)},
+                           .config = config};
+  return model->Commit(changes::Create(parts, {})).status();
 }
 
-absl::Status ScalerServer::Push(float scale, const ChangeOptions& options) const {
+absl::Status ScalerServer::Push(float scale, const ChangeOptions& options,
+                                const PushOptions& push) const {
   const Tree state{Tree::Dict{{"scale", {at::full({2}, scale)}}, {"calls", {at::zeros({})}}}};
   const ModelFile file{.name = "model.safetensors",
                        .bytes = StringSource(SaveTreeToBytes(state).value())};
-  return model->Push({&file, 1}, {}, options).status();
+  return model->Commit(changes::Push({&file, 1}, push), options).status();
 }
 
 float ScalerServer::Answer(float x) {

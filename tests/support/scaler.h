@@ -7,8 +7,10 @@
 
 #include "absl/synchronization/notification.h"
 
+#include "core/serving/planners.h"
 #include "core/serving/registry.h"
 #include "core/store/file_system.h"
+#include "tests/support/fake_clock.h"
 
 namespace torchd::test {
 
@@ -39,12 +41,14 @@ class ScalerServer {
 
   // The first version has a scale of 1.
   absl::Status Create(const ModelConfig& config = {}) const;
-  absl::Status Push(float scale, const ChangeOptions& options = {}) const;
+  absl::Status Push(float scale, const ChangeOptions& options = {},
+                    const PushOptions& push = {}) const;
   float Answer(float x);
 
   // 0 if it is not serving.
   float Scale();
 
+  FakeClock clock;
   std::unique_ptr<Store> store;
   Registry registry;
   std::shared_ptr<Model> model;

@@ -6,7 +6,7 @@
 #include "absl/status/status_macros.h"
 
 #include "core/base/text.h"
-#include "core/serving/version_diff.h"
+#include "core/serving/planners.h"
 #include "core/transfer/chunk_index.h"
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
@@ -29,12 +29,13 @@ using Unary = grpc::ServerUnaryReactor;
 absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& request,
                                      const ChangeOptions& options) {
   const auto share = [](const v1::Share& given) { return Share{given.version(), given.percent()}; };
-  if (request.has_activate()) return model.Activate(request.activate(), options);
-  if (request.resume()) return model.Resume(options);
+  const auto commit = [&](const Change& change) { return model.Commit(change, options); };
+  if (request.has_activate()) return commit(changes::Activate(request.activate()));
+  if (request.resume()) return commit(changes::Resume());
   if (request.has_label())
-    return model.Label(std::string(request.label().name()), request.label().version(), options);
-  if (request.has_canary()) return model.SetCanary(share(request.canary()), options);
-  if (request.has_shadow()) return model.SetShadow(share(request.shadow()), options);
+    return commit(changes::Label(std::string(request.label().name()), request.label().version()));
+  if (request.has_canary()) return commit(changes::Canary(share(request.canary())));
+  if (request.has_shadow()) return commit(changes::Shadow(share(request.shadow())));
   return absl::InvalidArgumentError(
       "set one of `activate`, `resume`, `label`, `canary` and `shadow`");
 }
@@ -104,7 +105,9 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* UnloadModel(Context* context, const v1::UnloadModelRequest* request,
                      v1::UnloadModelResponse* reply) override {
-    return Change(context, request, reply, &Model::Unload);
+    return RunChange(context, request, reply, [](Model& model, const ChangeOptions& options) {
+      return model.Commit(changes::Unload(), options);
+    });
   }
 
   Unary* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
@@ -120,14 +123,15 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* Rollback(Context* context, const v1::RollbackRequest* request,
                   v1::RollbackResponse* reply) override {
-    return Change(context, request, reply, &Model::Rollback);
+    return RunChange(context, request, reply, &Model::Rollback);
   }
 
   Unary* SetRouting(Context* context, const v1::SetRoutingRequest* request,
                     v1::SetRoutingResponse* reply) override {
-    return Change(context, request, reply, [request](Model& model, const ChangeOptions& options) {
-      return Reroute(model, *request, options);
-    });
+    return RunChange(context, request, reply,
+                     [request](Model& model, const ChangeOptions& options) {
+                       return Reroute(model, *request, options);
+                     });
   }
 
   Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
@@ -278,7 +282,7 @@ class AdminService final : public v1::Admin::CallbackService {
   }
 
   template <typename Request, typename Reply, typename Action>
-  Unary* Change(Context* context, const Request* request, Reply* reply, Action action) {
+  Unary* RunChange(Context* context, const Request* request, Reply* reply, Action action) {
     return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
                [this, context, request, reply, action](const Caller& caller) -> absl::Status {
                  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
@@ -294,7 +298,7 @@ class AdminService final : public v1::Admin::CallbackService {
   Repository& repository_;
   const Access& access_;
   const AdminOptions options_;
-  ChunkIndex chunks_;
+  ChunkIndex chunks_{options_.versions_to_reuse};
   BackgroundPool indexers_{"torchd-index", 2};
   // Apart, so that stalled transfers cannot keep a rollback out, nor slow readers a push.
   BackgroundPool calls_{"torchd-admin", 32};

@@ -77,7 +77,8 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
   info.set_current_version(status.manifest.current());
   info.set_held(status.manifest.held);
   info.set_problem(status.Trouble());
-  for (std::string& checkpoint : model.passed_over()) info.add_passed_over(std::move(checkpoint));
+  for (std::string& checkpoint : model.passed_over.Get())
+    info.add_passed_over(std::move(checkpoint));
   const Manifest& manifest = status.manifest;
   info.mutable_labels()->insert(manifest.labels.begin(), manifest.labels.end());
   if (manifest.canary.version != 0) *info.mutable_canary() = DescribeShare(manifest.canary);
@@ -102,10 +103,10 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   for (const auto& [label, number] : status.manifest.labels) {
     if (number == record.number) info.add_labels(label);
   }
-  if (const std::shared_ptr<Version> version = status.Resident(record.number)) {
-    info.set_requests(version->requests);
-    info.set_errors(version->errors);
-    info.set_non_finite(version->non_finite);
+  if (const std::shared_ptr<LiveVersion> version = status.Resident(record.number)) {
+    info.set_requests(version->totals.ran);
+    info.set_errors(version->totals.errors);
+    info.set_non_finite(version->totals.non_finite);
     info.set_on_trial(version->trial.active());
   }
   return info;

@@ -96,22 +96,23 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   ABSL_RETURN_IF_ERROR(model->ForModel(resolved.status()));
   const int64_t number = *resolved;
   if (number == 0) return absl::OkStatus();
-  const std::shared_ptr<Version> version = status->Resident(number);
-  if (version == nullptr) {
+  const std::shared_ptr<LiveVersion> live = status->Resident(number);
+  if (live == nullptr) {
     ABSL_ASSIGN_OR_RETURN(const VersionRecord record, model->Record(number));
     *reply.mutable_version() = DescribeVersion(record, *status);
     return absl::OkStatus();
   }
-  *reply.mutable_version() = DescribeVersion(version->record, *status);
-  for (const Signature& signature : version->interface.signatures())
+  const Version& version = live->version;
+  *reply.mutable_version() = DescribeVersion(version.record, *status);
+  for (const Signature& signature : version.interface.signatures())
     *reply.add_methods() = DescribeMethod(signature);
-  reply.set_weight_bytes(static_cast<int64_t>(version->prepared->weight_bytes()));
-  reply.set_device(version->config.device);
-  reply.set_optimization(version->optimization);
-  for (std::string& warning : version->Warnings()) reply.add_warnings(std::move(warning));
-  for (std::string& note : model->folder_notes()) reply.add_warnings(std::move(note));
-  for (std::string& kind : version->interface.kinds().Names()) reply.add_kinds(std::move(kind));
-  if (version->batching.AnyPossible()) reply.set_max_batch_size(version->config.batching.max_size);
+  reply.set_weight_bytes(static_cast<int64_t>(version.prepared->weight_bytes()));
+  reply.set_device(version.config.device);
+  reply.set_optimization(version.optimization);
+  for (std::string& warning : version.Warnings()) reply.add_warnings(std::move(warning));
+  for (std::string& note : model->folder_notes.Get()) reply.add_warnings(std::move(note));
+  for (std::string& kind : version.interface.kinds().Names()) reply.add_kinds(std::move(kind));
+  if (live->batching.AnyPossible()) reply.set_max_batch_size(version.config.batching.max_size);
   return absl::OkStatus();
 }
 

@@ -242,7 +242,9 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   std::ranges::stable_partition(files,
                                 [](const ModelFile& file) { return LooksLikeIndex(*file.bytes); });
   return receiver.Report(
-      start, model->Push(files, push, ChangeOptionsOf(start, caller, stream.context())), change);
+      start,
+      model->Commit(changes::Push(files, push), ChangeOptionsOf(start, caller, stream.context())),
+      change);
 }
 
 absl::Status ReceiveModel(Registry& registry, Repository& repository, const Caller& caller,

@@ -14,17 +14,17 @@ namespace torchd::oip {
 namespace {
 
 // In order of number.
-std::vector<std::shared_ptr<Version>> Answering(const Model& model) {
-  std::vector<std::shared_ptr<Version>> versions = model.status()->resident;
-  std::ranges::sort(versions, {}, [](const auto& version) { return version->record.number; });
+std::vector<std::shared_ptr<LiveVersion>> Answering(const Model& model) {
+  std::vector<std::shared_ptr<LiveVersion>> versions = model.status()->resident;
+  std::ranges::sort(versions, {}, &LiveVersion::number);
   return versions;
 }
 
-inference::ModelStatistics StatisticsOf(const Version& version) {
-  const VersionTotals& totals = version.totals;
+inference::ModelStatistics StatisticsOf(const LiveVersion& live) {
+  const VersionTotals& totals = live.totals;
   inference::ModelStatistics statistics;
-  statistics.set_name(version.traffic->model);
-  statistics.set_version(absl::StrCat(version.record.number));
+  statistics.set_name(live.version.model);
+  statistics.set_version(absl::StrCat(live.number()));
   statistics.set_last_inference(totals.last_request_ms);
   statistics.set_inference_count(totals.rows);
   statistics.set_execution_count(totals.runs);
@@ -60,8 +60,9 @@ inference::ServerMetadataResponse Catalog::ServerMetadata() {
   return metadata;
 }
 
-absl::StatusOr<std::shared_ptr<Version>> Catalog::Find(const Caller& caller, std::string_view model,
-                                                       std::string_view version) const {
+absl::StatusOr<std::shared_ptr<LiveVersion>> Catalog::Find(const Caller& caller,
+                                                           std::string_view model,
+                                                           std::string_view version) const {
   ABSL_RETURN_IF_ERROR(caller.Check(role::kAny, model));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.Find(model));
   PredictRequest request;
@@ -83,17 +84,17 @@ absl::Status Catalog::ModelReady(const Caller& caller, std::string_view model,
 absl::StatusOr<inference::ModelMetadataResponse> Catalog::Metadata(const Caller& caller,
                                                                    std::string_view model,
                                                                    std::string_view version) const {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<LiveVersion> found, Find(caller, model, version));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> owner, registry_.Find(model));
   inference::ModelMetadataResponse metadata = MetadataOf(*found);
   for (const auto& listed : version.empty() ? Answering(*owner) : std::vector{found})
-    metadata.add_versions(absl::StrCat(listed->record.number));
+    metadata.add_versions(absl::StrCat(listed->number()));
   return metadata;
 }
 
 absl::StatusOr<inference::ModelConfig> Catalog::Config(const Caller& caller, std::string_view model,
                                                        std::string_view version) const {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<LiveVersion> found, Find(caller, model, version));
   return ConfigOf(*found);
 }
 
@@ -102,7 +103,7 @@ absl::StatusOr<inference::ModelStatisticsResponse> Catalog::Statistics(
   ABSL_RETURN_IF_ERROR(caller.CheckForSomeModel(role::kAny));
   inference::ModelStatisticsResponse response;
   if (!model.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Version> found, Find(caller, model, version));
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<LiveVersion> found, Find(caller, model, version));
     if (!version.empty()) {
       *response.add_model_stats() = StatisticsOf(*found);
       return response;
@@ -164,7 +165,7 @@ absl::Status Catalog::Load(const std::string& model, std::span<const std::string
 
 absl::Status Catalog::Unload(const std::string& model, const ChangeOptions& options) const {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.FindToChange(model));
-  return found->Unload(options).status();
+  return found->Commit(changes::Unload(), options).status();
 }
 
 }  // namespace torchd::oip

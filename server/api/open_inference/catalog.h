@@ -53,8 +53,8 @@ class Catalog {
   absl::Status Unload(const std::string& model, const ChangeOptions& options) const;
 
  private:
-  absl::StatusOr<std::shared_ptr<Version>> Find(const Caller& caller, std::string_view model,
-                                                std::string_view version) const;
+  absl::StatusOr<std::shared_ptr<LiveVersion>> Find(const Caller& caller, std::string_view model,
+                                                    std::string_view version) const;
 
   Registry& registry_;
   Repository& repository_;

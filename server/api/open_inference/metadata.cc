@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 
 #include "core/base/text.h"
-#include "core/loading/loader.h"
+#include "core/loading/module_kinds.h"
 #include "core/version/positions.h"
 #include "proto/datatypes.h"
 #include "server/api/open_inference/tensors.h"
@@ -96,10 +96,11 @@ std::vector<Described> AsSpecified(const std::vector<ValueSpec>& specs, bool are
   return described;
 }
 
-Layout LayoutOf(const Version& version) {
+Layout LayoutOf(const LiveVersion& live) {
+  const Version& version = live.version;
   const Signature& signature = version.interface.signatures()[0];
   const DeclaredValues& declared = version.config.declared;
-  const bool batches = version.batching.AnyPossible();
+  const bool batches = live.batching.AnyPossible();
   Varying varying;
   Layout layout;
   layout.inputs = AsSpecified(signature.inputs, true, batches, varying);
@@ -124,25 +125,27 @@ std::string_view PlatformOf(const Version& version) {
 
 }  // namespace
 
-inference::ModelMetadataResponse MetadataOf(const Version& version) {
+inference::ModelMetadataResponse MetadataOf(const LiveVersion& live) {
+  const Version& version = live.version;
   inference::ModelMetadataResponse metadata;
-  metadata.set_name(version.traffic->model);
+  metadata.set_name(version.model);
   metadata.set_platform(PlatformOf(version));
   const auto fill = [](const Described& value, auto& tensor) {
     tensor.set_name(value.name);
     tensor.set_datatype(value.datatype);
     tensor.mutable_shape()->Assign(value.shape.begin(), value.shape.end());
   };
-  const Layout layout = LayoutOf(version);
+  const Layout layout = LayoutOf(live);
   for (const Described& input : layout.inputs) fill(input, *metadata.add_inputs());
   for (const Described& output : layout.outputs) fill(output, *metadata.add_outputs());
   return metadata;
 }
 
-inference::ModelConfig ConfigOf(const Version& version) {
-  const Layout layout = LayoutOf(version);
+inference::ModelConfig ConfigOf(const LiveVersion& live) {
+  const Version& version = live.version;
+  const Layout layout = LayoutOf(live);
   inference::ModelConfig config;
-  config.set_name(version.traffic->model);
+  config.set_name(version.model);
   config.set_platform(PlatformOf(version));
   config.set_backend("pytorch");
   config.set_max_batch_size(
@@ -163,10 +166,10 @@ inference::ModelConfig ConfigOf(const Version& version) {
   for (const Described& value : layout.outputs) fill(value, *config.add_output());
   inference::ModelInstanceGroup& group = *config.add_instance_group();
   group.set_name(config.name());
-  group.set_count(static_cast<int32_t>(version.replicas.size()));
+  group.set_count(static_cast<int32_t>(live.replicas.size()));
   group.set_kind(version.config.device == "cpu" ? inference::ModelInstanceGroup::KIND_CPU
                                                 : inference::ModelInstanceGroup::KIND_GPU);
-  if (layout.max_batch_size > 0 && version.batching.AnyPossible()) {
+  if (layout.max_batch_size > 0 && live.batching.AnyPossible()) {
     config.mutable_dynamic_batching()->set_max_queue_delay_microseconds(
         absl::ToInt64Microseconds(version.config.batching.max_wait));
   }

@@ -3,12 +3,12 @@
 
 #include "inference/service.pb.h"
 
-#include "core/version/version.h"
+#include "core/dispatch/live_version.h"
 
 namespace torchd::oip {
 
 // Without the list of versions.
-inference::ModelMetadataResponse MetadataOf(const Version& version);
-inference::ModelConfig ConfigOf(const Version& version);
+inference::ModelMetadataResponse MetadataOf(const LiveVersion& live);
+inference::ModelConfig ConfigOf(const LiveVersion& live);
 
 }  // namespace torchd::oip

@@ -114,11 +114,16 @@ TEST_F(RegistryTest, EveryCallRespondsOnceThroughSwapsAndUnloads) {
   std::vector<std::jthread> clients;
   for (const unsigned seed : {1, 2, 3})
     clients.emplace_back([&, seed] { PredictAndCancel(server_->registry, seed, is_done); });
+  const auto load = [](Plan& plan) {
+    plan.manifest.loaded = true;
+    return absl::OkStatus();
+  };
   for (int version = 2; version < 30; ++version) {
     EXPECT_THAT(server_->Push(static_cast<float>(version)), IsOk());
-    EXPECT_THAT(version % 3 == 0 ? server_->model->Rollback({}) : server_->model->Unload({}),
-                IsOk());
-    EXPECT_THAT(server_->model->Load(nullptr, nullptr, {}), IsOk());
+    EXPECT_THAT(
+        version % 3 == 0 ? server_->model->Rollback({}) : server_->model->Commit(changes::Unload()),
+        IsOk());
+    EXPECT_THAT(server_->model->Commit({.action = "load", .plan = load}), IsOk());
   }
   is_done = true;
 }

@@ -120,7 +120,7 @@ INSTANTIATE_TEST_SUITE_P(
                              2, "manifest.spare.json"},
                     Scenario{"Delete",
                              [](ScalerServer& server, const ChangeOptions& options) {
-                               return server.model->Delete("", options).status();
+                               return server.model->Commit(changes::Delete(), options).status();
                              },
                              0, "3.json"}),
     testing::PrintToStringParamName());

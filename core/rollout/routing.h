@@ -1,4 +1,4 @@
-// The rules for a manifest's routing, as pure functions.
+// Which of a model's versions answer: the rules, as pure functions of its manifest.
 #pragma once
 
 #include <cstdint>
@@ -23,14 +23,16 @@ int64_t AddVersion(Manifest& manifest, Arrival arrival);
 // Routes a version that has its number.
 void Arrive(Manifest& manifest, int64_t number, Arrival arrival);
 
-// What a new version builds on. While the model is held, automatic ones pile up on those that were
-// staged before.
+// The version that a new one builds on. While the model is held, each automatic version builds on
+// the last one that the hold staged.
 inline int64_t BaseFor(const Manifest& manifest, bool automatic) {
   return automatic && manifest.pending != 0 ? manifest.pending : manifest.current();
 }
 
 // The current version, the canary, the shadow, and those that a label or a version policy names.
 std::set<int64_t> RoutedVersions(const Manifest& manifest);
+// Those, and the versions that stay warm.
+std::set<int64_t> ResidentVersions(const Manifest& manifest);
 
 // Whether the version becomes current or the canary, or gets a label.
 bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number);
@@ -49,8 +51,8 @@ void EndHold(Manifest& manifest);
 // Ends any canary, goes back to the version that was current before, and holds the model.
 absl::Status PopActivation(Manifest& manifest);
 
-// Makes it as if these had never been current or staged by a hold. `fallback` is for an empty
-// stack.
+// Makes it as if `numbers` had never been current, or staged by a hold. If no other version has
+// ever been current, `fallback` becomes current.
 void ForgetActivations(Manifest& manifest, const std::set<int64_t>& numbers, int64_t fallback);
 
 // Version 0 removes the label.
@@ -59,9 +61,14 @@ absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t numb
 // For the canary or the shadow. 0 percent ends it.
 absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& share);
 
-// Keeps `previous` warm, with as many of the versions before it as `keep_warm` allows.
-void UpdateWarm(Manifest& manifest, int64_t previous, int64_t keep_warm);
+// If the manifest's current version is not `previous`, notes when it was activated, and puts it on
+// trial if the policy asks for that. A rollback starts no trial. `previous` stays unproven unless
+// it `did_well`.
+void NoteActivation(Manifest& manifest, int64_t previous, bool is_rollback, bool did_well,
+                    absl::Time now);
 
-void RememberRequest(Manifest& manifest, RecentRequest request);
+// The versions to compare with a version that is on trial. A canary's is the current version. The
+// current version's are the one before it and, if that is unproven, the last proven one.
+std::vector<int64_t> BaselinesOf(const Manifest& manifest, int64_t number);
 
 }  // namespace torchd

@@ -1,4 +1,4 @@
-#include "core/rollout/activation.h"
+#include "core/rollout/routing.h"
 
 #include <algorithm>
 #include <ranges>
@@ -13,7 +13,6 @@ namespace torchd {
 namespace {
 
 constexpr size_t kMaxActivations = 256;
-constexpr size_t kMaxRecentRequests = 64;
 constexpr size_t kMaxLabels = 32;  // each keeps a version in memory
 constexpr size_t kMaxLabelSize = 64;
 
@@ -49,6 +48,12 @@ std::set<int64_t> RoutedVersions(const Manifest& manifest) {
   routed.insert(manifest.folders.offered.begin(), manifest.folders.offered.end());
   routed.erase(0);
   return routed;
+}
+
+std::set<int64_t> ResidentVersions(const Manifest& manifest) {
+  std::set<int64_t> resident = RoutedVersions(manifest);
+  resident.insert(manifest.warm.begin(), manifest.warm.end());
+  return resident;
 }
 
 bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number) {
@@ -153,16 +158,25 @@ absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& 
   return absl::OkStatus();
 }
 
-void UpdateWarm(Manifest& manifest, int64_t previous, int64_t keep_warm) {
-  if (previous != 0) manifest.warm.insert(manifest.warm.begin(), previous);
-  std::erase(manifest.warm, manifest.current());
-  if (std::ssize(manifest.warm) > keep_warm) manifest.warm.resize(keep_warm);
+void NoteActivation(Manifest& manifest, int64_t previous, bool is_rollback, bool did_well,
+                    absl::Time now) {
+  if (manifest.current() == previous) return;
+  manifest.activated = is_rollback ? "" : TimeAsText(now);
+  // `did_well` matters because a trainer may replace every version before its trial is over.
+  std::erase_if(manifest.unproven, [&](int64_t number) {
+    return std::ranges::count(manifest.activations, number) == 0 ||
+           (number == previous ? did_well : number == manifest.current());
+  });
+  if (manifest.policy.auto_rollback.enabled && !is_rollback && manifest.rollback_target() != 0)
+    manifest.unproven.push_back(manifest.current());
 }
 
-void RememberRequest(Manifest& manifest, RecentRequest request) {
-  std::vector<RecentRequest>& recent = manifest.recent_requests;
-  if (recent.size() >= kMaxRecentRequests) recent.erase(recent.begin());
-  recent.push_back(std::move(request));
+std::vector<int64_t> BaselinesOf(const Manifest& manifest, int64_t number) {
+  if (number == manifest.canary.version) return {manifest.current()};
+  std::vector<int64_t> numbers = {manifest.rollback_target(), LastProven(manifest)};
+  if (numbers[1] == numbers[0]) numbers.pop_back();
+  std::erase(numbers, 0);
+  return numbers;
 }
 
 }  // namespace torchd

@@ -1,0 +1,72 @@
+// A version that is in memory: its constant facts, its replicas and its counters.
+
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "core/dispatch/traffic.h"
+#include "core/rollout/trial.h"
+#include "core/version/batch_verdicts.h"
+#include "core/version/version.h"
+
+namespace torchd {
+
+// What a version has done since it was loaded. A shadow's runs are not counted.
+struct VersionTotals {
+  // By request.
+  std::atomic<int64_t> answered = 0;
+  std::atomic<int64_t> failed = 0;  // for any reason, before a run or in one
+  std::atomic<int64_t> failed_ns = 0;
+  std::atomic<int64_t> last_request_ms = 0;
+  // Over the answered requests. A request is one row, unless the model takes batches.
+  std::atomic<int64_t> rows = 0;
+  std::atomic<int64_t> queue_ns = 0;
+  std::atomic<int64_t> run_ns = 0;
+  // Over the requests that reached the model.
+  std::atomic<int64_t> ran = 0;
+  std::atomic<int64_t> errors = 0;  // the run failed, or its outputs were not finite
+  std::atomic<int64_t> non_finite = 0;
+  std::atomic<int64_t> runs = 0;  // a batch is one run
+};
+
+// A request holds its version by shared_ptr, and the last holder hands it to a background thread to
+// be freed. Thread-safe, except that only its own worker may touch each replica.
+struct LiveVersion {
+  LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic)
+      : version(std::move(loaded)),
+        traffic(std::move(traffic)),
+        sampled_at(version.interface.signatures().size()) {
+    if (version.config.batching.max_size < 2) batching.StopAll();
+  }
+
+  int64_t number() const { return version.record.number; }
+
+  const Version version;
+  const std::shared_ptr<Traffic> traffic;
+  std::vector<std::unique_ptr<Replica>> replicas;  // one for each worker
+
+  BatchVerdicts batching;
+  Trial trial;
+  VersionTotals totals;
+  std::atomic<int64_t> last_run_ns = 0;
+  // For each method, when a request was last copied to Traffic::recent, in Unix microseconds.
+  std::vector<std::atomic<int64_t>> sampled_at;
+  std::atomic<bool> was_published = false;
+  std::atomic<int64_t> open_streams = 0;
+  std::atomic<int64_t> stream_bytes = 0;
+};
+
+using LiveVersions = std::vector<std::shared_ptr<LiveVersion>>;
+
+// Null if none of `versions` has the number.
+inline std::shared_ptr<LiveVersion> FindVersion(const LiveVersions& versions, int64_t number) {
+  const auto found = std::ranges::find(versions, number, &LiveVersion::number);
+  return found != versions.end() ? *found : nullptr;
+}
+
+}  // namespace torchd

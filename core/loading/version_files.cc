@@ -1,0 +1,175 @@
+#include "core/loading/version_files.h"
+
+#include <algorithm>
+#include <ranges>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/text.h"
+#include "core/checkpoint/choice.h"
+#include "core/checkpoint/declared_ties.h"
+#include "core/checkpoint/open.h"
+#include "core/checkpoint/weights.h"
+#include "core/checkpoint/zip_archive.h"
+#include "core/config/config_json.h"
+#include "core/format/sha256.h"
+#include "core/loading/module_kinds.h"
+#include "core/models/descriptions.h"
+#include "core/tensor/device.h"
+
+namespace torchd {
+namespace {
+
+absl::StatusOr<StoredWeights> OwnWeights(const LoadedModule& loaded) {
+  StoredWeights weights;
+  weights.spec = loaded.module->state_spec();
+  if (!weights.spec.fixed_reason.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the module has no state dict: ", weights.spec.fixed_reason));
+  }
+  ABSL_ASSIGN_OR_RETURN(weights.dict, ContentsOf(loaded.own_weights));
+  weights.dict.metadata = {{"format", "pt"}};
+  for (StoredTensor& tensor : weights.dict.tensors) {
+    tensor.requires_grad = false;
+    weights.fit.sources.emplace(tensor.name, tensor.name);
+  }
+  return weights;
+}
+
+}  // namespace
+
+FitOptions FitOptionsOf(const ModelConfig& config, const Draft& draft) {
+  FitOptions options = config.checkpoint;
+  const FitOptions& asked = draft.asked;
+  options.allow_non_finite |= asked.allow_non_finite;
+  options.allow_narrowing |= asked.allow_narrowing;
+  options.key_is_required = !asked.key.empty();
+  if (options.key_is_required) options.key = asked.key;
+  options.ignore = asked.ignore;
+  options.partial = asked.partial;
+  return options;
+}
+
+uint64_t UnpackedSize(const ByteSource& file) {
+  // If the archive cannot be opened, loading it will say why.
+  const auto archive = ZipArchive::Open(SharedBytes(SharedBytes(), &file));
+  return std::max(file.size(), archive.ok() ? (*archive)->UnpackedSize().value_or(0) : 0);
+}
+
+absl::StatusOr<Manifest> VersionFiles::ReadManifest() const {
+  ABSL_ASSIGN_OR_RETURN(Manifest manifest, store_.ReadManifest(model_));
+  if (!std::exchange(manifest.lacks_policy, false)) return manifest;
+  for (const int64_t number : std::views::reverse(manifest.activations)) {
+    const absl::StatusOr<Draft> stored = DraftFrom(number);
+    const absl::StatusOr<ModelConfig> config = stored.ok() ? OpenConfig(*stored) : stored.status();
+    if (absl::IsDataLoss(config.status())) continue;
+    ABSL_RETURN_IF_ERROR(config.status());
+    AdoptRules(*config, {.gates = true, .auto_rollback = true, .source = true},
+               stored->record.config, manifest.policy);
+    break;
+  }
+  return manifest;
+}
+
+absl::StatusOr<Draft> VersionFiles::DraftFrom(int64_t number) const {
+  if (number == 0) return Draft();
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(number));
+  const absl::MutexLock lock(mutex_);
+  if (origin_.module == record.module.sha256 &&
+      (origin_.overrides_record || record.exported_from.empty()))
+    record.exported_from = origin_.settings;
+  return Draft{.record = std::move(record)};
+}
+
+void VersionFiles::SetModuleOrigin(ModuleOrigin origin) {
+  const absl::MutexLock lock(mutex_);
+  origin_ = std::move(origin);
+}
+
+absl::StatusOr<std::unique_ptr<ByteSource>> VersionFiles::Open(const Draft& draft,
+                                                               const StoredFile& file) const {
+  for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) {
+    if (blob->Finish().sha256 == file.sha256) return blob->Open();
+  }
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, store_.OpenBlob(model_, file));
+  const absl::StatusOr<std::string> digest = Sha256Of(*bytes);
+  if (absl::IsUnknown(digest.status()))  // EIO, as from a bad sector
+    return absl::DataLossError(digest.status().message());
+  ABSL_RETURN_IF_ERROR(digest.status());
+  if (*digest != file.sha256) {
+    return absl::DataLossError(absl::StrCat("the stored copy of ", Quote(file.name),
+                                            " is damaged: its SHA-256 is no longer ", file.sha256));
+  }
+  return bytes;
+}
+
+absl::StatusOr<ModelConfig> VersionFiles::OpenConfig(const Draft& draft) const {
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(draft, draft.record.config));
+  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(*file));
+  return ParseModelConfig(json);
+}
+
+absl::StatusOr<LoadedModule> VersionFiles::OpenModule(const Draft& draft,
+                                                      const std::string& device) const {
+  ABSL_ASSIGN_OR_RETURN(const c10::Device found, FindDevice(device));
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(draft, draft.record.module));
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget_.Reserve(UnpackedSize(*file)));
+  absl::StatusOr<LoadedModule> loaded = LoadModule(draft.record.module_kind, *file, found);
+  if (!loaded.ok()) return Annotate(loaded.status(), Printable(draft.record.module.name));
+  return loaded;
+}
+
+absl::StatusOr<LoadedModule> VersionFiles::OpenModuleToRead(const Draft& draft) const {
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(draft));
+  // A package is compiled for one device, and loads on no other.
+  return OpenModule(draft, draft.record.module_kind == kAotInductor ? config.device : "cpu");
+}
+
+absl::Status VersionFiles::CheckComputation(const Draft& draft) const {
+  if (draft.description.empty() && !draft.weights_from) return absl::OkStatus();
+  const auto described = [&](const VersionRecord& record) -> absl::StatusOr<DescribedModule> {
+    if (record.module_kind != kEager) return DescribedModule{.exported_from = record.exported_from};
+    ABSL_ASSIGN_OR_RETURN(const auto file, Open(draft, record.module));
+    ABSL_ASSIGN_OR_RETURN(std::string config, ReadAll(*file));
+    return DescribedModule{.config = std::move(config)};
+  };
+  ABSL_ASSIGN_OR_RETURN(const DescribedModule own, described(draft.record));
+  if (!draft.description.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckDescription(draft.description, own));
+  }
+  if (!draft.weights_from) return absl::OkStatus();
+  // If the earlier module is damaged, the new module may be what mends the model.
+  return CheckSameEncoder(own, described(*draft.weights_from).value_or(own));
+}
+
+absl::StatusOr<StoredWeights> VersionFiles::OpenWeights(const Draft& draft,
+                                                        const Module* module) const {
+  const VersionRecord& record = draft.record;
+  LoadedModule loaded;
+  if (module == nullptr || record.checkpoint.empty()) {
+    ABSL_ASSIGN_OR_RETURN(loaded, OpenModuleToRead(draft));
+    if (record.checkpoint.empty()) return OwnWeights(loaded);
+    module = loaded.module.get();
+  }
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(draft));
+  ABSL_RETURN_IF_ERROR(CheckComputation(draft));
+  std::vector<NamedBytes> files;
+  for (const StoredFile& file : record.checkpoint) {
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes, Open(draft, file));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint(files));
+  StoredWeights weights;
+  weights.fit = record.fit;
+  ABSL_ASSIGN_OR_RETURN(weights.spec, WithDeclaredTies(module->state_spec(), config.checkpoint));
+  if (weights.fit.sources.empty()) {
+    absl::StatusOr<Fit> fit = FitCheckpoint(weights.spec, contents, FitOptionsOf(config, draft));
+    ABSL_RETURN_IF_ERROR(Annotate(fit.status(), Printable(files[0].name)));
+    weights.fit = *std::move(fit);
+  }
+  ABSL_ASSIGN_OR_RETURN(weights.dict, DictAt(contents, weights.fit.key));
+  return weights;
+}
+
+}  // namespace torchd

@@ -1,0 +1,503 @@
+#include "core/serving/committer.h"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/log/absl_log.h"
+#include "absl/random/random.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+#include "core/base/log_fields.h"
+#include "core/base/status_tag.h"
+#include "core/base/text.h"
+#include "core/rollout/retention.h"
+#include "core/rollout/routing.h"
+#include "core/serving/prepare.h"
+#include "core/serving/retries.h"
+
+namespace torchd {
+namespace {
+
+constexpr size_t kMaxRequestIdSize = 128;
+constexpr size_t kMaxMessageSize = 4096;
+// Every race has a winner, so this many changes that are made at once all succeed.
+constexpr int kMaxTries = 10;
+constexpr absl::Duration kRaceBackOff = absl::Milliseconds(50);
+constexpr absl::Duration kPruningRetryDelay = absl::Seconds(30);
+
+// Another change was committed first, so the plan has to be made again.
+constexpr StatusTag kLostRace("torchd/lost-race");
+
+absl::Status LostRace(std::string_view how) { return kLostRace.AddTo(absl::AbortedError(how)); }
+
+SwapResult MetricFor(const absl::StatusOr<ChangeResult>& result) {
+  if (result.ok()) return result->staged ? SwapResult::kStaged : SwapResult::kSuccess;
+  const absl::Status& failure = result.status();
+  const bool refused = IsRefusal(failure) || absl::IsNotFound(failure) || absl::IsAborted(failure);
+  return refused ? SwapResult::kRefused : SwapResult::kFailed;
+}
+
+ChangeResult ResultOf(const Plan& plan) {
+  const int64_t current = plan.manifest.current();
+  const int64_t version = plan.draft ? plan.draft->record.number : plan.subject.value_or(current);
+  return {.version = version,
+          .previous = plan.base.current(),
+          .staged = plan.draft && !plan.reconfigures && version != current,
+          .notes = plan.notes};
+}
+
+// Whether the version that the plan replaces has done well enough on trial to be a fallback.
+bool HasProvedItself(const Plan& plan) {
+  const ModelStatus& serving = *plan.serving;
+  return serving.current() != nullptr && serving.manifest.current() == plan.base.current() &&
+         serving.resident[0]->trial.IsConvincing();
+}
+
+}  // namespace
+
+Committer::Committer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
+                     Traffic& traffic, Census& census, EventFeed& events)
+    : files_(files),
+      resident_set_(resident_set),
+      router_(router),
+      traffic_(traffic),
+      census_(census),
+      events_(events),
+      store_(files.store()),
+      clock_(*traffic.clock),
+      is_shared_(store_.kind() == StoreKind::kShared),
+      is_transient_(store_.kind() == StoreKind::kTransient) {}
+
+absl::StatusOr<ChangeResult> Committer::Commit(const Change& change, const ChangeOptions& options) {
+  if (options.request_id.size() > kMaxRequestIdSize || options.message.size() > kMaxMessageSize) {
+    return ForModel(model(), absl::InvalidArgumentError(
+                                 absl::StrCat("a request id has at most ", kMaxRequestIdSize,
+                                              " bytes, and a message ", kMaxMessageSize)));
+  }
+  absl::StatusOr<ChangeResult> result = absl::CancelledError("the call ended before its turn came");
+  const auto report_failure = [&] {
+    if (result.ok() || options.dry_run) return;
+    events_.Add({.model = model(),
+                 .time = TimeAsText(clock_.TimeNow()),
+                 .action = "refused",
+                 .current = router_.status()->manifest.current(),
+                 .detail = absl::StrCat(result.status().message(), " (", change.action, ")"),
+                 .request_id = options.request_id,
+                 .author = options.author});
+  };
+  if (turn_.TakeUnless(options.abandoned, change.is_urgent)) {
+    result = CommitInTurn(change, options);
+    report_failure();
+    census_.NoteFreed();
+    turn_.End();
+  } else {
+    report_failure();
+  }
+  if (!result.ok()) return ForModel(model(), result.status());
+  return result;
+}
+
+absl::StatusOr<ChangeResult> Committer::CommitInTurn(const Change& change,
+                                                     const ChangeOptions& options) {
+  // If restoring fails, the change may be what mends the model. An urgent change does not wait to
+  // load the version that it is about to leave.
+  if (!change.is_urgent) RestoreOnce().IgnoreError();
+
+  const LogFields fields{.model = model(), .request_id = options.request_id};
+  const LogScope log_scope(fields);
+  const absl::Time start = absl::Now();
+  Attempt attempt;
+  absl::StatusOr<ChangeResult> result = Try(change, options, attempt);
+  for (int tries = 1; kLostRace.IsOn(result.status()); ++tries) {
+    if (tries == kMaxTries) {
+      result = absl::UnavailableError(
+          absl::StrCat("other changes came first, ", kMaxTries, " times; try again"));
+      break;
+    }
+    clock_.Sleep(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
+    if (options.abandoned && options.abandoned())
+      return absl::CancelledError("the call ended, and another change came first");
+    result = Try(change, options, attempt);
+  }
+
+  if (attempt.sets_problem) PublishProblem(result.status());
+  const bool changed_nothing =
+      result.ok() &&
+      (result->replayed ||
+       (!result->staged && router_.status()->manifest.current() == result->previous));
+  if (change.is_swap && attempt.was_serving && !changed_nothing && !options.dry_run)
+    traffic_.observer->OnSwap(MetricFor(result), absl::Now() - start);
+  return result;
+}
+
+absl::StatusOr<ChangeResult> Committer::Try(const Change& change, const ChangeOptions& options,
+                                            Attempt& attempt) {
+  attempt = {.was_serving = router_.status()->state == ModelState::kServing};
+
+  // Plan from the store and not from memory, as the last write's outcome may have been unknown.
+  if (is_unsettled_) {
+    ABSL_RETURN_IF_ERROR(store_.Settle(model()));
+    is_unsettled_ = false;
+  }
+  ABSL_ASSIGN_OR_RETURN(const Manifest stored, files_.ReadManifest());
+  if (is_shared_ && restored_) {
+    // The change may be the cure for any other failure to catch up.
+    if (absl::IsAborted(CatchUpTo(stored, change.is_urgent)))
+      return LostRace("another member has changed it first");
+  }
+  const std::shared_ptr<const ModelStatus> serving = router_.status();
+  Plan plan{.files = files_,
+            .serving = serving,
+            .base = is_shared_ || !restored_ ? stored : serving->manifest,
+            .manifest = stored};
+
+  ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
+                        FindFirstResult(stored, options.request_id, change));
+  if (first) {
+    // The first try may have been stored without learning so, and have published nothing.
+    if (plan.manifest != plan.base && !options.dry_run) {
+      ABSL_RETURN_IF_ERROR(Swap(change, {.author = options.author}, plan).status());
+    }
+    return *std::move(first);
+  }
+  if (options.if_current && *options.if_current != stored.current()) {
+    return absl::AbortedError(absl::StrCat("version ", stored.current(),
+                                           " is current, not version ", *options.if_current));
+  }
+
+  const absl::Status planned = change.plan(plan);
+  attempt.sets_problem = plan.sets_problem;
+  ABSL_RETURN_IF_ERROR(planned);
+  absl::StatusOr<ChangeResult> result = Swap(change, options, plan);
+  if (is_shared_ && absl::IsAborted(result.status())) return kLostRace.AddTo(result.status());
+  return result;
+}
+
+absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeOptions& options,
+                                             Plan& plan) {
+  // Prepare: load and check the versions, and complete the manifest. Nothing is changed yet.
+  ABSL_ASSIGN_OR_RETURN(Residents residents, Prepare(change, options, plan));
+  Manifest& manifest = plan.manifest;
+  const absl::Time now = clock_.TimeNow();
+  const absl::Cleanup end_removal = [this] { pins_->EndRemoval(); };
+  absl::Time prune_at = absl::InfiniteFuture();
+  if (!residents.versions.empty()) {
+    NoteActivation(manifest, plan.base.current(), plan.is_rollback, HasProvedItself(plan), now);
+    prune_at = RemoveExpired(manifest);
+  }
+  ChangeResult result = ResultOf(plan);
+  if (!options.request_id.empty()) RememberResult(manifest, options.request_id, change, result);
+  const bool has_changed = manifest != plan.base;
+  if (has_changed) ++manifest.generation;
+  result.generation = manifest.generation;
+  std::vector<Event> events = EventsBetween(plan.base, manifest,
+                                            {.model = model(),
+                                             .time = TimeAsText(now),
+                                             .action = std::string(change.action),
+                                             .version = result.version,
+                                             .detail = plan.reason,
+                                             .message = options.message,
+                                             .request_id = options.request_id,
+                                             .author = options.author});
+  for (const Event& event : events) {
+    if (event.action != change.action) result.notes.push_back(event.detail);
+  }
+  if (options.dry_run) {
+    if (plan.draft && result.previous != 0) {
+      ABSL_ASSIGN_OR_RETURN(const Draft current, files_.DraftFrom(result.previous));
+      ABSL_ASSIGN_OR_RETURN(result.diff, DiffDrafts(files_, *plan.serving, current, *plan.draft));
+    }
+    return result;
+  }
+
+  // Commit: from here on, a restart would serve the new manifest.
+  bool took_effect = true;
+  const absl::Status written = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
+  if (!took_effect) return written;
+
+  // Publish: from here on, requests are routed by it.
+  ModelStatus next = StatusOf(manifest, std::move(residents));
+  if (next.state == ModelState::kServing && plan.serving->state == ModelState::kServing)
+    next.problem = plan.serving->problem;
+  router_.Publish(std::move(next));
+  restored_ = absl::OkStatus();
+  prune_at_ = absl::ToUnixMillis(prune_at);
+  if (written.ok()) Sweep(plan);
+  for (Event& event : events) events_.Add(std::move(event));
+  ABSL_RETURN_IF_ERROR(Annotate(written, "it has taken effect for now"));
+  return result;
+}
+
+absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeOptions& options,
+                                             Plan& plan) {
+  if (is_transient_) EndHold(plan.manifest);  // nobody could resume the model
+  if (plan.draft) {
+    VersionRecord& record = plan.draft->record;
+    if (!plan.reconfigures) {
+      record.created = TimeAsText(clock_.TimeNow());
+      record.message = options.message;
+    }
+    if (record.weights_time.empty()) record.weights_time = record.created;
+  }
+  // A version that a rollback has to load has not met the recent requests, and could hang on one.
+  const auto needs_loading = [&](int64_t number) { return !plan.serving->Resident(number); };
+  if (plan.is_rollback && std::ranges::any_of(RoutedVersions(plan.manifest), needs_loading))
+    traffic_.recent.Clear();
+
+  if (change.is_urgent) {
+    Prober prober;
+    return PrepareVersions(resident_set_, plan, prober);
+  }
+  absl::StatusOr<Residents> residents;
+  const auto prepare = [&](const Turn::Question& is_overtaken) {
+    Prober prober([&] { return is_overtaken() || (options.abandoned && options.abandoned()); });
+    residents = PrepareVersions(resident_set_, plan, prober);
+    if (prober.has_given_up())
+      residents = absl::CancelledError("the call ended while the version was being checked");
+  };
+  if (!turn_.YieldDuring(prepare)) return LostRace("another change came first");
+  return residents;
+}
+
+// Takes the expired versions out of `manifest`, and returns when the next version will expire.
+absl::Time Committer::RemoveExpired(Manifest& manifest) const {
+  if (is_transient_) manifest.policy.retention = {.max_versions = 1};
+  // A version whose record is damaged is at least as old as the next version.
+  const auto created = [&](int64_t number) {
+    for (const int64_t other : manifest.versions) {
+      if (other < number) continue;
+      const absl::StatusOr<VersionRecord> record = files_.ReadRecord(other);
+      if (record.ok()) return TimeIn(record->created);
+      if (!absl::IsDataLoss(record.status())) break;
+    }
+    return absl::InfiniteFuture();
+  };
+  Expiry expiry = FindExpired(manifest, created, clock_.TimeNow());
+  for (const int64_t number : expiry.expired) {
+    if (pins_->StartRemoval(number)) {
+      RemoveVersion(manifest, number);
+    } else {
+      expiry.next = clock_.TimeNow();
+    }
+  }
+  return expiry.next;
+}
+
+absl::Status Committer::Write(const Plan& plan, std::vector<Event> events, bool& took_effect) {
+  torchd::Commit commit{.manifest = plan.manifest, .events = std::move(events)};
+  if (plan.draft) {
+    if (!plan.reconfigures) commit.new_version = &plan.draft->record;
+    const std::vector<StoredFile> files = plan.draft->record.files();
+    for (const std::shared_ptr<StagedBlob>& blob : plan.draft->blobs) {
+      if (std::ranges::count(files, blob->Finish().sha256, &StoredFile::sha256) > 0)
+        commit.blobs.push_back(blob.get());
+    }
+  }
+  absl::Status written = store_.Apply(model(), commit);
+  is_unsettled_ = absl::IsUnknown(written);
+  took_effect =
+      written.ok() ||
+      (is_unsettled_ && store_.ReadManifest(model()).value_or(Manifest()) == plan.manifest);
+  return written;
+}
+
+// Deletes the files that the committed plan has left without a use.
+void Committer::Sweep(const Plan& plan) const {
+  // In a shared store, a member that died during a commit may have left files too.
+  const bool may_have_left_files =
+      plan.manifest.policy.gates != plan.base.policy.gates ||
+      !std::ranges::includes(plan.manifest.versions, plan.base.versions) ||
+      (is_shared_ && plan.draft);
+  if (!may_have_left_files) return;
+  if (const absl::Status swept = store_.Sweep(model()); !swept.ok())
+    ABSL_LOG(WARNING) << ForModel(model(), swept).message() << "; the files of old versions remain";
+}
+
+absl::Status Committer::Restore() {
+  const TurnLock lock(turn_);
+  return RestoreOnce();
+}
+
+absl::Status Committer::RestoreOnce() {
+  if (restored_) return *restored_;
+  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
+  absl::StatusOr<ModelStatus> next =
+      stored.ok() ? LoadStored(*stored, /*is_urgent=*/false) : stored.status();
+  if (kLostRace.IsOn(next.status())) return RestoreOnce();
+  restored_ = next.status();
+  if (!next.ok()) {
+    ModelStatus failed{.state = router_.status()->state, .manifest = stored.value_or(Manifest())};
+    if (is_shared_) failed.lag = {failed.manifest.generation, std::string(restored_->message())};
+    router_.Publish(std::move(failed));
+    PublishProblem(*restored_);
+    return *restored_;
+  }
+  if (next->state == ModelState::kServing) {
+    ABSL_LOG(INFO) << "model " << Quote(model()) << ": serving version " << stored->current()
+                   << " (store)";
+    prune_at_ = 0;
+  }
+  router_.Publish(*std::move(next));
+  return absl::OkStatus();
+}
+
+absl::Status Committer::CatchUp() {
+  if (!is_shared_ && router_.status()->state != ModelState::kLoading) return absl::OkStatus();
+  const TurnLock lock(turn_);
+  if (!restored_ || !is_shared_) return ForModel(model(), RestoreOnce());
+  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
+  if (!stored.ok()) PublishLag(router_.status()->manifest.generation + 1, stored.status());
+  return ForModel(model(), stored.ok() ? CatchUpTo(*stored, /*is_urgent=*/false) : stored.status());
+}
+
+absl::Status Committer::CatchUpTo(const Manifest& stored, bool is_urgent) {
+  const std::shared_ptr<const ModelStatus> before = router_.status();
+  if (stored == before->manifest && !before->lag) return absl::OkStatus();
+  const absl::Time start = absl::Now();
+  absl::StatusOr<ModelStatus> next = LoadStored(stored, is_urgent);
+  if (kLostRace.IsOn(next.status())) return next.status();
+
+  const bool was_serving = before->state == ModelState::kServing;
+  if (was_serving && next.ok() && next->current() != nullptr &&
+      !before->Resident(stored.current())) {
+    // A version that was only superseded while it loaded does serve. Otherwise a slow member would
+    // never keep up with a fast trainer.
+    const Manifest latest = store_.ReadManifest(model()).value_or(stored);
+    if (std::ranges::count(latest.versions, stored.current()) > 0 &&
+        std::ranges::count(latest.activations, stored.current()) == 0)
+      return LostRace("the version was rolled back while it loaded");
+  }
+  if (was_serving && (!next.ok() || next->current() != before->current())) {
+    traffic_.observer->OnSwap(next.ok() ? SwapResult::kSuccess : SwapResult::kFailed,
+                              absl::Now() - start);
+  }
+  if (!next.ok()) {
+    if (!was_serving) {
+      restored_ = next.status();
+      router_.Publish({.state = ModelState::kFailed,
+                       .problem = std::string(next.status().message()),
+                       .manifest = stored,
+                       .lag = before->lag});
+    }
+    PublishLag(stored.generation, next.status());
+    return next.status();
+  }
+
+  const bool serves = next->state == ModelState::kServing;
+  if (stored.generation == 0 ||
+      (was_serving && serves && stored.followed == before->manifest.followed))
+    next->problem = before->problem;
+  router_.Publish(*std::move(next));
+  restored_ = absl::OkStatus();
+  if (stored.policy.retention.max_age_ms != 0) prune_at_ = 0;
+  if (before->state == ModelState::kFailed && serves)
+    ABSL_LOG(INFO) << "model " << Quote(model()) << ": serving version " << stored.current();
+  for (Event& event : store_.ReadEvents(model(), SIZE_MAX).value_or(std::vector<Event>())) {
+    if (event.generation > before->manifest.generation && event.generation <= stored.generation)
+      events_.Add(std::move(event));
+  }
+  return absl::OkStatus();
+}
+
+// The status that serves `stored`. Its versions passed their checks when they were committed.
+absl::StatusOr<ModelStatus> Committer::LoadStored(const Manifest& stored, bool is_urgent) {
+  if (!stored.loaded || stored.current() == 0) return StatusOf(stored, {});
+  absl::StatusOr<Residents> residents;
+  LiveVersions at_hand = router_.status()->resident;
+  const auto gather = [&](const Turn::Question& is_in_vain) {
+    // A version's config may have been replaced, or the whole store restored from a backup.
+    const std::set<int64_t> wanted = ResidentVersions(stored);
+    std::erase_if(at_hand, [&](const std::shared_ptr<LiveVersion>& live) {
+      if (!wanted.contains(live->number())) return false;
+      const VersionRecord& loaded = live->version.record;
+      const absl::StatusOr<VersionRecord> record = files_.ReadRecord(loaded.number);
+      return !record.ok() || PartsOf(*record) != PartsOf(loaded) ||
+             record->created != loaded.created;
+    });
+    Prober prober(is_in_vain);
+    residents = resident_set_.Gather(stored, at_hand, prober);
+  };
+  if (is_urgent) {
+    gather([] { return true; });  // no long warm-up for a version that is about to be left
+  } else if (!turn_.YieldDuring(gather)) {
+    return LostRace("another change came first");
+  }
+  census_.NoteFreed();
+  ABSL_RETURN_IF_ERROR(residents.status());
+  return StatusOf(stored, *std::move(residents));
+}
+
+bool Committer::Repair(const VersionParts& parts) {
+  if (router_.status()->state != ModelState::kFailed) return false;
+  const TurnLock lock(turn_);
+  if (router_.status()->state != ModelState::kFailed || !restored_ || !absl::IsDataLoss(*restored_))
+    return false;
+  const absl::StatusOr<Manifest> stored = store_.ReadManifest(model());
+  Draft draft;
+  if (!stored.ok() || !ApplyAllParts(parts, store_, draft).ok()) return false;
+  torchd::Commit commit{.manifest = *stored};
+  ++commit.manifest.generation;
+  for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) commit.blobs.push_back(blob.get());
+  if (!store_.Apply(model(), commit).ok()) return false;
+  // Removes the new files that no version names. If this fails, the next start-up tries again.
+  store_.Sweep(model()).IgnoreError();
+  restored_.reset();
+  return true;
+}
+
+ModelStatus Committer::StatusOf(const Manifest& manifest, Residents residents) const {
+  const std::shared_ptr<const ModelStatus> before = router_.status();
+  ModelStatus next{.state = manifest.deleted              ? ModelState::kAbsent
+                            : !manifest.loaded            ? ModelState::kUnloaded
+                            : !residents.versions.empty() ? ModelState::kServing
+                                                          : before->state,
+                   .manifest = manifest,
+                   .resident = std::move(residents.versions)};
+  for (const auto& [number, failure] : residents.failures) {
+    const Lag lag{manifest.generation, std::string(failure.message())};
+    if (!before->lag || before->lag->why != lag.why)
+      ABSL_LOG(WARNING) << ForModel(model(), failure).message();
+    if (is_shared_ && RoutedVersions(manifest).contains(number)) next.lag = lag;
+  }
+  return next;
+}
+
+void Committer::ReportProblem(const std::string& problem) {
+  const TurnLock lock(turn_);
+  // If a deleted model's folder cannot bring it back, the model has to be listed to say so.
+  if (const auto now = router_.status(); now->state == ModelState::kAbsent)
+    router_.Publish({.state = ModelState::kFailed, .manifest = now->manifest});
+  PublishProblem(absl::FailedPreconditionError(problem));
+}
+
+void Committer::PublishProblem(const absl::Status& problem) {
+  ModelStatus next = *router_.status();
+  next.problem = problem.message();
+  const bool is_new_model =
+      next.state == ModelState::kLoading ||
+      (next.state == ModelState::kAbsent && (!next.manifest.deleted || is_transient_));
+  if (!problem.ok() && is_new_model) next.state = ModelState::kFailed;
+  router_.Publish(std::move(next));
+}
+
+void Committer::PublishLag(int64_t generation, const absl::Status& failure) {
+  ModelStatus next = *router_.status();
+  const Lag lag{generation, std::string(failure.message())};
+  if (std::exchange(next.lag, lag) != lag)
+    ABSL_LOG(WARNING) << ForModel(model(), failure).message();
+  router_.Publish(std::move(next));
+}
+
+bool Committer::IsDueForPruning() {
+  const absl::Time now = clock_.TimeNow();
+  int64_t due = prune_at_;
+  return due <= absl::ToUnixMillis(now) &&
+         prune_at_.compare_exchange_strong(due, absl::ToUnixMillis(now + kPruningRetryDelay));
+}
+
+}  // namespace torchd

@@ -1,0 +1,112 @@
+// Carries out every change to one model: prepare, commit, publish.
+
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/clock_interface.h"
+#include "absl/time/time.h"
+
+#include "core/serving/change.h"
+#include "core/serving/events.h"
+#include "core/serving/pins.h"
+#include "core/serving/resident_set.h"
+#include "core/serving/router.h"
+#include "core/serving/turn.h"
+
+namespace torchd {
+
+// This is the only class that writes a model's manifest, and the only one that behaves differently
+// for each kind of store.
+//
+// Thread-safe. The methods block, run one at a time, and belong on a background thread. Their
+// errors name the model.
+class Committer {
+ public:
+  Committer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
+            Traffic& traffic, Census& census, EventFeed& events);
+
+  // A change that fails leaves everything as it was, unless the error is UNKNOWN: then the store
+  // could not tell whether the write succeeded.
+  absl::StatusOr<ChangeResult> Commit(const Change& change, const ChangeOptions& options = {});
+
+  // Serves what the store says was being served. Only the first call does anything, and later calls
+  // repeat its result. A change that comes before the first call does this too.
+  absl::Status Restore();
+  // Restores, and then serves what other members of a fleet have committed. If the current version
+  // cannot be loaded, the version before it goes on serving, and the status has a lag.
+  absl::Status CatchUp();
+  // If Restore failed on damaged files, stores those of `parts` and lets Restore try again. That
+  // helps if `parts` has the very bytes that were lost. Returns whether anything was stored.
+  bool Repair(const VersionParts& parts);
+
+  // Sets the status's `problem`.
+  void ReportProblem(const std::string& problem);
+
+  // Whether a version may have expired since the last change. Any change removes such versions.
+  // After returning true, it returns false for a while. Does not block.
+  bool IsDueForPruning();
+  Pins& pins() const { return *pins_; }
+
+ private:
+  // What the last try at a change found out, whether or not it succeeded.
+  struct Attempt {
+    bool was_serving = false;
+    bool sets_problem = false;
+  };
+
+  absl::StatusOr<ChangeResult> CommitInTurn(const Change& change, const ChangeOptions& options)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::StatusOr<ChangeResult> Try(const Change& change, const ChangeOptions& options,
+                                   Attempt& attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+
+  // A swap, and its steps.
+  absl::StatusOr<ChangeResult> Swap(const Change& change, const ChangeOptions& options, Plan& plan)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::StatusOr<Residents> Prepare(const Change& change, const ChangeOptions& options, Plan& plan)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::Time RemoveExpired(Manifest& manifest) const;
+  absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  void Sweep(const Plan& plan) const;
+
+  // Serving a manifest that is stored already: a swap without the commit.
+  absl::Status RestoreOnce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::Status CatchUpTo(const Manifest& stored, bool is_urgent)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::StatusOr<ModelStatus> LoadStored(const Manifest& stored, bool is_urgent)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+
+  ModelStatus StatusOf(const Manifest& manifest, Residents residents) const;
+  void PublishProblem(const absl::Status& problem) ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  void PublishLag(int64_t generation, const absl::Status& failure)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+
+  const std::string& model() const { return files_.model(); }
+
+  const VersionFiles& files_;
+  const ResidentSet& resident_set_;
+  Router& router_;
+  Traffic& traffic_;
+  Census& census_;
+  EventFeed& events_;
+  Store& store_;
+  absl::Clock& clock_;
+  const bool is_shared_;     // other daemons commit to the store too
+  const bool is_transient_;  // the store ends with the process, and no person can change it
+
+  const std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();
+  std::atomic<int64_t> prune_at_ = INT64_MAX;  // in Unix milliseconds
+
+  Turn turn_;
+  std::optional<absl::Status> restored_ ABSL_GUARDED_BY(turn_);  // the result of Restore
+  bool is_unsettled_ ABSL_GUARDED_BY(turn_) = false;  // the last write may not be on disk
+};
+
+}  // namespace torchd

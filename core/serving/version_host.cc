@@ -1,0 +1,48 @@
+#include "core/serving/version_host.h"
+
+#include <malloc.h>
+
+#include <span>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/synchronization/notification.h"
+
+#include "core/kernels/kernel_cache.h"
+
+namespace torchd {
+
+VersionHost::VersionHost(Options options, size_t workers, size_t spare_workers)
+    : options_(std::move(options)),
+      workers_(workers),
+      spare_workers_(spare_workers),
+      crashes_(options_.crash_folder),
+      budget_(options_.memory, [this] {
+        absl::Notification reaped;
+        reaper_.Post([&] { reaped.Notify(); });
+        reaped.WaitForNotification();
+        malloc_trim(0);
+      }) {}
+
+absl::StatusOr<std::shared_ptr<LiveVersion>> VersionHost::TakeIn(Version version,
+                                                                 std::shared_ptr<Traffic> traffic,
+                                                                 Census::Ticket ticket) {
+  const auto reap = [this, ticket](LiveVersion* unused) {
+    reaper_.Post([this, ticket, unused] {
+      census_.Remove(ticket);
+      const bool is_unloaded = unused->was_published && unused->traffic->current_version == 0;
+      delete unused;
+      if (is_unloaded) ForgetKernels();
+      census_.NoteFreed();
+    });
+  };
+  std::shared_ptr<LiveVersion> live(new LiveVersion(std::move(version), std::move(traffic)), reap);
+  census_.Complete(ticket, *live);
+  live->replicas.resize(workers_ + spare_workers_);
+  for (std::unique_ptr<Replica>& replica : std::span(live->replicas).first(workers_)) {
+    ABSL_ASSIGN_OR_RETURN(replica, live->version.prepared->Clone());
+  }
+  return live;
+}
+
+}  // namespace torchd
