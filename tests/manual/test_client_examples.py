@@ -6,13 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from sklearn.datasets import load_digits
 
-from tests.support import real_models  # noqa: F401  (it lets transformers import)
+from tests.manual import pages
 from tests.support.paths import EXAMPLE, ROOT
 
 
@@ -21,22 +22,14 @@ def digits(serve):
     return serve(path=EXAMPLE / "digits")
 
 
-def test_the_manual_runs(digits, tmp_path, monkeypatch, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
-    monkeypatch.setenv("TORCHD_SERVER", digits.address)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "deploy").symlink_to(ROOT / "deploy")
-    names = {}
-    for block in blocks:
-        exec(block, names)
-    names["client"].close()
-    printed = capsys.readouterr().out
-    for phrase in ("3 {'step': '1300'} ['classes.bias', 'classes.weight']", "ABORTED", "logits"):
-        assert phrase in printed
-    assert digits.info("digits").current_version == 7
-    pulled = (tmp_path / "pulled/model.safetensors").read_bytes()
+def test_the_python_page_runs(reader, capsys):
+    reader.set_up()
+    reader.run_page(pages.read("docs/reference/python.md"))
+    reader.variables["client"].close()
+    assert "{'step': '1300'} ['classes.bias', 'classes.weight']" in capsys.readouterr().out
+    assert reader.daemons[0].info("digits").current_version == 5
+    pulled = Path("pulled/model.safetensors").read_bytes()
     assert pulled == (EXAMPLE / "final.safetensors").read_bytes()
-    assert (tmp_path / "models/sentiment/torchd.yaml").exists()
 
 
 def test_one_process_trains_and_pushes_while_another_predicts(digits):

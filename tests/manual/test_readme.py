@@ -1,36 +1,25 @@
 """The README's walk-through, and the bundled example."""
 
 import os
-import re
-import subprocess
 
 import safetensors
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from tests.support.daemon import Daemon
+from tests.manual import pages
 from tests.support.paths import EXAMPLE, ROOT
 
 
-def test_the_readme_prints_what_it_says(state):
-    transcript = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    steps = [step.split("\n", 1) for step in transcript.split("$ ")[1:]]
-    assert len(steps) >= 4
-
-    def rounded(text):
-        return re.sub(r"\d\.\d+", lambda number: f"{float(number[0]):.3f}", text)
-
-    daemon = Daemon("--state-dir", state, command=[ROOT / "run", "serve"])
-    try:
-        for command, expected in steps:
-            env = os.environ | {"TORCHD_SERVER": daemon.address}
-            printed = subprocess.check_output(
-                command, shell=True, cwd=ROOT, env=env, text=True, stderr=subprocess.STDOUT
-            )
-            assert rounded(printed) == rounded(expected)
-    finally:
-        daemon.stop()
+def test_the_readme_prints_what_it_says(reader, state):
+    transcript = dict(pages.blocks(pages.read("README.md")))["console"]
+    assert transcript.count("$ ") >= 4
+    if "TORCHD_BIN" in os.environ:  # ./run would build and use other programs
+        reader.start_daemon([EXAMPLE / "digits", "--state-dir", state])
+        transcript = transcript.replace("./run ctl", "torchctl")
+    else:
+        reader.start_daemon(["--state-dir", state], command=[ROOT / "run", "serve"])
+    reader.run_transcript(transcript)
 
 
 def test_the_examples_checkpoints_have_the_accuracy_that_they_claim(serve):
