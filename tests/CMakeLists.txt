@@ -1,5 +1,4 @@
 find_package(GTest CONFIG REQUIRED)
-set(TORCHD_UNITY_BUILD OFF)
 
 set(serving_tests
   support/main.cc support/faulty_files.cc support/scaler.cc core/tensor/memory_budget_test.cc
@@ -22,6 +21,7 @@ torchd_executable(torchd_tests
 target_compile_definitions(torchd_tests PRIVATE
   TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example"
   TORCHD_FUZZER_FINDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/found")
+target_compile_options(torchd_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # quicker to build
 add_dependencies(torchd_tests torchd)
 add_test(NAME torchd_tests COMMAND torchd_tests)
 

@@ -1,16 +1,12 @@
 """Runs the formatters and linters. `./run lint` calls it, with the tools on PATH."""
 
 import argparse
-import functools
-import hashlib
-import json
-import os
 import re
-import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from tidy import Tidy
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/release"
@@ -38,76 +34,28 @@ def check_protos(files: list[Path]) -> bool:
     return all(file.suffix != ".proto" for file in files) or check(command, [ROOT / "proto"])
 
 
-def output_of(command: list[str]) -> str:
-    return subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=True).stdout
+def check_layers(files: list[Path]) -> bool:
+    """A folder of core/ or server/ may include only the folders that CMake lists before it."""
+    layers = [
+        f"{top}/{name}/"
+        for top in ("core", "server")
+        for name in re.findall(r"^torchd_folder\((\w+)", read(top, "CMakeLists.txt"), re.M)
+    ]
+
+    def layer_of(path: str) -> int:
+        return next((i for i, layer in enumerate(layers) if path.startswith(layer)), len(layers))
+
+    passed = True
+    for path in (str(file.relative_to(ROOT)) for file in files):
+        for included in re.findall(r'^#include "((?:core|server)/.*)"', read(path), re.M):
+            if layer_of(included) > layer_of(path):
+                print(f"{path} includes {included}, which is in a later layer")
+                passed = False
+    return passed
 
 
-@functools.cache
-def digest_of(path: str) -> bytes:
-    return hashlib.sha256((BUILD / path).read_bytes()).digest()
-
-
-def sources_in(file: Path) -> list[Path]:
-    """The file itself, or those that a unity build has joined in it. Each is checked alone."""
-    if file.parent.name != "Unity":
-        return [file]
-    return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
-
-
-class Tidy:
-    """clang-tidy, skipped for a file that has passed with the same flags, config and includes."""
-
-    def __init__(self, cache: Path) -> None:
-        self.cache = cache
-        cache.mkdir(parents=True, exist_ok=True)
-        database = json.loads((BUILD / "compile_commands.json").read_text())
-        self.commands = {
-            source: shlex.split(entry["command"])
-            for entry in database
-            for source in sources_in(Path(entry["file"]))
-        }
-        self.setup = output_of(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_text()
-
-    def key(self, flags: list[str], file: Path) -> str:
-        rule = output_of([*flags, "-M", str(file)]).replace("\\\n", " ")
-        key = hashlib.sha256((self.setup + " ".join(flags)).replace(str(ROOT), "").encode())
-        for included in shlex.split(rule)[1:]:
-            key.update(digest_of(included))
-        return key.hexdigest()
-
-    def check(self, file: Path) -> bool:
-        if file not in self.commands:
-            print(f"{file} is in no CMake target")
-            return False
-        flags = self.commands[file][: self.commands[file].index("-o")]
-        try:
-            passed = self.cache / self.key(flags, file)
-        except subprocess.CalledProcessError as error:
-            print(error.stderr)
-            return False
-        if passed.exists():
-            return True
-        # Clang must read the standard library that the build's own compiler uses.
-        prefix = Path(flags[0]).parent.parent
-        toolchain = [
-            "--target=x86_64-conda-linux-gnu",
-            f"--gcc-toolchain={prefix}",
-            f"--sysroot={prefix}/x86_64-conda-linux-gnu/sysroot",
-            f"-isystem{prefix}/include",
-        ]
-        command = ["clang-tidy", "--quiet", str(file), "--", *flags[1:], *toolchain]
-        result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=False)
-        print(f"clang-tidy {file.relative_to(ROOT)}", flush=True)
-        if result.returncode != 0:
-            print(result.stdout + result.stderr, flush=True)
-            return False
-        passed.touch()
-        return True
-
-    def check_all(self, files: list[Path]) -> bool:
-        print(f"clang-tidy: {len(files)} files; listing those that are not cached", flush=True)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            return False not in list(pool.map(self.check, files))
+def read(*path: str) -> str:
+    return ROOT.joinpath(*path).read_text()
 
 
 def main() -> int:
@@ -139,7 +87,8 @@ def main() -> int:
             check(["shellcheck", "--external-sources"], shell),
             check(["actionlint"], [file for file in files if file.parent.name == "workflows"]),
             check_protos(files),
-            Tidy(arguments.cache).check_all([file for file in cpp if file.suffix == ".cc"]),
+            check_layers(cpp),
+            Tidy(ROOT, BUILD, arguments.cache).check([f for f in cpp if f.suffix == ".cc"]),
         ]
     print("lint passed" if all(results) else "lint failed")
     return 0 if all(results) else 1

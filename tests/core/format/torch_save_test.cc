@@ -13,7 +13,7 @@ namespace {
 using namespace std::string_literals;  // NOLINT(google-build-using-namespace)
 
 // Every storage has the four bytes "abcd".
-absl::StatusOr<Contents> Read(const std::string& pickle) {
+absl::StatusOr<Contents> ReadPickled(const std::string& pickle) {
   return ReadTorchSave([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
     return StringSource(name == "data.pkl" ? pickle : "abcd");
   });
@@ -26,25 +26,25 @@ std::string Tensor(const std::string& offset, const std::string& size, const std
 }
 
 TEST(TorchSaveTest, AViewMustLieWithinItsStorage) {
-  const Contents stepped = Read(Tensor("K\1", "K\2", "K\2") + ".").value();
+  const Contents stepped = ReadPickled(Tensor("K\1", "K\2", "K\2") + ".").value();
   EXPECT_EQ(ReadAll(*stepped.tensors.at(0).data).value(), "bd");
   const std::string huge = "\x8a\x08\0\0\0\0\0\0\0\x40"s;
   const std::string minus_one = "J\xff\xff\xff\xff";
   for (const std::string& tensor : {Tensor("K\2", "K\2", "K\2"), Tensor(minus_one, "K\1", "K\1"),
                                     Tensor("K\3", "K\2", minus_one), Tensor("K\0"s, "K\5", huge)})
-    EXPECT_THAT(Read(tensor + "."), IsInvalid("do not fit its storage"));
-  EXPECT_THAT(Read(Tensor("K\0"s, minus_one, "K\1") + "."), IsInvalid("negative"));
+    EXPECT_THAT(ReadPickled(tensor + "."), IsInvalid("do not fit its storage"));
+  EXPECT_THAT(ReadPickled(Tensor("K\0"s, minus_one, "K\1") + "."), IsInvalid("negative"));
 }
 
 TEST(TorchSaveTest, EveryCutAndEveryChangedByteGivesAnAnswer) {
   const std::string whole = "\x80\2}(U\1a" + Tensor("K\1", "K\2", "K\2") + "q\1U\1b]h\1au.";
-  ASSERT_EQ(Read(whole).value().tensors.size(), 2U);
+  ASSERT_EQ(ReadPickled(whole).value().tensors.size(), 2U);
   for (size_t at = 0; at < whole.size(); ++at) {
-    EXPECT_THAT(Read(whole.substr(0, at)), IsInvalid("truncated"));
+    EXPECT_THAT(ReadPickled(whole.substr(0, at)), IsInvalid("truncated"));
     for (int byte = 0; byte < 256; ++byte) {
       std::string changed = whole;
       changed[at] = static_cast<char>(byte);
-      const absl::StatusOr<Contents> read = Read(changed);
+      const absl::StatusOr<Contents> read = ReadPickled(changed);
       ASSERT_TRUE(read.ok() || absl::IsInvalidArgument(read.status())) << read.status();
       for (const StoredTensor& tensor : read.value_or(Contents()).tensors)
         ASSERT_THAT(ReadAll(*tensor.data), IsOk());
@@ -53,11 +53,12 @@ TEST(TorchSaveTest, EveryCutAndEveryChangedByteGivesAnAnswer) {
 }
 
 TEST(TorchSaveTest, DeepAndSelfMultiplyingListsAreBounded) {
-  const Contents deep = Read(std::string(100'000, ']') + std::string(99'999, 'a') + ".").value();
+  const Contents deep =
+      ReadPickled(std::string(100'000, ']') + std::string(99'999, 'a') + ".").value();
   EXPECT_THAT(deep.notes, testing::ElementsAre(testing::HasSubstr("passed over")));
   std::string doubling = "X\0\0\1\0"s + std::string(1 << 16, 'x');
   for (int i = 0; i < 30; ++i) doubling += "2\x86";
-  EXPECT_THAT(Read(doubling + "."), IsInvalid("expand to over"));
+  EXPECT_THAT(ReadPickled(doubling + "."), IsInvalid("expand to over"));
 }
 
 }  // namespace

@@ -10,8 +10,8 @@ namespace {
 
 using enum ModuleState::Mode;
 
-struct Net : torch::nn::Module {
-  explicit Net(float value)
+struct TiedNet : torch::nn::Module {
+  explicit TiedNet(float value)
       : weight(register_parameter("weight", at::full({2, 3}, value))),
         bias(register_parameter("bias", at::full({3}, value), /*requires_grad=*/false)),
         row(register_buffer("row", weight.detach()[1])) {
@@ -26,12 +26,12 @@ struct Net : torch::nn::Module {
 };
 
 std::string SavedNet(float value) {
-  return ModuleState(Net(value)).SaveToBytes({{"k", "v"}}).value();
+  return ModuleState(TiedNet(value)).SaveToBytes({{"k", "v"}}).value();
 }
 
 TEST(ModuleStateTest, ACopyKeepsTheModulesMemoryAndAnAdoptionReplacesIt) {
   for (const ModuleState::Mode mode : {kCopy, kAdopt}) {
-    const Net net(1);
+    const TiedNet net(1);
     const void* memory = net.weight.const_data_ptr();
     const auto loaded = ModuleState(net).LoadFromBytes(SavedNet(2), {.mode = mode});
     ASSERT_THAT(loaded, IsOk());
@@ -44,7 +44,7 @@ TEST(ModuleStateTest, ACopyKeepsTheModulesMemoryAndAnAdoptionReplacesIt) {
 }
 
 TEST(ModuleStateTest, AnAdoptionMovesToTheChosenDevice) {
-  const Net net(1);
+  const TiedNet net(1);
   const ModuleState state(net);
   EXPECT_THAT(state.LoadFromBytes(SavedNet(2), {.device = c10::kMeta}), IsInvalid("adopt"));
   ASSERT_THAT(state.LoadFromBytes(SavedNet(2), {.mode = kAdopt, .device = c10::kMeta}), IsOk());
@@ -54,10 +54,10 @@ TEST(ModuleStateTest, AnAdoptionMovesToTheChosenDevice) {
 TEST(ModuleStateTest, IsFoundInALargerTreeInAFile) {
   const TempFolder folder;
   const Tree tree{Tree::Dict{{"epoch", {3}},
-                             {"model", ModuleState(Net(2)).AsTree().value()},
-                             {"ema", ModuleState(Net(3)).AsTree().value()}}};
+                             {"model", ModuleState(TiedNet(2)).AsTree().value()},
+                             {"ema", ModuleState(TiedNet(3)).AsTree().value()}}};
   ASSERT_THAT(SaveTree(tree, folder.path() / "model.safetensors"), IsOk());
-  const Net net(1);
+  const TiedNet net(1);
   EXPECT_THAT(ModuleState(net).Load(folder.path(), {}), IsInvalid("'ema', 'model'"));
   EXPECT_EQ(
       ModuleState(net).Load(folder.path(), {.fit = {.key = "ema"}}).value().metadata.at("epoch"),
@@ -67,7 +67,7 @@ TEST(ModuleStateTest, IsFoundInALargerTreeInAFile) {
 
 TEST(ModuleStateTest, ARefusalChangesNothingAndAPartialLoadOnlyItsPart) {
   for (const ModuleState::Mode mode : {kCopy, kAdopt}) {
-    const Net net(1);
+    const TiedNet net(1);
     const auto load = [&](const Tree::Dict& dict, bool partial) {
       return ModuleState(net).LoadFromBytes(SaveTreeToBytes({dict}).value(),
                                             {.mode = mode, .fit = {.partial = partial}});

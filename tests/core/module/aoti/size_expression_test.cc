@@ -19,8 +19,8 @@ TEST(SizeExpressionTest, EvaluatesWhatInductorWrites) {
 
 TEST(SizeExpressionTest, RefusesWhatItDoesNotKnow) {
   for (const char* text : {"s0 % 2L", "f(s0)", "(s0", "s0 +", "1.5"})
-    EXPECT_THAT(ParseSizeExpressions(text), IsInvalid(text));
-  EXPECT_THAT(ParseSizeExpressions(std::string(1'000'000, '(')), IsInvalid("cannot read"));
+    EXPECT_THAT(ParseSizeExpressions(text).status(), IsInvalid(text));
+  EXPECT_THAT(ParseSizeExpressions(std::string(1'000'000, '(')).status(), IsInvalid("cannot read"));
 }
 
 TEST(SizeExpressionTest, DoesNotWrapAround) {
