@@ -217,7 +217,7 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
 
   // Commit: from here on, a restart would serve the new manifest.
   bool took_effect = true;
-  const absl::Status written = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
+  absl::Status written = has_changed ? Write(plan, events, took_effect) : absl::OkStatus();
   if (!took_effect) return written;
 
   // Publish: from here on, requests are routed by it.
