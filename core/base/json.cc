@@ -12,29 +12,38 @@ namespace {
 
 constexpr int kMaxDepth = 128;
 
-// The parser's own callback would make it quadratic in the length of a list.
-bool IsTooDeep(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxDepth; ++i) {
-    if (text[i] == '"') in_string = !in_string;
-    if (in_string) {
-      if (text[i] == '\\') ++i;
-    } else if (text[i] == '[' || text[i] == '{') {
-      ++depth;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    }
-  }
-  return depth > kMaxDepth;
-}
+using TreeBuilder =
+    nlohmann::detail::json_sax_dom_parser<nlohmann::json,
+                                          nlohmann::detail::contiguous_bytes_input_adapter>;
+
+// Stops the parser past kMaxDepth. The callback of json::parse could do this too, but takes
+// quadratic time for a list of objects.
+class ShallowTreeBuilder final : public TreeBuilder {
+ public:
+  using TreeBuilder::TreeBuilder;
+
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): sax_parse is a template.
+  bool start_object(size_t size) { return Nest(1) && TreeBuilder::start_object(size); }
+  bool start_array(size_t size) { return Nest(1) && TreeBuilder::start_array(size); }
+  bool end_object() { return Nest(-1) && TreeBuilder::end_object(); }
+  bool end_array() { return Nest(-1) && TreeBuilder::end_array(); }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
+
+ private:
+  bool Nest(int change) { return (depth_ += change) <= kMaxDepth; }
+
+  int depth_ = 0;
+};
 
 }  // namespace
 
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text) {
-  if (IsTooDeep(text)) return absl::InvalidArgumentError("not valid JSON: it is nested too deeply");
+  if (!IsUtf8(text))
+    return absl::InvalidArgumentError("not valid JSON: it must be encoded as UTF-8");
   try {
-    return nlohmann::json::parse(text);
+    nlohmann::json json;
+    if (ShallowTreeBuilder builder(json); nlohmann::json::sax_parse(text, &builder)) return json;
+    return absl::InvalidArgumentError("not valid JSON: it is nested too deeply");
   } catch (const std::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("not valid JSON: ", CauseOf(error)));
   }

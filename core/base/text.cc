@@ -24,20 +24,16 @@ constexpr size_t kMaxQuotedBytes = 200;
 size_t PrintableLength(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7fU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    const auto byte = static_cast<unsigned char>(next);
-    if ((byte & 0xc0U) != 0x80) return 0;
-    code = (code << 6U) | (byte & 0x3fU);
-  }
-  // The bounds exclude overlong forms, and for two bytes the C1 controls too.
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  // These break a line, or turn round the rest of it.
-  const bool lays_out = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return code >= kSmallest[length] && code <= 0x10ffff && !surrogate && !lays_out ? length : 0;
+  const std::string_view character = text.substr(0, std::countl_one(lead));
+  const auto is_within = [&](std::string_view first, std::string_view last) {
+    return character >= first && character <= last;
+  };
+  // The C1 controls, then the characters that break a line or change its direction: U+2028 to
+  // U+202E, and U+2066 to U+2069.
+  const bool is_control = is_within("\xc2\x80", "\xc2\x9f") ||
+                          is_within("\xe2\x80\xa8", "\xe2\x80\xae") ||
+                          is_within("\xe2\x81\xa6", "\xe2\x81\xa9");
+  return IsUtf8(character) && !is_control ? character.size() : 0;
 }
 
 size_t EditDistance(std::string_view a, std::string_view b) {

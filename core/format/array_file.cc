@@ -26,15 +26,7 @@ absl::StatusOr<Array> ArrayFromFileContents(std::string_view bytes, std::optiona
     return absl::InvalidArgumentError(
         "this is a zip archive (.npz or torch.save); save each input with numpy.save");
   }
-  const bool little_endian = bytes.starts_with("\xff\xfe");
-  if (!little_endian && !bytes.starts_with("\xfe\xff")) return ArrayFromJson(bytes, dtype);
-  // UTF-16, as PowerShell's > writes. A tensor's JSON is all ASCII.
-  std::string ascii;
-  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    const bool is_ascii = bytes[little_endian ? i + 1 : i] == 0;
-    ascii += is_ascii ? bytes[little_endian ? i : i + 1] : '?';
-  }
-  return ArrayFromJson(ascii, dtype);
+  return ArrayFromJson(bytes, dtype);
 }
 
 }  // namespace torchd

@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
@@ -211,23 +212,15 @@ bool MayHaveNonFinite(std::string_view text) {
   return absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity");
 }
 
-// Python's json module writes NaN and Infinity bare, which JSON has no words for.
-std::string QuoteBareNonFinite(std::string_view text) {
-  std::string result;
-  bool in_string = false;
-  while (!text.empty()) {
-    size_t length = in_string && text[0] == '\\' ? std::min<size_t>(2, text.size()) : 1;
-    if (text[0] == '"') in_string = !in_string;
-    std::string_view quote;
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (in_string || !text.starts_with(word)) continue;
-      length = word.size();
-      quote = "\"";
-    }
-    result.append(quote).append(text.substr(0, length)).append(quote);
-    text.remove_prefix(length);
-  }
-  return result;
+// Python's json module writes NaN and Infinity without quotes, which is not JSON. No other string
+// in a valid tensor contains these words, so the text need not be parsed to find them.
+std::string QuoteNonFinite(std::string_view text) {
+  return absl::StrReplaceAll(text, {{"NaN", R"("NaN")"},
+                                    {R"("NaN")", R"("NaN")"},
+                                    {"Infinity", R"("Infinity")"},
+                                    {R"("Infinity")", R"("Infinity")"},
+                                    {"-Infinity", R"("-Infinity")"},
+                                    {R"("-Infinity")", R"("-Infinity")"}});
 }
 
 template <typename Float>
@@ -265,12 +258,8 @@ void ForEachElement(DType type, std::string_view data,
 
 }  // namespace
 
-absl::StatusOr<Json> ParseJsonWithNumbers(std::string_view text) {
-  return MayHaveNonFinite(text) ? ParseJson(QuoteBareNonFinite(text)) : ParseJson(text);
-}
-
 absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype) {
-  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJsonWithNumbers(text));
+  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJson(QuoteNonFinite(text)));
   return json.is_object() ? FromObject(json, dtype) : FromLists(json, dtype, std::nullopt);
 }
 
@@ -281,7 +270,7 @@ absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& ty
   const bool can_fit = wanted <= (text.size() + 1) / 2;
   Array array{type, std::string(can_fit ? size : 0, '\0')};
   ListReader reader(array, can_fit ? wanted : 0);
-  MayHaveNonFinite(text) ? Json::sax_parse(QuoteBareNonFinite(text), &reader)
+  MayHaveNonFinite(text) ? Json::sax_parse(QuoteNonFinite(text), &reader)
                          : Json::sax_parse(text, &reader);
   ABSL_RETURN_IF_ERROR(reader.status);
   if (reader.count != wanted) return WrongCount(type, wanted, reader.count);

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "nlohmann/json_fwd.hpp"
 
 #include "core/format/array.h"
 
@@ -18,9 +17,6 @@ namespace torchd {
 // `dtype`, or failing that BOOL, I64 or F32 according to the elements. Floats are rounded to the
 // dtype; a value that it cannot hold is refused.
 absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype);
-
-// As ParseJson, but it also takes the bare NaN and Infinity that Python writes.
-absl::StatusOr<nlohmann::json> ParseJsonWithNumbers(std::string_view text);
 
 // From a flat list, or nested ones that agree with the shape. It builds no tree, so it takes little
 // more memory than its result. REQUIRES: the dtype is of whole bytes, and not complex.

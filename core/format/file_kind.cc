@@ -57,15 +57,12 @@ FileKind GuessFileKind(const ByteSource& source) {
     if (head.starts_with(magic)) return FileKind::kCompressed;
   }
   if (head.starts_with("version https://git-lfs")) return FileKind::kLfsPointer;
-  if (absl::StrContains(head, '\0')) return FileKind::kUnknown;
+  const auto is_binary = [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); };
+  if (std::ranges::any_of(head, is_binary)) return FileKind::kUnknown;
   const std::string_view text =
       absl::StripLeadingAsciiWhitespace(absl::StripPrefix(head, "\xef\xbb\xbf"));
   if (text.starts_with('<')) return FileKind::kHtml;
-  if (text.starts_with('{') || text.starts_with('[')) return FileKind::kJson;
-  const auto is_text = [](char letter) {
-    return absl::ascii_isprint(letter) || absl::ascii_isspace(letter);
-  };
-  return std::ranges::all_of(head, is_text) ? FileKind::kText : FileKind::kUnknown;
+  return text.starts_with('{') || text.starts_with('[') ? FileKind::kJson : FileKind::kText;
 }
 
 std::string_view Describe(FileKind kind) {

@@ -151,21 +151,11 @@ absl::StatusOr<SafetensorsHeader> ReadHeader(const ByteSource& source) {
   return header;
 }
 
-// Escapes exactly what the reference does.
+// simdjson escapes exactly the characters that the reference writer does.
 std::string JsonString(std::string_view text) {
-  constexpr std::string_view kSpecial = "\"\\\b\f\n\r\t";
-  constexpr std::string_view kEscapes = "\"\\bfnrt";
-  std::string result = "\"";
-  for (const char letter : text) {
-    if (const size_t found = kSpecial.find(letter); found != std::string_view::npos) {
-      result += {'\\', kEscapes[found]};
-    } else if (static_cast<unsigned char>(letter) < 0x20) {
-      absl::StrAppendFormat(&result, "\\u%04x", letter);
-    } else {
-      result += letter;
-    }
-  }
-  return result + '"';
+  simdjson::builder::string_builder json;
+  json.escape_and_append_with_quotes(text);
+  return json;
 }
 
 }  // namespace
@@ -210,7 +200,7 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool ke
                           Name(entry.type.dtype), Describe(entry.type.shape), entry.offset, end);
   }
   json += '}';
-  if (!simdjson::validate_utf8(json)) return Invalid("names and metadata must be valid UTF-8");
+  if (!IsUtf8(json)) return Invalid("names and metadata must be valid UTF-8");
   json.resize((json.size() + 7) / 8 * 8, ' ');
   for (SafetensorsEntry& entry : header.entries) entry.offset += kLengthSize + json.size();
   const auto length = std::bit_cast<std::array<char, kLengthSize>>(uint64_t{json.size()});

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/json.h"
 #include "core/base/text.h"
 #include "core/format/array_json.h"
 #include "core/tensor/convert.h"
@@ -78,7 +79,7 @@ absl::Status FillFromData(const Json& data, const RequestOutline& outline, oip::
     return oip::Fill(array.data, tensor);
   }
   if (list.values > kMaxTreeValues) return MustBe("data", "as many strings as the shape says");
-  ABSL_ASSIGN_OR_RETURN(const Json strings, ParseJsonWithNumbers(list.text));
+  ABSL_ASSIGN_OR_RETURN(const Json strings, ParseJson(list.text));
   ABSL_RETURN_IF_ERROR(CollectStrings(strings, tensor));
   return oip::CheckCount(tensor, tensor.strings.size());
 }

@@ -6,7 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/format/array_json.h"
+#include "core/base/json.h"
 
 namespace torchd {
 namespace {
@@ -59,7 +59,7 @@ absl::StatusOr<RequestOutline> OutlineOf(std::string_view text) {
   if (data_start != 0)
     return absl::InvalidArgumentError("not valid JSON: a list of 'data' has no end");
   rest += text.substr(copied);
-  ABSL_ASSIGN_OR_RETURN(outline.json, ParseJsonWithNumbers(rest));
+  ABSL_ASSIGN_OR_RETURN(outline.json, ParseJson(rest));
   return outline;
 }
 
