@@ -13,16 +13,14 @@
 
 namespace torchd {
 
-// These names are the stored format: renaming a member needs a migration. Those WITH_DEFAULT have
-// members that format 1 lacks.
+// These names are the stored format: renaming a member needs a migration.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredFile, name, sha256, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
                                    infinite_tensors, allows_non_finite, precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Followed, pattern, path, time, stamp, marker,
-                                                refused, refusal)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceConfig, path, marker)
 
@@ -40,9 +38,9 @@ void from_json(const nlohmann::json& json, AutoRollbackConfig& config) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Policy, retention, auto_rollback, source, gates)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RecentRequest, id, action, version, previous,
-                                                staged, upload, arguments)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AppliedConfig, source, file, precision)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload,
+                                   arguments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AppliedConfig, source, file, precision)
 
 void to_json(nlohmann::json& json, const NumberedFolders& folders) {
   json = {{"taken", folders.taken},
@@ -113,6 +111,11 @@ void Migrate(Json& json, Manifest& manifest) {
   json.erase("retention");
   json.emplace("withheld", manifest.withheld);
   json.emplace("folders", manifest.folders);
+  const Json followed = manifest.followed;
+  for (const char* key : {"stamp", "marker", "refused", "refusal"})
+    json.at("followed").emplace(key, followed[key]);
+  for (Json& request : json.at("recent_requests")) request.emplace("arguments", "");
+  for (Json& applied : json["folders"].at("configs")) applied.at(1).emplace("precision", "");
 }
 
 template <typename Record>
