@@ -59,10 +59,7 @@ class Client::Call {
                         grpc_status.error_message());
     if (!absl::IsUnavailable(status) || connection_.channel->GetState(false) == GRPC_CHANNEL_READY)
       return status;
-    // A port with TLS closes such a connection without a word.
-    const bool may_need_tls =
-        !connection_.has_tls && (absl::StrContains(status.message(), "Socket closed") ||
-                                 absl::StrContains(status.message(), "reset by peer"));
+    const bool may_need_tls = !connection_.has_tls && WasHungUpOn(status);
     return Annotate(status, absl::StrCat("cannot reach torchd at ", Printable(connection_.address),
                                          may_need_tls ? ", which may need TLS" : ""));
   }
@@ -78,6 +75,13 @@ class Client::Call {
   }
 
  private:
+  // A port with TLS hangs up on a client without it. gRPC reports that only as text, which chooses
+  // nothing but the wording of the message.
+  static bool WasHungUpOn(const absl::Status& status) {
+    return absl::StrContains(status.message(), "Socket closed") ||
+           absl::StrContains(status.message(), "reset by peer");
+  }
+
   const Connection& connection_;
   grpc::ClientContext context_;
 };

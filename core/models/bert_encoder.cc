@@ -2,7 +2,6 @@
 
 #include <array>
 #include <map>
-#include <stdexcept>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +10,7 @@
 #include "core/models/catalog.h"
 #include "core/models/group.h"
 #include "core/module/value.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -34,7 +34,7 @@ void RefuseOtherCode(const Options& config) {
 
 [[noreturn]] void RefuseInput(std::string_view name, const at::Tensor& tensor,
                               std::string_view expected) {
-  throw std::invalid_argument(
+  throw BadInputError(
       absl::StrCat("input '", name, "' is ", Describe(Value(tensor)), "; expected ", expected));
 }
 
@@ -45,8 +45,8 @@ at::Tensor LookUp(nn::Embedding& table, std::string_view name, const at::Tensor&
   const auto lowest = least.item<int64_t>();
   const int64_t rows = table->weight.size(0);
   if (const auto highest = most.item<int64_t>(); lowest < 0 || highest >= rows) {
-    throw std::invalid_argument(absl::StrCat(
-        "input '", name, "' holds ", lowest < 0 ? lowest : highest, "; expected 0 to ", rows - 1));
+    throw BadInputError(absl::StrCat("input '", name, "' holds ", lowest < 0 ? lowest : highest,
+                                     "; expected 0 to ", rows - 1));
   }
   return table(ids);
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
 
 #include "absl/status/status.h"
 
@@ -11,7 +10,8 @@ namespace torchd {
 // Runs the library's code, and keeps it loaded for good. Call it before any model is loaded.
 absl::Status LoadLibrary(const std::filesystem::path& path);
 
-// The error for a module that needs `name`, which no library has registered.
-absl::Status MissingFromLibraries(std::string_view what, std::string_view name);
+// If a module failed to load for lack of an operator or a C++ class, says how to provide it.
+// LibTorch reports this only as text, which chooses nothing but the wording of the message.
+absl::Status RewordIfLibraryIsMissing(const absl::Status& failure);
 
 }  // namespace torchd

@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -55,10 +56,17 @@ std::string Cause(std::string_view what) {
 
 }  // namespace
 
+absl::Status BadInput(std::string_view name, std::string_view problem) {
+  return kNamesInput.AddTo(
+      absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " ", problem)));
+}
+
 absl::Status StatusFromException(const std::exception& error) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
     return absl::ResourceExhaustedError("out of memory");
   }
+  if (dynamic_cast<const BadInputError*>(&error) != nullptr)
+    return kNamesInput.AddTo(absl::InvalidArgumentError(error.what()));
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
   const std::string cause =
       Cause(torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());

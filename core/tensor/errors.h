@@ -2,11 +2,26 @@
 #pragma once
 
 #include <exception>
+#include <stdexcept>
+#include <string_view>
 #include <type_traits>
 
 #include "absl/status/status.h"
 
+#include "core/base/status_tag.h"
+
 namespace torchd {
+
+// Marks an error whose message says which input is wrong, and why.
+inline constexpr StatusTag kNamesInput("torchd/names-input");
+
+// "input '`name`' `problem`", with kNamesInput.
+absl::Status BadInput(std::string_view name, std::string_view problem);
+
+// For code that must throw such an error. StatusFromException adds kNamesInput.
+struct BadInputError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
 
 // The cause alone, without C++ or TorchScript backtraces. Running out of memory is
 // RESOURCE_EXHAUSTED; anything else is INVALID_ARGUMENT.

@@ -11,6 +11,7 @@
 
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -116,6 +117,12 @@ void AddExample(const TensorType& type, ValueSpec& spec) {
 
 bool IsPattern(const ValueSpec& spec) { return absl::StrContains(spec.name, '*'); }
 
+// A bad index is about an input's values, so describing its type would mislead. TorchScript and
+// packages report one only as text; this chooses nothing but the wording of the message.
+bool MentionsBadIndex(const absl::Status& failure) {
+  return failure.message().starts_with("index out of");
+}
+
 }  // namespace
 
 absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
@@ -209,9 +216,8 @@ absl::Status Interface::Present(const Signature& signature, Values& outputs) con
 
 absl::Status Interface::Explain(const absl::Status& failure, const Signature& signature,
                                 const Values& inputs, const PlainValues* answered) const {
+  if (kNamesInput.IsOn(failure) || MentionsBadIndex(failure)) return failure;
   std::string message(failure.message());
-  // These name their cause already, and it is not a type that differs from the example's.
-  if (message.starts_with("input '") || message.starts_with("index out of")) return failure;
   for (const NamedValue& input :
        std::span(inputs).first(std::min(inputs.size(), kMaxInputsExplained))) {
     const std::string name = Renamed(signature, public_inputs_, input.name);

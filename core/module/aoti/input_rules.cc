@@ -5,9 +5,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/text.h"
 #include "core/module/value.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -32,8 +32,7 @@ void Solve(const SizeExpression& expression, int64_t size, Symbols& symbols) {
 }
 
 absl::Status Refuse(const InputRule& rule, const at::Tensor& tensor, std::string_view expected) {
-  return absl::InvalidArgumentError(absl::StrCat("input ", Quote(rule.name), " is ",
-                                                 Describe(Value(tensor)), "; expected ", expected));
+  return BadInput(rule.name, absl::StrCat("is ", Describe(Value(tensor)), "; expected ", expected));
 }
 
 absl::Status CheckSizes(const InputRule& rule, const at::Tensor& tensor, const Symbols& symbols,

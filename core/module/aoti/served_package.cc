@@ -74,7 +74,7 @@ class PackageReplica final : public Replica {
     for (const InputRule& rule : program_.facts.inputs) {
       const auto input = std::ranges::find(inputs, rule.name, &NamedValue::name);
       if (input == inputs.end() || input->tensor() == nullptr)
-        return absl::InvalidArgumentError(absl::StrCat("input ", Quote(rule.name), " is missing"));
+        return BadInput(rule.name, "is missing");
       tensors.push_back(*input->tensor());
     }
     ABSL_RETURN_IF_ERROR(Conform(program_.facts.inputs, program_.may_be_one, tensors));
@@ -331,10 +331,7 @@ absl::StatusOr<LoadedModule> LoadPackage(const ByteSource& file, c10::Device dev
   const NoScope no_scope;
   const c10::InferenceMode normal_tensors(false);
   absl::StatusOr<LoadedModule> loaded = CatchErrors([&] { return Load(file, device); });
-  if (std::string name; RE2::PartialMatch(loaded.status().message(),
-                                          R"(Could not find schema for (\w+::\w+))", &name)) {
-    return MissingFromLibraries("operator", name);
-  }
+  if (!loaded.ok()) return RewordIfLibraryIsMissing(loaded.status());
   return loaded;
 }
 

@@ -5,7 +5,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "caffe2/serialize/inline_container.h"
-#include "re2/re2.h"
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
@@ -37,13 +36,9 @@ std::vector<c10::IValue> ReadTracedInputs(PyTorchStreamReader& reader) {
 }
 
 absl::Status Explain(const absl::Status& failure, const ByteSource& file) {
-  std::string name;
-  if (RE2::PartialMatch(failure.message(), R"(Unknown builtin op: (\w+::\w+))", &name))
-    return MissingFromLibraries("operator", name);
-  if (RE2::PartialMatch(failure.message(), R"(torch\.classes\.(\w+\.\w+))", &name))
-    return MissingFromLibraries("C++ class", name);
   const FileKind kind = GuessFileKind(file);
-  if (kind == FileKind::kTorchScript) return Annotate(failure, "LibTorch cannot load the module");
+  if (kind == FileKind::kTorchScript)
+    return RewordIfLibraryIsMissing(Annotate(failure, "LibTorch cannot load the module"));
   return absl::InvalidArgumentError(
       absl::StrCat("the file is ", Describe(kind), ", not a TorchScript module; ",
                    kind == FileKind::kTorchExport

@@ -15,6 +15,7 @@
 
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -158,10 +159,6 @@ std::vector<std::pair<std::string, Members>> ByNextKey(const std::string& name,
     groups[position->second].second.push_back(member);
   }
   return groups;
-}
-
-absl::Status BadInput(const std::string& name, std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " ", problem));
 }
 
 std::optional<int64_t> ParseIndex(const std::string& key) {
