@@ -40,7 +40,7 @@ target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)
 
 torchd_folder(module
-  SOURCES libraries.cc module.cc module_state.cc padding.cc signature.cc state_layout.cc value.cc
+  SOURCES libraries.cc module.cc module_state.cc signature.cc state_layout.cc value.cc
           aoti/call_spec.cc aoti/imports.cc aoti/input_rules.cc aoti/kernel_guards.cc
           aoti/package.cc aoti/runner.cc aoti/served_package.cc aoti/size_expression.cc
           aoti/size_guards.cc aoti/size_one.cc aoti/wrapper_source.cc eager/clone.cc eager/fused.cc

@@ -36,15 +36,15 @@ int64_t LabelCount(const Options& config) {
 }
 
 // Which tokens count.
-at::Tensor MaskOf(const at::Tensor& ids, const std::optional<at::Tensor>& attention_mask) {
-  if (attention_mask) return attention_mask->ne(0);
-  at::Tensor mask = at::ones_like(ids);
+at::Tensor MaskOf(const BertEncoder::Inputs& inputs) {
+  if (inputs.attention_mask) return inputs.attention_mask->ne(0);
+  at::Tensor mask = at::ones_like(inputs.input_ids);
   int64_t row = 0;
-  for (const int64_t length : RowLengths::Current()) mask[row++].slice(0, length).zero_();
+  for (const int64_t length : inputs.lengths) mask[row++].slice(0, length).zero_();
   return mask;
 }
 
-class Bert final : public nn::Module, public BuiltIn {
+class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
  public:
   static constexpr bool kStateless = true;
 
@@ -101,22 +101,32 @@ class Bert final : public nn::Module, public BuiltIn {
   Values forward(const at::Tensor& input_ids, const std::optional<at::Tensor>& attention_mask,
                  const std::optional<at::Tensor>& token_type_ids,
                  const std::optional<at::Tensor>& position_ids) {
-    const at::Tensor hidden =
-        encoder_.Encode({input_ids, attention_mask, token_type_ids, position_ids});
+    return Compute({input_ids, attention_mask, token_type_ids, position_ids});
+  }
+
+  Values ForwardPadded(const Values& inputs, RowLengths lengths) override {
+    const auto given = [&](const char* name) {
+      const NamedValue* input = internal::FindValue(inputs, name);
+      return input != nullptr && input->tensor() != nullptr ? std::optional(*input->tensor())
+                                                            : std::nullopt;
+    };
+    return Compute({given("input_ids").value(), given("attention_mask"), given("token_type_ids"),
+                    given("position_ids"), lengths});
+  }
+
+ private:
+  Values Compute(const BertEncoder::Inputs& inputs) {
+    const at::Tensor hidden = encoder_.Encode(inputs);
     if (head_ == Head::kTokens) return {{"logits", classifier_(hidden)}};
     const auto pooled = [&] { return pooler_(hidden.select(1, 0)).tanh_(); };
     if (head_ == Head::kSequence) return {{"logits", classifier_(pooled())}};
     Values outputs = {{"last_hidden_state", hidden}};
     if (pooler_->weight.numel() > 0 && pooler_->bias.numel() > 0)
       outputs.push_back({"pooler_output", pooled()});
-    if (pooling_) {
-      outputs.push_back(
-          {"sentence_embedding", pooling_->Pool(hidden, MaskOf(input_ids, attention_mask))});
-    }
+    if (pooling_) outputs.push_back({"sentence_embedding", pooling_->Pool(hidden, MaskOf(inputs))});
     return outputs;
   }
 
- private:
   const std::optional<SentencePooling> pooling_;
   const Head head_;
   nn::Module& base_;

@@ -174,10 +174,11 @@ at::Tensor BertEncoder::Attend(const Layer& layer, const at::Tensor& projected,
 
 // `projected` has one row, of all the rows' real tokens.
 at::Tensor BertEncoder::AttendByRow(const Layer& layer, const at::Tensor& projected,
-                                    const std::optional<at::Tensor>& mask) const {
+                                    const std::optional<at::Tensor>& mask,
+                                    RowLengths lengths) const {
   std::vector<at::Tensor> rows;
   int64_t start = 0;
-  for (const int64_t length : RowLengths::Current()) {
+  for (const int64_t length : lengths) {
     std::optional<at::Tensor> own_mask;
     if (mask) own_mask = mask->narrow(0, std::ssize(rows), 1).narrow(3, 0, length);
     rows.push_back(Attend(layer, projected.narrow(1, start, length), own_mask));
@@ -190,7 +191,7 @@ at::Tensor BertEncoder::Encode(const Inputs& inputs) {
   at::Tensor embedded = Embed(inputs);
   std::optional<at::Tensor> mask;
   if (inputs.attention_mask) mask = inputs.attention_mask->ne(0).unsqueeze(1).unsqueeze(1);
-  const at::IntArrayRef lengths(RowLengths::Current().data(), RowLengths::Current().size());
+  const at::IntArrayRef lengths(inputs.lengths.data(), inputs.lengths.size());
   std::vector<at::Tensor> real_tokens;  // views of `embedded`
   for (const int64_t length : lengths)
     real_tokens.push_back(embedded.narrow(0, std::ssize(real_tokens), 1).narrow(1, 0, length));
@@ -201,8 +202,9 @@ at::Tensor BertEncoder::Encode(const Inputs& inputs) {
   };
   for (Layer& layer : layers_) {
     const at::Tensor projected = (*layer.query_key_value)(hidden);
-    add_to_hidden(layer.attended, lengths.empty() ? Attend(layer, projected, mask)
-                                                  : AttendByRow(layer, projected, mask));
+    add_to_hidden(layer.attended, lengths.empty()
+                                      ? Attend(layer, projected, mask)
+                                      : AttendByRow(layer, projected, mask, inputs.lengths));
     add_to_hidden(layer.output, (*layer.intermediate)(hidden));
   }
   if (lengths.empty()) return hidden;

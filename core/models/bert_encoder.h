@@ -22,6 +22,7 @@ class BertEncoder {
   struct Inputs {
     at::Tensor input_ids;
     std::optional<at::Tensor> attention_mask, token_type_ids, position_ids;
+    RowLengths lengths;
   };
 
   // Registers its layers in `owner`, as `embeddings` and `encoder`.
@@ -32,7 +33,7 @@ class BertEncoder {
   // Its part of BuiltIn::computation.
   std::map<std::string, std::string> Computation() const;
 
-  // The last hidden state. What RowLengths calls padding is skipped, and comes out as zeros.
+  // The last hidden state. Padding beyond `inputs.lengths` is skipped, and comes out as zeros.
   at::Tensor Encode(const Inputs& inputs);
 
  private:
@@ -56,7 +57,7 @@ class BertEncoder {
   at::Tensor Attend(const Layer& layer, const at::Tensor& projected,
                     const std::optional<at::Tensor>& mask) const;
   at::Tensor AttendByRow(const Layer& layer, const at::Tensor& projected,
-                         const std::optional<at::Tensor>& mask) const;
+                         const std::optional<at::Tensor>& mask, RowLengths lengths) const;
 
   FusedLayers& fused_;
   const int64_t width_;

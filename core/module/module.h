@@ -27,14 +27,16 @@ class Replica {
 
   // Takes tensors from any device, and gives them on its own. The model may write to `inputs`, and
   // the outputs may be views of its state. REQUIRES: `inputs` fit the method's signature.
-  absl::StatusOr<Values> Run(std::string_view method, const Values& inputs);
+  absl::StatusOr<Values> Run(std::string_view method, const Values& inputs,
+                             RowLengths lengths = {});
 
   // Whether a run, even a failed one, may have left it different from a fresh clone.
   virtual bool Modified() const = 0;
 
  private:
   // `inputs` are on the device. May throw.
-  virtual absl::StatusOr<Values> Call(std::string_view method, const Values& inputs) = 0;
+  virtual absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
+                                      RowLengths lengths) = 0;
 
   const c10::Device device_;
 };

@@ -21,19 +21,7 @@ struct Padding {
   bool is_free = false;                                 // the module skips it, by RowLengths
 };
 
-// While it exists, tells a module on this thread how much of each row of its batch is not padding.
-class RowLengths {
- public:
-  explicit RowLengths(std::vector<int64_t> lengths);
-  RowLengths(const RowLengths&) = delete;
-  RowLengths& operator=(const RowLengths&) = delete;
-  ~RowLengths();
-
-  // Empty if nothing was padded.
-  static std::span<const int64_t> Current();
-
- private:
-  const std::vector<int64_t> lengths_;
-};
+// For each row of a padded batch, its length before padding. Empty if no row was padded.
+using RowLengths = std::span<const int64_t>;
 
 }  // namespace torchd

@@ -18,15 +18,16 @@ namespace torchd {
 namespace {
 
 absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
-                                    std::string_view method, const Values& inputs) {
-  if (kinds.empty()) return replica.Run(method, inputs);
+                                    std::string_view method, const Values& inputs,
+                                    RowLengths lengths) {
+  if (kinds.empty()) return replica.Run(method, inputs, lengths);
   for (const NamedValue& input : inputs) {
     if (input.tensor() == nullptr) continue;
     ABSL_ASSIGN_OR_RETURN(Kind kind, kinds.Find(input.kind));
     SetKind(*input.tensor(), std::move(kind));
   }
   const KindTracking tracking;
-  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs));
+  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs, lengths));
   for (NamedValue& output : outputs) {
     if (output.tensor() != nullptr) output.kind = KindOf(*output.tensor()).name();
   }
@@ -34,18 +35,19 @@ absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica
 }
 
 absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replica,
-                                     std::string_view method, const Values& inputs) {
+                                     std::string_view method, const Values& inputs,
+                                     RowLengths lengths = {}) {
   const DeclaredBinding* binding = interface.BindingOf(method);
-  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs);
-  ABSL_ASSIGN_OR_RETURN(
-      Values outputs, RunWithKinds(interface.kinds(), replica, method, binding->ToModule(inputs)));
+  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs, lengths);
+  ABSL_ASSIGN_OR_RETURN(Values outputs, RunWithKinds(interface.kinds(), replica, method,
+                                                     binding->ToModule(inputs), lengths));
   return binding->FromModule(std::move(outputs));
 }
 
 absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
                                  std::span<const Values* const> requests) {
-  const RowLengths lengths(LengthsByRow(version.padding, requests));
-  return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests));
+  return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests),
+                       LengthsByRow(version.padding, requests));
 }
 
 // An output that the scope does not own is a view of an input, a weight or a constant: copy it. One

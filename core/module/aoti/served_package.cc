@@ -68,7 +68,8 @@ class PackageReplica final : public Replica {
     return constants;
   }
 
-  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs) override {
+  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs,
+                              RowLengths /*lengths*/) override {
     const KindTracking hidden_in_kernels(false);
     std::vector<at::Tensor> tensors;
     for (const InputRule& rule : program_.facts.inputs) {

@@ -13,6 +13,7 @@
 
 #include "core/kernels/layer.h"
 #include "core/module/padding.h"
+#include "core/module/value.h"
 
 namespace torchd {
 
@@ -49,6 +50,14 @@ struct BuiltIn {
   Padding padding;
   // What decides its answers besides its tensors, by the config's keys and with defaults filled in.
   std::map<std::string, std::string> computation;
+};
+
+// A built-in architecture that sets Padding::is_free also derives from this.
+struct SkipsPadding {
+  virtual ~SkipsPadding() = default;
+
+  // Like forward(), but does no work for the padding at the end of each row. May throw.
+  virtual Values ForwardPadded(const Values& inputs, RowLengths lengths) = 0;
 };
 
 }  // namespace torchd

@@ -50,8 +50,11 @@ class EagerReplica final : public Replica {
   }
 
  private:
-  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs) override {
+  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs,
+                              RowLengths lengths) override {
     has_run_ = true;
+    if (!lengths.empty())
+      return dynamic_cast<SkipsPadding&>(*module_).ForwardPadded(inputs, lengths);
     return architecture_.forward(*module_, inputs);
   }
 

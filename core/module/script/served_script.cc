@@ -41,7 +41,8 @@ class ScriptReplica final : public Replica {
   bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
 
  private:
-  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs) override {
+  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
+                              RowLengths /*lengths*/) override {
     const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
     if (found == methods_.end())
       return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
