@@ -37,7 +37,7 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
   const auto& [from, shape] = given.type;
   const DType to = wanted.type.dtype;
   if (from != to && !(IsCommonFloat(from) && IsCommonFloat(to))) return refuse("");
-  std::vector<std::string> liberties;
+  std::vector<std::string> changes;
   if (shape != wanted.type.shape) {
     if (!HasGrown(shape, wanted.type.shape)) return refuse("");
     const auto listed = [&](const std::string& name) {
@@ -46,16 +46,15 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
     if (!listed(wanted.name) && std::ranges::none_of(wanted.same_as, listed))
       return refuse(spec.is_compiled ? "" : " (checkpoint.resizable lets a table grow)");
     if (spec.is_compiled) return refuse(" (a package's sizes are built into its code)");
-    liberties.push_back(
-        absl::StrCat("grew from ", wanted.type.shape[0], " to ", shape[0], " rows"));
+    changes.push_back(absl::StrCat("grew from ", wanted.type.shape[0], " to ", shape[0], " rows"));
   }
-  if (from == to) return liberties;
+  if (from == to) return changes;
   const bool widens = BitWidth(from) < BitWidth(to);
   if (!widens && !options.allow_narrowing)
     return refuse(" (--allow-narrowing, or checkpoint.allow_narrowing, rounds it)");
-  liberties.push_back(
+  changes.push_back(
       absl::StrCat(widens ? "widened" : "narrowed", " from ", Name(from), " to ", Name(to)));
-  return liberties;
+  return changes;
 }
 
 // A prefix of the checkpoint's that stands before one of the missing names; empty if there is none.
@@ -138,7 +137,7 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
 
   Fit fit{.notes = match.notes};
   std::vector<std::string> wrong_types;
-  std::map<std::string, std::vector<std::string>> liberties;
+  std::map<std::string, std::vector<std::string>> changes;
   for (const TensorSpec& tensor : spec.tensors) {
     const auto found = match.sources.find(tensor.name);
     if (found == match.sources.end()) continue;
@@ -146,8 +145,8 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
     fit.sources.emplace(tensor.name, given.name);
     const absl::StatusOr<std::vector<std::string>> taken = Reconcile(spec, tensor, given, options);
     if (!taken.ok()) wrong_types.emplace_back(taken.status().message());
-    for (const std::string& liberty : taken.value_or(std::vector<std::string>()))
-      liberties[liberty].push_back(given.name);
+    for (const std::string& change : taken.value_or(std::vector<std::string>()))
+      changes[change].push_back(given.name);
   }
   if (match.mismatches() > 0 || !wrong_types.empty())
     return Refusal(spec, match, std::move(wrong_types));
@@ -158,7 +157,7 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
   const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
     if (!names.empty()) fit.notes.push_back(absl::StrCat(what, ": ", QuoteList(names)));
   };
-  for (const auto& [what, names] : liberties) note(what, names);
+  for (const auto& [what, names] : changes) note(what, names);
   note("filled from a tied tensor", match.tied);
   note("kept the module's own", match.kept);
   note("went without", match.absent);

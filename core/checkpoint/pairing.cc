@@ -51,11 +51,11 @@ class Pairing {
       if (used.contains(entries_[i].data.get())) {
         match.ignored.push_back(entries_[i].name);  // another name for a tensor that is read
       } else {
-        SortExtra(entries_[i], offered.names[i], match);
+        ClassifyExtra(entries_[i], offered.names[i], match);
       }
     }
     for (const TensorSpec& tensor : spec_.tensors) {
-      if (!match.sources.contains(tensor.name)) SortLacking(tensor, match);
+      if (!match.sources.contains(tensor.name)) ClassifyMissing(tensor, match);
     }
     const auto note = [&](std::string_view what, const std::vector<std::string>& items) {
       if (!items.empty()) match.notes.push_back(absl::StrCat(what, QuoteList(items)));
@@ -69,7 +69,7 @@ class Pairing {
   }
 
  private:
-  void SortExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
+  void ClassifyExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
     // Ignoring a tensor that is in the code would serve its old values with the new weights.
     const bool in_code = spec_.may_inline && IsInlinable(entry.type.shape) &&
                          !IsBookkeeping(entry.name) && std::ranges::count(extras_, entry.name) == 0;
@@ -80,7 +80,7 @@ class Pairing {
     (optional ? match.ignored : match.unknown).push_back(entry.name);
   }
 
-  void SortLacking(const TensorSpec& tensor, Match& match) const {
+  void ClassifyMissing(const TensorSpec& tensor, Match& match) const {
     const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
     if (std::ranges::any_of(tensor.filled_by, has_source)) {
       match.tied.push_back(tensor.name);

@@ -71,8 +71,8 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
 
 // Turns a query's scores into weights, and returns what makes them sum to 1. As in LibTorch, a
 // query that may see no key gets zeros.
-[[gnu::always_inline]] inline float Weigh(const AttentionHead& head, int64_t query, int64_t keys,
-                                          float* __restrict scores) {
+[[gnu::always_inline]] inline float SoftmaxRow(const AttentionHead& head, int64_t query,
+                                               int64_t keys, float* __restrict scores) {
   if (head.added.data != nullptr) {
     for (int64_t i = 0; i < keys; ++i) scores[i] += head.added[query][i];
   } else if (head.allowed.data != nullptr) {
@@ -99,11 +99,12 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
 // `scratch` has room for the keys and for a block's rows of scores.
 TORCHD_VECTORIZED void AttendOneHead(const AttentionHead& head, float* __restrict scratch) {
   const int64_t padded = InWholeBlocks(head.keys);
-  const Rows<float> turned{scratch, padded};
-  const Rows<float> scores{turned[head.width], padded};
+  const Rows<float> transposed{scratch, padded};
+  const Rows<float> scores{transposed[head.width], padded};
   for (int64_t i = 0; i < head.width; ++i) {
-    for (int64_t key = 0; key < head.keys; ++key) turned[i][key] = head.key[key][i] * head.scale;
-    std::fill(turned[i] + head.keys, turned[i] + padded, 0);
+    for (int64_t key = 0; key < head.keys; ++key)
+      transposed[i][key] = head.key[key][i] * head.scale;
+    std::fill(transposed[i] + head.keys, transposed[i] + padded, 0);
   }
   for (int64_t first = 0; first < head.queries; first += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, head.queries - first);
@@ -115,13 +116,13 @@ TORCHD_VECTORIZED void AttendOneHead(const AttentionHead& head, float* __restric
       weights[row] = scores[row];
     }
     for (int64_t column = 0; column < keys; column += kBlockColumns) {
-      const Block block = MultiplyBlock(queries, {turned.data + column, padded}, head.width);
+      const Block block = MultiplyBlock(queries, {transposed.data + column, padded}, head.width);
       for (int64_t row = 0; row < kBlockRows; ++row)
         std::ranges::copy(block[row], scores[row] + column);
     }
     std::array<float, kBlockRows> factors{};
     for (int64_t row = 0; row < rows; ++row)
-      factors[row] = Weigh(head, first + row, keys, scores[row]);
+      factors[row] = SoftmaxRow(head, first + row, keys, scores[row]);
     for (int64_t column = 0; column < head.width; column += kBlockColumns) {
       const Block block =
           MultiplyBlock(weights, {head.value.data + column, head.value.stride}, keys);

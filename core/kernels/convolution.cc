@@ -41,11 +41,14 @@ class PackedConvolution final : public PackedLayer {
         dtype_(precision == Precision::kBf16 ? at::kBFloat16 : at::kFloat),
         epilogue_(epilogue) {
     at::Tensor weight = layer_.weight.to(dtype_).contiguous();
-    if (Winograd::Suits(layer_) && dtype_ == at::kFloat) winograd_.emplace(weight, layer_.bias);
+    if (Winograd::SuitsLayer(layer_) && dtype_ == at::kFloat)
+      winograd_.emplace(weight, layer_.bias);
     if (layer_.groups > 1) weight = weight.unflatten(0, {layer_.groups, -1});
     const dnnl::memory::desc any(weight.sizes().vec(), DataTypeOf(dtype_),
                                  dnnl::memory::format_tag::any);
-    const auto side = [&](int axis) { return (kUsualSide * layer_.stride[axis]) + Reach(axis); };
+    const auto side = [&](int axis) {
+      return (kUsualSide * layer_.stride[axis]) + ReceptiveField(axis);
+    };
     weights_.Set(weight,
                  Describe({1, inputs(), side(0), side(1)}, any, Activation::kNone).weights_desc());
     layer_.weight = at::zeros({}).expand(layer_.weight.sizes());
@@ -55,15 +58,15 @@ class PackedConvolution final : public PackedLayer {
     CoreLoan::ReturnIfRecalled();
     if (!IsDenseFloat(input) || input.dim() != 4 || input.size(1) != inputs() ||
         input.numel() == 0 || std::ranges::min(OutputSizes(input.sizes())) < 1)
-      return RunUnusual(input, residual);
+      return RunFallback(input, residual);
     constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
     const at::Tensor in = input.to(dtype_).contiguous(kChannelsLast);
     const at::Tensor output = NewTensor(OutputSizes(in.sizes()), at::kFloat, kChannelsLast);
-    if (winograd_ && Winograd::Takes(in)) {
+    if (winograd_ && Winograd::AcceptsInput(in)) {
       winograd_->Run(in, output);
-      return Finish(output, residual, epilogue_, Activation::kNone);
+      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
     }
-    const Activation fused = FusedPart(epilogue_, residual);
+    const Activation fused = FusedActivation(epilogue_, residual);
     Primitive::Key key = {layer_.groups, static_cast<int>(dtype_), static_cast<int>(fused)};
     for (const at::IntArrayRef part : std::initializer_list<at::IntArrayRef>{
              in.sizes(), layer_.weight.sizes(), layer_.stride, layer_.padding, layer_.dilation})
@@ -71,7 +74,7 @@ class PackedConvolution final : public PackedLayer {
     Primitive::Find(std::move(key), weights_, [&](const auto& weights) {
       return Describe(in.sizes(), weights, fused);
     })->Run(in.const_data_ptr(), weights_, layer_.bias.const_data_ptr(), output.mutable_data_ptr());
-    return Finish(output, residual, epilogue_, fused);
+    return FinishEpilogue(output, residual, epilogue_, fused);
   }
 
   size_t bytes() const override {
@@ -82,13 +85,13 @@ class PackedConvolution final : public PackedLayer {
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
 
   // The pixels that one output sees along an axis.
-  int64_t Reach(int axis) const {
+  int64_t ReceptiveField(int axis) const {
     return (layer_.dilation[axis] * (layer_.weight.size(2 + axis) - 1)) + 1;
   }
 
   dnnl::memory::dims OutputSizes(at::IntArrayRef input) const {
     const auto side = [&](int axis) {
-      const int64_t room = input[2 + axis] + (2 * layer_.padding[axis]) - Reach(axis);
+      const int64_t room = input[2 + axis] + (2 * layer_.padding[axis]) - ReceptiveField(axis);
       return room < 0 ? 0 : (room / layer_.stride[axis]) + 1;
     };
     return {input[0], layer_.weight.size(0), side(0), side(1)};
@@ -107,7 +110,7 @@ class PackedConvolution final : public PackedLayer {
   }
 
   // An input that is empty or does not fit needs only the weights' shape.
-  at::Tensor RunUnusual(const at::Tensor& input, const at::Tensor& residual) const {
+  at::Tensor RunFallback(const at::Tensor& input, const at::Tensor& residual) const {
     if (input.is_mkldnn()) return Run(input.to_dense(), residual);
     const bool is_one_image = input.dim() == 3 && !has_norm_;
     if (is_one_image && !residual.defined()) return Run(input.unsqueeze(0), {}).squeeze(0);

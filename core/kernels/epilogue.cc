@@ -11,15 +11,15 @@
 namespace torchd {
 namespace {
 
-TORCHD_VECTORIZED void AddAndRectify(float* __restrict out, const float* __restrict residual,
-                                     bool rectifies, int64_t count) {
+TORCHD_VECTORIZED void AddAndRelu(float* __restrict out, const float* __restrict residual,
+                                  bool has_relu, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const float sum = residual != nullptr ? out[i] + residual[i] : out[i];
-    out[i] = rectifies ? Rectified(sum) : sum;
+    out[i] = has_relu ? Relu(sum) : sum;
   }
 }
 
-bool LiesLike(const at::Tensor& residual, const at::Tensor& output) {
+bool HasLayoutOf(const at::Tensor& residual, const at::Tensor& output) {
   return IsDenseFloat(residual) && residual.sizes() == output.sizes() &&
          (output.is_contiguous() ? residual.is_contiguous()
                                  : residual.is_contiguous(at::MemoryFormat::ChannelsLast));
@@ -45,25 +45,24 @@ at::Tensor Epilogue::Apply(at::Tensor output, const at::Tensor& residual) const 
   }
 }
 
-Activation FusedPart(const Epilogue& epilogue, const at::Tensor& residual) {
+Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual) {
   return !residual.defined() && CanFuse(epilogue.activation) ? epilogue.activation
                                                              : Activation::kNone;
 }
 
-at::Tensor Finish(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
-                  Activation done) {
+at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
+                          Activation done) {
   if (!residual.defined() && done == epilogue.activation) return output;
-  if (residual.defined() && !LiesLike(residual, output)) return epilogue.Apply(output, residual);
-  const bool rectifies = epilogue.activation == Activation::kRelu;
+  if (residual.defined() && !HasLayoutOf(residual, output)) return epilogue.Apply(output, residual);
+  const bool has_relu = epilogue.activation == Activation::kRelu;
   auto* const out = output.mutable_data_ptr<float>();
   const float* const added = residual.defined() ? residual.const_data_ptr<float>() : nullptr;
-  if (rectifies || added != nullptr) {
+  if (has_relu || added != nullptr) {
     at::parallel_for(0, output.numel(), kParallelGrain, [&](int64_t first, int64_t last) {
-      AddAndRectify(out + first, added != nullptr ? added + first : nullptr, rectifies,
-                    last - first);
+      AddAndRelu(out + first, added != nullptr ? added + first : nullptr, has_relu, last - first);
     });
   }
-  return rectifies ? output : epilogue.Apply(output, {});
+  return has_relu ? output : epilogue.Apply(output, {});
 }
 
 void RequireSupport(Precision precision) {

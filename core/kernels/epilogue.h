@@ -6,11 +6,11 @@
 namespace torchd {
 
 // The part of `epilogue` that oneDNN should do.
-Activation FusedPart(const Epilogue& epilogue, const at::Tensor& residual);
+Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual);
 
 // Does the rest, mostly in place. REQUIRES: `output` is new, dense and F32.
-at::Tensor Finish(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
-                  Activation done);
+at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
+                          Activation done);
 
 // Throws if this CPU has no fast code for `precision`.
 void RequireSupport(Precision precision);

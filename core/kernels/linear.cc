@@ -111,22 +111,22 @@ class PackedLinear final : public PackedLayer {
   at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const override {
     CoreLoan::ReturnIfRecalled();
     if (!IsDenseFloat(input) || input.dim() == 0 || input.size(-1) != inputs_ || input.numel() == 0)
-      return RunUnusual(input, residual);
+      return RunFallback(input, residual);
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
     if (small_weights_.defined() && input.numel() * outputs_ <= kFewProducts) {
       MultiplySmall(input.contiguous(), output);
-      return Finish(output, residual, epilogue_, Activation::kNone);
+      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
     }
     if (precision_ == Precision::kInt8) {
       MultiplyQuantized(input.contiguous(), output);
-      return Finish(output, residual, epilogue_, Activation::kNone);
+      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
     }
-    const Activation fused = FusedPart(epilogue_, residual);
+    const Activation fused = FusedActivation(epilogue_, residual);
     Multiply((precision_ == Precision::kBf16 ? input.to(at::kBFloat16) : input).contiguous(),
              output, fused);
-    return Finish(output, residual, epilogue_, fused);
+    return FinishEpilogue(output, residual, epilogue_, fused);
   }
 
   size_t bytes() const override {
@@ -186,7 +186,7 @@ class PackedLinear final : public PackedLayer {
   }
 
   // An input that is empty or does not fit needs only the weights' shape.
-  at::Tensor RunUnusual(const at::Tensor& input, const at::Tensor& residual) const {
+  at::Tensor RunFallback(const at::Tensor& input, const at::Tensor& residual) const {
     if (input.layout() != at::kStrided) return Run(input.to_dense(), residual);
     const at::Tensor output = at::linear(input, at::zeros({}).expand({outputs_, inputs_}), bias_);
     if (output.numel() == 0) return epilogue_.Apply(output, residual);

@@ -28,6 +28,6 @@ inline at::Tensor NewTensor(at::IntArrayRef sizes, at::ScalarType dtype = at::kF
 }
 
 // As LibTorch's, this passes NaN on. oneDNN's gives 0 for it, which would hide a broken model.
-[[gnu::always_inline]] inline float Rectified(float value) { return value < 0 ? 0 : value; }
+[[gnu::always_inline]] inline float Relu(float value) { return value < 0 ? 0 : value; }
 
 }  // namespace torchd

@@ -13,11 +13,11 @@ namespace torchd {
 class Winograd {
  public:
   // Its weights are four times as large, so it pays only while they stay in a core's caches.
-  static bool Suits(const ConvolutionLayer& layer);
+  static bool SuitsLayer(const ConvolutionLayer& layer);
 
   // A value's rounding error, or its NaN, reaches its whole tile. So this is false for an input
   // with a huge one, such as a mark for missing data. REQUIRES: `input` is as for Run.
-  static bool Takes(const at::Tensor& input);
+  static bool AcceptsInput(const at::Tensor& input);
 
   Winograd(const at::Tensor& weight, at::Tensor bias);
 

@@ -115,7 +115,7 @@ class LocalStore final : public Store {
     }
     ABSL_ASSIGN_OR_RETURN(const auto models, ListModels());
     for (const std::string& model : models) {
-      MendManifests(model);
+      RepairManifests(model);
       // A damaged model is reported when it is loaded; a newer format stops everything.
       if (absl::Status swept = Sweep(model); absl::IsFailedPrecondition(swept)) return swept;
     }
@@ -268,7 +268,7 @@ class LocalStore final : public Store {
   }
 
   // Makes the manifest and its spare the same again. If that fails, reading still finds either.
-  void MendManifests(std::string_view model) {
+  void RepairManifests(std::string_view model) {
     const Path folder = FolderOf(model);
     const absl::StatusOr<Manifest> manifest = ReadManifestIn(folder / kManifest);
     const absl::StatusOr<Manifest> spare = ReadManifestIn(folder / kSpareManifest);

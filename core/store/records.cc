@@ -76,7 +76,7 @@ std::string Dump(const Json& json, int indent) {
 // A record holds the digest of the rest of itself, as compact JSON with sorted keys.
 constexpr const char* kOwnDigest = "sha256";
 
-std::string Sealed(Json json) {
+std::string DumpWithDigest(Json json) {
   std::string digest = Sha256Of(Dump(json, -1));
   json[kOwnDigest] = std::move(digest);
   return Dump(json, 2);
@@ -182,7 +182,7 @@ VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest) 
   return record;
 }
 
-std::string ToJson(const VersionRecord& record) { return Sealed(record); }
+std::string ToJson(const VersionRecord& record) { return DumpWithDigest(record); }
 
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
@@ -191,7 +191,7 @@ std::string ToJson(const Manifest& manifest) {
     json["retention"] = manifest.policy.retention;
     json.erase("policy");
   }
-  return Sealed(std::move(json));
+  return DumpWithDigest(std::move(json));
 }
 
 std::string ToJson(const Event& event) {

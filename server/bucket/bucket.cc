@@ -125,7 +125,7 @@ absl::StatusOr<std::string> Bucket::PutIf(std::string_view key, std::string_view
       Annotate(StatusOf(outcome.GetError()), absl::StrCat("cannot write ", Quote(UrlOf(key))));
   if (absl::IsNotFound(failure) || absl::IsAborted(failure))
     return absl::AbortedError(failure.message());
-  return MayPass(outcome.GetError()) ? absl::UnknownError(failure.message()) : failure;
+  return IsTransient(outcome.GetError()) ? absl::UnknownError(failure.message()) : failure;
 }
 
 absl::Status Bucket::Remove(std::string_view key) const {

@@ -22,7 +22,7 @@ absl::Status TryConditionalWrites(const Bucket& bucket) {
   const auto refuse = [&](std::string_view what) {
     return absl::FailedPreconditionError(absl::StrCat(
         Quote(bucket.UrlOf("")), " does not honour conditional writes: it ", what,
-        ". Replicas would lose each other's changes; use a server that has If-Match and ",
+        ". Members would lose each other's changes; use a server that has If-Match and ",
         "If-None-Match for PutObject"));
   };
   const auto write = [&](std::string_view bytes,
@@ -31,15 +31,15 @@ absl::Status TryConditionalWrites(const Bucket& bucket) {
     if (absl::IsAborted(written.status())) return refuse("refused one whose condition held");
     return written;
   };
-  const auto write_in_vain = [&](const std::string& etag, std::string_view header) {
+  const auto expect_refusal = [&](const std::string& etag, std::string_view header) {
     const absl::Status written = bucket.PutIf(key, "wrong", etag).status();
     if (written.ok()) return refuse(absl::StrCat("ignored ", header));
     return absl::IsAborted(written) ? absl::OkStatus() : written;
   };
   ABSL_ASSIGN_OR_RETURN(const std::string first, write("first", ""));
-  ABSL_RETURN_IF_ERROR(write_in_vain("", "If-None-Match"));
+  ABSL_RETURN_IF_ERROR(expect_refusal("", "If-None-Match"));
   ABSL_RETURN_IF_ERROR(write("second", first).status());
-  return write_in_vain(first, "If-Match");
+  return expect_refusal(first, "If-Match");
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ namespace {
 
 using google::protobuf::util::TimeUtil;
 
-constexpr std::string_view kReplicaFolder = "replicas/";
+constexpr std::string_view kMemberFolder = "replicas/";
 constexpr int kMissedBeats = 3;
 constexpr absl::Duration kClockStep = absl::Seconds(1);  // of an object's time
 constexpr absl::Duration kTimeOnRoster = absl::Hours(1);
@@ -49,7 +49,7 @@ std::vector<absl::StatusOr<Bucket::Content>> GetAll(const Bucket& bucket,
 }  // namespace
 
 Roster::Roster(Bucket bucket, const std::string& name, absl::Duration period)
-    : bucket_(std::move(bucket)), key_(absl::StrCat(kReplicaFolder, name)), period_(period) {}
+    : bucket_(std::move(bucket)), key_(absl::StrCat(kMemberFolder, name)), period_(period) {}
 
 absl::Status Roster::Beat(v1::Replica self) {
   *self.mutable_heartbeat() = TimeUtil::MillisecondsToDuration(absl::ToInt64Milliseconds(period_));
@@ -68,15 +68,15 @@ absl::Status Roster::Beat(v1::Replica self) {
   return absl::OkStatus();
 }
 
-absl::Duration Roster::Excuse() {
+absl::Duration Roster::OutageAllowance() {
   const absl::MutexLock lock(beat_mutex_);
   return absl::Now() - gap_ended_ < kMissedBeats * period_ ? gap_ : absl::ZeroDuration();
 }
 
 absl::StatusOr<std::vector<v1::Replica>> Roster::Read() {
-  const absl::Duration excuse = Excuse();
+  const absl::Duration allowance = OutageAllowance();
   const absl::MutexLock lock(read_mutex_);
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> objects, bucket_.List(kReplicaFolder));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> objects, bucket_.List(kMemberFolder));
   std::map<std::string, Known> known;
   std::vector<Object> changed;
   for (const Object& object : objects) {
@@ -92,7 +92,7 @@ absl::StatusOr<std::vector<v1::Replica>> Roster::Read() {
     if (absl::IsNotFound(contents[i].status())) continue;  // it has just left
     ABSL_RETURN_IF_ERROR(contents[i].status());
     Known read{.etag = contents[i]->etag};
-    if (google::protobuf::util::JsonStringToMessage(contents[i]->bytes, &read.replica,
+    if (google::protobuf::util::JsonStringToMessage(contents[i]->bytes, &read.member,
                                                     {.ignore_unknown_fields = true})
             .ok())
       known[changed[i].key] = std::move(read);
@@ -100,22 +100,22 @@ absl::StatusOr<std::vector<v1::Replica>> Roster::Read() {
   known_ = std::move(known);
 
   const absl::Time now = NewestOf(objects);
-  std::vector<v1::Replica> replicas;
+  std::vector<v1::Replica> members;
   for (const Object& object : objects) {
     if (!known_.contains(object.key)) continue;
-    v1::Replica& replica = replicas.emplace_back(known_[object.key].replica);
+    v1::Replica& member = members.emplace_back(known_[object.key].member);
     const absl::Duration silence = now - object.modified;
     const absl::Duration period =
-        absl::Milliseconds(TimeUtil::DurationToMilliseconds(replica.heartbeat()));
-    *replica.mutable_silent_for() = TimeUtil::SecondsToDuration(absl::ToInt64Seconds(silence));
-    replica.set_live(silence <= (kMissedBeats * period) + kClockStep + excuse);
+        absl::Milliseconds(TimeUtil::DurationToMilliseconds(member.heartbeat()));
+    *member.mutable_silent_for() = TimeUtil::SecondsToDuration(absl::ToInt64Seconds(silence));
+    member.set_live(silence <= (kMissedBeats * period) + kClockStep + allowance);
   }
-  std::ranges::sort(replicas, {}, &v1::Replica::name);
-  return replicas;
+  std::ranges::sort(members, {}, &v1::Replica::name);
+  return members;
 }
 
 absl::Status Roster::RemoveDead() {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> objects, bucket_.List(kReplicaFolder));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Object> objects, bucket_.List(kMemberFolder));
   const absl::Time now = NewestOf(objects);
   for (const Object& object : objects) {
     if (now - object.modified > std::max(kTimeOnRoster, kMissedBeats * period_)) {
@@ -127,7 +127,7 @@ absl::Status Roster::RemoveDead() {
 
 void Roster::Leave() {
   if (const absl::Status removed = bucket_.Remove(key_); !removed.ok())
-    ABSL_LOG(WARNING) << removed.message() << "; the others will find this replica silent";
+    ABSL_LOG(WARNING) << removed.message() << "; the others will find this member silent";
 }
 
 }  // namespace torchd

@@ -35,11 +35,11 @@ class Roster {
  private:
   struct Known {
     std::string etag;
-    v1::Replica replica;
+    v1::Replica member;
   };
 
   // How much of the others' silence may have been the bucket's.
-  absl::Duration Excuse();
+  absl::Duration OutageAllowance();
 
   const Bucket bucket_;
   const std::string key_;

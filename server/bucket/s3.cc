@@ -81,7 +81,7 @@ const Aws::S3::S3Client& S3::client() {
   return *client_;
 }
 
-bool MayPass(const Aws::S3::S3Error& error) {
+bool IsTransient(const Aws::S3::S3Error& error) {
   const HttpResponseCode code = error.GetResponseCode();
   return code != HttpResponseCode::NOT_IMPLEMENTED &&
          (error.ShouldRetry() || code >= HttpResponseCode::INTERNAL_SERVER_ERROR ||

@@ -38,7 +38,7 @@ class S3 {
 };
 
 // Whether the same request may well succeed later.
-bool MayPass(const Aws::S3::S3Error& error);
+bool IsTransient(const Aws::S3::S3Error& error);
 
 absl::Status StatusOf(const Aws::S3::S3Error& error);
 
@@ -71,7 +71,8 @@ auto Bucket::Retried(std::string_view action, std::string_view key, const Send& 
     auto outcome = send(s3_->client());
     using Result = absl::StatusOr<std::remove_cvref_t<decltype(outcome.GetResult())>>;
     if (outcome.IsSuccess()) return Result(outcome.GetResultWithOwnership());
-    if (retries_ && !s3_->is_stopping && MayPass(outcome.GetError()) && BackOff(failures, start))
+    if (retries_ && !s3_->is_stopping && IsTransient(outcome.GetError()) &&
+        BackOff(failures, start))
       continue;
     return Result(Annotate(StatusOf(outcome.GetError()),
                            absl::StrCat("cannot ", action, " ", Quote(UrlOf(key)))));

@@ -37,7 +37,7 @@ std::optional<int64_t> GenerationIn(std::string_view key) {
   return generation;
 }
 
-absl::Status LostRace() { return absl::AbortedError("another replica has changed it first"); }
+absl::Status LostRace() { return absl::AbortedError("another member has changed it first"); }
 
 }  // namespace
 
@@ -137,28 +137,28 @@ absl::Status StoredModel::Apply(const Commit& commit) {
   next.events.insert(next.events.end(), commit.events.begin(), commit.events.end());
   KeepLast(kKeptEvents, next.events);
 
-  Copies brought;
+  Copies new_files;
   for (StagedBlob* blob : commit.blobs) {
-    ABSL_ASSIGN_OR_RETURN(brought[blob->Finish().sha256], blob->Open());
+    ABSL_ASSIGN_OR_RETURN(new_files[blob->Finish().sha256], blob->Open());
   }
   if (commit.new_version != nullptr) {
     std::string record = ToJson(*commit.new_version);
     Envelope::Contents& contents = next.versions[commit.new_version->number] = {Sha256Of(record)};
     for (const StoredFile& file : commit.new_version->files())
       contents.files.push_back(file.sha256);
-    brought[contents.record] = StringSource(std::move(record));
+    new_files[contents.record] = StringSource(std::move(record));
   }
   std::erase_if(next.versions, [&](const auto& version) {
     return std::ranges::count(next.manifest.versions, version.first) == 0;
   });
 
-  absl::Status applied = UploadFiles(brought, next);
+  absl::Status applied = UploadFiles(new_files, next);
   // The winner's sweep aborts the losers' uploads.
   if (absl::IsNotFound(applied)) applied = LostRace();
-  if (applied.ok()) applied = Exchange(*base, std::move(next));
-  if (absl::IsAborted(applied) && !brought.empty()) Sweep().IgnoreError();
+  if (applied.ok()) applied = SwapEnvelope(*base, std::move(next));
+  if (absl::IsAborted(applied) && !new_files.empty()) Sweep().IgnoreError();
   if (applied.ok()) {
-    for (const auto& [digest, bytes] : brought) cache_.Add(digest, bytes);
+    for (const auto& [digest, bytes] : new_files) cache_.Add(digest, bytes);
   }
   return applied;
 }
@@ -176,12 +176,12 @@ absl::Status StoredModel::CheckNoHistory() const {
 }
 
 // A file that is there already is written again, which mends a damaged one.
-absl::Status StoredModel::UploadFiles(const Copies& brought, Snapshot& next) const {
+absl::Status StoredModel::UploadFiles(const Copies& new_files, Snapshot& next) const {
   const std::set<std::string> needed = next.Needed();
   std::erase_if(next.files, [&](const auto& file) { return !needed.contains(file.first); });
   const int64_t generation = next.manifest.generation;
   for (const std::string& digest : needed) {
-    if (const auto copy = brought.find(digest); copy != brought.end()) {
+    if (const auto copy = new_files.find(digest); copy != new_files.end()) {
       ABSL_RETURN_IF_ERROR(bucket_.Upload(KeyOf(digest, generation), *copy->second));
       next.files[digest] = {generation, copy->second->size()};
     } else if (!next.files.contains(digest)) {
@@ -191,7 +191,7 @@ absl::Status StoredModel::UploadFiles(const Copies& brought, Snapshot& next) con
   return absl::OkStatus();
 }
 
-absl::Status StoredModel::Exchange(const Snapshot& base, Snapshot next) {
+absl::Status StoredModel::SwapEnvelope(const Snapshot& base, Snapshot next) {
   const std::string text = ToJson(next);
   const absl::Time start = absl::Now();
   bool is_in_doubt = false;

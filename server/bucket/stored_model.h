@@ -44,8 +44,8 @@ class StoredModel {
   std::string KeyOf(const std::string& digest, int64_t generation) const;
   absl::StatusOr<SharedBytes> Download(const std::string& digest);
   absl::Status CheckNoHistory() const;
-  absl::Status UploadFiles(const Copies& brought, Snapshot& next) const;
-  absl::Status Exchange(const Snapshot& base, Snapshot next);
+  absl::Status UploadFiles(const Copies& new_files, Snapshot& next) const;
+  absl::Status SwapEnvelope(const Snapshot& base, Snapshot next);
   void Remember(Snapshot snapshot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(envelope_mutex_);
 
   const Bucket bucket_;

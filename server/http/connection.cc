@@ -97,7 +97,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() override {
-    Hold(0);
+    SetHeldBytes(0);
     context_.connections.erase(this);
   }
 
@@ -115,7 +115,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   void Send(HttpResponse answer) {
     exchange_.reset();
     parser_.reset();
-    Hold(0);
+    SetHeldBytes(0);
     watch_.cancel();
     if (error_code ignored; std::exchange(is_watching_, false))
       ignored = stream_.tcp().socket().cancel(ignored);
@@ -144,7 +144,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void CloseIfSlow(absl::Time now) override {
     if (held_ == 0 || exchange_ != nullptr || now < SlowAfter(body_began_, held_)) return;
-    Hold(0);
+    SetHeldBytes(0);
     Close();
   }
 
@@ -169,7 +169,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       // Not from within the stream's own operation.
       asio::post(context_.io, [self = shared_from_this()] {
         self->stream_.DropTls();
-        self->SendLast(ErrorResponse(400, "this port has TLS; use https://"));
+        self->SendAndClose(ErrorResponse(400, "this port has TLS; use https://"));
       });
     }
   }
@@ -197,7 +197,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     body_began_ = absl::Now();
     if (!error && !parser_->is_done() && context_.options.screen) {
       if (std::optional<HttpResponse> refusal = context_.options.screen(HeadOf(parser_->get()))) {
-        SendLast(*std::move(refusal));
+        SendAndClose(*std::move(refusal));
         return;
       }
     }
@@ -211,11 +211,11 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void OnBodyPart(error_code error) {
-    Hold(parser_->get().body().size());
+    SetHeldBytes(parser_->get().body().size());
     if (error) {
       Refuse(error);
     } else if (held_ > kSmallBody && !MakeRoom()) {
-      SendLast(ErrorResponse(429, "too many large requests are waiting; try again later"));
+      SendAndClose(ErrorResponse(429, "too many large requests are waiting; try again later"));
     } else if (parser_->is_done()) {
       Handle(parser_->release());
     } else {
@@ -241,13 +241,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
         error == http::error::end_of_stream || error == http::error::partial_message)
       return;
     if (error == http::error::body_limit) {
-      SendLast(ErrorResponse(413, absl::StrCat("the request is larger than ",
-                                               HumanBytes(context_.options.max_body_bytes),
-                                               "; torchd's --max-message-size raises that")));
+      SendAndClose(ErrorResponse(413, absl::StrCat("the request is larger than ",
+                                                   HumanBytes(context_.options.max_body_bytes),
+                                                   "; torchd's --max-message-size raises that")));
     } else if (error == http::error::header_limit) {
-      SendLast(ErrorResponse(431, "the headers are larger than " + HumanBytes(kMaxHeaderBytes)));
+      SendAndClose(
+          ErrorResponse(431, "the headers are larger than " + HumanBytes(kMaxHeaderBytes)));
     } else {
-      SendLast(
+      SendAndClose(
           ErrorResponse(400, absl::StrCat("this is not an HTTP/1.1 request (", error.message(),
                                           "); gRPC has a port of its own",
                                           stream_.has_tls() ? "" : ", and this one has no TLS")));
@@ -255,14 +256,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   // For a request that was not read to its end.
-  void SendLast(HttpResponse refusal) {
+  void SendAndClose(HttpResponse refusal) {
     keep_alive_ = is_head_ = false;
     version_ = 11;
-    Count(1);
+    CountAnswering(1);
     Send(std::move(refusal));
   }
 
-  void Hold(uint64_t bytes) { context_.body_bytes += bytes - std::exchange(held_, bytes); }
+  void SetHeldBytes(uint64_t bytes) { context_.body_bytes += bytes - std::exchange(held_, bytes); }
 
   void Handle(http::request<http::string_body> request) {
     keep_alive_ = request.keep_alive();
@@ -273,7 +274,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     exchange->request = HeadOf(request);
     exchange->request.body = std::move(request.body());
     exchange_ = exchange;
-    Count(1);
+    CountAnswering(1);
     context_.handler(exchange);
     if (exchange_ != exchange) return;
     watch_.expires_after(kWatchAfter);
@@ -308,7 +309,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     unsent_ = nullptr;
     serializer_.reset();
     std::string().swap(response_.body());
-    Count(-1);
+    CountAnswering(-1);
     if (error) return;
     if (keep_alive_) {
       ReadHeader();
@@ -325,7 +326,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       stream_.tcp().async_read_some(buffer_.prepare(kReadSize), Then(&Connection::Linger));
   }
 
-  void Count(int change) {
+  void CountAnswering(int change) {
     const absl::MutexLock lock(context_.mutex);
     context_.answering += change;
   }

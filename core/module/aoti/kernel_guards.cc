@@ -58,48 +58,48 @@ struct Region {
 };
 
 // A thread's part in a run.
-struct Member {
+struct ThreadState {
   Faults* faults = nullptr;
   Region* region = nullptr;
   int phase = 0;
   std::jmp_buf exit;
 };
-thread_local Member member;
+thread_local ThreadState state;
 
 // All threads leave at the barrier that ends the phase in which one failed, so none waits for ever.
 void Barrier() {
   Real().barrier();
-  if (member.region == nullptr) return;
-  if (member.region->failed_phase <= member.phase) std::longjmp(member.exit, 1);
-  ++member.phase;
+  if (state.region == nullptr) return;
+  if (state.region->failed_phase <= state.phase) std::longjmp(state.exit, 1);
+  ++state.phase;
 }
 
 void Check(bool holds, const char* /*function*/, const char* /*file*/, uint32_t /*line*/,
            const char* message) {
   if (holds) return;
-  if (member.region == nullptr) throw std::invalid_argument(message);
-  if (member.region->failed_phase.exchange(member.phase) == INT_MAX)
-    member.faults->failed_check = message;
+  if (state.region == nullptr) throw std::invalid_argument(message);
+  if (state.region->failed_phase.exchange(state.phase) == INT_MAX)
+    state.faults->failed_check = message;
   Barrier();
 }
 
-void RunMember(void* region) {
-  member.region = static_cast<Region*>(region);
-  member.phase = 0;
-  Faults* const outer = std::exchange(member.faults, member.region->faults);
-  if (setjmp(member.exit) == 0) {
-    member.region->body(member.region->data);
+void RunRegionThread(void* region) {
+  state.region = static_cast<Region*>(region);
+  state.phase = 0;
+  Faults* const outer = std::exchange(state.faults, state.region->faults);
+  if (setjmp(state.exit) == 0) {
+    state.region->body(state.region->data);
     Barrier();
   }
-  member.region = nullptr;
-  member.faults = outer;
+  state.region = nullptr;
+  state.faults = outer;
 }
 
 void Parallel(Body body, void* data, unsigned threads, unsigned flags) {
-  if (member.faults == nullptr) return Real().parallel(body, data, threads, flags);
-  if (!member.faults->failed_check.empty()) return;
-  Region region{body, data, member.faults};
-  Real().parallel(RunMember, &region, threads, flags);
+  if (state.faults == nullptr) return Real().parallel(body, data, threads, flags);
+  if (!state.faults->failed_check.empty()) return;
+  Region region{body, data, state.faults};
+  Real().parallel(RunRegionThread, &region, threads, flags);
 }
 
 // A package calls these kernels without the dispatcher, and so without its checks.
@@ -132,12 +132,12 @@ struct sigaction earlier_action;
 
 // Inside a run, steps over the division. Anywhere else the signal goes where it went before.
 void OnArithmeticFault(int signal, siginfo_t* info, void* context) {
-  if (member.faults == nullptr || info->si_code != FPE_INTDIV) {
+  if (state.faults == nullptr || info->si_code != FPE_INTDIV) {
     sigaction(signal, &earlier_action, nullptr);
     (void)std::raise(signal);
     return;
   }
-  member.faults->divided_by_zero = true;
+  state.faults->divided_by_zero = true;
   static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP] +=
       static_cast<greg_t>(DivisionLength(static_cast<const unsigned char*>(info->si_addr)));
 }
@@ -202,12 +202,12 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
 absl::Status KernelGuards::Run(absl::FunctionRef<void()> run) const {
   const absl::MutexLockMaybe lock(runs_alone_ ? &alone_ : nullptr);
   Faults faults;
-  member.faults = &faults;
+  state.faults = &faults;
   absl::Status status = CatchErrors([&] {
     run();
     return absl::OkStatus();
   });
-  member.faults = nullptr;
+  state.faults = nullptr;
   if (faults.divided_by_zero) return absl::InvalidArgumentError("ZeroDivisionError");
   if (!faults.failed_check.empty())
     return absl::InvalidArgumentError(Printable(faults.failed_check));

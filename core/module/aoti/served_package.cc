@@ -282,7 +282,7 @@ std::vector<Hazard> HazardsOf(const Program& program) {
   // Export turns a bound on a multiple of one size into that size's range, which is checked.
   const size_t sizes = SmallestSizes(facts.inputs).size();
   if (!program.package->guards() &&
-      (sizes > 1 || (sizes == 1 && (facts.bends_sizes ||
+      (sizes > 1 || (sizes == 1 && (facts.has_nonlinear_sizes ||
                                     MultipliesSizes(program.package->ReadKernelSource()))))) {
     hazards.push_back(
         {kUncheckedInputs,

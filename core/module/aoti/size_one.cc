@@ -38,7 +38,7 @@ at::Tensor Padded(const at::Tensor& corner, const at::Tensor& whole) {
   return buffer.narrow(0, 0, corner.numel()).view(corner.sizes()).copy_(corner);
 }
 
-bool StartsAlike(const NamedValue& small, const NamedValue& large) {
+bool IsPrefixOf(const NamedValue& small, const NamedValue& large) {
   // A lone integer is likely the size itself.
   if (small.tensor() == nullptr || large.tensor() == nullptr ||
       (small.tensor()->dim() == 0 && small.tensor()->scalar_type() == at::kLong)) {
@@ -99,8 +99,8 @@ bool MayBeOne(const std::set<std::string>& group, const std::vector<InputRule>& 
     if (!two.ok() || !again.ok() || !one.ok()) continue;
     for (size_t i = 0; i < one->size(); ++i) {
       // Of a random output, only the padding shows.
-      const bool is_random = !StartsAlike((*again)[i], (*two)[i]);
-      if (is_random ? HasNan((*one)[i]) : !StartsAlike((*one)[i], (*two)[i])) return false;
+      const bool is_random = !IsPrefixOf((*again)[i], (*two)[i]);
+      if (is_random ? HasNan((*one)[i]) : !IsPrefixOf((*one)[i], (*two)[i])) return false;
     }
     return true;
   }

@@ -164,8 +164,9 @@ absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source) {
   }
   facts.constants = ReadConstants(source, code);
   facts.folds = absl::StrContains(source, ".from_folded = true;");
-  facts.bends_sizes = MultipliesSizes(code) ||
-                      RE2::PartialMatch(code, R"(div_floor_integer\([^;]*\bs\d+|\bs\d+\)* ?%)");
+  facts.has_nonlinear_sizes =
+      MultipliesSizes(code) ||
+      RE2::PartialMatch(code, R"(div_floor_integer\([^;]*\bs\d+|\bs\d+\)* ?%)");
   // Kernels are named after the operators that they were made from.
   RE2::PartialMatch(code, "(native_dropout|batch_norm_legit_functional)", &facts.training_operator);
   return facts;

@@ -26,8 +26,8 @@ struct WrapperFacts {
   std::vector<PackageConstant> constants;  // without those that the package derives itself
   bool folds = false;                      // whether it derives any
   size_t output_count = 0;
-  bool bends_sizes = false;       // it multiplies one dynamic size by another, or divides one
-  std::string training_operator;  // dropout or batch norm, if the code has it in train mode
+  bool has_nonlinear_sizes = false;  // it multiplies one dynamic size by another, or divides one
+  std::string training_operator;     // dropout or batch norm, if the code has it in train mode
 };
 
 // Fails rather than guess: a wrong rule would let a request read outside its tensors.

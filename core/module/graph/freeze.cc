@@ -31,16 +31,16 @@ bool IsScalarAttribute(const c10::IValue& value) {
          value.isString() || value.isDevice();
 }
 
-bool IsIdleDropout(jit::Node* node) {
+bool IsInactiveDropout(jit::Node* node) {
   const std::string_view kind = node->kind().toQualString();
   return kind.starts_with("aten::") && absl::StrContains(kind, "dropout") &&
          node->inputs().size() == 3 && node->outputs().size() == 1 &&
          jit::constant_as<bool>(node->input(2)) == false;
 }
 
-void RemoveIdleDropouts(jit::Graph& graph) {
+void RemoveInactiveDropouts(jit::Graph& graph) {
   for (jit::Node* node : NodesIn(graph.block())) {
-    if (!IsIdleDropout(node)) continue;
+    if (!IsInactiveDropout(node)) continue;
     node->output()->replaceAllUsesWith(node->input(0));
     node->destroy();
   }
@@ -71,13 +71,13 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   ABSL_RETURN_IF_ERROR(ReadAttributes(module));
   // First only what picks a branch: batch norm, for one, counts its batches in train mode.
   jit::ConstantPropagationImmutableTypes(graph_);
-  RemoveIdleDropouts(*graph_);
+  RemoveInactiveDropouts(*graph_);
   // LibTorch's other passes could take a tensor that is written to in this way for a constant.
   has_hidden_writes_ = Aliases(*graph_).WritesAfter(Sharing::kUndeclared);
   if (!has_hidden_writes_) {
     jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
     jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
-    RemoveIdleDropouts(*graph_);
+    RemoveInactiveDropouts(*graph_);
   }
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());
   RemoveDeadCode();

@@ -64,7 +64,7 @@ bool OnlyPicksAKernel(const jit::Node* node) {
 }
 
 // The operators that sum up a whole tensor, or reduce a dimension that is known to hold the rows.
-absl::flat_hash_set<const jit::Node*> SummingOperatorsIn(jit::Graph& graph) {
+absl::flat_hash_set<const jit::Node*> RowReductionsIn(jit::Graph& graph) {
   absl::flat_hash_set<const jit::Value*> with_rows(graph.inputs().begin(), graph.inputs().end());
   const auto has_rows = [&](const jit::Value* value) {
     return IsTensor(value) && with_rows.contains(value);
@@ -74,18 +74,18 @@ absl::flat_hash_set<const jit::Node*> SummingOperatorsIn(jit::Graph& graph) {
         IsTensor(value) ? jit::constant_as<at::Tensor>(value) : std::nullopt;
     return !IsTensor(value) || has_rows(value) || (constant && constant->dim() == 0);
   };
-  absl::flat_hash_set<const jit::Node*> summing;
+  absl::flat_hash_set<const jit::Node*> reductions;
   bool has_packed = false;
   for (const jit::Node* node : NodesIn(graph.block())) {
     // A recurrent layer reads the number of rows from a packed sequence's tensor of sizes.
     has_packed |= node->kind() == c10::aten::_pack_padded_sequence;
     if (has_packed && node->kind() == c10::aten::IntImplicit) continue;
     if (node->inputs().empty() || OnlyPicksAKernel(node)) continue;
-    if (IsOneOf(node, kReadValues) || node->kind() == c10::prim::tolist) summing.insert(node);
+    if (IsOneOf(node, kReadValues) || node->kind() == c10::prim::tolist) reductions.insert(node);
     bool keeps_rows = (IsReduction(node) || IsOneOf(node, kKeepRows)) && has_rows(node->input(0));
     if (IsReduction(node)) {
       const std::vector<int64_t> dims = ReducedDimensions(node);
-      if (dims.empty() || (keeps_rows && std::ranges::count(dims, 0) > 0)) summing.insert(node);
+      if (dims.empty() || (keeps_rows && std::ranges::count(dims, 0) > 0)) reductions.insert(node);
     } else if (const jit::Operator* op = node->maybeOperator();
                op != nullptr && op->isC10Op() &&
                std::ranges::count(op->getTags(), at::Tag::pointwise) > 0) {
@@ -94,7 +94,7 @@ absl::flat_hash_set<const jit::Node*> SummingOperatorsIn(jit::Graph& graph) {
     }
     if (keeps_rows) with_rows.insert(node->outputs().begin(), node->outputs().end());
   }
-  return summing;
+  return reductions;
 }
 
 bool Raises(const jit::Block* block) {
@@ -107,8 +107,8 @@ bool Raises(const jit::Block* block) {
 // Follows the inputs' values through the graph, by families of aliases.
 class Flow {
  public:
-  Flow(const Aliases& aliases, absl::flat_hash_set<const jit::Node*> summing)
-      : aliases_(aliases), summing_(std::move(summing)) {}
+  Flow(const Aliases& aliases, absl::flat_hash_set<const jit::Node*> reductions)
+      : aliases_(aliases), reductions_(std::move(reductions)) {}
 
   void AddInput(const jit::Value* value) {
     if (HoldsTensors(value)) has_changed_ |= from_inputs_.insert(aliases_.FamilyOf(value)).second;
@@ -146,7 +146,7 @@ class Flow {
                                return from_inputs_.contains(aliases_.FamilyOf(input));
                              });
     const jit::Node* mixer = FirstMixerOf(node->inputs());
-    if (mixer == nullptr && sees_inputs && summing_.contains(node)) mixer = node;
+    if (mixer == nullptr && sees_inputs && reductions_.contains(node)) mixer = node;
     for (const jit::Value* output : node->outputs()) {
       if (sees_inputs) AddInput(output);
       Mix(output, mixer);
@@ -169,7 +169,7 @@ class Flow {
   }
 
   const Aliases& aliases_;
-  const absl::flat_hash_set<const jit::Node*> summing_;
+  const absl::flat_hash_set<const jit::Node*> reductions_;
   absl::flat_hash_set<const jit::Value*> from_inputs_;
   absl::flat_hash_map<const jit::Value*, const jit::Node*> mixers_;
   bool has_changed_ = false;
@@ -178,9 +178,9 @@ class Flow {
 }  // namespace
 
 std::string OperatorThatMixesRows(jit::Graph& graph, const Aliases& aliases) {
-  absl::flat_hash_set<const jit::Node*> summing = SummingOperatorsIn(graph);
-  if (summing.empty()) return "";
-  Flow flow(aliases, std::move(summing));
+  absl::flat_hash_set<const jit::Node*> reductions = RowReductionsIn(graph);
+  if (reductions.empty()) return "";
+  Flow flow(aliases, std::move(reductions));
   for (const jit::Value* input : graph.inputs()) {
     if (!input->type()->is_module()) flow.AddInput(input);
   }

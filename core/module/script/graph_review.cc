@@ -133,7 +133,7 @@ bool RunsInOneModeOnly(jit::Node* node) {
 bool AlwaysRuns(jit::Node* node) { return node->owningBlock()->owningNode() == nullptr; }
 
 // Tracing records `training` as a constant.
-bool IsHeldInTraining(jit::Node* node, const c10::FunctionSchema& schema) {
+bool IsFixedInTrainMode(jit::Node* node, const c10::FunctionSchema& schema) {
   const auto constant = [&](std::string_view name) { return ConstantArgument(node, name); };
   if (const c10::IValue rate = constant("dropout_p"); rate.isDouble()) return rate.toDouble() > 0;
   // A norm that keeps no statistics uses the batch's in eval mode too.
@@ -149,7 +149,7 @@ bool IsHeldInTraining(jit::Node* node, const c10::FunctionSchema& schema) {
   return AlwaysRuns(node);
 }
 
-bool Draws(jit::Node* node, const c10::FunctionSchema& schema) {
+bool DrawsRandomNumbers(jit::Node* node, const c10::FunctionSchema& schema) {
   const auto has = [&](const char* name) { return schema.argumentIndexWithName(name).has_value(); };
   return AlwaysRuns(node) && node->isNondeterministic() && !has("train") && !has("training") &&
          !has("dropout_p");
@@ -168,9 +168,9 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts, StateRe
     needs_checks |= IsLoop(node) || DividesNumbers(node);
     const c10::FunctionSchema* schema = node->maybeSchema();
     if (schema == nullptr || RunsInOneModeOnly(node)) continue;
-    if (facts.fixed_training.empty() && IsHeldInTraining(node, *schema))
+    if (facts.fixed_training.empty() && IsFixedInTrainMode(node, *schema))
       facts.fixed_training = kind;
-    if (facts.draws.empty() && Draws(node, *schema)) facts.draws = kind;
+    if (facts.draws.empty() && DrawsRandomNumbers(node, *schema)) facts.draws = kind;
   }
   const Aliases aliases(*inlined);
   facts.forks |= forks;
