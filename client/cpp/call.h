@@ -1,4 +1,4 @@
-// What the client's calls share. Internal to client/cpp.
+// Helpers that the client's RPCs share. Internal to client/cpp.
 #pragma once
 
 #include <memory>

@@ -53,7 +53,7 @@ int64_t MemoryLimitIn(const std::filesystem::path& folder) {
   int64_t limit = 0;
   if (!(std::ifstream(folder / "memory.max") >> limit))
     std::ifstream(folder / "memory.limit_in_bytes") >> limit;
-  // For no limit, version 1 gives nearly the largest number.
+  // cgroup v1 reports "no limit" as a number close to INT64_MAX.
   return limit > 0 && limit < INT64_MAX / 2 ? limit : INT64_MAX;
 }
 

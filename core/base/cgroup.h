@@ -1,4 +1,4 @@
-// The limits that the process's control groups set, in either version.
+// The CPU and memory limits of the process's control groups (cgroup v1 or v2).
 #pragma once
 
 #include <cstdint>
@@ -11,13 +11,13 @@ namespace torchd {
 // (rounded down), and at least 1. `root` stands for "/".
 int UsableCpus(const std::filesystem::path& root = "/");
 
-// The folders of its groups and of their ancestors, whose limits bind too. `root` stands for "/".
+// The folders of the process's cgroups and of their ancestors, whose limits apply too.
 std::vector<std::filesystem::path> CgroupFolders(const std::filesystem::path& root);
 
 // INT64_MAX if the group sets no limit.
 int64_t MemoryLimitIn(const std::filesystem::path& folder);
 
-// Without the files that are only cached, which the kernel would drop first.
+// The cgroup's memory use, excluding page cache, which the kernel would evict first.
 int64_t MemoryUsedIn(const std::filesystem::path& folder);
 
 }  // namespace torchd

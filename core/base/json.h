@@ -9,14 +9,14 @@
 
 namespace torchd {
 
-// Parses JSON that came from outside. Nesting is bounded, since copying and printing recurse.
+// Parses untrusted JSON. Nesting is limited, because copying and printing a value recurse.
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text);
 
-// What the JSON library threw, without its tag.
+// The message of an exception from the JSON library, without its "[json.exception...]" prefix.
 std::string CauseOf(const std::exception& error);
 
-// Refuses a stored document that has a key which `understood` lacks: a newer release wrote it, and
-// this one would ignore or drop the key. `understood` is what was read from it, written out again.
+// Refuses a stored document with a key that this release does not know, and so would drop.
+// `understood` is the document after this release has parsed it and serialised it again.
 absl::Status CheckUnderstood(const nlohmann::json& stored, const nlohmann::json& understood);
 
 }  // namespace torchd

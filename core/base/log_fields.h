@@ -1,4 +1,4 @@
-// What a log line is about, for a log that keeps such things apart from the words.
+// Structured fields that the JSON log attaches to a line.
 #pragma once
 
 #include <cstdint>
@@ -7,18 +7,18 @@
 
 namespace torchd {
 
-// Each is empty or 0 if it does not apply.
+// A field that does not apply is empty or 0.
 struct LogFields {
   std::string model;
   int64_t version = 0;
   std::string request_id;
-  std::string action;  // an event's, or "predict"
-  std::string author;  // an event's
-  std::string code;    // a request's result
-  double seconds = 0;  // and how long it took
+  std::string action;  // the event's action, or "predict"
+  std::string author;  // who caused the event
+  std::string code;    // the request's status code
+  double seconds = 0;  // the request's duration
 };
 
-// While it exists, what the thread logs has these fields. REQUIRES: they outlive it.
+// Attaches `fields` to every line that this thread logs. REQUIRES: `fields` outlives the scope.
 class LogScope {
  public:
   explicit LogScope(const LogFields& fields) : outer_(std::exchange(current, &fields)) {}

@@ -32,8 +32,8 @@ std::string HumanBytes(uint64_t bytes);
 bool MatchesPattern(std::string_view pattern, std::string_view text);
 bool MatchesAny(std::span<const std::string> patterns, std::string_view text);
 
-// `replacement` with each '*' replaced by what the same '*' of `pattern` matches in `text`; nothing
-// if it does not match.
+// Rewrite("h.*.w", "layer.*.weight", "h.3.w") is "layer.3.weight". Nullopt if `text` does not
+// match.
 std::optional<std::string> Rewrite(std::string_view pattern, std::string_view replacement,
                                    std::string_view text);
 
@@ -43,7 +43,7 @@ bool NaturalLess(std::string_view a, std::string_view b);
 // Refuses a file name that could lead out of its folder: an absolute one, or one with "..".
 absl::Status CheckRelativeName(std::string_view name);
 
-// Whether a name that matches `pattern` can be a member, at any depth, of the container `name`.
+// Whether `pattern` can match a member of the container `name`, at any depth.
 bool MatchesMemberOf(std::string_view pattern, std::string_view name);
 
 // `status` with "`context`: " before its message. OK stays OK.

@@ -10,7 +10,7 @@
 
 namespace torchd {
 
-// A bearer token, without what an editor or `echo` puts around it. The error does not quote it.
+// The bearer token in `text`, without a BOM or surrounding whitespace. Errors never quote it.
 inline absl::StatusOr<std::string> TokenIn(std::string_view text) {
   text = absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xef\xbb\xbf"));
   if (text.empty() || !std::ranges::all_of(text, absl::ascii_isgraph))

@@ -19,7 +19,6 @@ std::string Squeezed(std::string_view text) {
   return absl::StrReplaceAll(absl::AsciiStrToLower(text), {{" ", ""}, {"µ", "u"}, {"μ", "u"}});
 }
 
-// Takes a number and the unit after it from the front of `text`.
 bool TakeQuantity(std::string_view& text, double& number, std::string_view& unit) {
   const std::string_view digits = text.substr(0, text.find_first_not_of(kNumberLetters));
   text.remove_prefix(digits.size());

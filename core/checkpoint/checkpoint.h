@@ -1,4 +1,4 @@
-// Between LibTorch's tensors and a checkpoint's contents.
+// Converts between LibTorch's tensors and a checkpoint's contents.
 #pragma once
 
 #include <map>
@@ -22,15 +22,15 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 absl::StatusOr<Contents> ContentsOf(const NamedTensors& tensors);
 absl::StatusOr<Contents> ContentsOf(const StateDict& tensors);
 
-// In order, in memory that belongs to no scope. Tied tensors share it. `kinds` may be null: then
-// the kinds that the checkpoint names are taken to be unrelated.
+// Reads the tensors, in order, into memory that belongs to no scope. Tied tensors share memory. If
+// `kinds` is null, the kinds that the checkpoint names are treated as unrelated.
 absl::StatusOr<NamedTensors> ReadTensors(const Contents& contents, const KindHierarchy* kinds,
                                          c10::Device device = c10::kCPU);
 
-// The same values in another floating-point dtype. Reading them fails where they overflow it.
+// Converts lazily to another floating-point dtype. Reading fails if a value overflows `dtype`.
 StoredTensor Converted(StoredTensor tensor, DType dtype);
 
-// `count` elements from the `first`, as one row.
+// Reads `count` elements, starting at index `first`, as a 1-D tensor.
 absl::StatusOr<at::Tensor> ReadElements(DType dtype, const ByteSource& data, int64_t first,
                                         int64_t count);
 

@@ -30,8 +30,8 @@ struct Candidate {
   size_t tensors = 0;
 };
 
-// Adds the dicts that could be the weights, and returns the count of tensors under `node`. One
-// whose tensors all lie in one member is only a wrapper. An optimizer keeps its own under numbers.
+// Collects the dicts that could be the weights, and returns the number of tensors under `node`.
+// Skips wrappers (all tensors are in one member) and optimizer state (the keys are numbers).
 size_t FindCandidates(const Outline& node, const std::string& path, bool eligible,
                       std::vector<Candidate>& found) {
   if (node.As<TensorIndex>() != nullptr) return 1;
@@ -52,7 +52,7 @@ size_t FindCandidates(const Outline& node, const std::string& path, bool eligibl
   return total;
 }
 
-// The largest first.
+// The keys of the dicts that could be the weights, largest dict first.
 std::vector<std::string> CandidateKeys(const Contents& contents) {
   if (!contents.outline) return {""};
   std::vector<Candidate> found;
@@ -78,7 +78,7 @@ std::optional<std::string> TextOf(const StoredTensor& tensor) {
   return ElementsAsJson({tensor.type, *data})[0];
 }
 
-// `tensors` is null where they are weights.
+// Pass null for `tensors` where scalar tensors are weights, and so must not become metadata.
 std::optional<std::string> TextOf(const Outline& node, const std::vector<StoredTensor>* tensors) {
   if (const auto* number = node.As<int64_t>()) return absl::StrCat(*number);
   if (const auto* number = node.As<double>()) return NumberAsJson(*number);
@@ -138,7 +138,7 @@ absl::StatusOr<Fit> FitAt(const StateSpec& spec, const Contents& contents, const
   ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, key));
   absl::StatusOr<Fit> fit = PlanFit(spec, dict.tensors, options);
   if (!fit.ok()) return key.empty() ? fit : Annotate(fit.status(), "under " + Quote(key));
-  // In a full checkpoint, the module would miss it.
+  // Only a partial checkpoint needs this check: a full one would report the tensor as missing.
   for (const std::string& name : contents.unread_tensors) {
     if (!options.partial || !name.starts_with(PathTo(key, ""))) continue;
     return absl::InvalidArgumentError(
@@ -154,7 +154,7 @@ struct Attempt {
   std::string key;
   absl::StatusOr<Fit> fit;
   size_t mismatches = 0;
-  std::set<const ByteSource*> reads;  // so that two ways to the same tensors count as one
+  std::set<const ByteSource*> reads;  // by data, so that two keys for the same tensors are equal
 };
 
 Attempt TryAt(const StateSpec& spec, const Contents& contents, const std::string& key,
@@ -166,8 +166,8 @@ Attempt TryAt(const StateSpec& spec, const Contents& contents, const std::string
   return attempt;
 }
 
-// A dict with most of the same names is a rival even if it does not fit: the flaw may be in the one
-// that was meant.
+// Refuses to guess between dicts. A dict with most of the right names counts as a rival even if it
+// does not fit, because it may be the one that the user meant.
 absl::StatusOr<Fit> FitOnlyCandidate(const StateSpec& spec, const Contents& contents,
                                      const std::vector<std::string>& keys,
                                      const FitOptions& options) {

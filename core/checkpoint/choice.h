@@ -10,7 +10,7 @@
 
 namespace torchd {
 
-// Fits the dict that `options` names, or else the only one that could be the module's.
+// Fits the dict that `options.key` names, or else the only dict that could be the module's weights.
 absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
                                   const FitOptions& options);
 

@@ -8,11 +8,11 @@
 
 namespace torchd {
 
-// `spec` with each other name as a tied tensor of its own, to fit and read a checkpoint by.
+// Adds each alias in `options.tied` to `spec` as a tied tensor, so that a checkpoint may use it.
 absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& options);
 
-// Moves what was read under any of a tensor's names to those in `spec`, the module's own. Fails if
-// two differ.
+// Renames tensors that were read under an alias to their names in `spec`, the module's own spec.
+// Fails if two aliases of a tensor have different values.
 absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
                                StateDict& weights);
 

@@ -38,7 +38,7 @@ bool HaveLikeRows(const Shape& a, const Shape& b) {
          (a.empty() || std::ranges::equal(std::span(a).subspan(1), std::span(b).subspan(1)));
 }
 
-// Nothing if the two are the same.
+// Nullopt if the tensors are identical.
 absl::StatusOr<std::optional<Distance>> Compare(const StoredTensor& before,
                                                 const StoredTensor& after) {
   if (before.type == after.type) {

@@ -15,7 +15,7 @@ namespace torchd {
 
 struct TensorChange {
   std::string name;
-  std::optional<TensorType> before;  // absent where a side lacks the tensor
+  std::optional<TensorType> before;  // nullopt if that side lacks the tensor
   std::optional<TensorType> after;
   Distance distance;  // over the rows that both have
 };
@@ -31,7 +31,7 @@ struct WeightsDiff {
   int64_t unchanged = 0;
 };
 
-// Reads a piece of a tensor at a time.
+// Reads tensors in pieces, so it needs little memory.
 absl::StatusOr<WeightsDiff> DiffWeights(const Contents& before, const Contents& after);
 
 std::vector<TextChange> DiffTexts(const Metadata& before, const Metadata& after);

@@ -26,7 +26,7 @@ bool HasGrown(const Shape& given, const Shape& own) {
          std::ranges::equal(std::span(given).subspan(1), std::span(own).subspan(1));
 }
 
-// The liberties that it takes to use `given` for `wanted`, or why it cannot be used.
+// Describes the adjustments needed to use `given` as `wanted`, or says why it cannot be used.
 absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const TensorSpec& wanted,
                                                    const StoredTensor& given,
                                                    const FitOptions& options) {
@@ -57,7 +57,7 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
   return changes;
 }
 
-// A prefix of the checkpoint's that stands before one of the missing names; empty if there is none.
+// A prefix whose removal turns an unknown name into a missing name; empty if there is none.
 std::string StrayPrefix(const std::vector<std::string>& unknown, std::vector<std::string> missing) {
   std::ranges::sort(missing);
   for (const std::string& name : unknown) {
@@ -126,7 +126,7 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
                      "; replace the module file instead"));
   }
   const Match match = BestMatch(spec, entries, options);
-  // Not even if they are ignored: the base weights alone would answer wrongly.
+  // Refuse LoRA tensors even if they are ignored: the base weights alone would answer wrongly.
   for (const std::vector<std::string>& extra : {match.unknown, match.ignored}) {
     const auto lora = std::ranges::find_if(extra, [](const std::string& name) {
       return MatchesAny(std::vector<std::string>{"*.lora_A.*", "*.lora_B.*", "*.lora_embedding_A*"},

@@ -17,17 +17,17 @@ struct FitOptions {
   // Patterns for buffers that a checkpoint may lack, and for extra tensors that it may have.
   std::vector<std::string> optional;
   bool allow_non_finite = false;
-  // Other names under which a checkpoint may hold a tensor -> the module's name for it.
+  // Maps an alias that a checkpoint may use for a tensor to the module's name for it.
   std::map<std::string, std::string> tied;
-  // A pattern for the checkpoint's names -> the module's name, with a '*' for each '*'.
+  // Maps a pattern for the checkpoint's names to the module's name. See Rewrite.
   std::map<std::string, std::string> rename;
   // Patterns for the module's tensors whose first dimension may grow.
   std::vector<std::string> resizable;
   bool allow_narrowing = false;
-  // The nested dict that holds the weights, such as "ema". A file that nests nothing needs none.
+  // The nested dict that holds the weights, such as "ema". Ignored for a flat checkpoint.
   std::string key;
 
-  // These are for one checkpoint, and no part of a config.
+  // The remaining options apply to a single checkpoint, and are not part of a config.
   bool key_is_required = false;
   std::vector<std::string> ignore;  // patterns for extra tensors
   bool partial = false;             // any tensor may be missing
@@ -36,10 +36,10 @@ struct FitOptions {
 struct Fit {
   std::string key;                             // the dict that was read; empty for the root
   std::map<std::string, std::string> sources;  // the module's name -> the name in that dict
-  std::vector<std::string> notes;              // each liberty taken, in words
+  std::vector<std::string> notes;              // describes each adjustment that was made
 };
 
-// Fits one flat dict, and needs only names and types. A refusal lists the mismatches.
+// Matches a flat dict to `spec` by names and types alone. The error lists the mismatches.
 absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTensor>& entries,
                             const FitOptions& options);
 

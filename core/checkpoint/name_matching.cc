@@ -21,7 +21,7 @@ bool AllDistinct(const std::vector<std::string>& names) {
   return absl::flat_hash_set<std::string_view>(names.begin(), names.end()).size() == names.size();
 }
 
-// Drops `segment` wherever it stands.
+// Removes `segment` from every position in each name.
 Spelling WithoutSegment(Spelling spelling, std::string_view segment) {
   bool found = false;
   for (std::string& name : spelling.names) {

@@ -7,11 +7,11 @@
 
 namespace torchd {
 
-// One way to read a list of names. It changes every name alike, and merges no two.
+// One way to normalise a list of names. It changes every name alike, and keeps them distinct.
 struct Spelling {
   std::vector<std::string> names;
   std::vector<std::string> dropped;  // what was taken out, such as "module."
-  std::vector<std::string> renamed;  // the names that a rule changed, as they were
+  std::vector<std::string> renamed;  // the original names that a rename rule changed
 };
 
 // The names as they are, then without each further layer of wrapper: torch.compile's,
@@ -22,7 +22,7 @@ std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_
 // Rewrites each name by the longest of the patterns in `rules` that matches it.
 Spelling Renamed(Spelling spelling, const std::map<std::string, std::string>& rules);
 
-// Today's name for an old LayerNorm or weight-norm name; any other name as it is.
+// Maps an old LayerNorm or weight-norm name to its current name. Other names are unchanged.
 std::string ModernName(const std::string& name);
 
 }  // namespace torchd

@@ -52,7 +52,6 @@ absl::StatusOr<Contents> OpenOne(const NamedBytes& file) {
   return contents;
 }
 
-// Takes from `shard` the tensors that the index says it has.
 absl::Status TakeListed(Contents shard, const std::vector<std::string>& listed, Contents& whole,
                         std::vector<std::string>& unlisted, std::set<std::string>& disputed) {
   absl::flat_hash_set<std::string_view> wanted(listed.begin(), listed.end());

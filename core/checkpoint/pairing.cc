@@ -15,7 +15,7 @@ namespace {
 
 using Entries = std::vector<StoredTensor>;
 
-// These carry nothing learned, and savers disagree on whether to write them.
+// These tensors are not learned, and savers disagree on whether to write them.
 bool IsBookkeeping(std::string_view name) {
   const std::string_view last = name.substr(name.rfind('.') + 1);
   return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
@@ -29,7 +29,7 @@ class Pairing {
     extras_.insert(extras_.end(), options.ignore.begin(), options.ignore.end());
   }
 
-  // The outcome under one spelling of each side.
+  // Matches one spelling of the module's names with one spelling of the checkpoint's.
   Match Pair(const Spelling& wanted, const Spelling& offered, bool modernise) const {
     const auto key = [&](const std::string& name) { return modernise ? ModernName(name) : name; };
     absl::flat_hash_map<std::string, std::string_view> module_names;
@@ -70,7 +70,7 @@ class Pairing {
 
  private:
   void ClassifyExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
-    // Ignoring a tensor that is in the code would serve its old values with the new weights.
+    // Ignoring a tensor that is compiled into the code would mix its old values with new weights.
     const bool in_code = spec_.may_inline && IsInlinable(entry.type.shape) &&
                          !IsBookkeeping(entry.name) && std::ranges::count(extras_, entry.name) == 0;
     match.may_be_in_code |= in_code;
@@ -115,7 +115,7 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
   const auto rank = [](const Match& match) {
     return std::pair(match.mismatches(), match.mismatches() == 0 ? -std::ssize(match.sources) : 0);
   };
-  // Another spelling may read what this one ignores.
+  // For a partial checkpoint, keep looking: another spelling may use tensors that this one ignores.
   const auto is_final = [&](const Match& match) {
     return match.mismatches() == 0 && !match.sources.empty() &&
            (!options.partial || match.ignored.empty());

@@ -16,7 +16,7 @@ struct Match {
   absl::flat_hash_map<std::string_view, const StoredTensor*> sources;  // by the module's name
   std::vector<const TensorSpec*> missing;
   std::vector<std::string> unknown, tied, kept, absent, ignored, notes;
-  bool may_be_in_code = false;  // true of an unknown tensor
+  bool may_be_in_code = false;  // an unknown tensor may be compiled into the code
 
   size_t mismatches() const { return missing.size() + unknown.size(); }
 };

@@ -13,7 +13,7 @@
 namespace torchd {
 namespace {
 
-// The dict's name -> the module's.
+// Maps the checkpoint's names to the module's.
 std::map<std::string, std::string> ModuleNames(const Fit& fit) {
   std::map<std::string, std::string> names;
   for (const auto& [name, source] : fit.sources) names.emplace(source, name);

@@ -1,4 +1,4 @@
-// Some of a checkpoint's tensors: laid over another, or picked out.
+// Merges a partial checkpoint into a full one, or selects some of a checkpoint's tensors.
 #pragma once
 
 #include <span>
@@ -11,17 +11,16 @@
 
 namespace torchd {
 
-// A flat dict, and how it fits the module.
 struct FittedDict {
   Contents dict;
   Fit fit;
 };
 
-// `base` with the tensors and metadata of `update` in place of its own. What the module uses gets
-// the module's names; whatever else `base` has stays.
+// `base`, with its tensors and metadata overridden by those of `update`. Tensors that the module
+// uses get the module's names; other tensors of `base` are kept unchanged.
 FittedDict Merge(const StateSpec& spec, const FittedDict& base, const FittedDict& update);
 
-// The tensors that match a pattern. Each pattern must match one.
+// The tensors that match any of `patterns`. Fails if a pattern matches no tensor.
 absl::StatusOr<Contents> Subset(Contents dict, std::span<const std::string> patterns);
 
 }  // namespace torchd

@@ -14,12 +14,12 @@ struct TensorSpec {
   bool is_parameter = true;
   bool optional = false;               // the module can do without it
   bool has_infinity = false;           // in the module's own weights
-  std::vector<std::string> filled_by;  // tied tensors, any of which gives this one all its values
-  std::vector<std::string> same_as;    // those of them that are laid out as it is, too
-  bool has_diverged = false;           // its own values would make answers NaN
-  // Set if the code never reads the tensor, but reads others that may derive from these values.
+  std::vector<std::string> filled_by;  // tied tensors that hold all of this tensor's values
+  std::vector<std::string> same_as;    // those of `filled_by` that have the same layout
+  bool has_diverged = false;           // the module's own values would make answers NaN
+  // Set if the code never reads this tensor, but reads values that may have been derived from it.
   std::string fixed_digest;
-  bool may_be_in_constants = false;  // or else only in buffers, which a checkpoint can replace
+  bool may_be_in_constants = false;  // if false, such values are only in buffers
 };
 
 struct StateSpec {
@@ -27,9 +27,9 @@ struct StateSpec {
   std::string fixed_reason;         // why no checkpoint can replace the weights; empty if one can
   bool needs_checkpoint = false;    // the module has no values of its own for its parameters
   std::vector<std::string> unused;  // patterns for tensors that its checkpoints are known to add
-  bool is_compiled = false;      // so it lacks unused tensors, and all but one name of a tied one
-  bool may_inline = false;       // its code may hold the values of tensors that IsInlinable
-  bool has_nan_in_code = false;  // in the constants that freezing has made of its weights
+  bool is_compiled = false;         // so it omits unused tensors, and aliases of tied ones
+  bool may_inline = false;          // tensors that pass IsInlinable may be compiled in
+  bool has_nan_in_code = false;     // freezing made constants of weights that have NaN
 };
 
 inline bool IsInlinable(const Shape& shape) {

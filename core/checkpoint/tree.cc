@@ -58,7 +58,7 @@ absl::Status Check(const Tree& node, const std::string& path, size_t depth) {
   return status;
 }
 
-// Safetensors can say all there is to say about such a tree.
+// Whether plain safetensors can hold the tree, with no annotations.
 bool IsFlat(const Tree& tree) {
   const auto* dict = tree.As<Tree::Dict>();
   return dict != nullptr && std::ranges::all_of(*dict, [](const Tree::Member& member) {

@@ -24,14 +24,14 @@ absl::StatusOr<std::string> SaveTreeToBytes(const Tree& tree, const Metadata& me
 
 struct LoadTreeOptions {
   c10::Device device = c10::kCPU;
-  // Without it, the kinds that the file names are taken to be unrelated.
+  // If unset, the kinds that the file names are treated as unrelated.
   std::optional<KindHierarchy> kinds;
 };
 
 struct LoadedTree {
   Tree tree;
   Metadata metadata;
-  std::vector<std::string> notes;  // what was passed over
+  std::vector<std::string> notes;  // describes whatever was skipped
 };
 
 // Both read every format in docs/formats.md. `path` may be a shard index, or a folder.

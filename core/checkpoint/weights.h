@@ -12,11 +12,11 @@
 
 namespace torchd {
 
-// The tensors that `fit` takes from `dict`, in its order, under the module's names and in its
-// dtypes. `dict` is what DictAt gives for the fit's key.
+// The tensors that `fit` selects from `dict`, in the dict's order, with the module's names and
+// dtypes. `dict` is the result of DictAt for `fit.key`.
 absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Contents& dict);
 
-// Adds the module's other names for the tensors that `fitted` has.
+// Adds each tied tensor of `fitted` under the module's other names for it.
 void AddTiedNames(const StateSpec& spec, Contents& fitted);
 
 // Reads the result of Fitted. `kinds` is as for ReadTensors.
@@ -34,15 +34,15 @@ bool IsNegativeVariance(const std::string& name, const at::Tensor& tensor);
 // REQUIRES: the tensors came from ReadFitted.
 NonFiniteTensors FindNonFinite(const StateDict& weights);
 
-// Refuses any NaN, and an infinity in a tensor that has none in the module's own weights and is not
-// in `infinite_before`. Masks hold infinities on purpose.
+// Refuses NaN, negative variances and new infinities. Masks hold infinities on purpose, so a tensor
+// may have them if it does in the module's own weights, or if it is in `infinite_before`.
 absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
                          const std::vector<std::string>& infinite_before);
 
 // May throw.
 std::string DigestOfValues(const at::Tensor& tensor);
 
-// Refuses other values for a tensor that has a `fixed_digest`, unless it matches one of `unused`.
+// Refuses a change to a tensor that has a `fixed_digest`, unless its name matches `unused`.
 // REQUIRES: the tensors came from ReadFitted.
 absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
                                const std::vector<std::string>& unused);

@@ -18,14 +18,14 @@ using ZipMember = std::unique_ptr<zip_file_t, int (*)(zip_file_t*)>;
 
 }  // namespace
 
-// What libzip reads the file through.
+// The callback source through which libzip reads the file.
 class ZipArchive::Cursor {
  public:
   explicit Cursor(const ByteSource& file) : file_(file) {}
 
   uint64_t position() const { return position_; }
 
-  // A failure to read the file is told as it is.
+  // Returns the file's own read error if there was one, or else libzip's error.
   absl::Status Failure(zip_error_t* error) {
     if (!failure_.ok()) return std::exchange(failure_, absl::OkStatus());
     if (const int code = zip_error_code_zip(error);
@@ -159,7 +159,7 @@ absl::Status ZipArchive::CheckMembers() {
   return absl::OkStatus();
 }
 
-// libzip does not say where a member lies, but it reads no further ahead than it is asked to.
+// libzip does not report a member's offset, but never reads ahead, so reading one byte reveals it.
 absl::StatusOr<uint64_t> ZipArchive::OffsetOf(uint64_t index) {
   const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
   if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
@@ -172,7 +172,7 @@ absl::StatusOr<std::string> ZipArchive::Inflate(uint64_t index, uint64_t size) {
   const absl::MutexLock lock(mutex_);
   const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
   if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
-  // The checksum is compared by the read that finds the end.
+  // libzip verifies the CRC only when a read reaches the end, so read one byte past it.
   std::string bytes(size, '\0');
   char beyond = 0;
   const zip_int64_t count = zip_fread(member.get(), bytes.data(), size);

@@ -21,10 +21,10 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
  public:
   static absl::StatusOr<std::shared_ptr<ZipArchive>> Open(SharedBytes file);
 
-  // Of all members together. Refuses one that expands too far.
+  // The total size of all members. Refuses an archive that exceeds MaxExpansionOf.
   absl::StatusOr<uint64_t> UnpackedSize() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // `name` is within the archive's one folder. A member that is not compressed is read in place.
+  // `name` is relative to the archive's top folder. An uncompressed member is read in place.
   absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Reads every member, and refuses one that fails its CRC-32. PyTorch's own readers do not check.

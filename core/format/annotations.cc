@@ -31,8 +31,8 @@ size_t PlaceOf(const Places& places, const std::string& name) {
   return found->second;
 }
 
-// An object is a tag: {"tensor": NAME}, {"dict": [[KEY, VALUE], ...]}, or {"float_bits": N} for a
-// float that JSON lacks. Everything else is as it looks.
+// Lists and scalars are plain JSON. An object is one of {"tensor": NAME}, {"dict": [[KEY, VALUE],
+// ...]}, or {"float_bits": N} for NaN or an infinity.
 Json WriteOutline(const Outline& node, const Contents& contents) {
   if (const auto* leaf = node.As<TensorIndex>())
     return {{"tensor", contents.tensors[leaf->index].name}};
@@ -73,7 +73,7 @@ Outline ReadOutline(const Json& json, const Places& places) {
   return {std::move(dict)};
 }
 
-// Tools that edit a file keep its metadata, so a tensor that the key names may be gone.
+// Tools that edit a file keep its metadata, so a tensor that __torchd__ names may be missing.
 void Apply(const Json& json, Contents& contents) {
   using Names = std::map<std::string, std::string>;
   std::vector<StoredTensor>& tensors = contents.tensors;

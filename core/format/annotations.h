@@ -1,4 +1,4 @@
-// What safetensors cannot say, kept in the metadata key __torchd__. See docs/formats.md.
+// Nesting, ties, kinds and complex dtypes, in the metadata key __torchd__. See docs/formats.md.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,11 +7,11 @@
 
 namespace torchd {
 
-// Takes the key out of the metadata, and applies what it says to the tensors.
+// Removes __torchd__ from the metadata, and applies it to the tensors.
 absl::Status ApplyAnnotations(Contents& contents);
 
-// The reverse: leaves only what safetensors can hold, and the key if there is anything to say. With
-// `share_ties`, tied tensors stay under their first name alone.
+// The inverse of ApplyAnnotations: moves whatever safetensors cannot express into __torchd__. With
+// `share_ties`, a tied tensor is stored only under its first name.
 void MoveToAnnotations(Contents& contents, bool share_ties);
 
 }  // namespace torchd

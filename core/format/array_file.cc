@@ -17,7 +17,7 @@ bool IsArrayFileName(std::string_view name) {
 absl::StatusOr<Array> ArrayFromFileContents(std::string_view bytes, std::optional<DType> dtype) {
   if (bytes.starts_with(kNpyMagic)) {
     ABSL_ASSIGN_OR_RETURN(Array array, ArrayFromNpy(bytes));
-    // These are what NumPy makes of whole numbers, unasked.
+    // NumPy gives whole numbers these dtypes by default.
     const DType saved = array.type.dtype;
     if (!dtype || *dtype == saved || (saved != DType::kI64 && saved != DType::kI32)) return array;
     return ConvertExactly(array, *dtype).value_or(std::move(array));

@@ -82,7 +82,7 @@ absl::Status WrongCount(const TensorType& type, uint64_t wanted, uint64_t count)
       absl::StrCat(Describe(type), " needs ", wanted, " numbers, but there are ", count));
 }
 
-// REQUIRES: the array's data has room for it, and is zero there.
+// REQUIRES: `array.data` has room for the element, and those bytes are zero.
 absl::Status SetElement(size_t index, const Json& element, Array& array) {
   const DType dtype = RealPartOf(array.type.dtype);
   const auto width = static_cast<size_t>(BitWidth(dtype));
@@ -266,7 +266,7 @@ absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> 
 absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& type) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
   const uint64_t wanted = size / std::max(1, BitWidth(RealPartOf(type.dtype)) / 8);
-  // A shape that the text is too short for is given no memory.
+  // Allocate nothing if the text is too short to hold that many elements.
   const bool can_fit = wanted <= (text.size() + 1) / 2;
   Array array{type, std::string(can_fit ? size : 0, '\0')};
   ListReader reader(array, can_fit ? wanted : 0);

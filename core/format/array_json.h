@@ -13,23 +13,23 @@
 
 namespace torchd {
 
-// Reads a number, nested lists, or {"dtype", "shape", "data"}. Where the text names no dtype it is
-// `dtype`, or failing that BOOL, I64 or F32 according to the elements. Floats are rounded to the
-// dtype; a value that it cannot hold is refused.
+// Reads a number, nested lists, or {"dtype", "shape", "data"}. The dtype is the one in the text, or
+// else `dtype`, or else BOOL, I64 or F32 according to the elements. Floats are rounded to the
+// dtype; a value out of its range is refused.
 absl::StatusOr<Array> ArrayFromJson(std::string_view text, std::optional<DType> dtype);
 
-// From a flat list, or nested ones that agree with the shape. It builds no tree, so it takes little
-// more memory than its result. REQUIRES: the dtype is of whole bytes, and not complex.
+// Reads a flat list, or nested lists that match the shape. Builds no JSON tree, so it needs little
+// more memory than the result. REQUIRES: the dtype is not complex, and at least 8 bits wide.
 absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& type);
 
-// The same values in another dtype, if that holds each of them exactly.
-// REQUIRES: `array` is of a signed integer dtype.
+// Converts `array` to `dtype`; nullopt if any value would change.
+// REQUIRES: `array` has a signed integer dtype.
 std::optional<Array> ConvertExactly(const Array& array, DType dtype);
 
 // Each element as a JSON value that reads back exactly.
 std::vector<std::string> ElementsAsJson(const Array& array);
 
-// Appends them as one flat list.
+// Appends the elements in `data` to `json`, as one flat list.
 void AppendAsJson(DType dtype, std::string_view data, std::string& json);
 
 std::string NumberAsJson(double value);

@@ -24,10 +24,10 @@ class ByteSource {
   virtual absl::Status ReadAt(uint64_t offset, std::span<char> out) const = 0;
 };
 
-// Opens a regular file, following links. Its size is fixed now.
+// Opens a regular file, following links. size() is the file's size at the time of this call.
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::filesystem::path& path);
 
-// The first `size` bytes of an open file, which it closes. `path` is for errors.
+// The first `size` bytes of an open file. Takes ownership of `descriptor`. `path` is for errors.
 std::unique_ptr<ByteSource> DescriptorSource(int descriptor, uint64_t size,
                                              const std::filesystem::path& path);
 
@@ -36,7 +36,7 @@ std::unique_ptr<ByteSource> StringSource(std::string bytes);
 absl::StatusOr<std::string> ReadAll(const ByteSource& source);
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 
-// Hands over the whole source, in order, in pieces of at most kChunkSize.
+// Passes the whole source to `consume`, in order, in pieces of at most kChunkSize.
 inline constexpr size_t kChunkSize = size_t{1} << 20U;
 absl::Status ForEachChunk(const ByteSource& source,
                           absl::FunctionRef<absl::Status(std::string_view)> consume);

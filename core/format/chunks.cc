@@ -12,7 +12,7 @@
 namespace torchd {
 namespace {
 
-// Looking for one byte first is fast both here and in NumPy.
+// Only this byte can start a chunk, as searching for one byte is fast both here and in NumPy.
 constexpr char kAnchor = 5;
 constexpr uint64_t kMultiplier = 0x9e3779b97f4a7c15;
 constexpr size_t kHeadSize = 256;
@@ -22,7 +22,7 @@ std::string BytesOfWord(uint32_t word) {
   return {bytes.begin(), bytes.end()};
 }
 
-// The one fast checksum that Python's standard library has too.
+// CRC-32 is the only fast checksum that Python's standard library also has.
 std::string Crc32Of(std::string_view bytes) {
   return BytesOfWord(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
@@ -38,11 +38,11 @@ size_t CutByContent(std::string_view window, unsigned bits) {
   return window.size();
 }
 
-// The size of the chunk that starts `window`, which is as long as a chunk can be. torch.save puts
-// the file's own name before every tensor, so a zip entry's header is a chunk to itself.
+// The size of the first chunk in `window`, which has the maximum chunk size. A zip entry's header
+// is a chunk of its own, because torch.save puts the checkpoint's file name in every header.
 size_t FirstCut(std::string_view window, unsigned bits) {
   constexpr std::string_view kZipEntry = "PK\3\4";
-  constexpr size_t kFixedPart = 30;  // it ends with the sizes of two more parts
+  constexpr size_t kFixedPart = 30;  // ends with the lengths of the name and the extra field
   if (window.starts_with(kZipEntry) && window.size() >= kFixedPart) {
     std::array<uint16_t, 2> sizes{};
     std::memcpy(sizes.data(), &window[kFixedPart - sizeof(sizes)], sizeof(sizes));

@@ -1,5 +1,5 @@
-// Cuts a file where its bytes say, so that two files that differ a little share most chunks,
-// whatever their format and however their parts have moved. admin.proto states the rule.
+// Content-defined chunking: two similar files share most of their chunks, whatever their format and
+// even if data has moved. admin.proto specifies the rule.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +16,11 @@ namespace torchd {
 inline constexpr int kMinChunkBits = 14;
 inline constexpr int kMaxChunkBits = 22;
 
-// A key is a chunk's size and two checksums. Its start is far quicker to work out than its end.
+// A key is a chunk's size, a CRC of its first bytes (these two are the cheap "start"), and its CRC.
 inline constexpr size_t kChunkKeySize = 12;
 inline constexpr size_t kChunkKeyStartSize = 8;
 
-// Chunks average about 2^bits bytes. This keeps a file to about 65,000 of them.
+// Chunks average about 2^bits bytes. The result keeps a file to about 65,000 chunks.
 int ChunkBitsFor(uint64_t file_size);
 
 // REQUIRES: `bits` is from kMinChunkBits to kMaxChunkBits.

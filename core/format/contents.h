@@ -21,7 +21,7 @@ struct StoredTensor {
   bool requires_grad = false;
 };
 
-// A place in Contents::tensors.
+// An index into Contents::tensors.
 struct TensorIndex {
   size_t index = 0;
 };
@@ -31,8 +31,8 @@ struct Contents {
   std::vector<StoredTensor> tensors;        // in the file's order
   Metadata metadata;                        // the user's
   std::optional<Outline> outline;           // absent for a flat dict of tensors
-  std::vector<std::string> notes;           // what the reader passed over
-  std::vector<std::string> unread_tensors;  // of that, the sparse and quantized tensors
+  std::vector<std::string> notes;           // describes whatever the reader skipped
+  std::vector<std::string> unread_tensors;  // the sparse and quantized tensors that it skipped
 };
 
 }  // namespace torchd

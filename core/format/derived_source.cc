@@ -51,7 +51,7 @@ class JoinedSource final : public ByteSource {
 
  private:
   const std::vector<SharedBytes> pieces_;
-  std::vector<uint64_t> starts_ = {0};  // each piece's, then the end
+  std::vector<uint64_t> starts_ = {0};  // each piece's offset, then the total size
 };
 
 class DeferredSource final : public ByteSource {

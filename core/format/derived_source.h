@@ -1,4 +1,4 @@
-// Byte sources that are made of others, and read those only when they are read themselves.
+// Byte sources built from other sources, which are read lazily.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,13 @@ using SharedBytes = std::shared_ptr<const ByteSource>;
 // REQUIRES: the range lies within `source`.
 SharedBytes Slice(SharedBytes source, uint64_t offset, uint64_t size);
 
-// The same bytes, for one who wants to own them.
+// Wraps `source` for a caller that needs a unique_ptr.
 std::unique_ptr<ByteSource> Reopen(SharedBytes source);
 
 SharedBytes Concatenate(std::vector<SharedBytes> pieces);
 
-// Bytes that can only be made all at once. They are kept from the first read until one reaches
-// their end. REQUIRES: `make` gives `size` bytes.
+// Calls `make` at the first read, and caches the result until a read reaches its last byte.
+// REQUIRES: `make` returns `size` bytes.
 SharedBytes Deferred(uint64_t size, std::function<absl::StatusOr<std::string>()> make);
 
 // OUT_OF_RANGE unless `count` bytes at `offset` lie within `source`.

@@ -12,7 +12,7 @@
 
 namespace torchd {
 
-// In the order of the safetensors reference, which its writer sorts by; then the two that it lacks.
+// The order is the safetensors library's, which sorts tensors by it. kC32 and kC128 are additions.
 enum class DType : uint8_t {
   kBool,
   kF4,
@@ -49,7 +49,7 @@ std::string_view Name(DType dtype);
 int BitWidth(DType dtype);
 DTypeClass ClassOf(DType dtype);
 
-// The dtype of a complex number's two parts; any other dtype itself.
+// The dtype of a complex number's real part. Returns any other dtype unchanged.
 DType RealPartOf(DType dtype);
 
 // Takes exactly the names that Name() gives.
@@ -61,8 +61,8 @@ absl::StatusOr<DType> ParseDType(std::string_view text);
 using Shape = std::vector<int64_t>;
 inline constexpr size_t kMaxRank = 64;
 
-// The bytes that a tensor takes. Refuses negative dimensions, overflow, and a count of sub-byte
-// elements that leaves a byte part-filled.
+// A tensor's size in bytes. Refuses negative dimensions, overflow, and sub-byte elements that do
+// not fill a whole number of bytes.
 absl::StatusOr<uint64_t> ByteSize(DType dtype, std::span<const int64_t> shape);
 
 // "[2,3]"

@@ -1,4 +1,4 @@
-// Compression, ties and strides of 0 each let a few bytes stand for many.
+// Limits decompression bombs: compression, ties and zero strides let a few bytes stand for many.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ inline uint64_t MaxExpansionOf(uint64_t file_size) {
   return 200 * std::max(file_size, uint64_t{1} << 20U);
 }
 
-// Adds up an archive's members.
+// Adds up the unpacked sizes of an archive's members, and refuses a total above MaxExpansionOf.
 class Expansion {
  public:
   explicit Expansion(uint64_t file_size) : limit_(MaxExpansionOf(file_size)) {}

@@ -16,13 +16,13 @@ std::string ReadRange(const ByteSource& source, uint64_t offset, uint64_t size) 
   return source.ReadAt(offset, bytes).ok() ? bytes : "";
 }
 
-// A zip's directory of names is at its end, and PyTorch writes the telling ones last.
+// A zip's central directory is at its end, and PyTorch writes the identifying entries last.
 FileKind GuessZip(const ByteSource& source) {
   const uint64_t size = std::min<uint64_t>(source.size(), kChunkSize);
   std::string tail = ReadRange(source, source.size() - size, size);
   const size_t end = tail.rfind("PK\x05\x06");
   constexpr size_t kSizeField = 12;
-  constexpr size_t kZip64Records = 76;  // they may lie between the directory and its end
+  constexpr size_t kZip64Records = 76;  // may lie between the directory and its end record
   if (end == std::string::npos || tail.size() - end < kSizeField + 4) return FileKind::kCutOffZip;
   uint32_t directory_size = 0;
   std::memcpy(&directory_size, &tail[end + kSizeField], sizeof(directory_size));
@@ -40,7 +40,7 @@ FileKind GuessZip(const ByteSource& source) {
 FileKind GuessFileKind(const ByteSource& source) {
   if (source.size() == 0) return FileKind::kEmpty;
   const std::string head = ReadRange(source, 0, std::min<uint64_t>(source.size(), 256));
-  // A safetensors length can start like any magic number, but no other kind has these zeros.
+  // Check safetensors first: its length field can look like any magic number, but ends in zeros.
   if (head.size() > 8 && head.substr(4, 4) == std::string(4, '\0') &&
       absl::StripLeadingAsciiWhitespace(std::string_view(head).substr(8)).starts_with('{')) {
     return FileKind::kSafetensors;

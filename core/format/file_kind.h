@@ -30,7 +30,7 @@ enum class FileKind : uint8_t {
 // A guess from the first and last bytes; it does not validate.
 FileKind GuessFileKind(const ByteSource& source);
 
-// "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+// Completes "the file is ...": for example, "a TorchScript module".
 std::string_view Describe(FileKind kind);
 
 }  // namespace torchd

@@ -1,4 +1,4 @@
-// Tells a file that has been written to its end from one whose writer is at work, or has died.
+// Detects files that are still being written, or whose writer died.
 #pragma once
 
 #include <filesystem>
@@ -9,12 +9,12 @@
 
 namespace torchd {
 
-// Whether part of the file has never been written, as when it is sized first and filled later. Ask
-// before reading the file: the kernel may count a hole that it has cached as data.
+// Whether the file is sparse, as it is when a writer sets its size first and fills it later. Call
+// this before reading the file: the kernel may report a cached hole as data.
 bool HasHoles(const std::filesystem::path& path);
 
-// Like OpenFile, but a read fails once the file has been written to. Replacing the file, or
-// removing it, does no harm.
+// Like OpenFile, but reads fail once the file is modified in place. Replacing or removing the file
+// does not affect them.
 absl::StatusOr<SharedBytes> OpenUnchangingFile(const std::filesystem::path& path);
 
 }  // namespace torchd

@@ -12,7 +12,7 @@ namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// A float of at most 16 bits. Codes are the bits below the sign; values rise with them.
+// A float format of at most 16 bits. A "code" is the bits without the sign; codes sort by value.
 struct Minifloat {
   unsigned mantissa_bits;
   int bias;

@@ -12,11 +12,11 @@ namespace torchd {
 // The value of one element. REQUIRES: `dtype` is of class kFloat.
 double DecodeFloat(DType dtype, uint64_t bits);
 
-// The nearest element, ties to even; nothing if `dtype` cannot hold `value`.
+// Rounds to nearest, ties to even; nullopt if `value` is out of range for `dtype`.
 // REQUIRES: `dtype` is of class kFloat.
 std::optional<uint64_t> EncodeFloat(DType dtype, double value);
 
-// In order of gravity.
+// From best to worst.
 enum class Finiteness : uint8_t { kFinite, kHasInfinity, kHasNan };
 
 // Looks at every element of a tensor's data. Integer types are finite.

@@ -1,4 +1,3 @@
-// NumPy's .npy files.
 #pragma once
 
 #include <string_view>

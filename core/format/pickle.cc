@@ -23,7 +23,7 @@ constexpr size_t kMaxInstructions = 32'000'000;
 constexpr size_t kMaxLine = 1024;
 constexpr size_t kMaxText = size_t{1} << 20U;  // a longer string is opaque
 
-// The names are pickletools'.
+// Named as in Python's pickletools.
 enum Opcode : uint8_t {
   kMark = '(',
   kEmptyTuple = ')',
@@ -153,7 +153,7 @@ class Machine {
   }
 
  private:
-  // Each of these five returns false for an opcode that is not its own.
+  // Each of these five methods handles a group of opcodes, and returns false for any other.
   bool PushNumber(Opcode opcode) {
     switch (opcode) {
       case kNone:
@@ -331,7 +331,7 @@ class Machine {
     return Push({Type::kOpaque});
   }
 
-  // What is appended to a call's result, such as a deque, is dropped.
+  // Items appended to a call's result, such as a deque, are dropped.
   bool Extend(const std::vector<const PickleNode*>& items, bool are_pairs) {
     PickleNode& target = Top();
     if (are_pairs && items.size() % 2 != 0) throw std::runtime_error("a key has no value");

@@ -1,4 +1,4 @@
-// Python's pickle, read as data: a call that it asks for is recorded and never made.
+// Reads Python's pickle as data: function calls in it are recorded, never executed.
 #pragma once
 
 #include <cstdint>
@@ -23,24 +23,24 @@ struct PickleNode {
     kList,        // a tuple too
     kDict,        // `items` alternate between keys and values
     kGlobal,      // `text` is "module.name"
-    kCall,        // `items` are what was set in the result, as a dict's are
+    kCall,        // `items` are the keys and values set on the result
     kPersistent,  // `arguments` is its id
     kOpaque,      // bytes, a set, or an integer beyond 64 bits
   };
 
-  // What a call calls, such as "collections.OrderedDict"; empty for anything else.
+  // For kCall, the function's name, such as "collections.OrderedDict"; otherwise empty.
   std::string_view Callee() const {
     return callee != nullptr && callee->type == Type::kGlobal ? callee->text : std::string_view();
   }
 
   Type type = Type::kNone;
-  int64_t integer = 0;  // a bool's too
+  int64_t integer = 0;  // also holds a bool
   double real = 0;
   std::string text;
   std::vector<const PickleNode*> items;
   const PickleNode* callee = nullptr;
   const PickleNode* arguments = nullptr;
-  const PickleNode* state = nullptr;  // what a call's result was built with
+  const PickleNode* state = nullptr;  // for kCall, the argument of __setstate__
 };
 
 struct Pickle {

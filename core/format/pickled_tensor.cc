@@ -48,7 +48,6 @@ int64_t IntegerIn(const PickleNode& node) {
   return node.integer;
 }
 
-// A tuple, or a call of torch.Size on one.
 Shape ShapeIn(const PickleNode& node) {
   const PickleNode& tuple = node.Callee() == "torch.Size" ? At(ItemsOf(node.arguments), 0) : node;
   if (tuple.type != Type::kList || tuple.items.size() > kMaxRank)
@@ -117,7 +116,7 @@ TensorType PickledTensor::type() const {
   return type;
 }
 
-// The id is "storage", the class, the key, the device, the size, and once a view.
+// The persistent id is ("storage", class, key, device, size), plus a view in old files.
 std::optional<PickledStorage> StorageIn(const PickleNode& node) {
   const Nodes id = node.type == Type::kPersistent ? ItemsOf(node.arguments) : Nodes();
   if (id.size() < 5 || id[0]->text != "storage" || id[1]->type != Type::kGlobal)

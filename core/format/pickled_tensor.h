@@ -27,10 +27,10 @@ struct PickledTensor {
   TensorType type() const;
 };
 
-// Nothing if the node is no storage of a known type.
+// Nullopt if the node is not a storage of a known type.
 std::optional<PickledStorage> StorageIn(const PickleNode& node);
 
-// Nothing if the node is no dense tensor. Fails if it is one, but malformed.
+// Nullopt if the node is not a dense tensor. Fails for a malformed dense tensor.
 absl::StatusOr<std::optional<PickledTensor>> TensorIn(const PickleNode& node);
 
 }  // namespace torchd

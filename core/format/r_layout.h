@@ -9,7 +9,7 @@
 
 namespace torchd {
 
-// The name of the bytes of a serialized R object. They are no weight.
+// The name of a tensor that holds a serialized R object, and is not a weight.
 inline constexpr std::string_view kRObject = "__robj__";
 
 bool IsFromR(const Metadata& metadata);
@@ -17,11 +17,11 @@ bool IsFromR(const Metadata& metadata);
 // Whether R saved a list, whose tensors are named by their addresses in memory.
 bool IsRList(const Metadata& metadata);
 
-// Gives the tensors the dtypes and requires_grad that the key says. The key stays.
+// Sets the tensors' dtypes and requires_grad from __r__, which stays in the metadata.
 absl::Status ApplyRLayout(Contents& contents);
 
-// The reverse: makes the key true of the tensors that there are now. With `flat_complex`, complex
-// ones become bytes, which is how R reads them.
+// The inverse: updates __r__ to describe the current tensors. With `flat_complex`, complex tensors
+// become U8, which is how R expects them.
 absl::Status MoveToRLayout(Contents& contents, bool flat_complex);
 
 }  // namespace torchd

@@ -151,7 +151,7 @@ absl::StatusOr<SafetensorsHeader> ReadHeader(const ByteSource& source) {
   return header;
 }
 
-// simdjson escapes exactly the characters that the reference writer does.
+// simdjson escapes exactly the characters that the safetensors library does.
 std::string JsonString(std::string_view text) {
   simdjson::builder::string_builder json;
   json.escape_and_append_with_quotes(text);

@@ -27,12 +27,12 @@ struct SafetensorsHeader {
   Metadata metadata;
 };
 
-// Reads the header and checks that its entries tile the rest of the file exactly. A file of another
-// kind is named for what it is.
+// Reads the header, and checks that its entries cover the rest of the file with no gap or overlap.
+// If the file has another format, the error names that format.
 absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source);
 
-// Orders and places `header`'s entries as the reference writer does, and returns the bytes that go
-// before their data.
+// Sorts `header`'s entries and sets their offsets as the safetensors library does. Returns the
+// bytes that precede the tensors' data.
 absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order = false);
 
 }  // namespace torchd

@@ -1,4 +1,4 @@
-// Whole safetensors files, with what torchd and R say in their metadata.
+// Reads and writes whole safetensors files, including the metadata keys __torchd__ and __r__.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -10,13 +10,12 @@ namespace torchd {
 absl::StatusOr<Contents> ReadSafetensors(const SharedBytes& file);
 
 struct WriteOptions {
-  bool share_ties = false;  // store a tied tensor once; other readers see only its first name
-  bool plain_dtypes =
-      false;  // even where the metadata is R's, do not store complex tensors R's way
+  bool share_ties = false;    // store a tied tensor once; other readers see only its first name
+  bool plain_dtypes = false;  // never store complex tensors as bytes, even for R
 };
 
-// The reference writer's bytes, unless the metadata is R's: then the tensors keep their order. The
-// result reads the tensors' data as it is read.
+// The same bytes as the safetensors library writes, except that a file for R keeps its tensors'
+// order. The result reads the tensors' data lazily.
 absl::StatusOr<SharedBytes> WriteSafetensors(Contents contents, const WriteOptions& options = {});
 
 }  // namespace torchd

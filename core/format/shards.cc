@@ -20,7 +20,7 @@ using Json = nlohmann::json;
 
 constexpr uint64_t kMaxIndexSize = 100'000'000;
 
-// In order; none if the folder cannot be read.
+// Sorted. Empty if the folder cannot be read.
 std::vector<std::string> NamesIn(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;

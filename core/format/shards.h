@@ -16,16 +16,16 @@
 
 namespace torchd {
 
-// What a model folder's module is called: TorchScript, AOTInductor, eager.
+// The file names of a module: TorchScript, AOTInductor, eager.
 inline constexpr std::array kModuleFiles = {"model.pt", "model.pt2", "config.json"};
 
-// What a checkpoint in a folder is called, the preferred first.
+// The file names of a checkpoint, in order of preference.
 inline constexpr std::array kCheckpointNames = {"model.safetensors", "model.safetensors.index.json",
                                                 "pytorch_model.bin", "pytorch_model.bin.index.json",
                                                 "weights.pt",        "weights.pth"};
 
 struct NamedBytes {
-  std::string name;  // a shard's is as its index has it
+  std::string name;  // for a shard, the name in the index
   SharedBytes bytes;
 };
 
@@ -34,33 +34,33 @@ struct ShardIndex {
   Metadata metadata;
 };
 
-// Whether the file is JSON, and so an index if it is a checkpoint at all.
+// Whether the file is JSON. The only JSON that can be a checkpoint is a shard index.
 bool LooksLikeIndex(const ByteSource& file);
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const ByteSource& file);
 
-// The file `name`, and after it its shards if it is an index. `open` takes names relative to that
-// file's folder.
+// Opens the file `name` and, if it is an index, its shards. `open` takes names relative to the
+// folder of `name`.
 absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
     const std::string& name,
     absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> open);
 
-// `path` itself; or for a folder, the file that CheckpointNameIn gives, or else the only one that
-// is named like a checkpoint.
+// For a file, `path` itself. For a folder, the file that CheckpointNameIn gives, or else the only
+// file that IsNamedLikeCheckpoint.
 absl::StatusOr<std::filesystem::path> FindCheckpoint(const std::filesystem::path& path);
 
-// Whether it is named like an index or a whole checkpoint, and not like a trainer's other files.
+// True for the name of an index or a whole checkpoint; false for a shard or an optimizer's state.
 bool IsNamedLikeCheckpoint(const std::string& name);
 
-// Of a folder's files that are, the indexes; or with none, the rest.
+// The names that pass IsNamedLikeCheckpoint. If any of them is an index, only the indexes.
 std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names);
 
-// OpenWithShards, for what FindCheckpoint finds.
+// Calls FindCheckpoint, then OpenWithShards.
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesystem::path& path);
 
 // The file that the folder's config.json names as `transformers_weights`, or else the first of
-// kCheckpointNames; empty if it has none. A saver that goes from one file to shards leaves that
-// file behind, so a newer index wins.
+// kCheckpointNames that exists; empty if there is none. A newer shard index wins over a single
+// file, because a saver that switches to shards leaves the old file behind.
 absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder);
 
 // The other checkpoints in `used`'s folder that were written after it, in order of name.

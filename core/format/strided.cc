@@ -11,7 +11,6 @@
 namespace torchd {
 namespace {
 
-// Flips the sign bits of the real parts, the imaginary parts, or both.
 void FlipSigns(const StridedView& view, std::string& bytes) {
   const bool is_complex = ClassOf(view.dtype) == DTypeClass::kComplex;
   const size_t part_size = BitWidth(RealPartOf(view.dtype)) / 8;

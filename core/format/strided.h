@@ -1,4 +1,4 @@
-// A tensor's row-major bytes, from a view of a storage.
+// Reads a strided view of a storage as row-major bytes.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace torchd {
 
-// As PyTorch describes one. Everything counts elements of `element_size` bytes.
+// The offset, sizes and strides count elements of `element_size` bytes, as in PyTorch.
 struct StridedView {
   DType dtype = DType::kF32;
   int64_t element_size = 4;
@@ -23,7 +23,7 @@ struct StridedView {
   auto operator<=>(const StridedView&) const = default;
 };
 
-// Refuses a view that leaves its storage.
+// Refuses a view that reaches outside `storage`.
 absl::StatusOr<SharedBytes> ViewOf(SharedBytes storage, const StridedView& view);
 
 }  // namespace torchd

@@ -22,7 +22,7 @@ namespace {
 using Type = PickleNode::Type;
 using FindStorage = absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& key)>;
 
-// Shared nodes let a small pickle stand for a huge tree. This counts its nodes, names and strings.
+// Shared nodes let a small pickle expand to a huge tree. This limits its nodes, names and strings.
 constexpr uint64_t kMaxTreeBytes = uint64_t{1} << 30U;
 constexpr uint64_t kNodeBytes = 128;
 
@@ -31,14 +31,14 @@ absl::Status BigEndian() {
       "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
 }
 
-// nn.Module sets this attribute among its first.
+// Recognises a pickled nn.Module by `_parameters`, which is among its first attributes.
 bool IsWholeModel(const PickleNode& node) {
   return node.state != nullptr &&
          std::ranges::any_of(std::views::take(node.state->items, 32),
                              [](const PickleNode* key) { return key->text == "_parameters"; });
 }
 
-// Keys and values in turn. Python 2 gave an OrderedDict its pairs as an argument.
+// Alternating keys and values. Python 2 passed an OrderedDict's pairs as a constructor argument.
 std::vector<const PickleNode*> PairsOf(const PickleNode& dict) {
   if (!dict.items.empty() || dict.arguments == nullptr || dict.arguments->items.size() != 1)
     return dict.items;
@@ -73,7 +73,7 @@ class Walker {
   }
 
  private:
-  using Visited = absl::StatusOr<std::optional<Outline>>;  // nothing for what is passed over
+  using Visited = absl::StatusOr<std::optional<Outline>>;  // nullopt for a skipped node
 
   Visited Visit(const PickleNode& node, const std::string& path) {
     bytes_ += kNodeBytes + path.size() + node.text.size();
@@ -164,7 +164,7 @@ class Walker {
   uint64_t bytes_ = 0;
 };
 
-// Each storage is its count of elements, then those, in the order of `keys`.
+// Each storage is an 8-byte element count, then the elements. Storages are in the order of `keys`.
 absl::StatusOr<std::map<std::string, SharedBytes>> FindOldStorages(const SharedBytes& file,
                                                                    const Pickle& data,
                                                                    const Pickle& keys) {
@@ -208,8 +208,8 @@ absl::StatusOr<Contents> ReadTorchSave(
 }
 
 absl::StatusOr<Contents> ReadOldTorchSave(const SharedBytes& file) {
-  // A magic number, a version and facts about the machine come first. The data is little-endian
-  // whatever those say.
+  // Skip three pickles: a magic number, a version, and a description of the machine. The data is
+  // little-endian whatever the description says.
   uint64_t offset = 0;
   for (int i = 0; i < 3; ++i) {
     ABSL_ASSIGN_OR_RETURN(const Pickle preamble, ReadPickle(*file, offset));

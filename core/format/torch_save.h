@@ -1,5 +1,5 @@
-// What torch.save wrote, read as data only. What is not a tensor, a number, a string, a list or a
-// dict is passed over.
+// Reads torch.save's files without executing them. Skips anything that is not a tensor, a number, a
+// string, a list or a dict.
 #pragma once
 
 #include <string>

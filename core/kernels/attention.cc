@@ -28,8 +28,8 @@ struct Rows {
 
 struct AttentionHead {
   Rows<const float> query, key, value;
-  Rows<const float> added;      // to the scores; or else
-  Rows<const uint8_t> allowed;  // or neither
+  Rows<const float> added;      // a float mask, if there is one
+  Rows<const uint8_t> allowed;  // a bool mask, if there is one
   Rows<float> output;
   int64_t queries, keys, width;
   float scale;
@@ -40,7 +40,7 @@ int64_t InWholeBlocks(int64_t count) {
   return (count + kBlockColumns - 1) / kBlockColumns * kBlockColumns;
 }
 
-// For x <= 0, within 2e-7 of the truth; 0 far below that, and NaN for NaN.
+// exp(x) for x <= 0, to within 2e-7. Gives 0 below -87, and NaN for NaN.
 [[gnu::always_inline]] inline float ExpOfNegative(float x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
   const float rounded = (x * 1.44269504F) + kRounder;
@@ -69,8 +69,8 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
   return sums;
 }
 
-// Turns a query's scores into weights, and returns what makes them sum to 1. As in LibTorch, a
-// query that may see no key gets zeros.
+// Softmax of one query's scores, in place. Returns the normalising factor for the caller to apply.
+// As in LibTorch, a query whose keys are all masked gets zeros.
 [[gnu::always_inline]] inline float SoftmaxRow(const AttentionHead& head, int64_t query,
                                                int64_t keys, float* __restrict scores) {
   if (head.added.data != nullptr) {
@@ -166,7 +166,7 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
   at::Tensor by_score;
   if (mask) {
     const bool is_bool = mask->scalar_type() == at::kBool && mask->layout() == at::kStrided;
-    // With another rank LibTorch lays out the output otherwise, which a later `view` may rely on.
+    // For other ranks LibTorch gives the output different strides, which a `view` may rely on.
     if (is_causal || !(is_bool || IsDenseFloat(*mask)) || (mask->dim() != 2 && mask->dim() != 4) ||
         !at::is_expandable_to(mask->sizes(), sizes))
       return plain();

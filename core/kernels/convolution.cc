@@ -19,7 +19,7 @@ namespace {
 // Until the first run, the weights are laid out for outputs of this height and width.
 constexpr int64_t kUsualSide = 28;
 
-// With a bias, and no norm.
+// Folds the batch norm into the weight and bias. The result always has a bias.
 ConvolutionLayer Folded(ConvolutionLayer layer) {
   const auto [scale, shift, mean, variance, epsilon] = std::exchange(layer.norm, {});
   layer.bias = layer.bias.defined() ? layer.bias.clone(at::MemoryFormat::Contiguous)
@@ -84,7 +84,7 @@ class PackedConvolution final : public PackedLayer {
  private:
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
 
-  // The pixels that one output sees along an axis.
+  // The size of the receptive field along an axis.
   int64_t ReceptiveField(int axis) const {
     return (layer_.dilation[axis] * (layer_.weight.size(2 + axis) - 1)) + 1;
   }
@@ -109,7 +109,7 @@ class PackedConvolution final : public PackedLayer {
         padding, padding, AttributesWith(fused));
   }
 
-  // An input that is empty or does not fit needs only the weights' shape.
+  // Handles an unbatched image. Lets LibTorch handle an empty input, or throw for an invalid one.
   at::Tensor RunFallback(const at::Tensor& input, const at::Tensor& residual) const {
     if (input.is_mkldnn()) return Run(input.to_dense(), residual);
     const bool is_one_image = input.dim() == 3 && !has_norm_;
@@ -124,7 +124,7 @@ class PackedConvolution final : public PackedLayer {
                                          input.sizes(), "; expected 4 dimensions"));
   }
 
-  ConvolutionLayer layer_;  // of its weight, only the shape is kept
+  ConvolutionLayer layer_;  // `layer_.weight` keeps only its shape
   const bool has_norm_;
   const at::ScalarType dtype_;
   const Epilogue epilogue_;

@@ -5,10 +5,10 @@
 
 namespace torchd {
 
-// The part of `epilogue` that oneDNN should do.
+// The activation that oneDNN should fuse into the layer; kNone if FinishEpilogue must apply it.
 Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual);
 
-// Does the rest, mostly in place. REQUIRES: `output` is new, dense and F32.
+// Applies what remains after `done`, mostly in place. REQUIRES: `output` is new, dense and F32.
 at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
                           Activation done);
 

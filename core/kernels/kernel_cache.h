@@ -1,10 +1,9 @@
-// The kernels that oneDNN compiles for each shape, which all models share.
+// The cache of kernels that oneDNN compiles for each shape. All models share it.
 #pragma once
 
 namespace torchd {
 
-// Frees them all. Those that are still needed are compiled again. False if there were none.
-// Thread-safe.
+// Empties the cache, and returns false if it was already empty. Thread-safe.
 bool ForgetKernels();
 
 }  // namespace torchd

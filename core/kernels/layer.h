@@ -1,4 +1,4 @@
-// Layers whose weights are packed once, for this CPU, and fused with what follows them.
+// Layers whose weights are packed once for this CPU, fused with the operators that follow them.
 #pragma once
 
 #include <array>
@@ -13,12 +13,12 @@ namespace torchd {
 
 enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
 
-// What follows a layer's own work: a residual is added, if there is one, and then the activation.
+// The steps after a layer's multiplication: add the residual, if any, then apply the activation.
 struct Epilogue {
-  // How the model wrote the sum, which matters where it broadcasts or changes the dtype.
+  // The addition as the model wrote it. Its form matters if it broadcasts or changes the dtype.
   using Sum = at::Tensor (*)(const at::Tensor& output, const at::Tensor& residual);
 
-  // By LibTorch's own operators. `residual` may be undefined. May throw.
+  // Applies both steps with LibTorch's operators. `residual` may be undefined. May throw.
   at::Tensor Apply(at::Tensor output, const at::Tensor& residual) const;
 
   Activation activation = Activation::kNone;
@@ -58,7 +58,7 @@ struct ConvolutionLayer {
   Pair padding = {0, 0};
   Pair dilation = {1, 1};
   int64_t groups = 1;
-  Norm norm;  // none if its mean is undefined
+  Norm norm;  // absent if `norm.mean` is undefined
   // Allows Winograd's method, which gives about 1e-7 where the direct one gives an exact zero.
   bool may_lose_zeros = false;
 };

@@ -17,11 +17,11 @@
 namespace torchd {
 namespace {
 
-// oneDNN compiles a kernel for each number of rows. Past this many, the whole multiples of it go
-// apart from the rest, so few kernels serve every size.
+// oneDNN compiles a kernel for each row count. To need fewer kernels, a multiplication is split
+// into a multiple of this many rows and a remainder.
 constexpr int64_t kRowBlock = 128;
 
-// Up to this many products take less time than a call to oneDNN does.
+// Up to this many multiplications are faster than the overhead of calling oneDNN.
 constexpr int64_t kFewProducts = 8192;
 
 // `weights` has a row for each input.
@@ -34,10 +34,10 @@ TORCHD_VECTORIZED void MultiplyRow(const float* __restrict in, int64_t inputs,
   }
 }
 
-// Returns the scale. It is NaN or infinite if an element is, and then so is the row's output.
+// Returns the row's scale. If an element is NaN or infinite, so are the scale and the row's output.
 TORCHD_VECTORIZED float QuantizeRow(const float* __restrict row, int8_t* __restrict out,
                                     int64_t count, float limit) {
-  int32_t largest = 0;  // as bits, by which NaN is the largest of all
+  int32_t largest = 0;  // compared as bits, so that NaN is the largest
   for (int64_t i = 0; i < count; ++i)
     largest = std::max(largest, std::bit_cast<int32_t>(row[i]) & INT32_MAX);
   const float scale = std::bit_cast<float>(largest) / limit;
@@ -170,7 +170,7 @@ class PackedLinear final : public PackedLayer {
     }
   }
 
-  // oneDNN has only reference code for a scale on each row.
+  // Applies the scales itself, because oneDNN has only slow reference code for a scale on each row.
   void MultiplyQuantized(const at::Tensor& input, const at::Tensor& output) const {
     const Quantized quantized = QuantizeRows(input);
     Multiply(quantized.values, output, Activation::kNone);
@@ -185,7 +185,7 @@ class PackedLinear final : public PackedLayer {
         });
   }
 
-  // An input that is empty or does not fit needs only the weights' shape.
+  // Lets LibTorch handle an empty input, or throw for an invalid one. Neither needs the weights.
   at::Tensor RunFallback(const at::Tensor& input, const at::Tensor& residual) const {
     if (input.layout() != at::kStrided) return Run(input.to_dense(), residual);
     const at::Tensor output = at::linear(input, at::zeros({}).expand({outputs_, inputs_}), bias_);
@@ -198,9 +198,9 @@ class PackedLinear final : public PackedLayer {
   const Precision precision_;
   const Epilogue epilogue_;
   const at::Tensor bias_;
-  at::Tensor scales_;  // of each output's int8 weights
+  at::Tensor scales_;  // the int8 weights' scale, for each output
   PackedWeights weights_;
-  at::Tensor small_weights_;  // the same memory, if they are few and so not in blocks
+  at::Tensor small_weights_;  // an F32 view of `weights_`, set only for a small layer
 };
 
 }  // namespace

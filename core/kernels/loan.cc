@@ -16,7 +16,7 @@ void UseThreads(int count) {
   if (set_for_mkl != nullptr) set_for_mkl(count);
 }
 
-// LLVM's OpenMP threads would spin for 200 ms after their work, on cores that others now need.
+// By default LLVM's OpenMP threads spin for 200 ms after their work, on cores that others need.
 void SpinBriefly() {
   static const auto set_milliseconds =
       reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "kmp_set_blocktime"));

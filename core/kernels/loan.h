@@ -1,11 +1,12 @@
-// Idle cores that a thread uses for one run.
+// Lends idle cores to one run.
 #pragma once
 
 #include <atomic>
 
 namespace torchd {
 
-// While it exists, the calling thread's operators use `threads`, until `recalled` is set.
+// While a loan exists, the calling thread's operators use `threads` threads, until `recalled` is
+// set.
 class CoreLoan {
  public:
   CoreLoan(int threads, const std::atomic<bool>& recalled);
@@ -13,7 +14,7 @@ class CoreLoan {
   CoreLoan& operator=(const CoreLoan&) = delete;
   ~CoreLoan();
 
-  // Starts the threads that a loan of that many needs.
+  // Starts the OpenMP threads in advance, so that the first loan does not wait for them.
   static void StartThreads(int threads);
 
   // Ends the calling thread's loan if it has been recalled. Packed layers call this as they start.

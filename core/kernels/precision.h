@@ -6,7 +6,7 @@
 
 namespace torchd {
 
-// What packed layers multiply in. Their inputs and outputs are F32 in every case.
+// The type in which packed layers multiply. Their inputs and outputs are always F32.
 enum class Precision : uint8_t { kFp32, kBf16, kInt8 };
 
 // "fp32", "bf16" or "int8".

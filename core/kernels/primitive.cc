@@ -20,13 +20,13 @@
 namespace torchd {
 namespace {
 
-// Each takes some tens of kilobytes of code, and half a millisecond to make again.
+// A kernel takes tens of kilobytes of code, and half a millisecond to recompile.
 constexpr size_t kMaxPrimitives = 1024;
 
 constexpr std::array kArguments = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST,
                                    DNNL_ARG_SCRATCHPAD};
 
-// Another thread takes its lock only to drop a kernel.
+// Other threads take the lock only to evict a kernel.
 struct ThreadCache {
   absl::Mutex mutex;
   absl::flat_hash_map<Primitive::Key, std::shared_ptr<Primitive>> known ABSL_GUARDED_BY(mutex);
@@ -74,7 +74,7 @@ class Caches {
   absl::Mutex mutex_;
   std::vector<std::weak_ptr<ThreadCache>> threads_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<Primitive::Key> keys_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Primitive::Key> order_ ABSL_GUARDED_BY(mutex_);  // of the keys, the oldest first
+  std::deque<Primitive::Key> order_ ABSL_GUARDED_BY(mutex_);  // oldest first
 };
 
 Caches& TheCaches() {
@@ -98,8 +98,8 @@ std::shared_ptr<const PackedWeights::Form> Reordered(const dnnl::memory::desc& f
   return std::make_shared<const PackedWeights::Form>(to, std::move(bytes));
 }
 
-// One that takes the weights as they are packed, unless oneDNN has only its slow reference code for
-// that.
+// Prefers a kernel that takes the weights in their current `layout`, unless oneDNN has only its
+// slow reference code for that layout.
 dnnl::primitive_desc BestFor(const dnnl::memory::desc& layout, Primitive::Describe describe) {
   try {
     dnnl::primitive_desc as_packed = describe(layout);
@@ -133,7 +133,7 @@ dnnl::primitive_attr AttributesWith(Activation activation) {
   if (activation == Activation::kTanh) after.append_eltwise(eltwise_tanh, 0, 0);
   dnnl::primitive_attr attributes;
   attributes.set_post_ops(after);
-  // Threads share the code, and so must bring their own scratch memory.
+  // Threads share the compiled code, so each call must supply its own scratch memory.
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   return attributes;
 }

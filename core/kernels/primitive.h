@@ -19,16 +19,16 @@ namespace torchd {
 const dnnl::engine& CpuEngine();
 bool CpuHas(dnnl::cpu_isa instructions);
 
-// With `activation` fused in. REQUIRES: it is none, or CanFuse(activation).
+// Attributes that fuse `activation` into a kernel. REQUIRES: CanFuse(activation).
 dnnl::primitive_attr AttributesWith(Activation activation);
 bool CanFuse(Activation activation);
 
-// Of an F32, BF16 or I8 tensor, with its strides.
+// oneDNN's description of an F32, BF16 or I8 tensor, including its strides.
 dnnl::memory::desc LayoutOf(const at::Tensor& tensor);
 dnnl::memory::data_type DataTypeOf(at::ScalarType dtype);
 
-// Thread-safe. The layout that a convolution wants depends on its input's size, so the weights move
-// to the one that was last needed.
+// Thread-safe. The layout that a convolution needs depends on its input's size, so In() reorders
+// the weights on demand. Only the most recent layout is kept.
 class PackedWeights {
  public:
   struct Form {
@@ -47,15 +47,14 @@ class PackedWeights {
   mutable std::atomic<std::shared_ptr<const Form>> form_;
 };
 
-// A kernel for one shape. It belongs to one thread. All threads together keep a bounded number of
-// shapes.
+// A kernel for one shape, used by one thread. The number of cached shapes is bounded process-wide.
 class Primitive {
  public:
-  // All that a kernel depends on but the number of threads. Versions of a model share their keys.
+  // Everything that a kernel depends on, except the thread count. Versions of a model share keys.
   using Key = absl::InlinedVector<int64_t, 20>;
   using Describe = absl::FunctionRef<dnnl::primitive_desc(const dnnl::memory::desc& weights)>;
 
-  // `describe` is called if the thread has none for `key`.
+  // The calling thread's kernel for `key`. Calls `describe` to create it on a cache miss.
   static std::shared_ptr<Primitive> Find(Key key, const PackedWeights& weights, Describe describe);
 
   // `bias` may be null.

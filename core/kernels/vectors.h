@@ -1,4 +1,4 @@
-// What torchd's own loops share. Internal to core/kernels.
+// Helpers for torchd's own vectorised loops. Internal to core/kernels.
 #pragma once
 
 #include <cstdint>
@@ -21,13 +21,13 @@ inline bool IsDenseFloat(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
-// Without the dispatcher's cost.
+// Like at::empty, without the dispatcher's overhead.
 inline at::Tensor NewTensor(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat,
                             at::MemoryFormat format = at::MemoryFormat::Contiguous) {
   return at::detail::empty_cpu(sizes, dtype, /*pin_memory=*/false, format);
 }
 
-// As LibTorch's, this passes NaN on. oneDNN's gives 0 for it, which would hide a broken model.
+// A ReLU that propagates NaN, as LibTorch's does. oneDNN's gives 0, which hides a broken model.
 [[gnu::always_inline]] inline float Relu(float value) { return value < 0 ? 0 : value; }
 
 }  // namespace torchd

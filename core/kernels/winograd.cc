@@ -13,8 +13,8 @@
 namespace torchd {
 namespace {
 
-// A tile of 4 x 4 outputs sees 6 x 6 inputs. Transformed, the convolution is one product of
-// matrices for each of those 36 points: tiles by input channels, times input by output channels.
+// A tile of 4 x 4 outputs reads 6 x 6 inputs. After the transform, each of those 36 points is one
+// matrix product: [tiles, input channels] x [input channels, output channels].
 constexpr int64_t kTile = 4;
 constexpr int64_t kPatch = 6;
 constexpr int64_t kPoints = kPatch * kPatch;
@@ -52,7 +52,7 @@ struct Grid {
   }
 };
 
-// Both transforms work down the columns, and write rows; done twice, they cover both directions.
+// Each transform reads columns and writes rows, so applying it twice covers both dimensions.
 [[gnu::always_inline]] inline void TransformInputColumns(const Patch& in, Patch& out) {
   for (int64_t x = 0; x < kPatch; ++x) {
 #pragma omp simd
@@ -144,7 +144,7 @@ TORCHD_VECTORIZED void TransformOutputTile(const float* points, int64_t step, co
 }
 
 TORCHD_VECTORIZED bool AreModerate(const float* values, int64_t count) {
-  int32_t largest = 0;  // as bits, by which NaN is the largest of all
+  int32_t largest = 0;  // compared as bits, so that NaN is the largest
   for (int64_t i = 0; i < count; ++i)
     largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
   return std::bit_cast<float>(largest) <= kLargestInput;

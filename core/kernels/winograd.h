@@ -12,11 +12,11 @@ namespace torchd {
 // Immutable and thread-safe. May throw.
 class Winograd {
  public:
-  // Its weights are four times as large, so it pays only while they stay in a core's caches.
+  // The transformed weights are four times as large, so this pays only if they fit a core's caches.
   static bool SuitsLayer(const ConvolutionLayer& layer);
 
-  // A value's rounding error, or its NaN, reaches its whole tile. So this is false for an input
-  // with a huge one, such as a mark for missing data. REQUIRES: `input` is as for Run.
+  // False if `input` has NaN or a huge value, such as a marker for missing data: NaN and rounding
+  // errors spread over a whole tile. REQUIRES: `input` is as for Run.
   static bool AcceptsInput(const at::Tensor& input);
 
   Winograd(const at::Tensor& weight, at::Tensor bias);

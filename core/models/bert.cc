@@ -35,7 +35,7 @@ int64_t LabelCount(const Options& config) {
   return config.Size("num_labels", 1, 2);
 }
 
-// Which tokens count.
+// Nonzero for real tokens, and zero for padding.
 at::Tensor MaskOf(const BertEncoder::Inputs& inputs) {
   if (inputs.attention_mask) return inputs.attention_mask->ne(0);
   at::Tensor mask = at::ones_like(inputs.input_ids);

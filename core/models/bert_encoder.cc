@@ -172,7 +172,7 @@ at::Tensor BertEncoder::Attend(const Layer& layer, const at::Tensor& projected,
   return by_head.transpose(1, 2).flatten(2);
 }
 
-// `projected` has one row, of all the rows' real tokens.
+// `projected` is a single row that concatenates every row's tokens, without padding.
 at::Tensor BertEncoder::AttendByRow(const Layer& layer, const at::Tensor& projected,
                                     const std::optional<at::Tensor>& mask,
                                     RowLengths lengths) const {

@@ -1,4 +1,4 @@
-// BERT's embeddings and layers. Internal to core/module/eager.
+// BERT's embeddings and layers. Internal to core/models.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@
 
 namespace torchd {
 
-// It has no dropout: it only ever runs in eval mode.
+// Has no dropout, because it only runs in eval mode.
 class BertEncoder {
  public:
   struct Inputs {
@@ -30,7 +30,7 @@ class BertEncoder {
 
   int64_t width() const { return width_; }
 
-  // Its part of BuiltIn::computation.
+  // The encoder's entries in BuiltIn::computation.
   std::map<std::string, std::string> Computation() const;
 
   // The last hidden state. Padding beyond `inputs.lengths` is skipped, and comes out as zeros.

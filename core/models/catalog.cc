@@ -51,7 +51,7 @@ void RefuseOption(const Options& options, const std::string& key) {
 }
 
 std::string ArchitectureName(const Options& config) {
-  // timm's key, then transformers', then what its oldest configs have.
+  // timm uses "architecture". transformers uses "architectures", or "model_type" in old configs.
   if (config.Has("architecture")) return config.Get<std::string>("architecture");
   const auto names = config.Get<std::vector<std::string>>("architectures", {});
   if (!names.empty()) return names[0];

@@ -12,10 +12,10 @@
 
 namespace torchd {
 
-// The key under which a config.json lists, in words, what else in its folder is not built in.
+// The key under which DescriptionOf lists the folder's settings that torchd does not support.
 inline constexpr const char* kUnsupportedKey = "torchd_unsupported";
 
-// Throws, for an option that a built-in architecture lacks, with how to serve the model anyway.
+// Throws an error that names the unsupported option, and says how to serve the model anyway.
 [[noreturn]] void RefuseOption(const Options& options, const std::string& key);
 
 // Empty if the config names none. May throw.
@@ -24,8 +24,8 @@ std::string ArchitectureName(const Options& config);
 // Builds the architecture that a config.json names, in eval mode.
 absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device);
 
-// What decides the answers of a built-in architecture besides its tensors, by the config's keys.
-// Empty for any other architecture. Fails as loading would.
+// BuiltIn::computation for a config.json. Empty if the architecture is not built in. Fails as
+// loading would.
 absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config);
 
 }  // namespace torchd

@@ -25,8 +25,8 @@ using SettingTexts = std::map<std::string, std::string>;
 
 constexpr size_t kMaxSettings = 512;
 
-// About training, generating or the files. Sizes that a table may outgrow are left to the fit, and
-// so are ties.
+// Keys that cannot affect answers: they concern training, generation or the files. Table sizes and
+// ties are checked when the checkpoint is fitted.
 // clang-format off
 constexpr auto kHarmless = std::to_array<const char*>({
     "_*", "*drop*", "*dtype", "*init*", "*label*", "*loss*", "*_version", "architectures",
@@ -37,8 +37,8 @@ constexpr auto kHarmless = std::to_array<const char*>({
     "sentence_transformers_*", "task_specific_params", "tie_word_embeddings", "tokenizer_class",
     "top_p", "torchscript", "transformers_weights", "use_cache", "vocab_size"});
 
-// A token's id decides answers in many families: CLIP pools at the end token, and RoBERTa counts its
-// positions from the padding token. These are known to read none, or only the padding token's.
+// Token ids affect answers in many families: CLIP pools at the end token, and RoBERTa counts
+// positions from the padding token. These families read no token id, or only the padding token's.
 constexpr auto kReadNoTokenId = std::to_array<const char*>({
     "albert", "bert", "deberta", "deberta-v2", "distilbert", "electra"});
 constexpr auto kReadOnlyPadding = std::to_array<const char*>({
@@ -58,7 +58,7 @@ bool IsHarmless(const std::string& key, const Json& config) {
          (key != "pad_token_id" && std::ranges::any_of(kReadOnlyPadding, is_family));
 }
 
-// Any other key that only one config has may just be a default that is spelled out.
+// For these keys, absent means off. Any other key that only one config has may just be a default.
 bool IsOffUnlessSet(const std::string& key) {
   return MatchesAny(
       std::vector<std::string>{"add_cross_attention", "is_decoder", "model_args.*",
@@ -95,7 +95,7 @@ void AddSentenceSettings(Json config, SettingTexts& settings) {
     settings.merge(pooling->Computation());
 }
 
-// Empty if there are none, or if either side says nothing.
+// Describes the settings that differ. Empty if none do, or if either side has no settings.
 std::string DifferencesBetween(SettingTexts offered, SettingTexts served) {
   if (offered.empty() || served.empty()) return "";
   const auto spell_out_unset = [](const SettingTexts& one, SettingTexts& other) {
@@ -142,7 +142,7 @@ SettingTexts SettingsIn(std::string_view description) {
   if (!NamesAnArchitecture(config)) return settings;
   AddSettingsUnder("", config, settings);
   if (!config.contains(kSentenceModulesKey)) return settings;
-  // A pooling that is not built in is known by its step's name alone.
+  // An unsupported pooling is compared only by its step's name.
   CatchErrors([&] {
     AddSentenceSettings(config, settings);
     return absl::OkStatus();

@@ -15,18 +15,17 @@ namespace torchd {
 // The settings of transformers or timm that may decide answers, as text. Empty for other JSON.
 std::map<std::string, std::string> SettingsIn(std::string_view description);
 
-// An eager module has the first, and any other kind the second.
+// An eager module sets `config`. Other kinds of module set `exported_from`.
 struct DescribedModule {
-  std::string config;  // its file
-  std::map<std::string, std::string>
-      exported_from;  // the settings of the model that it was made from
+  std::string config;                                // the text of its config.json
+  std::map<std::string, std::string> exported_from;  // the original model's settings
 };
 
-// Names the settings that differ.
+// Fails if `description` differs from the module, and names the settings that differ.
 absl::Status CheckDescription(std::string_view description, const DescribedModule& module);
 
-// The same, for a module that is to take over the weights of the one `before`. A built-in sentence
-// model may pool in another way, as that uses no weights.
+// The same check, for a module that will take over the weights of `before`. A built-in sentence
+// model may change its pooling, which uses no weights.
 absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModule& before);
 
 }  // namespace torchd

@@ -17,7 +17,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-// An empty one of that type if the file is absent or empty.
+// Returns an empty value of `type` if the file is absent or empty.
 absl::StatusOr<Json> ParseFile(const DescribingFiles& files, const std::string& name,
                                Json::value_t type = Json::value_t::object) {
   const auto file = files.find(name);
@@ -48,13 +48,13 @@ void AddUnsupportedInConfig(const Json& config, std::vector<std::string>& unsupp
        {At(config, {"label_offset"}), At(config, {"pretrained_cfg", "label_offset"})}) {
     if (!offset.is_null() && offset != 0) unsupported.emplace_back("label_offset in config.json");
   }
-  // timm saves it there, but reads only the one in model_args.
+  // timm saves global_pool at the top level, but reads it only from model_args.
   if (const Json pool = At(config, {"global_pool"});
       !pool.is_null() && pool != "avg" && At(config, {"model_args", "global_pool"}).is_null())
     unsupported.emplace_back("a global_pool that timm ignores, as it is not under model_args");
 }
 
-// The rest of that file is about tokenizing, which is the client's job.
+// Checks the encoder's settings. The file's other keys concern tokenizing, which clients do.
 void AddUnsupportedInEncoder(const std::string& file, const Json& settings,
                              std::vector<std::string>& unsupported) {
   const auto add = [&](std::string_view key) {
@@ -123,7 +123,7 @@ absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files) {
   if (!files.contains("config.json")) return "";
   const bool has_steps = files.contains("modules.json");
   absl::StatusOr<Json> config = ParseFile(files, "config.json");
-  // Whoever needs it says what is wrong with it.
+  // An invalid config.json is reported later, and only if it is needed.
   if (!config.ok() && !has_steps) return files.at("config.json");
   ABSL_RETURN_IF_ERROR(config.status());
   std::vector<std::string> unsupported;

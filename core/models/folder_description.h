@@ -9,12 +9,12 @@
 
 namespace torchd {
 
-// A folder may describe its model in several files. This gives its config.json with whatever else
-// would change Python's answers merged in, so that a version's module is one file. It is the file
-// as it is if there is nothing to merge, and empty if there is none. Refuses an adapter.
+// The folder's config.json, merged with any settings in its other files that would change Python's
+// answers, so that a version's module is one file. Returns config.json unchanged if there is
+// nothing to merge, and "" if it does not exist. Refuses an adapter.
 absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files);
 
-// sentence-transformers writes modules.json last, after the weights. `has` takes a file's name.
+// Whether a sentence-transformers folder still lacks modules.json, which is written last.
 inline bool AwaitsItsSteps(absl::FunctionRef<bool(const char*)> has) {
   return has("config_sentence_transformers.json") && !has("modules.json");
 }

@@ -1,4 +1,3 @@
-// Internal to core/module/eager.
 #pragma once
 
 #include <memory>
@@ -9,7 +8,7 @@
 
 namespace torchd {
 
-// A child that only holds others, so that tensors get their Python names.
+// Adds a child module that only contains other modules, so that tensors get their Python names.
 inline torch::nn::Module& AddGroup(torch::nn::Module& owner, std::string name, std::string type) {
   return *owner.register_module(std::move(name),
                                 std::make_shared<torch::nn::Module>(std::move(type)));

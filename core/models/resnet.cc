@@ -62,7 +62,7 @@ at::Tensor Blur(const at::Tensor& x) {
                     /*padding=*/at::IntArrayRef{0}, /*dilation=*/1, channels);
 }
 
-// Adds the layers, and follows how many channels there are.
+// Adds the layers, and tracks the current number of channels.
 class Builder {
  public:
   Builder(const ResNetVariant& variant, int64_t channels, FusedLayers& fused)
@@ -167,7 +167,7 @@ class Builder {
     return Chain({pool, Alone(Norm(Conv(shortcut, "1", outputs, 1), shortcut, "2"))});
   }
 
-  // Scales each channel by a function of all the channels' means.
+  // Channel attention: scales each channel by a function of all the channels' means.
   Step Attend(nn::Module& block) const {
     Step gate;
     if (variant_.attention == Attention::kSqueezeExcite) {
@@ -197,7 +197,7 @@ class Builder {
 // What timm's config.json says besides the architecture's name.
 struct Settings {
   explicit Settings(const Options& config) {
-    config.AllowUnknownKeys();  // they describe the data, or the training
+    config.AllowUnknownKeys();  // other keys describe the data or the training
     const Options pretrained = config.Get("pretrained_cfg", config);
     input_size = pretrained.Get("input_size", input_size);
     if (input_size.size() != 3 || std::ranges::min(input_size) < 1)

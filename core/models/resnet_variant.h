@@ -1,4 +1,4 @@
-// What the name of one of timm's ResNets says about it. Internal to core/module/eager.
+// The structure that the name of a timm ResNet implies. Internal to core/models.
 #pragma once
 
 #include <array>

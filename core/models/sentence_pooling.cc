@@ -16,7 +16,8 @@
 namespace torchd {
 namespace {
 
-// Each mode, and the flag that older folders turn it on with. They are joined in this order.
+// Each pooling mode, and the flag that enables it in older folders. Results are joined in this
+// order.
 constexpr std::array<std::pair<const char*, const char*>, 6> kModes = {{
     {"cls", "pooling_mode_cls_token"},
     {"max", "pooling_mode_max_tokens"},
@@ -76,7 +77,7 @@ std::map<std::string, std::string> SentencePooling::Computation() const {
 }
 
 void SentencePooling::ReadModes(const Options& pooling) {
-  // That needs the prompt's length, which only the tokenizer's caller knows.
+  // Excluding the prompt needs its length, which only the tokenizer's caller knows.
   if (!pooling.Get("include_prompt", true)) RefuseOption(pooling, "include_prompt");
   for (const auto& [mode, flag] : kModes) {
     if (pooling.Get(flag, false)) modes_.emplace_back(mode);
@@ -103,7 +104,7 @@ at::Tensor SentencePooling::Pool(const at::Tensor& tokens, const at::Tensor& mas
   for (const std::string& mode : modes_) parts.push_back(PoolBy(mode, tokens, weights));
   at::Tensor joined = at::cat(parts, 1);
   if (normalize_) joined = joined / joined.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12);
-  // As encode() does, it cuts after normalising.
+  // Truncate after normalising, as encode() does.
   return joined.slice(1, 0, max_width_);
 }
 

@@ -1,4 +1,4 @@
-// sentence-transformers' steps after the encoder. Internal to core/module/eager.
+// sentence-transformers' steps after the encoder. Internal to core/models.
 #pragma once
 
 #include <algorithm>
@@ -29,10 +29,10 @@ class SentencePooling {
     return std::min(token_width * std::ssize(modes_), max_width_);
   }
 
-  // Its part of BuiltIn::computation.
+  // The pooling's entries in BuiltIn::computation.
   std::map<std::string, std::string> Computation() const;
 
-  // `mask` is true for each token that counts.
+  // `mask` is true for real tokens, and false for padding.
   at::Tensor Pool(const at::Tensor& tokens, const at::Tensor& mask) const;
 
  private:

@@ -7,7 +7,7 @@
 
 namespace torchd {
 
-// Runs the library's code, and keeps it loaded for good. Call it before any model is loaded.
+// Loads the library, and never unloads it. Call this before any model is loaded.
 absl::Status LoadLibrary(const std::filesystem::path& path);
 
 // If a module failed to load for lack of an operator or a C++ class, says how to provide it.

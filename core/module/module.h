@@ -1,5 +1,5 @@
-// Runnable code, in three stages: a Module, that module Prepared with weights, and Replicas of
-// that. No method throws.
+// Runnable code, in three stages: a Module has code, a PreparedModule adds weights, and a Replica
+// is one worker's clone of a PreparedModule. No method throws.
 #pragma once
 
 #include <cstddef>
@@ -25,12 +25,13 @@ class Replica {
   explicit Replica(c10::Device device) : device_(device) {}
   virtual ~Replica() = default;
 
-  // Takes tensors from any device, and gives them on its own. The model may write to `inputs`, and
-  // the outputs may be views of its state. REQUIRES: `inputs` fit the method's signature.
+  // Takes inputs on any device, and returns outputs on the replica's device. The model may write to
+  // `inputs`, and outputs may be views of its state. REQUIRES: `inputs` fit the method's signature,
+  // and `lengths` is empty unless the module's Padding::is_free.
   absl::StatusOr<Values> Run(std::string_view method, const Values& inputs,
                              RowLengths lengths = {});
 
-  // Whether a run, even a failed one, may have left it different from a fresh clone.
+  // Whether a run, even a failed one, may have changed the replica's state.
   virtual bool Modified() const = 0;
 
  private:
@@ -51,13 +52,12 @@ class PreparedModule {
 
   virtual size_t weight_bytes() const = 0;
 
-  // A faster form, which does not need this one to stay. Its answers have yet to be checked.
-  // UNIMPLEMENTED says why this kind of module has none; any other error is a failure.
+  // An optimised copy, independent of this object. The caller must check its answers. UNIMPLEMENTED
+  // explains why the module cannot be optimised; any other error is a failure.
   virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision /*precision*/) const {
     return absl::UnimplementedError("its code is compiled already");
   }
 
-  // How many layers Optimize has packed.
   virtual size_t packed_layers() const { return 0; }
 };
 
@@ -85,7 +85,7 @@ struct Hazard {
   };
 
   Kind kind;
-  std::string reason;  // with how to mend the module
+  std::string reason;  // also says how to fix the module
 };
 
 // Immutable and thread-safe. Holds no parameters, so versions can share it.
@@ -98,18 +98,17 @@ class Module {
   virtual const std::vector<Signature>& signatures() const = 0;
   virtual absl::StatusOr<Inspection> Inspect() const = 0;
 
-  // For a config that declares none.
+  // The padding to use if the config declares none.
   virtual Padding padding() const { return {}; }
 
-  // What an operator should know about it, though it serves.
+  // Problems that users should know about, but that do not prevent serving.
   virtual const std::vector<std::string>& warnings() const = 0;
 
   virtual std::vector<Hazard> hazards() const { return {}; }
 
-  // `weights` have the spec's names and types. They may leave out a buffer, which then has the
-  // module's own value, an optional tensor, and one that a tied one fills. They may be on any
-  // device. Later writes to them have no effect. Unless the module is compiled, a first dimension
-  // may be larger.
+  // Later writes to `weights` have no effect. `weights` have the spec's names and types, on any
+  // device. They may omit a buffer (the module's own value is used), an optional tensor, or a
+  // tensor that a tied one fills. Unless the module is compiled, a first dimension may be larger.
   virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(
       const StateDict& weights) const = 0;
 };

@@ -25,8 +25,8 @@ using Entries = std::vector<StateLayout::Entry>;
 using Loaded = ModuleState::Loaded;
 using LoadOptions = ModuleState::LoadOptions;
 
-// The tensors that the module is to have, tied as its own are. For a copy, those that keep their
-// values are left undefined. May throw.
+// The module's new tensors, tied like its current ones. With kCopy, a tensor that keeps its values
+// is left undefined. May throw.
 absl::StatusOr<std::vector<at::Tensor>> NewState(Entries prototype, const std::string& fixed_reason,
                                                  const Contents& contents,
                                                  const LoadOptions& options, Loaded& loaded) {

@@ -21,7 +21,7 @@ namespace torchd {
 
 class ScriptModule;
 
-// Refers to the tensors that a module has now.
+// Refers to the tensors that the module has at construction.
 class ModuleState {
  public:
   enum class Mode : uint8_t {
@@ -38,7 +38,7 @@ class ModuleState {
 
   struct Loaded {
     Metadata metadata;
-    std::vector<std::string> notes;  // each liberty taken
+    std::vector<std::string> notes;  // describes each adjustment that was made
   };
 
   explicit ModuleState(const torch::nn::Module& module);
@@ -50,8 +50,8 @@ class ModuleState {
   absl::Status Save(const std::filesystem::path& file, const Metadata& metadata = {}) const;
   absl::StatusOr<std::string> SaveToBytes(const Metadata& metadata = {}) const;
 
-  // Fit and check the checkpoint as the daemon does. A refusal leaves the module as it was. Ties,
-  // dtypes and requires_grad stay the module's. REQUIRES: no other thread is using the module.
+  // Both fit and check the checkpoint as the daemon does. On failure the module is unchanged. It
+  // keeps its ties, dtypes and requires_grad. REQUIRES: no other thread is using the module.
   absl::StatusOr<Loaded> Load(const std::filesystem::path& path, const LoadOptions& options) const;
   absl::StatusOr<Loaded> LoadFromBytes(std::string bytes, const LoadOptions& options) const;
 

@@ -14,11 +14,11 @@ struct Pad {
   double value = 0;
 };
 
-// By the module's own names.
+// The keys are the module's own names for its inputs and outputs.
 struct Padding {
   std::map<std::string, Pad> inputs;
   std::map<std::string, std::vector<int64_t>> outputs;  // the dimensions to trim
-  bool is_free = false;                                 // the module skips it, by RowLengths
+  bool is_free = false;  // the module uses RowLengths to skip padding
 };
 
 // For each row of a padded batch, its length before padding. Empty if no row was padded.

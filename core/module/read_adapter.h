@@ -29,7 +29,7 @@ class ReadAdapter final : public caffe2::serialize::ReadAdapterInterface {
   const ByteSource& source_;
 };
 
-// For an archive that LibTorch is about to read whole. May throw.
+// Refuses a decompression bomb before LibTorch unpacks the whole archive. May throw.
 inline absl::Status CheckExpansion(const ByteSource& file) {
   if (const auto archive = ZipArchive::Open(SharedBytes(SharedBytes(), &file)); archive.ok())
     return (*archive)->UnpackedSize().status();

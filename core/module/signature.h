@@ -18,7 +18,7 @@ struct ValueSpec {
   ValueType type = ValueType::kTensor;
   bool optional = false;
 
-  // What a tensor must be, where that is known. -1 is any size.
+  // The required dtype and shape, if known. -1 is any size.
   std::optional<DType> dtype;
   std::optional<Shape> shape;
 
@@ -28,10 +28,10 @@ struct ValueSpec {
   // The kind that an input must have or derive from, or that an output is given.
   std::string kind;
 
-  // The sizes that all its examples have had, and -1 where they differed.
+  // The shape that all examples have had, with -1 where they differed.
   std::optional<Shape> usual_shape;
 
-  bool is_in_list = false;  // some '*' of its name is a list index
+  bool is_in_list = false;  // a '*' in `name` is a list index
   std::string call_path;    // only for a package: "ARGS[0]", "KWARGS[mask]" or "RESULT[logits]"
 };
 
@@ -49,11 +49,11 @@ bool FitsShape(const Shape& shape, const Shape& pattern);
 // The spec with exactly this name, or else the first whose pattern matches, or else null.
 const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view name);
 
-// The same, except that a pattern is first copied under this exact name.
+// Like FindSpec, but if a pattern matches, first adds a copy of its spec named `name`.
 ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name);
 
-// The names of a container's members. A result's name is empty until it needs one: a dict's keys
-// stand alone, but "output.0" does not.
+// Names for a container's members. A method's result has the empty name, so its members are named
+// "key" if it is a dict, and "output.0" if it is a list or a tuple.
 std::string OrOutput(const std::string& name);
 std::string ByKey(const std::string& name, std::string_view key);
 std::string ByIndex(const std::string& name, size_t index);

@@ -14,29 +14,28 @@
 
 namespace torchd {
 
-// As Tensor::copy_, but `to` may be expanded. Returns whether it is. May throw.
+// Like Tensor::copy_, but `to` may have zero strides. Returns whether it does. May throw.
 bool CopyInto(at::Tensor to, at::Tensor from);
 
-// New weights replace storages, not attributes. Whatever else refers to a weight then follows it:
-// a tied name, a view, a scripted LSTM's list of flat weights.
+// New weights replace storages, not attributes, so everything that refers to a weight sees the new
+// values: a tied name, a view, a scripted LSTM's list of flat weights.
 class StateLayout {
  public:
   struct Entry {
     std::string name;
     at::Tensor tensor;
     bool is_parameter = true;
-    bool optional = false;  // with no weights given for it, clones get it empty
+    bool optional = false;  // if no weights are given for it, clones get an empty tensor
   };
 
   // Moves the prototype's parameter data into `own_weights`, so that a module which serves other
-  // weights does not keep its own in memory. From then on the prototype can only be cloned, by a
-  // cloner that has been through Bind. Null says that the parameters' values mean nothing. May
-  // throw.
+  // weights does not keep its own in memory. Afterwards the prototype can only be cloned, by a
+  // cloner that was passed to Bind. Pass null if the parameters are uninitialised. May throw.
   StateLayout(std::vector<Entry> prototype_state, StateDict* own_weights);
 
   const StateSpec& spec() const { return spec_; }
   StateSpec& spec() { return spec_; }
-  // What a module with these weights takes.
+  // The memory that the module's state takes with these weights.
   size_t bytes(const StateDict& weights) const;
 
   // Records that the module has weights which no checkpoint can reach.
@@ -54,7 +53,7 @@ class StateLayout {
     bool has_data = true;
   };
 
-  // The group as it would be with more rows; nothing unless `weights` have more for it.
+  // The group with its first dimension enlarged; nullopt unless `weights` have more rows for it.
   static std::optional<Group> Grown(const Group& group, const StateDict& weights);
   static absl::StatusOr<c10::Storage> Fill(const Group& group, const StateDict& weights);
 

@@ -19,9 +19,9 @@ using Value = std::variant<std::monostate, at::Tensor, int64_t, double, bool, st
 struct NamedValue {
   std::string name;
   Value value;
-  std::string kind;  // a tensor's, by name, while it is outside a run
+  std::string kind;  // the name of a tensor's kind; used outside a run
 
-  // Null if the value is no tensor.
+  // Null if the value is not a tensor.
   at::Tensor* tensor() { return std::get_if<at::Tensor>(&value); }
   const at::Tensor* tensor() const { return std::get_if<at::Tensor>(&value); }
 };

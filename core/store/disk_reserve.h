@@ -1,5 +1,5 @@
-// Room on the disk that the local store keeps for the commits that add no files, such as a rollback
-// or a delete, so that they succeed on a full disk. Internal to core/store.
+// Disk space that the local store reserves so that commits which add no files, such as a rollback
+// or a delete, succeed on a full disk. Internal to core/store.
 #pragma once
 
 #include <utility>
@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// It comes in pieces, as whatever filled the disk may take the room that one leaves. Thread-safe.
-// REQUIRES: `files` outlives it.
+// The reserve is several files, because whatever filled the disk may take the space that freeing
+// one of them leaves. Thread-safe. REQUIRES: `files` outlives this object.
 class DiskReserve {
  public:
   DiskReserve(FileSystem& files, FileSystem::Path folder)

@@ -14,11 +14,11 @@ namespace torchd {
 
 inline constexpr const char* kEventLog = "events.jsonl";
 
-// A log that is full is set aside, in place of the one before it.
+// Rotates a full log, keeping one older file.
 absl::Status AppendToEventLog(FileSystem& files, const FileSystem::Path& folder,
                               std::span<const Event> events);
 
-// Passes over a line that a crash has torn.
+// The last `count` events, oldest first. Skips a line that a crash left incomplete.
 absl::StatusOr<std::vector<Event>> ReadEventLog(FileSystem& files, const FileSystem::Path& folder,
                                                 size_t count);
 

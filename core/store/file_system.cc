@@ -35,7 +35,7 @@ class Descriptor final : public WritableFile, public FileLock {
   absl::Status Append(std::string_view bytes) override {
     ABSL_RETURN_IF_ERROR(WriteFully(descriptor_, bytes, path_));
     written_ += std::ssize(bytes);
-    // So that the disk works while more arrives. Sync reports whatever goes wrong.
+    // Start writing back early, so that Sync has less to wait for. Sync reports any error.
     if (written_ - flushed_ >= kFlushStep) {
       sync_file_range(descriptor_, flushed_, written_ - flushed_, SYNC_FILE_RANGE_WRITE);
       flushed_ = written_;

@@ -28,7 +28,7 @@ class FileLock {
   virtual ~FileLock() = default;
 };
 
-// The real file system. What it creates is for the process's user alone. Thread-safe.
+// The real file system. Only the process's user can access what it creates. Thread-safe.
 class FileSystem {
  public:
   using Path = std::filesystem::path;

@@ -25,18 +25,18 @@ constexpr std::string_view kStagedPrefix = "torchd-staged-";
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kNextManifest = "manifest.json.new";
 
-// It is removed before a commit and written after it, so it may be absent or torn but never stale.
+// The spare is removed before a commit and rewritten after, so it may be torn but is never stale.
 constexpr const char* kSpareManifest = "manifest.spare.json";
 
-// A missing or unreadable file here is the daemon's trouble; its code must not blame the caller.
+// A file error here is the daemon's fault, so the status code must not blame the caller.
 absl::Status StoreError(const absl::Status& status) {
   if (status.ok()) return status;
   return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,
           absl::StrCat("in the state folder: ", status.message())};
 }
 
-// For a file that a manifest leads to. UNKNOWN is what a disk or a file system that has found
-// damage comes to: EIO, EBADMSG or EUCLEAN.
+// For a file that a manifest refers to: a missing or damaged file is DATA_LOSS. The errors that
+// report damage (EIO, EBADMSG and EUCLEAN) arrive as UNKNOWN.
 absl::Status StoredFileError(const absl::Status& status) {
   const absl::Status error = StoreError(status);
   const bool is_lost =
@@ -81,7 +81,7 @@ class LocalBlob final : public StagedBlob {
     return source;
   }
 
-  // Replaces any blob of the same digest, which mends a damaged one.
+  // Overwrites any blob with the same digest, which repairs a damaged copy.
   absl::Status PlaceIn(const Path& folder) {
     ABSL_RETURN_IF_ERROR(writer_->Sync());
     ABSL_RETURN_IF_ERROR(files_.Rename(path_, folder / Finish().sha256));
@@ -210,7 +210,7 @@ class LocalStore final : public Store {
       kept.insert(RecordName(number));
       for (const StoredFile& file : record.files()) kept.insert(file.sha256);
     }
-    // Or else a power cut could bring back a manifest that names what is removed here.
+    // Sync first, or a power cut could bring back a manifest that names the files removed here.
     ABSL_RETURN_IF_ERROR(Settle(model));
     files_->Remove(FolderOf(model) / kNextManifest).IgnoreError();
     for (const Path& folder : {FolderOf(model) / "versions", FolderOf(model) / "blobs"}) {
@@ -258,7 +258,7 @@ class LocalStore final : public Store {
     return absl::IsNotFound(files_->OpenForReading(FolderOf(model) / name).status());
   }
 
-  // These two are written only after one.
+  // The event log and the spare manifest are written only after a commit.
   bool HadACommit(std::string_view model) {
     return !Lacks(model, kEventLog) || !Lacks(model, kSpareManifest);
   }
@@ -267,7 +267,8 @@ class LocalStore final : public Store {
     return Parsed(path, Read(path), ParseManifest);
   }
 
-  // Makes the manifest and its spare the same again. If that fails, reading still finds either.
+  // Restores the manifest or its spare from the other. If that fails, ReadManifest still tries
+  // both.
   void RepairManifests(std::string_view model) {
     const Path folder = FolderOf(model);
     const absl::StatusOr<Manifest> manifest = ReadManifestIn(folder / kManifest);
@@ -332,7 +333,7 @@ absl::StatusOr<std::unique_ptr<Store>> OpenLocalStore(const Path& folder,
                                                       std::shared_ptr<FileSystem> files) {
   for (const char* name : {"store", "staging"}) {
     ABSL_RETURN_IF_ERROR(files->CreateFolders(folder / name));
-    // Format 1 followed the umask. Only the owner can mend that.
+    // Format 1 created these folders under the umask. Only their owner can restrict them.
     std::error_code ignored;
     std::filesystem::permissions(
         folder / name, std::filesystem::perms::group_all | std::filesystem::perms::others_all,

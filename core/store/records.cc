@@ -73,7 +73,7 @@ std::string Dump(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-// A record holds the digest of the rest of itself, as compact JSON with sorted keys.
+// Each record holds the SHA-256 of its other keys, serialised as compact JSON in sorted order.
 constexpr const char* kOwnDigest = "sha256";
 
 std::string DumpWithDigest(Json json) {
@@ -82,7 +82,7 @@ std::string DumpWithDigest(Json json) {
   return Dump(json, 2);
 }
 
-// One without a digest is believed, so that a person can edit it.
+// A record without a digest is accepted, so that a person can edit it.
 bool IsIntact(const Json& json) {
   const auto is_digest = [&](const std::string& key) {
     Json rest = json;
@@ -90,14 +90,14 @@ bool IsIntact(const Json& json) {
     return json[key] == Sha256Of(Dump(rest, -1));
   };
   if (json.contains(kOwnDigest)) return is_digest(kOwnDigest);
-  // Damage to the digest's own key would otherwise pass for a key of a newer torchd.
+  // If the digest's key is damaged, report damage and not an unknown key from a newer torchd.
   for (const auto& item : json.items()) {
     if (item.value().is_string() && json.is_object() && is_digest(item.key())) return false;
   }
   return true;
 }
 
-// These give a document of format 1 the keys that it lacks.
+// These two functions add the keys that a format 1 document lacks.
 void Migrate(Json& json, const VersionRecord& defaults) {
   if (json.contains("precision")) return;
   const Json all = defaults;

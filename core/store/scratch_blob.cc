@@ -16,7 +16,7 @@
 namespace torchd {
 namespace {
 
-// The daemon's trouble, whose code must not blame the caller.
+// A file error here is the daemon's fault, so the status code must not blame the caller.
 absl::Status ScratchError(const absl::Status& status) {
   if (status.ok()) return status;
   return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,

@@ -10,8 +10,8 @@
 
 namespace torchd {
 
-// A nameless file in $TMPDIR, or in memory if that folder cannot be written. What its Open gives
-// keeps the file alive.
+// Stages a blob in an unlinked file in $TMPDIR, or in memory if that folder is not writable. The
+// file lives as long as the blob or any source that was opened from it.
 absl::StatusOr<std::unique_ptr<StagedBlob>> StageInScratch(std::string name);
 
 }  // namespace torchd

@@ -77,7 +77,7 @@ class TransientStore final : public Store {
     return absl::OkStatus();
   }
 
-  // Apply is never in doubt, and leaves nothing to sweep.
+  // Apply's outcome is always known, and it leaves no unused files.
   absl::Status Settle(std::string_view /*model*/) override { return absl::OkStatus(); }
   absl::Status Sweep(std::string_view /*model*/) override { return absl::OkStatus(); }
 

@@ -7,8 +7,8 @@ namespace torchd {
 
 struct Block;
 
-// Makes it LibTorch's CPU allocator. Scope does this itself, but buffers made earlier are not
-// counted, and LibTorch does not lock the change: call it first thing in main(). Idempotent.
+// Installs the allocator in LibTorch. Idempotent. Call it first in main(): Scope also calls it, but
+// earlier buffers are not counted, and LibTorch changes its allocator without a lock.
 void InstallScopeAllocator();
 
 // The block behind `data`; null if it is empty, shared copy-on-write, or another allocator's.

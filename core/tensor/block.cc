@@ -11,7 +11,7 @@
 namespace torchd {
 namespace {
 
-// From here up a block is its own mapping: it can use huge pages, and freeing it gives it back.
+// Blocks this large are mmapped, so they can use huge pages and go back to the system when freed.
 constexpr size_t kMappedSize = size_t{2} << 20U;
 
 std::atomic<size_t> mapped_bytes = 0;

@@ -30,7 +30,7 @@ struct Rounded {
   size_t capacity;
 };
 
-// Four classes to each doubling, so that at most a fifth of a block is spare.
+// There are four size classes per power of two, so at most a fifth of a block is wasted.
 Rounded RoundUp(size_t size) {
   const size_t last = std::max<size_t>(size, 64) - 1;
   const size_t shift = std::bit_width(last) - 3;

@@ -10,8 +10,8 @@ namespace torchd {
 
 struct Block;
 
-// While it exists, the scopes of the thread that made it reuse freed buffers. It belongs to that
-// thread alone, and so takes no lock. When it is full, the sizes unused for longest make room.
+// While a pool exists, scopes on its thread reuse freed buffers. Only that thread uses the pool, so
+// it takes no lock. A full pool evicts buffers of the least recently used size.
 class BufferPool {
  public:
   // REQUIRES: the thread has no pool.
@@ -20,7 +20,6 @@ class BufferPool {
   BufferPool& operator=(const BufferPool&) = delete;
   ~BufferPool();
 
-  // The calling thread's pool, or null.
   static BufferPool* Current();
 
   // The sum of idle_bytes() over all pools. Thread-safe.

@@ -15,7 +15,7 @@
 namespace torchd {
 namespace {
 
-// The copy is the module's state, not the request's. LibTorch would make it on the current device.
+// The copy belongs to the module, not to the request's scope, and on the storage's own device.
 void MaterializeOutsideScope(c10::StorageImpl* storage) {
   const c10::DeviceGuard on_device(storage->device());
   const NoScope no_scope;
@@ -37,8 +37,8 @@ at::Tensor AsBytes(const c10::Storage& storage) {
   return bytes;
 }
 
-// Some writes leave the version counter alone (through .data, or batch norm's statistics), and some
-// reads make the copy real (oneDNN's LSTM). So a real copy is compared.
+// Compares bytes, because some writes skip the version counter (through .data, or to batch norm's
+// statistics), and some reads trigger the copy (oneDNN's LSTM).
 bool Diverged(const c10::Storage& clone, const c10::Storage& source) {
   if (c10::impl::cow::is_cow_data_ptr(clone.data_ptr())) return false;
   if (clone.nbytes() != source.nbytes()) return true;
@@ -56,7 +56,7 @@ void MoveData(const c10::Storage& from, const c10::Storage& to) {
   if (source.has_materializer()) target.set_materializer(MaterializeOutsideScope);
 }
 
-// Makes the handle `target` what `clone` is. set_data would refuse some changes of device.
+// Turns `target` into `clone`, in place. set_data would refuse some changes of device.
 void Overwrite(const at::Tensor& target, const at::Tensor& clone) {
   const c10::InferenceMode normal_tensors(false);
   target.set_requires_grad(false);
@@ -162,7 +162,7 @@ WriteDetector::WriteDetector(const TensorCloner& cloner) {
     if (!IsPlain(pair.clone)) continue;
     watched.storage = pair.clone.storage();
     watched.original = pair.source.storage();
-    // A finalizer may have filled it.
+    // A CloneFinalizer may have written to the clone already; compare with its current bytes.
     if (Diverged(watched.storage, watched.original))
       watched.original = ShareStorage(watched.storage);
   }

@@ -1,4 +1,4 @@
-// Copy-on-write clones of a set of tensors that keep what the tensors share.
+// Copy-on-write clones of a set of tensors, preserving the aliasing among them.
 #pragma once
 
 #include <cstdint>
@@ -11,27 +11,27 @@
 
 namespace torchd {
 
-// A storage with the same bytes, copied when either side first writes. The buffer leaves its scope,
-// and the copy joins none.
+// A copy-on-write clone of `source`. The shared buffer is detached from its scope, and the copy
+// that the first write makes belongs to no scope.
 //
-// REQUIRES: the first call for a storage runs alone. If clones are used on several threads,
-// `source` outlives them: LibTorch has a use-after-free when the last two holders write or die
-// together.
+// REQUIRES: the first call for a storage does not race with another call. If clones are used on
+// several threads, `source` outlives them: LibTorch has a use-after-free when the last two holders
+// write or are destroyed at the same time.
 c10::Storage ShareStorage(const c10::Storage& source);
 
 // A leaf tensor with `layout`'s dtype, sizes, strides and offset, on `storage` and its device.
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage);
 
-// Whether the two would be one tensor if they had one storage.
+// Whether `a` and `b` would be the same tensor if they had the same storage.
 bool SameLayout(const at::Tensor& a, const at::Tensor& b);
 
-// Tensors that are one, or views of one storage, are so in the clones too. Clones are leaves with
-// their source's requires_grad and kind. ShareStorage's requirements apply. May throw.
+// Identical tensors get identical clones, and views of one storage get views of one storage. Clones
+// are leaves with their source's requires_grad and kind. ShareStorage's requirements apply. May
+// throw.
 class TensorCloner {
  public:
   TensorCloner() = default;
 
-  // Puts every clone on `device`.
   explicit TensorCloner(c10::Device device) : device_(device) {}
 
   // Clones of tensors on `source` will be on `replacement`.
@@ -39,11 +39,11 @@ class TensorCloner {
 
   at::Tensor Clone(const at::Tensor& source);
 
-  // Turns `target` itself into a clone, for all who hold it. If it is laid out as `source` is, its
-  // views follow. Returns false if it is a clone of another tensor already, or a source's alias.
+  // Makes `target` a clone of `source`, in place. If both have the same layout, existing views of
+  // `target` change too. Returns false if `target` aliases `source` or is another tensor's clone.
   bool CloneInto(const at::Tensor& source, const at::Tensor& target);
 
-  // Turns each source so far into its clone. REQUIRES: no other call follows.
+  // Overwrites each source tensor with its clone, in place. REQUIRES: no other call follows.
   void OverwriteSources();
 
  private:
@@ -55,15 +55,14 @@ class TensorCloner {
   };
 
   std::optional<c10::Device> device_;
-  absl::flat_hash_map<const c10::StorageImpl*, c10::Storage> storages_;  // by the source's
+  absl::flat_hash_map<const c10::StorageImpl*, c10::Storage> storages_;  // by source
   absl::flat_hash_map<const c10::TensorImpl*, Pair> tensors_;            // by source
   absl::flat_hash_map<const c10::TensorImpl*, Pair> targets_;            // by clone
   absl::flat_hash_set<const c10::StorageImpl*> reused_;                  // targets' storages
 };
 
-// Tells whether any clone that a TensorCloner has made, all by Clone or all by CloneInto, has
-// changed since.
-// REQUIRES: nothing writes to the sources.
+// Detects writes to the clones that a TensorCloner has made.
+// REQUIRES: the cloner used only Clone, or only CloneInto; nothing writes to the sources.
 class WriteDetector {
  public:
   explicit WriteDetector(const TensorCloner& cloner);

@@ -1,4 +1,4 @@
-// Between LibTorch's tensors and plain types and bytes.
+// Converts between LibTorch's tensors and plain types and bytes.
 #pragma once
 
 #include <span>
@@ -19,7 +19,7 @@ absl::StatusOr<TensorType> TypeOf(const at::Tensor& tensor);
 absl::StatusOr<at::Tensor> MakeTensor(const TensorType& type,
                                       absl::FunctionRef<absl::Status(std::span<char>)> fill);
 
-// The same values, row-major in CPU memory; `tensor` itself if it is so already. May throw.
+// A row-major CPU copy of `tensor`, or `tensor` itself if it already is one. May throw.
 at::Tensor Dense(const at::Tensor& tensor);
 
 // REQUIRES: `dense` came from Dense or MakeTensor, and outlives the result.
@@ -28,7 +28,7 @@ std::string_view BytesOf(const at::Tensor& dense);
 absl::StatusOr<at::Tensor> ToTensor(const Array& array);
 absl::StatusOr<Array> ToArray(const at::Tensor& tensor);
 
-// REQUIRES: LibTorch has the dtype, as it has any that TypeOf returned.
+// REQUIRES: LibTorch has the dtype. That holds for any dtype that TypeOf returns.
 at::ScalarType ToScalarType(DType dtype);
 
 }  // namespace torchd

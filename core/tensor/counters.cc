@@ -9,11 +9,11 @@
 namespace torchd {
 namespace {
 
-// A thread's own cache line of counts. Slots are reused and never reset, so their sum is the total.
+// One thread's counts, in their own cache line. Slots are reused but never reset, so sums hold.
 struct alignas(64) Slot {
   std::array<std::atomic<int64_t>, kScopeEventCount> counts{};
   std::atomic<bool> in_use = false;
-  std::atomic<int64_t> bytes = 0;  // created less disposed
+  std::atomic<int64_t> bytes = 0;  // allocated minus freed
 
   void AddTo(ScopeCounters& sum) const {
     for (size_t i = 0; i < kScopeEventCount; ++i) {
@@ -32,7 +32,7 @@ Slots& GlobalSlots() {
   return *slots;
 }
 
-// Outlives Lease, for buffers that other thread-local objects free as the thread ends.
+// Stays valid after ~Lease, because other thread-local objects may free buffers as the thread ends.
 thread_local Slot* thread_slot = nullptr;
 
 class Lease {

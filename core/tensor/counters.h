@@ -30,14 +30,14 @@ struct ScopeCounters {
   ScopeCounters operator-(const ScopeCounters& earlier) const;
 };
 
-// What happened on the calling thread.
+// The counts of the calling thread.
 ScopeCounters ThreadScopeCounters();
 
 // The sum over all threads, ended ones included.
 ScopeCounters TotalScopeCounters();
 
-// The bytes of the buffers that one thread has created, less those that it has freed, since it made
-// the meter. Any thread may read it.
+// Measures the tensor bytes that the constructing thread has allocated, minus those it has freed,
+// since construction. Any thread may read the meter.
 class ByteMeter {
  public:
   ByteMeter();
@@ -49,10 +49,10 @@ class ByteMeter {
   int64_t start_;
 };
 
-// Of all buffers that are alive.
+// The total size of all live buffers.
 int64_t LiveTensorBytes();
 
-// Of the buffers, alive or pooled, that are too large for malloc to be asked.
+// The total size of the buffers, live or pooled, that come from mmap and not from malloc.
 int64_t MappedTensorBytes();
 
 void CountScopeEvent(ScopeEvent event, int64_t times = 1);

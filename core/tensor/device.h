@@ -7,8 +7,7 @@
 
 namespace torchd {
 
-// The device that `name` stands for, such as "cpu" or "cuda:1", if LibTorch has it. An accelerator
-// without an index is the first.
+// Parses a name such as "cpu" or "cuda:1", and checks that the device exists. "cuda" is "cuda:0".
 absl::StatusOr<c10::Device> FindDevice(const std::string& name);
 
 }  // namespace torchd

@@ -6,7 +6,7 @@
 namespace torchd {
 namespace {
 
-// Complex numbers stay so. LibTorch cannot convert F4, whose bytes stand in for it.
+// Converts to double, real or complex. LibTorch cannot convert F4, so its raw bytes are compared.
 at::Tensor Widened(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat4_e2m1fn_x2) return tensor.view(at::kByte).to(at::kDouble);
   return tensor.to(tensor.is_complex() ? at::kComplexDouble : at::kDouble);

@@ -1,4 +1,4 @@
-// How far some values are from others.
+// Accumulates the difference between tensors.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +10,13 @@ namespace torchd {
 // NaN equals NaN, and is infinitely far from anything else.
 class Distance {
  public:
-  // May throw. REQUIRES: the two have one shape, and are on the CPU.
+  // May throw. REQUIRES: both tensors have the same shape, and are on the CPU.
   void Add(const at::Tensor& reference, const at::Tensor& other);
 
   int64_t differing() const { return differing_; }
   double largest() const { return largest_; }
 
-  // The Euclidean norm of the change, over that of the reference.
+  // The Euclidean norm of the difference, divided by the norm of the reference.
   double relative() const;
 
  private:

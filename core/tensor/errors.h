@@ -1,4 +1,4 @@
-// Where LibTorch's exceptions become statuses.
+// Converts LibTorch's exceptions to statuses.
 #pragma once
 
 #include <exception>
@@ -23,11 +23,11 @@ struct BadInputError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// The cause alone, without C++ or TorchScript backtraces. Running out of memory is
+// Keeps the cause, and drops C++ and TorchScript backtraces. Running out of memory is
 // RESOURCE_EXHAUSTED; anything else is INVALID_ARGUMENT.
 absl::Status StatusFromException(const std::exception& error);
 
-// Calls `function`, which returns a Status or a StatusOr.
+// Calls `function`, which returns a Status or a StatusOr, and returns any exception as a status.
 template <typename Function>
 std::invoke_result_t<Function> CatchErrors(const Function& function) {
   try {

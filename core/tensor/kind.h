@@ -20,7 +20,7 @@ class Kind {
   explicit operator bool() const { return node_ != nullptr; }
   std::string_view name() const { return node_ != nullptr ? node_->name : std::string_view(); }
 
-  // Whether this is `other` or derives from it. Everything derives from no kind.
+  // Whether this kind is `other` or derives from it. Always true if `other` is no kind.
   bool IsA(const Kind& other) const { return node_ == other.node_ || Derives(other); }
 
  private:
@@ -55,17 +55,17 @@ class KindHierarchy {
 
 Kind KindOf(const at::TensorBase& tensor);
 
-// REQUIRES, as do the next two: no other thread is using the tensor.
+// REQUIRES, here and for the next two functions: no other thread is using the tensor.
 void SetKind(const at::TensorBase& tensor, Kind kind);
 
-// From now on the tensor keeps whatever kind it has to itself. Modules do this to their parameters.
+// Stops the tensor from passing its kind to results. Modules do this to their parameters.
 void MarkAsParameter(const at::TensorBase& tensor);
 
-// Gives `to` the kind of `from`, and its mark.
+// Copies the kind, and any mark from MarkAsParameter.
 void CopyKind(const at::TensorBase& from, const at::TensorBase& to);
 
-// While it exists, this thread's operations give their results the most derived of their operands'
-// kinds, and throw if two are unrelated. Without one, operations ignore kinds and cost no more.
+// While this object exists, each operation on the thread gives its results the most derived of its
+// operands' kinds, and throws if two are unrelated. Otherwise operations ignore kinds, at no cost.
 class KindTracking {
  public:
   explicit KindTracking(bool on = true);

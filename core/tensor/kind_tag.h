@@ -21,7 +21,7 @@ struct KindTag final : c10::BackendMeta {
                                                                : nullptr;
   }
 
-  // The tag with the tensor's kind: its base's, if a write has made that more derived.
+  // The tag that holds the tensor's kind: the base's tag, if a write has made that more derived.
   KindTag* Effective() {
     KindTag* written = base.defined() ? Of(base) : nullptr;
     return written != nullptr && written->kind.IsA(kind) ? written : this;
@@ -29,7 +29,7 @@ struct KindTag final : c10::BackendMeta {
 
   const Kind kind;
   const bool is_parameter;
-  const at::TensorBase base;  // what the tensor is a view of; inference mode records no such thing
+  const at::TensorBase base;  // the viewed tensor, which inference mode does not record
 };
 
 }  // namespace torchd

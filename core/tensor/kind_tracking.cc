@@ -1,4 +1,4 @@
-// Passes kinds through operations, from a dispatch key that is on only while they are tracked.
+// Propagates kinds through operations, using a dispatch key that only KindTracking enables.
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -18,7 +18,7 @@ namespace {
 using c10::IValue;
 using TagPtr = c10::intrusive_ptr<KindTag>;
 
-// The one key for a thread-wide mode that LibTorch itself never uses.
+// The only thread-wide mode key that LibTorch itself never uses.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 template <typename Visit>
@@ -51,7 +51,7 @@ TagPtr MostDerived(const c10::OperatorHandle& op, std::span<const IValue> operan
       if (best == nullptr || tag->kind.IsA(best->kind)) best = tag;
     });
   }
-  // Only now: a later operand may derive from two earlier ones that are unrelated.
+  // Check in a second pass: a later operand may derive from two earlier, unrelated ones.
   for (const KindTag* tag : tags) {
     if (!best->kind.IsA(tag->kind)) ThrowUnrelated(op, best->kind, tag->kind);
   }
@@ -128,7 +128,7 @@ void PassKinds(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     });
   }
 
-  // What an operation does inside is its own business.
+  // Do not track the operations that this one calls internally.
   const c10::impl::ExcludeDispatchKeyGuard untracked(kKey);
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 

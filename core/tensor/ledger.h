@@ -1,4 +1,4 @@
-// What one scope owns. Internal to core/tensor.
+// Counts the buffers that one scope owns. Internal to core/tensor.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,7 @@ class Ledger {
   // REQUIRES: not closed.
   void Add(size_t bytes);
 
-  // Returns whether the ledger was still open. May delete it.
+  // Returns whether the ledger was still open. May delete the ledger.
   bool Remove(size_t bytes);
 
   void NoteFailedAllocation(size_t bytes);
@@ -41,7 +41,7 @@ class Ledger {
   absl::Mutex mutex_;
   bool open_ ABSL_GUARDED_BY(mutex_) = true;
   int64_t buffers_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::atomic<size_t> bytes_ = 0;  // changes under the mutex
+  std::atomic<size_t> bytes_ = 0;  // written only under the mutex
   ScopeUsage usage_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -18,7 +18,7 @@
 namespace torchd {
 namespace {
 
-// This part of a limit is left for what is not asked for here: messages, stacks and code.
+// A twentieth of the limit is left for memory that nobody reserves: messages, stacks and code.
 constexpr int64_t kSpareDivisor = 20;
 
 constexpr absl::Duration kRoomPeriod = absl::Seconds(2);

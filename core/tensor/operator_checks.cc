@@ -23,7 +23,7 @@ namespace {
 // Every call passes this key, on any thread, and few operators have a kernel for it.
 constexpr c10::DispatchKey kCheckKey = c10::DispatchKey::BackendSelect;
 
-// One call's, by the names in its schema. One that it lacks is None.
+// The arguments of one call, by their names in the schema. An unknown name gives None.
 class Arguments {
  public:
   Arguments(const c10::FunctionSchema& schema, const torch::jit::Stack& stack)
@@ -82,7 +82,7 @@ void RequireLengths(std::string_view what, const at::Tensor& lengths, int64_t to
   Require(!Any(lengths.sum(-1).gt(total)), what, " add up to more than ", total);
 }
 
-// The value that has no opposite; nothing for a type that the processor widens before it divides.
+// The integer whose negation overflows; nullopt for a type that the CPU widens before dividing.
 std::optional<int64_t> LowestOf(const at::Tensor& a, const at::Tensor& b) {
   if (!a.defined() || !b.defined()) return std::nullopt;
   const at::ScalarType type = at::result_type(a, b);
@@ -152,7 +152,7 @@ void CheckPackedSequence(const Arguments& arguments) {
   RequireLengths("a packed sequence's batch sizes", sizes, arguments.Tensor("data").size(0));
 }
 
-// What follows a row's length is padding, and may be anything.
+// Targets beyond a row's length are padding, and may hold any value.
 void CheckCtcTargets(const Arguments& arguments) {
   const at::Tensor targets = arguments.Tensor("targets").cpu();
   const at::Tensor lengths = arguments.Tensor("target_lengths").cpu();
@@ -221,7 +221,7 @@ void CheckLdlPivots(const Arguments& arguments) {
 }
 
 struct Rule {
-  std::vector<std::string_view> operators;  // with all their overloads that have the argument
+  std::vector<std::string_view> operators;  // every overload that has `argument`
   std::string_view argument;
   void (*check)(const Arguments&);
 };

@@ -1,5 +1,5 @@
-// Checks the arguments on which LibTorch's operators would end the process or read outside their
-// tensors, so that such a request fails alone.
+// Rejects arguments that would make one of LibTorch's operators crash or read out of bounds, so
+// that only the request fails.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,10 @@
 
 namespace torchd {
 
-// Puts the checks before the operators in the dispatcher, for the whole process. Thread-safe, and
-// may be called again.
+// Registers the checks in LibTorch's dispatcher, for the whole process. Thread-safe and idempotent.
 void InstallOperatorChecks();
 
-// For code that does not go through the dispatcher. They throw what the checks there do.
+// The same checks, for code that bypasses the dispatcher. They throw on failure.
 void CheckDivision(int64_t dividend, int64_t divisor);
 void CheckBags(const at::Tensor& indices, const at::Tensor& offsets, bool has_last_offset);
 

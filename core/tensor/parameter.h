@@ -1,4 +1,4 @@
-// Making tensors into parameters, as scopes see it.
+// Creates parameters in a way that keeps the scopes' accounting right.
 #pragma once
 
 #include <string>
@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// A leaf on `tensor`'s own buffer. No counter moves: the buffer keeps its scope, and is disposed of
-// once, when both are gone.
+// A leaf tensor that shares `tensor`'s buffer. No counter changes: the buffer keeps its scope, and
+// is freed when both tensors are gone.
 inline at::Tensor MakeParameter(const at::Tensor& tensor, bool requires_grad = true) {
   at::Tensor parameter = tensor.detach().set_requires_grad(requires_grad);
   SetKind(parameter, KindOf(tensor));

@@ -20,12 +20,12 @@ struct EscapeAccount {
 struct ScopeUsage {
   size_t peak_bytes = 0;
   size_t escaped_bytes = 0;
-  size_t failed_allocation_bytes = 0;  // the size of one that the system refused
+  size_t failed_allocation_bytes = 0;  // the size of an allocation that the system refused
 };
 
-// Owns every buffer that its thread creates while it is the innermost scope. Ownership is
-// accounting: a buffer lives as long as any tensor refers to it, so nothing ever dangles. One that
-// is still owned and alive when the scope ends has escaped.
+// Owns every buffer that its thread creates while it is the innermost scope. Ownership is only
+// accounting: a buffer lives as long as any tensor refers to it, so nothing dangles. A buffer that
+// is still owned and alive when the scope ends has "escaped".
 //
 // Scopes nest, and end in reverse order on the thread that made them. Not thread-safe; the tensors
 // may be used and freed anywhere.
@@ -38,11 +38,11 @@ class Scope {
 
   bool Owns(const at::TensorBase& tensor) const;
 
-  // Takes the buffer from its scope, if any, and keeps it alive until this one ends. Returns false
-  // for a buffer that scopes cannot own: empty, copy-on-write, foreign or on another device.
+  // Takes ownership of the buffer, and keeps it alive until this scope ends. Returns false for a
+  // buffer that scopes cannot own: empty, copy-on-write, another allocator's, or not on the CPU.
   bool Attach(const at::TensorBase& tensor);
 
-  // Leaves the buffer with no scope. Returns false if this scope does not own it.
+  // Gives up ownership of the buffer. Returns false if this scope does not own it.
   bool Detach(const at::TensorBase& tensor);
 
   // Hands the buffer to the enclosing scope, or detaches it if there is none. Returns false if this
@@ -76,7 +76,7 @@ class NoScope {
   Ledger* const suspended_;
 };
 
-// Leaves the buffer with no scope, whichever owns it. Modules do this to their state.
+// Detaches the buffer from whichever scope owns it. Modules do this to their state.
 void DetachFromAnyScope(const c10::Storage& storage);
 
 }  // namespace torchd

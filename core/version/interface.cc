@@ -62,7 +62,7 @@ bool Fits(const ValueSpec& spec, const NamedValue& input) {
   return !spec.shape || FitsShape(given->shape, *spec.shape);
 }
 
-// One whose members are containers too has no spec called "NAME.*".
+// Checks by pattern, because a container of containers has no spec called "NAME.*".
 bool MarksEmptyContainer(const std::vector<ValueSpec>& specs, const NamedValue& input) {
   return input.value.index() == 0 && input.name.ends_with(".*") &&
          std::ranges::any_of(

@@ -15,7 +15,7 @@
 
 namespace torchd {
 
-// Const methods are thread-safe. The config applies to its own method; others are as in the module.
+// Const methods are thread-safe. The config applies only to the default method.
 class Interface {
  public:
   Interface() = default;
@@ -27,7 +27,7 @@ class Interface {
 
   const KindHierarchy& kinds() const { return kinds_; }
 
-  // Null if the method's values are the module's own.
+  // Null unless the config declares inputs or outputs for the method.
   const DeclaredBinding* BindingOf(std::string_view method) const {
     return !binding_.empty() && method == signatures_[0].method ? &binding_ : nullptr;
   }
@@ -38,21 +38,21 @@ class Interface {
   // Checks a client's inputs, and gives them the module's names.
   absl::Status Accept(const Signature& signature, Values& inputs) const;
 
-  // Whether Accept would take inputs that have the module's names already.
+  // Like Accept, but for inputs that already have the module's names.
   absl::Status Check(const Signature& signature, Values inputs) const;
 
   // Gives outputs their public names, and the kinds that the config declares.
   absl::Status Present(const Signature& signature, Values& outputs) const;
 
-  // Adds to a model's own error what the inputs were, and how they differ from ones that work: the
-  // signature's examples, or else `answered`. Both lists have the module's names.
+  // Adds the inputs' types to a model's error, and types that are known to work: the signature's
+  // examples, or else those of `answered`, an earlier request. Inputs have the module's names.
   absl::Status Explain(const absl::Status& failure, const Signature& signature,
                        const Values& inputs, const PlainValues* answered) const;
 
-  // Records a call that worked as the signature's examples. Both lists have the module's names.
+  // Records a successful call as the signature's examples. Both lists have the module's names.
   void Learn(std::string_view method, const PlainValues& inputs, const Values& outputs);
 
-  // For the default method's inputs, when they turn out not to work.
+  // Discards the examples of the default method's inputs, once they turn out not to work.
   void ForgetExamples();
 
  private:
@@ -65,7 +65,7 @@ class Interface {
   KindHierarchy kinds_;
   DeclaredBinding binding_;
   Names module_inputs_;  // by public name
-  Names public_inputs_;  // by the module's name, as are the outputs
+  Names public_inputs_;  // by the module's name
   Names public_outputs_;
 };
 

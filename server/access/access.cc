@@ -34,7 +34,7 @@ bool IsForAnyone(const Grant& grant) {
   return grant.token_sha256.empty() && grant.certificate.empty();
 }
 
-// Digests are compared, so the time tells nothing of a token's length either.
+// Compares digests in constant time, so timing reveals nothing, not even a token's length.
 bool HasToken(const Grant& grant, const std::string& sha256) {
   return grant.token_sha256.size() == sha256.size() &&
          CRYPTO_memcmp(grant.token_sha256.data(), sha256.data(), sha256.size()) == 0;
@@ -119,13 +119,13 @@ Caller Access::Identify(Credentials credentials) const {
         token.empty() ? "authorization must be 'Bearer', a space and a token"
                       : "the token is not in the access file");
   }
-  // A browser sends a certificate unasked, but never a bearer token.
+  // A browser sends a client certificate automatically, but never a bearer token.
   if (!knows_token) caller.admin_refusal_ = CheckNoWebPage(credentials, caller.name_.empty());
   return caller;
 }
 
-// Loopback is within reach of any page in the operator's browser. That names its origin in a POST,
-// and a page that has made its own host resolve to loopback still names that host.
+// Any web page in the user's browser can reach loopback. Its POST has an Origin header, and after
+// DNS rebinding its Host header still names the page's own host.
 absl::Status Access::CheckNoWebPage(const Credentials& credentials, bool is_anonymous) const {
   if (!credentials.origin.empty())
     return absl::PermissionDeniedError("admin calls are not taken from a web page");

@@ -15,22 +15,22 @@
 
 namespace torchd {
 
-// What came with a call. Each text is empty if it did not.
+// The credentials and headers of a call. A missing one is empty.
 struct Credentials {
   std::string_view authorization;
-  std::optional<std::vector<std::string>> certificate;  // the names in one that was verified
-  std::string peer;                                     // its address
+  std::optional<std::vector<std::string>> certificate;  // from a verified certificate
+  std::string peer;                                     // the client's address
   std::string_view origin;
   std::string_view host;
 };
 
-// A call that the predict role is not enough for is an admin call.
+// An "admin call" is any call that needs more than the predict role.
 class Caller {
  public:
   // With an empty `model`, the role must be for all models.
   bool May(Roles roles, std::string_view model) const { return Decide(roles, model).ok(); }
 
-  // The same, with the reason. It logs the refusal of an admin call.
+  // Like May, but returns the reason for a refusal. Logs refused admin calls.
   absl::Status Check(Roles roles, std::string_view model) const {
     return Logged(roles, Decide(roles, model));
   }
@@ -40,7 +40,7 @@ class Caller {
     return Logged(roles, Decide(roles, std::nullopt));
   }
 
-  // For the record, such as "'trainer' at 10.0.0.7".
+  // Identifies the caller in events and logs, such as "'trainer' at 10.0.0.7".
   std::string Author() const;
 
  private:
@@ -51,10 +51,10 @@ class Caller {
 
   std::shared_ptr<const Grants> all_;  // null without an access file
   absl::InlinedVector<const Grant*, 2> grants_;
-  std::string name_;  // empty if it is anonymous
+  std::string name_;  // empty for an anonymous caller
   std::string peer_;
-  absl::Status refusal_;        // of every call
-  absl::Status admin_refusal_;  // of admin calls
+  absl::Status refusal_;        // if not OK, refuses every call
+  absl::Status admin_refusal_;  // if not OK, refuses admin calls
 };
 
 // The rules of one port. Thread-safe.
@@ -71,7 +71,7 @@ class Access {
 
   bool needs_certificate() const { return options_.needs_certificate; }
 
-  // If not, an inference call need not be identified.
+  // If false, inference calls can skip Identify.
   bool guards_inference() const { return options_.grants != nullptr || options_.needs_certificate; }
 
   Caller Identify(Credentials credentials) const;

@@ -46,7 +46,7 @@ absl::Status Address::CheckNotInUse() const {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found) != 0)
-    return absl::OkStatus();  // listening says what is wrong
+    return absl::OkStatus();  // listening will report the error
   bool is_in_use = false;
   for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
     const int probe = socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);

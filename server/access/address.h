@@ -7,7 +7,6 @@
 
 namespace torchd {
 
-// Where to listen.
 struct Address {
   std::string host;
   int port = 0;
@@ -20,7 +19,7 @@ struct Address {
   // True only for "localhost" and loopback addresses: what another name resolves to can change.
   bool IsLoopback() const;
 
-  // gRPC takes a name with several addresses if any one is free, and so would share the port.
+  // Fails if any of the host's addresses is in use. gRPC would be content with one free address.
   absl::Status CheckNotInUse() const;
 };
 

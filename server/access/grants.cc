@@ -24,7 +24,7 @@ absl::Status ErrorAtLine(const YAML::Node& node, std::string_view problem) {
 
 bool IsWord(const YAML::Node& node) { return node.IsScalar() && !node.Scalar().empty(); }
 
-// One word stands for a list of one. Empty if the node is neither.
+// A scalar counts as a list of one. Empty unless the node is a word or a list of words.
 std::vector<std::string> WordsIn(const YAML::Node& node) {
   if (IsWord(node)) return {node.Scalar()};
   std::vector<std::string> words;

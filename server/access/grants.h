@@ -13,7 +13,7 @@
 
 namespace torchd {
 
-// A set of roles. A call names those of which any one is enough; admin always is.
+// A set of roles. A call names several, and any one of them is enough. Admin is always enough.
 using Roles = uint32_t;
 
 namespace role {
@@ -43,7 +43,7 @@ struct Grant {
 
 using Grants = std::vector<Grant>;
 
-// Its errors give lines, and quote nothing from the file, as any word there may be a token.
+// Errors give line numbers but never quote the file, because any word in it may be a token.
 absl::StatusOr<Grants> ReadGrants(const std::filesystem::path& file, bool has_client_certificates);
 
 }  // namespace torchd

@@ -12,7 +12,7 @@
 
 namespace torchd {
 
-// What some files hold, kept up to date. If they go bad, the last good value stays.
+// A value read from files, and reloaded when they change. If they become invalid, it is kept.
 template <typename Value>
 class Reloaded {
  public:
@@ -31,8 +31,8 @@ class Reloaded {
     return value_;
   }
 
-  // True if the value has changed. That takes two equal readings in a row, so that a file which is
-  // being written is not believed. For one thread at a time.
+  // Rereads the files, and returns true if the value changed. A change needs two equal readings in
+  // a row, so that a half-written file is ignored. Call from one thread at a time.
   bool Refresh() {
     const absl::StatusOr<Value> now = read_();
     if (std::exchange(last_, now) != now || std::exchange(settled_, now) == now) return false;

@@ -23,13 +23,12 @@ class Secrets {
  public:
   static absl::StatusOr<Secrets> Read(const SecurityOptions& options);
 
-  // Null without TLS.
   const Reloaded<TlsIdentity>* tls() const { return tls_.get(); }
 
-  // Logs what an operator may not expect of the port. REQUIRES: this outlives the result.
+  // Also logs any surprising consequence for the port. REQUIRES: this object outlives the result.
   Access::Options RulesFor(const char* flag, const Address& address) const;
 
-  // Takes in changes, at most twice a second. True if the TLS identity is another.
+  // Rereads the files, at most twice a second. Returns true if the TLS identity changed.
   bool Refresh();
 
  private:

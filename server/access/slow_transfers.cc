@@ -14,7 +14,7 @@ namespace {
 constexpr absl::Duration kTransferGrace = absl::Seconds(2);
 constexpr double kSlowBytesPerSecond = 10e6;
 
-// Not worth a lock for each request. The limits on connections and calls bound these.
+// Replies this small are not counted, to save a lock. Connection and call limits bound them.
 constexpr uint64_t kSmallReply = uint64_t{16} << 10U;
 
 struct UnsentReplies {

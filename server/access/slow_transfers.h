@@ -9,19 +9,19 @@
 
 namespace torchd {
 
-// When a transfer of that size counts as slow.
+// The time after which a transfer of `bytes` that began at `start` counts as slow.
 absl::Time SlowAfter(absl::Time start, uint64_t bytes);
 
-// For all front ends together. There is none at first.
+// Sets the limit on unsent replies, summed over all front ends. The default is no limit.
 void SetUnsentLimit(uint64_t bytes);
 
-// Counts a reply for as long as the result is held. `drop` is called at most once, on any thread,
-// and never after the result is gone. It must not block, nor let go of the result itself.
+// Counts a reply as unsent until the result is destroyed. Until then `drop` may be called, once, on
+// any thread. `drop` must not block or destroy the result.
 using Unsent = std::shared_ptr<void>;
 Unsent CountUnsent(uint64_t bytes, std::function<void()> drop);
 
-// Drops slow replies until the rest are within the limit. True if a dropped one has gone since the
-// last call, and so the allocator has memory to spare.
+// Drops slow replies until the rest are within the limit. Returns true if a dropped reply has been
+// freed since the last call, so that the allocator has memory to return to the system.
 bool DropSlowReplies();
 
 }  // namespace torchd

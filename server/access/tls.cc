@@ -24,7 +24,7 @@ std::unique_ptr<BIO, decltype(&BIO_free)> ReaderOf(const std::string& pem) {
   return {BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())), BIO_free};
 }
 
-// OpenSSL would ask on the terminal.
+// Without this callback, OpenSSL would prompt for a password on the terminal.
 int NoPassword(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
 
 absl::Status Unusable(const std::filesystem::path& file, std::string_view problem) {
@@ -81,7 +81,7 @@ absl::Status VerifyClients(const TlsIdentity& identity, const std::filesystem::p
   // As in gRPC, an intermediate authority can be trusted without its root.
   X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
-  // Without one, a client that resumes its session is refused.
+  // Without a session id context, a client that resumes its session is refused.
   constexpr std::array<unsigned char, 1> kSessionContext = {1};
   SSL_CTX_set_session_id_context(context, kSessionContext.data(), kSessionContext.size());
   return absl::OkStatus();

@@ -19,14 +19,14 @@ struct TlsFiles {
   std::filesystem::path client_ca;  // empty unless TLS is mutual
 };
 
-// What those files hold, as PEM.
+// The contents of TlsFiles, as PEM.
 struct TlsIdentity {
   std::string certificate;
   std::string key;
   std::string client_ca;
 
-  // The same, ready for a server. It asks for a client's certificate and verifies it, but lets a
-  // client without one in, as that may be a health probe.
+  // A server context made from the above. It verifies a client's certificate, but also admits a
+  // client without one, which may be a health probe.
   std::shared_ptr<ssl_ctx_st> context;
 
   bool operator==(const TlsIdentity& other) const {
@@ -34,11 +34,11 @@ struct TlsIdentity {
   }
 };
 
-// Refuses files that do not belong together, and a certificate that has expired. A renewal's must
-// also be valid already, as the one before it still works.
+// Refuses a key that does not match its certificate, and an expired certificate. For a renewal,
+// also refuses a certificate that is not valid yet, because the previous one still works.
 absl::StatusOr<TlsIdentity> ReadTlsIdentity(const TlsFiles& files, bool is_renewal);
 
-// Its common name, and its alternative names that are DNS names or URIs.
+// The certificate's common name, and its alternative names that are DNS names or URIs.
 std::vector<std::string> NamesIn(const x509_st& certificate);
 
 }  // namespace torchd

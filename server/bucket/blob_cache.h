@@ -17,7 +17,7 @@ namespace torchd {
 // Thread-safe.
 class BlobCache {
  public:
-  // Of those who ask for one file at once, only the first fetches it.
+  // Returns the cached copy, or calls `fetch`. Concurrent calls for one digest fetch only once.
   absl::StatusOr<SharedBytes> Get(const std::string& digest,
                                   absl::FunctionRef<absl::StatusOr<SharedBytes>()> fetch);
 

@@ -17,16 +17,16 @@
 
 namespace torchd {
 
-// The connections and credentials that all buckets share, as the AWS_ variables give them. Nothing
-// is set up before the first request.
+// The connections and credentials that all buckets share, configured by the AWS_ environment
+// variables. Initialised at the first request.
 class S3;
 std::shared_ptr<S3> MakeS3();
 
-// From now on nothing is tried twice, and transfers end at their next part.
+// For shutdown: disables retries, and ends transfers at their next part.
 void StopRetrying(S3& s3);
 
 struct BucketAddress {
-  // From s3://BUCKET or s3://BUCKET/PATH.
+  // Parses s3://BUCKET or s3://BUCKET/PATH.
   static absl::StatusOr<BucketAddress> Parse(std::string_view url);
 
   std::string bucket;
@@ -40,8 +40,8 @@ struct Object {
   absl::Time modified;  // by the bucket's clock
 };
 
-// Thread-safe, and cheap to copy. Calls block, and retry with back-off what may pass. A missing
-// object is NOT_FOUND. Any other failure is UNAVAILABLE, since it is no fault of torchd's callers.
+// Thread-safe, and cheap to copy. Calls block, and retry transient errors with back-off. A missing
+// object is NOT_FOUND. Any other failure is UNAVAILABLE, since it is not the client's fault.
 class Bucket {
  public:
   struct Content {
@@ -49,7 +49,7 @@ class Bucket {
     std::string etag;
   };
 
-  // Keys are relative to the address's path, which is taken for a folder.
+  // Keys are relative to the address's path, which is treated as a folder.
   Bucket(std::shared_ptr<S3> s3, BucketAddress address);
 
   Bucket WithoutRetries() const;
@@ -57,33 +57,32 @@ class Bucket {
 
   absl::StatusOr<std::vector<Object>> List(std::string_view prefix) const;
 
-  // Nothing if the object still has that ETag.
+  // Nullopt if the object still has `etag`.
   absl::StatusOr<std::optional<Content>> GetUnless(std::string_view key,
                                                    const std::string& etag) const;
   absl::StatusOr<Content> Get(std::string_view key) const;
 
   absl::Status Put(std::string_view key, std::string_view bytes) const;
 
-  // Writes only if the object has that ETag, or with none, if it is absent. Returns the new one.
-  // Tries once: ABORTED if the condition failed, and UNKNOWN if it may or may not have been
-  // written.
+  // Writes only if the object has `etag` or, if `etag` is empty, does not exist. Returns the new
+  // ETag. Never retries. ABORTED if the condition failed; UNKNOWN if the outcome is unknown.
   absl::StatusOr<std::string> PutIf(std::string_view key, std::string_view bytes,
                                     const std::string& etag) const;
 
   absl::Status Remove(std::string_view key) const;
 
-  // transfers.cc. These move several parts at once.
+  // Upload and Download transfer several parts at once.
 
   absl::Status Upload(std::string_view key, const ByteSource& bytes) const;
 
-  // Hands over the object in order. If it has an ETag and is replaced meanwhile, that is ABORTED.
+  // Passes the object to `consume`, in order. ABORTED if `object.etag` is set and stops matching.
   absl::Status Download(const Object& object,
                         absl::FunctionRef<absl::Status(std::string_view)> consume) const;
 
-  // When the latest unfinished upload to each key began, for up to a thousand of them.
+  // The start time of the latest unfinished upload to each key, for up to a thousand uploads.
   absl::StatusOr<std::map<std::string, absl::Time>> UploadsUnderWay(std::string_view prefix) const;
 
-  // Drops the parts of the unfinished uploads whose keys are chosen.
+  // Aborts the unfinished uploads for whose keys `chosen` returns true.
   absl::Status AbortUploads(std::string_view prefix,
                             absl::FunctionRef<bool(std::string_view key)> chosen) const;
 
@@ -91,7 +90,7 @@ class Bucket {
   template <typename Request>
   Request RequestFor(std::string_view key) const;
 
-  // What `send` gives once it succeeds, or the failure to `action` the key.
+  // Calls `send` until it succeeds or may not be retried. `action` and `key` are for the error.
   template <typename Send>
   auto Retried(std::string_view action, std::string_view key, const Send& send) const;
 
@@ -104,7 +103,7 @@ class Bucket {
   bool retries_ = true;
 };
 
-// Sleeps before the try that follows this many failures. False, at once, if there is to be none.
+// Sleeps before the next retry. Returns false, without sleeping, if it is time to give up.
 bool BackOff(int failures, absl::Time first_try);
 
 }  // namespace torchd

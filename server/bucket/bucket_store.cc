@@ -15,7 +15,7 @@
 namespace torchd {
 namespace {
 
-// UNKNOWN if an answer was lost.
+// Checks that the server honours conditional writes. UNKNOWN if a response was lost.
 absl::Status TryConditionalWrites(const Bucket& bucket) {
   const std::string key = "probes/" + RandomToken();
   const absl::Cleanup remove = [&] { bucket.WithoutRetries().Remove(key).IgnoreError(); };
@@ -45,7 +45,8 @@ absl::Status TryConditionalWrites(const Bucket& bucket) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<BucketStore>> BucketStore::Open(const Bucket& bucket) {
-  // Some servers create a bucket that is written to, and so would take a typing error.
+  // Read first: some servers create a bucket on the first write, which would hide a typo in its
+  // name.
   ABSL_RETURN_IF_ERROR(bucket.List("probes/").status());
   const absl::Time start = absl::Now();
   absl::Status probed = TryConditionalWrites(bucket);
@@ -63,7 +64,7 @@ absl::Status BucketStore::outage() const {
 std::shared_ptr<StoredModel> BucketStore::Find(std::string_view model) {
   const absl::MutexLock lock(mutex_);
   if (const auto found = models_.find(model); found != models_.end()) return found->second;
-  // Callers can ask for any name.
+  // Clients can ask for any name, so evict unused entries for models that do not exist.
   std::erase_if(models_, [](const auto& entry) {
     return entry.second.use_count() == 1 && entry.second->last()->etag.empty();
   });

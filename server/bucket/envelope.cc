@@ -66,7 +66,7 @@ absl::StatusOr<Envelope> ParseEnvelope(std::string_view text) {
   } catch (const nlohmann::json::exception& error) {
     return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
   }
-  // A sweep goes by these lists.
+  // Sweep removes whatever these lists omit, so they must be complete.
   const auto has_contents = [&](int64_t number) { return envelope.versions.contains(number); };
   const auto has_file = [&](const std::string& digest) {
     return IsSha256(digest) && envelope.files.contains(digest);

@@ -1,4 +1,4 @@
-// The one object of a model that changes in a bucket. docs/store.md describes its JSON.
+// The only mutable object of a model in a bucket. docs/store.md describes its JSON.
 #pragma once
 
 #include <cstdint>
@@ -20,22 +20,22 @@ struct Envelope {
     std::vector<std::string> files;
   };
 
-  // A file's key holds the generation that brought it. Once the manifest has reached that one, a
-  // key which it does not name will never be named, and so can be removed whoever is committing.
+  // A file's key includes the generation that added it. Once the manifest reaches that generation,
+  // an unreferenced key can never be referenced again, so any member may safely remove it.
   struct File {
     int64_t generation = 0;
     uint64_t size = 0;
   };
 
-  // The digests of all that the manifest leads to, or of one version's part of that.
+  // The digests of all files that the manifest refers to, or that one version needs.
   std::set<std::string> Needed() const;
   std::set<std::string> NeededBy(int64_t version) const;
 
   Manifest manifest;
   std::map<int64_t, Contents> versions;
   std::map<std::string, File> files;  // by digest
-  std::vector<std::string> commits;   // a random token of each of the latest, the newest last
-  std::vector<Event> events;          // the latest
+  std::vector<std::string> commits;   // a random token for each recent commit, newest last
+  std::vector<Event> events;          // the most recent ones
 };
 
 std::string ToJson(const Envelope& envelope);

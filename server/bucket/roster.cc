@@ -19,7 +19,7 @@ using google::protobuf::util::TimeUtil;
 
 constexpr std::string_view kMemberFolder = "replicas/";
 constexpr int kMissedBeats = 3;
-constexpr absl::Duration kClockStep = absl::Seconds(1);  // of an object's time
+constexpr absl::Duration kClockStep = absl::Seconds(1);  // the resolution of timestamps
 constexpr absl::Duration kTimeOnRoster = absl::Hours(1);
 constexpr size_t kReaders = 16;
 
@@ -28,7 +28,7 @@ absl::Time NewestOf(const std::vector<Object>& objects) {
                          : std::ranges::max(objects, {}, &Object::modified).modified;
 }
 
-// A thousand replicas, one after the other, would take longer than a change takes to reach them.
+// Reads in parallel: a thousand members in turn would take longer than a change takes to spread.
 std::vector<absl::StatusOr<Bucket::Content>> GetAll(const Bucket& bucket,
                                                     const std::vector<Object>& objects) {
   std::vector<absl::StatusOr<Bucket::Content>> contents(objects.size());

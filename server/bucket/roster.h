@@ -1,5 +1,4 @@
-// The replicas that share a bucket. Each writes an object of its own, and writes it again to show
-// that it is alive.
+// The members of a fleet. Each writes its own object in the bucket, and rewrites it as a heartbeat.
 #pragma once
 
 #include <map>
@@ -20,16 +19,17 @@ class Roster {
  public:
   Roster(Bucket bucket, const std::string& name, absl::Duration period);
 
-  // Writes this replica's object, if that has changed or a period has passed.
+  // Writes this member's object, if it has changed or a period has passed.
   absl::Status Beat(v1::Replica self);
 
-  // In order of name. REQUIRES: Beat has just succeeded, as its object tells the bucket's time.
+  // The members, by name. REQUIRES: Beat has just succeeded, as its timestamp is the bucket's
+  // clock.
   absl::StatusOr<std::vector<v1::Replica>> Read();
 
-  // Removes the objects of the replicas that have been silent for long. REQUIRES: as Read.
+  // Removes the objects of members that have long been silent. REQUIRES: the same as Read.
   absl::Status RemoveDead();
 
-  // Removes this replica's.
+  // Removes this member's object.
   void Leave();
 
  private:
@@ -38,7 +38,7 @@ class Roster {
     v1::Replica member;
   };
 
-  // How much of the others' silence may have been the bucket's.
+  // How much of other members' silence may be due to a recent outage of the bucket.
   absl::Duration OutageAllowance();
 
   const Bucket bucket_;
@@ -48,7 +48,7 @@ class Roster {
   absl::Mutex beat_mutex_;
   std::string written_ ABSL_GUARDED_BY(beat_mutex_);
   absl::Time written_at_ ABSL_GUARDED_BY(beat_mutex_) = absl::InfinitePast();
-  absl::Duration gap_ ABSL_GUARDED_BY(beat_mutex_);  // the last between its own beats that was long
+  absl::Duration gap_ ABSL_GUARDED_BY(beat_mutex_);  // the last long gap between our heartbeats
   absl::Time gap_ended_ ABSL_GUARDED_BY(beat_mutex_) = absl::InfinitePast();
 
   absl::Mutex read_mutex_;

@@ -20,7 +20,7 @@ std::string FirstVariable(std::initializer_list<const char*> names) {
   return "";
 }
 
-// The SDK's own has a thread for every other core of the machine, to fetch credentials.
+// The SDK's default would start a thread for every two cores, just to fetch credentials.
 std::shared_ptr<Aws::Crt::Io::ClientBootstrap> SmallBootstrap() {
   Aws::Crt::Io::EventLoopGroup loops(1);
   Aws::Crt::Io::DefaultHostResolver resolver(loops, 8, 30);
@@ -37,11 +37,11 @@ Aws::S3::S3ClientConfiguration ClientConfiguration() {
   config.caFile = FirstVariable({"AWS_CA_BUNDLE"});
   config.allowSystemProxy = true;
   config.connectTimeoutMs = 3000;
-  config.requestTimeoutMs = 10'000;  // of silence
+  config.requestTimeoutMs = 10'000;  // without any data, not in total
   config.disableExpectHeader = true;
   config.checksumConfig = {Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED,
                            Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED};
-  // It would repeat a conditional write, and then take its own first try for a rival's.
+  // No SDK retries: a repeated conditional write would mistake its own first try for a rival's.
   config.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(0);
   return config;
 }

@@ -1,4 +1,4 @@
-// What Bucket's calls share. Only they include the AWS SDK.
+// Helpers for Bucket's implementation, which is the only code that includes the AWS SDK.
 #pragma once
 
 #include <atomic>
@@ -37,12 +37,11 @@ class S3 {
   std::unique_ptr<Aws::S3::S3Client> client_;
 };
 
-// Whether the same request may well succeed later.
 bool IsTransient(const Aws::S3::S3Error& error);
 
 absl::Status StatusOf(const Aws::S3::S3Error& error);
 
-// With its MD5, which every S3 server checks; many lack the newer checksums.
+// For Content-MD5, which every S3 server checks; many lack the newer checksums.
 std::string Md5Of(const std::string& bytes);
 
 template <typename Request>

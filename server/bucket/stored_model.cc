@@ -23,10 +23,10 @@ namespace {
 constexpr size_t kKeptCommits = 64;
 constexpr size_t kKeptEvents = 256;
 
-// Records and configs are kept for every version.
+// Files up to this size, such as records and configs, stay cached for every version.
 constexpr uint64_t kSmallFile = uint64_t{256} << 10U;
 
-// Nothing for a key that is not one of ours.
+// Nullopt for a key that torchd did not write.
 std::optional<int64_t> GenerationIn(std::string_view key) {
   const std::string_view name = key.substr(key.rfind('/') + 1);
   const size_t dot = name.find('.');
@@ -175,7 +175,7 @@ absl::Status StoredModel::CheckNoHistory() const {
                                           Quote(bucket_.UrlOf(files_prefix_))));
 }
 
-// A file that is there already is written again, which mends a damaged one.
+// A file that already exists is uploaded again, which repairs a damaged copy.
 absl::Status StoredModel::UploadFiles(const Copies& new_files, Snapshot& next) const {
   const std::set<std::string> needed = next.Needed();
   std::erase_if(next.files, [&](const auto& file) { return !needed.contains(file.first); });
@@ -210,7 +210,7 @@ absl::Status StoredModel::SwapEnvelope(const Snapshot& base, Snapshot next) {
     is_in_doubt |= absl::IsUnknown(failure);
     const auto now = Refresh();
     if (now.ok()) {
-      // Only the answer was lost, and others may have built on the commit since.
+      // The write succeeded and only its response was lost. Other members may have committed since.
       if (std::ranges::count((*now)->commits, next.commits.back()) > 0) return absl::OkStatus();
       const int64_t later = (*now)->manifest.generation - next.manifest.generation;
       if ((*now)->etag != base.etag && (!is_in_doubt || std::cmp_less(later, kKeptCommits)))
@@ -224,7 +224,7 @@ absl::Status StoredModel::SwapEnvelope(const Snapshot& base, Snapshot next) {
 }
 
 absl::Status StoredModel::Sweep() {
-  // Any envelope that was ever committed is safe to go by, unless the bucket has been restored.
+  // Sweeping by an outdated envelope is safe, unless the bucket has been restored from a backup.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Snapshot> now, Refresh());
   std::set<std::string> kept;
   for (const auto& [digest, file] : now->files) kept.insert(KeyOf(digest, file.generation));

@@ -1,4 +1,4 @@
-// One model's objects in a bucket: its envelope, and the files that this names.
+// One model's objects in a bucket: its envelope, and the files that the envelope names.
 #pragma once
 
 #include <memory>
@@ -27,12 +27,12 @@ class StoredModel {
 
   StoredModel(Bucket bucket, std::string_view name);
 
-  // The envelope as it is now, and as it was last read or written.
+  // Refresh reads the envelope from the bucket. last() is the envelope as last read or written.
   absl::StatusOr<std::shared_ptr<const Snapshot>> Refresh();
   std::shared_ptr<const Snapshot> last() const;
 
-  // Downloads the file and checks it, unless there is a copy. If it is not OK, `may_download` is
-  // the answer in place of a download.
+  // Returns the cached copy of a file, or downloads and verifies it. If a download is needed and
+  // `may_download` is an error, returns that error.
   absl::StatusOr<SharedBytes> Open(const std::string& digest, const absl::Status& may_download);
 
   absl::Status Apply(const Commit& commit);
@@ -52,12 +52,12 @@ class StoredModel {
   const std::string envelope_key_;
   const std::string files_prefix_;
   BlobCache cache_;
-  absl::Mutex envelope_mutex_;  // held over each request for it, so that `last_` never goes back
+  absl::Mutex envelope_mutex_;  // held during each envelope request, so `last_` only advances
   mutable absl::Mutex last_mutex_;
   std::shared_ptr<const Snapshot> last_ ABSL_GUARDED_BY(last_mutex_) = std::make_shared<Snapshot>();
 };
 
-// 32 hex digits that nobody else has.
+// 32 random hex digits.
 std::string RandomToken();
 
 }  // namespace torchd

@@ -138,7 +138,7 @@ absl::StatusOr<std::map<std::string, absl::Time>> Bucket::UploadsUnderWay(
 
 absl::Status Bucket::AbortUploads(std::string_view prefix,
                                   absl::FunctionRef<bool(std::string_view key)> chosen) const {
-  // One page: any more are left for the next time.
+  // Reads only the first page; the next sweep handles the rest.
   ABSL_ASSIGN_OR_RETURN(
       const s3::ListMultipartUploadsResult listed,
       Retried("list the uploads to", prefix, [&](const S3Client& client) {

@@ -39,7 +39,7 @@ void KeepTemporaryFilesIn(const ScratchFolder& folder) {
   std::thread([signals, path = folder.path()] {
     int number = 0;
     sigwait(&signals, &number);
-    // Under another name, nothing more is written into it.
+    // Rename the folder first, so that other threads cannot add files while it is being removed.
     const std::filesystem::path doomed = path.native() + ".old";
     std::error_code error;
     std::filesystem::rename(path, doomed, error);

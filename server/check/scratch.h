@@ -4,7 +4,7 @@
 
 namespace torchd {
 
-// Removed, with all that is in it, when this is destroyed.
+// A temporary folder that is removed, with its contents, on destruction.
 class ScratchFolder {
  public:
   // Throws if it cannot be made.
@@ -19,8 +19,8 @@ class ScratchFolder {
   std::filesystem::path path_;
 };
 
-// Makes `folder` the place of all the process's temporary files, and has SIGINT and SIGTERM remove
-// it before they end the process. REQUIRES: the process has no other thread yet.
+// Sets $TMPDIR to `folder`, and removes the folder if SIGINT, SIGTERM or SIGPIPE ends the process.
+// REQUIRES: the process has no other thread yet.
 void KeepTemporaryFilesIn(const ScratchFolder& folder);
 
 }  // namespace torchd

@@ -32,9 +32,9 @@ constexpr const char* kArchiveManifest = "MAR-INF/MANIFEST.json";
 
 struct Archive {
   fs::path path;
-  fs::path files;  // where they can be read
+  fs::path files;  // the folder of unpacked files
   std::string name;
-  std::string weights;  // these are the manifest's, and may be empty
+  std::string weights;  // this and the rest come from the manifest, and may be empty
   std::string model_code;
   std::string handler;
   std::string settings;

@@ -6,10 +6,10 @@
 
 namespace torchd {
 
-// A .mar or .tar.gz file, or a folder that holds one's contents.
+// True for a .mar or .tar.gz file, or a folder that holds an unpacked archive.
 bool IsTorchServeArchive(const std::filesystem::path& path);
 
-// Returns whether its files, once they are in a model folder, are served without any Python.
+// Prints a report, and returns whether torchd can serve the archive's model without Python.
 bool CheckTorchServeArchive(const std::filesystem::path& path, std::ostream& out);
 
 }  // namespace torchd

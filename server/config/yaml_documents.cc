@@ -12,12 +12,13 @@
 namespace torchd {
 namespace {
 
-// Refuses what yaml-cpp lets through.
+// Throws for invalid input that yaml-cpp would accept or loop on.
 class Guard final : public YAML::EventHandler {
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
 
-  // At a token that can start no value, such as a comma, it finds empty documents for ever.
+  // At a token that cannot start a value, such as a comma, yaml-cpp yields empty documents for
+  // ever.
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "stray punctuation");

@@ -1,4 +1,4 @@
-// Parses YAML text, around yaml-cpp's faults.
+// Parses YAML text, working around yaml-cpp's bugs.
 #pragma once
 
 #include <string>

@@ -35,10 +35,10 @@ constexpr std::chrono::seconds kStallLimit(60);
 constexpr std::chrono::seconds kLingerLimit(5);
 constexpr uint32_t kMaxHeaderBytes = 32U << 10U;
 constexpr size_t kReadSize = size_t{64} << 10U;
-constexpr uint64_t kSmallBody = uint64_t{16} << 10U;  // is let in whatever others hold
+constexpr uint64_t kSmallBody = uint64_t{16} << 10U;  // exempt from the shared limit
 
-// A client that has only closed its sending side looks like one that has gone, so a quick answer is
-// given the benefit of the doubt.
+// A client that has only closed its sending side looks like one that has gone, so wait this long
+// for the answer before checking for a disconnect.
 constexpr std::chrono::milliseconds kWatchAfter(250);
 
 class Connection;
@@ -87,7 +87,7 @@ class Exchange final : public HttpExchange {
   std::function<void()> on_abandoned_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Lives on the server's thread alone.
+// Used only on the server's thread.
 class Connection final : public HttpConnection, public std::enable_shared_from_this<Connection> {
  public:
   Connection(HttpContext& context, tcp::socket socket)
@@ -166,7 +166,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       ReadHeader();
     } else if (error.category() == asio::error::get_ssl_category() &&
                ERR_GET_REASON(error.value()) == SSL_R_HTTP_REQUEST) {
-      // Not from within the stream's own operation.
+      // Posted, because the TLS stream cannot be destroyed inside its own handler.
       asio::post(context_.io, [self = shared_from_this()] {
         self->stream_.DropTls();
         self->SendAndClose(ErrorResponse(400, "this port has TLS; use https://"));
@@ -255,7 +255,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     }
   }
 
-  // For a request that was not read to its end.
+  // Sends a refusal and closes the connection, for a request that was not read to its end.
   void SendAndClose(HttpResponse refusal) {
     keep_alive_ = is_head_ = false;
     version_ = 11;
@@ -288,7 +288,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void OnReadable(error_code error) {
     if (error || !is_watching_ || exchange_ == nullptr) return;
-    // With nothing to read, the client has closed. Under TLS it may have said so first.
+    // Readable with no data means that the client closed. Under TLS, an alert may come first.
     pollfd peer{.fd = stream_.tcp().socket().native_handle(), .events = POLLRDHUP};
     if (stream_.tcp().socket().available(error) == 0 ||
         (stream_.has_tls() && poll(&peer, 1, 0) > 0)) {
@@ -341,7 +341,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   std::shared_ptr<Exchange> exchange_;  // while its reply is owed
   http::response<http::string_body> response_;
   std::optional<http::response_serializer<http::string_body>> serializer_;
-  uint64_t held_ = 0;  // its part of the context's body_bytes
+  uint64_t held_ = 0;  // this connection's share of HttpContext::body_bytes
   absl::Time body_began_;
   Unsent unsent_;
   unsigned version_ = 11;

@@ -20,10 +20,10 @@ class HttpConnection {
  public:
   virtual ~HttpConnection() = default;
 
-  // Drops it, and abandons its request.
+  // Closes the connection, and abandons its request.
   virtual void Close() = 0;
 
-  // Closes it if it is holding part of a body, and the rest is slow to come.
+  // Closes the connection if it holds part of a request body and the rest is arriving slowly.
   virtual void CloseIfSlow(absl::Time now) = 0;
 };
 
@@ -36,10 +36,10 @@ struct HttpContext : std::enable_shared_from_this<HttpContext> {
   const HttpServer::Options options;
   std::atomic<bool> keeps_alive = true;
   std::atomic<uint64_t> room_for_bodies = UINT64_MAX;
-  uint64_t body_bytes = 0;  // this and the next are only for the thread that runs `io`
+  uint64_t body_bytes = 0;  // this and `connections` belong to the thread of `io`
   std::set<HttpConnection*> connections;
   absl::Mutex mutex;
-  int64_t answering ABSL_GUARDED_BY(mutex) = 0;  // from the handler's call to the reply's last byte
+  int64_t answering ABSL_GUARDED_BY(mutex) = 0;  // requests whose reply is not yet sent
   boost::asio::io_context io{1};
   boost::asio::thread_pool long_work;
 };

@@ -16,12 +16,12 @@
 namespace torchd {
 
 struct HttpRequest {
-  std::string method;  // HEAD comes as GET
+  std::string method;  // HEAD is passed as GET
   std::string path;    // still percent-encoded, and without its query
   std::map<std::string, std::string, std::less<>> headers;  // by their names in lower case
   std::string body;
   std::string peer;                                     // the client's address
-  std::optional<std::vector<std::string>> certificate;  // its names, if the client showed one
+  std::optional<std::vector<std::string>> certificate;  // the client certificate's names
 
   // Empty if there is none.
   std::string_view Header(std::string_view name) const {
@@ -41,10 +41,10 @@ struct HttpResponse {
 HttpResponse ErrorResponse(int status, std::string_view message);
 HttpResponse ErrorResponse(const absl::Status& error);
 
-// As a JSON string. Bytes that are not UTF-8 are replaced.
+// Quotes `text` as a JSON string. Bytes that are not UTF-8 are replaced.
 std::string JsonString(std::string_view text);
 
-// Thread-safe, but for `request`.
+// Thread-safe, except for `request`.
 class HttpExchange {
  public:
   virtual ~HttpExchange() = default;
@@ -52,14 +52,14 @@ class HttpExchange {
   // REQUIRES: called exactly once.
   virtual void Reply(HttpResponse response) = 0;
 
-  // Runs `work` on the server's thread or, if it may take long, on another. It must not throw.
+  // Runs `work` on the server's thread, or on a pool if `takes_long`. `work` must not throw.
   // REQUIRES: Reply has not been called.
   virtual void Run(bool takes_long, absl::AnyInvocable<void() &&> work) = 0;
 
-  // Whether the client has gone, or the server has stopped waiting. A reply is owed all the same.
+  // Whether the client has gone, or the server has stopped waiting. Reply must still be called.
   virtual bool abandoned() const = 0;
 
-  // Calls `callback` once that is so, unless there has been a reply by then.
+  // Calls `callback` when abandoned() becomes true, unless Reply has been called by then.
   virtual void OnAbandoned(std::function<void()> callback) = 0;
 
   HttpRequest request;

@@ -49,7 +49,7 @@ class Listener final : public HttpServer {
       error_code ignored;
       ignored = acceptor_.close(ignored);
       auto& open = context_->connections;
-      // Closing one can end it at once, but no other.
+      // Iterate over a copy: closing a connection may erase it from the set.
       for (HttpConnection* connection : std::vector(open.begin(), open.end())) connection->Close();
       closed.Notify();
     });
@@ -76,10 +76,10 @@ class Listener final : public HttpServer {
   void Accept() {
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
       if (!acceptor_.is_open()) return;
-      // One too many is closed at once.
+      // A connection over the limit is closed at once.
       if (!error && context_->connections.size() < kMaxConnections)
         ServeConnection(*context_, std::move(socket));
-      // Out of descriptors, accepting fails at once, and would spin.
+      // Pause after an error: without free descriptors, accept fails at once and would spin.
       pause_.expires_after(std::chrono::milliseconds(error ? 100 : 0));
       pause_.async_wait([this](error_code) { Accept(); });
     });

@@ -21,13 +21,13 @@ class HttpServer {
  public:
   struct Options {
     std::string host;
-    int port = 0;  // 0 takes any free one
+    int port = 0;  // 0 picks a free port
     uint64_t max_body_bytes = 0;
-    uint64_t max_total_body_bytes = 0;  // of the requests that have no reply yet; at least one body
+    uint64_t max_total_body_bytes = 0;  // for unanswered requests; one body always fits
     int long_work_threads = 1;
     const Reloaded<TlsIdentity>* tls = nullptr;
 
-    // Asked before a request's body is read. If it gives a response, that is the answer.
+    // Called before a request's body is read. If it returns a response, the body is not read.
     std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
   };
 

@@ -31,10 +31,10 @@ class Transport {
     tls_->async_handshake(Tls::server, std::move(done));
   }
 
-  // To answer a client that has spoken plain HTTP.
+  // Reverts to plain TCP, to answer a client that sent plain HTTP.
   void DropTls() { tls_.reset(); }
 
-  // Of the certificate that the client has shown, if any. A bad one fails the handshake.
+  // The names in the client's certificate, if it sent one. An invalid one fails the handshake.
   std::optional<std::vector<std::string>> ClientNames() const {
     const X509* certificate =
         has_tls() ? SSL_get0_peer_certificate(tls_->native_handle()) : nullptr;

@@ -1,4 +1,4 @@
-// libFuzzer's way in. TORCHD_FUZZ names the parser.
+// libFuzzer's entry point. $TORCHD_FUZZ names the parser.
 #include <cstdint>
 #include <cstdlib>
 

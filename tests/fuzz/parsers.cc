@@ -30,7 +30,7 @@
 namespace torchd::test {
 namespace {
 
-// More is within the limits, but only slows the search.
+// Larger sizes are valid, but only slow the fuzzer down.
 constexpr uint64_t kMaxBytesRead = 1U << 16U;
 
 SharedBytes BytesOf(std::string_view input) { return StringSource(std::string(input)); }
@@ -54,7 +54,7 @@ absl::Status Checkpoint(std::string_view input) {
   return ReadThrough(OpenCheckpoint({{NamedBytes{"file", BytesOf(input)}}}));
 }
 
-// What is inside a torch.save archive, where no offset or checksum shields it from changes.
+// The pickle of a torch.save archive on its own, so that no offset or checksum rejects a mutation.
 absl::Status Pickled(std::string_view input) {
   return ReadThrough(ReadTorchSave([&](const std::string& name) -> absl::StatusOr<SharedBytes> {
     if (name == "data.pkl") return BytesOf(input);
@@ -62,7 +62,7 @@ absl::Status Pickled(std::string_view input) {
   }));
 }
 
-// The header alone. Its length, and data of the size that the seeds have, are added.
+// The input is only the JSON header. This adds its length, and as much data as the seeds describe.
 absl::Status SafetensorsJson(std::string_view input) {
   const uint64_t size = input.size();
   const std::string file =
@@ -80,7 +80,7 @@ absl::Status ArrayFile(std::string_view input) {
   return absl::OkStatus();
 }
 
-// What is accepted must be read back from the store as it was.
+// A config that is accepted must survive a round trip through the store.
 absl::Status CheckStorable(const absl::StatusOr<ModelConfig>& config) {
   ABSL_RETURN_IF_ERROR(config.status());
   const std::string stored = ToJson(*config);

@@ -14,8 +14,8 @@ struct Leaf {
   std::string path;  // see ValueSpec::call_path
 };
 
-// Each gives the leaves in the order of the compiled code, and may throw. The spec has no names for
-// positional arguments: a lone one is "input", and several are "input.0", "input.1".
+// Both return the leaves in the compiled code's order, and may throw. The spec does not name
+// positional arguments, so a single one is "input", and several are "input.0", "input.1".
 absl::StatusOr<std::vector<Leaf>> ArgumentsOf(std::string_view in_spec);
 absl::StatusOr<std::vector<Leaf>> ResultsOf(std::string_view out_spec);
 

@@ -1,4 +1,3 @@
-// Internal to core/module/aoti.
 #pragma once
 
 #include <map>
@@ -7,8 +6,8 @@
 
 namespace torchd {
 
-// Points one library's references to these symbols elsewhere, and returns the names of all that it
-// refers to. `handle` is dlopen's. May throw.
+// Redirects the library's imports of the symbols in `targets`, and returns the names of all its
+// imports. `handle` comes from dlopen. May throw.
 std::set<std::string> RedirectImports(void* handle, const std::map<std::string, void*>& targets);
 
 }  // namespace torchd

@@ -19,8 +19,8 @@ Shape FixedSizes(const InputRule& rule) {
   return shape;
 }
 
-// If the expression has one symbol without a value, gives it the value that comes nearest to
-// `size`. Exporting allows only sizes that are linear in one symbol.
+// If exactly one symbol of `expression` has no value, solves `expression == size` for it, rounding
+// down. torch.export allows only sizes that are linear in one symbol.
 void Solve(const SizeExpression& expression, int64_t size, Symbols& symbols) {
   const auto is_open = [&](const std::string& name) { return !symbols.contains(name); };
   if (std::ranges::count_if(expression.symbols, is_open) != 1) return;

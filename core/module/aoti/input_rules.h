@@ -28,18 +28,18 @@ struct InputRule {
   std::vector<SizeExpression> strides;  // empty: row-major
 };
 
-// The compiler takes every dynamic size to be at least 2, whatever it was exported for.
+// AOTInductor assumes that every dynamic size is at least 2, whatever range it was exported for.
 inline constexpr int64_t kAssumedLeast = 2;
 
 // The smallest sizes that the code was compiled for.
 Symbols SmallestSizes(const std::vector<InputRule>& rules);
 Shape ShapeAt(const InputRule& rule, const Symbols& sizes);
 
-// Each has its dtype, its fixed sizes, and its smallest shape as an example.
+// Each spec has the input's dtype, its fixed sizes, and its smallest shape as an example.
 std::vector<ValueSpec> SpecsOf(const std::vector<InputRule>& rules);
 
-// Checks dtypes and sizes, also against each other, and lays each tensor out as the code expects.
-// For the symbols in `may_be_one`, 1 passes for kAssumedLeast. May throw.
+// Checks the inputs' dtypes and sizes, and gives each tensor the strides that the code expects. The
+// symbols in `may_be_one` may be 1 despite kAssumedLeast. May throw.
 // REQUIRES: there is a tensor for each rule.
 absl::Status Conform(const std::vector<InputRule>& rules, const std::set<std::string>& may_be_one,
                      std::vector<at::Tensor>& inputs);

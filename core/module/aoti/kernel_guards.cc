@@ -43,7 +43,6 @@ const OpenMp& Real() {
   return real;
 }
 
-// What went wrong in one run.
 struct Faults {
   std::atomic<bool> divided_by_zero = false;
   std::string failed_check;  // written by the first thread of a region to fail
@@ -57,7 +56,7 @@ struct Region {
   std::atomic<int> failed_phase = INT_MAX;
 };
 
-// A thread's part in a run.
+// One thread's state in a run. Thread-local, because generated code and SIGFPE pass no context.
 struct ThreadState {
   Faults* faults = nullptr;
   Region* region = nullptr;
@@ -66,7 +65,7 @@ struct ThreadState {
 };
 thread_local ThreadState state;
 
-// All threads leave at the barrier that ends the phase in which one failed, so none waits for ever.
+// If a thread fails, all threads leave the region at the next barrier, so that none waits for ever.
 void Barrier() {
   Real().barrier();
   if (state.region == nullptr) return;
@@ -130,7 +129,7 @@ size_t DivisionLength(const unsigned char* code) {
 
 struct sigaction earlier_action;
 
-// Inside a run, steps over the division. Anywhere else the signal goes where it went before.
+// Inside a run, skips the division. Any other SIGFPE goes to the previous handler.
 void OnArithmeticFault(int signal, siginfo_t* info, void* context) {
   if (state.faults == nullptr || info->si_code != FPE_INTDIV) {
     sigaction(signal, &earlier_action, nullptr);
@@ -161,7 +160,7 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
   static absl::NoDestructor<std::map<std::filesystem::path, KernelGuards>> known;
   const absl::MutexLock lock(mutex);
   if (const auto found = known->find(library); found != known->end()) return &found->second;
-  // The compiler keeps this name, for its error, only where it cannot rule out a zero.
+  // The compiler emits this symbol only if it cannot rule out a zero divisor.
   ABSL_ASSIGN_OR_RETURN(const bool may_divide_by_zero,
                         FileContains(library, "inductor_cpu_note_integer_div_by_zero"));
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -178,7 +177,8 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
 
   KernelGuards& guards = (*known)[library];
   guards.runs_alone_ = may_divide_by_zero;
-  // Its errors reach the caller anyway, and it warns of nothing for each replica.
+  // Silence the library's std::cerr: its errors are also thrown, and each replica logs a false
+  // alarm.
   static absl::NoDestructor<std::ostream> silence(nullptr);
   std::map<std::string, void*> targets = {
       {"_ZSt4cerr", silence.get()},

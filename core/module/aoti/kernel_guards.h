@@ -17,20 +17,20 @@ namespace torchd {
 // Thread-safe.
 class KernelGuards {
  public:
-  // Loads the library. Both live for good. May throw.
+  // Loads the library. Neither it nor the result is ever freed. May throw.
   static absl::StatusOr<const KernelGuards*> For(const std::filesystem::path& library);
 
-  // False if it has any that do not use GCC's OpenMP interface.
+  // False if the library has parallel kernels that do not use GCC's OpenMP interface.
   bool covers_parallel_kernels() const { return covers_parallel_kernels_; }
 
-  // `run` calls into the library. After a fault it goes on, on meaningless values and without its
-  // remaining parallel kernels, and the fault is the result.
+  // Calls `run`, which calls into the library, and returns any fault. After a fault, `run`
+  // continues on meaningless values and skips its remaining parallel kernels.
   absl::Status Run(absl::FunctionRef<void()> run) const;
 
  private:
   bool covers_parallel_kernels_ = false;
-  bool runs_alone_ = false;        // it has a flooring division whose divisor may be zero
-  void* division_flag_ = nullptr;  // this library's own copy of that pointer
+  bool runs_alone_ = false;        // a flooring division may have a zero divisor
+  void* division_flag_ = nullptr;  // the library's private copy of the shared pointer
   mutable absl::Mutex alone_;
 };
 

@@ -35,8 +35,8 @@ constexpr std::string_view kHowToCompile =
     "torch._inductor.aoti_compile_and_package(program, package_path=\"model.pt2\", "
     "inductor_configs={\"always_keep_tensor_constants\": True})";
 
-// A package's library can never be unloaded. So the same package always gets the same path, under
-// which the dynamic loader finds it loaded already.
+// A package's library can never be unloaded. The same package therefore always gets the same path,
+// so that dlopen reuses the loaded copy.
 struct Folders {
   const std::string prefix = absl::StrCat("torchd-", absl::Hex(std::random_device()()), "-");
   absl::Mutex mutex;
@@ -48,7 +48,7 @@ Folders& TheFolders() {
   return *folders;
 }
 
-// The record of the one model's library.
+// The archive path of the model's shared library. Fails unless there is exactly one.
 absl::StatusOr<fs::path> FindLibrary(const std::vector<std::string>& records) {
   std::vector<std::string> libraries;
   for (const std::string& record : records) {

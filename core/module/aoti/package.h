@@ -13,7 +13,7 @@
 
 namespace torchd {
 
-// Its files are in a temporary folder for as long as it exists.
+// The package's files stay in a temporary folder until this object is destroyed.
 class Package {
  public:
   // Fails unless `file` holds one compiled model that this machine's `device` can run. May throw.
@@ -28,7 +28,7 @@ class Package {
   // The C++ that the library's entry point was compiled from.
   absl::StatusOr<std::string> ReadWrapperSource() const;
 
-  // The C++ of its kernels; empty if it has none.
+  // The C++ source of the kernels; empty if there are none.
   std::string ReadKernelSource() const;
 
   // What torchd.export recorded under kGuardsKey, if it made the package.

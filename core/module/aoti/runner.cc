@@ -16,7 +16,7 @@ LentConstants::LentConstants(const Constants& constants) {
 LentConstants::~LentConstants() {
   views_.clear();
   for (const auto& [tensor, handle] : handles_) {
-    // A later runtime may free them itself.
+    // Skip a handle that the runtime has freed, as a later LibTorch may.
     if (tensor.use_count() > 1) aoti_torch_delete_tensor_object(handle);
   }
 }

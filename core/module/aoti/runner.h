@@ -12,8 +12,8 @@
 
 namespace torchd {
 
-// The runtime makes a handle for each constant that it is lent, and never frees it. This does, once
-// the runtime is gone, which is why it is a base class.
+// AOTInductor's runtime leaks a handle for each constant that it borrows. This class frees the
+// handles after the runtime is destroyed, so it must be the runner's first base class.
 class LentConstants {
  public:
   using Constants = std::unordered_map<std::string, at::Tensor>;
@@ -29,7 +29,7 @@ class LentConstants {
   void Adopt(AtenTensorHandle handle);
 
  private:
-  // Unowned: the runtime asks for writable pointers, which would make a shared storage copy itself.
+  // Non-owning views: the runtime asks for writable pointers, which would trigger copy-on-write.
   Constants views_;
   std::vector<std::pair<at::Tensor, AtenTensorHandle>> handles_;
 };
@@ -37,10 +37,10 @@ class LentConstants {
 // The constructors may throw. REQUIRES: `package` outlives it.
 class PackageRunner final : public LentConstants, public torch::inductor::AOTIModelContainerRunner {
  public:
-  // With a copy of the package's own constants.
+  // Runs with a copy of the package's own constants.
   PackageRunner(const Package& package, c10::Device device);
 
-  // With the memory of these, by their names in the code. REQUIRES: it stays where it is.
+  // Borrows `constants`, keyed by their names in the code. REQUIRES: their memory does not move.
   PackageRunner(const Package& package, c10::Device device, const Constants& constants);
 };
 

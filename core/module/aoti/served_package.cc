@@ -31,7 +31,6 @@ namespace {
 
 using Role = PackageConstant::Role;
 
-// The compiled code, and what is known about it.
 struct Program {
   std::unique_ptr<Package> package;
   c10::Device device;
@@ -46,7 +45,7 @@ struct Program {
 
 class PackageReplica final : public Replica {
  public:
-  // `master` has a tensor for each of the program's constants, and outlives it.
+  // REQUIRES: `master` has a tensor for each of the program's constants, and outlives the replica.
   PackageReplica(const Program& program, const std::vector<at::Tensor>& master)
       : Replica(program.device),
         program_(program),
@@ -62,7 +61,7 @@ class PackageReplica final : public Replica {
       const at::Tensor& tensor = master[i++];
       at::Tensor& bound = constants[constant.variable];
       bound = constant.may_be_written ? cloner_.Clone(tensor) : tensor;
-      // Makes a clone's copy real.
+      // Trigger copy-on-write now, before the runner takes the data pointer.
       if (constant.may_be_written && bound.has_storage()) bound.mutable_data_ptr();
     }
     return constants;
@@ -82,7 +81,7 @@ class PackageReplica final : public Replica {
     ABSL_RETURN_IF_ERROR(program_.size_guards.Check(inputs));
     ABSL_RETURN_IF_ERROR(program_.guards->Run([&] { tensors = runner_.run(tensors); }));
     Values outputs;
-    // New values of what the program changes may come before its results.
+    // The results are last; updated buffers may precede them.
     auto tensor = tensors.end() - std::ssize(program_.outputs);
     for (const Leaf& leaf : program_.outputs) {
       outputs.push_back({leaf.name, tensor->defined() ? Value(*tensor) : Value()});
@@ -162,7 +161,7 @@ class ServedPackage final : public Module {
     };
     if (std::ranges::any_of(program_.facts.constants, is_frozen))
       layout_.MarkFixed("it was compiled with freezing, which folds them into other constants");
-    // A small parameter that is kept shows that all were. A buffer may be kept for being written.
+    // If one small parameter was not inlined, none was. Buffers prove nothing: writes keep them.
     StateSpec& spec = layout_.spec();
     spec.is_compiled = true;
     spec.may_inline =
@@ -176,7 +175,7 @@ class ServedPackage final : public Module {
   const std::vector<std::string>& warnings() const override { return warnings_; }
   std::vector<Hazard> hazards() const override { return program_.hazards; }
 
-  // All that is left of the tree is in the tensors' names.
+  // A package keeps no module tree, so this rebuilds one from the tensors' names.
   absl::StatusOr<Inspection> Inspect() const override {
     Inspection inspection{{{"", "AOTInductor package"}}, {{"forward", Describe(signatures_[0])}}};
     std::set<std::vector<std::string>> paths;
@@ -205,10 +204,10 @@ class ServedPackage final : public Module {
   const std::vector<std::string> warnings_;
 };
 
-// Arguments that are no tensors are fixed in the code, but have a place in the call spec. The
-// code's names, "arg3_1" and so on, show the gaps between tensors; any others are taken to come
-// last. Returns those. If that is wrong, a request is refused: it has a tensor by one of their
-// names.
+// Gives the inputs their public names, and returns the names that are left over. Non-tensor
+// arguments are in the call spec but not in the code. Gaps in the code's names ("arg3_1") show
+// where they are; the rest are assumed to come last. A wrong guess makes requests fail, because
+// they send a tensor under a leftover name.
 std::vector<std::string> NameInputs(const std::vector<Leaf>& names,
                                     std::vector<InputRule>& inputs) {
   size_t first = 0;

@@ -28,7 +28,7 @@ int64_t FloorDivide(int64_t a, int64_t b) {
   return c10::div_floor_integer(a, b);
 }
 
-// Each is applied from the left, to any number of operands. A truth is 1 or 0.
+// Operations are left-associative, and take any number of operands. Booleans are 1 or 0.
 const std::map<std::string, Operation>& Operations() {
   using N = int64_t;
   static const absl::NoDestructor<std::map<std::string, Operation>> operations({

@@ -12,7 +12,7 @@
 namespace torchd {
 namespace {
 
-// The corner of `tensor` that has `shape`; undefined if it has none.
+// The leading slice of `tensor` that has `shape`; undefined if `tensor` is too small.
 at::Tensor Corner(at::Tensor tensor, at::IntArrayRef shape) {
   if (tensor.dim() != std::ssize(shape)) return {};
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
@@ -22,7 +22,7 @@ at::Tensor Corner(at::Tensor tensor, at::IntArrayRef shape) {
   return tensor;
 }
 
-// Floats all differ. Integers may be indices or masks, so they are all `integer`.
+// Floats get distinct values. Integers may be indices or masks, so they are all `integer`.
 at::Tensor Sample(const InputRule& rule, const Symbols& sizes, int64_t integer) {
   const at::Tensor filled = at::full(ShapeAt(rule, sizes), integer);
   const bool is_float = ClassOf(rule.dtype) == DTypeClass::kFloat;
@@ -30,8 +30,7 @@ at::Tensor Sample(const InputRule& rule, const Symbols& sizes, int64_t integer) 
       .to(ToScalarType(rule.dtype));
 }
 
-// A row-major copy of `corner`, with room after it for code that takes it to be as large as
-// `whole`.
+// A row-major copy of `corner` in a buffer as large as `whole`, in case the code reads that far.
 at::Tensor Padded(const at::Tensor& corner, const at::Tensor& whole) {
   const at::Tensor buffer =
       at::full({whole.numel()}, whole.is_floating_point() ? NAN : 0.0F).to(whole.dtype());
@@ -58,8 +57,8 @@ bool HasNan(const NamedValue& value) {
   return value.tensor() != nullptr && value.tensor()->isnan().any().item<bool>();
 }
 
-// `symbol`, and the symbols that must shrink with it. The code has no symbol in common for an input
-// that it never reads, as DistilBERT's token_type_ids.
+// `symbol`, and the symbols that guards require to equal it. An input that the code never reads,
+// such as DistilBERT's token_type_ids, has symbols of its own.
 std::set<std::string> GroupOf(const std::string& symbol, const std::vector<InputRule>& rules,
                               const SizeGuards& guards) {
   std::set<std::string> group = {symbol};
@@ -98,7 +97,7 @@ bool MayBeOne(const std::set<std::string>& group, const std::vector<InputRule>& 
     const absl::StatusOr<Values> one = run_at(sizes);
     if (!two.ok() || !again.ok() || !one.ok()) continue;
     for (size_t i = 0; i < one->size(); ++i) {
-      // Of a random output, only the padding shows.
+      // A random output cannot be compared, but NaN in it shows that the code read the padding.
       const bool is_random = !IsPrefixOf((*again)[i], (*two)[i]);
       if (is_random ? HasNan((*one)[i]) : !IsPrefixOf((*one)[i], (*two)[i])) return false;
     }

@@ -13,12 +13,12 @@
 
 namespace torchd {
 
-// Runs a fresh replica, without checking the least sizes.
+// Runs a fresh replica, without enforcing kAssumedLeast.
 using TrialRun = absl::FunctionRef<absl::StatusOr<Values>(const Values&)>;
 
-// A package compiled for sizes from 2 usually works for 1, but may read past its inputs, and does
-// not say which. These are the symbols for which its answer at 1 is the start of its answer at 2.
-// Sizes that `guards` require to be equal are tried together. May throw.
+// A package compiled for sizes of 2 and up usually works for size 1, but may read out of bounds.
+// Returns the symbols for which the output at size 1 is a prefix of the output at size 2. Sizes
+// that `guards` require to be equal are tried together. May throw.
 std::set<std::string> SymbolsThatMayBeOne(const std::vector<InputRule>& rules,
                                           const SizeGuards& guards, TrialRun run);
 

@@ -63,8 +63,8 @@ absl::StatusOr<InputRule> ReadOwnChecks(std::string_view checks) {
   return rule;
 }
 
-// There is no assertion for an input that is empty, unused, or only viewed. It is taken to be
-// row-major, with the sizes that the code reads from it.
+// For an input with no size assertion: one that is empty, unused, or only viewed. Assumes that it
+// is row-major, with the sizes that the code reads from it.
 absl::Status InferLayout(std::string_view checks, std::string_view code, InputRule& rule) {
   const std::string& name = rule.name;
   bool is_known = true;
@@ -131,11 +131,10 @@ std::vector<PackageConstant> ReadConstants(std::string_view source, std::string_
     PackageConstant& constant = constants.emplace_back(info["name"], info["original_fqn"]);
     if (info["type"].ends_with("::Parameter)")) constant.role = PackageConstant::Role::kParameter;
     if (info["type"].ends_with("::Buffer)")) constant.role = PackageConstant::Role::kBuffer;
-    // The compiler cannot tell which of the two it is if the name starts with a digit, as those of
-    // a Sequential do.
+    // The compiler reports "Unknown" if the name starts with a digit, as names in a Sequential do.
     if (info["type"].ends_with("::Unknown)") && absl::ascii_isdigit(constant.name[0]))
       constant.role = PackageConstant::Role::kBuffer;
-    // Anything but a parameter counts as written unless each use after its declaration is a read.
+    // Except for parameters, assume a write unless every use after the declaration is a read.
     const std::string& name = constant.variable;
     constant.may_be_written =
         kernel_writes.contains(name) || operator_writes.contains(name) ||

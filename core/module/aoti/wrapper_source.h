@@ -1,4 +1,4 @@
-// What only a package's generated C++ tells. Internal to core/module/aoti.
+// Facts that only a package's generated C++ source reveals. Internal to core/module/aoti.
 #pragma once
 
 #include <cstdint>
@@ -23,17 +23,16 @@ struct PackageConstant {
 
 struct WrapperFacts {
   std::vector<InputRule> inputs;           // named as in the code, such as "arg3_1"
-  std::vector<PackageConstant> constants;  // without those that the package derives itself
-  bool folds = false;                      // whether it derives any
+  std::vector<PackageConstant> constants;  // excludes those computed by constant folding
+  bool folds = false;                      // whether constant folding computes any
   size_t output_count = 0;
-  bool has_nonlinear_sizes = false;  // it multiplies one dynamic size by another, or divides one
+  bool has_nonlinear_sizes = false;  // it multiplies two dynamic sizes, or divides one
   std::string training_operator;     // dropout or batch norm, if the code has it in train mode
 };
 
 // Fails rather than guess: a wrong rule would let a request read outside its tensors.
 absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source);
 
-// Whether a kernel multiplies one dynamic size by another.
 bool MultipliesSizes(std::string_view kernel_source);
 
 }  // namespace torchd

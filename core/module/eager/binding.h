@@ -1,4 +1,4 @@
-// Between a C++ forward()'s arguments and result, and flat, named values. A detail of register.h.
+// Converts between a C++ forward()'s types and flat, named values. A detail of register.h.
 #pragma once
 
 #include <algorithm>

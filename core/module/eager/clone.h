@@ -12,22 +12,21 @@ class Module;
 
 namespace torchd {
 
-// A module derives from this too, to mend members that it computes from its tensors or children.
+// Derive from this to recompute members that depend on the module's tensors or children.
 class CloneFinalizer {
  public:
   virtual ~CloneFinalizer() = default;
 
-  // Runs once on each clone, after its children's, when every tensor has its values. A clone of
-  // this clone is finalized too, so running twice should change nothing.
+  // Runs once on each clone, children first, after every tensor has its values. Must be idempotent,
+  // because a clone of this clone is finalized again.
   virtual void FinalizeClone() = 0;
 };
 
 using ModuleBuilder = std::function<std::shared_ptr<torch::nn::Module>()>;
 
-// C++ cannot find a class's members, so a clone starts as what `build` makes: a new module with the
-// structure of `source`, whose parameters are not initialised. It then gets the tensors of
-// `source`, copied when either side first writes, and its modes. REQUIRES: no other thread uses
-// `source`.
+// C++ cannot enumerate a class's members, so `build` must return a new module with the structure of
+// `source`. Its parameters are not initialised; it gets copy-on-write clones of the tensors of
+// `source`, and the same train or eval modes. REQUIRES: no other thread uses `source`.
 absl::StatusOr<std::shared_ptr<torch::nn::Module>> CloneModule(const torch::nn::Module& source,
                                                                const ModuleBuilder& build);
 

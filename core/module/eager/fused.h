@@ -1,4 +1,4 @@
-// The layers of the built-in architectures that can be packed. Internal to core/module/eager.
+// The layers of the built-in architectures that can be packed.
 #pragma once
 
 #include <deque>
@@ -17,10 +17,10 @@
 
 namespace torchd {
 
-// Runs by LibTorch's operators until it is given a packed form. Its methods may throw.
+// Runs with LibTorch's operators until Use() supplies a packed layer. Its methods may throw.
 class FusedLayer {
  public:
-  // The outputs of `parts` are joined.
+  // The outputs of `parts` are concatenated.
   FusedLayer(std::vector<torch::nn::Linear> parts, Activation activation);
 
   // `norm` may be null.
@@ -28,7 +28,7 @@ class FusedLayer {
 
   at::Tensor operator()(const at::Tensor& input, const at::Tensor& residual = {}) const;
 
-  // Empties the weights that it has packed. Null if it cannot pack them.
+  // Packs the weights, and empties the original tensors. Null if they cannot be packed.
   std::shared_ptr<const PackedLayer> TakePacked(Precision precision);
 
   void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
@@ -44,11 +44,11 @@ class FusedLayer {
 
 using FusedLayers = std::deque<FusedLayer>;
 
-// A built-in architecture derives from this too.
+// Built-in architectures derive from this as well as from torch::nn::Module.
 struct BuiltIn {
   FusedLayers fused;  // in the same order in every clone
   Padding padding;
-  // What decides its answers besides its tensors, by the config's keys and with defaults filled in.
+  // The settings that affect answers, by their keys in config.json, with defaults filled in.
   std::map<std::string, std::string> computation;
 };
 

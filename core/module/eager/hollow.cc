@@ -39,8 +39,8 @@ bool InitialisesParameter(const c10::FunctionSchema& schema,
          self.requires_grad() && self.is_leaf() && self.has_storage();
 }
 
-// What is computed from a parameter here is stale once it has its values. NaN makes that plain,
-// where memory that was never written could hold anything.
+// Fills a skipped parameter with NaN before it is read. Anything computed from it will be stale
+// once the real weights arrive, and NaN makes that visible, unlike uninitialised memory.
 void Poison(const at::Tensor& tensor) {
   const auto parameter = skipped->extract(StorageOf(tensor));
   if (!parameter.empty()) ViewLike(parameter.mapped(), tensor.storage()).fill_(NAN);

@@ -1,4 +1,3 @@
-// Internal to core/module/eager.
 #pragma once
 
 #include <memory>
@@ -7,8 +6,8 @@
 
 namespace torchd {
 
-// Calls `build` without initialising the parameters, which is nearly all of a constructor's work.
-// One that the constructor reads is NaN. May throw.
+// Calls `build` but skips initialising the parameters, which is nearly all of a constructor's work.
+// A parameter that the constructor reads is filled with NaN. May throw.
 std::shared_ptr<torch::nn::Module> BuildHollow(const ModuleBuilder& build);
 
 }  // namespace torchd

@@ -19,7 +19,6 @@ using Json = nlohmann::json;
 struct Options::Node {
   Node(Json json, std::string prefix) : json(std::move(json)), prefix(std::move(prefix)) {}
 
-  // `value`, which is under `key`, as a T.
   template <typename T>
   static T Convert(const Options& owner, const std::string& key, const Json& value) {
     const auto require = [&](bool holds, std::string_view what) {

@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// Thread-safe and cheap to copy. It is read in constructors, so it throws: for a key that is absent
-// and has no fallback, or whose value has another type. A null counts as absent.
+// Thread-safe and cheap to copy. Constructors read it, so it throws: for a missing key with no
+// fallback, or for a value of the wrong type. A null value counts as missing.
 class Options {
  public:
   // `json` must be an object.
@@ -26,7 +26,6 @@ class Options {
     return Has(key) ? Get<T>(key) : fallback;
   }
 
-  // An integer that is at least `least`.
   int64_t Size(const std::string& key, int64_t least = 1) const;
   int64_t Size(const std::string& key, int64_t least, int64_t fallback) const {
     return Has(key) ? Size(key, least) : fallback;
@@ -39,7 +38,7 @@ class Options {
   // Throws an error that names the key and its value.
   [[noreturn]] void Refuse(const std::string& key, std::string_view reason) const;
 
-  // A top-level key that nothing has asked about is refused as unknown, unless this was called.
+  // Unless this is called, a top-level key that the constructor never reads is refused as unknown.
   void AllowUnknownKeys() const;
   std::vector<std::string> UnknownKeys() const;
 

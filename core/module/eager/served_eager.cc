@@ -19,7 +19,6 @@
 namespace torchd {
 namespace {
 
-// What every clone of one module is made from.
 struct Recipe {
   const Architecture* architecture;
   Options options;
@@ -44,7 +43,7 @@ class EagerReplica final : public Replica {
         module_(std::move(module)),
         tensors_(cloner) {}
 
-  // Nothing shows whether a plain C++ member has changed.
+  // A change to a plain C++ member cannot be detected, so assume one unless the class is stateless.
   bool Modified() const override {
     return (has_run_ && !architecture_.stateless) || tensors_.Written();
   }
@@ -66,7 +65,7 @@ class EagerReplica final : public Replica {
 
 class PreparedEager final : public PreparedModule {
  public:
-  // One for each of a built-in module's fused layers, or null.
+  // One entry for each of a built-in module's fused layers; null for a layer that is not packed.
   using Packed = std::vector<std::shared_ptr<const PackedLayer>>;
 
   PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes, Packed packed = {})
@@ -152,7 +151,7 @@ class ServedEager final : public Module {
     });
   }
 
-  // REQUIRES: it has no parameters.
+  // REQUIRES: the module has no parameters.
   StateDict OwnBuffers() const {
     StateDict buffers;
     TensorCloner cloner;

@@ -17,7 +17,7 @@ struct EagerSnapshot {
   struct Part {
     std::string path;
     std::string type;
-    std::string first_path;  // another, if the same child is used there too
+    std::string first_path;  // differs from `path` if the child is also registered earlier
     bool training = false;
   };
 

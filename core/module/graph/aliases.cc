@@ -14,9 +14,8 @@ namespace {
 
 namespace jit = torch::jit;
 
-// Operators with kernels of their own keep to their schemas, but for the few that SharingOf names.
-// One that is composed of others need
-// not, so those that are known to are listed.
+// An operator with its own kernel obeys its schema, except for the few that SharingOf names. A
+// composite operator may not, so this lists the composites known to return new tensors.
 // clang-format off
 constexpr auto kComposedAndFresh = std::to_array<std::string_view>({
     "__and__", "__interpolate", "__or__", "__xor__", "_convolution_mode", "adaptive_avg_pool1d",
@@ -36,7 +35,7 @@ constexpr auto kAlwaysViews = std::to_array<std::string_view>({
     "unbind", "unflatten", "unfold", "unsqueeze"});
 // clang-format on
 
-// Nothing for the interpreter's own operators, such as those on lists.
+// Nullopt for the interpreter's own operators, such as those on lists.
 std::optional<c10::OperatorHandle> DispatchedAs(const jit::Node* node) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   if (schema == nullptr) return std::nullopt;

@@ -1,4 +1,4 @@
-// Which of a graph's values may share memory. Internal to core/module/script.
+// Alias analysis: which of a graph's values may share memory.
 //
 // LibTorch's own analysis believes each operator's schema, but many operators return an input
 // without saying so: type_as, dropout, broadcast_tensors. Here an operator may return any of its
@@ -23,17 +23,17 @@ enum class Sharing : uint8_t {
 
 Sharing SharingOf(const torch::jit::Node* node);
 
-// REQUIRES: the graph is inlined, and does not change while this is in use.
+// REQUIRES: the graph is inlined, and does not change while this object is in use.
 class Aliases {
  public:
   explicit Aliases(torch::jit::Graph& graph);
 
-  // The same for all the values that may share memory.
+  // A representative value, which is the same for all values that may share memory.
   const torch::jit::Value* FamilyOf(const torch::jit::Value* value) const;
 
   bool IsWritten(const torch::jit::Value* value) const;
 
-  // Whether a tensor may be written to after an operator of this sort has shared it.
+  // Whether some tensor may be written to after an operator with this `sharing` has aliased it.
   bool WritesAfter(Sharing sharing) const;
 
  private:
@@ -46,13 +46,12 @@ class Aliases {
   void JoinThroughBlocks(const torch::jit::Node* node);
   void JoinThroughOperator(const torch::jit::Node* node);
 
-  // A forest, whose paths FamilyOf shortens.
+  // A union-find forest. FamilyOf compresses its paths.
   mutable absl::flat_hash_map<const torch::jit::Value*, const torch::jit::Value*> parents_;
   absl::flat_hash_map<Sharing, std::vector<Use>> sharers_;
   absl::flat_hash_map<const torch::jit::Value*, std::vector<const torch::jit::Node*>> writers_;
 };
 
-// The tensors that the node may write to.
 std::vector<const torch::jit::Value*> TensorsWrittenBy(const torch::jit::Node* node);
 
 }  // namespace torchd

@@ -69,10 +69,10 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   jit::Inline(*graph_);
   for (jit::Node* node : NodesIn(graph_->block())) in_code_.merge(StoragesOfConstant(node));
   ABSL_RETURN_IF_ERROR(ReadAttributes(module));
-  // First only what picks a branch: batch norm, for one, counts its batches in train mode.
+  // Resolve branches first, as dead ones may write: batch norm counts its batches in train mode.
   jit::ConstantPropagationImmutableTypes(graph_);
   RemoveInactiveDropouts(*graph_);
-  // LibTorch's other passes could take a tensor that is written to in this way for a constant.
+  // LibTorch's other passes could mistake a tensor with hidden writes for a constant.
   has_hidden_writes_ = Aliases(*graph_).WritesAfter(Sharing::kUndeclared);
   if (!has_hidden_writes_) {
     jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
@@ -158,7 +158,7 @@ c10::IValue FrozenMethod::TakeState(size_t index) {
     const StorageSet storages = StoragesOfConstant(node);
     if (std::ranges::all_of(storages, is_in_code)) continue;
     const c10::IValue value = *jit::toIValue(node->output());
-    // Another version may be running on what is in the code, so it cannot be shared out now.
+    // Other versions may be running on the code's own constants, so copy those; do not share them.
     state.push_back(std::ranges::any_of(storages, is_in_code) ? value.deepcopy() : value);
     holders.push_back(node->output());
   }

@@ -1,5 +1,5 @@
-// Specialises a TorchScript method to one module's attributes. LibTorch's own freezing keeps the
-// weights for as long as the module's classes live. Internal to core/module/script.
+// Specialises a TorchScript method to one module's attributes. LibTorch's own freezing would keep
+// the weights in memory for as long as the module's classes live.
 #pragma once
 
 #include <memory>
@@ -14,20 +14,20 @@ namespace torchd {
 
 using StorageSet = absl::flat_hash_set<const c10::StorageImpl*>;
 
-// Adds those of the tensors in `value`.
+// Adds the storages of the tensors in `value`.
 void AddStorages(const c10::IValue& value, StorageSet& storages);
 
 // Its methods are called once each, in this order, and may throw.
 class FrozenMethod {
  public:
-  // Makes the attributes constants, and works out what depends only on them. UNIMPLEMENTED if the
-  // method writes to the module, or uses it other than by reading attributes.
+  // Replaces attributes with constants, and folds them. UNIMPLEMENTED if the method writes to the
+  // module, or uses it for anything but reading attributes.
   absl::Status Freeze(torch::jit::Function& method, const c10::IValue& module);
 
   const std::shared_ptr<torch::jit::Graph>& graph() const { return graph_; }
 
-  // Takes what is left of the attributes out of the code again, so that each replica has clones of
-  // them. In place of the module, the graph then takes a tuple whose member `index` is the result.
+  // Moves the remaining attributes out of the graph and returns them, so that replicas can clone
+  // them. Instead of the module, the graph then takes a tuple with the result at `index`.
   c10::IValue TakeState(size_t index);
 
  private:
@@ -36,7 +36,7 @@ class FrozenMethod {
   void RemoveDeadCode();
 
   std::shared_ptr<torch::jit::Graph> graph_;
-  StorageSet in_code_;              // which other versions share
+  StorageSet in_code_;              // the original code's constants, which versions share
   bool has_hidden_writes_ = false;  // see GraphFacts
 
   // Attributes that no constant can hold, and the graph's extra inputs that stand for them.

@@ -15,8 +15,8 @@ namespace {
 
 namespace jit = torch::jit;
 
-// These give the same values, up to rounding, however their inputs lie. So do pointwise operators.
-// Group norm is not here: its channels-last kernel loses the variance of a nearly flat image.
+// These operators, and pointwise ones, give the same values for any input layout, up to rounding.
+// Group norm is absent: its channels-last kernel loses the variance of a nearly flat image.
 // clang-format off
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
@@ -44,13 +44,13 @@ bool TakesAnyLayout(const jit::Node* node) {
   // Another library's operator may assume a layout.
   if (!node->kind().is_aten() || node->maybeSchema() == nullptr) return false;
   if (node->kind() == c10::aten::view) return node->input(1)->type() != c10::IntType::get();
-  // With the batch's own statistics, it has group norm's fault.
+  // In train mode, batch norm loses the variance just as group norm does.
   if (node->kind() == c10::aten::batch_norm) return jit::constant_as<bool>(node->input(5)) == false;
   const bool only_shares = SharingOf(node) == Sharing::kAlways && TensorsWrittenBy(node).empty();
   return only_shares || IsOneOf(node, kTakeAnyLayout) || IsPointwise(node);
 }
 
-// Whether the node works out new tensors from its inputs' values, so that copies do as well.
+// Whether the node only computes new tensors from its inputs' values, so it may be given copies.
 bool TakesCopies(const jit::Node* node) {
   const Sharing sharing = SharingOf(node);
   const auto is_container = [](const jit::Value* value) {

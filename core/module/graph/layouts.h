@@ -1,4 +1,3 @@
-// Internal to core/module/script.
 #pragma once
 
 #include <memory>
@@ -7,10 +6,9 @@
 
 namespace torchd {
 
-// Makes the graph give the same answers however its tensors lie in memory. An operator that is not
-// known to take channels-last tensors gets contiguous copies. Returns false, with the graph as it
-// was, if that cannot be done, or if the graph writes through what may or may not be a view. May
-// throw.
+// Makes the graph's answers independent of its tensors' memory layouts, by giving contiguous copies
+// to operators that are not known to accept channels-last. Returns false, leaving the graph as it
+// was, if that is impossible or the graph writes through a possible view. May throw.
 bool MakeIndifferentToLayouts(const std::shared_ptr<torch::jit::Graph>& graph);
 
 }  // namespace torchd

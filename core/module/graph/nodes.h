@@ -1,4 +1,4 @@
-// Internal to core/module/script.
+// Small queries on a TorchScript graph's nodes.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace torchd {
 
-// In the code's order, each before those of its blocks.
+// All nodes, including those in nested blocks, in pre-order.
 inline std::vector<torch::jit::Node*> NodesIn(torch::jit::Block* block) {
   std::vector<torch::jit::Node*> nodes;
   for (torch::jit::Node* node : block->nodes()) {
@@ -30,7 +30,6 @@ inline bool WritesToAnArgument(const torch::jit::Node* node) {
   return schema != nullptr && schema->is_mutable();
 }
 
-// Whether the node is one of these operators of ATen.
 inline bool IsOneOf(const torch::jit::Node* node, std::span<const std::string_view> names) {
   return node->kind().is_aten() && std::ranges::count(names, node->kind().toUnqualString()) > 0;
 }
@@ -65,7 +64,7 @@ inline c10::IValue ConstantArgument(const torch::jit::Node* node, std::string_vi
 
 inline bool IsTrue(const c10::IValue& value) { return value.isBool() && value.toBool(); }
 
-// A batch norm or an instance norm that is fixed in train mode. Its schema hides that it writes.
+// Whether this is a batch or instance norm fixed in train mode, whose schema hides its writes.
 inline bool UpdatesRunningStatistics(const torch::jit::Node* node) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   const std::optional<int> mean =

@@ -1,4 +1,4 @@
-// torchd's kernels as nodes of a graph. Internal to core/module/script.
+// torchd's kernels as nodes of a graph.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ void ReplaceWithLayer(torch::jit::Node* node, std::shared_ptr<const PackedLayer>
 
 bool IsPackedLayer(const torch::jit::Node* node);
 
-// Replaces each operator of which core/kernels/operators.h has a form.
+// Replaces ATen's operators with their faster versions in core/kernels/operators.h.
 void UseOwnOperators(torch::jit::Graph& graph);
 
 }  // namespace torchd

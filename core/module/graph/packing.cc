@@ -24,7 +24,7 @@ namespace jit = torch::jit;
 // A node whose weights are constants.
 struct FoundLayer {
   jit::Node* node;
-  size_t input;  // which of the node's
+  size_t input;  // the index of the node's non-constant input
   std::variant<LinearLayer, ConvolutionLayer> layer;
 
   const at::Tensor& weight() const {
@@ -70,7 +70,7 @@ std::optional<FoundLayer> AsLinear(jit::Node* node) {
   return CanPack(layer) ? std::optional(FoundLayer{node, input, layer}) : std::nullopt;
 }
 
-// A trace has _convolution, whose lists tell its dimensions but may stand for a transposed one.
+// A trace records every convolution as _convolution, including transposed ones.
 std::optional<FoundLayer> AsConvolution(jit::Node* node) {
   const bool is_traced = node->kind() == aten::_convolution;
   if (!is_traced && node->kind() != aten::conv2d) return std::nullopt;
@@ -84,7 +84,7 @@ std::optional<FoundLayer> AsConvolution(jit::Node* node) {
   return is_known && CanPack(layer) ? std::optional(FoundLayer{node, 0, layer}) : std::nullopt;
 }
 
-// The one node that sees `node`'s output, if it always runs when `node` does.
+// The only user of `node`'s output, provided that it always runs when `node` does; otherwise null.
 jit::Node* OnlyUser(jit::Node* node) {
   const jit::use_list& uses = node->output()->uses();
   return uses.size() == 1 && uses[0].user->owningBlock() == node->owningBlock() ? uses[0].user
@@ -138,7 +138,7 @@ jit::Value* AbsorbSum(jit::Node* node, Epilogue& epilogue) {
   if (residual->type()->kind() != c10::TypeKind::TensorType || !residual->node()->isBefore(node) ||
       MayWriteBetween(node, user))
     return nullptr;
-  // No one may see that the residual is no longer written to.
+  // Fusing drops the in-place write to the residual, so nothing else may use the residual.
   if (in_place && !is_first &&
       (!IsPackedLayer(residual->node()) || OnlyUser(residual->node()) != user))
     return nullptr;

@@ -1,5 +1,4 @@
-// Finds the layers in frozen graphs, and packs each with what follows it. Internal to
-// core/module/script.
+// Finds the layers in frozen graphs, and packs each together with the operators that follow it.
 #pragma once
 
 #include <memory>

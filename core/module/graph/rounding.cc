@@ -45,7 +45,7 @@ bool Magnifies(const jit::Node* node) {
 
 absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {
   const std::vector<jit::Node*> nodes = NodesIn(graph.block());
-  // Constants, and tensors made from them or from sizes. A trace does its arithmetic on such.
+  // Constants, and tensors computed from constants or sizes, as a trace's shape arithmetic is.
   absl::flat_hash_set<const jit::Value*> exact_tensors;
   const auto is_exact = [&](const jit::Value* value) {
     return !HoldsTensors(value) || exact_tensors.contains(value);

@@ -1,5 +1,4 @@
-// Where a graph can bear rounding errors that PyTorch does not make. Internal to
-// core/module/script.
+// Finds where a graph tolerates rounding errors that PyTorch would not make.
 #pragma once
 
 #include "absl/container/flat_hash_set.h"
@@ -7,8 +6,8 @@
 
 namespace torchd {
 
-// The nodes after which every operator is known to keep a small error small. A comparison, a
-// division or a root is not: it can tell an exact zero from 1e-7. REQUIRES: the graph is frozen.
+// The nodes after which every operator is known to keep a small error small. Comparisons, divisions
+// and roots do not: they can tell an exact zero from 1e-7. REQUIRES: the graph is frozen.
 absl::flat_hash_set<const torch::jit::Node*> NodesThatMayRound(torch::jit::Graph& graph);
 
 }  // namespace torchd

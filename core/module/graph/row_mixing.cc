@@ -39,7 +39,7 @@ bool IsReduction(const jit::Node* node) {
          !node->schema().argumentIndexWithName("other");
 }
 
-// Empty if it reduces all of them. One that only a run knows is -1.
+// Empty if the node reduces all dimensions. A dimension known only at run time is -1.
 std::vector<int64_t> ReducedDimensions(const jit::Node* node) {
   const std::optional<int> index = node->schema().argumentIndexWithName("dim");
   if (!index || node->input(*index)->mustBeNone()) return {};
@@ -63,7 +63,7 @@ bool OnlyPicksAKernel(const jit::Node* node) {
          });
 }
 
-// The operators that sum up a whole tensor, or reduce a dimension that is known to hold the rows.
+// The operators that reduce a whole tensor, or a dimension that is known to hold the rows.
 absl::flat_hash_set<const jit::Node*> RowReductionsIn(jit::Graph& graph) {
   absl::flat_hash_set<const jit::Value*> with_rows(graph.inputs().begin(), graph.inputs().end());
   const auto has_rows = [&](const jit::Value* value) {
@@ -104,7 +104,7 @@ bool Raises(const jit::Block* block) {
   return std::any_of(block->nodes().begin(), block->nodes().end(), is_raise);
 }
 
-// Follows the inputs' values through the graph, by families of aliases.
+// Tracks which values depend on the inputs, and on all their rows. Aliases are tracked together.
 class Flow {
  public:
   Flow(const Aliases& aliases, absl::flat_hash_set<const jit::Node*> reductions)
@@ -120,7 +120,7 @@ class Flow {
     return found != mixers_.end() ? found->second : nullptr;
   }
 
-  // `deciding` is the mixer of the condition that the block runs under, if it has one.
+  // `deciding` is MixerOf the condition under which the block runs, or null.
   void Visit(const jit::Block* block, const jit::Node* deciding) {
     for (const jit::Node* node : block->nodes())
       node->blocks().empty() ? VisitOperator(node, deciding) : VisitBranches(node, deciding);

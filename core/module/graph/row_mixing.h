@@ -1,4 +1,3 @@
-// Internal to core/module/script.
 #pragma once
 
 #include <string>
@@ -9,10 +8,10 @@
 
 namespace torchd {
 
-// An operator that reduces an input over its rows, such as x.max(), if its result can change
-// the answer; empty if there is none. In a batch the number would depend on the other requests.
-// Trying batches cannot show that, as it may matter only for rare values. A number that only
-// decides whether to raise an error does no harm: a batch that fails is run again one by one.
+// Names an operator that reduces over an input's rows, such as x.max(), and can affect the answer;
+// empty if there is none. In a batch, its result would depend on other requests. Test batches could
+// miss this, as it may matter only for rare values. A result that only decides whether to raise an
+// error is harmless, because a failed batch is rerun one request at a time.
 std::string OperatorThatMixesRows(torch::jit::Graph& graph, const Aliases& aliases);
 
 }  // namespace torchd

@@ -18,8 +18,7 @@ struct ScriptArchive {
   ScriptObject root;
   std::unordered_map<std::string, std::string> extra_files;
 
-  // The arguments that `forward` was traced with, if it was. Only their types and shapes are saved:
-  // the tensors have no data.
+  // The example arguments of `forward`, if it was traced. The tensors have shapes but no data.
   std::vector<c10::IValue> traced_inputs;
 };
 

@@ -128,7 +128,7 @@ absl::Status Flatten(const std::string& name, const IValue& value, TypePtr type,
   return absl::OkStatus();
 }
 
-// The inputs whose names are one name, or lie under it.
+// The inputs that belong to one argument or container: "x", or "x.0" and "x.1".
 using Members = std::vector<const NamedValue*>;
 
 Members Under(const std::string& name, const Members& members) {
@@ -281,7 +281,7 @@ Signature SignatureOf(const c10::FunctionSchema& schema, const TypePtr& result_t
     const bool has_default = argument.default_value().has_value();
     const absl::Status listed =
         ListLeaves(argument.name(), argument.type(), has_default, signature.inputs);
-    // An argument that cannot be sent is no obstacle if it can be left out.
+    // An argument of an unsupported type is harmless if it has a default.
     if (!has_default) status.Update(listed);
   }
   status.Update(ListLeaves("", result_type, false, signature.outputs));

@@ -1,4 +1,4 @@
-// Between a TorchScript method's schema and flat, named values. Internal to core/module/script.
+// Converts between a method's schema and flat, named values. Internal to core/module/script.
 #pragma once
 
 #include <vector>

@@ -11,7 +11,7 @@ namespace {
 
 namespace jit = torch::jit;
 
-// A class does not own its code, and the copied code refers to the old.
+// Keeps both units alive: a class does not own its code, and the copied code refers to the old.
 struct Units {
   std::shared_ptr<jit::CompilationUnit> old;
   jit::CompilationUnit fresh;

@@ -5,12 +5,12 @@
 
 namespace torchd {
 
-// Clones and sibling layers share a class, and an attribute added to it would break them. This
-// gives `object` a copy of its class, in place, and returns that. Parents go on running the code of
-// the old one, which is right as long as attributes are only added. May throw.
+// Gives `object` a private copy of its class, and returns the copy. Clones and sibling layers share
+// a class, so adding an attribute to the original would break them. Parents keep running the old
+// class's code, which is correct as long as attributes are only added. May throw.
 c10::ClassTypePtr GiveOwnClass(c10::ivalue::Object& object);
 
-// Makes each class under `root` name the classes that its children now have, as a file must. May
+// Updates each class under `root` to declare its children's actual classes, before saving. May
 // throw.
 void ReconcileClasses(c10::ivalue::Object& root);
 

@@ -33,8 +33,8 @@ std::vector<jit::Value*> TensorConstants(jit::Graph& graph) {
   return constants;
 }
 
-// Tracing turns a tensor attribute that is no buffer into a constant of the code, which all
-// replicas share. If the method writes to one, make each run start with a copy.
+// Tracing turns a tensor attribute that is not a buffer into a constant, which all replicas share.
+// If the method writes to such a constant, each run must start with a copy.
 void CopyWrittenConstants(const std::shared_ptr<jit::Graph>& graph, jit::Graph& inlined,
                           const Aliases& aliases) {
   std::vector<jit::Value*> constants = TensorConstants(inlined);
@@ -67,7 +67,7 @@ c10::Symbol PollSymbol() {
 
 bool IsLoop(const jit::Node* node) { return node->kind() == c10::prim::Loop; }
 
-// Gives its second argument, so that the division cannot be moved before it.
+// The check returns the divisor, so that no pass can move the division before it.
 c10::Symbol DivisorSymbol() {
   const auto check = [](jit::Stack& stack) {
     const bool is_gcd = jit::pop(stack).toBool();
@@ -104,7 +104,7 @@ bool DividesNumbers(const jit::Node* node) {
 void AddRunTimeChecks(jit::Graph& graph) {
   jit::Inline(graph);
   for (jit::Node* node : NodesIn(graph.block())) {
-    // A loop that makes no tensor could not be stopped otherwise.
+    // Allocations poll the RunGuard too, but a loop may allocate nothing.
     if (IsLoop(node)) node->blocks()[0]->prependNode(graph.create(PollSymbol(), 0));
     if (!DividesNumbers(node)) continue;
     const jit::WithInsertPoint here(node);
@@ -192,7 +192,7 @@ void Review(const std::shared_ptr<jit::Graph>& graph, GraphFacts& facts, StateRe
 GraphFacts ReviewGraph(jit::Function& method, StateReads& reads) {
   GraphFacts facts;
   Review(jit::toGraphFunction(method).graph(), facts, &reads);
-  // Inlining it into a method that was reviewed before has cached its old code.
+  // Reviewing a method that calls this one may have cached this one's old graph.
   jit::toGraphFunction(method).clear_optimized_graphs();
   return facts;
 }

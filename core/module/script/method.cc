@@ -66,7 +66,7 @@ Signature ScriptMethod::Describe(const std::vector<IValue>& examples) const {
 }
 
 absl::StatusOr<Values> ScriptMethod::Call(const IValue& self, const Values& inputs) const {
-  // For its hooks and its forks.
+  // The guard also covers the method's hooks and forks.
   std::optional<torch::jit::GraphOptimizerEnabledGuard> optimizes;
   if (needs_.as_written) optimizes.emplace(false);
   if (!needs_.autograd) return CallWithHooks(self, inputs);

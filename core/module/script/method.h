@@ -24,8 +24,8 @@ class ScriptMethod {
  public:
   struct Needs {
     bool autograd = false;    // the method calls autograd itself
-    bool forks = false;       // its forks then run on the calling thread, under the run's limits
-    bool as_written = false;  // none of LibTorch's optimisations may touch it
+    bool forks = false;       // forks run on the calling thread, under the run's limits
+    bool as_written = false;  // LibTorch must not optimise the method
   };
 
   // May throw.
@@ -34,12 +34,12 @@ class ScriptMethod {
   const std::string& name() const { return function_->name(); }
   torch::jit::Function& function() const { return *function_; }
 
-  // Whether a call is its function's code and no more.
+  // Whether a call runs only the function's graph, with no hooks or autograd.
   bool is_self_contained() const {
     return !needs_.autograd && pre_hooks_.empty() && hooks_.empty();
   }
 
-  // The same method, but running `graph` as it is. May throw.
+  // A copy of this method that runs `graph`, with no further optimisation. May throw.
   ScriptMethod WithCode(const std::shared_ptr<torch::jit::Graph>& graph) const;
 
   // `examples` are as for SignatureOf.
@@ -58,7 +58,7 @@ class ScriptMethod {
   Needs needs_;
   std::shared_ptr<Unfused> unfused_;
   std::shared_ptr<const torch::jit::Code> own_code_;
-  // A child's hooks are compiled into its parent's code; the root's are the caller's to run.
+  // Only the root module's hooks: a child's hooks are compiled into its parent's code.
   std::vector<torch::jit::Function*> pre_hooks_;
   std::vector<torch::jit::Function*> hooks_;
 };

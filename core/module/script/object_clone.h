@@ -10,8 +10,8 @@
 
 namespace torchd {
 
-// Clones objects, lists, tuples and dicts, and keeps what they share. Clones keep their class, so
-// they run the code that is already compiled and optimised. May throw.
+// Clones objects, lists, tuples and dicts, preserving aliasing. Clones keep their class, so they
+// reuse its compiled and optimised code. May throw.
 class ObjectCloner {
  public:
   explicit ObjectCloner(TensorCloner& tensors) : tensors_(tensors) {}
@@ -28,8 +28,8 @@ class ObjectCloner {
   bool has_opaque_state_ = false;  // a generator, or an instance of a C++ class
 };
 
-// Tells whether any object, list or dict that an ObjectCloner made has had a member set since.
-// State that cannot be watched always counts as changed.
+// Detects changes to the objects, lists and dicts that an ObjectCloner has made. State that cannot
+// be inspected always counts as changed.
 class ObjectWatcher {
  public:
   explicit ObjectWatcher(const ObjectCloner& cloner);

@@ -1,4 +1,3 @@
-// Internal to core/module/script.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +14,7 @@ namespace torchd {
 
 struct OptimizedScript {
   std::vector<ScriptMethod> methods;
-  c10::IValue state;  // what they take in place of the module
+  c10::IValue state;  // what the methods take in place of `self`
   size_t packed_layers = 0;
   size_t weight_bytes = 0;
 };

@@ -33,7 +33,7 @@ IValue DeepClone(const IValue& source) {
   return ObjectCloner(tensors).Clone(source);
 }
 
-// What TorchScript can write in a class's body.
+// Whether TorchScript can store `value` as a class constant.
 bool IsConstant(const IValue& value) {
   if (value.isTuple()) return std::ranges::all_of(value.toTupleRef().elements(), IsConstant);
   return value.isInt() || value.isDouble() || value.isBool() || value.isString() || value.isNone();
@@ -269,7 +269,7 @@ std::string ScriptModule::Method::Graph() const {
 
 absl::StatusOr<std::string> ScriptModule::Method::OptimizedGraph(const Values& inputs) const {
   return CatchErrors([&]() -> absl::StatusOr<std::string> {
-    // An executor of its own: the method's is specialised to whatever it saw first.
+    // Use a new executor: the method's own is specialised to the first inputs that it saw.
     jit::GraphExecutor executor(jit::toGraphFunction(function()).optimized_graph(), name_);
     for (size_t run = 0; run <= jit::getNumProfiledRuns(); ++run) {
       Values copies = inputs;

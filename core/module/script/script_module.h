@@ -19,13 +19,13 @@
 
 namespace torchd {
 
-// A handle: copies, and the children that it gives, refer to the same module. No method throws. Not
+// A handle: copies of it, and its children, refer to the same module. No method throws. Not
 // thread-safe.
 class ScriptModule {
  public:
   enum class Depth : uint8_t { kOwn, kRecursive };
 
-  // By dotted name, in the module's order. What has two names is listed under both.
+  // By dotted name, in the module's order. An item with two names is listed under both.
   template <typename T>
   using Named = std::vector<std::pair<std::string, T>>;
 
@@ -70,7 +70,7 @@ class ScriptModule {
 
   std::optional<c10::IValue> FindConstant(const std::string& name) const;
 
-  // The exported ones.
+  // The exported methods.
   std::vector<Method> Methods() const;
   absl::StatusOr<Method> FindMethod(std::string_view name) const;
 
@@ -107,8 +107,7 @@ class ScriptModule::Method {
   // Inputs and outputs are named as in docs/clients.md.
   absl::StatusOr<Values> Call(const Values& inputs) const;
 
-  // As text: the code as it was compiled, and as the optimiser leaves it after running on `inputs`.
-  // That run is on a clone.
+  // The graph as text: as compiled, and as LibTorch optimises it after running a clone on `inputs`.
   std::string Graph() const;
   absl::StatusOr<std::string> OptimizedGraph(const Values& inputs) const;
 

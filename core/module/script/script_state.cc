@@ -14,7 +14,7 @@ namespace {
 
 struct State {
   std::vector<StateLayout::Entry> entries;
-  std::string packed;  // the name of an attribute whose weights only C++ can see
+  std::string packed;  // the name of an attribute that holds opaque packed weights
 };
 
 void Collect(const c10::ivalue::Object& object, const std::string& prefix, bool recursive,

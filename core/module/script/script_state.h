@@ -14,7 +14,7 @@ std::vector<StateLayout::Entry> ScriptStateOf(const c10::ivalue::Object& module,
 // Why no checkpoint could reach the module's weights; empty if one can.
 std::string WhyFixed(const c10::ivalue::Object& module);
 
-// As StateLayout's constructor; also records WhyFixed. May throw.
+// Constructs a StateLayout, and records WhyFixed in it. May throw.
 StateLayout LayOutScriptState(const c10::ivalue::Object& prototype, StateDict& own_weights);
 
 }  // namespace torchd

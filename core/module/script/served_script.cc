@@ -123,7 +123,8 @@ class ServedScript final : public Module {
       torch::jit::Function& function = type.getMethod(method.name());
       GraphFacts facts = ReviewGraph(function, reads);
       if (facts.mixes_rows.empty()) facts.mixes_rows = of_hooks.mixes_rows;
-      // Stochastic depth, for one, leaves nothing in a trace but its random numbers.
+      // Some training-only layers, such as stochastic depth, show in a trace only as random
+      // numbers.
       if (was_training && !archive.traced_inputs.empty() && facts.fixed_training.empty())
         std::swap(facts.fixed_training, facts.draws);
       methods_.push_back({type,

@@ -13,7 +13,7 @@ namespace torchd {
 // Loads what torch.jit.save wrote, in eval mode.
 absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file, c10::Device device);
 
-// That file again, in eval mode, on the CPU, and with `weights` if they are not null.
+// Saves the module in `file` again: in eval mode, on the CPU, and with `weights` unless null.
 absl::StatusOr<std::string> ExportScriptModule(const ByteSource& file, const StateDict* weights);
 
 }  // namespace torchd

@@ -17,7 +17,7 @@ namespace jit = torch::jit;
 // The most values that item() or tolist() is likely to have turned into numbers in the code.
 constexpr int64_t kFewValues = 16;
 
-// A trace holds each of Python's numbers as a tensor of this kind.
+// A trace stores each Python number as a zero-dimensional double or integer tensor.
 bool IsPythonNumber(const at::Tensor& tensor) {
   return tensor.dim() == 0 && (tensor.scalar_type() == at::kDouble || !tensor.is_floating_point());
 }
@@ -45,7 +45,7 @@ void StateReads::Add(jit::Graph& graph) {
       if (value.isModule()) modules[node->output()] = value;
       if (!value.isModule() && node->output()->hasUses()) AddValue(value);
     } else if (node->kind() != c10::prim::SetAttr) {
-      // Any part of a module that is handed on, as to a fork, may be read there.
+      // If a module is passed on, for example to a fork, any part of it may be read.
       for (const jit::Value* input : node->inputs()) {
         if (modules.contains(input)) AddValue(modules[input]);
       }
@@ -74,7 +74,7 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
   });
   for (TensorSpec& tensor : spec.tensors) {
     const auto own = own_weights.find(tensor.name);
-    // Those of PyTorch's batch norm and AveragedModel.
+    // The step counters of PyTorch's batch norm and AveragedModel.
     const bool is_counter =
         tensor.name.ends_with("num_batches_tracked") || tensor.name.ends_with("n_averaged");
     if (own == own_weights.end() || read.contains(by_name[tensor.name]) || is_counter) continue;

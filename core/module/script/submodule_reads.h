@@ -1,4 +1,3 @@
-// Internal to core/module/script.
 #pragma once
 
 #include "ATen/core/ivalue.h"

@@ -11,7 +11,7 @@ namespace torchd {
 
 Caller CallerOf(const Access& access, const grpc::CallbackServerContext& context);
 
-// For the request path. A stream asks for each request, so that it ends with its token.
+// A cheap check for inference. Streams call it for each request, so revoking a token ends them.
 absl::Status CheckMayPredict(const Access& access, const grpc::CallbackServerContext& context,
                              std::string_view model);
 

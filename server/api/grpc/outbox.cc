@@ -29,7 +29,7 @@ void Outbox::Send(grpc::ServerUnaryReactor& reactor, bool more_soon) {
     for (grpc::ServerUnaryReactor* reply : replies) reply->Finish(grpc::Status::OK);
   };
   lock.Release();
-  // On gRPC's own thread, the writes are queued behind all the calls instead of between them.
+  // On gRPC's own thread, the socket writes happen once, after all the calls have finished.
   engine_->Run(std::move(send));
 }
 

@@ -14,8 +14,8 @@ namespace torchd {
 // more than a small model's run. Under load this does both once for many replies. Thread-safe.
 class Outbox : public std::enable_shared_from_this<Outbox> {
  public:
-  // Finishes the call with OK. With `more_soon`, that may wait for the next reply: for a
-  // millisecond or two at most, since gRPC's timers count in those.
+  // Finishes the call with OK. With `more_soon`, the reply may wait for the next one, for at most a
+  // millisecond or two (the resolution of gRPC's timers).
   void Send(grpc::ServerUnaryReactor& reactor, bool more_soon);
 
  private:

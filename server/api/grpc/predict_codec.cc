@@ -16,7 +16,7 @@
 namespace torchd {
 namespace {
 
-// From here up, the reply refers to an output's memory instead of copying it.
+// From this size up, the reply refers to an output's memory instead of copying it.
 constexpr size_t kZeroCopySize = 4096;
 
 absl::StatusOr<at::Tensor> DecodeTensor(const v1::Tensor& tensor) {

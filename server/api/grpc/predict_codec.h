@@ -1,4 +1,4 @@
-// Between Predict's messages and the core's request and response.
+// Converts between Predict's protobuf messages and the core's request and response.
 #pragma once
 
 #include <string>
@@ -25,7 +25,7 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
 // Fills in all but the model's name.
 absl::Status Encode(const PredictResponse& response, v1::PredictResponse& proto);
 
-// For a reply that is about to be sent. REQUIRES: `context` outlives the result.
+// Calls CountUnsent for a reply that is about to be sent. REQUIRES: `context` outlives the result.
 Unsent CountReply(grpc::CallbackServerContext& context, const google::protobuf::Message& reply);
 
 absl::Status ReplyTooLarge(size_t bytes);

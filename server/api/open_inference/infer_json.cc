@@ -22,7 +22,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Null if it is missing, as some clients write it.
+// A missing member reads as null, because some clients write null for one that they do not set.
 const Json& Member(const Json& object, const char* key) {
   static const Json none;
   const auto found = object.find(key);

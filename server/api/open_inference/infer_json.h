@@ -16,18 +16,18 @@ namespace torchd {
 
 inline constexpr std::string_view kJsonLengthHeader = "inference-header-content-length";
 
-// What a request says about its response.
+// How the request wants its response encoded.
 struct ReplyForm {
   std::optional<std::string> id;
-  bool is_binary = false;          // for an output that does not say
-  std::vector<bool> is_binary_at;  // for each that was asked for
+  bool is_binary = false;          // the default for outputs
+  std::vector<bool> is_binary_at;  // for each requested output
 
   bool IsBinary(size_t output) const {
     return output < is_binary_at.size() ? is_binary_at[output] : is_binary;
   }
 };
 
-// Fills in `form` as far as it gets.
+// Even on failure, `form` has whatever was decoded so far.
 absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, ReplyForm& form);
 
 absl::Status CheckEncodable(std::span<const oip::Tensor> outputs, const ReplyForm& form);

@@ -11,10 +11,10 @@
 namespace torchd {
 namespace {
 
-// Within the request, its list of inputs, and one of those.
+// "data" is nested in the request, its list of inputs, and one input.
 constexpr size_t kDepthOfData = 3;
 
-// Of the string that starts at `quote`: the place of its closing quote, or the text's end.
+// The index of the quote that closes the string opened at `quote`, or the end of the text.
 size_t EndOfString(std::string_view text, size_t quote) {
   size_t at = quote + 1;
   while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
@@ -28,7 +28,7 @@ absl::StatusOr<RequestOutline> OutlineOf(std::string_view text) {
   std::string rest;  // the text without the data
   size_t copied = 0;
   size_t values = 0;
-  size_t data_start = 0;  // 0 outside any
+  size_t data_start = 0;  // 0 outside a "data" list
   std::string_view last_string;
   for (size_t at = 0, depth = 0; at < text.size() && values <= kMaxTreeValues; ++at) {
     const char letter = text[at];

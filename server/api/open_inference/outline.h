@@ -1,4 +1,4 @@
-// Parts a request's JSON from its tensors' data, which would take thirty times its size as a tree.
+// Separates a request's JSON from its tensors' data, which as a tree would take 30 times its size.
 #pragma once
 
 #include <cstddef>
@@ -15,16 +15,16 @@ inline constexpr size_t kMaxTreeValues = 100'000;
 
 struct RequestOutline {
   struct Data {
-    std::string_view text;  // not yet known to be valid JSON
-    size_t values = 0;      // about
+    std::string_view text;  // not yet validated
+    size_t values = 0;      // approximate
   };
 
-  // Where an input's "data" was a list, it is now {"apart": N}, for the Nth of `data`.
+  // Each input's "data" list is replaced with {"apart": N}, where N is an index into `data`.
   nlohmann::json json;
   std::vector<Data> data;
 };
 
-// The result refers to `text`.
+// The result refers to `text`. Does not use simdjson, whose index takes 8 bytes for each element.
 absl::StatusOr<RequestOutline> OutlineOf(std::string_view text);
 
 }  // namespace torchd

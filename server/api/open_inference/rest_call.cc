@@ -14,7 +14,7 @@
 namespace torchd {
 namespace {
 
-// More than this, coming or going, is not converted on the server's thread.
+// Requests and replies larger than this are converted off the server's thread.
 constexpr size_t kQuickBytes = size_t{32} << 10U;
 
 class RestCall final : public oip::InferCall, public std::enable_shared_from_this<RestCall> {
@@ -27,7 +27,7 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
       MemoryBudget& budget = registry.budget();
       ABSL_RETURN_IF_ERROR(
           Decompress(given, std::min<uint64_t>(max_body_bytes, budget.room_for_requests() / 2)));
-      // Two bytes of JSON can stand for an element of eight, which is then copied.
+      // In the worst case, two bytes of JSON become an eight-byte element, which is then copied.
       size_t json_bytes = 0;
       if (!absl::SimpleAtoi(given.Header("inference-header-content-length"), &json_bytes))
         json_bytes = given.body.size();
@@ -78,7 +78,7 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
 
   const std::shared_ptr<HttpExchange> exchange_;
   ReplyForm form_;
-  std::shared_ptr<RestCall> self_;  // until it responds
+  std::shared_ptr<RestCall> self_;  // keeps the call alive until it responds
 };
 
 }  // namespace

@@ -87,7 +87,7 @@ absl::Status Fill(std::string_view raw, Tensor& tensor) {
 }
 
 absl::Status Adopt(std::string raw, Tensor& tensor) {
-  // A bool's bytes must be made 0 or 1, and narrower types have shapes of their own.
+  // Bools must be normalised to 0 or 1, and sub-byte dtypes have a different shape in LibTorch.
   if (raw.size() < kMinAdoptedSize || !tensor.dtype || tensor.dtype == DType::kBool ||
       BitWidth(*tensor.dtype) < 8)
     return Fill(raw, tensor);

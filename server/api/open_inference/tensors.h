@@ -18,7 +18,7 @@ namespace torchd::oip {
 
 struct Tensor {
   std::string name;
-  std::optional<DType> dtype;  // none for strings
+  std::optional<DType> dtype;  // nullopt for strings
   Shape shape;
   at::Tensor numbers;  // dense
   std::vector<std::string> strings;
@@ -27,17 +27,17 @@ struct Tensor {
   size_t count() const { return dtype ? numbers.numel() : strings.size(); }
 };
 
-// Checks the two, and leaves the elements to one of the functions below.
+// Checks the datatype and shape. Fill or Adopt then supplies the elements.
 absl::StatusOr<Tensor> StartTensor(std::string_view name, std::string_view datatype,
                                    std::span<const int64_t> shape);
 
-// From the protocol's raw form.
+// Sets the elements from the protocol's binary form.
 absl::Status Fill(std::string_view raw, Tensor& tensor);
 
-// The same, but a large tensor takes over `raw` and so is not copied again.
+// Like Fill, but a large tensor takes ownership of `raw` instead of copying it.
 absl::Status Adopt(std::string raw, Tensor& tensor);
 
-// Fails unless the shape is for this many elements.
+// Fails unless the tensor's shape has `count` elements.
 absl::Status CheckCount(const Tensor& tensor, size_t count);
 
 void AppendRaw(const Tensor& tensor, std::string& out);
@@ -46,11 +46,11 @@ size_t RawSize(const Tensor& tensor);
 // An int, float, bool or string.
 absl::StatusOr<Value> ElementOf(const Tensor& tensor, size_t index);
 
-// A tensor of one dimension. REQUIRES: the values are all of the type, which is a scalar one.
+// Joins scalars into a 1-D tensor. REQUIRES: `type` is a scalar type, and every value has it.
 absl::StatusOr<Tensor> Gather(std::string name, ValueType type,
                               std::span<const NamedValue> scalars);
 
-// Of the tensors that stand for such scalars.
+// The dtype of the tensor that Gather makes for `type`; nullopt for strings.
 std::optional<DType> DTypeOfScalars(ValueType type);
 
 // Triton's classification extension: the largest `count` of each row, or of the whole tensor, as
