@@ -41,14 +41,11 @@ class PackedConvolution final : public PackedLayer {
         dtype_(precision == Precision::kBf16 ? at::kBFloat16 : at::kFloat),
         epilogue_(epilogue) {
     at::Tensor weight = layer_.weight.to(dtype_).contiguous();
-    if (Winograd::SuitsLayer(layer_) && dtype_ == at::kFloat)
-      winograd_.emplace(weight, layer_.bias);
+    if (Winograd::Suits(layer_) && dtype_ == at::kFloat) winograd_.emplace(weight, layer_.bias);
     if (layer_.groups > 1) weight = weight.unflatten(0, {layer_.groups, -1});
     const dnnl::memory::desc any(weight.sizes().vec(), DataTypeOf(dtype_),
                                  dnnl::memory::format_tag::any);
-    const auto side = [&](int axis) {
-      return (kUsualSide * layer_.stride[axis]) + ReceptiveField(axis);
-    };
+    const auto side = [&](int axis) { return (kUsualSide * layer_.stride[axis]) + Reach(axis); };
     weights_.Set(weight,
                  Describe({1, inputs(), side(0), side(1)}, any, Activation::kNone).weights_desc());
     layer_.weight = at::zeros({}).expand(layer_.weight.sizes());
@@ -85,13 +82,13 @@ class PackedConvolution final : public PackedLayer {
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
 
   // The size of the receptive field along an axis.
-  int64_t ReceptiveField(int axis) const {
+  int64_t Reach(int axis) const {
     return (layer_.dilation[axis] * (layer_.weight.size(2 + axis) - 1)) + 1;
   }
 
   dnnl::memory::dims OutputSizes(at::IntArrayRef input) const {
     const auto side = [&](int axis) {
-      const int64_t room = input[2 + axis] + (2 * layer_.padding[axis]) - ReceptiveField(axis);
+      const int64_t room = input[2 + axis] + (2 * layer_.padding[axis]) - Reach(axis);
       return room < 0 ? 0 : (room / layer_.stride[axis]) + 1;
     };
     return {input[0], layer_.weight.size(0), side(0), side(1)};

@@ -53,7 +53,7 @@ struct Grid {
 };
 
 // Each transform reads columns and writes rows, so applying it twice covers both dimensions.
-[[gnu::always_inline]] inline void TransformInputColumns(const Patch& in, Patch& out) {
+[[gnu::always_inline]] inline void TransformColumns(const Patch& in, Patch& out) {
   for (int64_t x = 0; x < kPatch; ++x) {
 #pragma omp simd
     for (int64_t lane = 0; lane < kLanes; ++lane) {
@@ -72,8 +72,7 @@ struct Grid {
   }
 }
 
-[[gnu::always_inline]] inline void TransformOutputColumns(const Patch& in, Patch& out,
-                                                          int64_t columns) {
+[[gnu::always_inline]] inline void InvertColumns(const Patch& in, Patch& out, int64_t columns) {
   for (int64_t x = 0; x < columns; ++x) {
 #pragma omp simd
     for (int64_t lane = 0; lane < kLanes; ++lane) {
@@ -96,8 +95,8 @@ struct Grid {
 }
 
 // A tile's points are `step` apart in `points`.
-TORCHD_VECTORIZED void TransformInputTile(const float* pixels, const Grid& grid, const Place& place,
-                                          int64_t channels, float* points, int64_t step) {
+TORCHD_VECTORIZED void TransformTile(const float* pixels, const Grid& grid, const Place& place,
+                                     int64_t channels, float* points, int64_t step) {
   static constexpr std::array<float, kMaxChannelPairs / kMinChannels> kPadding{};
   std::array<const float*, kPoints> sources{};
   for (int64_t i = 0; i < kPoints; ++i) {
@@ -111,8 +110,8 @@ TORCHD_VECTORIZED void TransformInputTile(const float* pixels, const Grid& grid,
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(sources[(y * kPatch) + x] + first, patch[y][x].data());
     }
-    TransformInputColumns(patch, half);
-    TransformInputColumns(half, patch);
+    TransformColumns(patch, half);
+    TransformColumns(half, patch);
     for (int64_t y = 0; y < kPatch; ++y) {
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(patch[y][x].data(), points + (((y * kPatch) + x) * step) + first);
@@ -120,9 +119,9 @@ TORCHD_VECTORIZED void TransformInputTile(const float* pixels, const Grid& grid,
   }
 }
 
-TORCHD_VECTORIZED void TransformOutputTile(const float* points, int64_t step, const float* bias,
-                                           const Grid& grid, const Place& place, int64_t channels,
-                                           float* pixels) {
+TORCHD_VECTORIZED void InvertTile(const float* points, int64_t step, const float* bias,
+                                  const Grid& grid, const Place& place, int64_t channels,
+                                  float* pixels) {
   alignas(64) Patch patch;
   alignas(64) Patch half;
   for (int64_t first = 0; first < channels; first += kLanes) {
@@ -130,8 +129,8 @@ TORCHD_VECTORIZED void TransformOutputTile(const float* points, int64_t step, co
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(points + (((y * kPatch) + x) * step) + first, patch[y][x].data());
     }
-    TransformOutputColumns(patch, half, kPatch);
-    TransformOutputColumns(half, patch, kTile);
+    InvertColumns(patch, half, kPatch);
+    InvertColumns(half, patch, kTile);
     for (int64_t i = 0; i < kTile * kTile; ++i) {
       const int64_t pixel = grid.PixelAt(place, i / kTile, i % kTile);
       if (pixel < 0) continue;
@@ -152,7 +151,7 @@ TORCHD_VECTORIZED bool AreModerate(const float* values, int64_t count) {
 
 }  // namespace
 
-bool Winograd::SuitsLayer(const ConvolutionLayer& layer) {
+bool Winograd::Suits(const ConvolutionLayer& layer) {
   constexpr ConvolutionLayer::Pair kOnes = {1, 1};
   const at::IntArrayRef sizes = layer.weight.sizes();
   return layer.may_lose_zeros && layer.stride == kOnes && layer.padding == kOnes &&
@@ -204,17 +203,16 @@ void Winograd::Run(const at::Tensor& input, const at::Tensor& output) const {
     const int64_t tiles = std::min(per_round, total - done);
     at::parallel_for(0, tiles, 1, [&](int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i)
-        TransformInputTile(in, grid, grid.PlaceOf(done + i), inputs_, spread + (i * inputs_),
-                           tiles * inputs_);
+        TransformTile(in, grid, grid.PlaceOf(done + i), inputs_, spread + (i * inputs_),
+                      tiles * inputs_);
     });
     Primitive::Find({tiles, inputs_, outputs_}, weights_, [&](const auto& weights) {
       return Describe(tiles, weights);
     })->Run(spread, weights_, nullptr, products);
     at::parallel_for(0, tiles, 1, [&](int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) {
-        TransformOutputTile(products + (i * outputs_), tiles * outputs_,
-                            bias_.const_data_ptr<float>(), grid, grid.PlaceOf(done + i), outputs_,
-                            out);
+        InvertTile(products + (i * outputs_), tiles * outputs_, bias_.const_data_ptr<float>(), grid,
+                   grid.PlaceOf(done + i), outputs_, out);
       }
     });
   }

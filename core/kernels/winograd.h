@@ -13,7 +13,7 @@ namespace torchd {
 class Winograd {
  public:
   // The transformed weights are four times as large, so this pays only if they fit a core's caches.
-  static bool SuitsLayer(const ConvolutionLayer& layer);
+  static bool Suits(const ConvolutionLayer& layer);
 
   // False if `input` has NaN or a huge value, such as a marker for missing data: NaN and rounding
   // errors spread over a whole tile. REQUIRES: `input` is as for Run.

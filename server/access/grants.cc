@@ -18,7 +18,7 @@
 namespace torchd {
 namespace {
 
-absl::Status ErrorAtLine(const YAML::Node& node, std::string_view problem) {
+absl::Status AtLine(const YAML::Node& node, std::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat("line ", node.Mark().line + 1, ": ", problem));
 }
 
@@ -49,24 +49,24 @@ Roles RolesIn(const YAML::Node& node) {
 absl::Status ReadCredential(const YAML::Node& key, const YAML::Node& value,
                             const std::filesystem::path& folder, Grant& grant) {
   const std::string& kind = key.Scalar();
-  if (!IsWord(value)) return ErrorAtLine(key, kind + " must be one word");
+  if (!IsWord(value)) return AtLine(key, kind + " must be one word");
   if (kind == "anyone")
-    return value.as<bool>(false) ? absl::OkStatus() : ErrorAtLine(key, "anyone must be true");
+    return value.as<bool>(false) ? absl::OkStatus() : AtLine(key, "anyone must be true");
   if (kind == "certificate") {
     grant.certificate = value.Scalar();
   } else if (kind == "token_sha256") {
     grant.token_sha256 = absl::AsciiStrToLower(value.Scalar());
     if (!IsSha256(grant.token_sha256) || grant.token_sha256 == Sha256Of(""))
-      return ErrorAtLine(key, "token_sha256 must be the 64 hex digits of a token's SHA-256");
+      return AtLine(key, "token_sha256 must be the 64 hex digits of a token's SHA-256");
   } else {
     const absl::StatusOr<std::string> text =
         kind == "token" ? value.Scalar() : ReadFile(folder / value.Scalar());
-    if (!text.ok()) return ErrorAtLine(key, "its token_file is missing, or cannot be read");
+    if (!text.ok()) return AtLine(key, "its token_file is missing, or cannot be read");
     const absl::StatusOr<std::string> token = TokenIn(*text);
-    if (!token.ok()) return ErrorAtLine(key, token.status().message());
+    if (!token.ok()) return AtLine(key, token.status().message());
     if (token->size() < kMinTokenSize) {
-      return ErrorAtLine(key, absl::StrCat("a token has at least ", kMinTokenSize,
-                                           " characters; `openssl rand -hex 32` makes one"));
+      return AtLine(key, absl::StrCat("a token has at least ", kMinTokenSize,
+                                      " characters; `openssl rand -hex 32` makes one"));
     }
     grant.token_sha256 = Sha256Of(*token);
   }
@@ -78,32 +78,30 @@ absl::StatusOr<Grant> ReadGrant(const YAML::Node& name, const YAML::Node& entry,
   constexpr std::string_view kCredentials =
       "token, token_file, token_sha256, certificate and anyone";
   if (!IsWord(name) || !entry.IsMap())
-    return ErrorAtLine(name, "expected a name, with its token and roles indented under it");
+    return AtLine(name, "expected a name, with its token and roles indented under it");
   Grant grant{.name = name.Scalar()};
   std::set<std::string> keys;
   int credentials = 0;
   for (const auto& item : entry) {
     const std::string& key = item.first.Scalar();
-    if (!keys.insert(key).second) return ErrorAtLine(item.first, "this key is repeated");
+    if (!keys.insert(key).second) return AtLine(item.first, "this key is repeated");
     if (key == "roles") {
       grant.roles = RolesIn(item.second);
       if (grant.roles == 0)
-        return ErrorAtLine(item.first, "the roles are predict, read, push and admin");
+        return AtLine(item.first, "the roles are predict, read, push and admin");
     } else if (key == "models") {
       grant.models = WordsIn(item.second);
-      if (grant.models.empty())
-        return ErrorAtLine(item.first, "list models, or leave this out for all");
+      if (grant.models.empty()) return AtLine(item.first, "list models, or leave this out for all");
     } else if (key == "token" || key == "token_file" || key == "token_sha256" ||
                key == "certificate" || key == "anyone") {
       ++credentials;
       ABSL_RETURN_IF_ERROR(ReadCredential(item.first, item.second, folder, grant));
     } else {
-      return ErrorAtLine(item.first, absl::StrCat("the keys are roles, models, ", kCredentials));
+      return AtLine(item.first, absl::StrCat("the keys are roles, models, ", kCredentials));
     }
   }
-  if (credentials != 1)
-    return ErrorAtLine(name, absl::StrCat("give exactly one of ", kCredentials));
-  if (grant.roles == 0) return ErrorAtLine(name, "it has no roles");
+  if (credentials != 1) return AtLine(name, absl::StrCat("give exactly one of ", kCredentials));
+  if (grant.roles == 0) return AtLine(name, "it has no roles");
   return grant;
 }
 
@@ -113,13 +111,13 @@ absl::StatusOr<Grants> ReadAllGrants(const std::vector<YAML::Node>& documents,
   Grants grants;
   for (const YAML::Node& root : documents) {
     if (!root.IsMap())
-      return ErrorAtLine(root, "expected names, each with its token and roles indented under it");
+      return AtLine(root, "expected names, each with its token and roles indented under it");
     for (const auto& item : root) {
       ABSL_ASSIGN_OR_RETURN(Grant grant, ReadGrant(item.first, item.second, folder));
       if (!grant.certificate.empty() && !has_client_certificates)
-        return ErrorAtLine(item.first, "a certificate counts only with --tls-client-ca");
+        return AtLine(item.first, "a certificate counts only with --tls-client-ca");
       if (std::ranges::count(grants, grant.name, &Grant::name) > 0)
-        return ErrorAtLine(item.first, "this name is repeated");
+        return AtLine(item.first, "this name is repeated");
       grants.push_back(std::move(grant));
     }
   }
