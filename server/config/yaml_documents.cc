@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
 #include "yaml-cpp/eventhandler.h"
 
 #include "core/base/text.h"
@@ -41,9 +40,9 @@ class Guard final : public YAML::EventHandler {
 
 }  // namespace
 
-std::string WithPlainLineEnds(const std::string& text) {
-  return absl::StrContains(text, '\0') ? text
-                                       : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+absl::Status CheckLineEnds(std::string_view text) {
+  if (absl::StrContains(text, '\n') || !absl::StrContains(text, '\r')) return absl::OkStatus();
+  return absl::InvalidArgumentError("its lines end in CR alone; save it with LF or CRLF line ends");
 }
 
 std::vector<YAML::Node> LoadDocuments(const std::string& text) {

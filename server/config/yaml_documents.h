@@ -2,14 +2,16 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "yaml-cpp/yaml.h"
 
 namespace torchd {
 
-// yaml-cpp knows no line that ends in a lone CR. UTF-16 is left to it.
-std::string WithPlainLineEnds(const std::string& text);
+// Refuses text whose lines end in a lone CR, as yaml-cpp would misread their indentation.
+absl::Status CheckLineEnds(std::string_view text);
 
 // The documents that are not empty. Throws YAML::Exception.
 std::vector<YAML::Node> LoadDocuments(const std::string& text);

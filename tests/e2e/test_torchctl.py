@@ -92,10 +92,17 @@ def test_inline_json(echo, text, dtype, shape, data):
     assert echoed(echo, text) == {"dtype": dtype, "shape": shape, "data": data}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_json_files_as_editors_save_them(echo, tmp_path, encoding):
     (tmp_path / "x.JSON").write_text("[\r\n\t1.5,\r\n\t2\r\n]\r\n", encoding=encoding)
     assert echoed(echo, tmp_path / "x.JSON")["data"] == [1.5, 2]
+
+
+def test_a_utf16_json_file_is_refused_with_the_cause(echo, tmp_path):
+    (tmp_path / "x.json").write_text("[1.5, 2]\r\n", encoding="utf-16")
+    result = echo.run_ctl("predict", "echo", f"x={tmp_path}/x.json")
+    assert result.returncode == 1
+    assert "must be encoded as UTF-8" in result.stderr
 
 
 @pytest.mark.parametrize(
