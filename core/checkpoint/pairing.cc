@@ -15,7 +15,7 @@ namespace {
 
 using Entries = std::vector<StoredTensor>;
 
-// These carry nothing learned, and savers disagree on whether to write them.
+// These tensors are not learned, and savers disagree on whether to write them.
 bool IsBookkeeping(std::string_view name) {
   const std::string_view last = name.substr(name.rfind('.') + 1);
   return last == "position_ids" || last == "token_type_ids" || last == "num_batches_tracked" ||
@@ -29,7 +29,7 @@ class Pairing {
     extras_.insert(extras_.end(), options.ignore.begin(), options.ignore.end());
   }
 
-  // The outcome under one spelling of each side.
+  // Matches one spelling of the module's names with one spelling of the checkpoint's.
   Match Pair(const Spelling& wanted, const Spelling& offered, bool modernise) const {
     const auto key = [&](const std::string& name) { return modernise ? ModernName(name) : name; };
     absl::flat_hash_map<std::string, std::string_view> module_names;
@@ -51,11 +51,11 @@ class Pairing {
       if (used.contains(entries_[i].data.get())) {
         match.ignored.push_back(entries_[i].name);  // another name for a tensor that is read
       } else {
-        SortExtra(entries_[i], offered.names[i], match);
+        ClassifyExtra(entries_[i], offered.names[i], match);
       }
     }
     for (const TensorSpec& tensor : spec_.tensors) {
-      if (!match.sources.contains(tensor.name)) SortLacking(tensor, match);
+      if (!match.sources.contains(tensor.name)) ClassifyMissing(tensor, match);
     }
     const auto note = [&](std::string_view what, const std::vector<std::string>& items) {
       if (!items.empty()) match.notes.push_back(absl::StrCat(what, QuoteList(items)));
@@ -69,8 +69,8 @@ class Pairing {
   }
 
  private:
-  void SortExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
-    // Ignoring a tensor that is in the code would serve its old values with the new weights.
+  void ClassifyExtra(const StoredTensor& entry, const std::string& respelled, Match& match) const {
+    // Ignoring a tensor that is compiled into the code would mix its old values with new weights.
     const bool in_code = spec_.may_inline && IsInlinable(entry.type.shape) &&
                          !IsBookkeeping(entry.name) && std::ranges::count(extras_, entry.name) == 0;
     match.may_be_in_code |= in_code;
@@ -80,7 +80,7 @@ class Pairing {
     (optional ? match.ignored : match.unknown).push_back(entry.name);
   }
 
-  void SortLacking(const TensorSpec& tensor, Match& match) const {
+  void ClassifyMissing(const TensorSpec& tensor, Match& match) const {
     const auto has_source = [&](const std::string& name) { return match.sources.contains(name); };
     if (std::ranges::any_of(tensor.filled_by, has_source)) {
       match.tied.push_back(tensor.name);
@@ -115,7 +115,7 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
   const auto rank = [](const Match& match) {
     return std::pair(match.mismatches(), match.mismatches() == 0 ? -std::ssize(match.sources) : 0);
   };
-  // Another spelling may read what this one ignores.
+  // For a partial checkpoint, keep looking: another spelling may use tensors that this one ignores.
   const auto is_final = [&](const Match& match) {
     return match.mismatches() == 0 && !match.sources.empty() &&
            (!options.partial || match.ignored.empty());

@@ -16,13 +16,13 @@ std::string ReadRange(const ByteSource& source, uint64_t offset, uint64_t size) 
   return source.ReadAt(offset, bytes).ok() ? bytes : "";
 }
 
-// A zip's directory of names is at its end, and PyTorch writes the telling ones last.
+// A zip's central directory is at its end, and PyTorch writes the identifying entries last.
 FileKind GuessZip(const ByteSource& source) {
   const uint64_t size = std::min<uint64_t>(source.size(), kChunkSize);
   std::string tail = ReadRange(source, source.size() - size, size);
   const size_t end = tail.rfind("PK\x05\x06");
   constexpr size_t kSizeField = 12;
-  constexpr size_t kZip64Records = 76;  // they may lie between the directory and its end
+  constexpr size_t kZip64Records = 76;  // may lie between the directory and its end record
   if (end == std::string::npos || tail.size() - end < kSizeField + 4) return FileKind::kCutOffZip;
   uint32_t directory_size = 0;
   std::memcpy(&directory_size, &tail[end + kSizeField], sizeof(directory_size));
@@ -40,7 +40,7 @@ FileKind GuessZip(const ByteSource& source) {
 FileKind GuessFileKind(const ByteSource& source) {
   if (source.size() == 0) return FileKind::kEmpty;
   const std::string head = ReadRange(source, 0, std::min<uint64_t>(source.size(), 256));
-  // A safetensors length can start like any magic number, but no other kind has these zeros.
+  // Check safetensors first: its length field can look like any magic number, but ends in zeros.
   if (head.size() > 8 && head.substr(4, 4) == std::string(4, '\0') &&
       absl::StripLeadingAsciiWhitespace(std::string_view(head).substr(8)).starts_with('{')) {
     return FileKind::kSafetensors;
@@ -57,15 +57,12 @@ FileKind GuessFileKind(const ByteSource& source) {
     if (head.starts_with(magic)) return FileKind::kCompressed;
   }
   if (head.starts_with("version https://git-lfs")) return FileKind::kLfsPointer;
-  if (absl::StrContains(head, '\0')) return FileKind::kUnknown;
+  const auto is_binary = [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); };
+  if (std::ranges::any_of(head, is_binary)) return FileKind::kUnknown;
   const std::string_view text =
       absl::StripLeadingAsciiWhitespace(absl::StripPrefix(head, "\xef\xbb\xbf"));
   if (text.starts_with('<')) return FileKind::kHtml;
-  if (text.starts_with('{') || text.starts_with('[')) return FileKind::kJson;
-  const auto is_text = [](char letter) {
-    return absl::ascii_isprint(letter) || absl::ascii_isspace(letter);
-  };
-  return std::ranges::all_of(head, is_text) ? FileKind::kText : FileKind::kUnknown;
+  return text.starts_with('{') || text.starts_with('[') ? FileKind::kJson : FileKind::kText;
 }
 
 std::string_view Describe(FileKind kind) {

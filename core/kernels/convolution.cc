@@ -19,7 +19,7 @@ namespace {
 // Until the first run, the weights are laid out for outputs of this height and width.
 constexpr int64_t kUsualSide = 28;
 
-// With a bias, and no norm.
+// Folds the batch norm into the weight and bias. The result always has a bias.
 ConvolutionLayer Folded(ConvolutionLayer layer) {
   const auto [scale, shift, mean, variance, epsilon] = std::exchange(layer.norm, {});
   layer.bias = layer.bias.defined() ? layer.bias.clone(at::MemoryFormat::Contiguous)
@@ -55,15 +55,15 @@ class PackedConvolution final : public PackedLayer {
     CoreLoan::ReturnIfRecalled();
     if (!IsDenseFloat(input) || input.dim() != 4 || input.size(1) != inputs() ||
         input.numel() == 0 || std::ranges::min(OutputSizes(input.sizes())) < 1)
-      return RunUnusual(input, residual);
+      return RunFallback(input, residual);
     constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
     const at::Tensor in = input.to(dtype_).contiguous(kChannelsLast);
     const at::Tensor output = NewTensor(OutputSizes(in.sizes()), at::kFloat, kChannelsLast);
-    if (winograd_ && Winograd::Takes(in)) {
+    if (winograd_ && Winograd::AcceptsInput(in)) {
       winograd_->Run(in, output);
-      return Finish(output, residual, epilogue_, Activation::kNone);
+      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
     }
-    const Activation fused = FusedPart(epilogue_, residual);
+    const Activation fused = FusedActivation(epilogue_, residual);
     Primitive::Key key = {layer_.groups, static_cast<int>(dtype_), static_cast<int>(fused)};
     for (const at::IntArrayRef part : std::initializer_list<at::IntArrayRef>{
              in.sizes(), layer_.weight.sizes(), layer_.stride, layer_.padding, layer_.dilation})
@@ -71,7 +71,7 @@ class PackedConvolution final : public PackedLayer {
     Primitive::Find(std::move(key), weights_, [&](const auto& weights) {
       return Describe(in.sizes(), weights, fused);
     })->Run(in.const_data_ptr(), weights_, layer_.bias.const_data_ptr(), output.mutable_data_ptr());
-    return Finish(output, residual, epilogue_, fused);
+    return FinishEpilogue(output, residual, epilogue_, fused);
   }
 
   size_t bytes() const override {
@@ -81,7 +81,7 @@ class PackedConvolution final : public PackedLayer {
  private:
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
 
-  // The pixels that one output sees along an axis.
+  // The size of the receptive field along an axis.
   int64_t Reach(int axis) const {
     return (layer_.dilation[axis] * (layer_.weight.size(2 + axis) - 1)) + 1;
   }
@@ -106,8 +106,8 @@ class PackedConvolution final : public PackedLayer {
         padding, padding, AttributesWith(fused));
   }
 
-  // An input that is empty or does not fit needs only the weights' shape.
-  at::Tensor RunUnusual(const at::Tensor& input, const at::Tensor& residual) const {
+  // Handles an unbatched image. Lets LibTorch handle an empty input, or throw for an invalid one.
+  at::Tensor RunFallback(const at::Tensor& input, const at::Tensor& residual) const {
     if (input.is_mkldnn()) return Run(input.to_dense(), residual);
     const bool is_one_image = input.dim() == 3 && !has_norm_;
     if (is_one_image && !residual.defined()) return Run(input.unsqueeze(0), {}).squeeze(0);
@@ -121,7 +121,7 @@ class PackedConvolution final : public PackedLayer {
                                          input.sizes(), "; expected 4 dimensions"));
   }
 
-  ConvolutionLayer layer_;  // of its weight, only the shape is kept
+  ConvolutionLayer layer_;  // `layer_.weight` keeps only its shape
   const bool has_norm_;
   const at::ScalarType dtype_;
   const Epilogue epilogue_;

@@ -5,12 +5,12 @@
 
 namespace torchd {
 
-// The part of `epilogue` that oneDNN should do.
-Activation FusedPart(const Epilogue& epilogue, const at::Tensor& residual);
+// The activation that oneDNN should fuse into the layer; kNone if FinishEpilogue must apply it.
+Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual);
 
-// Does the rest, mostly in place. REQUIRES: `output` is new, dense and F32.
-at::Tensor Finish(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
-                  Activation done);
+// Applies what remains after `done`, mostly in place. REQUIRES: `output` is new, dense and F32.
+at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
+                          Activation done);
 
 // Throws if this CPU has no fast code for `precision`.
 void RequireSupport(Precision precision);

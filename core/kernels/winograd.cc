@@ -13,8 +13,8 @@
 namespace torchd {
 namespace {
 
-// A tile of 4 x 4 outputs sees 6 x 6 inputs. Transformed, the convolution is one product of
-// matrices for each of those 36 points: tiles by input channels, times input by output channels.
+// A tile of 4 x 4 outputs reads 6 x 6 inputs. After the transform, each of those 36 points is one
+// matrix product: [tiles, input channels] x [input channels, output channels].
 constexpr int64_t kTile = 4;
 constexpr int64_t kPatch = 6;
 constexpr int64_t kPoints = kPatch * kPatch;
@@ -52,8 +52,8 @@ struct Grid {
   }
 };
 
-// Both transforms work down the columns, and write rows; done twice, they cover both directions.
-[[gnu::always_inline]] inline void SpreadColumns(const Patch& in, Patch& out) {
+// Each transform reads columns and writes rows, so applying it twice covers both dimensions.
+[[gnu::always_inline]] inline void TransformColumns(const Patch& in, Patch& out) {
   for (int64_t x = 0; x < kPatch; ++x) {
 #pragma omp simd
     for (int64_t lane = 0; lane < kLanes; ++lane) {
@@ -72,7 +72,7 @@ struct Grid {
   }
 }
 
-[[gnu::always_inline]] inline void GatherColumns(const Patch& in, Patch& out, int64_t columns) {
+[[gnu::always_inline]] inline void InvertColumns(const Patch& in, Patch& out, int64_t columns) {
   for (int64_t x = 0; x < columns; ++x) {
 #pragma omp simd
     for (int64_t lane = 0; lane < kLanes; ++lane) {
@@ -95,8 +95,8 @@ struct Grid {
 }
 
 // A tile's points are `step` apart in `points`.
-TORCHD_VECTORIZED void SpreadTile(const float* pixels, const Grid& grid, const Place& place,
-                                  int64_t channels, float* points, int64_t step) {
+TORCHD_VECTORIZED void TransformTile(const float* pixels, const Grid& grid, const Place& place,
+                                     int64_t channels, float* points, int64_t step) {
   static constexpr std::array<float, kMaxChannelPairs / kMinChannels> kPadding{};
   std::array<const float*, kPoints> sources{};
   for (int64_t i = 0; i < kPoints; ++i) {
@@ -110,8 +110,8 @@ TORCHD_VECTORIZED void SpreadTile(const float* pixels, const Grid& grid, const P
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(sources[(y * kPatch) + x] + first, patch[y][x].data());
     }
-    SpreadColumns(patch, half);
-    SpreadColumns(half, patch);
+    TransformColumns(patch, half);
+    TransformColumns(half, patch);
     for (int64_t y = 0; y < kPatch; ++y) {
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(patch[y][x].data(), points + (((y * kPatch) + x) * step) + first);
@@ -119,7 +119,7 @@ TORCHD_VECTORIZED void SpreadTile(const float* pixels, const Grid& grid, const P
   }
 }
 
-TORCHD_VECTORIZED void GatherTile(const float* points, int64_t step, const float* bias,
+TORCHD_VECTORIZED void InvertTile(const float* points, int64_t step, const float* bias,
                                   const Grid& grid, const Place& place, int64_t channels,
                                   float* pixels) {
   alignas(64) Patch patch;
@@ -129,8 +129,8 @@ TORCHD_VECTORIZED void GatherTile(const float* points, int64_t step, const float
       for (int64_t x = 0; x < kPatch; ++x)
         CopyLanes(points + (((y * kPatch) + x) * step) + first, patch[y][x].data());
     }
-    GatherColumns(patch, half, kPatch);
-    GatherColumns(half, patch, kTile);
+    InvertColumns(patch, half, kPatch);
+    InvertColumns(half, patch, kTile);
     for (int64_t i = 0; i < kTile * kTile; ++i) {
       const int64_t pixel = grid.PixelAt(place, i / kTile, i % kTile);
       if (pixel < 0) continue;
@@ -143,7 +143,7 @@ TORCHD_VECTORIZED void GatherTile(const float* points, int64_t step, const float
 }
 
 TORCHD_VECTORIZED bool AreModerate(const float* values, int64_t count) {
-  int32_t largest = 0;  // as bits, by which NaN is the largest of all
+  int32_t largest = 0;  // compared as bits, so that NaN is the largest
   for (int64_t i = 0; i < count; ++i)
     largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
   return std::bit_cast<float>(largest) <= kLargestInput;
@@ -160,7 +160,7 @@ bool Winograd::Suits(const ConvolutionLayer& layer) {
          std::min(sizes[0], sizes[1]) >= kMinChannels && sizes[0] * sizes[1] <= kMaxChannelPairs;
 }
 
-bool Winograd::Takes(const at::Tensor& input) {
+bool Winograd::AcceptsInput(const at::Tensor& input) {
   return AreModerate(input.const_data_ptr<float>(), input.numel());
 }
 
@@ -203,15 +203,15 @@ void Winograd::Run(const at::Tensor& input, const at::Tensor& output) const {
     const int64_t tiles = std::min(per_round, total - done);
     at::parallel_for(0, tiles, 1, [&](int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i)
-        SpreadTile(in, grid, grid.PlaceOf(done + i), inputs_, spread + (i * inputs_),
-                   tiles * inputs_);
+        TransformTile(in, grid, grid.PlaceOf(done + i), inputs_, spread + (i * inputs_),
+                      tiles * inputs_);
     });
     Primitive::Find({tiles, inputs_, outputs_}, weights_, [&](const auto& weights) {
       return Describe(tiles, weights);
     })->Run(spread, weights_, nullptr, products);
     at::parallel_for(0, tiles, 1, [&](int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) {
-        GatherTile(products + (i * outputs_), tiles * outputs_, bias_.const_data_ptr<float>(), grid,
+        InvertTile(products + (i * outputs_), tiles * outputs_, bias_.const_data_ptr<float>(), grid,
                    grid.PlaceOf(done + i), outputs_, out);
       }
     });

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <map>
-#include <stdexcept>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +10,7 @@
 #include "core/models/catalog.h"
 #include "core/models/group.h"
 #include "core/module/value.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -34,7 +34,7 @@ void RefuseOtherCode(const Options& config) {
 
 [[noreturn]] void RefuseInput(std::string_view name, const at::Tensor& tensor,
                               std::string_view expected) {
-  throw std::invalid_argument(
+  throw BadInputError(
       absl::StrCat("input '", name, "' is ", Describe(Value(tensor)), "; expected ", expected));
 }
 
@@ -45,8 +45,8 @@ at::Tensor LookUp(nn::Embedding& table, std::string_view name, const at::Tensor&
   const auto lowest = least.item<int64_t>();
   const int64_t rows = table->weight.size(0);
   if (const auto highest = most.item<int64_t>(); lowest < 0 || highest >= rows) {
-    throw std::invalid_argument(absl::StrCat(
-        "input '", name, "' holds ", lowest < 0 ? lowest : highest, "; expected 0 to ", rows - 1));
+    throw BadInputError(absl::StrCat("input '", name, "' holds ", lowest < 0 ? lowest : highest,
+                                     "; expected 0 to ", rows - 1));
   }
   return table(ids);
 }
@@ -172,12 +172,13 @@ at::Tensor BertEncoder::Attend(const Layer& layer, const at::Tensor& projected,
   return by_head.transpose(1, 2).flatten(2);
 }
 
-// `projected` has one row, of all the rows' real tokens.
+// `projected` is a single row that concatenates every row's tokens, without padding.
 at::Tensor BertEncoder::AttendByRow(const Layer& layer, const at::Tensor& projected,
-                                    const std::optional<at::Tensor>& mask) const {
+                                    const std::optional<at::Tensor>& mask,
+                                    RowLengths lengths) const {
   std::vector<at::Tensor> rows;
   int64_t start = 0;
-  for (const int64_t length : RowLengths::Current()) {
+  for (const int64_t length : lengths) {
     std::optional<at::Tensor> own_mask;
     if (mask) own_mask = mask->narrow(0, std::ssize(rows), 1).narrow(3, 0, length);
     rows.push_back(Attend(layer, projected.narrow(1, start, length), own_mask));
@@ -190,7 +191,7 @@ at::Tensor BertEncoder::Encode(const Inputs& inputs) {
   at::Tensor embedded = Embed(inputs);
   std::optional<at::Tensor> mask;
   if (inputs.attention_mask) mask = inputs.attention_mask->ne(0).unsqueeze(1).unsqueeze(1);
-  const at::IntArrayRef lengths(RowLengths::Current().data(), RowLengths::Current().size());
+  const at::IntArrayRef lengths(inputs.lengths.data(), inputs.lengths.size());
   std::vector<at::Tensor> real_tokens;  // views of `embedded`
   for (const int64_t length : lengths)
     real_tokens.push_back(embedded.narrow(0, std::ssize(real_tokens), 1).narrow(1, 0, length));
@@ -201,8 +202,9 @@ at::Tensor BertEncoder::Encode(const Inputs& inputs) {
   };
   for (Layer& layer : layers_) {
     const at::Tensor projected = (*layer.query_key_value)(hidden);
-    add_to_hidden(layer.attended, lengths.empty() ? Attend(layer, projected, mask)
-                                                  : AttendByRow(layer, projected, mask));
+    add_to_hidden(layer.attended, lengths.empty()
+                                      ? Attend(layer, projected, mask)
+                                      : AttendByRow(layer, projected, mask, inputs.lengths));
     add_to_hidden(layer.output, (*layer.intermediate)(hidden));
   }
   if (lengths.empty()) return hidden;

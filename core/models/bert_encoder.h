@@ -1,4 +1,4 @@
-// BERT's embeddings and layers. Internal to core/module/eager.
+// BERT's embeddings and layers. Internal to core/models.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +16,13 @@
 
 namespace torchd {
 
-// It has no dropout: it only ever runs in eval mode.
+// Has no dropout, because it only runs in eval mode.
 class BertEncoder {
  public:
   struct Inputs {
     at::Tensor input_ids;
     std::optional<at::Tensor> attention_mask, token_type_ids, position_ids;
+    RowLengths lengths;
   };
 
   // Registers its layers in `owner`, as `embeddings` and `encoder`.
@@ -29,10 +30,10 @@ class BertEncoder {
 
   int64_t width() const { return width_; }
 
-  // Its part of BuiltIn::computation.
+  // The encoder's entries in BuiltIn::computation.
   std::map<std::string, std::string> Computation() const;
 
-  // The last hidden state. What RowLengths calls padding is skipped, and comes out as zeros.
+  // The last hidden state. Padding beyond `inputs.lengths` is skipped, and comes out as zeros.
   at::Tensor Encode(const Inputs& inputs);
 
  private:
@@ -56,7 +57,7 @@ class BertEncoder {
   at::Tensor Attend(const Layer& layer, const at::Tensor& projected,
                     const std::optional<at::Tensor>& mask) const;
   at::Tensor AttendByRow(const Layer& layer, const at::Tensor& projected,
-                         const std::optional<at::Tensor>& mask) const;
+                         const std::optional<at::Tensor>& mask, RowLengths lengths) const;
 
   FusedLayers& fused_;
   const int64_t width_;

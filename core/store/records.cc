@@ -13,16 +13,14 @@
 
 namespace torchd {
 
-// These names are the stored format: renaming a member needs a migration. Those WITH_DEFAULT have
-// members that format 1 lacks.
+// These names are the stored format: renaming a member needs a migration.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredFile, name, sha256, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
                                    infinite_tensors, allows_non_finite, precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Followed, pattern, path, time, stamp, marker,
-                                                refused, refusal)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceConfig, path, marker)
 
@@ -40,9 +38,9 @@ void from_json(const nlohmann::json& json, AutoRollbackConfig& config) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Policy, retention, auto_rollback, source, gates)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, version, percent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RecentRequest, id, action, version, previous,
-                                                staged, upload, arguments)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AppliedConfig, source, file, precision)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRequest, id, action, version, previous, staged, upload,
+                                   arguments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AppliedConfig, source, file, precision)
 
 void to_json(nlohmann::json& json, const NumberedFolders& folders) {
   json = {{"taken", folders.taken},
@@ -75,16 +73,16 @@ std::string Dump(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-// A record holds the digest of the rest of itself, as compact JSON with sorted keys.
+// Each record holds the SHA-256 of its other keys, serialised as compact JSON in sorted order.
 constexpr const char* kOwnDigest = "sha256";
 
-std::string Sealed(Json json) {
+std::string DumpWithDigest(Json json) {
   std::string digest = Sha256Of(Dump(json, -1));
   json[kOwnDigest] = std::move(digest);
   return Dump(json, 2);
 }
 
-// One without a digest is believed, so that a person can edit it.
+// A record without a digest is accepted, so that a person can edit it.
 bool IsIntact(const Json& json) {
   const auto is_digest = [&](const std::string& key) {
     Json rest = json;
@@ -92,14 +90,14 @@ bool IsIntact(const Json& json) {
     return json[key] == Sha256Of(Dump(rest, -1));
   };
   if (json.contains(kOwnDigest)) return is_digest(kOwnDigest);
-  // Damage to the digest's own key would otherwise pass for a key of a newer torchd.
+  // If the digest's key is damaged, report damage and not an unknown key from a newer torchd.
   for (const auto& item : json.items()) {
     if (item.value().is_string() && json.is_object() && is_digest(item.key())) return false;
   }
   return true;
 }
 
-// These give a document of format 1 the keys that it lacks.
+// These two functions add the keys that a format 1 document lacks.
 void Migrate(Json& json, const VersionRecord& defaults) {
   if (json.contains("precision")) return;
   const Json all = defaults;
@@ -113,6 +111,11 @@ void Migrate(Json& json, Manifest& manifest) {
   json.erase("retention");
   json.emplace("withheld", manifest.withheld);
   json.emplace("folders", manifest.folders);
+  const Json followed = manifest.followed;
+  for (const char* key : {"stamp", "marker", "refused", "refusal"})
+    json.at("followed").emplace(key, followed[key]);
+  for (Json& request : json.at("recent_requests")) request.emplace("arguments", "");
+  for (Json& applied : json["folders"].at("configs")) applied.at(1).emplace("precision", "");
 }
 
 template <typename Record>
@@ -179,7 +182,7 @@ VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest) 
   return record;
 }
 
-std::string ToJson(const VersionRecord& record) { return Sealed(record); }
+std::string ToJson(const VersionRecord& record) { return DumpWithDigest(record); }
 
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
@@ -188,7 +191,7 @@ std::string ToJson(const Manifest& manifest) {
     json["retention"] = manifest.policy.retention;
     json.erase("policy");
   }
-  return Sealed(std::move(json));
+  return DumpWithDigest(std::move(json));
 }
 
 std::string ToJson(const Event& event) {

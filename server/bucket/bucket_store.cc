@@ -15,14 +15,14 @@
 namespace torchd {
 namespace {
 
-// UNKNOWN if an answer was lost.
+// Checks that the server honours conditional writes. UNKNOWN if a response was lost.
 absl::Status TryConditionalWrites(const Bucket& bucket) {
   const std::string key = "probes/" + RandomToken();
   const absl::Cleanup remove = [&] { bucket.WithoutRetries().Remove(key).IgnoreError(); };
   const auto refuse = [&](std::string_view what) {
     return absl::FailedPreconditionError(absl::StrCat(
         Quote(bucket.UrlOf("")), " does not honour conditional writes: it ", what,
-        ". Replicas would lose each other's changes; use a server that has If-Match and ",
+        ". Members would lose each other's changes; use a server that has If-Match and ",
         "If-None-Match for PutObject"));
   };
   const auto write = [&](std::string_view bytes,
@@ -31,21 +31,22 @@ absl::Status TryConditionalWrites(const Bucket& bucket) {
     if (absl::IsAborted(written.status())) return refuse("refused one whose condition held");
     return written;
   };
-  const auto write_in_vain = [&](const std::string& etag, std::string_view header) {
+  const auto expect_refusal = [&](const std::string& etag, std::string_view header) {
     const absl::Status written = bucket.PutIf(key, "wrong", etag).status();
     if (written.ok()) return refuse(absl::StrCat("ignored ", header));
     return absl::IsAborted(written) ? absl::OkStatus() : written;
   };
   ABSL_ASSIGN_OR_RETURN(const std::string first, write("first", ""));
-  ABSL_RETURN_IF_ERROR(write_in_vain("", "If-None-Match"));
+  ABSL_RETURN_IF_ERROR(expect_refusal("", "If-None-Match"));
   ABSL_RETURN_IF_ERROR(write("second", first).status());
-  return write_in_vain(first, "If-Match");
+  return expect_refusal(first, "If-Match");
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<BucketStore>> BucketStore::Open(const Bucket& bucket) {
-  // Some servers create a bucket that is written to, and so would take a typing error.
+  // Read first: some servers create a bucket on the first write, which would hide a typo in its
+  // name.
   ABSL_RETURN_IF_ERROR(bucket.List("probes/").status());
   const absl::Time start = absl::Now();
   absl::Status probed = TryConditionalWrites(bucket);
@@ -63,7 +64,7 @@ absl::Status BucketStore::outage() const {
 std::shared_ptr<StoredModel> BucketStore::Find(std::string_view model) {
   const absl::MutexLock lock(mutex_);
   if (const auto found = models_.find(model); found != models_.end()) return found->second;
-  // Callers can ask for any name.
+  // Clients can ask for any name, so evict unused entries for models that do not exist.
   std::erase_if(models_, [](const auto& entry) {
     return entry.second.use_count() == 1 && entry.second->last()->etag.empty();
   });

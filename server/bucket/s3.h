@@ -1,4 +1,4 @@
-// What Bucket's calls share. Only they include the AWS SDK.
+// Helpers for Bucket's implementation, which is the only code that includes the AWS SDK.
 #pragma once
 
 #include <atomic>
@@ -37,12 +37,11 @@ class S3 {
   std::unique_ptr<Aws::S3::S3Client> client_;
 };
 
-// Whether the same request may well succeed later.
-bool MayPass(const Aws::S3::S3Error& error);
+bool IsTransient(const Aws::S3::S3Error& error);
 
 absl::Status StatusOf(const Aws::S3::S3Error& error);
 
-// With its MD5, which every S3 server checks; many lack the newer checksums.
+// For Content-MD5, which every S3 server checks; many lack the newer checksums.
 std::string Md5Of(const std::string& bytes);
 
 template <typename Request>
@@ -71,7 +70,8 @@ auto Bucket::Retried(std::string_view action, std::string_view key, const Send& 
     auto outcome = send(s3_->client());
     using Result = absl::StatusOr<std::remove_cvref_t<decltype(outcome.GetResult())>>;
     if (outcome.IsSuccess()) return Result(outcome.GetResultWithOwnership());
-    if (retries_ && !s3_->is_stopping && MayPass(outcome.GetError()) && BackOff(failures, start))
+    if (retries_ && !s3_->is_stopping && IsTransient(outcome.GetError()) &&
+        BackOff(failures, start))
       continue;
     return Result(Annotate(StatusOf(outcome.GetError()),
                            absl::StrCat("cannot ", action, " ", Quote(UrlOf(key)))));

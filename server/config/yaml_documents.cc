@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
 #include "yaml-cpp/eventhandler.h"
 
 #include "core/base/text.h"
@@ -12,12 +11,13 @@
 namespace torchd {
 namespace {
 
-// Refuses what yaml-cpp lets through.
+// Throws for invalid input that yaml-cpp would accept or loop on.
 class Guard final : public YAML::EventHandler {
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
 
-  // At a token that can start no value, such as a comma, it finds empty documents for ever.
+  // At a token that cannot start a value, such as a comma, yaml-cpp yields empty documents for
+  // ever.
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "stray punctuation");
@@ -40,9 +40,9 @@ class Guard final : public YAML::EventHandler {
 
 }  // namespace
 
-std::string WithPlainLineEnds(const std::string& text) {
-  return absl::StrContains(text, '\0') ? text
-                                       : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+absl::Status CheckLineEnds(std::string_view text) {
+  if (absl::StrContains(text, '\n') || !absl::StrContains(text, '\r')) return absl::OkStatus();
+  return absl::InvalidArgumentError("its lines end in CR alone; save it with LF or CRLF line ends");
 }
 
 std::vector<YAML::Node> LoadDocuments(const std::string& text) {

@@ -5,9 +5,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/text.h"
 #include "core/module/value.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -19,8 +19,8 @@ Shape FixedSizes(const InputRule& rule) {
   return shape;
 }
 
-// If the expression has one symbol without a value, gives it the value that comes nearest to
-// `size`. Exporting allows only sizes that are linear in one symbol.
+// If exactly one symbol of `expression` has no value, solves `expression == size` for it, rounding
+// down. torch.export allows only sizes that are linear in one symbol.
 void Solve(const SizeExpression& expression, int64_t size, Symbols& symbols) {
   const auto is_open = [&](const std::string& name) { return !symbols.contains(name); };
   if (std::ranges::count_if(expression.symbols, is_open) != 1) return;
@@ -32,8 +32,7 @@ void Solve(const SizeExpression& expression, int64_t size, Symbols& symbols) {
 }
 
 absl::Status Refuse(const InputRule& rule, const at::Tensor& tensor, std::string_view expected) {
-  return absl::InvalidArgumentError(absl::StrCat("input ", Quote(rule.name), " is ",
-                                                 Describe(Value(tensor)), "; expected ", expected));
+  return BadInput(rule.name, absl::StrCat("is ", Describe(Value(tensor)), "; expected ", expected));
 }
 
 absl::Status CheckSizes(const InputRule& rule, const at::Tensor& tensor, const Symbols& symbols,

@@ -43,7 +43,6 @@ const OpenMp& Real() {
   return real;
 }
 
-// What went wrong in one run.
 struct Faults {
   std::atomic<bool> divided_by_zero = false;
   std::string failed_check;  // written by the first thread of a region to fail
@@ -57,49 +56,49 @@ struct Region {
   std::atomic<int> failed_phase = INT_MAX;
 };
 
-// A thread's part in a run.
-struct Member {
+// One thread's state in a run. Thread-local, because generated code and SIGFPE pass no context.
+struct ThreadState {
   Faults* faults = nullptr;
   Region* region = nullptr;
   int phase = 0;
   std::jmp_buf exit;
 };
-thread_local Member member;
+thread_local ThreadState state;
 
-// All threads leave at the barrier that ends the phase in which one failed, so none waits for ever.
+// If a thread fails, all threads leave the region at the next barrier, so that none waits for ever.
 void Barrier() {
   Real().barrier();
-  if (member.region == nullptr) return;
-  if (member.region->failed_phase <= member.phase) std::longjmp(member.exit, 1);
-  ++member.phase;
+  if (state.region == nullptr) return;
+  if (state.region->failed_phase <= state.phase) std::longjmp(state.exit, 1);
+  ++state.phase;
 }
 
 void Check(bool holds, const char* /*function*/, const char* /*file*/, uint32_t /*line*/,
            const char* message) {
   if (holds) return;
-  if (member.region == nullptr) throw std::invalid_argument(message);
-  if (member.region->failed_phase.exchange(member.phase) == INT_MAX)
-    member.faults->failed_check = message;
+  if (state.region == nullptr) throw std::invalid_argument(message);
+  if (state.region->failed_phase.exchange(state.phase) == INT_MAX)
+    state.faults->failed_check = message;
   Barrier();
 }
 
-void RunMember(void* region) {
-  member.region = static_cast<Region*>(region);
-  member.phase = 0;
-  Faults* const outer = std::exchange(member.faults, member.region->faults);
-  if (setjmp(member.exit) == 0) {
-    member.region->body(member.region->data);
+void RunRegionThread(void* region) {
+  state.region = static_cast<Region*>(region);
+  state.phase = 0;
+  Faults* const outer = std::exchange(state.faults, state.region->faults);
+  if (setjmp(state.exit) == 0) {
+    state.region->body(state.region->data);
     Barrier();
   }
-  member.region = nullptr;
-  member.faults = outer;
+  state.region = nullptr;
+  state.faults = outer;
 }
 
 void Parallel(Body body, void* data, unsigned threads, unsigned flags) {
-  if (member.faults == nullptr) return Real().parallel(body, data, threads, flags);
-  if (!member.faults->failed_check.empty()) return;
-  Region region{body, data, member.faults};
-  Real().parallel(RunMember, &region, threads, flags);
+  if (state.faults == nullptr) return Real().parallel(body, data, threads, flags);
+  if (!state.faults->failed_check.empty()) return;
+  Region region{body, data, state.faults};
+  Real().parallel(RunRegionThread, &region, threads, flags);
 }
 
 // A package calls these kernels without the dispatcher, and so without its checks.
@@ -130,14 +129,14 @@ size_t DivisionLength(const unsigned char* code) {
 
 struct sigaction earlier_action;
 
-// Inside a run, steps over the division. Anywhere else the signal goes where it went before.
+// Inside a run, skips the division. Any other SIGFPE goes to the previous handler.
 void OnArithmeticFault(int signal, siginfo_t* info, void* context) {
-  if (member.faults == nullptr || info->si_code != FPE_INTDIV) {
+  if (state.faults == nullptr || info->si_code != FPE_INTDIV) {
     sigaction(signal, &earlier_action, nullptr);
     (void)std::raise(signal);
     return;
   }
-  member.faults->divided_by_zero = true;
+  state.faults->divided_by_zero = true;
   static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP] +=
       static_cast<greg_t>(DivisionLength(static_cast<const unsigned char*>(info->si_addr)));
 }
@@ -161,7 +160,7 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
   static absl::NoDestructor<std::map<std::filesystem::path, KernelGuards>> known;
   const absl::MutexLock lock(mutex);
   if (const auto found = known->find(library); found != known->end()) return &found->second;
-  // The compiler keeps this name, for its error, only where it cannot rule out a zero.
+  // The compiler emits this symbol only if it cannot rule out a zero divisor.
   ABSL_ASSIGN_OR_RETURN(const bool may_divide_by_zero,
                         FileContains(library, "inductor_cpu_note_integer_div_by_zero"));
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -178,7 +177,8 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
 
   KernelGuards& guards = (*known)[library];
   guards.runs_alone_ = may_divide_by_zero;
-  // Its errors reach the caller anyway, and it warns of nothing for each replica.
+  // Silence the library's std::cerr: its errors are also thrown, and each replica logs a false
+  // alarm.
   static absl::NoDestructor<std::ostream> silence(nullptr);
   std::map<std::string, void*> targets = {
       {"_ZSt4cerr", silence.get()},
@@ -202,12 +202,12 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
 absl::Status KernelGuards::Run(absl::FunctionRef<void()> run) const {
   const absl::MutexLockMaybe lock(runs_alone_ ? &alone_ : nullptr);
   Faults faults;
-  member.faults = &faults;
+  state.faults = &faults;
   absl::Status status = CatchErrors([&] {
     run();
     return absl::OkStatus();
   });
-  member.faults = nullptr;
+  state.faults = nullptr;
   if (faults.divided_by_zero) return absl::InvalidArgumentError("ZeroDivisionError");
   if (!faults.failed_check.empty())
     return absl::InvalidArgumentError(Printable(faults.failed_check));

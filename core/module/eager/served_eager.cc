@@ -19,7 +19,6 @@
 namespace torchd {
 namespace {
 
-// What every clone of one module is made from.
 struct Recipe {
   const Architecture* architecture;
   Options options;
@@ -44,14 +43,17 @@ class EagerReplica final : public Replica {
         module_(std::move(module)),
         tensors_(cloner) {}
 
-  // Nothing shows whether a plain C++ member has changed.
+  // A change to a plain C++ member cannot be detected, so assume one unless the class is stateless.
   bool Modified() const override {
     return (has_run_ && !architecture_.stateless) || tensors_.Written();
   }
 
  private:
-  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs) override {
+  absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs,
+                              RowLengths lengths) override {
     has_run_ = true;
+    if (!lengths.empty())
+      return dynamic_cast<SkipsPadding&>(*module_).ForwardPadded(inputs, lengths);
     return architecture_.forward(*module_, inputs);
   }
 
@@ -63,7 +65,7 @@ class EagerReplica final : public Replica {
 
 class PreparedEager final : public PreparedModule {
  public:
-  // One for each of a built-in module's fused layers, or null.
+  // One entry for each of a built-in module's fused layers; null for a layer that is not packed.
   using Packed = std::vector<std::shared_ptr<const PackedLayer>>;
 
   PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes, Packed packed = {})
@@ -149,7 +151,7 @@ class ServedEager final : public Module {
     });
   }
 
-  // REQUIRES: it has no parameters.
+  // REQUIRES: the module has no parameters.
   StateDict OwnBuffers() const {
     StateDict buffers;
     TensorCloner cloner;

@@ -41,7 +41,8 @@ class ScriptReplica final : public Replica {
   bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
 
  private:
-  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs) override {
+  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
+                              RowLengths /*lengths*/) override {
     const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
     if (found == methods_.end())
       return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
@@ -122,7 +123,8 @@ class ServedScript final : public Module {
       torch::jit::Function& function = type.getMethod(method.name());
       GraphFacts facts = ReviewGraph(function, reads);
       if (facts.mixes_rows.empty()) facts.mixes_rows = of_hooks.mixes_rows;
-      // Stochastic depth, for one, leaves nothing in a trace but its random numbers.
+      // Some training-only layers, such as stochastic depth, show in a trace only as random
+      // numbers.
       if (was_training && !archive.traced_inputs.empty() && facts.fixed_training.empty())
         std::swap(facts.fixed_training, facts.draws);
       methods_.push_back({type,

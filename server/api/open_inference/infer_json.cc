@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/json.h"
 #include "core/base/text.h"
 #include "core/format/array_json.h"
 #include "core/tensor/convert.h"
@@ -21,7 +22,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Null if it is missing, as some clients write it.
+// A missing member reads as null, because some clients write null for one that they do not set.
 const Json& Member(const Json& object, const char* key) {
   static const Json none;
   const auto found = object.find(key);
@@ -78,7 +79,7 @@ absl::Status FillFromData(const Json& data, const RequestOutline& outline, oip::
     return oip::Fill(array.data, tensor);
   }
   if (list.values > kMaxTreeValues) return MustBe("data", "as many strings as the shape says");
-  ABSL_ASSIGN_OR_RETURN(const Json strings, ParseJsonWithNumbers(list.text));
+  ABSL_ASSIGN_OR_RETURN(const Json strings, ParseJson(list.text));
   ABSL_RETURN_IF_ERROR(CollectStrings(strings, tensor));
   return oip::CheckCount(tensor, tensor.strings.size());
 }
