@@ -128,10 +128,10 @@ absl::StatusOr<Grants> ReadAllGrants(const std::vector<YAML::Node>& documents,
 
 absl::StatusOr<Grants> ReadGrants(const std::filesystem::path& file, bool has_client_certificates) {
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
-  ABSL_RETURN_IF_ERROR(Annotate(CheckLineEnds(text), Quote(file.native())));
   absl::StatusOr<Grants> grants;
   try {
-    grants = ReadAllGrants(LoadDocuments(text), file.parent_path(), has_client_certificates);
+    grants = ReadAllGrants(LoadDocuments(WithPlainLineEnds(text)), file.parent_path(),
+                           has_client_certificates);
   } catch (const YAML::Exception& error) {
     grants =
         absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1, ": not valid YAML"));

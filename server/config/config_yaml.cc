@@ -235,13 +235,13 @@ absl::StatusOr<ModelConfig> Parse(const std::string& lines, FileReader read_file
 
 absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader read_file,
                                             const ConfigBase& base) {
-  ABSL_RETURN_IF_ERROR(CheckLineEnds(text));
-  absl::StatusOr<ModelConfig> config = Parse(text, read_file, base);
-  const size_t odd_space = text.find("\u00a0");
+  const std::string lines = WithPlainLineEnds(text);
+  absl::StatusOr<ModelConfig> config = Parse(lines, read_file, base);
+  const size_t odd_space = lines.find("\u00a0");
   if (config.ok() || odd_space == std::string::npos) return config;
   return absl::Status(config.status().code(),
                       absl::StrCat(config.status().message(), "; line ",
-                                   std::ranges::count(text.substr(0, odd_space), '\n') + 1,
+                                   std::ranges::count(lines.substr(0, odd_space), '\n') + 1,
                                    " has a no-break space, which YAML takes for a letter"));
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "yaml-cpp/eventhandler.h"
 
 #include "core/base/text.h"
@@ -40,9 +41,8 @@ class Guard final : public YAML::EventHandler {
 
 }  // namespace
 
-absl::Status CheckLineEnds(std::string_view text) {
-  if (absl::StrContains(text, '\n') || !absl::StrContains(text, '\r')) return absl::OkStatus();
-  return absl::InvalidArgumentError("its lines end in CR alone; save it with LF or CRLF line ends");
+std::string WithPlainLineEnds(const std::string& text) {
+  return IsUtf8(text) ? absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}}) : text;
 }
 
 std::vector<YAML::Node> LoadDocuments(const std::string& text) {

@@ -2,16 +2,15 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "yaml-cpp/yaml.h"
 
 namespace torchd {
 
-// Refuses text whose lines end in a lone CR, as yaml-cpp would misread their indentation.
-absl::Status CheckLineEnds(std::string_view text);
+// yaml-cpp misreads a line that ends in a lone CR. Other encodings than UTF-8 are left for yaml-cpp
+// to decode, as a byte of theirs may only look like a CR.
+std::string WithPlainLineEnds(const std::string& text);
 
 // The documents that are not empty. Throws YAML::Exception.
 std::vector<YAML::Node> LoadDocuments(const std::string& text);

@@ -184,7 +184,7 @@ def test_by_default_failed_requests_are_logged_but_cannot_flood_the_log(daemon, 
     [
         ("utf-8-sig", "\r\n", "1kb", 1000),
         ("utf-16", "\r\n", "1 KiB", 1024),
-        ("utf-8", "\n", "0.001MB", 1000),
+        ("utf-8", "\r", "0.001MB", 1000),
     ],
 )
 def test_a_config_as_people_type_it(serve, models, encoding, newline, size, limit):

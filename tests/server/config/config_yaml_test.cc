@@ -117,7 +117,6 @@ outputs: {c: {trim: [1, 3]}, d: {trim: 2}}
 TEST(ConfigYamlTest, ReadsFilesAsEditorsSaveThem) {
   EXPECT_EQ(ToJson(Parse("# nothing yet\n").value()), ToJson(ModelConfig()));
   EXPECT_EQ(Parse("\xef\xbb\xbf---\r\nmethod: a\r\nmax_queue: 5\r\n---\r\n").value().method, "a");
-  EXPECT_THAT(Parse("batching:\rmax_queue: 5\r"), IsInvalid("lines end in CR alone"));
   EXPECT_EQ(Parse("batching:").value().batching.max_size, 8);
 }
 
