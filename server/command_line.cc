@@ -156,7 +156,7 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
 }
 
 void AddSecurityOptions(CLI::App& app, SecurityOptions& security) {
-  // An empty one, from a variable that a script forgot to set, must not turn the protection off.
+  // An empty file name, as from a script's unset variable, must not turn the protection off.
   const auto add_file = [&](const char* flag, std::filesystem::path& file, const char* help) {
     return app.add_option(flag, file, help)
         ->check([](const std::string& name) { return name.empty() ? "it names no file" : ""; })
@@ -176,7 +176,7 @@ void AddSecurityOptions(CLI::App& app, SecurityOptions& security) {
          "--insecure-admin", security.insecure_admin,
          "Allow admin calls and downloads from anyone who can reach an address beyond loopback")
       ->excludes(access);
-  // CLI11 takes an empty variable for one that is not set.
+  // CLI11 treats an empty environment variable as unset.
   app.final_callback([&app] {
     for (const char* flag : {"--tls-cert", "--tls-key", "--tls-client-ca", "--access-file"}) {
       const CLI::Option& option = *app.get_option(flag);

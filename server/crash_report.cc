@@ -35,7 +35,7 @@ class CrashLine {
     (AddText(absl::AlphaNum(parts).Piece()), ...);
   }
 
-  // Nothing in it can end the line, or a JSON string.
+  // Replaces the characters that could end the line or a JSON string.
   void AddName(std::string_view name) {
     for (const char c : name.substr(0, 200)) {
       const bool is_plain = c >= ' ' && c <= '~' && c != '"' && c != '\\';
@@ -95,7 +95,7 @@ void LeaveMarker(const std::string& path) {
 }
 
 void OnCrash(int signal, siginfo_t* info, void* /*context*/) {
-  // Another thread that crashes meanwhile waits for the end.
+  // A second thread that crashes waits for the first to end the process.
   static std::atomic<pid_t> reporter = 0;
   if (pid_t first = 0; !reporter.compare_exchange_strong(first, gettid()) && first != gettid())
     sleep(5);

@@ -47,7 +47,7 @@ namespace fs = std::filesystem;
 constexpr absl::Duration kTimeToCancel = absl::Seconds(3);
 constexpr int kSpareWorkers = 16;
 
-// Takes SIGTERM and SIGINT from every thread that starts later, to be waited for here.
+// Blocks SIGTERM and SIGINT in this thread and all later ones, so that Wait receives them.
 class StopSignals {
  public:
   StopSignals() {
@@ -63,14 +63,14 @@ class StopSignals {
     return sigtimedwait(&signals_, nullptr, &time) > 0;
   }
 
-  // From now on, they end the process at once. The store is safe at any moment.
+  // From now on, the signals end the process at once. That never damages the store.
   void Release() const { pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr); }
 
  private:
   sigset_t signals_{};
 };
 
-// Ends the process if it outlasts its time to drain: nothing else stops a model that never returns.
+// Ends the process if draining takes too long. Nothing else can stop a model that never returns.
 class DrainWatchdog {
  public:
   DrainWatchdog() = default;
@@ -122,7 +122,7 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(DaemonOptions& options,
   return store;
 }
 
-// With no state folder, it lasts as long as the machine or the pod.
+// Without a state folder, crash markers go in the temporary folder, and last as long as it does.
 fs::path CrashFolder(const DaemonOptions& options) {
   if (!options.read_only && !options.bucket) return options.state_dir / "crashes";
   std::error_code error;
@@ -193,7 +193,7 @@ void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip:
   for (bool announced = false; !signals.Wait(absl::Milliseconds(announced ? 250 : 20));) {
     grpc.health().Refresh();
     registry.Tend();
-    // Decoding a message takes as much again, and gRPC passes its limit before it reacts.
+    // Decoding a message doubles its memory, and gRPC overshoots its limit before it reacts.
     grpc.LimitBuffers(registry.budget().room_for_requests() / 3);
     http.LimitBodies(registry.budget().room_for_requests() / 2);
     if (secrets.Refresh()) {
@@ -219,11 +219,11 @@ absl::Status PrepareProcess(const DaemonOptions& options) {
   SetUnsentLimit(options.max_queued_bytes);
   // A package's own checks would refuse a batch of one; torchd's take their place.
   unsetenv("AOTI_RUNTIME_CHECK_INPUTS");
-  // Besides oneDNN's own cache, LibTorch keeps this many kernels for each thread, and for good.
+  // Besides oneDNN's own cache, LibTorch keeps this many kernels for each thread, permanently.
   setenv("LRU_CACHE_CAPACITY", "64", /*replace=*/0);
-  // Once its buffers have been full, gRPC turns every call away until a smoothed figure for that
-  // has fallen, which under light traffic takes minutes. With these out of its reach, it ends calls
-  // only while the buffers are full.
+  // After its buffers have been full, gRPC refuses every call until a smoothed memory pressure
+  // falls, which takes minutes under light traffic. These thresholds are unreachable, so gRPC ends
+  // calls only while the buffers are actually full.
   setenv("GRPC_EXPERIMENTAL_TARGET_MEMORY_PRESSURE", "2", /*replace=*/1);
   setenv("GRPC_EXPERIMENTAL_MEMORY_PRESSURE_THRESHOLD", "3", /*replace=*/1);
   for (const fs::path& path : options.libraries) ABSL_RETURN_IF_ERROR(LoadLibrary(path));

@@ -22,12 +22,12 @@ struct DaemonOptions {
   std::vector<std::filesystem::path> libraries;
   std::filesystem::path state_dir;      // empty: under $XDG_STATE_HOME, keyed by `paths`
   std::optional<BucketAddress> bucket;  // the store, in place of a state folder
-  bool read_only = false;               // likewise: no store at all
+  bool read_only = false;               // no state folder, and nothing is stored
   std::string replica_name;             // empty: the host's name and the gRPC port
   Address grpc{"127.0.0.1", 8001};
   Address http{"127.0.0.1", 8000};
   Address metrics{"127.0.0.1", 8002};
-  int workers = 0;  // 0 in either: fit the CPUs
+  int workers = 0;  // 0 here or in `threads`: chosen to fit the CPUs
   int threads = 0;
   uint64_t max_message_bytes = uint64_t{256} << 20U;
   uint64_t max_upload_bytes = uint64_t{16} << 30U;

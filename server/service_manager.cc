@@ -13,7 +13,8 @@
 
 namespace torchd {
 
-// One datagram, whose form sd_notify(3) promises to keep, does not earn a link to libsystemd.
+// The protocol is one datagram, which sd_notify(3) documents as stable, so libsystemd is not
+// needed.
 void NotifyServiceManager(std::string_view state) {
   const char* given = std::getenv("NOTIFY_SOCKET");
   if (given == nullptr || *given == '\0') return;

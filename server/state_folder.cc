@@ -25,10 +25,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Has an empty file for each name that the folder has served, called by the name's digest.
+// Holds an empty file for each PATH that the state folder has served, named by the PATH's digest.
 constexpr const char* kPathsFolder = "paths";
 
-// The shell's idea of the working folder keeps the links that led there.
+// Makes the path absolute from $PWD, which keeps the links that led to the working folder.
 std::string AsGiven(const fs::path& path) {
   const std::unique_ptr<char, void (*)(void*)> here(get_current_dir_name(), std::free);
   const fs::path whole = here != nullptr ? here.get() / path : path;
@@ -61,7 +61,7 @@ std::vector<fs::path> Neighbours(const std::vector<fs::path>& paths) {
   return neighbours;
 }
 
-// What a folder that is made for these paths is called.
+// The name of a new state folder for these paths.
 std::string FolderNameFor(const std::vector<fs::path>& paths) {
   std::set<std::string> resolved;
   for (const fs::path& path : paths) resolved.insert(Resolved(path));
@@ -69,7 +69,7 @@ std::string FolderNameFor(const std::vector<fs::path>& paths) {
                       Sha256Of(absl::StrJoin(resolved, std::string(1, '\0'))).substr(0, 12));
 }
 
-// For each selection of the first few paths.
+// FolderNameFor each non-empty subset of the first eight paths.
 std::set<std::string> FolderNamesForSome(const std::vector<fs::path>& paths) {
   const size_t count = std::min<size_t>(paths.size(), 8);
   std::set<std::string> names;

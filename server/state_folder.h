@@ -1,4 +1,4 @@
-// Where the store is when no flag says.
+// Finds the default state folder.
 #pragma once
 
 #include <filesystem>
@@ -8,13 +8,14 @@
 
 namespace torchd {
 
-// The folder under $XDG_STATE_HOME/torchd that has served any of `paths` before, by the name that
-// it was given or by where its links led; or else a new one. Fails if several have.
+// The folder under $XDG_STATE_HOME/torchd that has served any of `paths` before, either as given or
+// with links resolved. If none has, a new folder. Fails if several have.
 // REQUIRES: there are paths, and they exist.
 absl::StatusOr<std::filesystem::path> DefaultStateFolder(
     const std::vector<std::filesystem::path>& paths);
 
-// Lets DefaultStateFolder find `folder` by these paths too. REQUIRES: the caller has its lock.
+// Lets DefaultStateFolder find `folder` by these paths too.
+// REQUIRES: the caller holds the folder's lock.
 absl::Status RememberPaths(const std::filesystem::path& folder,
                            const std::vector<std::filesystem::path>& paths);
 

@@ -6,12 +6,12 @@
 
 namespace torchd {
 
-// How fast a queue drains while it has a backlog. It is measured and not worked out, so it takes in
-// batching, the workers and the other models. Not thread-safe.
+// Measures how fast a queue drains while it has a backlog. A measurement includes the effects of
+// batching, the number of workers and the other models. Not thread-safe.
 class BacklogPace {
  public:
-  // For a queue that was empty. An old measure is forgotten, or it could keep away the very
-  // backlog that would correct it.
+  // Call when a job enters an empty queue. Discards an old measurement, which could otherwise cause
+  // the refusal of the very jobs that would correct it.
   void NoteFirstJob(absl::Time now) {
     if (now - last_measured_ > kMemory) *this = {};
     was_backlogged_ = false;
@@ -33,7 +33,7 @@ class BacklogPace {
     was_backlogged_ = true;
   }
 
-  // Until a job is answered, if these are ahead of it. Zero if there is too little to go by.
+  // Estimates the time until a new job is answered. Zero if there are too few measurements.
   absl::Duration Wait(size_t waiting_jobs, size_t running_batches) const {
     if (takes_ < kFewestTakes || waiting_jobs == 0) return absl::ZeroDuration();
     return (time_ / jobs_ * waiting_jobs) + (time_ / takes_ * (running_batches + 1));
@@ -45,7 +45,7 @@ class BacklogPace {
   static constexpr absl::Duration kMemory = absl::Seconds(5);
 
   absl::Time last_take_;
-  bool was_backlogged_ = false;  // ever since then
+  bool was_backlogged_ = false;  // continuously since `last_take_`
   absl::Time last_measured_;
   absl::Duration time_;
   double jobs_ = 0;

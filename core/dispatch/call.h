@@ -26,16 +26,16 @@ inline constexpr size_t kMaxInputs = 4096;
 
 struct PredictRequest {
   std::string model;
-  int64_t version = 0;      // 0 is the current one
+  int64_t version = 0;      // 0 means the current version
   std::string label;        // instead of a number
-  std::string routing_key;  // requests with the same one stay on one side of a canary
-  std::string method;       // empty is the config's
+  std::string routing_key;  // requests with the same key stay on one side of a canary
+  std::string method;       // empty means the config's method
   Values inputs;            // the model may write to them
   absl::Time deadline = absl::InfiniteFuture();
-  absl::Time start_by = absl::InfiniteFuture();  // unlike the deadline, it stops no run
+  absl::Time start_by = absl::InfiniteFuture();  // unlike `deadline`, never stops a run
   int32_t priority = 0;  // among the model's requests; the highest goes first
 
-  // If it is open already, `model`, `version` and `label` may be left out.
+  // If the stream is already open, `model`, `version` and `label` may be left out.
   Stream* stream = nullptr;
 };
 
@@ -60,17 +60,17 @@ class PredictCall : private Job {
   PredictRequest request;
 
  protected:
-  // Called once the version is chosen, and before the inputs are checked against it: a front end
-  // that lacks some types of value can now tell which were meant. A stream's requests skip it.
+  // Called once the version is chosen, and before the inputs are checked against it. A front end
+  // whose protocol lacks some value types converts its inputs here. Not called for stream requests.
   virtual absl::Status Adapt(const Version& /*version*/) { return absl::OkStatus(); }
 
-  // Called with an answer before it is counted, so that one which the front end cannot send counts
-  // and is logged as a failure. Must not block.
+  // Called with the response before it is counted, so that a response which the front end cannot
+  // send is counted and logged as a failure. Must not block.
   virtual absl::Status Accept(const Version& /*version*/, const PredictResponse& /*response*/) {
     return absl::OkStatus();
   }
 
-  // The client's name for the request. Asked for only before Respond.
+  // The client's id for the request. Never called after Respond.
   virtual std::string Id() const { return ""; }
 
   // Called exactly once, on any thread, and must not block. It may destroy the call.
@@ -82,7 +82,7 @@ class PredictCall : private Job {
   friend class Registry;
   friend class Shadow;
 
-  // Reports the call, lets go of its inputs and version, and responds.
+  // Counts and logs the call, releases its inputs and version, and responds.
   void Finish(absl::StatusOr<PredictResponse> response);
 
   void AddToTotals(bool answered, absl::Time now) const;
@@ -91,10 +91,10 @@ class PredictCall : private Job {
   // A shadow is kept out of the model's own metrics.
   ModelObserver& observer() const;
 
-  // Why the call should not run now, if it should not.
+  // Fails if the call was cancelled, or it is too late to start it.
   absl::Status Abandoned(absl::Time now) const;
 
-  // Whether a run that has started is in vain.
+  // Whether nobody is waiting any more for the result of a run in progress.
   bool IsAbandoned() const;
 
   // REQUIRES: IsAbandoned.
@@ -102,12 +102,12 @@ class PredictCall : private Job {
 
   std::shared_ptr<LiveVersion> live_;
   const Signature* signature_ = nullptr;
-  absl::Time started_;  // when its run did
+  absl::Time started_;  // when the call's run started
   std::string form_;    // empty if the call cannot be batched
   std::atomic<bool> cancelled_ = false;
   bool is_shadow_ = false;
   const std::atomic<bool>* shadow_has_ended_ = nullptr;
-  absl::AnyInvocable<void(PredictResponse) &&> on_answered_;  // gets a copy, after the caller
+  absl::AnyInvocable<void(PredictResponse) &&> on_answered_;  // gets a copy, after Respond
 };
 
 }  // namespace torchd

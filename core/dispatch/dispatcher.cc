@@ -88,7 +88,7 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
 
   call.queue = call.is_shadow_ ? &live.traffic->shadow_queue : &live.traffic->queue;
-  // Streams have a bound of their own, and a refusal would cost one its state.
+  // max_streams already bounds stream requests, and refusing one would lose its stream's state.
   const bool in_stream = call.request.stream != nullptr;
   call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
   call.must_run = in_stream;
@@ -181,7 +181,7 @@ bool Dispatcher::Next(size_t worker, std::vector<Job*>& batch) {
   while (true) {
     const absl::Time now = absl::Now();
     if (is_spare && !AreHeld(options_.workers, now)) {
-      work_arrived_.Signal();  // the one that woke it may have been meant for another
+      work_arrived_.Signal();  // pass on a signal that may have been meant for another worker
       return false;
     }
     // A run cannot be interrupted, so shadows leave half of the workers free.
@@ -193,11 +193,11 @@ bool Dispatcher::Next(size_t worker, std::vector<Job*>& batch) {
       if (stopping_ && batch[0]->queue->is_background()) {
         for (Job* job : batch) static_cast<PredictCall*>(job)->cancelled_ = true;
       }
-      // An idle worker takes over what is left, and with it the timer of a batch that is filling.
+      // Wake an idle worker to take the remaining jobs, or to time a batch that is still filling.
       if (!scheduler_.empty()) work_arrived_.Signal();
       return true;
     }
-    // What is left then is held back by max_workers, for a worker that is running to take.
+    // Any remaining jobs are held back by max_workers, and a running worker will take them.
     if (stopping_) return false;
     work_arrived_.WaitWithDeadline(&mutex_, is_spare ? std::min(due, now + kSpareLooksEvery) : due);
   }

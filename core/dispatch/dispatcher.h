@@ -24,7 +24,8 @@ class Dispatcher {
     size_t max_queued_bytes = size_t{1} << 30U;
     size_t max_pooled_bytes = size_t{256} << 20U;  // idle buffers, over all workers
     int threads_when_alone = 0;  // for a run that overlaps no other; 0 for no more than usual
-    // While long runs hold all the workers, each of these serves a model that has none of them.
+    // Extra workers. While all the regular workers are in long runs, a spare serves a model that
+    // has requests waiting and none running.
     int spare_workers = 0;
   };
 
@@ -36,7 +37,7 @@ class Dispatcher {
   // Checks the call against `version` and queues it, or finishes it with the reason. Never blocks.
   void Submit(PredictCall& call, std::shared_ptr<LiveVersion> version);
 
-  // Finishes the call now if it is still waiting. A run stops when all of its calls have gone.
+  // Finishes the call now if it is still waiting. A run stops once all its calls are abandoned.
   void Cancel(PredictCall& call);
 
   // Starts a spare worker if one is needed, and fits the queues to the memory that is left for
@@ -64,8 +65,8 @@ class Dispatcher {
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   int running_shadows_ ABSL_GUARDED_BY(mutex_) = 0;
-  // When each worker's run began: the infinite future if it is idle, and the infinite past if it
-  // has no thread at work. The spares come last.
+  // When each worker's run began. InfiniteFuture means idle, and InfinitePast means that the
+  // worker's thread is not running. The spares come last.
   std::vector<absl::Time> busy_since_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> workers_;
 };

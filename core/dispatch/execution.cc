@@ -21,8 +21,7 @@ namespace {
 constexpr absl::Duration kQuickRun = absl::Microseconds(500);
 constexpr int64_t kMicrosBetweenSamples = 1'000'000;
 
-// A request is kept, and run again, to check versions and batching. A large one would cost too
-// much.
+// Requests are copied and run again to check versions and batching. Larger ones cost too much.
 constexpr size_t kMaxKeptBytes = size_t{16} << 20U;
 
 // How long a run may go on once its model has been unloaded.
@@ -52,7 +51,8 @@ void Execution::Run() {
   if (calls_.size() <= 1 || !live_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
     for (PredictCall* call : calls_) RunAlone(*call);
   }
-  // After the answers, so that no caller waits for it. If it fails, the next run tries again.
+  // Replace a discarded replica after answering, so that no caller waits for the clone. If cloning
+  // fails, the next run tries again.
   if (replica_ == nullptr) replica_ = live_->version.prepared->Clone().value_or(nullptr);
 }
 
@@ -96,7 +96,7 @@ absl::Status Execution::CheckRunTime(absl::Time start, bool is_stream) const {
         absl::StrCat("the run was stopped after ", absl::FormatDuration(limit),
                      "; max_run_time in the model's config raises that"));
   }
-  // A stream lasts through an unload.
+  // Streams survive an unload.
   if (!is_stream && now - start > kTimeAfterUnload &&
       now - absl::FromUnixNanos(traffic_.unloaded_at) > kTimeAfterUnload)
     return absl::CancelledError("the run was stopped, as the model was unloaded");
@@ -126,7 +126,7 @@ bool Execution::RunTogether() {
 }
 
 void Execution::RunAlone(PredictCall& call) {
-  // The others of its batch may have taken long.
+  // Earlier calls of the batch may have used up this call's time.
   if (calls_.size() > 1 && call.IsAbandoned()) {
     call.Finish(call.WhyAbandoned());
     return;

@@ -28,7 +28,7 @@ class Execution {
                      std::span<PredictCall* const> calls, std::span<const Values* const> requests,
                      State state);
 
-  // Why a run that began then must stop, if it must.
+  // Fails if the run has exceeded max_run_time, or its model has been unloaded.
   absl::Status CheckRunTime(absl::Time start, bool is_stream) const;
 
   // Returns false, with no call finished, if the calls must run one by one.
@@ -40,7 +40,8 @@ class Execution {
   // Counts a run for the version, and for its trial. `outputs` is null if it failed.
   void Count(const PredictCall& call, const Values* outputs);
 
-  // About once a second for each method, the current version keeps a request to try others on.
+  // About once a second for each method, the current version copies a request to Traffic::recent,
+  // for testing new versions.
   std::atomic<int64_t>& SampledAt(const PredictCall& call) const;
   bool IsDueForSample(const PredictCall& call) const;
   void KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe);
@@ -55,7 +56,7 @@ class Execution {
   Traffic& traffic_;
   ModelObserver& observer_;
   const absl::Time started_;
-  // The call is a stream's, but not its first, so a fresh clone may answer it differently.
+  // The call continues a stream, so a fresh replica might answer it differently.
   bool has_state_ = false;
   std::shared_ptr<const Probe>
       inputs_as_they_came_;  // of a call that runs alone, if they were copied

@@ -11,12 +11,12 @@ namespace {
 // A shorter run loses more by waking threads than it gains.
 constexpr int64_t kMinLentRunNs = 1'000'000;
 
-// So that one run which was kept from its core earns a quick model no loan. Each loan compiles and
-// keeps kernels of its own.
+// Limits how fast the run time estimate grows, so that one preempted run does not earn a fast model
+// a loan. Loans are costly: each compiles and caches kernels of its own.
 constexpr int64_t kMaxGrowth = 4;
 
-// A run that shares a core with a lent thread holds up both, so nothing is lent until runs have not
-// overlapped for a while: this many runs' time, within these bounds.
+// A run that shares a core with a lent thread slows both. So cores are lent only after a quiet
+// period with no overlapping runs: kQuietRuns times the run time, clamped to these bounds.
 constexpr int64_t kQuietRuns = 16;
 constexpr int64_t kMinQuietNs = 100'000'000;
 constexpr int64_t kMaxQuietNs = 2'000'000'000;
@@ -25,7 +25,8 @@ constexpr int64_t kMaxQuietNs = 2'000'000'000;
 
 IdleCores::IdleCores(int threads, absl::Clock& clock) : threads_(threads), clock_(clock) {
   if (threads < 2) return;
-  // LLVM's OpenMP pools its threads, so every loan uses these. They take their starter's name.
+  // LLVM's OpenMP pools its threads, so every loan reuses the threads started here. They inherit
+  // the name of the thread that starts them.
   std::thread([threads] {
     pthread_setname_np(pthread_self(), "torchd-lent");
     CoreLoan::StartThreads(threads);

@@ -16,7 +16,7 @@
 
 namespace torchd {
 
-// What a version has done since it was loaded. A shadow's runs are not counted.
+// A version's counters since it was loaded. Shadow runs are not counted.
 struct VersionTotals {
   // By request.
   std::atomic<int64_t> answered = 0;

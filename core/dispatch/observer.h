@@ -12,7 +12,7 @@ enum class SwapResult : uint8_t { kSuccess, kStaged, kRefused, kFailed };
 
 enum class ShadowResult : uint8_t { kCompared, kMismatched, kFailed, kDropped };
 
-// Hears what one model does, for metrics. Called from many threads, on the request path.
+// Receives one model's events, for metrics. Called from many threads, on the request path.
 class ModelObserver {
  public:
   virtual ~ModelObserver() = default;
@@ -29,7 +29,7 @@ class ModelObserver {
   virtual void OnSwap(SwapResult /*result*/, absl::Duration /*duration*/) {}
   virtual void OnAutomaticRollback() {}
 
-  // The time is known if the shadow answered, and the relative distance if it was compared.
+  // `run_time` is valid if the shadow answered, and `distance` (relative) if it was compared.
   virtual void OnShadow(ShadowResult /*result*/, absl::Duration /*run_time*/, double /*distance*/) {
   }
 };

@@ -19,7 +19,7 @@ enum class RequestLogging : uint8_t {
 // For the whole process. It starts as kNone.
 void SetRequestLogging(RequestLogging which);
 
-// If this is true, LogRequest must follow.
+// If this returns true, the caller must call LogRequest.
 bool ShouldLogRequest(const absl::Status& result);
 void LogRequest(LogFields fields, const absl::Status& result, absl::Duration latency);
 

@@ -13,13 +13,14 @@ namespace torchd {
 
 namespace {
 
-// A padded batch takes a job if that leaves it with at most this much padding: a share of its real
-// positions, and a few more, as a run has a cost of its own.
+// A job joins a padded batch only if the batch's padding stays within one position for every
+// kPositionsPerPadding real ones, plus kFreePadding to allow for the fixed cost of a run.
 constexpr int64_t kPositionsPerPadding = 16;
 constexpr int64_t kFreePadding = 16;
 constexpr size_t kMaxCandidates = 256;
 
-// Of a job's time, the share that its wait may be expected to take. The rest is for error.
+// A job is refused if its estimated wait exceeds this fraction of the time to its deadline. The
+// rest is a margin for error in the estimate.
 constexpr double kUsableTime = 0.8;
 
 }  // namespace
@@ -44,7 +45,7 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
 }
 
 absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
-  std::vector<size_t> positions;  // that the victims had
+  std::vector<size_t> positions;  // the evicted jobs' places, to restore them on failure
   while (true) {
     const bool is_full = job.queue->jobs_.size() >= job.max_queue;
     if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) return absl::OkStatus();
@@ -80,7 +81,8 @@ bool Scheduler::HasUnserved() const {
       active_, [](const Queue* queue) { return !queue->is_background_ && queue->running_ == 0; });
 }
 
-// Under lasting overload every job would otherwise start just before it is due, and be wasted.
+// Without this check, under sustained overload every job would start just before its deadline and
+// finish too late.
 absl::Status Scheduler::CheckInTime(const Job& job) {
   const Queue& queue = *job.queue;
   if (job.due == absl::InfiniteFuture() || job.must_run) return absl::OkStatus();
@@ -102,7 +104,7 @@ Job* Scheduler::VictimFor(const Job& job, bool for_bytes) const {
   };
   if (for_bytes) {
     const Queue& largest = **std::ranges::max_element(active_, {}, &Queue::bytes_);
-    // One large request is no flood, and small ones would starve it.
+    // Never evict a queue's only job, or small requests would starve a large one.
     if (largest.jobs_.size() > 1 && largest.bytes_ > job.queue->bytes_ + job.bytes)
       return last_of(largest);
   }

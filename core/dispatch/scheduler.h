@@ -30,15 +30,15 @@ struct Job {
   int64_t rows = 1;
   int64_t max_rows = 1;
   absl::Duration max_wait;
-  int64_t length = 0;  // a batch is padded to its longest; 0 if that costs nothing
+  int64_t length = 0;  // a batch is padded to its longest job; 0 if padding is free
 
   int32_t priority = 0;     // within its queue, the highest goes first
-  bool must_run = false;    // once it is queued, it does not give way to another
-  int64_t max_workers = 0;  // that may run its queue's jobs at once; 0 is no limit
+  bool must_run = false;    // never evicted once it is queued
+  int64_t max_workers = 0;  // the most that may run this queue's jobs at once; 0 is no limit
 
   absl::Time due = absl::InfiniteFuture();  // an answer after this is of no use
 
-  bool waiting = false;  // the scheduler's own
+  bool waiting = false;  // set by the scheduler
 };
 
 // One model's waiting jobs.
@@ -46,7 +46,8 @@ class Queue {
  public:
   Queue() = default;
 
-  // Its jobs run only when no other is due. They have no bounds here: their source must keep some.
+  // A background queue's jobs run only when no other job is due. The scheduler does not bound such
+  // a queue, so whoever adds the jobs must.
   explicit Queue(bool is_background) : is_background_(is_background) {}
 
   bool is_background() const { return is_background_; }
@@ -66,32 +67,35 @@ class Queue {
   BacklogPace pace_;
 };
 
-// Fair by time: of the queues with work, the one that has used the workers least goes next. Within
-// a queue the first batch that is due goes first. Not thread-safe. Jobs and queues stay alive
-// while they wait.
+// Shares the workers fairly by time: of the queues with work, the one that has used the least
+// worker time goes next. Within a queue, the first batch that is due goes first. Not thread-safe.
+// REQUIRES: a waiting job and its queue stay alive.
 class Scheduler {
  public:
   explicit Scheduler(size_t max_bytes) : max_bytes_(max_bytes) {}
 
-  // RESOURCE_EXHAUSTED past the queue's bound, or the bound on all queues' bytes. To make room it
-  // moves to `evicted` the last jobs of its own queue, if they have a lower priority, or of a queue
-  // that holds more bytes: so a flood on one model cannot keep another's requests out.
-  // It also refuses a job that the backlog would make late. A job that is refused evicts nothing.
+  // Queues the job. Returns RESOURCE_EXHAUSTED if its queue is full, if all queues together hold
+  // too many bytes, or if the backlog would make the job miss its deadline.
+  //
+  // To make room, Add first moves other jobs to `evicted`: lower-priority jobs of the same queue,
+  // or the last jobs of a queue that holds more bytes. So a flood on one model cannot lock out
+  // another. If the job is refused, nothing is evicted.
   absl::Status Add(Job& job, std::vector<Job*>& evicted);
 
   // Returns false if the job is not waiting.
   bool Remove(Job& job);
 
-  // Moves the next batch into `batch`. If none is due, returns when one will be.
+  // Moves the next batch into `batch`. If none is due, returns when one will be. With
+  // `only_unserved`, skips queues that already have a batch running.
   absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true,
                   bool only_unserved = false);
 
-  // Whether a model has jobs that wait, and none that runs.
+  // Whether some model has jobs waiting and none running.
   bool HasUnserved() const;
 
   void set_max_bytes(size_t bytes) { max_bytes_ = bytes; }
 
-  // For each batch that was taken, when it has run.
+  // Call once for each batch from Take, after it has run.
   static void Charge(Queue& queue, absl::Duration time) {
     queue.used_ += time;
     --queue.running_;
@@ -100,7 +104,8 @@ class Scheduler {
   bool empty() const { return active_.empty(); }
 
  private:
-  // The job that leads the first batch that is due. With none, lowers `earliest` to when one is.
+  // The first job of the first batch that is due. If no batch is due, returns null and lowers
+  // `earliest` to the time when one will be.
   static Job* FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest);
   static void FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
   static void FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
@@ -116,7 +121,8 @@ class Scheduler {
   size_t max_bytes_;
   size_t bytes_ = 0;
   std::vector<Queue*> active_;
-  // The usage of the queue last served, and of the background one: an idle queue saves no credit.
+  // The time used by the foreground queue, and by the background queue, that was served last. A
+  // queue that becomes active is raised to its floor, so that it earns no credit while idle.
   std::array<absl::Duration, 2> floors_;
 };
 

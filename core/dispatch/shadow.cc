@@ -20,7 +20,7 @@ constexpr size_t kMaxCopies = 256;
 constexpr size_t kMaxCopiedBytes = size_t{64} << 20U;
 constexpr absl::Duration kMaxWait = absl::Seconds(10);
 
-// A run is stopped when it has had that long again, and this many times the live one's time.
+// A copy's deadline is twice kMaxWait, plus this many times the live request's run time.
 constexpr int kMaxSlowdown = 100;
 
 size_t BytesIn(const Values& values) {
@@ -124,7 +124,7 @@ void Shadow::Record(const absl::StatusOr<PredictResponse>& response, const Predi
       return absl::OkStatus();
     });
   }
-  // A change from all zeros has no relative size; it counts as a complete one.
+  // A change from all zeros has no finite relative size, so it counts as 1.
   const double relative = !distance                             ? 0
                           : std::isfinite(distance->relative()) ? distance->relative()
                                                                 : 1;

@@ -42,11 +42,12 @@ class Shadow : public std::enable_shared_from_this<Shadow> {
   Shadow(std::shared_ptr<LiveVersion> version, double percent)
       : version_(std::move(version)), percent_(percent) {}
 
-  // If `live` is sampled, has a copy of it run once it is answered. Never blocks.
-  // REQUIRES: `live` has not been submitted, and `dispatcher` is the one that will run it.
+  // If `live` is sampled, arranges for a copy to run on the shadow after `live` is answered. Never
+  // blocks.
+  // REQUIRES: `live` has not been submitted yet, and `dispatcher` will run it.
   void MaybeCopy(PredictCall& live, Dispatcher& dispatcher);
 
-  // Stops the copies that are running, and those that are yet to.
+  // Stops the copies that are running or waiting.
   void End() { has_ended_ = true; }
 
   ShadowReport Report() const;

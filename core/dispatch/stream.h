@@ -13,8 +13,9 @@ namespace torchd {
 
 struct LiveVersion;
 
-// A front end passes it with each of the requests, one at a time, and ends the series at the first
-// that fails. The first opens it; it then keeps its version and replica until it is destroyed.
+// A front end passes the stream with each request, one request at a time, and ends the stream at
+// the first failure. The first request opens the stream, which then keeps its version and replica
+// until it is destroyed.
 class Stream {
  public:
   Stream() = default;
@@ -29,12 +30,12 @@ class Stream {
   // Fails if the model has all the streams that its config allows.
   absl::Status Open(std::shared_ptr<LiveVersion> version, const std::string& label);
 
-  // Accounts for a run, over which the worker's tensors grew by `bytes`.
+  // Updates the size of the stream's state after a run that grew the thread's tensors by `bytes`.
   void Grow(int64_t bytes, const Values& inputs, const Values& outputs);
 
-  int64_t bytes_ = 0;  // of the state that is its own
+  int64_t bytes_ = 0;  // the size of the stream's state
   std::shared_ptr<LiveVersion> live_;
-  std::string label_;                 // that it was opened by, which may have moved since
+  std::string label_;                 // used to open the stream; the label may have moved since
   std::unique_ptr<Replica> replica_;  // cloned by the first worker to run it
 };
 

@@ -13,13 +13,14 @@
 
 namespace torchd {
 
-// The crash handler leaves an empty file in the folder. With no folder, nothing is set aside.
-// Thread-safe.
+// The crash handler leaves an empty marker file in `folder`. If `folder` is empty, nothing is set
+// aside. Thread-safe.
 class Crashes {
  public:
   explicit Crashes(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  // With `blames_module`, a crash sets the module and its config aside whatever their weights.
+  // A crash while the result exists sets the record's files aside. With `blames_module`, the module
+  // and config are set aside with any weights.
   // REQUIRES: `model` outlives the result.
   Activity Loading(const std::string& model, const VersionRecord& record, bool blames_module) const;
 

@@ -38,7 +38,8 @@ struct VersionParts {
   std::vector<ModelFile> checkpoint;  // an index comes before its shards
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
-  // What the config.json beside each says about the model (see CheckDescription), or empty.
+  // What the config.json beside the module, and beside the checkpoint, says about the model (see
+  // CheckDescription). Empty if there is none.
   std::string module_description;
   std::string checkpoint_description;
 };
@@ -47,13 +48,13 @@ struct VersionParts {
 struct Draft {
   VersionRecord record;  // has no fit until its checkpoint has been fitted to its module
   std::vector<std::shared_ptr<StagedBlob>> blobs;  // the files that the store lacks
-  bool is_stored = false;  // nothing in it is new, so it must run exactly as its record says
+  bool is_stored = false;  // nothing is new, so the version must run exactly as its record says
   bool has_new_module = false;
   bool has_new_weights = false;
   StatedRules stated;       // the policy rules that its new config states
-  FitOptions asked;         // what its push adds to the config's `checkpoint` options
+  FitOptions asked;         // the options that the push adds to the config's `checkpoint` options
   std::string description;  // from the folder of its new weights; see CheckDescription
-  // The version that its weights come from, if that had another module.
+  // The earlier version whose weights the draft reuses, if that version had another module.
   std::optional<VersionRecord> weights_from;
   std::string advice;  // added to the error if the draft is refused as it loads
 };
@@ -63,7 +64,7 @@ struct Draft {
 absl::Status ApplyModule(const VersionParts& parts, Store& store, Draft& draft);
 absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft);
 absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft);
-// The checkpoint with its description. Does nothing if `parts` has no checkpoint.
+// Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.
 absl::Status ApplyWeights(const VersionParts& parts, Store& store, Draft& draft);
 absl::Status ApplyAllParts(const VersionParts& parts, Store& store, Draft& draft);
 

@@ -18,7 +18,8 @@
 namespace torchd {
 namespace {
 
-// A lower precision is a choice, so only what must be a fault is refused. Gates can ask for more.
+// The user chose the lower precision, so only an error large enough to be a bug is refused. Gates
+// can be stricter.
 constexpr double kMaxReducedError = 0.25;
 
 struct Expectation {
@@ -31,7 +32,8 @@ absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe, Prob
   return prober.Run(version, replica, probe).outputs;
 }
 
-// A restart has no recent request, so one is never the only reason to optimise.
+// The unoptimised module's answers, for checking the optimised one. Recent requests only add to
+// other inputs: a restart has none, and must still reach the same decision.
 std::vector<Expectation> Expectations(const Version& version, const RecentProbes& recent,
                                       Prober& prober) {
   std::vector<Expectation> all;
@@ -119,7 +121,7 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& 
              : absl::UnimplementedError("its answers are random, so they cannot be checked");
 }
 
-// Says why the version stays as it is, if it does.
+// On failure the version stays unoptimised, and the status says why.
 absl::Status Optimize(Version& version, const RecentProbes& recent, Prober& prober,
                       std::span<const Gate> gates = {}) {
   const absl::StatusOr<std::string> outcome =

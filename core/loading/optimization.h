@@ -6,9 +6,10 @@
 
 namespace torchd {
 
-// Each replaces the version's prepared module with its faster form, if that gives the same answers.
+// Both functions replace the version's prepared module with its optimised form, if that form gives
+// the same answers.
 
-// For a new version. Notes in its record the precision that it then runs in.
+// For a new version. Stores the resulting precision in the version's record.
 void OptimizeAndRecord(Version& version, const RecentProbes& recent, Prober& prober);
 
 // For a stored version. Fails if it cannot run in the precision that its record has.

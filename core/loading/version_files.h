@@ -27,9 +27,10 @@ struct StoredWeights : FittedDict {
 // Thread-safe.
 class VersionFiles {
  public:
-  // What a module was exported from, for records that were made before its folder said so.
+  // A module's export settings, read from the model's folder. Fills in `exported_from` for records
+  // that were made before the folder had those settings.
   struct ModuleOrigin {
-    std::string module;  // its digest
+    std::string module;  // the module's digest
     std::map<std::string, std::string> settings;
     bool overrides_record = false;  // even if the record has settings of its own
   };
@@ -64,7 +65,7 @@ class VersionFiles {
   absl::StatusOr<StoredWeights> OpenWeights(const Draft& draft, const Module* module) const;
 
  private:
-  // Refuses weights that were trained for another computation than the draft's module.
+  // Refuses weights that were trained for a different architecture or settings than the module's.
   absl::Status CheckComputation(const Draft& draft) const;
 
   const std::string model_;

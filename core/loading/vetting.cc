@@ -14,7 +14,7 @@ absl::Status RefuseHazard(const Hazard& hazard, std::string_view key) {
                                                  key, ": true` in the model's config"));
 }
 
-// Masks hold infinities on purpose, so only one that is new says that training has diverged.
+// Masks hold infinities on purpose, so only a new infinity means that training has diverged.
 bool WasFinite(const Version& before, const std::string& name) {
   const std::vector<TensorSpec>& tensors = before.module->state_spec().tensors;
   const auto found = std::ranges::find(tensors, name, &TensorSpec::name);

@@ -1,4 +1,4 @@
-// What a new module must pass before it is run. A stored version passed the checks of its time.
+// Checks that a new module must pass before it runs. Stored versions are not checked again.
 #pragma once
 
 #include "absl/status/status.h"

@@ -23,7 +23,7 @@ bool AllowsNonFinite(const Version& version) {
   return version.config.checkpoint.allow_non_finite || version.record.allows_non_finite;
 }
 
-// Fails if one of `outputs` is NaN or infinite, and was not `before`.
+// Fails if an output has NaN or an infinity, and the same output in `before` did not.
 absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
   for (const NamedValue& now : outputs) {
     const auto old = std::ranges::find(before, now.name, &NamedValue::name);
@@ -37,7 +37,7 @@ absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
   return absl::OkStatus();
 }
 
-// For a request that the version need not answer.
+// Like Compare, but the version may fail on `probe`. Only new NaNs and infinities are refused.
 absl::Status CompareFiniteness(const Version& version, const Version& current, const Probe& probe,
                                Prober& prober) {
   if (AllowsNonFinite(version)) return absl::OkStatus();
@@ -46,14 +46,15 @@ absl::Status CompareFiniteness(const Version& version, const Version& current, c
   return CheckAsFinite(outputs, prober.Try(current, probe).value_or(Values()));
 }
 
-// A sample must be answered, with whatever outputs; a real request only as well as `current` does.
+// The version must answer a sample. It must answer a real request only if `current` does, and then
+// with all of `current`'s outputs. Either way, new NaNs and infinities are refused.
 absl::Status Compare(const Version& version, const Version* current, const Probe& probe,
                      bool is_sample, Prober& prober) {
   const absl::StatusOr<Values> outputs = prober.Try(version, probe);
   if (is_sample && !outputs.ok()) return outputs.status();
   const bool suspect =
       !outputs.ok() || (!AllowsNonFinite(version) && FinitenessOf(*outputs) != Finiteness::kFinite);
-  // With the same module and the same tensors, it has the same outputs.
+  // A version with the same module and tensor names as `current` has the same output names.
   if (current == nullptr ||
       (!suspect && (is_sample || (current->module == version.module &&
                                   current->record.fit.sources == version.record.fit.sources))))
@@ -74,8 +75,8 @@ absl::Status Refusal(std::string_view what, const absl::Status& failure) {
           absl::StrCat("the version cannot answer ", what, ": ", failure.message())};
 }
 
-// A config.pbtxt with other inputs or outputs means to leave the old requests behind, unless the
-// module cannot take what it declares.
+// A config.pbtxt that declares different inputs or outputs breaks old requests on purpose. That is
+// believed only if the module ran on zeros of the declared types.
 bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
   const DeclaredValues& now = version.config.declared;
   const DeclaredValues& before = current.config.declared;
@@ -111,8 +112,7 @@ bool WarmOn(const Probe& probe, Origin origin, int runs, Version& version, Probe
                             return SameAnswers(*before.outputs, *result.outputs);
                           }).value_or(true);
   }
-  // Clients cast to the examples' dtypes, so one client's request must not become another's
-  // example.
+  // Clients cast inputs to the examples' dtypes, so a client's request must not become an example.
   if (origin != Origin::kRequest)
     version.interface.Learn(probe.method, probe.inputs, *result.outputs);
   return true;
@@ -152,7 +152,7 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
 
 absl::Status CheckAnswers(const Version& version, const Version* current,
                           const RecentProbes& recent, Prober& prober) {
-  // Any other failure on zeros may be down to their values.
+  // Other failures on zeros are ignored, as zeros may not be valid input.
   if (kDeclaredMismatch.IsOn(version.zeros_result))
     return absl::InvalidArgumentError(version.zeros_result.message());
   for (size_t i = 0; i < version.config.samples.size(); ++i) {

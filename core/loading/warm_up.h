@@ -23,7 +23,8 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
 absl::Status CheckAnswers(const Version& version, const Version* current,
                           const RecentProbes& recent, Prober& prober);
 
-// CheckAnswers refused the version on a recent request. A restart would not find that fault again.
+// Marks a CheckAnswers failure on a recent request. A restart forgets recent requests, so it would
+// not find the failure again.
 inline constexpr StatusTag kFailedOnRecentRequest("torchd/failed-on-recent-request");
 
 }  // namespace torchd

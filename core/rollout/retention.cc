@@ -40,7 +40,7 @@ Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_
   for (const int64_t number : manifest.versions) {
     if (kept.contains(number)) continue;
     if (config.max_versions == 0 || recent.contains(number)) {
-      // Those after one that is not too old are younger still.
+      // Versions are in order of age, so after one that is young enough, the rest are too.
       if (config.max_age_ms == 0 || expiry.next != absl::InfiniteFuture()) continue;
       const absl::Time end = created(number) + absl::Milliseconds(config.max_age_ms);
       if (end > now) {

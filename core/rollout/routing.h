@@ -31,7 +31,7 @@ inline int64_t BaseFor(const Manifest& manifest, bool automatic) {
 
 // The current version, the canary, the shadow, and those that a label or a version policy names.
 std::set<int64_t> RoutedVersions(const Manifest& manifest);
-// Those, and the versions that stay warm.
+// RoutedVersions, plus the versions that stay warm.
 std::set<int64_t> ResidentVersions(const Manifest& manifest);
 
 // Whether the version becomes current or the canary, or gets a label.
@@ -67,8 +67,8 @@ absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& 
 void NoteActivation(Manifest& manifest, int64_t previous, bool is_rollback, bool did_well,
                     absl::Time now);
 
-// The versions to compare with a version that is on trial. A canary's is the current version. The
-// current version's are the one before it and, if that is unproven, the last proven one.
+// The versions that a version on trial is compared with. For a canary, the current version. For the
+// current version, the previous one and, if that is unproven, the last proven one.
 std::vector<int64_t> BaselinesOf(const Manifest& manifest, int64_t number);
 
 }  // namespace torchd

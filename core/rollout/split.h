@@ -16,8 +16,8 @@ class EvenSplit {
   std::atomic<uint64_t> count_ = 0;
 };
 
-// The same in every process and release. A key that is taken stays so as `percent` grows, and each
-// `salt` takes other keys first.
+// Whether `key` falls in `percent`. The result is the same in every process and release. A key that
+// is taken stays taken as `percent` grows. Each `salt` orders the keys differently.
 bool TakesKey(std::string_view key, int64_t salt, double percent);
 
 }  // namespace torchd

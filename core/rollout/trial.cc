@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMaxSuspects = 32;
 constexpr size_t kMaxSuspectBytes = size_t{64} << 20U;
-// Counts are halved here, so that a good start does not hide a bad turn.
+// Counts are halved at this total, so that early successes do not hide later failures.
 constexpr int64_t kWindow = 1000;
 
 size_t BytesIn(const Probe& probe) {
@@ -46,7 +46,7 @@ bool Trial::Record(Fault fault, absl::FunctionRef<std::shared_ptr<const Probe>()
     counts_.failed /= 2;
     counts_.inherited /= 2;
   }
-  // While there is no room for a suspect, no request counts. That keeps the rate true.
+  // While the suspect list is full, successes are not counted either, to keep the rate unbiased.
   if (!IsFull()) {
     if (fault == Fault::kNone) {
       ++counts_.answered;

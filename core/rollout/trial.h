@@ -21,8 +21,8 @@ namespace torchd {
 // How a request went, from best to worst. The first three values match those of Finiteness.
 enum class Fault : uint8_t { kNone, kInfinity, kNan, kError };
 
-// Only a run shows whether a request is malformed, so a failure is a suspect until an earlier
-// version has been tried on the same request. Thread-safe.
+// A request may fail because it is malformed, so a failed request is only a suspect until an
+// earlier version (a baseline) has been tried on it. Thread-safe.
 class Trial {
  public:
   struct Suspect {

@@ -46,11 +46,11 @@ class Census {
   // In order of model and number. A version that is in memory twice is listed once, with the sums.
   std::vector<VersionMemory> Take() const;
 
-  // Says that a change or a version has ended, and so that the allocator has memory to give back.
+  // Notes that a change has finished or a version was freed, so malloc may have pages to release.
   void NoteFreed() { has_freed_ = true; }
   bool TakeFreed() { return has_freed_.exchange(false); }
 
-  // For the front ends to keep up.
+  // The front ends maintain these.
   std::atomic<int64_t> open_uploads = 0;
   std::atomic<int64_t> upload_bytes = 0;
 

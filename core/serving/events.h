@@ -1,4 +1,4 @@
-// What has happened to the models: in words, and as it happens.
+// Describes changes to the models as events, and feeds the events to watchers.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ std::vector<Event> EventsBetween(const Manifest& before, const Manifest& after, 
 // The latest events of all models. Thread-safe.
 class EventFeed {
  public:
-  // Logs it, too.
+  // Also logs the event.
   void Add(Event event);
 
   // The oldest first.

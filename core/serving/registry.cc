@@ -58,7 +58,7 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::FindToChange(const std::string&
     ABSL_ASSIGN_OR_RETURN(const Manifest stored, store().ReadManifest(name));
     if (stored.generation != 0) {
       ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindOrAdd(name));
-      model->committer().CatchUp().IgnoreError();  // the change may be what mends it
+      model->committer().CatchUp().IgnoreError();  // the change may repair the model
     }
   }
   return Find(name, even_deleted);

@@ -1,4 +1,4 @@
-// The engine's front door: the models, and the workers that serve them.
+// The engine's entry point: the models, and the workers that serve them.
 #pragma once
 
 #include <functional>
@@ -20,8 +20,8 @@
 namespace torchd {
 
 // Thread-safe. The destructor finishes every call that was accepted.
-// REQUIRES: `store` outlives it, and it outlives every Model, ModelStatus and LiveVersion that it
-// hands out, and every Stream that it opens.
+// REQUIRES: `store` outlives the registry. The registry outlives every Model, ModelStatus and
+// LiveVersion that it hands out, and every Stream that it opens.
 class Registry {
  public:
   struct Options {
@@ -41,7 +41,7 @@ class Registry {
   // The model of this name. A new one is loading, until it is restored or changed.
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name);
 
-  // Only with `even_deleted` does it find a model that is absent.
+  // An absent model (see ModelState::kAbsent) is found only with `even_deleted`.
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
                                               bool even_deleted = false) const;
 
@@ -66,7 +66,7 @@ class Registry {
   // Instead of Predict, for a call that its front end could not decode: counts it and responds.
   void Refuse(PredictCall& call, const absl::Status& reason);
 
-  // The same for a caller who is not let in. The caller learns nothing about the models, and the
+  // Like Refuse, for an unauthorised caller. The caller learns nothing about the models, and the
   // call counts in no model's metrics.
   void Deny(PredictCall& call, const absl::Status& reason);
 

@@ -5,7 +5,7 @@
 namespace torchd {
 namespace {
 
-// A change that is overtaken starts again, so a quick one is waited for.
+// A change that loses the turn must start again, so an urgent caller first waits this long.
 constexpr absl::Duration kUrgentWait = absl::Seconds(1);
 
 }  // namespace

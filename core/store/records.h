@@ -1,4 +1,7 @@
-// What the store keeps about a model. docs/store.md describes their JSON.
+// What the store keeps about a model. These structs also define the store's JSON: each member's
+// name is its key, except that NumberedFolders::promoted is stored as "followed", and
+// AutoRollbackConfig::period as "period_ns". Manifests and version records also have a "format"
+// key, which is kStoreFormat.
 #pragma once
 
 #include <cstddef>
@@ -28,11 +31,11 @@ struct StoredFile {
   bool operator==(const StoredFile&) const = default;
 };
 
-// Identifies a checkpoint: its one file's SHA-256, or else that of what sha256sum prints for its
-// files in order of name.
+// Identifies a checkpoint. For one file, its SHA-256. For several, the SHA-256 of what sha256sum
+// prints for them in order of name.
 std::string DigestOf(std::vector<StoredFile> files);
 
-// Records hold times as RFC 3339 text. What is no such text is the infinite future.
+// Records hold times as RFC 3339 text. TimeIn gives the infinite future for any other text.
 std::string TimeAsText(absl::Time time);
 absl::Time TimeIn(const std::string& text);
 
@@ -40,19 +43,30 @@ absl::Time TimeIn(const std::string& text);
 struct VersionRecord {
   int64_t number = 0;
   std::string created;
-  std::string origin;  // "folder", "push", "create", "load" or "source"
+  std::string origin;  // "folder", "push", "create", "load", or "source" (from a bucket)
   std::string message;
-  std::string module_kind;
+  std::string module_kind;  // "torchscript", "aotinductor" or "eager"
+  // An eager module is a config.json. Its folder's modules.json, and the configs named there, are
+  // stored inside it as `sentence_transformers_modules`, and any `truncate_dim` as
+  // `sentence_transformers_truncate_dim`.
   StoredFile module;
-  StoredFile config;                   // a ModelConfig, with every default resolved
-  std::vector<StoredFile> checkpoint;  // empty if the weights are the module's own
-  std::string weights_time;            // when their files were last written, or else pushed
+  // A ModelConfig as JSON, with its samples and every default spelled out. `max_request_size`,
+  // `max_run_memory`, `max_run_time_ns`, `allow_train_mode`, `allow_unchecked_inputs` and
+  // `declared` (the tensors of a config.pbtxt) are present only if set.
+  StoredFile config;
+  // One file, or an index and its shards. Empty if the weights are the module's own.
+  std::vector<StoredFile> checkpoint;
+  std::string weights_time;  // when the weights' files were last written, or else pushed
+  // `key` is the nested dict that was read, `sources` maps the module's tensor names to the names
+  // in that dict, and `notes` lists the allowances that were made.
   Fit fit;
-  Metadata metadata;
-  std::map<std::string, std::string> kinds;  // by the module's names
+  Metadata metadata;                         // the checkpoint's
+  std::map<std::string, std::string> kinds;  // the checkpoint's, by the module's tensor names
+  // The tensors that hold an infinity. They may hold one in the next checkpoint too.
   std::vector<std::string> infinite_tensors;
-  bool allows_non_finite = false;  // its push did
-  // What it passed its checks in, which may be higher than its config asks. Empty in format 1.
+  bool allows_non_finite = false;  // the version was pushed with --allow-non-finite
+  // The precision in which the version passed its checks, which may be higher than its config asks.
+  // Empty in format 1: such a version runs in a lower precision only if it passes its gates in it.
   std::string precision;
   // Settings from the config.json beside a TorchScript file or a package.
   std::map<std::string, std::string> exported_from;
@@ -87,13 +101,13 @@ inline FolderDigests PartsOf(const VersionRecord& record) {
 struct Followed {
   std::string pattern;
   std::string path;
-  std::string time;  // when it was taken; in a bucket, when it was written
+  std::string time;  // when the checkpoint was taken; in a bucket, when it was written
 
   // Only for a source in a bucket.
-  std::string stamp;                 // changes with any of its files
-  std::string marker;                // changes when its marker is written again
-  std::vector<std::string> refused;  // keys of newer ones, which no replica need try again
-  std::string refusal;               // why the newest was refused
+  std::string stamp;                 // changes when any of the checkpoint's files does
+  std::string marker;                // changes when the checkpoint's marker is written again
+  std::vector<std::string> refused;  // keys of newer checkpoints, which no member need try again
+  std::string refusal;               // why the newest checkpoint was refused
 
   bool operator==(const Followed&) const = default;
 };
@@ -132,32 +146,32 @@ struct SourceConfig {
   bool operator==(const SourceConfig&) const = default;
 };
 
-// The model's rules for its versions, whichever of them is current. Each is from the last config
-// that stated it.
+// The model's rules for its versions. They do not depend on which version is current: each rule
+// comes from the last config that stated it.
 struct Policy {
   Retention retention;
   AutoRollbackConfig auto_rollback;
   SourceConfig source;
-  StoredFile gates;  // a stored config that has them; with no digest if there are none
+  StoredFile gates;  // the stored config that has the gates; its digest is empty if there are none
 
   bool operator==(const Policy&) const = default;
 };
 
-// Lets a retry get the first answer.
+// A change that had a request id, kept so that a retry gets the original answer.
 struct RecentRequest {
   std::string id;
   std::string action;
   int64_t version = 0;
   int64_t previous = 0;
   bool staged = false;
-  std::string upload;     // the digest of what came with it
-  std::string arguments;  // a digest of what else it asked for; empty in format 1
+  std::string upload;     // the digest of the uploaded files
+  std::string arguments;  // a digest of the other arguments; empty in format 1
 
   bool operator==(const RecentRequest&) const = default;
 };
 
 struct AppliedConfig {
-  std::string source;  // the digest of the files that it was read from
+  std::string source;  // the digest of the files that the config was read from
   StoredFile file;
   std::string precision;  // as in VersionRecord
 
@@ -166,43 +180,48 @@ struct AppliedConfig {
 
 // For a model whose folder has a numbered folder for each version.
 struct NumberedFolders {
-  std::map<int64_t, std::string> taken;  // the module's digest, for those that became versions
-  std::vector<int64_t> offered;          // those that answer, in order
-  std::vector<int64_t> promoted;         // those that were made current as the highest, in order
-  std::vector<std::pair<int64_t, int64_t>> gaps;  // first and last of the numbers that were skipped
+  // The module's digest, for each folder that became a version.
+  std::map<int64_t, std::string> taken;
+  std::vector<int64_t> offered;   // the versions that Triton's version_policy chooses, in order
+  std::vector<int64_t> promoted;  // the versions made current for being the highest, in order
+  // The first and last of each run of unused numbers.
+  std::vector<std::pair<int64_t, int64_t>> gaps;
 
-  // These take the place of the records' own. The folders give the numbers, so an edit of the
-  // config cannot have one.
+  // Configs that replace those in the versions' records. The folders fix the version numbers, so a
+  // config edit cannot make a new version.
   std::map<int64_t, AppliedConfig> configs;
 
   bool operator==(const NumberedFolders&) const = default;
 };
 
-// All that can change. Version 0 means none.
+// Everything about a model that can change. Version 0 means none.
 struct Manifest {
-  int64_t generation = 0;  // 0 until the first commit
+  int64_t generation = 0;  // 0 until the first commit, and rises by one with each
   int64_t next_version = 1;
-  std::vector<int64_t> versions;
-  std::vector<int64_t> activations;  // a stack, with the current version last
-  std::vector<int64_t> warm;         // others that answer, the most recently current first
-  std::vector<int64_t> staged;       // kept from traffic on request, and never current since
-  std::vector<int64_t> withheld;     // likewise, by a hold
-  std::map<std::string, int64_t> labels;
+  std::vector<int64_t> versions;     // the versions that exist
+  std::vector<int64_t> activations;  // the rollback stack, with the current version last
+  std::vector<int64_t> warm;    // earlier versions kept in memory, the most recently current first
+  std::vector<int64_t> staged;  // staged on request, and never current since
+  std::vector<int64_t> withheld;          // staged by a hold, and never current since
+  std::map<std::string, int64_t> labels;  // each label's version
   Share canary;
   Share shadow;
-  std::string activated;          // when the current version became so; empty if by a rollback
+  std::string activated;          // when the current version was activated; empty if by a rollback
   std::vector<int64_t> unproven;  // the activations that have not passed their trial
   Policy policy;
-  // Read from format 1, which kept all the rules but retention in the current version's config.
+  // Not stored. True if read from format 1, which kept every rule but retention in the current
+  // version's config.
   bool lacks_policy = false;
-  bool loaded = true;
-  bool deleted = false;  // only the numbering and the past requests are kept
-  bool held = false;
-  int64_t pending = 0;  // the newest version that the hold has kept from traffic
-  FolderDigests seen;
+  bool loaded = true;    // false after `unload`
+  bool deleted = false;  // true after `delete`; only the numbering and past requests are kept
+  bool held = false;     // true after `rollback`
+  // The version that `resume` would activate: the newest that the hold kept back.
+  int64_t pending = 0;
+  FolderDigests seen;  // the model folder's parts, as last taken
   Followed followed;
-  FolderDigests refused;  // the folder, when a version made from it could not answer
-  std::string refusal;    // why; empty if there is none
+  // The model folder's digests, when a version made from it could not answer.
+  FolderDigests refused;
+  std::string refusal;  // why `refused` was refused; empty if nothing was
   std::vector<RecentRequest> recent_requests;
   NumberedFolders folders;
 
@@ -217,6 +236,7 @@ std::set<std::string> FilesNamedBy(const Manifest& manifest);
 // `record`, with any config that the manifest has put in place of its own.
 VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest);
 
+// Has the fields of v1::Event, with `current` for `current_version`, plus `generation`.
 struct Event {
   std::string model;
   int64_t generation = 0;  // of the commit; 0 for a refusal, which is not stored
@@ -227,7 +247,7 @@ struct Event {
   std::string detail;  // what happened, in words
   std::string message;
   std::string request_id;
-  std::string author;  // empty if nobody asked
+  std::string author;  // empty, and not stored, if nobody asked for the change
 };
 
 template <typename Item>
@@ -242,8 +262,8 @@ std::string ToJson(const Event& event);  // one line
 absl::StatusOr<VersionRecord> ParseVersionRecord(std::string_view json);
 absl::StatusOr<Event> ParseEvent(std::string_view json);
 
-// It and ParseVersionRecord give FAILED_PRECONDITION for a format newer than kStoreFormat, and for
-// a key that this release does not know.
+// ParseManifest and ParseVersionRecord give FAILED_PRECONDITION for a format newer than
+// kStoreFormat, and for a key that this release does not know.
 absl::StatusOr<Manifest> ParseManifest(std::string_view json);
 
 }  // namespace torchd

@@ -14,7 +14,8 @@
 
 namespace torchd {
 
-// A file on its way in. Destroyed uncommitted, it leaves nothing behind. Not thread-safe.
+// A file being written to the store. If destroyed uncommitted, it leaves nothing behind. Not
+// thread-safe.
 class StagedBlob {
  public:
   virtual ~StagedBlob() = default;
@@ -22,7 +23,7 @@ class StagedBlob {
   // REQUIRES: Finish has not been called.
   virtual absl::Status Append(std::string_view bytes) = 0;
 
-  // Ends the writing on the first call.
+  // The first call ends the writing.
   virtual const StoredFile& Finish() = 0;
 
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open() const = 0;
@@ -49,20 +50,20 @@ class Store {
 
   virtual StoreKind kind() const { return StoreKind::kOwn; }
 
-  // Whether it answered when it was last tried. Never blocks.
+  // Whether the store answered when it was last tried. Never blocks.
   virtual bool is_reachable() const { return true; }
 
-  // Why a change that someone asks for would be refused now, if it would.
+  // Fails if the store cannot accept a user's change now.
   virtual absl::Status CheckChangeable() { return absl::OkStatus(); }
 
   virtual absl::StatusOr<std::vector<std::string>> ListModels() = 0;
 
   // A model that was never committed has a default Manifest.
   virtual absl::StatusOr<Manifest> ReadManifest(std::string_view model) = 0;
-  // As it was committed.
+  // The record as it was committed.
   virtual absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) = 0;
 
-  // With any config that the manifest has put in place of the record's.
+  // The record after WithAppliedConfig.
   virtual absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                                const StoredFile& file) = 0;
@@ -73,11 +74,11 @@ class Store {
   // After any other error nothing has changed; ABORTED means that the generation was wrong.
   virtual absl::Status Apply(std::string_view model, const Commit& commit) = 0;
 
-  // After an UNKNOWN: OK means that the manifest which is read now is on disk.
+  // Call after Apply gave UNKNOWN. OK means that the manifest which ReadManifest gives is on disk.
   virtual absl::Status Settle(std::string_view model) = 0;
 
-  // Removes the records and blobs that the manifest does not lead to; nothing if any record is
-  // unreadable. Blobs that are open stay readable. It counts as a commit, as to overlapping.
+  // Removes the records and blobs that the manifest no longer refers to. Removes nothing if any
+  // record is unreadable. Open blobs stay readable. Must not overlap a commit to the model.
   virtual absl::Status Sweep(std::string_view model) = 0;
 
   // The last `count` events or all that are kept, the oldest first.

@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// Low-priority threads for work that may block. They start as they are needed, and all but one end
-// once idle. Thread-safe. The destructor runs what is left.
+// Low-priority threads for work that may block. Threads start on demand, and all but one exit when
+// idle. Thread-safe. The destructor runs the remaining tasks.
 class BackgroundPool {
  public:
   using Task = absl::AnyInvocable<void() &&>;
@@ -33,7 +33,8 @@ class BackgroundPool {
  private:
   void Add(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();
-  // Takes the calling thread out of the pool, which must then join the one that is returned.
+  // Removes the calling thread from the pool. Returns the thread that retired before it, which the
+  // caller must join.
   std::thread Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;

@@ -13,7 +13,7 @@
 namespace torchd {
 namespace {
 
-// Counting every thread's tensors takes a lock, so a run does it only as it grows by this much.
+// Summing all threads' tensors takes a lock, so a run does so only each time it grows by this much.
 constexpr size_t kUncheckedBytes = size_t{4} << 20U;
 
 thread_local RunGuard* current_guard = nullptr;

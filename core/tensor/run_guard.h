@@ -12,28 +12,28 @@
 namespace torchd {
 
 struct RunLimits {
-  size_t max_bytes = 0;                      // that the run's scope holds at once; 0 is no limit
-  int64_t max_bytes_in_process = INT64_MAX;  // of all tensors; looked at as the run grows
+  size_t max_bytes = 0;                      // held by the run's scope at once; 0 is no limit
+  int64_t max_bytes_in_process = INT64_MAX;  // all tensors; checked as the run grows
   std::function<bool()> is_abandoned;        // asked often, so it must be quick; may be null
 };
 
-// While it exists, a checkpoint on its thread throws once a limit is passed, and ever after.
+// While a guard exists, the static checks below throw on its thread once a limit is exceeded, and
+// keep throwing from then on.
 class RunGuard {
  public:
-  // REQUIRES: `limits` outlives it.
+  // REQUIRES: `limits` outlives the guard.
   explicit RunGuard(const RunLimits& limits);
   RunGuard(const RunGuard&) = delete;
   RunGuard& operator=(const RunGuard&) = delete;
   ~RunGuard();
 
-  // The checkpoints. `bytes` is what the scope would then hold.
+  // `bytes` is what the scope would hold after allocating `size`.
   static void BeforeAllocating(size_t size, size_t bytes);
   static void Poll();
   // For a tensor that no scope owns, such as packed weights. Only the process's limit applies.
   static void BeforeAllocatingOutsideScope(size_t size);
 
-  // Why it threw: RESOURCE_EXHAUSTED or CANCELLED. The exception's own type does not survive
-  // TorchScript.
+  // Why a check threw: RESOURCE_EXHAUSTED or CANCELLED. TorchScript loses the exception's type.
   const absl::Status& verdict() const { return verdict_; }
 
  private:

@@ -11,7 +11,7 @@
 namespace torchd {
 namespace {
 
-// LibTorch would write them to standard error itself, in a form of its own.
+// Sends LibTorch's warnings to the log. By default they go to standard error, in another format.
 class LoggedWarnings final : public c10::WarningHandler {
  public:
   void process(const c10::Warning& warning) override {
@@ -24,7 +24,8 @@ constexpr int kBackgroundNiceness = 10;
 }  // namespace
 
 void SetOperatorThreads(int count) {
-  // Without these, the thread would later take on the last value that was set anywhere.
+  // Force the thread's lazy initialisation, which would otherwise overwrite `count` later with the
+  // last value that any thread set.
   at::get_num_threads();
   at::internal::lazy_init_num_threads();
   at::set_num_threads(count);
@@ -33,7 +34,7 @@ void SetOperatorThreads(int count) {
 }
 
 void BecomeBackgroundThread() {
-  // From the main thread's, as one background thread can start another.
+  // Relative to the main thread's priority, as one background thread can start another.
   setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + kBackgroundNiceness);
   SetOperatorThreads(1);
 }

@@ -2,8 +2,8 @@
 
 namespace torchd {
 
-// How many threads LibTorch's operators use when the calling thread runs them. It also sends
-// that thread's LibTorch warnings to the log.
+// Sets how many threads LibTorch's operators use when the calling thread runs them. Also sends that
+// thread's LibTorch warnings to the log.
 void SetOperatorThreads(int count);
 
 // For a thread that loads or frees versions. It yields to serving, but still gets about a tenth of

@@ -25,13 +25,14 @@ class ChunkIndex {
     std::string keys;  // as ChunkKeysOf gives them
   };
 
-  // It offers the files of the current version and of the newest others, `max_versions` in all.
+  // Offers the files of `max_versions` versions: the current one, and the newest others.
   explicit ChunkIndex(size_t max_versions) : max_versions_(max_versions) {}
 
   // All the files are cut into chunks in the same way. Blocks.
   std::vector<std::shared_ptr<const File>> FilesOf(const Model& model, bool with_modules);
 
-  // Reads the model's new files ahead of the next upload, if an earlier one asked for any. Blocks.
+  // Indexes the model's new files ahead of the next upload, if the model has been indexed before.
+  // Blocks.
   void Refresh(const Model& model);
 
  private:

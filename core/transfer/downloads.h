@@ -14,16 +14,17 @@ namespace torchd {
 
 struct Download {
   VersionRecord record;
-  std::vector<ModelFile> files;  // with no digest where a file is written as it is read
+  std::vector<ModelFile> files;  // `sha256` is empty for a file that is generated as it is read
   Pins::Pin pin;
 };
 
 struct DownloadOptions {
-  bool fitted = false;               // one safetensors file, with the module's names and dtypes
-  std::vector<std::string> tensors;  // patterns; if there are any, one safetensors file with those
+  bool fitted = false;  // one safetensors file, with the module's names and dtypes
+  // Patterns; if any, one safetensors file with the matching tensors.
+  std::vector<std::string> tensors;
 };
 
-// Without options, the files as they came.
+// Without options, gives the checkpoint's original files.
 absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
                                        const DownloadOptions& options = {});
 

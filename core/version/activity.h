@@ -11,7 +11,8 @@
 
 namespace torchd {
 
-// Describes the calling thread's work while it exists. What its facts refer to must outlive it.
+// Describes the calling thread's work while the object exists. Whatever `facts` points to must
+// outlive the Activity.
 class Activity {
  public:
   struct Facts {
@@ -27,8 +28,8 @@ class Activity {
   Activity& operator=(const Activity&) = delete;
   ~Activity();
 
-  // Visits the calling thread's activity. An operator's own threads have none, so for one of those
-  // it visits every thread's. Safe in a signal handler.
+  // Visits the calling thread's activity. If the thread has none, as with an operator's helper
+  // threads, visits every thread's activity. Safe in a signal handler.
   static void ForEachSuspect(absl::FunctionRef<void(const Facts&)> visit);
 
  private:

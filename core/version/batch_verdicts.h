@@ -9,8 +9,9 @@
 
 namespace torchd {
 
-// Which forms of request one version answers rightly in a batch. A form goes from unknown to
-// claimed, then to allowed or back; from any state it can be stopped, which is final. Thread-safe.
+// Which forms of request (see FormOf) one version answers correctly in a batch. A form goes from
+// unknown to claimed, and then to allowed or back to unknown. It can be stopped from any state,
+// which is final. Thread-safe.
 class BatchVerdicts {
  public:
   bool Allows(const std::string& form) const;
@@ -27,7 +28,7 @@ class BatchVerdicts {
 
   bool stopped() const { return stopped_; }
 
-  // False if all is stopped, or every form that was checked.
+  // False after StopAll, or if every form that was checked has been stopped.
   bool AnyPossible() const;
 
  private:

@@ -1,4 +1,4 @@
-// Which requests can run as one, and how their answers come apart again.
+// Decides which requests can share a batch, and splits a batch's outputs among them.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,9 @@ namespace torchd {
 // The first dimension that all the tensors share; 0 if there is none.
 int64_t RowsOf(const Values& values);
 
-// The inputs' names, kinds, dtypes and ranks, and the scalars that can choose a path through the
-// model. With another rank, say, the first dimension may be features and not rows.
+// A request's form: the inputs' names, kinds, dtypes and ranks, and the scalars that can choose a
+// path through the model. Batching is checked for each form, because with another rank, for
+// example, the first dimension may be features and not rows.
 std::string FormOf(const Version& version, const Values& inputs);
 
 // Equal for requests to one version that differ only in their rows, and in what can be padded.

@@ -16,9 +16,10 @@
 namespace torchd {
 namespace {
 
-// One of Triton's names for a package's values, such as KWARGS[mask], says which it is. For other
-// names, the first of these that suits all the values names them: the keys of a lone dict, the
-// method's own arguments, the positions in their names, their order.
+// Finds the module's name for each declared value. A Triton path for a package's value, such as
+// KWARGS[mask], identifies the value directly. Other names use the first of these schemes that fits
+// all the values: the keys of a lone dict, the method's argument names, the positions in the names
+// (INPUT__1), or the order of declaration.
 std::vector<std::string> ModuleNames(bool are_inputs, const std::vector<DeclaredValue>& values,
                                      const std::vector<ValueSpec>& specs) {
   const auto own_name = [&](const DeclaredValue& value) {
@@ -54,7 +55,7 @@ std::vector<std::string> ModuleNames(bool are_inputs, const std::vector<Declared
   return names;
 }
 
-// Sizes that may vary are the trace's, if that had as many dimensions.
+// Variable sizes come from the traced example if it has the same rank, and are otherwise 1.
 TensorType ExampleOf(DType dtype, Shape shape, const std::optional<TensorType>& traced) {
   for (size_t i = 0; i < shape.size(); ++i) {
     if (shape[i] == -1)
@@ -74,7 +75,7 @@ at::Tensor Reshaped(const at::Tensor& tensor, const Shape& from, Shape to) {
   return tensor.reshape(to);
 }
 
-// The new name of a value that is called `from`, or of a member of the list that is.
+// Renames `from` to `to`, or for a list "from.N" to "to.N". Nullopt if `name` does not match.
 std::optional<std::string> Carried(const std::string& name, const std::string& from,
                                    const std::string& to, bool is_list) {
   if (!is_list) return name == from ? std::optional(to) : std::nullopt;

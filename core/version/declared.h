@@ -13,16 +13,18 @@
 
 namespace torchd {
 
-// The run's outputs lack one that the config declares, or have another dtype.
+// Marks a run whose outputs lack a declared output, or give it another dtype.
 inline constexpr StatusTag kDeclaredMismatch("torchd/declared-mismatch");
 
-// It acts within a run, so to the rest of the engine the declared names are the module's own. Two
-// versions can then name their arguments differently and still be tried on one request. Immutable.
+// The renaming happens inside a run, so the rest of the engine sees only the declared names. Two
+// versions can therefore name their arguments differently and still be tried on the same request.
+// Immutable.
 class DeclaredBinding {
  public:
   DeclaredBinding() = default;
 
-  // Matches them by Triton's rules, and puts them in `signature` in place of the method's own.
+  // Matches the declared values to the method's by Triton's rules, and puts them in `signature` in
+  // place of the method's own.
   static absl::StatusOr<DeclaredBinding> Create(const DeclaredValues& declared,
                                                 Signature& signature);
 
@@ -36,7 +38,7 @@ class DeclaredBinding {
   struct Bound {
     DeclaredValue value;
     std::string module_name;
-    bool is_list = false;  // so its members are NAME.0, NAME.1 under either name
+    bool is_list = false;  // the list's members are NAME.0, NAME.1, ... under either name
   };
 
   static absl::StatusOr<std::vector<Bound>> Bind(std::string_view what,

@@ -11,13 +11,14 @@
 
 namespace torchd {
 
-// The config's, or if that has none the module's own.
+// The config's padding, or the module's own if the config pads and declares no inputs.
 Padding PaddingOf(const ModelConfig& config, const Module& module);
 
-// What the inputs that may be padded have in their padded dimensions; 0 unless they all agree.
+// The size of the paddable inputs along their padded dimensions; 0 unless they all agree.
 int64_t LengthOf(const Padding& padding, const Values& inputs);
 
-// Their rows, one after another. May throw. REQUIRES: the requests have one batch key.
+// Concatenates the requests' rows, with padding. May throw.
+// REQUIRES: the requests have the same batch key.
 Values JoinRows(const Padding& padding, std::span<const Values* const> requests);
 
 // For RowLengths. Empty if the requests are of one length, or the module has no use for them.

@@ -39,7 +39,7 @@ std::string NameAt(const std::vector<ValueSpec>& specs, size_t position) {
   if (const ValueSpec* lone = LoneContainer(specs); lone != nullptr && !HoldsScalars(*lone))
     return lone->is_in_list ? MemberOf(lone->name, absl::StrCat(position)) : "";
   for (auto spec = specs.begin(); spec != specs.end(); ++spec) {
-    // A member that an example has named follows its container's pattern.
+    // Skip a container's members, which examples have added after the container's pattern.
     const bool is_member = std::any_of(specs.begin(), spec, [&](const ValueSpec& earlier) {
       return MatchesPattern(earlier.name, spec->name);
     });

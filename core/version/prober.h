@@ -21,7 +21,7 @@ class Prober {
   explicit Prober(std::function<bool()> is_abandoned = nullptr)
       : is_abandoned_(std::move(is_abandoned)) {}
 
-  // True once a run was stopped for that reason. What the probes found then means nothing.
+  // True once `is_abandoned` has stopped a run. The probes' results are then meaningless.
   bool has_given_up() const { return has_given_up_; }
 
   // The arguments are those of RunInScope.

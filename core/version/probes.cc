@@ -17,7 +17,8 @@ namespace {
 
 constexpr uint64_t kMaxZeroBytes = uint64_t{1} << 30U;
 
-// Plain numbers in a sample are read as I64 or F32, before the module can say what it takes.
+// Plain numbers in a sample are parsed as I64 or F32 before the module is loaded. Converts them to
+// the float dtype that the module was traced with.
 void AdoptDType(const ValueSpec* spec, NamedValue& input) {
   at::Tensor* tensor = input.tensor();
   if (tensor == nullptr || spec == nullptr || !spec->example) return;

@@ -12,13 +12,15 @@ namespace torchd {
 // From inputs as a client would send them to the default method.
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
 
-// Zeros for the default method, of its inputs' example types or else the smallest declared ones.
+// Zeros for the default method. Each input has its example's type, or else its smallest declared
+// shape.
 absl::StatusOr<Probe> ZerosProbe(const Version& version);
 
-// The same with other values. Zeros leave the first layer's weights out, and turn off every mask.
+// Like ZerosProbe, with non-zero values. Zeros would not exercise the first layer's weights, and
+// would turn off every mask.
 absl::StatusOr<Probe> MadeUpProbe(const Version& version);
 
-// Whether the version's interface accepts the call, whatever a run would make of it.
+// Whether the version's interface accepts the probe. Does not run it.
 bool Takes(const Version& version, const Probe& probe);
 
 // REQUIRES: a tensor is dense and on the CPU, as inputs and outputs are.

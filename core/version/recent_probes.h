@@ -10,7 +10,7 @@
 
 namespace torchd {
 
-// A request to try a version on, apart from its traffic. The inputs have the module's own names.
+// A request for testing a version outside its traffic. The inputs have the module's own names.
 struct Probe {
   std::string method;
   PlainValues inputs;

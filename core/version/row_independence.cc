@@ -19,7 +19,7 @@ namespace torchd {
 namespace {
 
 constexpr int64_t kMaxCheckedRequests = 64;
-constexpr double kExtreme = 1e4;  // which F16 can hold
+constexpr double kExtreme = 1e4;  // fits in F16
 
 // Other values that are likely to be valid too: the same ones in reverse and, with `shrink`,
 // smaller. Ones and zeros stay as they are in an integer tensor, which may be a mask.
@@ -42,8 +42,8 @@ Values Vary(Values values, bool shrink) {
   return values;
 }
 
-// The floats become `scale` times a scatter between -1 and 1. The integers all become their largest
-// or their smallest, as another value might be no valid index.
+// Spreads the floats between -`scale` and `scale`. Sets all of an integer tensor to its maximum
+// (positive `scale`) or its minimum, as any other value might not be a valid index.
 Values Extreme(Values values, double scale) {
   for (NamedValue& value : values) {
     at::Tensor* tensor = value.tensor();
@@ -62,7 +62,8 @@ Values Extreme(Values values, double scale) {
   return values;
 }
 
-// Larger integers, for a threshold that the sample stays under. A mask stays as it is.
+// Multiplies the integers, to cross a threshold that the sample stays under. Zeros and ones stay,
+// as they may be a mask.
 Values Enlarged(Values values, int64_t factor) {
   for (NamedValue& value : values) {
     at::Tensor* tensor = value.tensor();
@@ -130,7 +131,8 @@ class RowCheck {
     ABSL_RETURN_IF_ERROR(
         RequireSame(IsAsAlone((*pair)[0]) && SameAnswers(**other_alone, (*pair)[1], is_coarse_)));
 
-    // In batches of one shape the kernels round alike, so even a small column can be compared.
+    // Kernels round identically in batches of the same shape, so here even columns of small values
+    // can be compared.
     if (const auto twins = Together({&own_, &shorter}); twins.ok()) {
       ABSL_RETURN_IF_ERROR(RequireSame(SameColumns((*twins)[0], (*pair)[0], is_coarse_)));
     }
@@ -180,8 +182,8 @@ class RowCheck {
                        "it masks the padding, and that each output of that length has `trim`");
   }
 
-  // These show a faint mixing, and one that is rounded away, as by an argmax. A batch that the
-  // model refuses does no harm, as its requests are then run one by one.
+  // Extreme neighbours reveal mixing between rows that is faint, or hidden by a step such as
+  // argmax. A batch that the model refuses is harmless, as its requests are then run one by one.
   absl::Status CheckBeside(const Values& request, const Values& alone, const Values& neighbour) {
     const auto parts = Together({&neighbour, &request, &neighbour});
     return RequireSame(!parts.ok() || SameAnswers(alone, (*parts)[1], is_coarse_));

@@ -48,8 +48,9 @@ absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::
   return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests));
 }
 
-// An output that the scope does not own is a view of an input, a weight or a constant: copy it. One
-// that it owns may have become part of a state that is kept.
+// Copies the outputs that could share memory with the replica. An output that the scope does not
+// own is a view of an input, a weight or a constant. With kKeep, any output may be part of the
+// state.
 absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
   for (NamedValue& output : outputs) {
     at::Tensor* tensor = output.tensor();

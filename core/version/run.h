@@ -17,14 +17,14 @@ struct RunResult {
   absl::StatusOr<Values> outputs;  // dense, detached, and sharing nothing with the replica
   ScopeUsage usage;
   bool wrote_to_itself = false;
-  bool was_abandoned = false;  // and so stopped, through no fault of the model
+  bool was_abandoned = false;  // the run was stopped, through no fault of the model
 };
 
 enum class State : uint8_t { kReset, kKeep };
 
-// One run of a replica inside a scope. Several requests are joined along their first dimension.
-// `replica` is cloned if it is null. Unless its state is kept, it is afterwards null or as good as
-// a fresh clone.
+// Runs a replica once, inside a scope. Several requests are joined along their first dimension. If
+// `replica` is null, a new one is cloned. With kReset, `replica` is afterwards either null or
+// equivalent to a fresh clone.
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests,
                      State state = State::kReset, std::function<bool()> is_abandoned = nullptr);

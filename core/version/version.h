@@ -36,7 +36,7 @@ struct Version {
   bool is_random = false;     // it answered one request in two ways
   absl::Status zeros_result;  // the result of running it on zeros, if that was tried
 
-  // What its runs are counted against. A time of zero is no limit.
+  // The limits on the version's runs. A time of zero is no limit.
   MemoryBudget* budget = nullptr;
   std::shared_ptr<EscapeAccount> escaped;
   absl::Duration max_run_time;    // for a client's request

@@ -51,7 +51,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.SetResourceQuota(self->buffers_);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxGrpcConnections);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
-  // Between these two, gRPC would refuse at random.
+  // Set the soft and hard limits alike, as gRPC refuses at random between them.
   builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxMetadataBytes);
   builder.AddChannelArgument(GRPC_ARG_ABSOLUTE_MAX_METADATA_SIZE, kMaxMetadataBytes);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 60'000);
@@ -90,7 +90,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> GrpcServer::StartTls(
                         grpc::experimental::TlsServerCredentialsOptions::Create(certificates_));
   if (!identity.client_ca.empty()) {
     tls.set_root_certificate_provider(certificates_);
-    // Not required here, as a health probe has none. Every other call asks Access.
+    // The certificate is optional here, as health probes have none. Access checks all other calls.
     tls.set_cert_request_type(GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
   }
   return grpc::experimental::TlsServerCredentials(tls);

@@ -21,7 +21,7 @@ std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry, const Ac
 std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
                                                const Access& access);
 
-// Gives a reason, where gRPC would give none.
+// Answers unknown methods with an error message, where gRPC would give none.
 std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService();
 
 struct AdminOptions {

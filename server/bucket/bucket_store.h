@@ -16,8 +16,8 @@
 
 namespace torchd {
 
-// ReadManifest asks the bucket. Records, blobs and events go by the manifest that was last read or
-// written, so that what is in use stays readable while the bucket is down.
+// ReadManifest always asks the bucket. Records, blobs and events are looked up in the manifest that
+// was last read or written, so that what is in use stays readable while the bucket is down.
 class BucketStore final : public Store {
  public:
   // Refuses a bucket that does not honour conditional writes.

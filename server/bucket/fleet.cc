@@ -19,7 +19,8 @@ namespace {
 constexpr int kPollsPerHeartbeat = 10;
 constexpr absl::Duration kShortestHeartbeat = absl::Seconds(1);
 
-// How soon the others hear what this replica serves, and it looks again while it waits for them.
+// How often this member checks whether it has news for the roster. Also scales the polling of
+// Report while it waits for the other members.
 constexpr absl::Duration kGlance = absl::Milliseconds(100);
 
 constexpr size_t kMaxProblemSize = 1000;
@@ -41,7 +42,7 @@ v1::Replica::Model DescribeServed(const Model& model) {
   return served;
 }
 
-// Marks the live replicas that lack the change. True if any of them may yet take it.
+// Marks the live members that lack the change. Returns true if any of them may still take it.
 bool MarkBehind(const v1::GetFleetRequest& request, bool is_deleted, v1::GetFleetResponse& fleet) {
   bool is_under_way = false;
   for (v1::Replica& replica : *fleet.mutable_replicas()) {
@@ -57,7 +58,8 @@ bool MarkBehind(const v1::GetFleetRequest& request, bool is_deleted, v1::GetFlee
   return is_under_way;
 }
 
-// A replica that has passed a generation need not serve what that one brought.
+// A member at or past the requested generation may not serve the version that the generation added,
+// if a rollback came later.
 absl::Status CheckNotRolledBack(Store& store, const v1::GetFleetRequest& request) {
   ABSL_ASSIGN_OR_RETURN(const Manifest now, store.ReadManifest(request.model()));
   if (now.generation <= request.generation()) return absl::OkStatus();

@@ -1,4 +1,5 @@
-// This daemon among those that share its store. Without a bucket it is a fleet of one.
+// This daemon's membership of the fleet that shares its store. Without a bucket, the fleet has one
+// member.
 #pragma once
 
 #include <atomic>
@@ -19,14 +20,14 @@
 
 namespace torchd {
 
-// Thread-safe. The destructor takes this replica off the roster.
+// Thread-safe. The destructor takes this member off the roster.
 class Fleet {
  public:
   struct Options {
     BucketStore* store = nullptr;
     absl::Duration poll_interval = absl::Seconds(1);
     bool ready_when_any_serves = false;
-    std::function<bool()> has_loaded;  // the models that were there at the start
+    std::function<bool()> has_loaded;  // whether the models present at the start have loaded
   };
 
   Fleet(Registry& registry, Options options);
@@ -34,17 +35,18 @@ class Fleet {
   Fleet& operator=(const Fleet&) = delete;
   ~Fleet();
 
-  // Joins the roster, and follows the bucket in the background. A replica that loads its models
-  // only after this is either waited for or has the change. REQUIRES: called once.
+  // Joins the roster, and polls the bucket in the background. Join before loading models: then any
+  // change either waits for this member or is seen by its first load.
+  // REQUIRES: called once.
   absl::Status Join(const std::string& name);
 
-  // Whether it has loaded, then caught up with the bucket, and is not draining.
+  // Whether this member has loaded its models, has caught up with the bucket, and is not draining.
   bool Ready();
 
-  // Also ends the waits.
+  // Makes Ready false, and ends the waits in Report.
   void Drain() { is_draining_ = true; }
 
-  // Blocks. A wait ends early once `abandoned` says so.
+  // Blocks. The wait ends early once `abandoned` returns true.
   absl::StatusOr<v1::GetFleetResponse> Report(const v1::GetFleetRequest& request,
                                               const std::function<bool()>& abandoned);
 

@@ -17,7 +17,7 @@ void ManifestWatcher::Poll() {
   const bool marks_awaited = IsPollAwaited();
   const bool was_reachable = store_.is_reachable();
   auto etags = store_.ListManifests();
-  if (!etags.ok()) return;  // the store says so
+  if (!etags.ok()) return;  // the store reports the outage
   const absl::MutexLock lock(mutex_);
   has_awaited_ |= marks_awaited;
   for (const auto& [name, watched] : watched_) etags->try_emplace(name, "missing");

@@ -36,7 +36,7 @@ class ManifestWatcher {
     bool is_current = false;  // its current version loaded at the last try
     absl::Duration back_off;
     absl::Time retry_at;
-    std::string awaited;  // this ETag or a later one; empty if none is
+    std::string awaited;  // the ETag that HasCaughtUp waits for (or a later one); empty if none
   };
 
   void CatchUp(const std::string& name, const std::string& etag, bool is_late_enough);

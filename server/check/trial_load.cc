@@ -27,7 +27,8 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
   Registry registry(*store, {.workers = {.workers = 1, .threads_per_worker = UsableCpus()}});
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindOrAdd(location.name));
   const absl::StatusOr<FolderContents> contents = ModelFolder(location).Read(/*asked=*/false);
-  FolderSync(*model, FolderRole::kEdits).Sync(contents).IgnoreError();  // the status has it
+  // Reported in the model's status.
+  FolderSync(*model, FolderRole::kEdits).Sync(contents).IgnoreError();
   if (contents.ok()) verdict.notes = contents->notes;
 
   const std::shared_ptr<const ModelStatus> status = model->status();

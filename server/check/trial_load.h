@@ -15,7 +15,7 @@ struct Verdict {
   std::vector<std::string> versions;  // each that loaded, with its signature
   std::string problem;                // empty if nothing blocks it; may have several lines
   std::vector<std::string> notes;
-  bool is_doubtful = false;  // it loads, but did not answer what its config.pbtxt declares
+  bool is_doubtful = false;  // the model loads, but fails on zeros of the types in its config.pbtxt
 };
 
 absl::StatusOr<Verdict> TryModel(const ModelLocation& location);

@@ -58,8 +58,8 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
                        ", but not yet ", QuoteList(left_behind),
                        "; if that is all, touch those shards or run `torchctl load`"));
     }
-    // All are new, but a whole set may have been missed. A writer's pause within a checkpoint is
-    // shorter than the time between two.
+    // Every shard is new, but they may still mix two checkpoints if a whole set was missed. Wait as
+    // long as they took to write, as a writer pauses less within a checkpoint than between two.
     if (const absl::Time settled =
             last_write + std::min(last_write - first_write, kLongestSettling);
         absl::Now() < settled) {

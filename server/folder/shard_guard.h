@@ -1,4 +1,5 @@
-// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
+// Detects a sharded checkpoint that is half overwritten. While a trainer replaces the shards one by
+// one, every file is present and valid, but the set mixes two checkpoints.
 #pragma once
 
 #include <filesystem>
@@ -19,13 +20,13 @@ class ShardGuard {
   // Starts from a stored version that came from `followed_path`, or else from the model's folder.
   void Restore(const VersionRecord& record, const std::string& followed_path);
 
-  // UNAVAILABLE if the files may be of two checkpoints. That is so while some have changed and
-  // others have not been written since the last whole set; the index says nothing, as it may be
-  // written first, last or in between. `trust` accepts any set.
+  // UNAVAILABLE if the files may mix two checkpoints: some have changed, and others have not been
+  // written since the last complete set. The index proves nothing, as it may be written first, last
+  // or in between. With `trust`, accepts any set.
   absl::Status Check(const std::filesystem::path& folder, const std::string& followed_path,
                      std::span<const ModelFile> files, bool trust);
 
-  // When the set that Check last refused will pass if it is left alone; never, if it will not.
+  // When the set that Check last refused will pass if left alone. InfiniteFuture if it never will.
   absl::Time settles_at() const { return settles_at_; }
   void StopWaiting() { settles_at_ = absl::InfiniteFuture(); }
 

@@ -56,7 +56,7 @@ bool IsOpenForWriting(const std::filesystem::path& path) {
   struct statfs disk{};
   const bool is_remote =
       fstatfs(file, &disk) != 0 || std::ranges::count(kNfsAndSmb, disk.f_type) > 0;
-  // A writer that comes during the lease sends its holder a signal, and this one is ignored.
+  // A writer that opens the file during the lease signals us. SIGURG is ignored by default.
   const bool is_open = !is_remote && fcntl(file, F_SETSIG, SIGURG) == 0 &&
                        fcntl(file, F_SETLEASE, F_RDLCK) != 0 && errno == EAGAIN;
   close(file);

@@ -11,7 +11,7 @@ namespace torchd {
 // What stat says about a file, through any links; empty for one that is absent.
 std::string StampOf(const std::filesystem::path& path);
 
-// The part of that which changes when the file is written or replaced, but not by chmod.
+// The part of the stamp that changes when the file is written or replaced, but not on chmod.
 std::string LastWriteOf(const std::filesystem::path& path);
 
 std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path);

@@ -16,7 +16,7 @@ namespace {
 
 struct Usage {
   int64_t resident = 0;
-  int64_t in_files = 0;     // of that
+  int64_t in_files = 0;     // the file-backed part of `resident`
   int64_t allocated = 0;    // by malloc, or mapped for tensors
   int64_t malloc_free = 0;  // whether resident or not
 
@@ -64,8 +64,8 @@ void AddHolders(const VersionMemory& version, const ModelStatus* status,
 }  // namespace
 
 void MarkProgramMemory() {
-  // A small chunk in a fast bin keeps the large free ones below it from the top of a thread's heap.
-  // malloc_trim would join them to the top, which it gives back only for the main thread.
+  // Turn fast bins off. A small chunk in one separates large free chunks from the top of a thread's
+  // heap. malloc_trim would merge them into the top, which it releases only for the main thread.
   mallopt(M_MXFAST, 0);
   malloc_trim(0);
   const Usage usage = ReadUsage();

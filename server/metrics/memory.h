@@ -10,7 +10,7 @@
 
 namespace torchd {
 
-// Sets malloc up. What is resident now will count as the program's. To be called once, before
+// Configures malloc, and counts the memory that is resident now as the program's. Call once, before
 // models load.
 void MarkProgramMemory();
 
@@ -20,9 +20,8 @@ v1::GetMemoryResponse MeasureMemory(const Registry& registry);
 // The parts that add up to the resident memory, by name.
 std::array<std::pair<const char*, int64_t>, 8> PartsOf(const v1::GetMemoryResponse& memory);
 
-// Hands malloc's free pages to the system, if a change or a version has ended since the last call,
-// or if they fill the memory limit's spare part. It takes malloc's locks, so it is not for a thread
-// of low priority.
+// Returns malloc's free pages to the system, after Census::NoteFreed or when they exceed the memory
+// budget's spare part. Takes malloc's locks, so do not call it from a low-priority thread.
 void ReturnFreedMemory(Registry& registry);
 
 }  // namespace torchd

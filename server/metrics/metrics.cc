@@ -32,7 +32,7 @@ Buckets ByteBuckets() {
           0x1p22, 0x1p24, 0x1p26, 0x1p28, 0x1p30, 0x1p32};
 }
 
-// Counts requests only: all that there is to count when they name no known model.
+// Counts requests only. Used alone for the requests that name no known model.
 class RequestCounter : public ModelObserver {
  public:
   explicit RequestCounter(std::string_view model) : model_(model) {}

@@ -11,8 +11,8 @@
 
 namespace torchd {
 
-// Gives `source` the newest checkpoint there but `skipped`. False if there is none. `last` is the
-// one that the model took before.
+// Gives `contents` the source's newest checkpoint, after skipping the `skipped` newest. Returns
+// false if there is none. `last` is the checkpoint that the model took before.
 absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Followed& last,
                                         size_t skipped, Store& store, FolderContents& contents);
 

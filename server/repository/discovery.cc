@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Close enough that its folder deserves an error rather than silence.
+// Whether the name suggests a model, so that a broken folder gets an error and is not ignored.
 bool LooksLikeModelFile(const std::string& name) {
   return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" ||
          VersionNumberIn(name) || name.ends_with(".pt") || name.ends_with(".pth") ||
@@ -24,8 +24,7 @@ bool LooksLikeModelFile(const std::string& name) {
          name == "config.json";
 }
 
-// Such a folder may have others inside, which belong to it: 1_Pooling, onnx, a trainer's
-// checkpoints.
+// A model folder may have subfolders that are not models: 1_Pooling, onnx, a trainer's checkpoints.
 bool IsModelFolder(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
   return has("model.pt") || has("model.pt2") || has("config.pbtxt") ||

@@ -20,8 +20,8 @@ struct ModelLocation {
   bool is_folder = true;
 };
 
-// `path` is a folder of model folders, one model folder, or one module file. One of kModuleFiles,
-// or a config.pbtxt, stands for its folder. Folders that hold nothing of a model's are passed over.
+// `path` is a folder of model folders, one model folder, or one module file. A file in
+// kModuleFiles, or a config.pbtxt, stands for its folder. Folders with no model files are skipped.
 absl::StatusOr<std::vector<ModelLocation>> FindModels(const std::filesystem::path& path);
 
 }  // namespace torchd

@@ -95,8 +95,8 @@ absl::Status PlanFromFolder(const FolderContents* contents, const ModelConfig* c
   ABSL_ASSIGN_OR_RETURN(Draft draft, plan.files.DraftFrom(BaseFor(manifest, automatic)));
   const VersionRecord base = draft.record;
   if (contents != nullptr && !is_numbered) {
-    // A mirror serves what a restart would, so every part counts as changed. A source is the
-    // exception: its checkpoint looks gone while it is being written anew.
+    // A mirror serves what a restart would, so every part counts as changed. That does not apply to
+    // a model with a source, whose checkpoint looks deleted while it is being rewritten.
     if (role == FolderRole::kMirror && contents->follows.path.empty()) {
       manifest.seen = {.config = kUnappliedConfig};
       manifest.followed = {};

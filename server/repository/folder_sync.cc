@@ -76,7 +76,7 @@ absl::Status FolderSync::Sync(const Contents& contents) {
   absl::Status synced = numbered.newest;
   if (synced.ok()) synced = model_.Commit({.action = "folder", .plan = sync}).status();
   if (!numbered.problem.empty()) model_.committer().ReportProblem(numbered.problem);
-  // The reason why Restore could not go back to an intact version may be a passing one.
+  // Restore may have failed to reach an intact version for a transient reason, so report that.
   if (absl::IsDataLoss(synced) && !restored.ok()) return restored;
 
   if (contents.ok() && kFailedOnRecentRequest.IsOn(synced) && role_ != FolderRole::kMirror &&

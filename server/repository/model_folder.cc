@@ -23,7 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Notes the stamp of each file that it is asked about, and one that is still being written.
+// Records the stamp of each file that is asked for, and any file that is still being written.
 class FilesOnDisk final : public ModelFiles {
  public:
   FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps, fs::path& open_file)
@@ -59,8 +59,8 @@ class FilesOnDisk final : public ModelFiles {
 
 constexpr size_t kMaxPassedOver = 8;
 
-// Looks before the files are read, as the kernel counts a hole that it has cached as data. A file
-// that has not changed since `taken` was accepted then.
+// Refuses a checkpoint with unwritten holes. Call before reading the files, as the kernel reports a
+// cached hole as data. A file that has not changed since `taken` was already accepted.
 absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::string& name,
                          absl::Time taken) {
   for (const NamedBytes& part :
@@ -76,8 +76,8 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
   return absl::OkStatus();
 }
 
-// rsync and the clouds' tools fill a file under a name like the final one, and then rename it. They
-// have often brought the next model's config.json by then.
+// Finds a temporary file that is about to replace `name`. rsync and cloud tools write under a
+// similar name and then rename, often after they have delivered the next model's config.json.
 fs::path ArrivingInPlaceOf(const fs::path& folder, const std::string& name) {
   for (const std::string& other : FileSystem().List(folder).value_or(std::vector<std::string>())) {
     const bool is_temporary = absl::StrContains(other, name) || other.starts_with(".tmp");
@@ -153,7 +153,8 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   followed_ = source_.path.empty() ? Follower::Found()
               : polled && !asked   ? *polled
                                    : follower_.Newest(source_, /*settled=*/false);
-  // The follower watches what it found. A trainer's other writes must not hold this folder up.
+  // The follower watches the source's files itself. A trainer's other writes must not delay this
+  // folder.
   Stamps unwatched;
   const bool follows = !followed_.match.empty();
   const fs::path folder = follows ? followed_.file.parent_path() : location_.path;

@@ -26,15 +26,15 @@ class ModelFolder {
   // `standing` is the source to follow if the folder's config states none.
   absl::StatusOr<FolderContents> Read(bool asked, const SourceConfig& standing = {});
 
-  // Reads again, with the source's checkpoint before the one that Read gave. That one is not
-  // offered again until it or the folder's files change, or a person asks.
+  // Rejects the source's checkpoint that Read gave, and reads again with the one before it. The
+  // rejected checkpoint is skipped until it or the folder's files change, or a person asks.
   absl::StatusOr<FolderContents> ReadEarlier();
 
-  // Whether the files differ from those that Read last saw, and are as they were at the last poll:
-  // a file that is still being written is left alone.
+  // Whether Read is due: the files differ from those it last saw, but have not changed since the
+  // previous poll. So a file that is still being written is left alone.
   bool Poll();
 
-  // See Model::passed_over. `last` is how far the model has followed its source.
+  // The lines for the field Model::passed_over. `last` is the source's checkpoint taken last.
   std::vector<std::string> PassedOver(const Followed& last) const;
 
  private:
@@ -48,13 +48,13 @@ class ModelFolder {
   Stamps polled_;
   ShardGuard shards_;
 
-  std::filesystem::path open_file_;  // that a writer had open at the last Read
-  std::filesystem::path weights_;    // the folder's own file that Read took them from
+  std::filesystem::path open_file_;  // a file that a writer had open at the last Read
+  std::filesystem::path weights_;    // the folder's own file that Read took the weights from
   SourceConfig standing_;
   SourceConfig source_;
   Follower follower_;
   Follower::Found followed_;             // what Read last took
-  std::optional<Follower::Found> next_;  // what Poll found for it
+  std::optional<Follower::Found> next_;  // what Poll found for the next Read
 };
 
 }  // namespace torchd

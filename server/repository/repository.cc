@@ -48,7 +48,7 @@ bool NeedsBucketWeights(const Model& model, const FolderSync& sync,
 // changes::Create, for an upload whose checkpoint has been fetched from its source's bucket.
 Change CreateFromBucket(const FolderContents& contents, const PushOptions& push) {
   Change change = changes::Create(contents, push);
-  change.upload = contents.module.sha256;  // a retry may find a newer checkpoint
+  change.upload = contents.module.sha256;  // not the checkpoint: a retry may find a newer one
   change.plan = [&contents, create = change.plan](Plan& plan) -> absl::Status {
     ABSL_RETURN_IF_ERROR(create(plan));
     plan.notes.push_back("took " + Quote(contents.followed_path));
@@ -61,13 +61,13 @@ Change CreateFromBucket(const FolderContents& contents, const PushOptions& push)
   return change;
 }
 
-// A start would pass it over, whatever else is left in it.
+// Whether the folder no longer holds a model, so that a restart would skip it.
 bool IsEmptied(const ModelFolder& folder) {
   const absl::StatusOr<std::vector<ModelLocation>> found = FindModels(folder.location().path);
   return found.ok() && found->empty();
 }
 
-// An edit that does nothing would otherwise be a riddle.
+// The folder's notes, plus explanations of why an edit has had no effect.
 std::vector<std::string> NotesOn(const Model& model, const FolderContents& contents,
                                  FolderRole role) {
   std::vector<std::string> notes = contents.notes;
@@ -94,7 +94,7 @@ std::vector<std::string> NotesOn(const Model& model, const FolderContents& conte
   return notes;
 }
 
-// From the newest version that has the checkpoint which was last taken from the folder.
+// Restores `guard` from the newest version that has the checkpoint last taken from the folder.
 void RestoreShards(const Model& model, ShardGuard& guard) {
   const std::shared_ptr<const ModelStatus> status = model.status();
   const Manifest& manifest = status->manifest;
@@ -169,7 +169,8 @@ bool Repository::Ready() {
     serving += state == ModelState::kServing ? 1 : 0;
     unloaded += state == ModelState::kUnloaded || state == ModelState::kAbsent ? 1 : 0;
   }
-  // What changed in the folders while the daemon was down is worth a wait, but not for ever.
+  // Once the stored versions serve, wait up to kWaitForFolders for the folder changes that were
+  // made while the daemon was down.
   const bool all_answer = serving + unloaded == initial_.size();
   const int64_t now = absl::ToUnixNanos(registry_.clock().TimeNow());
   if (int64_t never = INT64_MAX; all_answer) answering_since_.compare_exchange_strong(never, now);
@@ -295,7 +296,7 @@ absl::Status Repository::Discover() {
   return first_problem;
 }
 
-// Gives a model whose folder is gone the one that now has its name.
+// If the model's folder is gone, points the model at `location`, which has the same name.
 bool Repository::TryToMove(const ModelLocation& location) {
   const auto found = entries_.find(location.name);
   if (found == entries_.end()) return false;
@@ -359,13 +360,13 @@ void Repository::Sync(Entry& entry) const {
     if (absl::Status taken = SyncFromBucket(entry, *contents); !taken.ok())
       contents = std::move(taken);
   }
-  // A store that lasts goes on serving a model whose folder was removed.
+  // Unless the store only mirrors the folders, a model keeps serving after its folder is removed.
   const bool has_version = model.status()->manifest.current() != 0;
   const absl::Status synced =
       is_gone && (has_version || is_mirror) ? absl::OkStatus() : entry.sync.Sync(contents);
   if (contents.ok()) model.folder_notes.Set(NotesOn(model, *contents, options_.folder_role));
   const bool was_read = contents.ok();
-  // A diverged checkpoint must keep out neither a good one before it nor a config edit.
+  // A refused checkpoint must not block an earlier good checkpoint, or a config edit.
   if (IsRefusal(synced) && contents.ok() && !contents->followed_path.empty()) {
     const std::string refused = contents->followed_path;
     const std::string problem = absl::StrCat(Printable(refused), ": ", model.status()->problem);

@@ -29,7 +29,7 @@ class Repository {
     std::vector<std::filesystem::path> paths;
     absl::Duration poll_interval = absl::Seconds(1);  // zero turns watching off
     bool ready_when_any_serves = false;
-    std::shared_ptr<S3> s3 = MakeS3();  // for sources
+    std::shared_ptr<S3> s3 = MakeS3();  // for sources in buckets
     FolderRole folder_role = FolderRole::kEdits;
   };
 
@@ -71,7 +71,7 @@ class Repository {
 
   Repository(Registry& registry, Options options);
 
-  // Adds the folders that are new. Returns the first problem, but passes over nothing else for it.
+  // Adds the folders that are new. Carries on after a problem, and returns the first one.
   absl::Status Discover();
   bool TryToMove(const ModelLocation& location) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry* Find(const std::string& name);
@@ -90,7 +90,8 @@ class Repository {
   std::vector<std::shared_ptr<Model>> initial_;
   std::atomic<size_t> initial_loads_left_ = 0;
   std::atomic<bool> ready_ = false;
-  std::atomic<int64_t> answering_since_ = INT64_MAX;  // all the initial models, in Unix nanoseconds
+  // When all the initial models first answered, in Unix nanoseconds.
+  std::atomic<int64_t> answering_since_ = INT64_MAX;
   absl::Notification stopping_;
   std::thread watcher_;
   BackgroundPool loaders_{"torchd-loader", 4};

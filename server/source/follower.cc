@@ -27,7 +27,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The last in natural order comes first. A relative pattern gives relative paths.
+// The pattern's matches, in reverse natural order. A relative pattern gives relative paths.
 std::vector<std::string> Matches(const fs::path& folder, const std::string& pattern) {
   const std::string base = pattern.starts_with('/') ? "" : folder.native() + "/";
   const std::string escaped =
@@ -65,8 +65,8 @@ absl::Time CheckpointWrittenAt(const fs::path& path) {
   return WrittenAt(FindCheckpoint(path).value_or(fs::path()));
 }
 
-// As "checkpoint-500" and "epoch3.pt" are, and "resnet50" is not. Trainers fill a folder under
-// "tmp..." before they rename it.
+// True for "checkpoint-500" and "epoch3.pt", and false for "resnet50". Also false for "tmp..."
+// names, which trainers use while they fill a folder.
 bool IsNamedLikeStep(const fs::path& path) {
   static constexpr LazyRE2 kStep = {R"((?i)(^|[-_=]|checkpoint|ckpt|epoch|iter|step)\d+($|[-_.]))"};
   const std::string name = path.filename();
@@ -82,8 +82,8 @@ bool MayHoldCheckpoints(const fs::path& path) {
 
 }  // namespace
 
-// A plain folder stands for the checkpoints inside it, as a trainer's output does. Its own weights
-// are the final ones, unless a later run has written others.
+// A folder without wildcards stands for the checkpoints inside it, as in a trainer's output folder.
+// Weights directly in the folder count as the final ones, unless a checkpoint is newer.
 void Follower::FindMatches(std::string pattern) {
   strays_.clear();
   std::error_code error;
@@ -139,7 +139,8 @@ Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker,
   if (!look.problem.empty()) return look;
   const absl::StatusOr<DescribingFiles> describing = ReadDescribingFiles(found.folder);
   absl::Status whole = describing.ok() ? DescriptionOf(*describing).status() : describing.status();
-  // A marker says that it is complete. If it is unreadable, that is the model's problem.
+  // A marker vouches that the checkpoint is complete. If it is unreadable, loading will report
+  // that.
   if (whole.ok() && !found.is_marked) whole = CheckWhole(file, files);
   return {found.stamp, whole.ok(), std::string(whole.message())};
 }

@@ -18,7 +18,7 @@ class Follower {
   struct Found {
     std::string match;             // as the glob gave it; empty if nothing was found
     std::filesystem::path file;    // a checkpoint or an index
-    std::filesystem::path folder;  // that describes it
+    std::filesystem::path folder;  // where the config.json that describes it is
     std::string stamp;             // of all its files
     bool is_marked = false;        // its marker was written after all its files
 
@@ -30,8 +30,8 @@ class Follower {
   // With `settled`, passes over a checkpoint that has changed since the last look.
   Found Newest(const SourceConfig& source, bool settled);
 
-  // The matches that were written after the checkpoint that `last` names and are not taken, each
-  // with why. REQUIRES: `found` is what Newest last gave.
+  // The matches that are newer than `last` but were not taken, each with the reason.
+  // REQUIRES: `found` is what Newest last gave.
   std::vector<std::string> PassedOver(const Found& found, const Followed& last) const;
 
   // Passes over a match until it changes, or until Forget.
@@ -41,7 +41,7 @@ class Follower {
  private:
   struct Look {
     std::string stamp;
-    std::optional<bool> is_whole;  // once that is known for good
+    std::optional<bool> is_whole;  // set once the answer is final for this stamp
     std::string problem;
   };
 
@@ -50,9 +50,9 @@ class Follower {
                      bool settled, Found& found);
 
   std::filesystem::path folder_;
-  std::vector<std::string> matches_;   // the last, the newest first
+  std::vector<std::string> matches_;   // from the last search, the newest first
   std::vector<std::string> strays_;    // what a trainer's folder holds besides its steps
-  std::map<std::string, Look> looks_;  // the last, by match
+  std::map<std::string, Look> looks_;  // from the last search, by match
   std::string reported_empty_;         // the pattern that was last said to match nothing
 };
 

@@ -81,10 +81,11 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
   return matches;
 }
 
-// Shards that are overwritten one by one are a whole set at every pause, but of two checkpoints.
-// The index says nothing of that, as a parallel upload finishes it first. Nor is it enough that all
-// are newer than the last set that was taken, as one may have been missed. But a writer's pause
-// within a checkpoint is shorter than the time between two.
+// Whether the shards may mix two checkpoints, as they do while a trainer overwrites them one by
+// one. The index proves nothing, as a parallel upload finishes it first. Nor is it enough that all
+// shards are newer than the last set taken, as a set may have been missed. So without a marker,
+// wait as long as the shards took to write: a writer pauses less within a checkpoint than between
+// two.
 bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& last) {
   const Followed& now = offer.followed;
   if (offer.files.size() < 3 || now.stamp == last.stamp) return false;
@@ -98,8 +99,8 @@ bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& la
   return absl::Now() < newest.modified + spread + absl::Seconds(1);  // times are rounded down
 }
 
-// An object's time is when its upload began, so a shard that is older than the marker may still
-// have arrived after it. An upload to another shard that is under way gives that away.
+// Whether an upload is replacing one of the offer's files. An object's time is when its upload
+// began, so a shard that looks older than the marker may still have arrived after it.
 bool IsBeingReplaced(const Bucket& bucket, const Offer& offer) {
   // A source's reader need not have the right to list uploads.
   const auto began =
@@ -120,7 +121,7 @@ std::map<std::string, Object> JsonFilesIn(const std::string& folder,
   return files;
 }
 
-// All that `path` may name, and what belongs to that.
+// Lists the objects that `path` may match, with their shards, markers and config files.
 absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::string& path,
                                                bool has_marker) {
   const std::string prefix = path.substr(0, path.find_first_of(kWildcards));
@@ -184,7 +185,7 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     if (!marker.empty()) {
       const Object& mark = objects.at(offer.folder + marker);
       offer.followed.marker = Printable(TimeAsText(mark.modified) + mark.etag);
-      // One that vouched for the last set says nothing of this one.
+      // A marker that vouched for the last set of files says nothing about this set.
       if (path != last.path || offer.followed.marker != last.marker) marked = mark.modified;
     }
     const bool is_new_set = offer.files.size() > 2 && offer.followed.stamp != last.stamp &&
@@ -243,7 +244,7 @@ absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& obje
     ABSL_RETURN_IF_ERROR(content.status());
     if (shards_.size() == kMaxKnownIndexes) shards_.clear();
     std::vector<std::string>& names = shards_[id];
-    // Loading one that is no index says why.
+    // If the file is not an index, loading it will report that.
     const ShardIndex parsed = ReadShardIndex(*StringSource(content->bytes)).value_or(ShardIndex());
     for (const auto& [name, tensors] : parsed.tensors) names.push_back(name);
   }

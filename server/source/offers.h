@@ -30,13 +30,14 @@ class Offers {
   // taken before.
   absl::StatusOr<std::vector<Offer>> List(const SourceConfig& source, const Followed& last);
 
-  // How many objects that had to look through.
+  // How many objects the last List went through.
   size_t listed() const { return listed_; }
 
-  // Whether it passed over shards that may still be being written over others.
+  // Whether the last List skipped shards that may be half overwritten.
   bool is_any_unsettled() const { return is_any_unsettled_; }
 
-  // What it found that is newer than `last` but comes before it by name; see Model::passed_over.
+  // The checkpoints that List skipped because they sort before `last`, though they are newer. For
+  // the field Model::passed_over.
   const std::vector<std::string>& passed_over() const { return passed_over_; }
 
   // What DescriptionOf gives for the offer's folder.

@@ -30,8 +30,8 @@ enum class Novelty : uint8_t { kNew, kRefused, kOld };
 Novelty NoveltyOf(const Followed& offered, const ModelStatus& status);
 
 // Makes the checkpoint the next version, unless it is no longer new. If it is refused, stores the
-// refusal so that no member tries it again, and returns OK. Taking a checkpoint that is not the
-// source's newest leaves the newest one's refusal on show.
+// refusal so that no member tries it again, and returns OK. Unless `is_newest`, the stored refusal
+// of the source's newest checkpoint is kept.
 absl::Status TakeCheckpoint(Model& model, const Followed& offered,
                             std::span<const ModelFile> checkpoint,
                             const absl::StatusOr<std::string>& description, bool is_newest);

@@ -19,7 +19,7 @@ namespace {
 constexpr absl::Duration kLongestSourceDelay = absl::Seconds(60);
 constexpr size_t kObjectsPerPage = 1000;
 
-// How long another replica has to take a checkpoint that it has claimed.
+// How long another member has to take a checkpoint that it has claimed.
 constexpr int kPollsOfPatience = 30;
 constexpr double kSlowestBytesPerSecond = 10e6;
 
@@ -79,7 +79,7 @@ void SourceWatcher::Look(Model& model, Watched& watched) {
   watched.back_off = went_well ? absl::ZeroDuration()
                                : std::min(std::max(2 * watched.back_off, options_.poll_interval),
                                           kLongestSourceDelay);
-  // However long the listing, it costs about one request a poll.
+  // Wait longer after a long listing, so that listing costs about one request for each poll.
   watched.next_look = registry_.clock().TimeNow() + watched.back_off +
                       (options_.poll_interval * (watched.offers.listed() / kObjectsPerPage));
 }
@@ -107,8 +107,8 @@ absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& o
   return absl::OkStatus();
 }
 
-// Keeps all the replicas from downloading and checking one checkpoint at once. It is only thrift:
-// the commit is what makes one version of it.
+// Keeps the members from all downloading and checking the same checkpoint. This only saves work:
+// the commit is what ensures that the checkpoint becomes a single version.
 absl::StatusOr<bool> SourceWatcher::Claim(const Model& model, const Offer& offer,
                                           Watched& watched) const {
   if (!options_.claims) return true;

@@ -1,4 +1,4 @@
-// Follows the `source` of each model whose current config names one in a bucket.
+// Follows the `source` of each model whose policy names a source in a bucket.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class SourceWatcher {
  public:
   struct Options {
     std::shared_ptr<S3> s3;
-    std::optional<Bucket> claims;  // the store's, if other replicas watch too
+    std::optional<Bucket> claims;  // the store's bucket, if other members may watch too
     absl::Duration poll_interval;  // zero turns watching off
   };
 
@@ -32,7 +32,7 @@ class SourceWatcher {
   ~SourceWatcher();
 
  private:
-  // While it is busy, only the task that looks at it may touch the rest.
+  // While `is_busy` is set, only the running Look task may touch the other fields.
   struct Watched {
     explicit Watched(std::shared_ptr<S3> s3) : offers(std::move(s3)) {}
 
@@ -41,7 +41,7 @@ class SourceWatcher {
     absl::Time next_look = absl::InfinitePast();
     absl::Duration back_off;
     std::string listing_problem;
-    std::string own_claim;  // ETags
+    std::string own_claim;  // this and `others_claim` are ETags
     std::string others_claim;
     absl::Time others_claim_seen;
   };
@@ -53,7 +53,7 @@ class SourceWatcher {
 
   Registry& registry_;
   const Options options_;
-  std::map<std::string, Watched> watched_;  // by model; only the thread adds to it
+  std::map<std::string, Watched> watched_;  // by model; only `thread_` adds to it
   absl::Notification stopping_;
   BackgroundPool takers_{"torchd-source", 4};
   std::thread thread_;

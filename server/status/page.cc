@@ -96,7 +96,7 @@ Json ModelData(const Model& model) {
   return json;
 }
 
-// The newest first, and each once.
+// Sorts the newest first, removes duplicates, and keeps kShownEvents.
 void KeepLatest(std::vector<Event>& events) {
   const auto key = [](const Event& event) {
     return std::tie(event.time, event.model, event.detail);

@@ -28,7 +28,7 @@ class StatusPage {
 
   Registry& registry_;
   absl::once_flag read_stored_events_;
-  std::vector<Event> stored_events_;  // the feed lacks those from before the daemon started
+  std::vector<Event> stored_events_;  // from before the daemon started, which the feed lacks
 };
 
 }  // namespace torchd

@@ -14,10 +14,10 @@
 
 namespace torchd {
 
-// As for Triton, a name that starts with 0 is no version's.
+// As in Triton, a name that starts with 0 is not a version number.
 std::optional<int64_t> VersionNumberIn(std::string_view folder_name);
 
-// The numbers of the folders inside; nothing if it is an ordinary model folder.
+// The numbers of the version folders; nullopt for an ordinary model folder.
 std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& folder,
                                                   ModelFiles& files);
 

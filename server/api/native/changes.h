@@ -14,7 +14,7 @@
 
 namespace torchd {
 
-// From any request that has the fields.
+// Takes any request message that has these fields.
 template <typename Request>
 ChangeOptions OptionsOf(const Request& request, const Caller& caller,
                         const grpc::CallbackServerContext& context) {

@@ -30,7 +30,8 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
       return;
     }
     const absl::Status decoded = Decode(context, proto, registry.budget(), request);
-    // The message is ArenaAllocator's, and would hold the inputs a second time while they wait.
+    // ArenaAllocator owns the message, so it is safe to modify. Left alone, it would hold a second
+    // copy of the inputs while the request waits.
     const_cast<v1::PredictRequest&>(proto).clear_inputs();
     decoded.ok() ? registry.Predict(*this) : registry.Refuse(*this, decoded);
   }

@@ -87,7 +87,7 @@ class Reactor final : public PredictStreamReactor {
     std::atomic<bool> submitted = false;
   };
 
-  // A client that sees the end can count on the stream's place being free.
+  // Destroys the Stream first, so that its max_streams slot is free when the client sees the end.
   void End(const absl::Status& status) {
     stream_.reset();
     Finish(ToGrpc(status));

@@ -89,7 +89,8 @@ absl::Status SendEvents(Registry& registry, const v1::WatchEventsRequest& reques
     *response.mutable_event() = DescribeEvent(event);
     return stream.Write(response);
   };
-  // A commit is stored before it is announced, so it may come both ways, but cannot be missed.
+  // Take the feed's position before reading the history. A commit is stored before it is announced,
+  // so its events may be in both, but cannot be missed.
   uint64_t position = registry.events().position();
   ABSL_ASSIGN_OR_RETURN(std::vector<Event> events,
                         History(registry, request.model(), request.history()));

@@ -67,11 +67,12 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> Catalog::Find(const Caller& caller,
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> found, registry_.Find(model));
   PredictRequest request;
   ChooseVersion(version, request);
-  // By number, so as not to use up a canary's turn.
+  // Ask by number, so as not to advance the canary's traffic split.
   if (request.label.empty() && request.version == 0)
     request.version = found->status()->manifest.current();
   absl::StatusOr<Route> route = found->RouteFor(request);
-  if (!route.ok() && version.empty()) route = found->RouteFor({});  // a swap came between
+  // The current version just changed.
+  if (!route.ok() && version.empty()) route = found->RouteFor({});
   ABSL_RETURN_IF_ERROR(route.status());
   return std::move(route->version);
 }

@@ -29,7 +29,7 @@ class Catalog {
   bool ServerReady() const { return ready_(); }
   static inference::ServerMetadataResponse ServerMetadata();
 
-  // Why a request to the model would not be answered, if it would not.
+  // Fails with the reason if a request to the model would not be answered.
   absl::Status ModelReady(const Caller& caller, std::string_view model,
                           std::string_view version) const;
 
@@ -46,8 +46,8 @@ class Catalog {
   absl::StatusOr<inference::RepositoryIndexResponse> Index(const Caller& caller,
                                                            bool only_ready) const;
 
-  // The transport checks for the admin role, before it gives these a thread. `parameters` are the
-  // names of those that came with the call.
+  // The transport must check for the admin role before it gives these calls a thread. `parameters`
+  // has the names of the call's parameters.
   absl::Status Load(const std::string& model, std::span<const std::string> parameters,
                     const ChangeOptions& options) const;
   absl::Status Unload(const std::string& model, const ChangeOptions& options) const;

@@ -1,4 +1,4 @@
-// Between the Open Inference Protocol's gRPC messages and its call.
+// Converts between the Open Inference Protocol's gRPC messages and InferCall.
 #pragma once
 
 #include "absl/status/status.h"

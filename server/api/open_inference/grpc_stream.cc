@@ -18,8 +18,9 @@
 namespace torchd {
 namespace {
 
-// Past these, the stream is not read until its client has taken some answers. A request that has no
-// answer yet counts as the largest so far, and until there is one, few are let in.
+// Past these limits, the stream is not read until its client has taken some answers. An unanswered
+// request is assumed to need as many bytes as the largest answer so far. Until the first answer,
+// only kMaxBeforeFirstAnswer requests are read.
 constexpr size_t kMaxUnsentAnswers = 256;
 constexpr size_t kMaxUnsentBytes = size_t{64} << 20U;
 constexpr size_t kMaxBeforeFirstAnswer = 16;
@@ -34,7 +35,7 @@ class RefusedStream final : public OpenStreamReactor {
 
 }  // namespace
 
-// Requests run at once, so that they can share a batch. One that fails does not end the stream.
+// Requests run concurrently, so that they can share a batch. A failure does not end the stream.
 class OpenStreams::Stream final : public OpenStreamReactor {
  public:
   Stream(OpenStreams& owner, grpc::CallbackServerContext& context)
@@ -94,7 +95,8 @@ class OpenStreams::Stream final : public OpenStreamReactor {
     inference::ModelStreamInferResponse reply;
     Unsent unsent;
     std::atomic<bool> is_submitted = false;
-    size_t bytes = 0;  // of its request, and then of its reply; under the stream's lock, as is
+    // The stream's lock guards these two. `bytes` is an estimate until the reply is known.
+    size_t bytes = 0;
     bool is_answered = false;
   };
 
@@ -141,8 +143,8 @@ class OpenStreams::Stream final : public OpenStreamReactor {
     calls_.pop_front();
   }
 
-  // Makes a change under the lock, and starts whatever is then due. The call cannot end while a
-  // write that this has claimed is yet to be started, so it may use the reactor until then.
+  // Applies `change` under the lock, then starts any read, write or Finish that is due. The RPC
+  // cannot end before a write claimed here has started, so the reactor stays valid until then.
   template <typename Change>
   void Advance(Change change) {
     absl::ReleasableMutexLock lock(mutex_);

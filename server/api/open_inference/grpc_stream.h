@@ -15,7 +15,7 @@ namespace torchd {
 using OpenStreamReactor =
     grpc::ServerBidiReactor<inference::ModelInferRequest, inference::ModelStreamInferResponse>;
 
-// The ModelStreamInfer calls that are open. Thread-safe. REQUIRES: it outlives them.
+// The open ModelStreamInfer calls. Thread-safe. REQUIRES: this object outlives the calls.
 class OpenStreams {
  public:
   OpenStreams(Registry& registry, const Access& access) : registry_(registry), access_(access) {}
@@ -23,7 +23,7 @@ class OpenStreams {
   // The reactor deletes itself.
   OpenStreamReactor* Start(grpc::CallbackServerContext& context);
 
-  // Ends each, now or later, once it has answered the requests that it has read.
+  // Ends every stream, including any opened later, once it has answered the requests it has read.
   void Stop();
 
  private:

@@ -119,8 +119,8 @@ absl::StatusOr<std::vector<Tensor>> AsTensors(std::span<const NamedValue> output
   return tensors;
 }
 
-// A list of strings has no shape of its own, so it takes the declared one where that can hold it.
-// `rows` are the request's, or 0 if the model has no batch dimension.
+// A list of strings has no shape of its own, so it takes the declared shape if the count fits.
+// `rows` is the request's row count, or 0 if the model has no batch dimension.
 void TakeShape(Shape shape, int64_t rows, Tensor& strings) {
   if (rows > 0) shape[0] = rows;
   int64_t fixed = 1;
@@ -197,7 +197,7 @@ absl::Status InferCall::AskFor(std::string name, const Parameters& parameters) {
 absl::Status InferCall::Adapt(const Version& version) {
   ABSL_ASSIGN_OR_RETURN(method_, version.interface.Find(request.method));
   const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
-  // Triton passes over it unless the config allows it, so its clients may send anything.
+  // Triton ignores `timeout` unless the config allows it, so its clients may send any value.
   if (is_declared && !version.config.declared.allows_timeouts) timeout_micros_ = 0;
   if (timeout_micros_ > 0) request.start_by = absl::Now() + absl::Microseconds(timeout_micros_);
   // Level 1 is the highest.

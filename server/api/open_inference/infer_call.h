@@ -22,15 +22,15 @@ using Parameters = std::vector<std::pair<std::string, Parameter>>;
 // Reads the protocol's version text, which is a number or a label.
 void ChooseVersion(std::string_view version, PredictRequest& request);
 
-// A transport derives from this, and calls the first three as it decodes. Parameters that torchd
-// does not know are passed over, unless that would change the answer.
+// A transport derives from this class, and calls SetParameters, AddInput and AskFor as it decodes.
+// Unknown parameters are ignored, unless ignoring them would change the answer.
 class InferCall : public PredictCall {
  public:
   absl::Status SetParameters(const Parameters& parameters);
   absl::Status AddInput(Tensor tensor, const Parameters& parameters);
   absl::Status AskFor(std::string name, const Parameters& parameters);
 
-  // Shared memory is the one reason for an input to have no elements.
+  // Refuses shared memory. Call this before decoding an input, as such an input has no elements.
   static absl::Status CheckTensorParameters(const Parameters& parameters);
 
  protected:
@@ -38,13 +38,13 @@ class InferCall : public PredictCall {
   // words. To be called once, with what Respond got.
   absl::StatusOr<std::vector<Tensor>> TakeOutputs(const absl::Status& result);
 
-  // For a transport that cannot send every answer.
+  // Fails if the transport cannot send these outputs.
   virtual absl::Status CheckOutputs(std::span<const Tensor> outputs) const = 0;
 
  private:
   struct Wanted {
     std::string name;
-    std::string own_name;  // the signature's
+    std::string own_name;  // the name in the signature
     int64_t classes = 0;
   };
 
@@ -57,7 +57,7 @@ class InferCall : public PredictCall {
   std::vector<Tensor> outputs_;
   int64_t timeout_micros_ = 0;
   int64_t priority_level_ = 0;
-  int64_t rows_ = 0;  // the first input's first size
+  int64_t rows_ = 0;  // the size of the first input's first dimension
   const Signature* method_ = nullptr;
 };
 

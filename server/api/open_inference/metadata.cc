@@ -50,8 +50,8 @@ struct Varying {
   std::set<int64_t> later;
 };
 
-// Examples show sizes that work, but not which may vary. An input's first is taken to, and so is an
-// output's size that a varying one of an input had.
+// Examples show sizes that work, but not which sizes may vary. Guesses that an input's first
+// dimension varies, and so does an output dimension whose example size equals a varying input's.
 Shape LikelyShape(const ValueSpec& spec, bool is_input, bool batches, Varying& varying) {
   Shape shape = spec.shape.value_or(
       spec.usual_shape.value_or(spec.example ? spec.example->shape : Shape{-1}));
@@ -85,8 +85,8 @@ std::vector<Described> AsSpecified(const std::vector<ValueSpec>& specs, bool are
       value.datatype = DatatypeName(DTypeOfScalars(spec.type));
       value.shape = {is_list ? -1 : 1};
     }
-    // A pattern says nothing more once examples have named its members. Among outputs it is left
-    // out regardless, as tools ask for each by its name.
+    // Leave a pattern out once examples have named its members. Always leave out an output pattern,
+    // as tools ask for each listed output by name.
     const bool has_members = std::ranges::any_of(specs, [&](const ValueSpec& other) {
       return &other != &spec && MatchesPattern(value.name, other.name);
     });

@@ -61,7 +61,7 @@ HttpResponse AsResponse(const absl::StatusOr<Message>& message) {
   return message.ok() ? AsResponse(*message) : ErrorResponse(message.status());
 }
 
-// A bare list, which no message can be.
+// The index is a bare JSON list, which no protobuf message can represent.
 HttpResponse AsIndex(const absl::StatusOr<inference::RepositoryIndexResponse>& index) {
   if (!index.ok()) return ErrorResponse(index.status());
   nlohmann::json list = nlohmann::json::array();

@@ -15,7 +15,7 @@
 
 namespace torchd {
 
-// REQUIRES: it outlives the server that calls it.
+// REQUIRES: this object outlives the HTTP server that calls it.
 class Routes {
  public:
   Routes(const oip::Catalog& catalog, const Access::Options& access, uint64_t max_body_bytes)
@@ -24,15 +24,15 @@ class Routes {
         max_body_bytes_(max_body_bytes),
         page_(catalog.registry()) {}
 
-  // The health probes, which anyone may ask, on any port. Nothing for another path.
+  // Answers the health probes, which are open to anyone on any port. Nullopt for other paths.
   static std::optional<HttpResponse> Probe(const oip::Catalog& catalog, const HttpRequest& request);
 
-  // A refusal, if the caller is one whose body need not be read.
+  // Refuses an unauthorised caller from the headers alone, so that the body need not be read.
   std::optional<HttpResponse> Screen(const HttpRequest& head) const;
 
   void Handle(const std::shared_ptr<HttpExchange>& exchange);
 
-  // From now on it starts no inference and no change. Thread-safe.
+  // Refuses new inference requests and changes from now on. Thread-safe.
   void Stop() { is_stopping_ = true; }
 
  private:
