@@ -99,12 +99,12 @@ inline FolderDigests PartsOf(const VersionRecord& record) {
 
 // The newest checkpoint that was taken from a config's `source`.
 struct Followed {
-  std::string pattern;
+  std::string pattern;  // the source's path
   std::string path;
   std::string time;  // when the checkpoint was taken; in a bucket, when it was written
 
   // Only for a source in a bucket.
-  std::string stamp;                 // changes when any of the checkpoint's files does
+  std::string stamp;                 // from the ETags of the checkpoint's files
   std::string marker;                // changes when the checkpoint's marker is written again
   std::vector<std::string> refused;  // keys of newer checkpoints, which no member need try again
   std::string refusal;               // why the newest checkpoint was refused
@@ -219,7 +219,7 @@ struct Manifest {
   int64_t pending = 0;
   FolderDigests seen;  // the model folder's parts, as last taken
   Followed followed;
-  // The model folder's digests, when a version made from it could not answer.
+  // The model folder's digests, when a version made from it failed on a recent request.
   FolderDigests refused;
   std::string refusal;  // why `refused` was refused; empty if nothing was
   std::vector<RecentRequest> recent_requests;

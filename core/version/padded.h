@@ -11,7 +11,7 @@
 
 namespace torchd {
 
-// The config's padding, or the module's own if the config pads and declares no inputs.
+// The config's padding, or the module's own if the config neither pads nor declares any input.
 Padding PaddingOf(const ModelConfig& config, const Module& module);
 
 // The size of the paddable inputs along their padded dimensions; 0 unless they all agree.

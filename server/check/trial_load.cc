@@ -27,7 +27,7 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
   Registry registry(*store, {.workers = {.workers = 1, .threads_per_worker = UsableCpus()}});
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.FindOrAdd(location.name));
   const absl::StatusOr<FolderContents> contents = ModelFolder(location).Read(/*asked=*/false);
-  // Reported in the model's status.
+  // A failure is reported in the model status.
   FolderSync(*model, FolderRole::kEdits).Sync(contents).IgnoreError();
   if (contents.ok()) verdict.notes = contents->notes;
 

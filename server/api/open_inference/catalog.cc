@@ -71,7 +71,7 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> Catalog::Find(const Caller& caller,
   if (request.label.empty() && request.version == 0)
     request.version = found->status()->manifest.current();
   absl::StatusOr<Route> route = found->RouteFor(request);
-  // The current version just changed.
+  // The current version may have just changed.
   if (!route.ok() && version.empty()) route = found->RouteFor({});
   ABSL_RETURN_IF_ERROR(route.status());
   return std::move(route->version);
