@@ -86,7 +86,7 @@ void AddStoreOptions(CLI::App& app, DaemonOptions& options) {
   };
   CLI::Option* bucket =
       app.add_option_function<std::string>(
-             "--store", parse, "Keep versions in a bucket, which any number of replicas can share")
+             "--store", parse, "Keep versions in a bucket, which any number of daemons can share")
           ->type_name("s3://BUCKET/PREFIX")
           ->excludes(folder);
   app.add_flag("--read-only", options.read_only,
@@ -143,8 +143,9 @@ void AddOptions(CLI::App& app, DaemonOptions& options) {
           "Stop a run that warms or checks a version after this long; 0 for never");
   AddTime(app, "--poll-interval", options.poll_interval,
           "How often to look for changed files, and at the bucket; 0 for never");
-  AddTime(app, "--max-connection-age", options.max_connection_age,
-          "Ask gRPC clients to reconnect after this long, and so find new replicas; 0 for never");
+  AddTime(
+      app, "--max-connection-age", options.max_connection_age,
+      "Ask gRPC clients to reconnect after this long, and so find new fleet members; 0 for never");
   AddTime(app, "--drain-delay", options.drain_delay,
           "After SIGTERM, how long to go on accepting calls while not ready");
   AddTime(app, "--drain-timeout", options.drain_timeout,
@@ -233,7 +234,7 @@ std::optional<int> ParseCommandLine(int argc, char** argv, CommandLine& given) {
     if (options.bucket && options.poll_interval == absl::ZeroDuration())
       throw CLI::ValidationError(
           "--poll-interval",
-          "with --store it cannot be 0, as that is how a replica follows the others");
+          "with --store it cannot be 0, as members poll the bucket for each other's changes");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -96,7 +96,8 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& 
   const ModelConfig& config = version.config;
   if (!config.optimize) return absl::UnimplementedError("the config turns it off");
   if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
-  if (!config.kinds.empty()) return absl::UnimplementedError("kinds need each operator apart");
+  if (!config.kinds.empty())
+    return absl::UnimplementedError("tracking kinds needs unfused operators");
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
   const std::vector<Expectation> expectations = Expectations(version, recent, prober);
   if (expectations.empty())

@@ -10,7 +10,7 @@ namespace torchd {
 
 std::string ModelStatus::Trouble() const {
   if (state != ModelState::kServing) return problem;
-  if (lag) return absl::StrCat("this replica is behind: ", lag->why);
+  if (lag) return absl::StrCat("this member is behind: ", lag->why);
   const bool follows_bucket = manifest.policy.source.is_in_bucket();
   return problem.empty() && follows_bucket ? manifest.followed.refusal : problem;
 }

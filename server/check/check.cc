@@ -42,7 +42,7 @@ bool Report(const std::string& name, const Verdict& verdict, std::ostream& out) 
   for (const std::string& version : verdict.versions) out << Indented(version, 2);
   for (const std::string& note : verdict.notes) out << Indented("note: " + note, 2);
   if (verdict.is_doubtful)
-    out << "  if zeros are no input for it, give it `samples` in a torchd.yaml\n";
+    out << "  if zeros are not valid input for the model, give it `samples` in a torchd.yaml\n";
   out.flush();
   return passes;
 }

@@ -44,7 +44,7 @@ void AddModel(Families& families, const Model& model) {
       status->state == ModelState::kServing, labels);
   Add(families, "torchd_model_held", "1 if a rollback holds the model.", status->manifest.held,
       labels);
-  Add(families, "torchd_model_behind", "1 if this replica cannot load what the bucket says.",
+  Add(families, "torchd_model_behind", "1 if this member cannot load what the bucket says.",
       status->lag.has_value(), labels);
   const Manifest& manifest = status->manifest;
   Add(families, "torchd_stored_versions", "Versions in the store.", manifest.versions.size(),
