@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "re2/re2.h"
 
 #include "core/base/text.h"
 #include "core/checkpoint/open.h"
@@ -63,14 +62,6 @@ absl::Time WrittenAt(const fs::path& path) {
 
 absl::Time CheckpointWrittenAt(const fs::path& path) {
   return WrittenAt(FindCheckpoint(path).value_or(fs::path()));
-}
-
-// True for "checkpoint-500" and "epoch3.pt", and false for "resnet50". Also false for "tmp..."
-// names, which trainers use while they fill a folder.
-bool IsNamedLikeStep(const fs::path& path) {
-  static constexpr LazyRE2 kStep = {R"((?i)(^|[-_=]|checkpoint|ckpt|epoch|iter|step)\d+($|[-_.]))"};
-  const std::string name = path.filename();
-  return RE2::PartialMatch(name, *kStep) && !name.starts_with("tmp") && !name.ends_with(".tmp");
 }
 
 bool MayHoldCheckpoints(const fs::path& path) {
@@ -186,10 +177,7 @@ std::vector<std::string> Follower::PassedOver(const Found& found, const Followed
     }
   }
   for (const std::string& stray : strays_) {
-    if (CheckpointWrittenAt(folder_ / stray) > in_use)
-      passed.push_back(absl::StrCat(Quote(stray),
-                                    ": it is not named like a step, such as 'checkpoint-500'; push "
-                                    "it, or name it as `source`"));
+    if (CheckpointWrittenAt(folder_ / stray) > in_use) passed.push_back(NotAStep(stray));
   }
   return passed;
 }

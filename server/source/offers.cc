@@ -51,18 +51,9 @@ std::string CheckpointAt(const std::string& path, const std::map<std::string, Ob
   return names.size() == 1 ? folder + names[0] : "";
 }
 
-// The files and folders that the pattern names, the last in natural order first. A plain prefix
-// that is no checkpoint itself stands for those inside it.
+// The files and folders that the glob matches, the last in natural order first.
 std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
-                                   std::string pattern) {
-  const bool is_plain = pattern.find_first_of(kWildcards) == std::string::npos;
-  if (is_plain) {
-    const std::string folder = pattern.empty() ? "" : pattern + "/";
-    const auto is_there = [&](const char* name) { return objects.contains(folder + name); };
-    if (CheckpointAt(pattern, objects) == pattern && !pattern.empty()) return {pattern};
-    if (std::ranges::any_of(kCheckpointNames, is_there)) return {pattern};
-    pattern = folder + "*";
-  }
+                                   const std::string& pattern) {
   std::vector<std::string> matches;
   const auto depth = std::ranges::count(pattern, '/');
   for (const auto& [key, object] : objects) {
@@ -71,14 +62,38 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
       end = key.find('/', end + 1);
     std::string path = key.substr(0, end);
     if (fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME | FNM_PERIOD) != 0) continue;
-    if (is_plain && path == key && !IsNamedLikeCheckpoint(key.substr(FolderOf(key).size())))
-      continue;
     matches.push_back(std::move(path));
   }
   std::ranges::sort(matches, NaturalLess);
   matches.erase(std::ranges::unique(matches).begin(), matches.end());
   std::ranges::reverse(matches);
   return matches;
+}
+
+// The candidates for a source, the newest first. A plain prefix is a trainer's output folder: its
+// final weights, and then its steps. Its other checkpoints go to `strays`, unless one is alone.
+std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objects,
+                                      const std::string& pattern,
+                                      std::vector<std::string>& strays) {
+  if (pattern.find_first_of(kWildcards) != std::string::npos) return MatchesIn(objects, pattern);
+  if (!pattern.empty() && CheckpointAt(pattern, objects) == pattern) return {pattern};
+  const std::string folder = pattern.empty() ? "" : pattern + "/";
+  const bool has_final_weights = std::ranges::any_of(
+      kCheckpointNames, [&](const char* name) { return objects.contains(folder + name); });
+  std::vector<std::string> candidates;
+  if (has_final_weights) candidates.push_back(pattern);
+  for (std::string& match : MatchesIn(objects, folder + "*")) {
+    if (objects.contains(match) &&
+        (has_final_weights || !IsNamedLikeCheckpoint(match.substr(folder.size()))))
+      continue;
+    if (IsNamedLikeStep(match)) {
+      candidates.push_back(std::move(match));
+    } else if (!CheckpointAt(match, objects).empty()) {
+      strays.push_back(std::move(match));
+    }
+  }
+  if (candidates.empty() && strays.size() == 1) candidates.swap(strays);
+  return candidates;
 }
 
 // Whether the shards may mix two checkpoints, as they do while a trainer overwrites them one by
@@ -152,11 +167,19 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
   Objects objects;
   for (const Object& object : listing) objects.emplace(object.key, object);
 
+  std::vector<std::string> strays;
+  const std::vector<std::string> candidates = CandidatesIn(objects, pattern, strays);
+  for (const std::string& stray : strays) {
+    const bool is_newer =
+        last.path.empty() || objects.at(CheckpointAt(stray, objects)).modified >= TimeIn(last.time);
+    if (is_newer && passed_over_.size() < kMaxOffers)
+      passed_over_.push_back(NotAStep(Printable(bucket.UrlOf(stray))));
+  }
   std::vector<Offer> offers;
-  for (const std::string& match : MatchesIn(objects, pattern)) {
+  for (const std::string& match : candidates) {
     const std::string path = Printable(bucket.UrlOf(match));
     if (const std::string key = CheckpointAt(match, objects);
-        !key.empty() && last.pattern == Printable(source.path) && NaturalLess(path, last.path) &&
+        !key.empty() && last.pattern == Printable(source.path) && IsEarlier(path, last.path) &&
         objects.at(key).modified > TimeIn(last.time) && passed_over_.size() < kMaxOffers) {
       passed_over_.push_back(
           absl::StrCat(Quote(path), ": it is newer than ", Quote(last.path),
@@ -188,8 +211,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
       // A marker that vouched for the last set of files says nothing about this set.
       if (path != last.path || offer.followed.marker != last.marker) marked = mark.modified;
     }
-    const bool is_new_set = offer.files.size() > 2 && offer.followed.stamp != last.stamp &&
-                            !NaturalLess(path, last.path);
+    const bool is_new_set =
+        offer.files.size() > 2 && offer.followed.stamp != last.stamp && !IsEarlier(path, last.path);
     if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(bucket, offer))) {
       is_any_unsettled_ = true;
       continue;

@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "re2/re2.h"
 
 #include "core/base/text.h"
 #include "core/format/sha256.h"
@@ -69,6 +70,18 @@ std::string RefusalKey(const Followed& offered, const Version& current) {
 }
 
 }  // namespace
+
+bool IsNamedLikeStep(const std::filesystem::path& path) {
+  static constexpr LazyRE2 kStep = {R"((?i)(^|[-_=]|checkpoint|ckpt|epoch|iter|step)\d+($|[-_.]))"};
+  const std::string name = path.filename();
+  return RE2::PartialMatch(name, *kStep) && !name.starts_with("tmp") && !name.ends_with(".tmp");
+}
+
+std::string NotAStep(const std::string& path) {
+  return absl::StrCat(
+      Quote(path),
+      ": it is not named like a step, such as 'checkpoint-500'; push it, or name it as `source`");
+}
 
 bool IsEarlier(const std::string& path, const std::string& other) {
   const auto is_inside = [](const std::string& inner, const std::string& outer) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <span>
 #include <string>
 
@@ -12,6 +13,12 @@
 #include "server/folder/contents.h"
 
 namespace torchd {
+
+// True for "checkpoint-500" and "epoch3.pt", and false for "resnet50". Also false for "tmp..."
+// names, which trainers use while they fill a folder.
+bool IsNamedLikeStep(const std::filesystem::path& path);
+// Tells an operator why such a checkpoint was passed over.
+std::string NotAStep(const std::string& path);
 
 // A trainer's checkpoints are in natural order. Its final weights lie in the folder that holds the
 // checkpoints, and come after them all.
