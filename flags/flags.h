@@ -46,13 +46,13 @@ inline void NameVariables(CLI::App& app, const std::string& prefix) {
   }
 }
 
-// Empty if the option has no variable, or that is not set.
+// Empty if the option has no variable, or the variable is not set.
 inline std::string VariableOf(const CLI::Option& option) {
   const char* value = std::getenv(option.get_envname().c_str());
   return value != nullptr ? value : "";
 }
 
-// A flag whose variable says "false" is not given, and so excludes no other.
+// Treats a flag whose variable says "false" as not given, so that it conflicts with no other flag.
 inline void UnsetFalseFlags(CLI::App& app) {
   for (const CLI::Option* option : app.get_options()) {
     if (bool truth = true; option->get_expected_min() == 0 &&
@@ -63,8 +63,8 @@ inline void UnsetFalseFlags(CLI::App& app) {
   for (CLI::App* command : app.get_subcommands({})) UnsetFalseFlags(*command);
 }
 
-// As App::parse, which would pass over a variable whose value it refuses, and does not say that a
-// bad value came from one.
+// Like App::parse, but reports a bad value in a variable, and names the variable. App::parse would
+// ignore the value, or blame the flag.
 inline void ParseWithVariables(CLI::App& app, int argc, char** argv) {
   const auto for_each_set = [&](const auto& visit) {
     std::vector<CLI::App*> commands = app.get_subcommands();

@@ -252,7 +252,7 @@ std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given) {
   for (CLI::App* command : app.get_subcommands({}))
     NameVariables(*command, "TORCHD_" + command->get_name());
   NameVariables(app, "TORCHD");
-  // A command that does not take it would hand it on to the program, which prints its own.
+  // A command without a --version flag would pass it up to torchctl, which prints its own version.
   const auto misplaces_version = [&] {
     return app.count("--version") > 0 && !app.get_subcommands().empty();
   };

@@ -6,7 +6,7 @@
 
 namespace torchd::cli {
 
-// Returns the exit status if there is nothing to run: it has then printed the help, or the mistake.
+// Returns an exit status if there is nothing to run, after printing the help or the usage error.
 std::optional<int> ParseCommandLine(int argc, char** argv, Invocation& given);
 
 }  // namespace torchd::cli

@@ -20,8 +20,8 @@ struct Invocation {
 
   std::string command;
   std::string model;
-  std::string version;        // a number or a label; empty for the current one
-  std::string other_version;  // diff's second
+  std::string version;        // a number or a label; empty for the current version
+  std::string other_version;  // the second version of `diff`
   std::string method;
   std::string routing_key;
   int32_t priority = 0;
@@ -33,7 +33,7 @@ struct Invocation {
   std::optional<double> percent;
   bool off = false;  // removes the label, or ends the canary or the shadow
   bool create = false;
-  bool wait = false;  // for the other replicas
+  bool wait = false;  // for the fleet's other members
   absl::Duration wait_timeout = absl::Minutes(5);
   client::ChangeOptions change;
   client::PushOptions push;

@@ -56,7 +56,7 @@ complete -c torchctl -f -a '(__torchctl_complete)'
 complete -c torchctl -F -n 'not count (__torchctl_complete) >/dev/null'
 )sh";
 
-// What the words before the last one have said.
+// What the words before the last word have set.
 struct Typed {
   const CLI::App* command = nullptr;
   const CLI::Option* awaited = nullptr;  // a flag whose value is next
@@ -112,7 +112,7 @@ std::vector<std::string> FlagsOf(const CLI::App& app, const Typed& typed) {
   return flags;
 }
 
-// Asks the daemon where it has to. One that does not answer has nothing to offer.
+// Asks the daemon for names when needed. If the daemon does not answer, there are no candidates.
 std::vector<std::string> ValuesOf(const CLI::Option& option, const Typed& typed) {
   const std::string& name = option.get_single_name();
   if (name == "SHELL") return {"bash", "fish", "zsh"};

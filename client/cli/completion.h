@@ -18,7 +18,7 @@ inline constexpr std::string_view kCompleteCommand = "__complete";
 // REQUIRES: `shell` is "bash", "zsh" or "fish".
 std::string_view CompletionScript(std::string_view shell);
 
-// What the last of `words` could become. With nothing, the shell offers file names.
+// The completions of the last of `words`. If there are none, the shell offers file names.
 std::vector<std::string> Complete(const CLI::App& app, std::span<const std::string> words);
 
 }  // namespace torchd::cli

@@ -29,7 +29,7 @@ void AddEndpointOptions(CLI::App& app, Endpoint& endpoint) {
 absl::StatusOr<client::Client> Connect(Endpoint endpoint) {
   if (!endpoint.token_file.empty()) {
     absl::StatusOr<std::string> text = ReadFile(endpoint.token_file);
-    // Not by its name, which may be the token itself, given by mistake.
+    // The error omits the file's name, which may be the token itself, given by mistake.
     if (!text.ok()) return absl::NotFoundError("the --token-file is missing, or cannot be read");
     endpoint.security.token = *std::move(text);
     ABSL_RETURN_IF_ERROR(

@@ -22,7 +22,7 @@ struct Endpoint {
 
 void AddEndpointOptions(CLI::App& app, Endpoint& endpoint);
 
-// Without a token file, the token is $TORCHD_TOKEN. No flag takes one, as `ps` would show it.
+// Without a token file, the token is $TORCHD_TOKEN. No flag takes a token: `ps` would show it.
 absl::StatusOr<client::Client> Connect(Endpoint endpoint);
 
 }  // namespace torchd::cli

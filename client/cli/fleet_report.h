@@ -1,4 +1,4 @@
-// The replicas, as text for people.
+// A fleet's members, as text for people.
 #pragma once
 
 #include <string>
@@ -11,7 +11,7 @@ namespace torchd::cli {
 
 std::string ForPeople(const v1::GetFleetResponse& fleet);
 
-// A note that all live replicas have the change, or an error that names those that do not.
+// A note that all live members have the change, or an error that names the members without it.
 absl::StatusOr<std::string> CheckArrival(const v1::Change& change,
                                          const v1::GetFleetResponse& fleet);
 

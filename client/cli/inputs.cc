@@ -35,7 +35,7 @@ std::optional<DType> DTypeOf(const v1::ValueInfo* input) {
   return dtype.ok() ? std::optional(*dtype) : std::nullopt;
 }
 
-// Text that is no JSON scalar is a string.
+// Text that is not a JSON scalar is a string.
 PlainValue Scalar(const Json& json, const std::string& text) {
   if (json.is_null()) return {};
   if (json.is_boolean()) return json.get<bool>();

@@ -42,7 +42,7 @@ int Main(int argc, char** argv) {
     PrintError(output.status(), given.json);
     return 1;
   }
-  // A file that was written to standard output must have it to itself.
+  // If the download went to standard output, the report must not be mixed into it.
   std::ostream& out = downloads && IsStandardOutput(given.path) ? std::cerr : std::cout;
   return out << *output << std::flush ? 0 : 1;
 }

@@ -21,7 +21,7 @@ std::string FormatTable(std::vector<Row> rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i) {
       row[i] = Printable(row[i]);
-      // A row's last cell pushes nothing aside.
+      // A row's last cell does not widen its column.
       if (i + 1 < row.size()) widths[i] = std::max(widths[i], Characters(row[i]));
     }
   }

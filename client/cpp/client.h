@@ -22,7 +22,7 @@ using Progress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
 // What a daemon with TLS or an access file needs. The files are PEM, and are read once.
 struct Security {
-  bool tls = false;                   // any of the next three implies it
+  bool tls = false;                   // implied by any of the next three
   std::filesystem::path server_ca;    // by default, the system's authorities
   std::filesystem::path client_cert;  // with its chain
   std::filesystem::path client_key;
@@ -30,7 +30,7 @@ struct Security {
 };
 
 struct ChangeOptions {
-  std::string request_id;             // a retry with the same one gets the first answer
+  std::string request_id;             // a retry with the same id gets the first answer
   std::optional<int64_t> if_current;  // ABORTED unless this version is current
   std::string message;                // why, for the record
 };
@@ -54,7 +54,7 @@ struct PushOptions {
 };
 
 struct PullOptions {
-  int64_t version = 0;               // 0 is the current one
+  int64_t version = 0;               // 0 is the current version
   bool fitted = false;               // one safetensors file, with the module's names and dtypes
   std::vector<std::string> tensors;  // one safetensors file with only these; '*' matches anything
   Progress progress;
@@ -77,7 +77,7 @@ class PredictStream {
  public:
   virtual ~PredictStream() = default;
 
-  // Only the first request needs to name the model. After one has failed, so does every other.
+  // Only the first request needs to name the model. Once a request fails, all later requests fail.
   virtual absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) = 0;
 };
 
@@ -88,7 +88,7 @@ class Client {
   // `address` is HOST:PORT, or any other gRPC target.
   explicit Client(const std::string& address);
 
-  // It fails only on the files or the token: this too connects at the first call.
+  // Fails only if the files or the token are wrong. The connection is made at the first call.
   static absl::StatusOr<Client> Connect(const std::string& address, const Security& security);
 
   // A copy whose calls each have this long. There is no limit otherwise.
@@ -109,9 +109,9 @@ class Client {
 
   absl::StatusOr<v1::GetFleetResponse> GetFleet() const;
 
-  // Returns when every live replica has the change or has failed to take it, or else after `wait`.
-  // Those that lack it are marked `behind`. ABORTED if it has been rolled back since. The timeout
-  // starts after `wait`.
+  // Returns when every live member has the change or has failed to take it, or else after `wait`.
+  // Members without the change are marked `behind`. ABORTED if the change has been rolled back
+  // since. The timeout starts after `wait`.
   absl::StatusOr<v1::GetFleetResponse> AwaitFleet(const v1::Change& change,
                                                   absl::Duration wait) const;
 

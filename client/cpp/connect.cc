@@ -21,7 +21,7 @@ std::shared_ptr<grpc::Channel> ChannelTo(
   // gRPC's own retries have no limit, and can spin if a daemon short of memory closes an idle
   // connection just as a call starts.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // gRPC would send even these through $http_proxy.
+  // gRPC would send even loopback through $http_proxy.
   if (address.starts_with("127.") || address.starts_with("localhost:") ||
       address.starts_with("[::1]")) {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -29,7 +29,7 @@ std::shared_ptr<grpc::Channel> ChannelTo(
   return grpc::CreateCustomChannel(address, credentials, arguments);
 }
 
-// gRPC would take an empty file for none, and say of any other only that it has no credentials.
+// gRPC treats an empty file as no file, and gives no useful error for a malformed file.
 absl::StatusOr<std::string> ReadPem(const std::filesystem::path& file, std::string_view what) {
   if (file.empty()) return "";
   ABSL_ASSIGN_OR_RETURN(std::string text, ReadFile(file));

@@ -10,7 +10,7 @@
 namespace torchd::client {
 namespace {
 
-// So that the server copies while the rest is being cut, and never takes the call for stalled.
+// Ranges are kept short, so that the server copies while the client cuts, and sees no stall.
 constexpr int64_t kMaxRange = int64_t{16} << 20U;
 
 }  // namespace

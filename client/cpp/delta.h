@@ -1,4 +1,4 @@
-// Says a file as bytes, and as ranges of the files that the server has. Internal to client/cpp.
+// Encodes a file as new bytes and ranges of the server's stored files. Internal to client/cpp.
 #pragma once
 
 #include <cstddef>

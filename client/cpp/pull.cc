@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Writes the files of one download, and shows them only when all are whole.
+// Writes the files of one download, and renames them into place only when all are complete.
 class Saver {
  public:
   // `as_pushed` says that the files are the version's own, of which there may be several.
@@ -65,7 +65,7 @@ class Saver {
     if (!is_sharded) {
       name = fs::path(name).filename();
       if (name.ends_with(".safetensors")) name = "model.safetensors";
-      // In a model folder, that name is the module's.
+      // In a model folder, model.pt is the module.
       if (as_pushed_ && name == "model.pt") name = "weights.pt";
     }
     return path_ / name;

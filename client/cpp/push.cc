@@ -79,7 +79,7 @@ class Client::Upload {
   }
 
  private:
-  // Nothing if that fails: the upload will say why.
+  // Empty if the call fails. The upload then reports the cause.
   v1::ListChunksResponse ListChunks(bool with_modules) const {
     v1::ListChunksRequest request;
     request.set_model(start_.model());

@@ -34,7 +34,7 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(
   };
   for (const char* name : kDescribingFiles) ABSL_RETURN_IF_ERROR(add(name));
   if (!files.contains("modules.json")) return files;
-  // Saying what is wrong with the list is left to the daemon.
+  // A malformed modules.json is passed over here; DescriptionOf reports it.
   for (const nlohmann::json& step : ParseJson(files["modules.json"]).value_or(nlohmann::json())) {
     if (!step.contains("path") || !step["path"].is_string()) continue;
     const std::string name = std::filesystem::path(step["path"].get<std::string>()) / "config.json";

@@ -16,8 +16,8 @@ namespace torchd {
 
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
 
-// Those that say how the weights are to be run. Each step of a sentence model also has a folder
-// with a config.json.
+// The files that say how the weights are to be run. In addition, each step of a
+// sentence-transformers model has a subfolder with a config.json.
 inline constexpr std::array kDescribingFiles = {"config.json",
                                                 "modules.json",
                                                 "sentence_bert_config.json",
@@ -35,11 +35,12 @@ inline constexpr uint64_t kMaxDescribingFileSize = uint64_t{16} << 20U;
 // Contents, by name within the folder.
 using DescribingFiles = std::map<std::string, std::string>;
 
-// Those that a folder has. `open` takes a name within it, and gives null for a file that is absent.
+// Reads the describing files that a folder has. `open` takes a name within the folder, and gives
+// null for a file that is absent.
 absl::StatusOr<DescribingFiles> ReadDescribingFiles(
     absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> open);
 
-// None if it is no folder.
+// Empty if the path is not a folder.
 absl::StatusOr<DescribingFiles> ReadDescribingFiles(const std::filesystem::path& folder);
 
 // The file that a config.json names as `transformers_weights`; empty if it names none.

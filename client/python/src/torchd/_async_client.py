@@ -1,8 +1,8 @@
 """The asyncio client: the blocking one's calls, each awaited from a thread of its own.
 
-Threads keep hashing and files off the loop. They are not the loop's executor's, which a few watches
-would fill. `predict` needs none. grpc.aio would tie a client to one loop, and can report a refused
-upload as an internal error.
+Threads keep hashing and files off the loop. The loop's own executor is not used, because a few
+watches would fill it. `predict` needs no thread. grpc.aio is not used, because it would tie a
+client to one loop, and can report a refused upload as an internal error.
 """
 
 import asyncio
@@ -119,7 +119,7 @@ class AsyncStream(_Twin[Stream]):
 
 
 class AsyncWatch:
-    """A `Watch` for asyncio. Cancelling a wait for an event loses none."""
+    """A `Watch` for asyncio. Cancelling a wait loses no event."""
 
     def __init__(self, watch: Watch) -> None:
         self._blocking = watch

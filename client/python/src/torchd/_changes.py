@@ -31,7 +31,7 @@ def with_retries(attempt: Callable[[], Message], request_id: str, deadline: Dead
     while True:
         try:
             change = parse(Change, attempt().change)
-            # The first answer was lost, so to the caller this is the first.
+            # The first answer was lost, so to the caller this answer is not a replay.
             return dataclasses.replace(change, replayed=False) if retries else change
         except Error as error:
             error.request_id = request_id

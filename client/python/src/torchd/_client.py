@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _DEFAULT_ADDRESS = "127.0.0.1:8001"
-# These start no thread after the main one has ended, even while they wait for others.
+# These Pythons start no thread once the main thread has ended, even while other threads still run.
 _NO_THREADS_AT_EXIT = (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 
@@ -103,9 +103,9 @@ class Client:
     ) -> Prediction:
         """Runs a model on inputs that are given as keywords, in `inputs`, or both.
 
-        Only `inputs` can hold one that has an option's name. The outputs are tensors if any input
-        is one, and otherwise arrays, unless `framework` says which. `request_id` names the
-        request in the daemon's log.
+        An input that has the name of an option must go in `inputs`. The outputs are tensors if any
+        input is a tensor, and otherwise arrays, unless `framework` says which. `request_id` names
+        the request in the daemon's log.
         Of a model's waiting requests, the one of highest `priority` runs first.
         """
         question = Question(
@@ -146,7 +146,7 @@ class Client:
         """Makes a state dict, a module's, or a checkpoint on disk the model's next version.
 
         It copies the tensors, sends only what the daemon lacks, and returns when the version
-        serves. Metadata that is no str is stored as JSON.
+        serves. Metadata that is not a str is stored as JSON.
         """
         upload = Upload(self._connection, model, options)
         return upload.send_weights(upload.capture(weights, metadata, kinds))
@@ -303,12 +303,12 @@ class Client:
         return parse(replies.Memory, reply)
 
     def fleet(self, *, timeout: float | None = None) -> list[replies.Replica]:
-        """What each replica that shares the daemon's bucket serves."""
+        """What each member of the daemon's fleet serves."""
         reply = self._ask("Admin.GetFleet", self._connection.deadline(timeout))
         return [parse(replies.Replica, replica) for replica in reply.replicas]
 
     def wait(self, change: replies.Change, seconds: float = 300) -> list[replies.Replica]:
-        """Returns the live replicas once all have the change.
+        """Returns the fleet's live members once all have the change.
 
         Raises FailedPreconditionError, with their names, if some have failed to take it, or still
         lack it after `seconds`; and AbortedError if it has been rolled back since.
@@ -372,7 +372,7 @@ class Client:
     def label(
         self, model: str, name: str, version: Version | None, **options: "Unpack[ChangeOptions]"
     ) -> replies.Change:
-        """Has a label name a version. None removes the label."""
+        """Points a label at a version. None removes the label."""
         return self._change(
             "SetRouting", model, options, lambda n: {"label": {"name": name, "version": n}}, version
         )
@@ -384,7 +384,7 @@ class Client:
         percent: float | None = None,
         **options: "Unpack[ChangeOptions]",
     ) -> replies.Change:
-        """Has a version answer this share of the requests. None ends the canary."""
+        """Sends this share of the requests to a version. None ends the canary."""
         if version is not None and percent is None:
             raise InvalidArgumentError("a canary needs a percent")
         return self._share("canary", model, version, percent, options)

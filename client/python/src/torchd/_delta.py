@@ -1,4 +1,4 @@
-"""Says a file as bytes, and as ranges of the files that the daemon has."""
+"""Encodes a file as new bytes and ranges of the daemon's stored files."""
 
 import dataclasses
 import hashlib
@@ -11,7 +11,7 @@ from torchd._sources import Source
 
 _KNOWN_BITS = range(14, 23)
 _DATA_SIZE = 1 << 20
-# So that the daemon copies while the rest is being cut, and never takes the call for stalled.
+# Ranges are kept short, so that the daemon copies while the client cuts, and sees no stall.
 _MAX_RANGE = 16 << 20
 
 

@@ -127,7 +127,7 @@ class _Disk:
             name = posixpath.basename(name)
             if name.endswith(".safetensors"):
                 name = "model.safetensors"
-            if self._as_pushed and name == "model.pt":  # in a model folder, that is the module
+            if self._as_pushed and name == "model.pt":  # in a model folder, the module's name
                 name = "weights.pt"
         return self._path / name
 

@@ -8,7 +8,7 @@ class Error(Exception):
     """The name of the gRPC status code."""
 
     request_id: str | None = None
-    """Of a change that failed. Repeating the call with it cannot make the change twice."""
+    """The id of a change that failed. A retry with this id cannot make the change twice."""
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -1,4 +1,4 @@
-"""Waiting for the replicas that share a bucket."""
+"""Waiting for the members of a fleet."""
 
 from torchd._connection import Connection, Deadline
 from torchd._errors import FailedPreconditionError, InvalidArgumentError

@@ -33,7 +33,7 @@ class Prediction(Mapping[str, Any]):
         self.model = model
         self.version = version
         self.kinds = kinds
-        """Of the outputs that have one."""
+        """By name, for the outputs that have a kind."""
         self._outputs = outputs
 
     def __getitem__(self, name: str) -> Any:

@@ -47,7 +47,7 @@ class FileSource:
             )
 
     def _has_holes(self) -> bool:
-        """As a file has that is sized first and filled later. Windows cannot tell."""
+        """A file that is sized first has holes until it is filled. Windows cannot tell."""
         can_tell = self.size > 0 and hasattr(os, "SEEK_HOLE")
         return can_tell and self._file.seek(0, os.SEEK_HOLE) < self.size
 

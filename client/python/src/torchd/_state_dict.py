@@ -24,10 +24,10 @@ class StateDict(dict[str, Any]):
     version: int
     metadata: dict[str, str]
     kinds: dict[str, str]
-    """Of the tensors that have one."""
+    """By name, for the tensors that have a kind."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As a module's own, so that torch.load reads it with weights_only, and without torchd.
+        # Pickles as a module's state dict does, so that torch.load with weights_only reads it.
         return collections.OrderedDict, (), None, None, iter(self.items())
 
 

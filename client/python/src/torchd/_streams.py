@@ -24,7 +24,7 @@ class Stream:
         self._connection, self._model = connection, model
         self._version, self._routing_key = version, routing_key
         self._call: Conversation | None = None
-        self._ended = ""  # how
+        self._ended = ""  # why the stream ended; empty while it is open
         self._turn = threading.Lock()
 
     def predict(

@@ -23,7 +23,7 @@ from torchd.replies import Change
 STATE_DICT_FILE = "state_dict.safetensors"  # a pull knows by this name where a version came from
 _SMALLEST_DELTA = 128 << 10
 _PASSED_ON = ("stage", "dry_run", "automatic", "partial", "key")
-_LIBERTIES = ("allow_narrowing", "allow_non_finite")
+_ALLOWANCES = ("allow_narrowing", "allow_non_finite")
 
 
 class HasStateDict(Protocol):
@@ -39,7 +39,7 @@ def _matches(name: object, patterns: Sequence[str]) -> bool:
 
 
 class Upload:
-    """One push. Making it checks the options, and sends nothing."""
+    """One push. The constructor checks the options, and sends nothing."""
 
     def __init__(self, connection: Connection, model: str, options: PushOptions) -> None:
         check_options(options, PushOptions)
@@ -49,7 +49,7 @@ class Upload:
             labels=as_list(options.get("labels", ())),
             ignore=as_list(options.get("ignore", ())),
             **common_fields(model, options),
-            **{name: options.get(name) for name in _PASSED_ON + _LIBERTIES},
+            **{name: options.get(name) for name in _PASSED_ON + _ALLOWANCES},
         )
         self._sources: list[Source] = []
         self._whole = options.get("whole", False)
@@ -76,7 +76,7 @@ class Upload:
                 f"the weights are a {type(weights).__name__}; expected a state dict, a module or "
                 "a path"
             )
-        if kinds is None:  # those of a dict that was pulled
+        if kinds is None:  # a pulled state dict carries its kinds
             kinds = {k: v for k, v in getattr(state, "kinds", {}).items() if k in state}
         # The daemon ignores only the tensors that it has no use for, so they are all sent.
         ignore = self._start.ignore

@@ -13,7 +13,7 @@ _SCALARS = {bool: "bool_value", int: "int_value", float: "float_value", str: "st
 
 
 def members_of(value: object) -> list[tuple[Any, Any]] | None:
-    """A container's members, by key, field name or index. None if it is no container."""
+    """A container's members, by key, field name or index. None for any other value."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -62,7 +62,7 @@ class ModelInfo:
     canary: Share | None
     shadow: Share | None
     passed_over: tuple[str, ...] = ()
-    """Checkpoints that are newer than the one in use and were not taken, each with why."""
+    """Checkpoints that are newer than the one in use but were not taken, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Description:
     warnings: tuple[str, ...]
     kinds: tuple[str, ...]
     optimization: str
-    """What was done to make it faster, or why nothing was."""
+    """The optimisations that were applied to the version, or why there are none."""
 
 
 @dataclass(frozen=True)
@@ -203,9 +203,9 @@ class Change:
     dry_run: bool
     diff: Diff | None
     received_bytes: int
-    """Those of an upload that crossed the wire."""
+    """The bytes of an upload that crossed the wire."""
     reused_bytes: int
-    """Those that the daemon had already."""
+    """The bytes of an upload that the daemon already had."""
     generation: int = 0
 
 
@@ -293,7 +293,7 @@ class ReplicaModel:
 
 @dataclass(frozen=True)
 class Replica:
-    """A daemon, as it last described itself."""
+    """A member of a fleet, as it last described itself."""
 
     name: str
     live: bool
@@ -308,4 +308,4 @@ class Replica:
 class Download:
     version: VersionInfo
     files: tuple[Path, ...]
-    """Those that were written. An index comes before its shards."""
+    """The files that were written. An index comes before its shards."""

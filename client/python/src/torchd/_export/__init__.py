@@ -21,7 +21,7 @@ class Exported:
     checked: tuple[dict[str, tuple[int, ...]], ...] = field(repr=False)
     """The inputs' shapes in each comparison with the module."""
     largest_error: float
-    """Over all the comparisons, as a part of its output's largest value."""
+    """Over all the comparisons, as a fraction of the output's largest value."""
 
 
 def export(
@@ -39,8 +39,8 @@ def export(
 ) -> Exported:
     """Writes a model folder for a `torch.nn.Module`, if the result answers as the module does.
 
-    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. What is no
-    tensor is fixed in the code. The folder takes pushes of `module.state_dict()`.
+    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. Arguments that
+    are not tensors are fixed in the code. The folder takes pushes of `module.state_dict()`.
 
     `dynamic` names the sizes that may vary, as in `{"x": {0: "batch"}}`; those with one name vary
     together. By default they are all that the module lets vary. The saved file is compared with the

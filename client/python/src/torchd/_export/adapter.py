@@ -1,4 +1,4 @@
-"""Makes any module one that takes a list of tensors and gives a dict of them.
+"""Wraps any module so that it takes a list of tensors and gives a dict of them.
 
 Both formats then have the same names for inputs and outputs, which neither would keep by itself.
 """

@@ -23,11 +23,13 @@ class Saved:
     axes: list[Axis]
     arguments: list[str]  # the file's own names for the example's tensors
     tensors: list[str]  # the module's names for the weights that the file has
-    other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # that it did not fix
-    prefix: str = ""  # that the file adds to those names
+    other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # not fixed in the code
+    prefix: str = ""  # what the file puts before the names in `tensors`
     size_guards: list[guards.Guard] = dataclasses.field(default_factory=list)
     kept: list[str] = dataclasses.field(default_factory=list)  # plain tensors that a package holds
-    unread: list[str] = dataclasses.field(default_factory=list)  # of `tensors`, by a trace
+    unread: list[str] = dataclasses.field(
+        default_factory=list
+    )  # `tensors` that a trace never reads
 
     def allows(self, inputs: Tensors) -> bool:
         shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
@@ -45,7 +47,7 @@ def _example_of(flat: Flattened, axes: list[Axis]) -> Tensors:
 def _jit() -> Iterator[Any]:
     jit: Any = torch.jit
     with warnings.catch_warnings():
-        # The comparison finds out what the tracer can only warn of.
+        # The comparison in verify.py catches what the tracer can only warn of.
         for category in (jit.TracerWarning, DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
         yield jit

@@ -148,6 +148,6 @@ def fill(
     theirs["inputs"] = {own_names.get(k, k): v for k, v in config.get("inputs", {}).items()}
     (folder / "torchd.yaml").write_text("".join(_yaml(_merged(ours, theirs))), "utf-8")
     _write_description(flat.module, folder)
-    # With it, a pull gives exactly the state dict, whatever the module's file holds.
+    # With this file, a pull gives exactly the state dict, whatever the module's file holds.
     if saved.tensors and (state := flat.module.state_dict()):
         to_safetensors(state, {"format": "pt"}, {}).tofile(folder / "model.safetensors")

@@ -108,7 +108,7 @@ def declared(flat: Flattened, dynamic: Mapping[str, Mapping[int, str]]) -> list[
 
 
 def shapes_of(inputs: Tensors, axes: Iterable[Axis] = ()) -> dict[str, tuple[int, ...]]:
-    """With -1 for the axes."""
+    """The inputs' shapes, with -1 for each size that may vary."""
     places = {place for axis in axes for place in axis.places}
     return {
         name: tuple(-1 if (name, i) in places else size for i, size in enumerate(tensor.shape))

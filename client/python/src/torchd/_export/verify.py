@@ -44,7 +44,7 @@ def _varied(inputs: Tensors, random: torch.Generator, keep_signs: bool) -> Tenso
 
 
 def _variations(example: Tensors, axes: list[Axis]) -> Iterator[list[Tensors]]:
-    """Each is a list of inputs, of which the first that the module takes is used."""
+    """Each variation is a list of inputs. The first that the module accepts is used."""
     random = torch.Generator().manual_seed(0)
     yield [_varied(example, random, keep_signs=True)]
     yield [_varied(example, random, keep_signs=False)]
@@ -57,7 +57,7 @@ def _variations(example: Tensors, axes: list[Axis]) -> Iterator[list[Tensors]]:
 
 
 def _error_of(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """As a part of the largest finite value. Any other difference is infinite."""
+    """As a fraction of the largest finite value. Any other difference is infinite."""
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(got, expected) else math.inf
     wide = torch.complex128 if expected.is_complex() else torch.float64
