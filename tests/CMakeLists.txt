@@ -17,7 +17,7 @@ torchd_executable(torchd_tests
           core/properties_test.cc core/rollout/retention_test.cc core/rollout/routing_test.cc
           core/rollout/trial_test.cc core/tensor/cloner_test.cc core/tensor/kind_test.cc
           core/tensor/scope_test.cc fuzz/found_test.cc fuzz/parsers.cc server/access/address_test.cc
-          server/config/config_yaml_test.cc
+          server/config/config_yaml_test.cc server/config/fields_test.cc
   DEPS server_api torchd_client GTest::gmock)
 target_compile_definitions(torchd_tests PRIVATE
   TORCHD_DAEMON="$<TARGET_FILE:torchd>" TORCHD_EXAMPLE="${PROJECT_SOURCE_DIR}/deploy/example"

@@ -11,12 +11,12 @@
 
 namespace torchd {
 
-// It spells out every default, so a later release's cannot change it.
+// The JSON spells out the defaults, so that a release with other defaults serves a stored version
+// as before.
 std::string ToJson(const ModelConfig& config);
 absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json);
 
-// Each setting as text, under its dotted key in torchd.yaml. A digest stands for a sample or a
-// gate.
+// Each setting as text, under its dotted key in torchd.yaml. Samples and gates appear as digests.
 std::map<std::string, std::string> Settings(const ModelConfig& config);
 
 }  // namespace torchd

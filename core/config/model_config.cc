@@ -4,8 +4,11 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 #include "core/base/text.h"
+#include "core/config/fields.h"
+#include "core/format/nested.h"
 
 namespace torchd {
 namespace {
@@ -14,23 +17,77 @@ absl::Status Refuse(std::string_view key, std::string_view rule) {
   return absl::InvalidArgumentError(absl::StrCat(key, " must be ", rule));
 }
 
-absl::Status ValidateRollout(const ModelConfig& config) {
-  for (size_t i = 0; i < config.gates.size(); ++i) {
-    const Gate& gate = config.gates[i];
-    const std::string which = absl::StrCat(" of gate ", i + 1);
-    if (gate.outputs.empty()) return Refuse("outputs" + which, "given, with their expected values");
-    if (!(gate.tolerance >= 0)) return Refuse("tolerance" + which, "at least 0");
-    if (!(gate.relative_tolerance >= 0)) return Refuse("relative_tolerance" + which, "at least 0");
+// Errors call the value `key` + `owner`: "batching.max_size", or "tolerance" + " of gate 1".
+template <typename T>
+absl::Status CheckRanges(const T& value, const fields::Range& range, const std::string& key,
+                         const std::string& owner) {
+  absl::Status status;
+  if constexpr (fields::Section<T>) {
+    fields::ForEach(value, [&](const auto& field, const auto& member) {
+      status.Update(CheckRanges(member, field.range, PathTo(key, std::string(field.key)), owner));
+    });
+  } else if constexpr (fields::Optional<T>) {
+    if (value) status = CheckRanges(*value, range, key, owner);
+  } else if constexpr (fields::List<T>) {
+    for (size_t i = 0; i < value.size(); ++i) {
+      const std::string item = absl::StrCat(" of ", absl::StripSuffix(key, "s"), " ", i + 1);
+      status.Update(fields::Section<typename T::value_type>
+                        ? CheckRanges(value[i], range, "", item)
+                        : CheckRanges(value[i], range, key, owner));
+    }
+  } else if constexpr (fields::Map<T>) {
+    for (const auto& [name, member] : value)
+      status.Update(CheckRanges(member, range, PathTo(key, Printable(name)), owner));
+  } else if constexpr (std::is_same_v<T, absl::Duration>) {
+    status = CheckRanges(absl::ToDoubleSeconds(value), range, key, owner);
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    const auto number = static_cast<double>(value);
+    const bool is_within = number >= range.min && number <= range.max;  // NaN is not
+    if (!range.words.empty() && !is_within) status = Refuse(key + owner, range.words);
   }
-  const auto& [enabled, rate, min_requests, period] = config.auto_rollback;
-  if (!(rate >= 0) || rate >= 1)
-    return Refuse("auto_rollback.max_failure_rate", "at least 0 and below 1, such as 0.05 or 5%");
-  if (min_requests < 1) return Refuse("auto_rollback.min_requests", "at least 1");
-  if (period < absl::ZeroDuration()) return Refuse("auto_rollback.period", "at least 0s");
-  if (config.max_run_time && *config.max_run_time < absl::ZeroDuration())
-    return Refuse("max_run_time", "at least 0s");
-  if (config.retention.max_versions < 0) return Refuse("retention.max_versions", "at least 0");
-  if (config.retention.max_age_ms < 0) return Refuse("retention.max_age", "at least 0s");
+  return status;
+}
+
+absl::Status CheckKinds(const ModelConfig& config) {
+  const absl::StatusOr<KindHierarchy> kinds = KindHierarchy::Create(config.kinds);
+  ABSL_RETURN_IF_ERROR(Annotate(kinds.status(), "kinds"));
+  for (const auto& [name, output] : config.outputs)
+    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(output.kind).status(), "output " + Quote(name)));
+  for (const auto& [name, input] : config.inputs)
+    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(input.kind).status(), "input " + Quote(name)));
+  return absl::OkStatus();
+}
+
+absl::Status CheckPadding(const ModelConfig& config) {
+  bool pads = false;
+  for (const auto& [name, input] : config.inputs) {
+    pads = pads || input.pad.has_value();
+    if (input.pad && input.shape &&
+        (input.pad->dim >= std::ssize(*input.shape) || (*input.shape)[input.pad->dim] != -1))
+      return Refuse("inputs." + Printable(name) + ".pad",
+                    "along a dimension that is -1 in the input's shape");
+  }
+  for (const auto& [name, output] : config.outputs) {
+    if (!output.trim.empty() && !pads)
+      return Refuse("outputs." + Printable(name) + ".trim", "given with the `pad` of an input");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Validate(const ModelConfig& config) {
+  ABSL_RETURN_IF_ERROR(CheckRanges(config, {}, "", ""));
+  ABSL_RETURN_IF_ERROR(CheckKinds(config));
+  ABSL_RETURN_IF_ERROR(CheckPadding(config));
+  if (!config.optimize && config.precision != Precision::kFp32)
+    return Refuse("precision", "fp32 when optimize is false");
+  if (config.no_gates && !config.gates.empty())
+    return absl::InvalidArgumentError("no_gates does not go with gates");
+  for (size_t i = 0; i < config.gates.size(); ++i) {
+    if (config.gates[i].outputs.empty())
+      return Refuse(absl::StrCat("outputs of gate ", i + 1), "given, with their expected values");
+  }
   if (config.source.path.empty() && !config.source.marker.empty())
     return Refuse("source.path", "given with source.marker");
   for (const auto& [pattern, replacement] : config.checkpoint.rename) {
@@ -39,58 +96,6 @@ absl::Status ValidateRollout(const ModelConfig& config) {
                   "written with as many '*' on each side");
   }
   return absl::OkStatus();
-}
-
-absl::Status ValidateSpeed(const ModelConfig& config) {
-  if (config.max_workers < 0) return Refuse("max_workers", "at least 0");
-  if (!config.optimize && config.precision != Precision::kFp32)
-    return Refuse("precision", "fp32 when optimize is false");
-  constexpr std::string_view kNotRows = "at least 1, as dimension 0 holds the rows";
-  bool pads = false;
-  for (const auto& [name, input] : config.inputs) {
-    if (!input.pad) continue;
-    pads = true;
-    const std::string key = absl::StrCat("inputs.", Printable(name), ".pad");
-    if (input.pad->dim < 1) return Refuse(key + ".dim", kNotRows);
-    if (input.shape &&
-        (input.pad->dim >= std::ssize(*input.shape) || (*input.shape)[input.pad->dim] != -1))
-      return Refuse(key, "along a dimension that is -1 in the input's shape");
-  }
-  for (const auto& [name, output] : config.outputs) {
-    if (output.trim.empty()) continue;
-    const std::string key = absl::StrCat("outputs.", Printable(name), ".trim");
-    if (std::ranges::min(output.trim) < 1) return Refuse(key, kNotRows);
-    if (!pads) return Refuse(key, "given with the `pad` of an input");
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::Status Validate(const ModelConfig& config) {
-  if (config.max_queue < 1) return Refuse("max_queue", "at least 1");
-  if (config.max_streams < 0) return Refuse("max_streams", "at least 0");
-  if (config.keep_warm < 0) return Refuse("keep_warm", "at least 0");
-  if (config.max_request_size < 0) return Refuse("max_request_size", "at least 0");
-  if (config.max_run_memory < 0) return Refuse("max_run_memory", "at least 0");
-  if (config.batching.max_size < 0) return Refuse("batching.max_size", "at least 0");
-  if (config.batching.max_wait < absl::ZeroDuration() ||
-      config.batching.max_wait > absl::Seconds(10)) {
-    return Refuse("batching.max_wait", "between 0s and 10s");
-  }
-  const absl::StatusOr<KindHierarchy> kinds = KindHierarchy::Create(config.kinds);
-  ABSL_RETURN_IF_ERROR(Annotate(kinds.status(), "kinds"));
-  for (const auto& [name, output] : config.outputs)
-    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(output.kind).status(), "output " + Quote(name)));
-  for (const auto& [name, input] : config.inputs) {
-    ABSL_RETURN_IF_ERROR(Annotate(kinds->Find(input.kind).status(), "input " + Quote(name)));
-    if (input.shape && std::ranges::any_of(*input.shape, [](int64_t size) { return size < -1; })) {
-      return Refuse(absl::StrCat("the shape of input ", Quote(name)),
-                    "made of sizes, and -1 for any size");
-    }
-  }
-  ABSL_RETURN_IF_ERROR(ValidateSpeed(config));
-  return ValidateRollout(config);
 }
 
 void AdoptRules(const ModelConfig& config, const StatedRules& stated, const StoredFile& file,

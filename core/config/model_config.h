@@ -1,4 +1,4 @@
-// How a model is served. docs/configuration.md gives each field's meaning.
+// How a model is served. docs/configuration.md gives each field's meaning, and fields.h its key.
 #pragma once
 
 #include <cstdint>
@@ -42,12 +42,12 @@ struct BatchingConfig {
 struct Gate {
   std::string name;
   PlainValues inputs;   // as a client would send them
-  PlainValues outputs;  // as it should get them
+  PlainValues outputs;  // as a client should receive them
   double tolerance = 1e-4;
   double relative_tolerance = 0;
 };
 
-// Which of the model's rules a config states. The others stay as they are.
+// Which rules of the model's policy a config states. The other rules stay as they are.
 struct StatedRules {
   bool gates = false;
   bool auto_rollback = false;
@@ -68,7 +68,7 @@ struct DeclaredValue {
   bool operator==(const DeclaredValue&) const = default;
 };
 
-// Inputs and outputs as Triton's config lists them. They take the place of the method's own.
+// Inputs and outputs as config.pbtxt lists them. They replace those of the method's signature.
 struct DeclaredValues {
   int64_t max_batch_size = 0;
   bool allows_timeouts = false;        // whether a request's `timeout` parameter counts
@@ -100,14 +100,17 @@ struct ModelConfig {
   bool optimize = true;
   Precision precision = Precision::kFp32;
   int64_t max_workers = 0;                     // 0 is no limit
-  int64_t max_run_memory = 0;                  // likewise
-  std::optional<absl::Duration> max_run_time;  // in place of the daemon's; zero is no limit
+  int64_t max_run_memory = 0;                  // 0 is no limit
+  std::optional<absl::Duration> max_run_time;  // overrides --max-run-time; zero is no limit
   bool allow_train_mode = false;
   bool allow_unchecked_inputs = false;
-  StatedRules stated;  // only of a config that has just arrived; it is not stored
+
+  // These two are not stored, so only a config that has just arrived has them.
+  bool no_gates = false;  // says `gates: []` in a protobuf message, where empty is absent
+  StatedRules stated;
 };
 
-// Takes in the rules that `config` states. `file` is where that config is stored.
+// Copies the rules in `stated` from `config` to `policy`. `file` is where `config` is stored.
 void AdoptRules(const ModelConfig& config, const StatedRules& stated, const StoredFile& file,
                 Policy& policy);
 

@@ -7,7 +7,7 @@
 
 namespace torchd {
 
-// Fills in the defaults. The result has yet to be validated.
+// Fills in the defaults, but does not validate the result.
 absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto);
 
 }  // namespace torchd

@@ -11,6 +11,7 @@
 namespace torchd {
 
 absl::Status At(const YAML::Node& node, const absl::Status& status) {
+  if (node.Mark().is_null()) return status;
   return Annotate(status, absl::StrCat("line ", node.Mark().line + 1));
 }
 

@@ -1,4 +1,4 @@
-// Walks YAML, with errors that name the line. Internal to server/repository.
+// Walks YAML, with errors that name the line.
 #pragma once
 
 #include <string_view>
@@ -10,6 +10,7 @@
 
 namespace torchd {
 
+// Adds the node's line to an error, if the node was parsed from YAML text.
 absl::Status At(const YAML::Node& node, const absl::Status& status);
 absl::Status Expected(const YAML::Node& node, std::string_view key, std::string_view what);
 
@@ -18,7 +19,7 @@ absl::Status ForEachKey(
     const YAML::Node& node, std::string_view name,
     absl::FunctionRef<absl::Status(const YAML::Node&, const YAML::Node&)> visit);
 
-// A list's members. One value where a list belongs counts as a list of one.
+// A list's members. A single value counts as a list with one member.
 std::vector<YAML::Node> Members(const YAML::Node& node);
 
 }  // namespace torchd

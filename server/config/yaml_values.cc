@@ -15,10 +15,10 @@
 namespace torchd {
 namespace {
 
-// Aliases let a short file stand for a huge or endless tree.
+// YAML aliases let a short file stand for a huge or endless tree.
 constexpr size_t kMaxInlineSample = size_t{16} << 20U;
 
-// Typed by its look, unless it is quoted. Integers are decimal: 010 is ten.
+// A quoted scalar is a string; any other is typed by its text. Integers are decimal: 010 is ten.
 PlainValue ScalarValue(const YAML::Node& node) {
   if (node.IsNull()) return {};
   if (node.Tag() == "!") return node.Scalar();

@@ -1,4 +1,4 @@
-// The inputs and outputs in torchd.yaml's samples and gates. Internal to server/repository.
+// The inputs and outputs in torchd.yaml's samples and gates. Internal to server/config.
 #pragma once
 
 #include <map>

@@ -35,12 +35,11 @@ class UploadedFiles final : public ModelFiles {
   const std::vector<ModelFile>& files_;
 };
 
-// A parsed tree takes thirty times the size of its JSON, and a hundred times that of its YAML.
+// Parsing takes about 30 times a JSON file's size in memory, and 100 times a YAML file's.
 absl::Status CheckConfigSize(const std::string& name, const ModelFile& file) {
-  const uint64_t limit = uint64_t{name.ends_with(".npy")    ? 256U
-                                  : name.ends_with(".json") ? 16U
-                                                            : 4U}
-                         << 20U;
+  const uint64_t limit = name.ends_with(".npy")    ? uint64_t{256} << 20U
+                         : name.ends_with(".json") ? uint64_t{16} << 20U
+                                                   : kMaxConfigTextSize;
   if (file.bytes->size() <= limit) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
                                                  HumanBytes(limit), " for such a file"));
@@ -55,7 +54,7 @@ absl::StatusOr<DescribingFiles> DescribingFilesIn(ModelFiles& files) {
 }
 
 absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderContents& source) {
-  // A config.json beside either of the other two is what it was exported from.
+  // Beside a model.pt or model.pt2, a config.json only describes the model that was exported.
   const auto* name =
       std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
   if (name == kModuleFiles.end()) {
@@ -92,7 +91,7 @@ absl::StatusOr<std::string> ConfigReader::operator()(const std::string& name) {
   return ReadAll(*file.bytes);
 }
 
-absl::Status ConfigReader::ReadYaml(const ConfigBase& base, FolderContents& source) {
+absl::Status ConfigReader::ReadYaml(const ModelConfig& base, FolderContents& source) {
   const char* name = files_.Has("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
   std::string text;
   if (files_.Has(name)) {

@@ -28,7 +28,7 @@ class ConfigReader {
   absl::StatusOr<std::string> operator()(const std::string& name);
 
   // Fills in the config and its digest, with or without a torchd.yaml.
-  absl::Status ReadYaml(const ConfigBase& base, FolderContents& source);
+  absl::Status ReadYaml(const ModelConfig& base, FolderContents& source);
 
  private:
   ModelFiles& files_;
@@ -39,13 +39,13 @@ class ConfigReader {
 absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
                                  FolderContents& source);
 
-// The file `name`, and after it its shards if it is an index.
+// The file `name`, followed by its shards if the file is an index.
 absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const std::string& name);
 
 absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload);
 
-// A config that comes in a call must not make the daemon read its own disk. A bucket may hold any
-// model's weights, so only a caller who may have them all can name one.
+// Validates a config that came in a call. Its `source` must not be on the daemon's disk. A bucket
+// may hold any model's weights, so `may_name_bucket` is only for an admin of all models.
 absl::Status CheckSentConfig(const ModelConfig& config, bool may_name_bucket);
 
 }  // namespace torchd

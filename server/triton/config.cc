@@ -15,7 +15,6 @@
 #include "absl/strings/strip.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
-#include "google/protobuf/util/time_util.h"
 #include "re2/re2.h"
 
 #include "core/base/text.h"
@@ -144,16 +143,14 @@ absl::StatusOr<DeclaredValues> DeclaredIn(const inference::ModelConfig& config,
 void ReadBatching(const inference::ModelConfig& config, TritonConfig& result) {
   if (!config.has_dynamic_batching()) return;
   const inference::ModelDynamicBatching& given = config.dynamic_batching();
-  v1::ModelConfig& settings = result.base.settings;
   if (given.default_queue_policy().max_queue_size() > 0)
-    settings.set_max_queue(given.default_queue_policy().max_queue_size());
+    result.base.max_queue = given.default_queue_policy().max_queue_size();
   if (config.max_batch_size() < 2) return;
-  settings.mutable_batching()->set_max_size(config.max_batch_size());
-  if (given.max_queue_delay_microseconds() > kMaxDelayMicros)
+  const uint64_t delay = given.max_queue_delay_microseconds();
+  if (delay > kMaxDelayMicros)
     result.ignored.emplace_back("max_queue_delay_microseconds is cut to 10 s");
-  *settings.mutable_batching()->mutable_max_wait() =
-      google::protobuf::util::TimeUtil::MicrosecondsToDuration(static_cast<int64_t>(
-          std::min<uint64_t>(given.max_queue_delay_microseconds(), kMaxDelayMicros)));
+  result.base.batching = {config.max_batch_size(),
+                          absl::Microseconds(std::min(delay, kMaxDelayMicros))};
 }
 
 }  // namespace
@@ -177,7 +174,7 @@ absl::StatusOr<TritonConfig> ParseTritonConfig(std::string_view text, std::strin
   }
   ABSL_ASSIGN_OR_RETURN(result.base.declared, DeclaredIn(config, read_file));
   // The version policy says which earlier versions answer.
-  result.base.settings.set_keep_warm(0);
+  result.base.keep_warm = 0;
   ReadBatching(config, result);
   return result;
 }

@@ -14,12 +14,12 @@ namespace torchd {
 
 struct TritonConfig {
   inference::ModelVersionPolicy policy;
-  std::string module_file;  // in each numbered folder; empty for model.pt or model.pt2
-  ConfigBase base;
-  std::vector<std::string> ignored;  // in words
+  std::string module_file;           // in each numbered folder; empty for model.pt or model.pt2
+  ModelConfig base;                  // what a torchd.yaml is laid over
+  std::vector<std::string> ignored;  // a note for each setting that torchd ignores
 };
 
-// Fails, and names them all, if there are settings without which the answers would differ.
+// Refuses a config with unsupported settings that would change the answers, and lists them all.
 absl::StatusOr<TritonConfig> ParseTritonConfig(std::string_view text, std::string_view model,
                                                FileReader read_file);
 

@@ -10,7 +10,7 @@
 namespace torchd {
 namespace {
 
-// It only checks the files. Another agent may rewrite them.
+// The checksum agent only checks the model's files. Any other agent may rewrite them.
 bool IsChecksumAgent(const inference::Plugin& agent) { return agent.name() == "checksum"; }
 
 }  // namespace

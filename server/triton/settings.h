@@ -1,4 +1,4 @@
-// The settings of a config.pbtxt that torchd does not act on, each in words.
+// The settings of a config.pbtxt that torchd does not support. Each is given as a message.
 #pragma once
 
 #include <string>
@@ -8,10 +8,10 @@
 
 namespace torchd {
 
-// Those without which the model's answers would differ.
+// Settings that change the model's answers, so torchd refuses the model.
 std::vector<std::string> Blockers(const inference::ModelConfig& config);
 
-// Those that only tune.
+// Settings that only tune the server, so torchd ignores them.
 std::vector<std::string> IgnoredSettings(const inference::ModelConfig& config);
 
 }  // namespace torchd
