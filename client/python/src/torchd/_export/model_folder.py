@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from torchd import _tensors
-from torchd._config import config_message
+from torchd._config import check_keys
 from torchd._errors import ExportError, InvalidArgumentError
 from torchd._export.adapter import Flattened
 from torchd._export.capture import Saved
@@ -31,7 +31,10 @@ def staged(folder: Path, overwrite: bool, config: Mapping[str, Any]) -> Iterator
         json.dumps(dict(config))
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"the config cannot be written as text: {error}") from None
-    config_message({k: v for k, v in config.items() if k not in ("samples", "gates", "source")})
+    check_keys({k: v for k, v in config.items() if k not in ("samples", "gates")})
+    for key in ("inputs", "checkpoint"):  # which `fill` adds to
+        if not isinstance(config.get(key, {}), Mapping):
+            raise InvalidArgumentError(f"the config's {key} is {config[key]!r}; expected a dict")
     if folder.exists() and not folder.is_dir():
         raise InvalidArgumentError(f"{str(folder)!r} is not a folder")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
