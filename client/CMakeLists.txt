@@ -1,5 +1,5 @@
 torchd_library(torchd_client
-  SOURCES cpp/client.cc cpp/connect.cc cpp/delta.cc cpp/model_upload.cc cpp/pull.cc cpp/push.cc
+  SOURCES cpp/client.cc cpp/connect.cc cpp/delta.cc cpp/offer.cc cpp/pull.cc cpp/push.cc
   DEPS torchd_proto)
 
 torchd_executable(torchctl

@@ -7,8 +7,7 @@
 
 #include "client/cpp/call.h"
 #include "client/cpp/delta.h"
-#include "client/cpp/model_upload.h"
-#include "core/format/model_layout.h"
+#include "client/cpp/offer.h"
 
 namespace torchd::client {
 namespace {
@@ -42,26 +41,29 @@ Start StartOf(const std::string& model, const PushOptions& options) {
 
 class Client::Upload {
  public:
-  Upload(const Client& client, const std::string& model, std::vector<NamedBytes> files,
-         const PushOptions& options, const DescribingFiles& describing = {})
-      : client_(client),
-        start_(StartOf(model, options)),
-        files_(std::move(files)),
-        options_(options) {
-    for (const NamedBytes& file : files_) total_ += file.bytes->size();
-    start_.mutable_folder_files()->insert(describing.begin(), describing.end());
-  }
+  Upload(const Client& client, const std::string& model, const PushOptions& options)
+      : client_(client), start_(StartOf(model, options)), options_(options) {}
 
   template <typename Part, typename Response>
   using Method = std::unique_ptr<grpc::ClientWriter<Part>> (v1::Admin::Stub::*)(
       grpc::ClientContext*, Response*);
 
   template <typename Part, typename Response>
-  absl::StatusOr<v1::Change> Run(Method<Part, Response> method) {
+  absl::StatusOr<v1::Change> Run(Method<Part, Response> method, const std::filesystem::path& path) {
+    v1::ChooseFilesRequest request;
+    request.set_model(start_.model());
+    request.set_whole_model(std::is_same_v<Part, v1::UploadModelRequest>);
+    const auto ask = [this](const v1::ChooseFilesRequest& next) {
+      return Call(client_).Unary(client_.connection_->admin, &v1::Admin::Stub::ChooseFiles, next);
+    };
+    ABSL_ASSIGN_OR_RETURN(Chosen chosen, OfferFiles(path, options_.allow_sparse, request, ask));
+    files_ = std::move(chosen.files);
+    for (const NamedBytes& file : files_) total_ += file.bytes->size();
+    *start_.mutable_folder_files() = chosen.reply.folder_files();
+
     bool whole = options_.whole || total_ < kSmallestDelta;
     for (int retries = 0;;) {
-      const Delta delta(whole ? v1::ListChunksResponse()
-                              : ListChunks(std::is_same_v<Part, v1::UploadModelRequest>));
+      const Delta delta(whole ? v1::ListChunksResponse() : ListChunks(request.whole_model()));
       absl::StatusOr<v1::Change> change = Attempt(method, delta);
       // A stored file has been removed since it was listed, or is damaged.
       if (std::exchange(used_ranges_, false) &&
@@ -71,6 +73,7 @@ class Client::Upload {
       }
       if (!absl::IsUnavailable(change.status()) || !has_connected_ || retries == kMaxRetries) {
         if (change.ok() && retries > 0) change->set_replayed(false);
+        if (change.ok()) change->mutable_notes()->MergeFrom(chosen.reply.notes());
         return change;
       }
       ++retries;
@@ -138,7 +141,7 @@ class Client::Upload {
 
   const Client& client_;
   Start start_;
-  const std::vector<NamedBytes> files_;
+  std::vector<NamedBytes> files_;
   const PushOptions& options_;
   uint64_t total_ = 0;
   bool has_connected_ = false;
@@ -147,31 +150,13 @@ class Client::Upload {
 
 absl::StatusOr<v1::Change> Client::Push(const std::string& model, const std::filesystem::path& path,
                                         const PushOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path file, FindCheckpoint(path));
-  // A checkpoint under one of the usual names belongs to the folder that it is in.
-  const bool has_usual_name = std::ranges::count(kCheckpointNames, path.filename()) > 0;
-  ABSL_ASSIGN_OR_RETURN(
-      const DescribingFiles describing,
-      ReadDescribingFiles(file == path && has_usual_name ? path.parent_path() : path));
-  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files,
-                        OpenWithShards(file.filename(), [&](const std::string& name) {
-                          return OpenToSend(file.parent_path() / name, options);
-                        }));
-  ABSL_ASSIGN_OR_RETURN(v1::Change change,
-                        Upload(*this, model, std::move(files), options, describing)
-                            .Run(&v1::Admin::Stub::UploadStateDict));
-  if (const auto newer = NewerCheckpointsBeside(file); file != path && !newer.empty()) {
-    change.add_notes(absl::StrCat("sent ", Quote(file.filename().native()),
-                                  ", and passed over the newer ", QuoteList(newer)));
-  }
-  return change;
+  return Upload(*this, model, options).Run(&v1::Admin::Stub::UploadStateDict, path);
 }
 
 absl::StatusOr<v1::Change> Client::Create(const std::string& model,
                                           const std::filesystem::path& path,
                                           const PushOptions& options) const {
-  ABSL_ASSIGN_OR_RETURN(std::vector<NamedBytes> files, OpenModelFiles(path, options));
-  return Upload(*this, model, std::move(files), options).Run(&v1::Admin::Stub::UploadModel);
+  return Upload(*this, model, options).Run(&v1::Admin::Stub::UploadModel, path);
 }
 
 }  // namespace torchd::client

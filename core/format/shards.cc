@@ -1,9 +1,12 @@
 #include "core/format/shards.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <system_error>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -20,23 +23,40 @@ using Json = nlohmann::json;
 
 constexpr uint64_t kMaxIndexSize = 100'000'000;
 
-// Sorted. Empty if the folder cannot be read.
-std::vector<std::string> NamesIn(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != end(entry);
-       entry.increment(error))
-    names.push_back(entry->path().filename());
-  std::ranges::sort(names);
-  return names;
-}
+class RealDisk final : public Disk {
+  std::optional<absl::Time> Modified(const fs::path& path) const override {
+    struct stat status{};
+    if (stat(path.c_str(), &status) == 0) return absl::TimeFromTimespec(status.st_mtim);
+    std::error_code error;
+    if (fs::symlink_status(path, error).type() == fs::file_type::not_found) return std::nullopt;
+    return absl::InfinitePast();  // such as a broken link, which fails when it is opened
+  }
 
-bool Exists(const fs::path& path) {
-  std::error_code error;
-  return fs::symlink_status(path, error).type() != fs::file_type::not_found;
+  std::vector<std::string> NamesIn(const fs::path& folder) const override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error); !error && entry != end(entry);
+         entry.increment(error))
+      names.push_back(entry->path().filename());
+    std::ranges::sort(names);
+    return names;
+  }
+
+  absl::StatusOr<SharedBytes> Open(const fs::path& path) const override { return OpenFile(path); }
+};
+
+absl::StatusOr<std::vector<NamedBytes>> OpenOn(const Disk& disk, const fs::path& file) {
+  return OpenWithShards(file.filename(), [&](const std::string& name) {
+    return disk.Open(file.parent_path() / name);
+  });
 }
 
 }  // namespace
+
+const Disk& LocalDisk() {
+  static const absl::NoDestructor<RealDisk> disk;
+  return *disk;
+}
 
 bool LooksLikeIndex(const ByteSource& file) { return GuessFileKind(file) == FileKind::kJson; }
 
@@ -97,51 +117,49 @@ std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names
 
 absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
   std::error_code error;
-  if (!fs::is_directory(path, error)) return path;
-  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(path));
-  if (!name.empty()) return path / name;
-  std::vector<std::string> files = LikelyCheckpoints(NamesIn(path));
-  if (files.size() == 1) return path / files[0];
+  return fs::is_directory(path, error) ? FindCheckpointIn(path, path.native(), LocalDisk()) : path;
+}
+
+absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_view label,
+                                          const Disk& disk) {
+  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(folder, disk));
+  if (!name.empty()) return folder / name;
+  std::vector<std::string> files = LikelyCheckpoints(disk.NamesIn(folder));
+  if (files.size() == 1) return folder / files[0];
   return absl::NotFoundError(absl::StrCat(
-      Quote(path.native()),
-      " has no model.safetensors, pytorch_model.bin or shard index; name the ", "checkpoint's file",
-      files.empty() ? "" : ", such as one of " + QuoteList(files)));
+      Quote(label), " has no model.safetensors, pytorch_model.bin or shard index; name the ",
+      "checkpoint's file", files.empty() ? "" : ", such as one of " + QuoteList(files)));
 }
 
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const fs::path& path) {
   ABSL_ASSIGN_OR_RETURN(const fs::path file, FindCheckpoint(path));
-  return OpenWithShards(file.filename(),
-                        [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
-                          return OpenFile(file.parent_path() / name);
-                        });
+  return OpenOn(LocalDisk(), file);
 }
 
-std::vector<std::string> NewerCheckpointsBeside(const fs::path& used) {
-  std::error_code error;
-  const fs::file_time_type written = fs::last_write_time(used, error);
-  std::vector<std::string> names = error ? std::vector<std::string>() : NamesIn(used.parent_path());
+std::vector<std::string> NewerCheckpointsBeside(const fs::path& used, const Disk& disk) {
+  const std::optional<absl::Time> written = disk.Modified(used);
+  if (written <= absl::InfinitePast()) return {};
+  std::vector<std::string> names = disk.NamesIn(used.parent_path());
   std::erase_if(names, [&](const std::string& name) {
     return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" ||
-           fs::last_write_time(used.parent_path() / name, error) <= written;
+           disk.Modified(used.parent_path() / name) <= written;
   });
   return names;
 }
 
-absl::StatusOr<std::string> CheckpointNameIn(const fs::path& folder) {
-  if (const auto config = OpenFile(folder / "config.json");
+absl::StatusOr<std::string> CheckpointNameIn(const fs::path& folder, const Disk& disk) {
+  if (const auto config = disk.Open(folder / "config.json");
       config.ok() && (*config)->size() <= kMaxDescribingFileSize) {
     ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(**config));
     absl::StatusOr<std::string> named = WeightsNamedIn(text);
     if (!named.ok() || !named->empty()) return named;
   }
-  const auto* found = std::ranges::find_if(kCheckpointNames,
-                                           [&](const char* name) { return Exists(folder / name); });
+  const auto* found = std::ranges::find_if(
+      kCheckpointNames, [&](const char* name) { return disk.Modified(folder / name).has_value(); });
   if (found == kCheckpointNames.end()) return "";
   const std::string index = absl::StrCat(*found, ".index.json");
-  std::error_code error;
-  const bool superseded =
-      fs::last_write_time(folder / index, error) > fs::last_write_time(folder / *found, error) &&
-      OpenCheckpointFiles(folder / index).ok();
+  const bool superseded = disk.Modified(folder / index) > disk.Modified(folder / *found) &&
+                          OpenOn(disk, folder / index).ok();
   return superseded ? index : *found;
 }
 

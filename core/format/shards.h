@@ -4,12 +4,14 @@
 #include <array>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 #include "core/format/derived_source.h"
 #include "core/format/safetensors.h"
@@ -34,6 +36,20 @@ struct ShardIndex {
   Metadata metadata;
 };
 
+// Where a folder's files are looked up: on the local disk, or on a client's.
+class Disk {
+ public:
+  virtual ~Disk() = default;
+
+  // Nothing if the path does not exist.
+  virtual std::optional<absl::Time> Modified(const std::filesystem::path& path) const = 0;
+  // Sorted. Empty if the folder cannot be read.
+  virtual std::vector<std::string> NamesIn(const std::filesystem::path& folder) const = 0;
+  virtual absl::StatusOr<SharedBytes> Open(const std::filesystem::path& path) const = 0;
+};
+
+const Disk& LocalDisk();
+
 // Whether the file is JSON. The only JSON that can be a checkpoint is a shard index.
 bool LooksLikeIndex(const ByteSource& file);
 
@@ -45,9 +61,13 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
     const std::string& name,
     absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> open);
 
-// For a file, `path` itself. For a folder, the file that CheckpointNameIn gives, or else the only
-// file that IsNamedLikeCheckpoint.
+// For a file, `path` itself. For a folder, the file that FindCheckpointIn gives.
 absl::StatusOr<std::filesystem::path> FindCheckpoint(const std::filesystem::path& path);
+
+// The file that CheckpointNameIn gives, or else the only file that is named like a checkpoint.
+// Errors call the folder `label`.
+absl::StatusOr<std::filesystem::path> FindCheckpointIn(const std::filesystem::path& folder,
+                                                       std::string_view label, const Disk& disk);
 
 // True for the name of an index or a whole checkpoint; false for a shard or an optimizer's state.
 bool IsNamedLikeCheckpoint(const std::string& name);
@@ -61,9 +81,11 @@ absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesyste
 // The file that the folder's config.json names as `transformers_weights`, or else the first of
 // kCheckpointNames that exists; empty if there is none. A newer shard index wins over a single
 // file, because a saver that switches to shards leaves the old file behind.
-absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder);
+absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder,
+                                             const Disk& disk = LocalDisk());
 
 // The other checkpoints in `used`'s folder that were written after it, in order of name.
-std::vector<std::string> NewerCheckpointsBeside(const std::filesystem::path& used);
+std::vector<std::string> NewerCheckpointsBeside(const std::filesystem::path& used,
+                                                const Disk& disk = LocalDisk());
 
 }  // namespace torchd

@@ -11,6 +11,7 @@
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
 #include "server/api/native/changes.h"
+#include "server/api/native/choose_files.h"
 #include "server/api/native/describe.h"
 #include "server/api/native/senders.h"
 #include "server/api/native/uploads.h"
@@ -146,6 +147,14 @@ class AdminService final : public v1::Admin::CallbackService {
                  *reply->mutable_diff() = DescribeDiff(diff);
                  return absl::OkStatus();
                });
+  }
+
+  Unary* ChooseFiles(Context* context, const v1::ChooseFilesRequest* request,
+                     v1::ChooseFilesResponse* reply) override {
+    const Need need = request->whole_model() ? Need{context, role::kAdmin, kEveryModel}
+                                             : Need{context, role::kPush, request->model()};
+    return Run(uploads_, context->DefaultReactor(), need,
+               [=](const Caller& /*caller*/) { return torchd::ChooseFiles(*request, *reply); });
   }
 
   Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,

@@ -15,7 +15,6 @@ import numpy as np
 from torchd import _tensors
 from torchd._connection import Connection, Deadline, Replies
 from torchd._errors import DataLossError, InvalidArgumentError
-from torchd._folders import checked_name
 from torchd._options import PathLike, Progress
 from torchd._parsing import parse
 from torchd._schema import Message, message
@@ -122,7 +121,12 @@ class _Disk:
                 f"version {version.version} is in shards, and {str(self._path)!r} is not a folder; "
                 "end the path with '/', or ask for one file with fitted=True"
             )
-        name = checked_name(name)
+        parts = name.replace("\\", "/").split("/")
+        if not name.isprintable() or "" in parts or ".." in parts or Path(name).drive:
+            raise InvalidArgumentError(
+                f"the file name {name!r} must be printable and relative, without '..'"
+            )
+        name = posixpath.normpath(name)
         if not is_sharded:
             name = posixpath.basename(name)
             if name.endswith(".safetensors"):

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from torchd import _folders
 from torchd._changes import common_fields, number_of, with_retries
 from torchd._connection import Connection, Deadline
 from torchd._delta import Delta
 from torchd._errors import DataLossError, Error, InvalidArgumentError, NotFoundError
+from torchd._folders import choose_files
 from torchd._options import PathLike, PushOptions, as_list, check_options
 from torchd._schema import Message, message
 from torchd._sources import FileSource, MemorySource, Source
@@ -84,27 +84,22 @@ class Upload:
         return MemorySource(STATE_DICT_FILE, to_safetensors(kept, metadata or {}, kinds))
 
     def send_weights(self, weights: Path | MemorySource) -> Change:
+        if isinstance(weights, Path):
+            return self._send_path("UploadStateDict", weights)
         deadline = self._connection.deadline(self._options.get("timeout"))
-        if isinstance(weights, MemorySource):
-            return self._run("UploadStateDict", iter([weights]), deadline)
-        for name, path in _folders.describing_files(_folders.owner_of(weights)).items():
-            self._start.folder_files[name] = path.read_bytes()
-        files = _folders.checkpoint_files(weights)
-        used = next(iter(files.values()))
-        newer = _folders.newer_checkpoints_beside(used) if weights.is_dir() else []
-        change = self._run("UploadStateDict", self._open(files), deadline)
-        if newer:
-            note = f"sent {used.name!r}, and passed over the newer {', '.join(map(repr, newer))}"
-            return dataclasses.replace(change, notes=(*change.notes, note))
-        return change
+        return self._run("UploadStateDict", iter([weights]), deadline)
 
     def send_model(self, path: Path) -> Change:
-        deadline = self._connection.deadline(self._options.get("timeout"))
-        return self._run("UploadModel", self._open(_folders.model_files(path)), deadline)
+        return self._send_path("UploadModel", path)
 
-    def _open(self, files: Mapping[str, Path]) -> Iterator[Source]:
-        allow_sparse = self._options.get("allow_sparse", False)
-        return (FileSource(name, path, allow_sparse) for name, path in files.items())
+    def _send_path(self, rpc: str, path: Path) -> Change:
+        deadline = self._connection.deadline(self._options.get("timeout"))
+        model, allow_sparse = self._start.model, self._options.get("allow_sparse", False)
+        files, chosen = choose_files(self._connection, model, path, rpc == "UploadModel", deadline)
+        self._start.folder_files.update(chosen.folder_files)
+        sources = (FileSource(name, file, allow_sparse) for name, file in files.items())
+        change = self._run(rpc, sources, deadline)
+        return dataclasses.replace(change, notes=(*change.notes, *chosen.notes))
 
     def _run(self, rpc: str, sources: Iterator[Source], deadline: Deadline) -> Change:
         start = self._start

@@ -39,8 +39,8 @@ def export(
 ) -> Exported:
     """Writes a model folder for a `torch.nn.Module`, if the result answers as the module does.
 
-    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. Arguments that
-    are not tensors are fixed in the code. The folder takes pushes of `module.state_dict()`.
+    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. Arguments
+    that are not tensors are fixed in the code. The folder takes pushes of `module.state_dict()`.
 
     `dynamic` names the sizes that may vary, as in `{"x": {0: "batch"}}`; those with one name vary
     together. By default they are all that the module lets vary. The saved file is compared with the
