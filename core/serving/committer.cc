@@ -407,18 +407,19 @@ absl::Status Committer::CatchUpTo(const Manifest& stored, bool is_urgent) {
 // The status that serves `stored`. Its versions passed their checks when they were committed.
 absl::StatusOr<ModelStatus> Committer::LoadStored(const Manifest& stored, bool is_urgent) {
   if (!stored.loaded || stored.current() == 0) return StatusOf(stored, {});
-  absl::StatusOr<Residents> residents;
   LiveVersions at_hand = router_.status()->resident;
+  for (const int64_t number : ResidentVersions(stored)) {
+    const std::shared_ptr<LiveVersion> live = FindVersion(at_hand, number);
+    if (live == nullptr) continue;
+    // The version's config may have been replaced, or the whole store restored from a backup.
+    const VersionRecord& loaded = live->version.record;
+    const absl::StatusOr<VersionRecord> record = files_.ReadRecord(number);
+    if (!record.ok() && number == stored.current()) return record.status();
+    if (!record.ok() || PartsOf(*record) != PartsOf(loaded) || record->created != loaded.created)
+      std::erase(at_hand, live);
+  }
+  absl::StatusOr<Residents> residents;
   const auto gather = [&](const Turn::Question& is_in_vain) {
-    // A version's config may have been replaced, or the whole store restored from a backup.
-    const std::set<int64_t> wanted = ResidentVersions(stored);
-    std::erase_if(at_hand, [&](const std::shared_ptr<LiveVersion>& live) {
-      if (!wanted.contains(live->number())) return false;
-      const VersionRecord& loaded = live->version.record;
-      const absl::StatusOr<VersionRecord> record = files_.ReadRecord(loaded.number);
-      return !record.ok() || PartsOf(*record) != PartsOf(loaded) ||
-             record->created != loaded.created;
-    });
     Prober prober(is_in_vain);
     residents = resident_set_.Gather(stored, at_hand, prober);
   };

@@ -88,12 +88,12 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Find(std::string_view name,
                                           "; the models are: ", QuoteList(names)));
 }
 
-std::vector<std::shared_ptr<Model>> Registry::Models() const {
+std::vector<std::shared_ptr<Model>> Registry::Models(bool even_deleted) const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<Model>> models;
   models.reserve(models_.size());
   for (const auto& [name, model] : models_) {
-    if (!IsAbsent(*model)) models.push_back(model);
+    if (even_deleted || !IsAbsent(*model)) models.push_back(model);
   }
   return models;
 }
@@ -110,7 +110,7 @@ void Registry::Tend() {
   dispatcher_.Tend(room);
   // Cached kernels take memory that no reservation covers.
   if (room == 0 && ForgetKernels()) census().NoteFreed();
-  for (const std::shared_ptr<Model>& model : Models()) {
+  for (const std::shared_ptr<Model>& model : Models(/*even_deleted=*/true)) {
     model->judge().DropUnusedBaselines();
     if (!model->committer().IsDueForPruning()) continue;
     pruners_.Post([model] {

@@ -57,8 +57,8 @@ class Registry {
   // Lets the model's files be loaded again, though they crashed a daemon.
   void ForgiveCrashes(const std::string& name) const { host_.crashes().Forgive(name); }
 
-  // In order of name, without those that are absent.
-  std::vector<std::shared_ptr<Model>> Models() const;
+  // In order of name.
+  std::vector<std::shared_ptr<Model>> Models(bool even_deleted = false) const;
 
   // Never blocks, and never runs a model on the calling thread. The call responds exactly once.
   void Predict(PredictCall& call);

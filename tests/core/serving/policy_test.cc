@@ -95,6 +95,18 @@ TEST_F(PolicyTest, AVersionThatHasPassedItsTrialIsLeftAlone) {
   EXPECT_FALSE(server_.model->status()->resident[0]->trial.active());
 }
 
+TEST_F(PolicyTest, DeletingAModelFreesTheBaselineThatItsTrialLoaded) {
+  CreateWithTrials();
+  ASSERT_THAT(server_.Push(kDiverged), IsOk());
+  for (int i = 0; i < 5; ++i) server_.Answer(1);
+  Await("auto-rollback");
+  ASSERT_THAT(server_.model->Commit(changes::Delete()), IsOk());
+  const absl::Time deadline = absl::Now() + absl::Minutes(1);
+  while (!server_.registry.census().Take().empty() && absl::Now() < deadline)
+    server_.registry.Tend();
+  EXPECT_TRUE(server_.registry.census().Take().empty());
+}
+
 TEST_F(PolicyTest, ACanaryStaysOnTrialHoweverLongItLasts) {
   CreateWithTrials();
   ASSERT_THAT(server_.Push(kDiverged, {}, {.stage = true}), IsOk());
