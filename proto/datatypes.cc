@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -48,9 +47,8 @@ absl::StatusOr<std::optional<DType>> ParseDatatype(std::string_view name) {
   std::vector<std::string> names;
   names.reserve(kDatatypes.size());
   for (const Datatype& known : kDatatypes) names.emplace_back(known.name);
-  return absl::InvalidArgumentError(
-      absl::StrCat("there is no datatype ", Quote(name),
-                   "; the datatypes are: ", QuoteList(names, names.size())));
+  return InvalidArgument("there is no datatype ", Quote(name),
+                         "; the datatypes are: ", QuoteList(names, names.size()));
 }
 
 inference::DataType ToDataType(std::string_view name) {
@@ -62,7 +60,7 @@ inference::DataType ToDataType(std::string_view name) {
 
 absl::StatusOr<std::optional<DType>> FromDataType(inference::DataType type) {
   if (type == inference::TYPE_INVALID || !inference::DataType_IsValid(type))
-    return absl::InvalidArgumentError("it needs a data_type, such as TYPE_FP32");
+    return InvalidArgument("it needs a data_type, such as TYPE_FP32");
   return kDatatypes[type - 1].dtype;
 }
 

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -16,10 +16,9 @@ v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(static_cast<int>(
 
 absl::StatusOr<DType> FromProto(v1::DType dtype) {
   if (dtype == v1::DTYPE_UNSPECIFIED)
-    return absl::InvalidArgumentError("it has no dtype; expected one such as DTYPE_F32");
-  if (!v1::DType_IsValid(dtype)) {
-    return absl::InvalidArgumentError(absl::StrCat("its dtype, number ", dtype, ", is unknown"));
-  }
+    return InvalidArgument("it has no dtype; expected one such as DTYPE_F32");
+  if (!v1::DType_IsValid(dtype))
+    return InvalidArgument("its dtype, number ", dtype, ", is unknown");
   return static_cast<DType>(dtype - 1);
 }
 
@@ -28,8 +27,8 @@ absl::StatusOr<TensorType> CheckedTypeOf(const v1::Tensor& tensor) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(dtype, tensor.shape()));
   TensorType type{dtype, {tensor.shape().begin(), tensor.shape().end()}};
   if (size != tensor.data().size()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it has ", tensor.data().size(), " bytes; expected ", size, " for ", Describe(type)));
+    return InvalidArgument("it has ", tensor.data().size(), " bytes; expected ", size, " for ",
+                           Describe(type));
   }
   return type;
 }

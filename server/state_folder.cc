@@ -9,11 +9,11 @@
 #include <set>
 #include <string>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -89,10 +89,8 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
   const char* state_home = std::getenv("XDG_STATE_HOME");
   const char* home = std::getenv("HOME");
   const bool has_state_home = state_home != nullptr && state_home[0] == '/';
-  if (!has_state_home && (home == nullptr || home[0] != '/')) {
-    return absl::FailedPreconditionError(
-        "neither XDG_STATE_HOME nor HOME is set; give --state-dir");
-  }
+  if (!has_state_home && (home == nullptr || home[0] != '/'))
+    return FailedPrecondition("neither XDG_STATE_HOME nor HOME is set; give --state-dir");
   const fs::path root =
       (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd";
   const std::vector<std::string> names =
@@ -121,9 +119,8 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
   for (std::string& name : found) name = root / name;
   if (found.size() == 1) return found[0];
   std::ranges::sort(found);
-  return absl::FailedPreconditionError(
-      absl::StrCat("these paths have been served from several state folders: ", QuoteList(found),
-                   "; choose one with --state-dir"));
+  return FailedPrecondition("these paths have been served from several state folders: ",
+                            QuoteList(found), "; choose one with --state-dir");
 }
 
 absl::Status RememberPaths(const fs::path& folder, const std::vector<fs::path>& paths) {

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 
 #include "client/cli/completion.h"
 #include "client/cli/fleet_report.h"
@@ -16,6 +14,7 @@
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/values.h"
 
@@ -72,8 +71,7 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
     const std::string name = assignment.substr(0, assignment.find('='));
     const auto input = std::ranges::find(*request.mutable_inputs(), name, &v1::Value::name);
     if (input == request.mutable_inputs()->end() || !input->has_tensor())
-      return absl::InvalidArgumentError(
-          absl::StrCat("--kind: no tensor ", Quote(name), " is given"));
+      return InvalidArgument("--kind: no tensor ", Quote(name), " is given");
     input->mutable_tensor()->set_kind(assignment.substr(name.size() + 1));
   }
   return client.Predict(request);

@@ -9,6 +9,7 @@
 #include "flags/flags.h"
 
 #include "client/cli/endpoint.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd::cli {
@@ -95,7 +96,7 @@ absl::StatusOr<client::Client> ConnectAsTyped(const Typed& typed) {
   try {
     app.parse(std::vector(typed.global_flags.rbegin(), typed.global_flags.rend()));
   } catch (const CLI::ParseError& error) {
-    return absl::InvalidArgumentError(error.what());
+    return InvalidArgument(error.what());
   }
   return Connect(std::move(endpoint));
 }

@@ -3,8 +3,8 @@
 #include <cstdlib>
 
 #include "CLI/CLI.hpp"
-#include "absl/status/status_macros.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/token.h"
 #include "core/format/byte_source.h"
@@ -30,7 +30,7 @@ absl::StatusOr<client::Client> Connect(Endpoint endpoint) {
   if (!endpoint.token_file.empty()) {
     absl::StatusOr<std::string> text = ReadFile(endpoint.token_file);
     // The error omits the file's name, which may be the token itself, given by mistake.
-    if (!text.ok()) return absl::NotFoundError("the --token-file is missing, or cannot be read");
+    if (!text.ok()) return NotFound("the --token-file is missing, or cannot be read");
     endpoint.security.token = *std::move(text);
     ABSL_RETURN_IF_ERROR(
         Annotate(TokenIn(endpoint.security.token).status(), Quote(endpoint.token_file.native())));

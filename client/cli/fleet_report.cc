@@ -8,6 +8,7 @@
 
 #include "client/cli/table.h"
 #include "client/cli/words.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd::cli {
@@ -67,7 +68,7 @@ absl::StatusOr<std::string> CheckArrival(const v1::Change& change,
     if (replica.behind())
       absl::StrAppend(&text, "\n  ", replica.name(), " ", WhatItServes(replica, change.model()));
   }
-  return absl::FailedPreconditionError(text);
+  return FailedPrecondition(text);
 }
 
 }  // namespace torchd::cli

@@ -4,10 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_file.h"
 #include "core/format/array_json.h"
@@ -51,8 +51,7 @@ absl::StatusOr<Array> Tensor(const std::string& text, std::optional<DType> dtype
   const bool is_inline = text.starts_with('[') || text.starts_with('{') || Json::accept(text);
   if (!IsArrayFileName(text) && (is_inline || !std::filesystem::exists(text, error))) {
     if (is_inline) return ArrayFromJson(text, dtype);
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(text), " is neither a .npy or .json file nor inline JSON"));
+    return InvalidArgument(Quote(text), " is neither a .npy or .json file nor inline JSON");
   }
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(text));
   absl::StatusOr<Array> array = ArrayFromFileContents(bytes, dtype);

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "google/protobuf/util/time_util.h"
 
 #include "client/cpp/call.h"
+#include "core/base/status.h"
 
 namespace torchd::client {
 namespace {
@@ -48,7 +48,7 @@ class Client::Stream final : public PredictStream {
     v1::PredictResponse response;
     if (stream_->Write(request) && stream_->Read(&response)) return response;
     failure_ = call_.Convert(stream_->Finish());
-    failure_.Update(absl::UnavailableError("the server closed the stream"));
+    failure_.Update(Unavailable("the server closed the stream"));
     return failure_;
   }
 
@@ -101,7 +101,7 @@ absl::StatusOr<v1::GetFleetResponse> Client::GetFleet() const {
 
 absl::StatusOr<v1::GetFleetResponse> Client::AwaitFleet(const v1::Change& change,
                                                         absl::Duration wait) const {
-  if (change.dry_run()) return absl::InvalidArgumentError("a dry run leaves nothing to wait for");
+  if (change.dry_run()) return InvalidArgument("a dry run leaves nothing to wait for");
   v1::GetFleetRequest request;
   request.set_model(change.model());
   request.set_generation(change.generation());

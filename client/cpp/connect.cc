@@ -2,12 +2,12 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
 
 #include "client/cpp/call.h"
+#include "core/base/status.h"
 #include "core/base/token.h"
 #include "core/format/byte_source.h"
 
@@ -35,8 +35,7 @@ absl::StatusOr<std::string> ReadPem(const std::filesystem::path& file, std::stri
   ABSL_ASSIGN_OR_RETURN(std::string text, ReadFile(file));
   if (absl::StrContains(text, absl::StrCat(what, "-----")) && !absl::StrContains(text, "ENCRYPTED"))
     return text;
-  return absl::InvalidArgumentError(
-      absl::StrCat(Quote(file.native()), " holds no ", what, " in unencrypted PEM form"));
+  return InvalidArgument(Quote(file.native()), " holds no ", what, " in unencrypted PEM form");
 }
 
 }  // namespace
@@ -49,7 +48,7 @@ Client::Client(const std::string& address)
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const Security& security) {
   if (security.client_cert.empty() != security.client_key.empty())
-    return absl::InvalidArgumentError("a client certificate and its key go together");
+    return InvalidArgument("a client certificate and its key go together");
   std::string authorization;
   if (!security.token.empty()) {
     ABSL_ASSIGN_OR_RETURN(const std::string token, TokenIn(security.token));

@@ -7,9 +7,7 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/finished_file.h"
 
@@ -21,9 +19,9 @@ namespace fs = std::filesystem;
 absl::StatusOr<SharedBytes> OpenToSend(const fs::path& path, bool allow_sparse) {
   ABSL_ASSIGN_OR_RETURN(SharedBytes file, OpenUnchangingFile(path));
   if (allow_sparse || !HasHoles(path)) return file;
-  return absl::FailedPreconditionError(absl::StrCat(
+  return FailedPrecondition(
       "part of ", Quote(path.native()),
-      " has not been written; if it is sparse on purpose, push it with --allow-sparse"));
+      " has not been written; if it is sparse on purpose, push it with --allow-sparse");
 }
 
 // Whether the file could be a shard index or a part of a model folder.
@@ -88,7 +86,7 @@ absl::StatusOr<Chosen> OfferFiles(
   for (const v1::ChooseFilesResponse::File& next : chosen.reply.files()) {
     const std::string& name = next.path();
     if (name != file && !IsOffered(name))
-      return absl::InvalidArgumentError(Quote(name) + " is hidden, or outside the folder");
+      return InvalidArgument(Quote(name) + " is hidden, or outside the folder");
     ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, OpenToSend(folder / name, allow_sparse));
     chosen.files.push_back({next.name(), std::move(bytes)});
   }

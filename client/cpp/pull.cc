@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/cpp/call.h"
+#include "core/base/status.h"
 #include "core/format/output_file.h"
 #include "core/format/sha256.h"
 
@@ -40,7 +41,7 @@ class Saver {
 
   absl::StatusOr<Pulled> Commit() {
     if (files_.empty() || std::ranges::count(files_, "", &v1::FileInfo::sha256) > 0)
-      return absl::DataLossError("the download's SHA-256 is not the server's; try again");
+      return DataLoss("the download's SHA-256 is not the server's; try again");
     // An index comes first, and must appear last.
     for (const std::unique_ptr<OutputFile>& output : std::views::reverse(outputs_))
       ABSL_RETURN_IF_ERROR(output->Commit());
@@ -56,9 +57,9 @@ class Saver {
     if (!fs::is_directory(path_, error) && path_.has_filename()) {
       if (!is_sharded) return path_;
       if (path_.has_extension() || fs::exists(path_, error)) {
-        return absl::InvalidArgumentError(absl::StrCat(
+        return InvalidArgument(
             "version ", pulled_.version.version(), " is in shards, and ", Quote(path_.native()),
-            " is not a folder; end the path with '/', or ask for one file with --fitted"));
+            " is not a folder; end the path with '/', or ask for one file with --fitted");
       }
     }
     ABSL_RETURN_IF_ERROR(CheckRelativeName(name));

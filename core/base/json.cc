@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -38,14 +36,13 @@ class ShallowTreeBuilder final : public TreeBuilder {
 }  // namespace
 
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text) {
-  if (!IsUtf8(text))
-    return absl::InvalidArgumentError("not valid JSON: it must be encoded as UTF-8");
+  if (!IsUtf8(text)) return InvalidArgument("not valid JSON: it must be encoded as UTF-8");
   try {
     nlohmann::json json;
     if (ShallowTreeBuilder builder(json); nlohmann::json::sax_parse(text, &builder)) return json;
-    return absl::InvalidArgumentError("not valid JSON: it is nested too deeply");
+    return InvalidArgument("not valid JSON: it is nested too deeply");
   } catch (const std::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat("not valid JSON: ", CauseOf(error)));
+    return InvalidArgument("not valid JSON: ", CauseOf(error));
   }
 }
 
@@ -62,9 +59,9 @@ absl::Status CheckUnderstood(const nlohmann::json& stored, const nlohmann::json&
   if (stored.is_array()) return absl::OkStatus();
   for (const auto& [key, value] : stored.items()) {
     if (!understood.contains(key)) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("it has the key ", Quote(key),
-                       ", which this torchd does not know; use the newer torchd that wrote it"));
+      return FailedPrecondition(
+          "it has the key ", Quote(key),
+          ", which this torchd does not know; use the newer torchd that wrote it");
     }
     ABSL_RETURN_IF_ERROR(CheckUnderstood(value, understood[key]));
   }

@@ -13,7 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "simdjson.h"
 
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {
@@ -166,8 +166,8 @@ absl::Status CheckRelativeName(std::string_view name) {
   const std::vector<std::string_view> parts = absl::StrSplit(name, '/');
   if (name.size() > 1024 || Printable(name) != name || std::ranges::count(parts, "") > 0 ||
       std::ranges::count(parts, "..") > 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the file name ", Quote(name), " must be printable and relative, without '..'"));
+    return InvalidArgument("the file name ", Quote(name),
+                           " must be printable and relative, without '..'");
   }
   return absl::OkStatus();
 }

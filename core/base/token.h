@@ -4,9 +4,10 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 
@@ -14,7 +15,7 @@ namespace torchd {
 inline absl::StatusOr<std::string> TokenIn(std::string_view text) {
   text = absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xef\xbb\xbf"));
   if (text.empty() || !std::ranges::all_of(text, absl::ascii_isgraph))
-    return absl::InvalidArgumentError("a token is one word of printable ASCII");
+    return InvalidArgument("a token is one word of printable ASCII");
   return std::string(text);
 }
 

@@ -5,9 +5,9 @@
 #include <tuple>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
 #include "core/tensor/cloner.h"
@@ -66,8 +66,7 @@ class ConvertedSource final : public ByteSource {
       if (ScanFiniteness(to_, BytesOf(to)) == Finiteness::kFinite) return to;
       const at::Tensor lost = from.masked_select(to.isinf().logical_and(from.isfinite()));
       if (lost.numel() == 0) return to;
-      return absl::InvalidArgumentError(
-          absl::StrCat("its value ", lost[0].item<double>(), " overflows ", Name(to_)));
+      return InvalidArgument("its value ", lost[0].item<double>(), " overflows ", Name(to_));
     });
   }
 

@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/array_json.h"
@@ -141,8 +141,7 @@ absl::StatusOr<Fit> FitAt(const StateSpec& spec, const Contents& contents, const
   // Only a partial checkpoint needs this check: a full one would report the tensor as missing.
   for (const std::string& name : contents.unread_tensors) {
     if (!options.partial || !name.starts_with(PathTo(key, ""))) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(name), " is not a dense tensor, so it cannot update one"));
+    return InvalidArgument(Quote(name), " is not a dense tensor, so it cannot update one");
   }
   fit->key = key;
   if (!key.empty()) fit->notes.insert(fit->notes.begin(), "read the weights under " + Quote(key));
@@ -189,15 +188,14 @@ absl::StatusOr<Fit> FitOnlyCandidate(const StateSpec& spec, const Contents& cont
   }
   if (rivals.size() == 1) return best.fit;
   std::ranges::sort(rivals);
-  return absl::InvalidArgumentError(
-      absl::StrCat("several of its dicts could be the weights: ", ListKeys(rivals),
-                   "; pick one with --key, or with checkpoint.key in the model's config"));
+  return InvalidArgument("several of its dicts could be the weights: ", ListKeys(rivals),
+                         "; pick one with --key, or with checkpoint.key in the model's config");
 }
 
 absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
                            const FitOptions& options) {
   if (IsRList(contents.metadata)) {
-    return absl::InvalidArgumentError(
+    return InvalidArgument(
         "it is an R list, which names its tensors by their addresses; torch_save the module or "
         "its state_dict()");
   }
@@ -207,9 +205,9 @@ absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
     return FitAt(spec, contents, options.key == "." ? "" : options.key, options);
   if (is_flat) return FitAt(spec, contents, "", options);
   if (contents.tensors.empty() || contents.outline->As<TensorIndex>() != nullptr) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         contents.tensors.empty() ? "it holds no dict of tensors" : "it holds a lone tensor",
-        "; save model.state_dict()"));
+        "; save model.state_dict()");
   }
   // The nesting may be the module's own, as in {"head": head.state_dict()}.
   if (std::ranges::count(keys, "") == 0) keys.insert(keys.begin(), "");
@@ -240,9 +238,8 @@ absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key
   }
   std::vector<std::string> keys = CandidateKeys(contents);
   std::erase(keys, "");
-  return absl::InvalidArgumentError(
-      absl::StrCat("it has no dict under ", Quote(key), DidYouMean(key, keys),
-                   "; its nested dicts of tensors are: ", QuoteList(keys)));
+  return InvalidArgument("it has no dict under ", Quote(key), DidYouMean(key, keys),
+                         "; its nested dicts of tensors are: ", QuoteList(keys));
 }
 
 }  // namespace torchd

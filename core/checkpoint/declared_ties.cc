@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 
@@ -16,10 +15,10 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
     const auto own = std::ranges::find(spec.tensors, other, &TensorSpec::name);
     if (tensor == spec.tensors.end() || options.tied.contains(name) ||
         (own != spec.tensors.end() && own->type != tensor->type)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("checkpoint.tied maps ", Quote(other), " to ", Quote(name),
-                       "; expected another name for a tensor of the module, mapped to one that is "
-                       "not mapped itself"));
+      return InvalidArgument(
+          "checkpoint.tied maps ", Quote(other), " to ", Quote(name),
+          "; expected another name for a tensor of the module, mapped to one that is "
+          "not mapped itself");
     }
     TensorSpec twin = *tensor;
     twin.name = other;
@@ -47,9 +46,8 @@ absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
     if (twin.empty()) continue;
     const at::Tensor& kept = weights.emplace(name, twin.mapped()).first->second;
     if (!kept.is_same(twin.mapped()) && BytesOf(kept) != BytesOf(twin.mapped())) {
-      return absl::InvalidArgumentError(absl::StrCat("the config ties ", Quote(other), " to ",
-                                                     Quote(name),
-                                                     ", but they differ in the checkpoint"));
+      return InvalidArgument("the config ties ", Quote(other), " to ", Quote(name),
+                             ", but they differ in the checkpoint");
     }
   }
   for (const TensorSpec& tensor : spec.tensors) {

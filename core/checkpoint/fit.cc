@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/model_layout.h"
@@ -31,8 +32,8 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
                                                    const StoredTensor& given,
                                                    const FitOptions& options) {
   const auto refuse = [&](std::string_view hint) {
-    return absl::InvalidArgumentError(absl::StrCat(Quote(given.name), " is ", Describe(given.type),
-                                                   "; expected ", Describe(wanted.type), hint));
+    return InvalidArgument(Quote(given.name), " is ", Describe(given.type), "; expected ",
+                           Describe(wanted.type), hint);
   };
   const auto& [from, shape] = given.type;
   const DType to = wanted.type.dtype;
@@ -112,8 +113,8 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
              std::ranges::any_of(match.missing, &TensorSpec::is_parameter)) {
     problems.emplace_back("a push with --partial updates only the tensors that it has");
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("the checkpoint does not fit the module:\n  ", absl::StrJoin(problems, "\n  ")));
+  return InvalidArgument("the checkpoint does not fit the module:\n  ",
+                         absl::StrJoin(problems, "\n  "));
 }
 
 }  // namespace
@@ -121,9 +122,8 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
 absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTensor>& entries,
                             const FitOptions& options) {
   if (!spec.fixed_reason.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("the module's weights cannot be replaced: ", spec.fixed_reason,
-                     "; replace the module file instead"));
+    return FailedPrecondition("the module's weights cannot be replaced: ", spec.fixed_reason,
+                              "; replace the module file instead");
   }
   const Match match = BestMatch(spec, entries, options);
   // Refuse LoRA tensors even if they are ignored: the base weights alone would answer wrongly.
@@ -150,9 +150,8 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
   }
   if (match.mismatches() > 0 || !wrong_types.empty())
     return Refusal(spec, match, std::move(wrong_types));
-  if (fit.sources.empty()) {
-    return absl::InvalidArgumentError("the checkpoint holds none of the module's tensors");
-  }
+  if (fit.sources.empty())
+    return InvalidArgument("the checkpoint holds none of the module's tensors");
 
   const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
     if (!names.empty()) fit.notes.push_back(absl::StrCat(what, ": ", QuoteList(names)));

@@ -6,9 +6,8 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/expansion.h"
@@ -36,16 +35,15 @@ absl::StatusOr<Contents> OpenOne(const NamedBytes& file) {
   absl::StatusOr<Contents> contents = ReadByKind(file.bytes);
   if (!contents.ok()) return Annotate(contents.status(), Printable(file.name));
   if (contents->tensors.size() > kMaxTensors) {
-    return absl::InvalidArgumentError(absl::StrCat(Printable(file.name), ": it has ",
-                                                   contents->tensors.size(),
-                                                   " tensors, and a file may have ", kMaxTensors));
+    return InvalidArgument(Printable(file.name), ": it has ", contents->tensors.size(),
+                           " tensors, and a file may have ", kMaxTensors);
   }
   uint64_t room = MaxExpansionOf(file.bytes->size());
   for (const StoredTensor& tensor : contents->tensors) {
     if (tensor.data->size() > room) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Printable(file.name), ": its tensors expand to over ",
-          HumanBytes(MaxExpansionOf(file.bytes->size())), ", at ", Quote(tensor.name)));
+      return InvalidArgument(Printable(file.name), ": its tensors expand to over ",
+                             HumanBytes(MaxExpansionOf(file.bytes->size())), ", at ",
+                             Quote(tensor.name));
     }
     room -= tensor.data->size();
   }
@@ -67,8 +65,8 @@ absl::Status TakeListed(Contents shard, const std::vector<std::string>& listed, 
   }
 
   if (wanted.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("it lacks ", Quote(std::ranges::min(wanted)), ", which the index says it has"));
+  return InvalidArgument("it lacks ", Quote(std::ranges::min(wanted)),
+                         ", which the index says it has");
 }
 
 absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
@@ -77,18 +75,16 @@ absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
   ABSL_RETURN_IF_ERROR(Annotate(index.status(), Printable(index_file.name)));
   for (const NamedBytes& file : files) {
     if (&file == &index_file || index->tensors.contains(file.name)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(file.name), " is not one of the shards in ", Quote(index_file.name)));
+    return InvalidArgument(Quote(file.name), " is not one of the shards in ",
+                           Quote(index_file.name));
   }
   Contents whole{.metadata = index->metadata};
   std::vector<std::string> unlisted;
   std::set<std::string> disputed;
   for (const auto& [name, listed] : index->tensors) {
     const auto file = std::ranges::find(files, name, &NamedBytes::name);
-    if (file == files.end()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(Quote(name), ", a shard of ", Quote(index_file.name), ", is missing"));
-    }
+    if (file == files.end())
+      return InvalidArgument(Quote(name), ", a shard of ", Quote(index_file.name), ", is missing");
     ABSL_ASSIGN_OR_RETURN(Contents shard, OpenOne(*file));
     ABSL_RETURN_IF_ERROR(
         Annotate(TakeListed(std::move(shard), listed, whole, unlisted, disputed), Printable(name)));
@@ -109,9 +105,8 @@ absl::StatusOr<Contents> OpenCheckpoint(std::span<const NamedBytes> files) {
       files, [](const NamedBytes& file) { return LooksLikeIndex(*file.bytes); });
   if (index != files.end()) return OpenShards(*index, files);
   if (files.size() == 1) return OpenOne(files[0]);
-  return absl::InvalidArgumentError(
-      absl::StrCat("a checkpoint is one file, or shards with their index; none of these ",
-                   files.size(), " files is an index"));
+  return InvalidArgument("a checkpoint is one file, or shards with their index; none of these ",
+                         files.size(), " files is an index");
 }
 
 }  // namespace torchd

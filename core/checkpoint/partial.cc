@@ -5,8 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/r_layout.h"
 
@@ -70,9 +69,8 @@ absl::StatusOr<Contents> Subset(Contents dict, std::span<const std::string> patt
   for (const std::string& pattern : patterns) {
     const auto matches = [&](const std::string& name) { return MatchesPattern(pattern, name); };
     if (std::ranges::any_of(names, matches)) continue;
-    return absl::NotFoundError(absl::StrCat("there is no tensor ", Quote(pattern),
-                                            DidYouMean(pattern, names),
-                                            "; the tensors are: ", QuoteList(names)));
+    return NotFound("there is no tensor ", Quote(pattern), DidYouMean(pattern, names),
+                    "; the tensors are: ", QuoteList(names));
   }
   const auto is_left_out = [&](const StoredTensor& tensor) {
     return tensor.name != kRObject && !MatchesAny(patterns, tensor.name);

@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/open.h"
@@ -44,7 +44,7 @@ Nested<To> Map(const Nested<From>& node, const std::string& path, const Convert&
 
 absl::Status Check(const Tree& node, const std::string& path, size_t depth) {
   const auto refuse = [&](std::string_view problem) {
-    return absl::InvalidArgumentError(absl::StrCat("cannot save ", Quote(path), ": ", problem));
+    return InvalidArgument("cannot save ", Quote(path), ": ", problem);
   };
   if (depth > kMaxNesting) return refuse(absl::StrCat("it is over ", kMaxNesting, " levels deep"));
   const auto* text = node.As<std::string>();

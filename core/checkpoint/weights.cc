@@ -4,9 +4,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
 #include "core/format/sha256.h"
@@ -31,8 +30,7 @@ absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Con
     tensor.data = converted.try_emplace({stored.data.get(), dtype}, tensor.data).first->second;
   }
   if (wanted.empty()) return fitted;
-  return absl::DataLossError(
-      absl::StrCat("the checkpoint has no tensor ", Quote(wanted.begin()->first)));
+  return DataLoss("the checkpoint has no tensor ", Quote(wanted.begin()->first));
 }
 
 void AddTiedNames(const StateSpec& spec, Contents& fitted) {
@@ -75,10 +73,9 @@ NonFiniteTensors FindNonFinite(const StateDict& weights) {
 absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
                          const std::vector<std::string>& infinite_before) {
   const auto refuse = [](std::string_view what, const std::vector<std::string>& names) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the checkpoint has ", what, " in ", QuoteList(names),
-                     "; if that is intended, give --allow-non-finite, or set "
-                     "checkpoint.allow_non_finite in the model's config"));
+    return InvalidArgument("the checkpoint has ", what, " in ", QuoteList(names),
+                           "; if that is intended, give --allow-non-finite, or set "
+                           "checkpoint.allow_non_finite in the model's config");
   };
   if (!found.with_nan.empty()) return refuse("NaN", found.with_nan);
   if (!found.negative_variances.empty())
@@ -111,12 +108,12 @@ absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
       changed.push_back(tensor.name);
   }
   if (changed.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
+  return InvalidArgument(
       "the checkpoint changes ", QuoteList(changed),
       ", which the module's code never reads; the code has constants or buffers that may have been "
       "worked out from the old values, so save the module again with the new weights, or if those "
       "tensors are "
-      "unused, list them under checkpoint.optional in the model's config"));
+      "unused, list them under checkpoint.optional in the model's config");
 }
 
 }  // namespace torchd

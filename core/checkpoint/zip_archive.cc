@@ -6,9 +6,9 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -30,11 +30,10 @@ class ZipArchive::Cursor {
     if (!failure_.ok()) return std::exchange(failure_, absl::OkStatus());
     if (const int code = zip_error_code_zip(error);
         code == ZIP_ER_COMPNOTSUPP || code == ZIP_ER_ENCRNOTSUPP || code == ZIP_ER_NOPASSWD) {
-      return absl::InvalidArgumentError(
+      return InvalidArgument(
           "the archive is encrypted or has a rare compression; zip it again with the defaults");
     }
-    return absl::InvalidArgumentError(
-        absl::StrCat("the archive is damaged: ", zip_error_strerror(error)));
+    return InvalidArgument("the archive is damaged: ", zip_error_strerror(error));
   }
 
   static zip_int64_t Serve(void* state, void* data, zip_uint64_t size, zip_source_cmd_t command) {
@@ -124,12 +123,12 @@ absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {
   const std::string path = absl::StrCat(folder.substr(0, folder.find('/')), "/", name);
   zip_stat_t entry;
   if (zip_stat(zip_, path.c_str(), 0, &entry) != 0)
-    return absl::InvalidArgumentError(absl::StrCat("the archive lacks ", Quote(name)));
+    return InvalidArgument("the archive lacks ", Quote(name));
   if (entry.size == 0) return StringSource("");
   if (entry.comp_method == ZIP_CM_STORE) {
     ABSL_ASSIGN_OR_RETURN(const uint64_t offset, OffsetOf(entry.index));
     if (CheckRange(*file_, offset, entry.size).ok()) return Slice(file_, offset, entry.size);
-    return absl::InvalidArgumentError(absl::StrCat("the archive ends inside ", Quote(name)));
+    return InvalidArgument("the archive ends inside ", Quote(name));
   }
   // torch.save compresses nothing, but people repack its archives.
   ABSL_RETURN_IF_ERROR(expansion_.Add(entry.size));
@@ -179,7 +178,7 @@ absl::StatusOr<std::string> ZipArchive::Inflate(uint64_t index, uint64_t size) {
   const zip_int64_t more = zip_fread(member.get(), &beyond, 1);
   if (count < 0 || more < 0) return cursor_->Failure(zip_file_get_error(member.get()));
   if (std::cmp_equal(count, size) && more == 0) return bytes;
-  return absl::InvalidArgumentError("the archive is damaged: a member is not of the size it gives");
+  return InvalidArgument("the archive is damaged: a member is not of the size it gives");
 }
 
 }  // namespace torchd

@@ -6,13 +6,13 @@
 #include <stdexcept>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/fields.h"
 #include "core/format/sha256.h"
@@ -163,7 +163,7 @@ absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json) {
     ABSL_RETURN_IF_ERROR(Annotate(CheckUnderstood(stored, Write(config)), "the stored config"));
     return config;
   } catch (const std::exception& error) {
-    return absl::DataLossError(absl::StrCat("the stored config is damaged: ", CauseOf(error)));
+    return DataLoss("the stored config is damaged: ", CauseOf(error));
   }
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/fields.h"
 #include "core/format/nested.h"
@@ -14,7 +14,7 @@ namespace torchd {
 namespace {
 
 absl::Status Refuse(std::string_view key, std::string_view rule) {
-  return absl::InvalidArgumentError(absl::StrCat(key, " must be ", rule));
+  return InvalidArgument(key, " must be ", rule);
 }
 
 // Errors call the value `key` + `owner`: "batching.max_size", or "tolerance" + " of gate 1".
@@ -83,7 +83,7 @@ absl::Status Validate(const ModelConfig& config) {
   if (!config.optimize && config.precision != Precision::kFp32)
     return Refuse("precision", "fp32 when optimize is false");
   if (config.no_gates && !config.gates.empty())
-    return absl::InvalidArgumentError("no_gates does not go with gates");
+    return InvalidArgument("no_gates does not go with gates");
   for (size_t i = 0; i < config.gates.size(); ++i) {
     if (config.gates[i].outputs.empty())
       return Refuse(absl::StrCat("outputs of gate ", i + 1), "given, with their expected values");

@@ -5,10 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/execution.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/threads.h"
@@ -73,7 +72,7 @@ void Dispatcher::Submit(PredictCall& call, std::shared_ptr<LiveVersion> version)
   std::vector<Job*> evicted;
   if (const absl::Status admitted = Admit(call, evicted); !admitted.ok()) call.Finish(admitted);
   for (Job* job : evicted) {
-    static_cast<PredictCall*>(job)->Finish(absl::ResourceExhaustedError(
+    static_cast<PredictCall*>(job)->Finish(ResourceExhausted(
         "the queue is full, and the request gave way to one of higher priority or for a less busy "
         "model; try again later"));
   }
@@ -101,8 +100,8 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   }
   if (const int64_t limit = version.config.max_request_size;
       limit > 0 && std::cmp_greater(call.bytes, limit)) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the inputs take ", call.bytes, " bytes, and max_request_size is ", limit));
+    return ResourceExhausted("the inputs take ", call.bytes, " bytes, and max_request_size is ",
+                             limit);
   }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
   call.rows = is_default_method && !in_stream && !live.batching.stopped() ? RowsOf(inputs) : 0;

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -57,7 +57,7 @@ absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
     }
     for (; !positions.empty(); positions.pop_back(), evicted.pop_back())
       Insert(*evicted.back(), positions.back());
-    return absl::ResourceExhaustedError(
+    return ResourceExhausted(
         is_full
             ? absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later")
             : absl::StrCat(
@@ -91,9 +91,9 @@ absl::Status Scheduler::CheckInTime(const Job& job) {
       queue.jobs_.begin();
   const absl::Duration wait = queue.pace_.Wait(ahead, queue.running_);
   if (wait <= (job.due - job.arrival) * kUsableTime) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "the ", ahead, " requests ahead of it would take about ", absl::ToInt64Milliseconds(wait),
-      " ms, which is too long for its deadline; try again later"));
+  return ResourceExhausted("the ", ahead, " requests ahead of it would take about ",
+                           absl::ToInt64Milliseconds(wait),
+                           " ms, which is too long for its deadline; try again later");
 }
 
 Job* Scheduler::VictimFor(const Job& job, bool for_bytes) const {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 #include "core/version/answers.h"
@@ -81,7 +81,7 @@ class Shadow::Copy final : public PredictCall {
   void Respond(absl::StatusOr<PredictResponse> response) override {
     const bool has_run = started_ != absl::Time() && started_ < request.start_by;
     if (has_run && absl::IsDeadlineExceeded(response.status()) && !shadow_->has_ended_)
-      response = absl::InternalError("it was stopped, as it took far longer than the live one");
+      response = Internal("it was stopped, as it took far longer than the live one");
     shadow_->Record(response, live_);
     delete this;
   }
@@ -119,7 +119,7 @@ void Shadow::Record(const absl::StatusOr<PredictResponse>& response, const Predi
   if (failure.ok()) {
     failure = CatchErrors([&] {
       if (FinitenessOf(response->outputs) > FinitenessOf(live.outputs))
-        return absl::InternalError("its outputs have NaN or an infinity, unlike the live ones");
+        return Internal("its outputs have NaN or an infinity, unlike the live ones");
       distance = DistanceBetween(live.outputs, response->outputs);
       return absl::OkStatus();
     });

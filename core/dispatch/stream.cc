@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/dispatch/live_version.h"
 
 namespace torchd {
@@ -42,8 +41,8 @@ absl::Status Stream::Open(std::shared_ptr<LiveVersion> version, const std::strin
     label_ = label;
     return absl::OkStatus();
   }
-  return absl::ResourceExhaustedError(
-      absl::StrCat("too many streams are open (max_streams is ", limit, "); try again later"));
+  return ResourceExhausted("too many streams are open (max_streams is ", limit,
+                           "); try again later");
 }
 
 }  // namespace torchd

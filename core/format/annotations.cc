@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -22,7 +23,7 @@ constexpr const char* kKey = "__torchd__";
 constexpr int kVersion = 1;
 
 absl::Status Bad(std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat("the metadata key ", kKey, " ", problem));
+  return InvalidArgument("the metadata key ", kKey, " ", problem);
 }
 
 size_t PlaceOf(const Places& places, const std::string& name) {

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 
+#include "core/base/status.h"
 #include "core/format/array_json.h"
 #include "core/format/npy.h"
 
@@ -23,7 +23,7 @@ absl::StatusOr<Array> ArrayFromFileContents(std::string_view bytes, std::optiona
     return ConvertExactly(array, *dtype).value_or(std::move(array));
   }
   if (bytes.starts_with("PK\x03\x04")) {
-    return absl::InvalidArgumentError(
+    return InvalidArgument(
         "this is a zip archive (.npz or torch.save); save each input with numpy.save");
   }
   return ArrayFromJson(bytes, dtype);

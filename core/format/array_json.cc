@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
 
@@ -31,8 +31,8 @@ std::string Show(const Json& value) {
 absl::Status Flatten(const Json& value, const Shape& shape, size_t depth, Elements& elements) {
   const bool is_leaf = depth == shape.size();
   if (is_leaf ? value.is_array() : !value.is_array() || std::ssize(value) != shape[depth]) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the lists differ in length or depth; the first ones give the shape ", Describe(shape)));
+    return InvalidArgument("the lists differ in length or depth; the first ones give the shape ",
+                           Describe(shape));
   }
   if (is_leaf) {
     elements.push_back(&value);
@@ -78,8 +78,7 @@ std::optional<uint64_t> EncodeInteger(DType dtype, const Json& value) {
 }
 
 absl::Status WrongCount(const TensorType& type, uint64_t wanted, uint64_t count) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(Describe(type), " needs ", wanted, " numbers, but there are ", count));
+  return InvalidArgument(Describe(type), " needs ", wanted, " numbers, but there are ", count);
 }
 
 // REQUIRES: `array.data` has room for the element, and those bytes are zero.
@@ -93,8 +92,8 @@ absl::Status SetElement(size_t index, const Json& element, Array& array) {
     bits = EncodeFloat(dtype, *number);
   }
   if (!bits) {
-    return absl::InvalidArgumentError(absl::StrCat("element ", index, " is ", Show(element),
-                                                   ", which ", Name(dtype), " cannot hold"));
+    return InvalidArgument("element ", index, " is ", Show(element), ", which ", Name(dtype),
+                           " cannot hold");
   }
   const size_t offset = index * width / 8;
   const size_t shift = index * width % 8;
@@ -165,7 +164,7 @@ class ListReader final : public nlohmann::json_sax<Json> {
   }
 
   bool Fail(std::string_view why) {
-    status = absl::InvalidArgumentError(why);
+    status = InvalidArgument(why);
     return false;
   }
 
@@ -180,7 +179,7 @@ absl::StatusOr<Array> FromLists(const Json& lists, std::optional<DType> dtype,
   for (const Json* level = &lists; level->is_array(); level = &level->front()) {
     shape.push_back(std::ssize(*level));
     if (level->empty()) break;
-    if (shape.size() > kMaxRank) return absl::InvalidArgumentError("the lists nest too deeply");
+    if (shape.size() > kMaxRank) return InvalidArgument("the lists nest too deeply");
   }
   Elements elements;
   ABSL_RETURN_IF_ERROR(Flatten(lists, shape, 0, elements));
@@ -191,7 +190,7 @@ absl::StatusOr<Array> FromLists(const Json& lists, std::optional<DType> dtype,
 }
 
 absl::StatusOr<Array> FromObject(const Json& object, std::optional<DType> dtype) {
-  absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = InvalidArgument(
       R"(a tensor is nested lists, or an object like {"dtype": "F32", "shape": [2], "data": [1, 2]})");
   if (!object.contains("data")) return malformed;
   std::optional<Shape> shape;

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -32,10 +32,7 @@ class FileSource final : public ByteSource {
       const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) return FileError("read", path_);
-      if (count == 0) {
-        return absl::DataLossError(
-            absl::StrCat(Quote(path_.native()), " ends early, at byte ", offset));
-      }
+      if (count == 0) return DataLoss(Quote(path_.native()), " ends early, at byte ", offset);
       offset += count;
       out = out.subspan(count);
     }
@@ -55,9 +52,8 @@ class MemorySource final : public ByteSource {
   uint64_t size() const override { return bytes_.size(); }
 
   absl::Status ReadAt(uint64_t offset, std::span<char> out) const override {
-    if (offset > bytes_.size() || out.size() > bytes_.size() - offset) {
-      return absl::DataLossError(absl::StrCat("the data ends early, at byte ", bytes_.size()));
-    }
+    if (offset > bytes_.size() || out.size() > bytes_.size() - offset)
+      return DataLoss("the data ends early, at byte ", bytes_.size());
     bytes_.copy(out.data(), out.size(), offset);
     return absl::OkStatus();
   }
@@ -76,9 +72,9 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::filesystem::path
   struct stat status{};
   if (fstat(descriptor, &status) != 0) return FileError("examine", path);
   if (!S_ISREG(status.st_mode)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(path.native()), S_ISDIR(status.st_mode) ? " is a folder, not a file"
-                                                                   : " is not a regular file"));
+    return InvalidArgument(Quote(path.native()), S_ISDIR(status.st_mode)
+                                                     ? " is a folder, not a file"
+                                                     : " is not a regular file");
   }
   std::move(closer).Cancel();
   return DescriptorSource(descriptor, status.st_size, path);

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -79,17 +80,15 @@ absl::StatusOr<DType> ParseDType(std::string_view text) {
       return static_cast<DType>(i);
     }
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      Quote(text), " is not a dtype; use a name such as F32, F16, BF16, I64, U8 or BOOL"));
+  return InvalidArgument(Quote(text),
+                         " is not a dtype; use a name such as F32, F16, BF16, I64, U8 or BOOL");
 }
 
 absl::StatusOr<uint64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
-  if (shape.size() > kMaxRank) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the shape has ", shape.size(), " dimensions; the limit is ", kMaxRank));
-  }
+  if (shape.size() > kMaxRank)
+    return InvalidArgument("the shape has ", shape.size(), " dimensions; the limit is ", kMaxRank);
   const auto refuse = [&](std::string_view problem) {
-    return absl::InvalidArgumentError(absl::StrCat(Name(dtype), Describe(shape), " ", problem));
+    return InvalidArgument(Name(dtype), Describe(shape), " ", problem);
   };
   // Zeros are left out of the product: an empty tensor's strides must not overflow either.
   int64_t bits = BitWidth(dtype);

@@ -4,9 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -22,8 +20,8 @@ class Expansion {
 
   absl::Status Add(uint64_t size) {
     if (size > limit_ - total_) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the archive expands to over ", HumanBytes(limit_), "; do not compress it"));
+      return InvalidArgument("the archive expands to over ", HumanBytes(limit_),
+                             "; do not compress it");
     }
     total_ += size;
     return absl::OkStatus();

@@ -7,9 +7,7 @@
 #include <memory>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 
@@ -31,8 +29,7 @@ class UnchangingSource final : public ByteSource {
          now.st_mtim.tv_nsec == first_.st_mtim.tv_nsec)) {
       return read;
     }
-    return absl::DataLossError(
-        absl::StrCat(Quote(path_.native()), " was written to while it was being sent"));
+    return DataLoss(Quote(path_.native()), " was written to while it was being sent");
   }
 
  private:

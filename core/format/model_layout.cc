@@ -1,9 +1,9 @@
 #include "core/format/model_layout.h"
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 
@@ -25,9 +25,8 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(
     ABSL_ASSIGN_OR_RETURN(const SharedBytes file, open(name));
     if (file == nullptr) return absl::OkStatus();
     if (file->size() > kMaxDescribingFileSize) {
-      return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
-                                                     HumanBytes(kMaxDescribingFileSize),
-                                                     " for such a file"));
+      return InvalidArgument(Quote(name), " is larger than the limit of ",
+                             HumanBytes(kMaxDescribingFileSize), " for such a file");
     }
     ABSL_ASSIGN_OR_RETURN(files[name], ReadAll(*file));
     return absl::OkStatus();
@@ -55,10 +54,10 @@ absl::StatusOr<std::string> WeightsNamedIn(std::string_view config) {
 }
 
 absl::Status AdapterRefusal(std::string_view evidence) {
-  return absl::InvalidArgumentError(absl::StrCat(
+  return InvalidArgument(
       evidence,
       " belongs to an adapter, such as LoRA, which torchd cannot apply; save the result of peft's "
-      "merge_and_unload() to a folder of its own, and use that"));
+      "merge_and_unload() to a folder of its own, and use that");
 }
 
 }  // namespace torchd

@@ -3,19 +3,19 @@
 #include <algorithm>
 #include <cstring>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
 namespace {
 
-absl::Status Damaged() { return absl::InvalidArgumentError("the .npy header is damaged"); }
+absl::Status Damaged() { return InvalidArgument("the .npy header is damaged"); }
 
 // What follows `key` in the header, which is a Python dict literal.
 std::string_view After(std::string_view header, std::string_view key) {
@@ -43,8 +43,8 @@ absl::StatusOr<DType> ParseDescr(std::string_view descr) {
                 : DTypeFromName(absl::StrCat(absl::AsciiStrToUpper(descr.substr(1, 1)), bytes * 8));
   }
   if (dtype && absl::ascii_islower(descr[1])) return *dtype;
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the array's dtype ", Quote(descr), " is not supported; save it as numbers or booleans"));
+  return InvalidArgument("the array's dtype ", Quote(descr),
+                         " is not supported; save it as numbers or booleans");
 }
 
 std::string ToRowMajor(std::string_view column_major, const Shape& shape, size_t element_size) {
@@ -64,9 +64,8 @@ std::string ToRowMajor(std::string_view column_major, const Shape& shape, size_t
 }  // namespace
 
 absl::StatusOr<Array> ArrayFromNpy(std::string_view bytes) {
-  if (!absl::ConsumePrefix(&bytes, kNpyMagic)) {
-    return absl::InvalidArgumentError("not a .npy file; write one with numpy.save");
-  }
+  if (!absl::ConsumePrefix(&bytes, kNpyMagic))
+    return InvalidArgument("not a .npy file; write one with numpy.save");
   if (bytes.size() < 6) return Damaged();
   const size_t length_size = bytes[0] == 1 ? 2 : 4;
   uint32_t header_size = 0;
@@ -83,8 +82,8 @@ absl::StatusOr<Array> ArrayFromNpy(std::string_view bytes) {
   ABSL_ASSIGN_OR_RETURN(array.type.shape, ParseShape(After(header, "shape")));
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(array.type.dtype, array.type.shape));
   if (size != bytes.size()) {
-    return absl::InvalidArgumentError(absl::StrCat(Describe(array.type), " needs ", size,
-                                                   " bytes, but the file has ", bytes.size()));
+    return InvalidArgument(Describe(array.type), " needs ", size, " bytes, but the file has ",
+                           bytes.size());
   }
 
   const auto element_size = static_cast<size_t>(BitWidth(array.type.dtype) / 8);

@@ -12,6 +12,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
+
 namespace torchd {
 namespace {
 
@@ -378,8 +380,7 @@ absl::StatusOr<Pickle> ReadPickle(const ByteSource& source, uint64_t offset) {
   try {
     pickle.root = Machine(input, pickle).Run();
   } catch (const std::runtime_error& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("cannot read the pickle at byte ", input.offset(), ": ", error.what()));
+    return InvalidArgument("cannot read the pickle at byte ", input.offset(), ": ", error.what());
   }
   pickle.end = input.offset();
   return pickle;

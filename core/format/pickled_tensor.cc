@@ -8,6 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
+
 namespace torchd {
 namespace {
 
@@ -136,7 +138,7 @@ absl::StatusOr<std::optional<PickledTensor>> TensorIn(const PickleNode& node) {
   try {
     return Unwrap(node.Callee(), ItemsOf(node.arguments), 0);
   } catch (const std::invalid_argument& error) {
-    return absl::InvalidArgumentError(error.what());
+    return InvalidArgument(error.what());
   }
 }
 

@@ -5,10 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -21,7 +21,7 @@ constexpr const char* kUnnamed = "...unnamed...";
 constexpr int kRVersion = 3;
 
 absl::Status BadRKey(std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat("R's metadata key ", kRKey, " ", problem));
+  return InvalidArgument("R's metadata key ", kRKey, " ", problem);
 }
 
 absl::StatusOr<Json> ReadKey(const Metadata& metadata) {

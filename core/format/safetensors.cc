@@ -7,11 +7,11 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "simdjson.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 
@@ -28,7 +28,7 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
+  return InvalidArgument(parts...);
 }
 
 absl::StatusOr<dom::object> UniqueObject(dom::element element) {

@@ -5,9 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/annotations.h"
 #include "core/format/r_layout.h"
@@ -35,7 +34,7 @@ absl::StatusOr<SharedBytes> WriteSafetensors(Contents contents, const WriteOptio
   absl::flat_hash_map<std::string_view, SharedBytes> data;
   for (const StoredTensor& tensor : contents.tensors) {
     if (!data.emplace(tensor.name, tensor.data).second)
-      return absl::InvalidArgumentError(absl::StrCat("two tensors are named ", Quote(tensor.name)));
+      return InvalidArgument("two tensors are named ", Quote(tensor.name));
     header.entries.push_back({tensor.name, tensor.type});
   }
   ABSL_ASSIGN_OR_RETURN(std::string start, LayOutSafetensors(header, /*keep_order=*/for_r));

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "absl/base/no_destructor.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/format/model_layout.h"
@@ -61,7 +61,7 @@ const Disk& LocalDisk() {
 bool LooksLikeIndex(const ByteSource& file) { return GuessFileKind(file) == FileKind::kJson; }
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const ByteSource& file) {
-  absl::Status no_index = absl::InvalidArgumentError(
+  absl::Status no_index = InvalidArgument(
       R"(the file is JSON text, but not a checkpoint's index, whose "weight_map" gives each )"
       "tensor's file");
   if (file.size() > kMaxIndexSize) return no_index;
@@ -126,9 +126,9 @@ absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_vi
   if (!name.empty()) return folder / name;
   std::vector<std::string> files = LikelyCheckpoints(disk.NamesIn(folder));
   if (files.size() == 1) return folder / files[0];
-  return absl::NotFoundError(absl::StrCat(
-      Quote(label), " has no model.safetensors, pytorch_model.bin or shard index; name the ",
-      "checkpoint's file", files.empty() ? "" : ", such as one of " + QuoteList(files)));
+  return NotFound(Quote(label),
+                  " has no model.safetensors, pytorch_model.bin or shard index; name the ",
+                  "checkpoint's file", files.empty() ? "" : ", such as one of " + QuoteList(files));
 }
 
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const fs::path& path) {

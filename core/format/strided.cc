@@ -5,8 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {
@@ -50,7 +49,7 @@ absl::StatusOr<SharedBytes> ViewOf(SharedBytes storage, const StridedView& view)
   const bool has_sign_bit =
       ClassOf(RealPartOf(view.dtype)) == DTypeClass::kFloat && BitWidth(view.dtype) >= 16;
   if ((view.conjugated || view.negated) && !has_sign_bit)
-    return absl::InvalidArgumentError(absl::StrCat("it is a negated view of ", Name(view.dtype)));
+    return InvalidArgument("it is a negated view of ", Name(view.dtype));
 
   const auto available = static_cast<int64_t>(storage->size()) / view.element_size;
   bool fits = view.sizes.size() == view.strides.size() && view.offset >= 0;
@@ -66,9 +65,9 @@ absl::StatusOr<SharedBytes> ViewOf(SharedBytes storage, const StridedView& view)
     dense_stride *= view.sizes[dim];
   }
   if (!fits || last >= available) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "its sizes ", Describe(view.sizes), ", strides ", Describe(view.strides), " and offset ",
-        view.offset, " do not fit its storage of ", available, " elements"));
+    return InvalidArgument("its sizes ", Describe(view.sizes), ", strides ", Describe(view.strides),
+                           " and offset ", view.offset, " do not fit its storage of ", available,
+                           " elements");
   }
   SharedBytes span = Slice(std::move(storage), view.offset * view.element_size,
                            (last + 1 - view.offset) * view.element_size);

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/pickle.h"
 #include "core/format/pickled_tensor.h"
@@ -27,7 +27,7 @@ constexpr uint64_t kMaxTreeBytes = uint64_t{1} << 30U;
 constexpr uint64_t kNodeBytes = 128;
 
 absl::Status BigEndian() {
-  return absl::InvalidArgumentError(
+  return InvalidArgument(
       "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
 }
 
@@ -57,7 +57,7 @@ class Walker {
 
   absl::StatusOr<Contents> Read(const PickleNode& root) && {
     if (IsWholeModel(root)) {
-      return absl::InvalidArgumentError(
+      return InvalidArgument(
           "the file is a pickled whole model, which only Python can rebuild; save its weights "
           "with torch.save(model.state_dict(), path)");
     }
@@ -77,10 +77,8 @@ class Walker {
 
   Visited Visit(const PickleNode& node, const std::string& path) {
     bytes_ += kNodeBytes + path.size() + node.text.size();
-    if (bytes_ > kMaxTreeBytes) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("its lists and dicts expand to over ", HumanBytes(kMaxTreeBytes)));
-    }
+    if (bytes_ > kMaxTreeBytes)
+      return InvalidArgument("its lists and dicts expand to over ", HumanBytes(kMaxTreeBytes));
     if (node.type == Type::kNone) return Outline();
     if (node.type == Type::kBool) return Outline{node.integer != 0};
     if (node.type == Type::kInt) return Outline{node.integer};
@@ -176,17 +174,13 @@ absl::StatusOr<std::map<std::string, SharedBytes>> FindOldStorages(const SharedB
   uint64_t offset = keys.end;
   for (const PickleNode* key : keys.root->items) {
     const uint64_t element_size = element_sizes[key->text];
-    if (element_size == 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the storage ", Quote(key->text), " is of an unknown type"));
-    }
+    if (element_size == 0)
+      return InvalidArgument("the storage ", Quote(key->text), " is of an unknown type");
     std::array<char, 8> count{};
     const bool has_count = file->ReadAt(offset, count).ok();
     offset += count.size();
-    if (!has_count || std::bit_cast<uint64_t>(count) > (file->size() - offset) / element_size) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the file is truncated: it has only ", file->size(), " bytes"));
-    }
+    if (!has_count || std::bit_cast<uint64_t>(count) > (file->size() - offset) / element_size)
+      return InvalidArgument("the file is truncated: it has only ", file->size(), " bytes");
     const uint64_t size = std::bit_cast<uint64_t>(count) * element_size;
     storages[key->text] = Slice(file, std::exchange(offset, offset + size), size);
   }
@@ -220,7 +214,7 @@ absl::StatusOr<Contents> ReadOldTorchSave(const SharedBytes& file) {
   ABSL_ASSIGN_OR_RETURN(const auto storages, FindOldStorages(file, data, keys));
   const auto find_storage = [&](const std::string& key) -> absl::StatusOr<SharedBytes> {
     if (storages.contains(key)) return storages.at(key);
-    return absl::InvalidArgumentError(absl::StrCat("the file lacks the storage ", Quote(key)));
+    return InvalidArgument("the file lacks the storage ", Quote(key));
   };
   return Walker(find_storage).Read(*data.root);
 }

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/format/sha256.h"
 #include "core/store/file_system.h"
 
@@ -30,7 +31,7 @@ absl::Status Crashes::CheckNotSetAside(const std::string& model,
     if (lstat(MarkerOf(model, record, blames_module).c_str(), &marker) != 0 ||
         marker.st_uid != geteuid())
       continue;
-    return absl::FailedPreconditionError(
+    return FailedPrecondition(
         "it is set aside, as the daemon crashed while loading it; change its files, or `torchctl "
         "load` tries again");
   }

@@ -4,9 +4,7 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
@@ -23,10 +21,8 @@ absl::StatusOr<std::shared_ptr<StagedBlob>> Stage(const ModelFile& file, Store& 
     ABSL_ASSIGN_OR_RETURN(blob, store.Stage(Printable(file.name)));
     ABSL_RETURN_IF_ERROR(
         ForEachChunk(*file.bytes, [&](std::string_view chunk) { return blob->Append(chunk); }));
-    if (!file.sha256.empty() && blob->Finish().sha256 != file.sha256) {
-      return absl::UnavailableError(
-          absl::StrCat(Quote(file.name), " changed while it was being read"));
-    }
+    if (!file.sha256.empty() && blob->Finish().sha256 != file.sha256)
+      return Unavailable(Quote(file.name), " changed while it was being read");
   }
   if (std::ranges::count(draft.blobs, blob) == 0) draft.blobs.push_back(blob);
   return blob;
@@ -85,7 +81,7 @@ absl::Status ApplyModule(const VersionParts& parts, Store& store, Draft& draft) 
 }
 
 absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft) {
-  if (files.empty()) return absl::InvalidArgumentError("the checkpoint has no files");
+  if (files.empty()) return InvalidArgument("the checkpoint has no files");
   DropCheckpoint(files, draft.record);
   draft.has_new_weights = true;
   for (const ModelFile& file : files) {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/version/answers.h"
@@ -25,7 +25,7 @@ at::Tensor RealNumbers(const at::Tensor& tensor) {
 // May throw.
 absl::Status CompareOutput(const Gate& gate, const Value& got, const Value& expected) {
   const auto differs = [](std::string_view is, std::string_view wanted) {
-    return absl::InternalError(absl::StrCat("is ", is, "; expected ", wanted));
+    return Internal("is ", is, "; expected ", wanted);
   };
   const at::Tensor got_tensor = AsTensor(got);
   const at::Tensor expected_tensor = AsTensor(expected);
@@ -48,7 +48,7 @@ absl::Status CompareOutput(const Gate& gate, const Value& got, const Value& expe
   const auto worst =
       is.sub(wanted).abs().nan_to_num(HUGE_VAL).masked_fill(close, -1).argmax().item<int64_t>();
   const auto target = wanted[worst].item<double>();
-  return absl::InternalError(absl::StrFormat(
+  return Internal(absl::StrFormat(
       "is off in %d of %d values; at worst, value %d is %.7g and not %.7g, within %g", failing,
       close.numel(), worst, is[worst].item<double>(), target,
       gate.tolerance + (std::isfinite(target) ? gate.relative_tolerance * std::abs(target) : 0)));
@@ -63,14 +63,11 @@ absl::Status CheckGate(const Version& version, const Gate& gate, Prober& prober)
   for (const NamedValue& output : outputs) names.push_back(output.name);
   for (const NamedValue& wanted : expected) {
     const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
-    if (got == outputs.end()) {
-      return absl::InternalError(absl::StrCat("it gives no output ", Quote(wanted.name),
-                                              "; it gives: ", QuoteList(names)));
-    }
+    if (got == outputs.end())
+      return Internal("it gives no output ", Quote(wanted.name), "; it gives: ", QuoteList(names));
     const absl::Status same =
         CatchErrors([&] { return CompareOutput(gate, got->value, wanted.value); });
-    if (!same.ok())
-      return absl::InternalError(absl::StrCat("output ", Quote(wanted.name), " ", same.message()));
+    if (!same.ok()) return Internal("output ", Quote(wanted.name), " ", same.message());
   }
   return absl::OkStatus();
 }
@@ -81,10 +78,9 @@ absl::Status CheckGates(const Version& version, std::span<const Gate> gates, Pro
   for (size_t i = 0; i < gates.size(); ++i) {
     const absl::Status passed = CheckGate(version, gates[i], prober);
     if (passed.ok()) continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("the version fails gate ",
-                     gates[i].name.empty() ? absl::StrCat(i + 1) : Quote(gates[i].name), ": ",
-                     passed.message()));
+    return FailedPrecondition("the version fails gate ",
+                              gates[i].name.empty() ? absl::StrCat(i + 1) : Quote(gates[i].name),
+                              ": ", passed.message());
   }
   return absl::OkStatus();
 }

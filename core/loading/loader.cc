@@ -5,9 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
@@ -116,7 +115,7 @@ absl::StatusOr<Version> LoadVersion(const VersionFiles& files, const Draft& draf
   if (!record.checkpoint.empty()) {
     ABSL_ASSIGN_OR_RETURN(weights, ReadWeights(files, draft, version));
   } else if (version.module->state_spec().needs_checkpoint) {
-    return absl::InvalidArgumentError(
+    return InvalidArgument(
         "the module has no weights of its own; put a model.safetensors beside its config.json");
   }
   ABSL_ASSIGN_OR_RETURN(version.prepared, version.module->Prepare(weights));
@@ -125,9 +124,9 @@ absl::StatusOr<Version> LoadVersion(const VersionFiles& files, const Draft& draf
 
 absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record) {
   if (record.module_kind != kTorchScript) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("only TorchScript can be exported, and version ", record.number, " is ",
-                     Quote(record.module_kind), "; `torchctl pull` downloads its weights"));
+    return FailedPrecondition("only TorchScript can be exported, and version ", record.number,
+                              " is ", Quote(record.module_kind),
+                              "; `torchctl pull` downloads its weights");
   }
   const Draft stored{.record = record};
   ABSL_ASSIGN_OR_RETURN(const auto file, files.Open(stored, record.module));

@@ -1,7 +1,6 @@
 #include "core/loading/module_kinds.h"
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/catalog.h"
 #include "core/module/aoti/served_package.h"
@@ -14,8 +13,7 @@ absl::StatusOr<LoadedModule> LoadModule(std::string_view kind, const ByteSource&
   if (kind == kTorchScript) return LoadScriptModule(file, device);
   if (kind == kEager) return LoadEagerModule(file, device);
   if (kind == kAotInductor) return LoadPackage(file, device);
-  return absl::UnimplementedError(
-      absl::StrCat("this torchd cannot load a module of kind ", Quote(kind)));
+  return Unimplemented("this torchd cannot load a module of kind ", Quote(kind));
 }
 
 }  // namespace torchd

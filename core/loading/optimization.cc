@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/tensor/errors.h"
@@ -62,15 +62,13 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
   double error = 0;
   for (const auto& [probe, expected] : expectations) {
     const absl::StatusOr<Values> outputs = AnswerOf(version, probe, prober);
-    if (!outputs.ok())
-      return absl::InternalError(absl::StrCat("that form fails: ", outputs.status().message()));
+    if (!outputs.ok()) return Internal("that form fails: ", outputs.status().message());
     const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
-    if (!distance) return absl::InternalError("that form's outputs have other shapes");
+    if (!distance) return Internal("that form's outputs have other shapes");
     error = std::max(error, distance->relative());
     if (version.config.precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
                                                      : !(error <= kMaxReducedError)) {
-      return absl::InternalError(
-          absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
+      return Internal(absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
     }
   }
   return error;
@@ -94,15 +92,13 @@ absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Vers
 absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& recent,
                                           Prober& prober, std::span<const Gate> gates) {
   const ModelConfig& config = version.config;
-  if (!config.optimize) return absl::UnimplementedError("the config turns it off");
-  if (!config.device.starts_with("cpu")) return absl::UnimplementedError("it is not on the CPU");
-  if (!config.kinds.empty())
-    return absl::UnimplementedError("tracking kinds needs unfused operators");
+  if (!config.optimize) return Unimplemented("the config turns it off");
+  if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
+  if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
   const std::vector<Expectation> expectations = Expectations(version, recent, prober);
   if (expectations.empty())
-    return absl::UnimplementedError(
-        "it has no input to be checked on; give `samples` in its config");
+    return Unimplemented("it has no input to be checked on; give `samples` in its config");
   std::swap(version.prepared, other);
   const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
     ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
@@ -119,7 +115,7 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& 
   };
   return std::ranges::all_of(expectations, repeats)
              ? error.status()
-             : absl::UnimplementedError("its answers are random, so they cannot be checked");
+             : Unimplemented("its answers are random, so they cannot be checked");
 }
 
 // On failure the version stays unoptimised, and the status says why.

@@ -4,9 +4,7 @@
 #include <ranges>
 #include <vector>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
@@ -25,10 +23,8 @@ namespace {
 absl::StatusOr<StoredWeights> OwnWeights(const LoadedModule& loaded) {
   StoredWeights weights;
   weights.spec = loaded.module->state_spec();
-  if (!weights.spec.fixed_reason.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("the module has no state dict: ", weights.spec.fixed_reason));
-  }
+  if (!weights.spec.fixed_reason.empty())
+    return FailedPrecondition("the module has no state dict: ", weights.spec.fixed_reason);
   ABSL_ASSIGN_OR_RETURN(weights.dict, ContentsOf(loaded.own_weights));
   weights.dict.metadata = {{"format", "pt"}};
   for (StoredTensor& tensor : weights.dict.tensors) {
@@ -96,11 +92,11 @@ absl::StatusOr<std::unique_ptr<ByteSource>> VersionFiles::Open(const Draft& draf
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, store_.OpenBlob(model_, file));
   const absl::StatusOr<std::string> digest = Sha256Of(*bytes);
   if (absl::IsUnknown(digest.status()))  // EIO, as from a bad sector
-    return absl::DataLossError(digest.status().message());
+    return DataLoss(digest.status().message());
   ABSL_RETURN_IF_ERROR(digest.status());
   if (*digest != file.sha256) {
-    return absl::DataLossError(absl::StrCat("the stored copy of ", Quote(file.name),
-                                            " is damaged: its SHA-256 is no longer ", file.sha256));
+    return DataLoss("the stored copy of ", Quote(file.name),
+                    " is damaged: its SHA-256 is no longer ", file.sha256);
   }
   return bytes;
 }

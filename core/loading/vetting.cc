@@ -2,16 +2,15 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
 namespace {
 
 absl::Status RefuseHazard(const Hazard& hazard, std::string_view key) {
-  return absl::InvalidArgumentError(absl::StrCat(hazard.reason, "; to serve it as it is, set `",
-                                                 key, ": true` in the model's config"));
+  return InvalidArgument(hazard.reason, "; to serve it as it is, set `", key,
+                         ": true` in the model's config");
 }
 
 // Masks hold infinities on purpose, so only a new infinity means that training has diverged.
@@ -43,10 +42,10 @@ absl::Status VetModule(const Version& version, const FitOptions& asked, const Ve
       diverged.push_back(tensor.name);
   }
   if (diverged.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("the module's own weights have NaN, a negative variance or a new infinity in ",
-                   QuoteList(diverged),
-                   "; if that is intended, set checkpoint.allow_non_finite in the model's config"));
+  return InvalidArgument(
+      "the module's own weights have NaN, a negative variance or a new infinity in ",
+      QuoteList(diverged),
+      "; if that is intended, set checkpoint.allow_non_finite in the model's config");
 }
 
 }  // namespace torchd

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
@@ -29,10 +29,10 @@ absl::Status CheckAsFinite(const Values& outputs, const Values& before) {
     const auto old = std::ranges::find(before, now.name, &NamedValue::name);
     const Finiteness finiteness = FinitenessOf(now);
     if (old == before.end() || finiteness <= FinitenessOf(*old)) continue;
-    return absl::InternalError(absl::StrCat(
+    return Internal(
         "its output ", Quote(now.name), " has ",
         finiteness == Finiteness::kHasNan ? "NaN" : "an infinity",
-        "; if that is intended, push with --allow-non-finite, or set checkpoint.allow_non_finite"));
+        "; if that is intended, push with --allow-non-finite, or set checkpoint.allow_non_finite");
   }
   return absl::OkStatus();
 }
@@ -65,7 +65,7 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
   ABSL_RETURN_IF_ERROR(outputs.status());
   for (const NamedValue& old : *before) {
     if (!is_sample && std::ranges::count(*outputs, old.name, &NamedValue::name) == 0)
-      return absl::InternalError(absl::StrCat("it gives no output ", Quote(old.name)));
+      return Internal("it gives no output ", Quote(old.name));
   }
   return AllowsNonFinite(version) ? absl::OkStatus() : CheckAsFinite(*outputs, *before);
 }
@@ -154,7 +154,7 @@ absl::Status CheckAnswers(const Version& version, const Version* current,
                           const RecentProbes& recent, Prober& prober) {
   // Other failures on zeros are ignored, as zeros may not be valid input.
   if (kDeclaredMismatch.IsOn(version.zeros_result))
-    return absl::InvalidArgumentError(version.zeros_result.message());
+    return InvalidArgument(version.zeros_result.message());
   for (size_t i = 0; i < version.config.samples.size(); ++i) {
     const absl::StatusOr<Probe> probe = SampleProbe(version, version.config.samples[i]);
     const absl::Status answered =

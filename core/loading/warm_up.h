@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 #include "core/version/prober.h"
 
 namespace torchd {

@@ -4,10 +4,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/bert.h"
 #include "core/models/resnet.h"
@@ -27,21 +27,20 @@ constexpr std::string_view kExportInstead =
 // May throw.
 absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
   if (config.Has(kUnsupportedKey)) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "the folder has ",
         Printable(absl::StrJoin(config.Get<std::vector<std::string>>(kUnsupportedKey), " and ")),
-        "; that is not built in, so ", kExportInstead));
+        "; that is not built in, so ", kExportInstead);
   }
   const std::string name = ArchitectureName(config);
-  if (name.empty()) return absl::InvalidArgumentError(R"(it names no "architecture")");
+  if (name.empty()) return InvalidArgument(R"(it names no "architecture")");
   if (const Architecture* registered = FindRegisteredArchitecture(name)) return registered;
   if (IsBert(name)) return &BertArchitecture();
   if (IsResNet(name)) return &ResNetArchitecture();
   const std::vector<std::string> names = RegisteredArchitectureNames();
-  return absl::InvalidArgumentError(
-      absl::StrCat("the architecture ", Quote(name), " is unknown", DidYouMean(name, names),
-                   "; BERT and timm's ResNets are built in, and --library has added ",
-                   QuoteList(names), "; ", kExportInstead));
+  return InvalidArgument("the architecture ", Quote(name), " is unknown", DidYouMean(name, names),
+                         "; BERT and timm's ResNets are built in, and --library has added ",
+                         QuoteList(names), "; ", kExportInstead);
 }
 
 }  // namespace

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/nested.h"
 #include "core/models/catalog.h"
@@ -153,11 +153,11 @@ SettingTexts SettingsIn(std::string_view description) {
 absl::Status CheckDescription(std::string_view description, const DescribedModule& module) {
   ABSL_ASSIGN_OR_RETURN(const std::string differences, DifferencesOf(description, module));
   if (differences.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
+  return InvalidArgument(
       "the folder describes another model than the one that serves: it differs in ", differences,
       module.config.empty() ? "; export that model and replace the module with it, or if that is "
                               "done, touch the module and run `torchctl load`"
-                            : "; push it with --create, or put its files in the model's folder"));
+                            : "; push it with --create, or put its files in the model's folder");
 }
 
 absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModule& before) {
@@ -172,9 +172,8 @@ absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModu
                                                                        : SettingsIn(before.config));
   }
   if (differences.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("the module has changed in ", differences,
-                   ", and its weights have not (if they suit it, run `torchctl load`)"));
+  return InvalidArgument("the module has changed in ", differences,
+                         ", and its weights have not (if they suit it, run `torchctl load`)");
 }
 
 }  // namespace torchd

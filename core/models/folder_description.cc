@@ -4,10 +4,10 @@
 #include <filesystem>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/catalog.h"
 #include "core/models/sentence_pooling.h"
@@ -26,8 +26,7 @@ absl::StatusOr<Json> ParseFile(const DescribingFiles& files, const std::string& 
   absl::StatusOr<Json> json = ParseJson(file->second);
   ABSL_RETURN_IF_ERROR(Annotate(json.status(), Printable(name)));
   if (json->type() == type) return json;
-  return absl::InvalidArgumentError(
-      absl::StrCat(Printable(name), ": it must hold a JSON ", Json(type).type_name()));
+  return InvalidArgument(Printable(name), ": it must hold a JSON ", Json(type).type_name());
 }
 
 // Null if the path leads nowhere.
@@ -84,11 +83,11 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
   bool pools = false;
   for (Json& step : steps) {
     if (!At(step, {"path"}).is_string())
-      return absl::InvalidArgumentError(R"(modules.json: each entry needs a "path")");
+      return InvalidArgument(R"(modules.json: each entry needs a "path")");
     const std::filesystem::path folder = step["path"].get<std::string>();
     if (folder.is_absolute() || std::ranges::count(folder, "..") > 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("modules.json: ", Quote(folder.native()), " is outside the model's folder"));
+      return InvalidArgument("modules.json: ", Quote(folder.native()),
+                             " is outside the model's folder");
     }
     const std::string type = At(step, {"type"}).dump();
     pools |= type.ends_with(".Pooling\"");
@@ -99,8 +98,7 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
     if (files.contains(name) && !files.at(name).empty()) {
       ABSL_ASSIGN_OR_RETURN(step["config"], ParseFile(files, name));
     } else if (type.ends_with(".Pooling\"")) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("modules.json needs ", Quote(name), ", which is missing or empty"));
+      return InvalidArgument("modules.json needs ", Quote(name), ", which is missing or empty");
     }
   }
   config[kSentenceModulesKey] = std::move(steps);

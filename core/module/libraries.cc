@@ -9,7 +9,7 @@
 #include "absl/strings/strip.h"
 #include "re2/re2.h"
 
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/eager/registered.h"
 
@@ -24,11 +24,10 @@ absl::Status LoadLibrary(const std::filesystem::path& path) {
     return Annotate(CheckArchitecturesAreDistinct(), context);
   // dlopen reports its cause only as text, which chooses nothing but the wording here.
   const std::string_view cause = absl::StripPrefix(dlerror(), file.native() + ": ");
-  return absl::InvalidArgumentError(
-      absl::StrCat(context, ": ", Printable(cause),
-                   absl::StrContains(cause, "undefined symbol")
-                       ? "; build it against this torchd's headers and LibTorch"
-                       : ""));
+  return InvalidArgument(context, ": ", Printable(cause),
+                         absl::StrContains(cause, "undefined symbol")
+                             ? "; build it against this torchd's headers and LibTorch"
+                             : "");
 }
 
 absl::Status RewordIfLibraryIsMissing(const absl::Status& failure) {

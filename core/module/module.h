@@ -8,8 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/state_spec.h"
 #include "core/kernels/precision.h"
@@ -55,7 +54,7 @@ class PreparedModule {
   // An optimised copy, independent of this object. The caller must check its answers. UNIMPLEMENTED
   // explains why the module cannot be optimised; any other error is a failure.
   virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision /*precision*/) const {
-    return absl::UnimplementedError("its code is compiled already");
+    return Unimplemented("its code is compiled already");
   }
 
   virtual size_t packed_layers() const { return 0; }

@@ -4,10 +4,9 @@
 #include <span>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "c10/core/GradMode.h"
 
+#include "core/base/status.h"
 #include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/open.h"
@@ -69,7 +68,7 @@ absl::StatusOr<std::vector<at::Tensor>> NewState(Entries prototype, const std::s
 absl::StatusOr<Loaded> LoadInto(const Entries& entries, const std::string& fixed_reason,
                                 std::span<const NamedBytes> files, const LoadOptions& options) {
   if (options.device && options.mode != ModuleState::Mode::kAdopt)
-    return absl::InvalidArgumentError("a copy stays on the module's device; adopt to choose one");
+    return InvalidArgument("a copy stays on the module's device; adopt to choose one");
   ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint(files));
   return CatchErrors([&]() -> absl::StatusOr<Loaded> {
     const NoScope no_scope;
@@ -100,10 +99,8 @@ ModuleState::ModuleState(const ScriptModule& module)
       fixed_reason_(WhyFixed(module.value().toObjectRef())) {}
 
 absl::StatusOr<Tree> ModuleState::AsTree() const {
-  if (!fixed_reason_.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("the module has no state dict to save: ", fixed_reason_));
-  }
+  if (!fixed_reason_.empty())
+    return FailedPrecondition("the module has no state dict to save: ", fixed_reason_);
   Tree::Dict dict;
   dict.reserve(entries_.size());
   for (const StateLayout::Entry& entry : entries_) dict.push_back({entry.name, {entry.tensor}});

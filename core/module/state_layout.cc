@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/weights.h"
 #include "core/format/floats.h"
@@ -168,8 +168,8 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
     if (found == weights.end()) continue;
     const at::Tensor& given = found->second;
     if (given.sizes() != layout.sizes() || given.dtype() != layout.dtype()) {
-      return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is ", Describe(Value(given)),
-                                                     "; expected ", Describe(*TypeOf(layout))));
+      return InvalidArgument(Quote(name), " is ", Describe(Value(given)), "; expected ",
+                             Describe(*TypeOf(layout)));
     }
     names.push_back(name);
     pairs.emplace_back(layout, given.detach());
@@ -179,9 +179,7 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
       storage = ShareStorage(given.storage());
     }
   }
-  if (!covered) {
-    return absl::InvalidArgumentError(absl::StrCat(Quote(group.entries[0].name), " is missing"));
-  }
+  if (!covered) return InvalidArgument(Quote(group.entries[0].name), " is missing");
 
   bool may_conflict = pairs.size() > 1;
   if (!storage) {
@@ -194,9 +192,9 @@ absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDi
     return BytesOf(Dense(ViewLike(pair.first, storage))) == BytesOf(Dense(pair.second));
   };
   if (may_conflict && !std::ranges::all_of(pairs, holds)) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "the module ties the values of ", QuoteList(names),
-        " together, but they differ in the checkpoint; give one of them, or make them equal"));
+        " together, but they differ in the checkpoint; give one of them, or make them equal");
   }
   return storage;
 }

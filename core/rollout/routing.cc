@@ -4,9 +4,9 @@
 #include <ranges>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -75,14 +75,13 @@ int64_t LastProven(const Manifest& manifest) {
 
 absl::Status CheckVersionExists(const Manifest& manifest, int64_t number) {
   const std::vector<int64_t>& versions = manifest.versions;
-  if (versions.empty()) return absl::NotFoundError("it has no versions");
+  if (versions.empty()) return NotFound("it has no versions");
   if (std::ranges::count(versions, number) > 0) return absl::OkStatus();
-  return absl::NotFoundError(
-      absl::StrCat("there is no version ", number,
-                   number > 0 && number < manifest.next_version ? " any more; " : "; ",
-                   versions.size() == 1 ? "the only one is "
-                                        : absl::StrCat("they run from ", versions.front(), " to "),
-                   versions.back()));
+  return NotFound("there is no version ", number,
+                  number > 0 && number < manifest.next_version ? " any more; " : "; ",
+                  versions.size() == 1 ? "the only one is "
+                                       : absl::StrCat("they run from ", versions.front(), " to "),
+                  versions.back());
 }
 
 void PushActivation(Manifest& manifest, int64_t number) {
@@ -102,10 +101,10 @@ void EndHold(Manifest& manifest) {
 
 absl::Status PopActivation(Manifest& manifest) {
   if (manifest.rollback_target() == 0 && manifest.canary.version == 0) {
-    return absl::FailedPreconditionError(absl::StrCat(
+    return FailedPrecondition(
         "there is nothing to roll back to: no stored version was active before version ",
         manifest.current(),
-        manifest.versions.size() > 1 ? "; `activate` takes any that is stored" : ""));
+        manifest.versions.size() > 1 ? "; `activate` takes any that is stored" : "");
   }
   if (manifest.rollback_target() != 0) manifest.activations.pop_back();
   OnNewCurrent(manifest);
@@ -126,33 +125,30 @@ void ForgetActivations(Manifest& manifest, const std::set<int64_t>& numbers, int
 absl::Status SetLabel(Manifest& manifest, const std::string& label, int64_t number) {
   if (number == 0) {
     if (manifest.labels.erase(label) > 0) return absl::OkStatus();
-    return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label)));
+    return NotFound("no version has the label ", Quote(label));
   }
   if (label.size() > kMaxLabelSize || Printable(label) != label ||
       label.find_first_not_of("0123456789+- ") == std::string::npos) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(label), " cannot be a label; a label is 1 to ", kMaxLabelSize,
-                     " bytes of printable UTF-8, and not a number"));
+    return InvalidArgument(Quote(label), " cannot be a label; a label is 1 to ", kMaxLabelSize,
+                           " bytes of printable UTF-8, and not a number");
   }
   ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, number));
   manifest.labels[label] = number;
   if (manifest.labels.size() <= kMaxLabels) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("a model has at most ", kMaxLabels, " labels; remove one first"));
+  return FailedPrecondition("a model has at most ", kMaxLabels, " labels; remove one first");
 }
 
 absl::Status SetShare(Manifest& manifest, Share Manifest::* which, const Share& share) {
   if (!(share.percent >= 0) || share.percent > 100)
-    return absl::InvalidArgumentError(
-        absl::StrCat(share.percent, " is not a percentage from 0 to 100"));
+    return InvalidArgument(share.percent, " is not a percentage from 0 to 100");
   if (share.version == 0 && share.percent > 0)
-    return absl::InvalidArgumentError("a percentage needs a version to go to");
+    return InvalidArgument("a percentage needs a version to go to");
   manifest.*which = {};
   if (share.percent == 0) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(CheckVersionExists(manifest, share.version));
   if (share.version == manifest.current()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "version ", share.version, " is the current one; `push --stage` adds one without traffic"));
+    return FailedPrecondition("version ", share.version,
+                              " is the current one; `push --stage` adds one without traffic");
   }
   manifest.*which = share;
   return absl::OkStatus();

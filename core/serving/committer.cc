@@ -8,12 +8,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/absl_log.h"
 #include "absl/random/random.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
 #include "core/base/log_fields.h"
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/rollout/retention.h"
 #include "core/rollout/routing.h"
@@ -75,9 +74,8 @@ Committer::Committer(const VersionFiles& files, const ResidentSet& resident_set,
 
 absl::StatusOr<ChangeResult> Committer::Commit(const Change& change, const ChangeOptions& options) {
   if (options.request_id.size() > kMaxRequestIdSize || options.message.size() > kMaxMessageSize) {
-    return ForModel(model(), absl::InvalidArgumentError(
-                                 absl::StrCat("a request id has at most ", kMaxRequestIdSize,
-                                              " bytes, and a message ", kMaxMessageSize)));
+    return ForModel(model(), InvalidArgument("a request id has at most ", kMaxRequestIdSize,
+                                             " bytes, and a message ", kMaxMessageSize));
   }
   absl::StatusOr<ChangeResult> result = absl::CancelledError("the call ended before its turn came");
   const auto report_failure = [&] {
@@ -115,8 +113,7 @@ absl::StatusOr<ChangeResult> Committer::CommitInTurn(const Change& change,
   absl::StatusOr<ChangeResult> result = Try(change, options, attempt);
   for (int tries = 1; kLostRace.IsOn(result.status()); ++tries) {
     if (tries == kMaxTries) {
-      result = absl::UnavailableError(
-          absl::StrCat("other changes came first, ", kMaxTries, " times; try again"));
+      result = Unavailable("other changes came first, ", kMaxTries, " times; try again");
       break;
     }
     clock_.Sleep(kRaceBackOff * tries * absl::Uniform(absl::BitGen(), 0.0, 1.0));
@@ -473,7 +470,7 @@ void Committer::ReportProblem(const std::string& problem) {
   // If a deleted model's folder cannot bring it back, the model has to be listed to say so.
   if (const auto now = router_.status(); now->state == ModelState::kAbsent)
     router_.Publish({.state = ModelState::kFailed, .manifest = now->manifest});
-  PublishProblem(absl::FailedPreconditionError(problem));
+  PublishProblem(FailedPrecondition(problem));
 }
 
 void Committer::PublishProblem(const absl::Status& problem) {

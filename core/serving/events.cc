@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/log_fields.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -120,8 +121,8 @@ absl::StatusOr<std::vector<Event>> EventFeed::Wait(uint64_t& position,
   mutex_.AwaitWithTimeout(absl::Condition(&has_news), timeout);
   const uint64_t count = end_ - std::exchange(position, end_);
   if (count > events_.size())
-    return absl::ResourceExhaustedError("events came faster than they were read; watch again");
-  if (count == 0 && closed_) return absl::UnavailableError("torchd is stopping");
+    return ResourceExhausted("events came faster than they were read; watch again");
+  if (count == 0 && closed_) return Unavailable("torchd is stopping");
   return std::vector(events_.end() - static_cast<ptrdiff_t>(count), events_.end());
 }
 

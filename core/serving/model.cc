@@ -5,9 +5,9 @@
 #include <set>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/rollout/routing.h"
 #include "core/serving/planners.h"
@@ -52,7 +52,7 @@ absl::StatusOr<VersionRecord> Model::Record(int64_t number, Pins::Pin* pin) cons
   if (now->state == ModelState::kLoading) return ForModel(now->WhyNotServing());
   ABSL_RETURN_IF_ERROR(ForModel(CheckVersionExists(now->manifest, number)));
   if (pin != nullptr && *pin == nullptr)
-    return ForModel(absl::NotFoundError(absl::StrCat("version ", number, " is being removed")));
+    return ForModel(NotFound("version ", number, " is being removed"));
   return files_.ReadRecord(number);
 }
 
@@ -67,8 +67,7 @@ absl::StatusOr<ChangeResult> Model::Rollback(const ChangeOptions& options) {
       result = Commit(changes::Rollback(), options);
   }
   if (!absl::IsDataLoss(result.status())) return result;
-  return absl::DataLossError(
-      absl::StrCat(result.status().message(), "; `torchctl activate` can go to another version"));
+  return DataLoss(result.status().message(), "; `torchctl activate` can go to another version");
 }
 
 absl::Status Model::Restore() {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -33,11 +34,11 @@ VersionRole ModelStatus::RoleOf(int64_t number) const {
 }
 
 absl::Status ModelStatus::WhyNotServing() const {
-  if (state == ModelState::kLoading) return absl::UnavailableError("it is still loading");
-  if (state == ModelState::kAbsent) return absl::NotFoundError("it does not exist");
+  if (state == ModelState::kLoading) return Unavailable("it is still loading");
+  if (state == ModelState::kAbsent) return NotFound("it does not exist");
   if (state == ModelState::kUnloaded)
-    return absl::FailedPreconditionError("it is unloaded; `torchctl load` brings it back");
-  return absl::FailedPreconditionError(absl::StrCat("it failed to load: ", problem));
+    return FailedPrecondition("it is unloaded; `torchctl load` brings it back");
+  return FailedPrecondition("it failed to load: ", problem);
 }
 
 absl::StatusOr<int64_t> ModelStatus::Resolve(int64_t number, const std::string& label) const {
@@ -47,9 +48,8 @@ absl::StatusOr<int64_t> ModelStatus::Resolve(int64_t number, const std::string& 
   std::vector<std::string> labels;
   labels.reserve(manifest.labels.size());
   for (const auto& [known, version] : manifest.labels) labels.push_back(known);
-  return absl::NotFoundError(absl::StrCat("no version has the label ", Quote(label),
-                                          DidYouMean(label, labels),
-                                          "; the labels are: ", QuoteList(labels)));
+  return NotFound("no version has the label ", Quote(label), DidYouMean(label, labels),
+                  "; the labels are: ", QuoteList(labels));
 }
 
 absl::Status ForModel(std::string_view model, const absl::Status& status) {

@@ -4,11 +4,10 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/partial.h"
 #include "core/format/safetensors_file.h"
@@ -28,7 +27,7 @@ std::string PushArguments(const PushOptions& push) {
 // Gives the plan's draft its number, its place in the routing and its labels.
 absl::Status AddDraft(const PushOptions& push, std::string_view origin, Plan& plan) {
   if (push.base != 0 && !push.fit.partial)
-    return absl::InvalidArgumentError("only a partial push has a base version");
+    return InvalidArgument("only a partial push has a base version");
   VersionRecord& record = plan.draft->record;
   record.origin = origin;
   record.number = AddVersion(plan.manifest, push.stage       ? Arrival::kStaged
@@ -66,8 +65,8 @@ absl::Status MergeOver(int64_t base, Plan& plan) {
   Draft& draft = *plan.draft;
   ABSL_ASSIGN_OR_RETURN(const Draft stored, plan.files.DraftFrom(base));
   if (stored.record.module.sha256 != draft.record.module.sha256) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "version ", base, " cannot be the base, as it has another module than the current one"));
+    return FailedPrecondition("version ", base,
+                              " cannot be the base, as it has another module than the current one");
   }
   const Module* module = plan.serving->ModuleOf(draft.record);
   ABSL_ASSIGN_OR_RETURN(const StoredWeights update, plan.files.OpenWeights(draft, module));
@@ -148,9 +147,9 @@ Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
 Change Create(const VersionParts& parts, const PushOptions& push) {
   const auto planner = [&parts, &push](Plan& plan) -> absl::Status {
     if (push.fit.partial)
-      return absl::InvalidArgumentError("a push with a module of its own cannot be partial");
+      return InvalidArgument("a push with a module of its own cannot be partial");
     if (push.stage && plan.manifest.current() == 0)
-      return absl::FailedPreconditionError("a model's first version cannot be staged");
+      return FailedPrecondition("a model's first version cannot be staged");
     if (!plan.manifest.loaded) return plan.serving->WhyNotServing();
     plan.manifest.deleted = false;
     plan.draft = Draft{.asked = push.fit};

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/diff.h"
 #include "core/config/config_json.h"
@@ -23,7 +23,7 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> PrepareDraft(const ResidentSet& res
   const Version* const current = plan.serving->current();
   absl::StatusOr<std::shared_ptr<LiveVersion>> live = resident_set.Load(draft, current, prober);
   if (!draft.advice.empty() && IsRefusal(live.status()))
-    return absl::FailedPreconditionError(absl::StrCat(live.status().message(), "; ", draft.advice));
+    return FailedPrecondition(live.status().message(), "; ", draft.advice);
   ABSL_RETURN_IF_ERROR(live.status());
 
   const Version& version = (*live)->version;

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/kernels/kernel_cache.h"
 #include "core/tensor/allocator.h"
@@ -83,9 +83,8 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Find(std::string_view name,
   if (model != nullptr && (even_deleted || !IsAbsent(*model))) return model;
   std::vector<std::string> names;
   for (const std::shared_ptr<Model>& known : Models()) names.push_back(known->name());
-  return absl::NotFoundError(absl::StrCat("there is no model ", Quote(name),
-                                          DidYouMean(name, names),
-                                          "; the models are: ", QuoteList(names)));
+  return NotFound("there is no model ", Quote(name), DidYouMean(name, names),
+                  "; the models are: ", QuoteList(names));
 }
 
 std::vector<std::shared_ptr<Model>> Registry::Models(bool even_deleted) const {
@@ -129,7 +128,7 @@ void Registry::Predict(PredictCall& call) {
   }
   const std::shared_ptr<Model> model = Lookup(request.model);
   absl::StatusOr<Route> route =
-      model != nullptr ? model->RouteFor(request) : absl::NotFoundError("there is no such model");
+      model != nullptr ? model->RouteFor(request) : NotFound("there is no such model");
   if (!route.ok()) {
     const absl::Status found = Find(request.model).status();
     const bool is_known = found.ok() && model != nullptr;
@@ -160,9 +159,8 @@ void Registry::ContinueStream(PredictCall& call) {
       (request.version == 0 || request.version == version->number())) {
     dispatcher_.Submit(call, version);
   } else {
-    Refuse(call, absl::InvalidArgumentError(
-                     absl::StrCat("this stream is on its version ", version->number(),
-                                  "; open another for another model or version")));
+    Refuse(call, InvalidArgument("this stream is on its version ", version->number(),
+                                 "; open another for another model or version"));
   }
 }
 

@@ -7,10 +7,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/loading/loader.h"

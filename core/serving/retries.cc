@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"
@@ -27,12 +28,12 @@ absl::StatusOr<std::optional<ChangeResult>> FindFirstResult(const Manifest& mani
   const bool has_other_arguments =
       !first->arguments.empty() && first->arguments != DigestOfArguments(change);
   if (first->action != change.action || first->upload != change.upload || has_other_arguments) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the request id ", Quote(request_id), " was already used for: ", first->action,
-                     first->action != change.action   ? ""
-                     : first->upload != change.upload ? ", with other files"
-                                                      : ", with other arguments",
-                     "; give each change an id of its own"));
+    return InvalidArgument("the request id ", Quote(request_id),
+                           " was already used for: ", first->action,
+                           first->action != change.action   ? ""
+                           : first->upload != change.upload ? ", with other files"
+                                                            : ", with other arguments",
+                           "; give each change an id of its own");
   }
   ChangeResult result{.version = first->version,
                       .previous = first->previous,

@@ -4,10 +4,9 @@
 #include <cstdint>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/rollout/routing.h"
 
 namespace torchd {
@@ -59,12 +58,12 @@ absl::StatusOr<Route> Router::RouteFor(const PredictRequest& request) const {
   ABSL_ASSIGN_OR_RETURN(const int64_t number, now->Resolve(request.version, request.label));
   if (auto version = now->Resident(number)) return Route{std::move(version)};
   ABSL_RETURN_IF_ERROR(CheckVersionExists(now->manifest, number));
-  return absl::FailedPreconditionError(
-      absl::StrCat("version ", number,
-                   RoutedVersions(now->manifest).contains(number)
-                       ? " could not be loaded; the daemon's log says why"
-                       : " is stored but not in memory; label or activate it, or raise keep_warm "
-                         "in the config"));
+  return FailedPrecondition(
+      "version ", number,
+      RoutedVersions(now->manifest).contains(number)
+          ? " could not be loaded; the daemon's log says why"
+          : " is stored but not in memory; label or activate it, or raise keep_warm "
+            "in the config");
 }
 
 void Router::Publish(ModelStatus next) {

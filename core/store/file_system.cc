@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/status/status_macros.h"
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {
@@ -49,8 +49,7 @@ class Descriptor final : public WritableFile, public FileLock {
 
   absl::Status Lock() const {
     if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return absl::OkStatus();
-    return errno == EWOULDBLOCK ? absl::UnavailableError("the lock is held")
-                                : FileError("lock", path_);
+    return errno == EWOULDBLOCK ? Unavailable("the lock is held") : FileError("lock", path_);
   }
 
  private:

@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/store/disk_reserve.h"
@@ -41,7 +41,7 @@ absl::Status StoredFileError(const absl::Status& status) {
   const absl::Status error = StoreError(status);
   const bool is_lost =
       absl::IsNotFound(status) || absl::IsUnknown(status) || absl::IsDataLoss(status);
-  return is_lost ? absl::DataLossError(error.message()) : error;
+  return is_lost ? DataLoss(error.message()) : error;
 }
 
 bool IsFolder(const Path& path) {
@@ -140,8 +140,8 @@ class LocalStore final : public Store {
     if (!Lacks(model, kManifest)) return manifest;
     // Starting afresh would reuse the versions' numbers.
     if (!HadACommit(model)) return Manifest();
-    return absl::DataLossError(absl::StrCat(Quote((FolderOf(model) / kManifest).native()),
-                                            " is missing; restore it, or remove its folder"));
+    return DataLoss(Quote((FolderOf(model) / kManifest).native()),
+                    " is missing; restore it, or remove its folder");
   }
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
@@ -151,8 +151,7 @@ class LocalStore final : public Store {
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                        const StoredFile& file) override {
-    if (!IsSha256(file.sha256))
-      return absl::InvalidArgumentError(absl::StrCat(Quote(file.sha256), " is not a SHA-256"));
+    if (!IsSha256(file.sha256)) return InvalidArgument(Quote(file.sha256), " is not a SHA-256");
     auto source = files_->OpenForReading(FolderOf(model) / "blobs" / file.sha256);
     if (!source.ok()) return StoredFileError(source.status());
     return source;
@@ -344,9 +343,8 @@ absl::StatusOr<std::unique_ptr<Store>> OpenLocalStore(const Path& folder,
   files->SyncFolder(folder / "..").IgnoreError();  // it need not be readable
   absl::StatusOr<std::unique_ptr<FileLock>> lock = files->Lock(folder / "lock");
   if (absl::IsUnavailable(lock.status())) {
-    return absl::FailedPreconditionError(absl::StrCat("another torchd is using the state folder ",
-                                                      Quote(folder.native()),
-                                                      "; stop it, or choose another folder"));
+    return FailedPrecondition("another torchd is using the state folder ", Quote(folder.native()),
+                              "; stop it, or choose another folder");
   }
   ABSL_RETURN_IF_ERROR(lock.status());
   auto store = std::make_unique<LocalStore>(folder, std::move(files), *std::move(lock));

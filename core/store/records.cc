@@ -4,11 +4,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/format/sha256.h"
 
 namespace torchd {
@@ -122,11 +122,11 @@ template <typename Record>
 absl::StatusOr<Record> Parse(std::string_view text) {
   try {
     Json json = Json::parse(text);
-    if (!IsIntact(json)) return absl::DataLossError("it is damaged: its digest does not match");
+    if (!IsIntact(json)) return DataLoss("it is damaged: its digest does not match");
     if (const int format = json.value("format", kStoreFormat); format > kStoreFormat) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("it is in store format ", format, ", and this torchd reads up to format ",
-                       kStoreFormat, "; use the newer torchd that wrote it"));
+      return FailedPrecondition("it is in store format ", format,
+                                ", and this torchd reads up to format ", kStoreFormat,
+                                "; use the newer torchd that wrote it");
     }
     json.erase("format");
     json.erase(kOwnDigest);
@@ -141,7 +141,7 @@ absl::StatusOr<Record> Parse(std::string_view text) {
     }
     return record;
   } catch (const Json::exception& error) {
-    return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
+    return DataLoss("it is damaged: ", CauseOf(error));
   }
 }
 

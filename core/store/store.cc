@@ -2,10 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -19,9 +18,9 @@ absl::StatusOr<VersionRecord> Store::ReadVersion(std::string_view model, int64_t
 absl::Status CheckModelName(std::string_view name) {
   if (name.empty() || name.size() > 200 || name[0] == '.' || absl::StrContains(name, '/') ||
       Printable(name) != name) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(name), " cannot name a model; a name is 1 to 200 bytes of printable ",
-                     "UTF-8, with no '/' and no '.' at the start"));
+    return InvalidArgument(Quote(name),
+                           " cannot name a model; a name is 1 to 200 bytes of printable ",
+                           "UTF-8, with no '/' and no '.' at the start");
   }
   return absl::OkStatus();
 }

@@ -6,10 +6,9 @@
 #include <set>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/derived_source.h"
 #include "core/store/scratch_blob.h"
@@ -24,7 +23,7 @@ class TransientStore final : public Store {
   StoreKind kind() const override { return StoreKind::kTransient; }
 
   absl::Status CheckChangeable() override {
-    return absl::FailedPreconditionError(
+    return FailedPrecondition(
         "torchd runs with --read-only, so a model changes only with its folder");
   }
 
@@ -42,16 +41,14 @@ class TransientStore final : public Store {
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
     const std::shared_ptr<const Kept> kept = Find(model);
-    if (!kept->records.contains(number))
-      return absl::NotFoundError(absl::StrCat("version ", number, " has been removed"));
+    if (!kept->records.contains(number)) return NotFound("version ", number, " has been removed");
     return kept->records.at(number);
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                        const StoredFile& file) override {
     const std::shared_ptr<const Kept> kept = Find(model);
-    if (!kept->blobs.contains(file.sha256))
-      return absl::NotFoundError(absl::StrCat(Quote(file.name), " has been removed"));
+    if (!kept->blobs.contains(file.sha256)) return NotFound(Quote(file.name), " has been removed");
     return Reopen(kept->blobs.at(file.sha256));
   }
 

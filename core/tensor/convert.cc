@@ -4,9 +4,8 @@
 #include <array>
 
 #include "ATen/EmptyTensor.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
@@ -45,15 +44,13 @@ constexpr std::array<at::ScalarType, kDTypeCount> kScalarTypes = {Bool,
 at::ScalarType ToScalarType(DType dtype) { return kScalarTypes[static_cast<size_t>(dtype)]; }
 
 absl::StatusOr<TensorType> TypeOf(const at::Tensor& tensor) {
-  if (!tensor.defined()) return absl::InvalidArgumentError("it is an undefined tensor");
-  if (tensor.layout() != at::kStrided || tensor.is_nested()) {
-    return absl::InvalidArgumentError("it is not a dense tensor");
-  }
+  if (!tensor.defined()) return InvalidArgument("it is an undefined tensor");
+  if (tensor.layout() != at::kStrided || tensor.is_nested())
+    return InvalidArgument("it is not a dense tensor");
   const auto* found = std::ranges::find(kScalarTypes, tensor.scalar_type());
   if (found == kScalarTypes.end()) {
-    return absl::InvalidArgumentError(absl::StrCat("its dtype, ",
-                                                   c10::toString(tensor.scalar_type()),
-                                                   ", is not one that torchd can store or send"));
+    return InvalidArgument("its dtype, ", c10::toString(tensor.scalar_type()),
+                           ", is not one that torchd can store or send");
   }
   TensorType type{static_cast<DType>(found - kScalarTypes.begin()), tensor.sizes().vec()};
   if (type.dtype == DType::kF4) {
@@ -67,14 +64,10 @@ absl::StatusOr<at::Tensor> MakeTensor(const TensorType& type,
                                       absl::FunctionRef<absl::Status(std::span<char>)> fill) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
   const at::ScalarType scalar_type = ToScalarType(type.dtype);
-  if (scalar_type == Undefined) {
-    return absl::InvalidArgumentError(absl::StrCat("LibTorch has no dtype ", Name(type.dtype)));
-  }
+  if (scalar_type == Undefined) return InvalidArgument("LibTorch has no dtype ", Name(type.dtype));
   c10::DimVector sizes(type.shape.begin(), type.shape.end());
   if (type.dtype == DType::kF4) {
-    if (sizes.back() % 2 != 0) {
-      return absl::InvalidArgumentError("an F4 tensor's last dimension must be even");
-    }
+    if (sizes.back() % 2 != 0) return InvalidArgument("an F4 tensor's last dimension must be even");
     sizes.back() /= 2;
   }
   return CatchErrors([&]() -> absl::StatusOr<at::Tensor> {
@@ -104,8 +97,8 @@ std::string_view BytesOf(const at::Tensor& dense) {
 absl::StatusOr<at::Tensor> ToTensor(const Array& array) {
   return MakeTensor(array.type, [&](std::span<char> bytes) {
     if (bytes.size() != array.data.size()) {
-      return absl::InvalidArgumentError(absl::StrCat(Describe(array.type), " needs ", bytes.size(),
-                                                     " bytes, but has ", array.data.size()));
+      return InvalidArgument(Describe(array.type), " needs ", bytes.size(), " bytes, but has ",
+                             array.data.size());
     }
     std::ranges::copy(array.data, bytes.begin());
     return absl::OkStatus();

@@ -8,12 +8,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "c10/util/Exception.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -57,22 +57,19 @@ std::string Cause(std::string_view what) {
 }  // namespace
 
 absl::Status BadInput(std::string_view name, std::string_view problem) {
-  return kNamesInput.AddTo(
-      absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " ", problem)));
+  return kNamesInput.AddTo(InvalidArgument("input ", Quote(name), " ", problem));
 }
 
 absl::Status StatusFromException(const std::exception& error) {
-  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
-    return absl::ResourceExhaustedError("out of memory");
-  }
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr)
+    return ResourceExhausted("out of memory");
   if (dynamic_cast<const BadInputError*>(&error) != nullptr)
-    return kNamesInput.AddTo(absl::InvalidArgumentError(error.what()));
+    return kNamesInput.AddTo(InvalidArgument(error.what()));
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
   const std::string cause =
       Cause(torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
-  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr
-             ? absl::ResourceExhaustedError(cause)
-             : absl::InvalidArgumentError(cause);
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ? ResourceExhausted(cause)
+                                                                       : InvalidArgument(cause);
 }
 
 }  // namespace torchd

@@ -6,9 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "absl/status/status.h"
-
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 
 namespace torchd {
 
@@ -35,7 +33,7 @@ std::invoke_result_t<Function> CatchErrors(const Function& function) {
   } catch (const std::exception& error) {
     return StatusFromException(error);
   } catch (...) {
-    return absl::InternalError("an exception that is no std::exception was thrown");
+    return Internal("an exception that is no std::exception was thrown");
   }
 }
 

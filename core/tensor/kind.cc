@@ -4,8 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/kind_tag.h"
 
@@ -50,16 +49,14 @@ absl::StatusOr<KindHierarchy> KindHierarchy::Create(const KindParents& parents) 
     names.insert(name);
     names.insert(its_parents.begin(), its_parents.end());
   }
-  if (names.contains("")) return absl::InvalidArgumentError("a kind's name is empty");
-  if (names.size() > kMaxKinds) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("there are ", names.size(), " kinds; the limit is ", kMaxKinds));
-  }
+  if (names.contains("")) return InvalidArgument("a kind's name is empty");
+  if (names.size() > kMaxKinds)
+    return InvalidArgument("there are ", names.size(), " kinds; the limit is ", kMaxKinds);
   KindHierarchy hierarchy;
   for (const std::string& name : names) {
     std::set<std::string> lineage = AncestorsOf(name, parents);
     if (!lineage.insert(name).second)
-      return absl::InvalidArgumentError(absl::StrCat("kind ", Quote(name), " derives from itself"));
+      return InvalidArgument("kind ", Quote(name), " derives from itself");
     hierarchy.kinds_[name].node_ =
         std::make_shared<Kind::Node>(Kind::Node{name, {lineage.begin(), lineage.end()}});
   }
@@ -77,9 +74,8 @@ absl::StatusOr<Kind> KindHierarchy::Find(std::string_view name) const {
   if (name.empty()) return Kind();
   if (const auto found = kinds_.find(name); found != kinds_.end()) return found->second;
   const std::vector<std::string> names = Names();
-  return absl::InvalidArgumentError(
-      absl::StrCat("there is no kind ", Quote(name), DidYouMean(name, names),
-                   "; `kinds` in the model's config declares: ", QuoteList(names)));
+  return InvalidArgument("there is no kind ", Quote(name), DidYouMean(name, names),
+                         "; `kinds` in the model's config declares: ", QuoteList(names));
 }
 
 Kind KindOf(const at::TensorBase& tensor) {

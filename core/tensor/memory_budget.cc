@@ -7,10 +7,10 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
 #include "core/base/cgroup.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"
@@ -91,10 +91,10 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
   for (; reserved_ > 0 && std::cmp_greater(reserved_ + bytes, room.left); room = Measure())
     released_.Wait(&mutex_);
   if (std::cmp_greater(bytes, room.left)) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("it needs ", HumanBytes(bytes), " of memory, and the daemon's limit of ",
-                     HumanBytes(room.limit), " leaves ", HumanBytes(room.left),
-                     "; unload a model, lower keep_warm, or raise the limit"));
+    return ResourceExhausted("it needs ", HumanBytes(bytes),
+                             " of memory, and the daemon's limit of ", HumanBytes(room.limit),
+                             " leaves ", HumanBytes(room.left),
+                             "; unload a model, lower keep_warm, or raise the limit");
   }
   return Hold(bytes);
 }
@@ -104,9 +104,9 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::TryReserve(uint64_t byte
   const absl::MutexLock lock(mutex_);
   const Room room = Measure();
   if (std::cmp_less_equal(reserved_ + bytes, room.left)) return Hold(bytes);
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "it needs ", HumanBytes(bytes), " more of memory, and the daemon's limit of ",
-      HumanBytes(room.limit), " leaves too little; send less at a time, or try again later"));
+  return ResourceExhausted("it needs ", HumanBytes(bytes),
+                           " more of memory, and the daemon's limit of ", HumanBytes(room.limit),
+                           " leaves too little; send less at a time, or try again later");
 }
 
 MemoryBudget::Reservation MemoryBudget::Hold(uint64_t bytes) {

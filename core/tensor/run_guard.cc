@@ -5,8 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/counters.h"
 
@@ -49,9 +48,8 @@ void RunGuard::Poll() {
 
 absl::Status RunGuard::CheckMemory(size_t size, size_t bytes) {
   if (limits_.max_bytes > 0 && bytes > limits_.max_bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the run was stopped, as its tensors would take ", HumanBytes(bytes),
-                     ", and max_run_memory is ", HumanBytes(limits_.max_bytes)));
+    return ResourceExhausted("the run was stopped, as its tensors would take ", HumanBytes(bytes),
+                             ", and max_run_memory is ", HumanBytes(limits_.max_bytes));
   }
   if (bytes < checked_bytes_ + kUncheckedBytes) return absl::OkStatus();
   checked_bytes_ = bytes;
@@ -62,9 +60,8 @@ absl::Status RunGuard::CheckRoomInProcess(size_t size) const {
   if (limits_.max_bytes_in_process == INT64_MAX) return absl::OkStatus();
   const int64_t left = std::max<int64_t>(limits_.max_bytes_in_process - LiveTensorBytes(), 0);
   if (std::cmp_less_equal(size, left)) return absl::OkStatus();
-  return kShortOfMemory.AddTo(
-      absl::ResourceExhaustedError(absl::StrCat("out of memory allocating ", HumanBytes(size),
-                                                ": the daemon's limit leaves ", HumanBytes(left))));
+  return kShortOfMemory.AddTo(ResourceExhausted("out of memory allocating ", HumanBytes(size),
+                                                ": the daemon's limit leaves ", HumanBytes(left)));
 }
 
 }  // namespace torchd

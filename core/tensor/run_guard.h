@@ -5,9 +5,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "absl/status/status.h"
-
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
@@ -99,9 +99,8 @@ absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Valu
   for (const NamedValue& output : outputs) {
     const at::Tensor* tensor = output.tensor();
     if (tensor == nullptr || tensor->dim() == 0 || tensor->size(0) != total) {
-      return absl::FailedPreconditionError(absl::StrCat("output ", Quote(output.name), " is ",
-                                                        Describe(output.value), " for a batch of ",
-                                                        total, " rows"));
+      return FailedPrecondition("output ", Quote(output.name), " is ", Describe(output.value),
+                                " for a batch of ", total, " rows");
     }
     int64_t start = 0;
     for (size_t i = 0; i < rows.size(); start += rows[i++]) {

@@ -4,11 +4,11 @@
 #include <optional>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/version/positions.h"
@@ -84,8 +84,7 @@ std::optional<std::string> Carried(const std::string& name, const std::string& f
 }
 
 absl::Status Mismatch(std::string_view how) {
-  return kDeclaredMismatch.AddTo(
-      absl::InternalError(absl::StrCat("the module's answer does not fit config.pbtxt: ", how)));
+  return kDeclaredMismatch.AddTo(Internal("the module's answer does not fit config.pbtxt: ", how));
 }
 
 }  // namespace
@@ -101,7 +100,7 @@ absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
   for (size_t i = 0; i < values.size(); ++i) {
     const DeclaredValue& value = values[i];
     const auto misfit = [&](std::string_view why) {
-      return absl::InvalidArgumentError(absl::StrCat(what, " ", Quote(value.name), " ", why));
+      return InvalidArgument(what, " ", Quote(value.name), " ", why);
     };
     const ValueSpec* found = names[i].empty() ? nullptr : FindSpec(specs, names[i]);
     if (found == nullptr) {
@@ -133,7 +132,7 @@ absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
   }
   for (const ValueSpec& spec : specs) {
     if (are_inputs && !spec.optional && std::ranges::count(names, spec.name) == 0)
-      return absl::InvalidArgumentError(absl::StrCat("no input stands for ", Quote(spec.name)));
+      return InvalidArgument("no input stands for ", Quote(spec.name));
   }
   specs = std::move(replacements);
   return bound;

@@ -4,9 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
-#include "core/base/status_tag.h"
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"

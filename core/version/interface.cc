@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
@@ -28,9 +28,8 @@ std::vector<std::string> NamesOf(const Items& items, Name name) {
 
 absl::Status NoSuch(std::string_view what, std::string_view name,
                     const std::vector<std::string>& names) {
-  return absl::InvalidArgumentError(absl::StrCat("there is no ", what, " ", Quote(name),
-                                                 DidYouMean(name, names), "; the ", what,
-                                                 "s are: ", QuoteList(names)));
+  return InvalidArgument("there is no ", what, " ", Quote(name), DidYouMean(name, names), "; the ",
+                         what, "s are: ", QuoteList(names));
 }
 
 template <typename Items>
@@ -40,7 +39,7 @@ absl::Status CheckDistinct(std::string_view what, const Items& items) {
   std::ranges::sort(names);
   const auto* repeated = std::ranges::adjacent_find(names);
   if (repeated == names.end()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("two ", what, "s are named ", Quote(*repeated)));
+  return InvalidArgument("two ", what, "s are named ", Quote(*repeated));
 }
 
 absl::StatusOr<ValueSpec*> ConfiguredSpec(std::string_view what, std::vector<ValueSpec>& specs,
@@ -77,9 +76,8 @@ absl::Status CheckKind(const ValueSpec& spec, const NamedValue& input, const Kin
   ABSL_RETURN_IF_ERROR(Annotate(kind.status(), subject));
   ABSL_ASSIGN_OR_RETURN(const Kind required, kinds.Find(spec.kind));
   if (kind->IsA(required)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(subject, *kind ? " has the kind " + Quote(input.kind) : " has no kind",
-                   "; expected ", Quote(spec.kind), " or one derived from it"));
+  return InvalidArgument(subject, *kind ? " has the kind " + Quote(input.kind) : " has no kind",
+                         "; expected ", Quote(spec.kind), " or one derived from it");
 }
 
 absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inputs,
@@ -90,17 +88,14 @@ absl::Status CheckInputs(const std::vector<ValueSpec>& specs, const Values& inpu
     if (spec == nullptr) return NoSuch("input", input.name, NamesOf(specs, &ValueSpec::name));
 
     if (!Fits(*spec, input)) {
-      return absl::InvalidArgumentError(absl::StrCat("input ", Quote(input.name), " is ",
-                                                     Describe(input.value), "; expected ",
-                                                     Describe(*spec)));
+      return InvalidArgument("input ", Quote(input.name), " is ", Describe(input.value),
+                             "; expected ", Describe(*spec));
     }
     ABSL_RETURN_IF_ERROR(CheckKind(*spec, input, kinds));
   }
   for (const ValueSpec& spec : specs) {
-    if (!spec.optional && std::ranges::find(inputs, spec.name, &NamedValue::name) == inputs.end()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("input ", Quote(spec.name), " is missing; expected ", Describe(spec)));
-    }
+    if (!spec.optional && std::ranges::find(inputs, spec.name, &NamedValue::name) == inputs.end())
+      return InvalidArgument("input ", Quote(spec.name), " is missing; expected ", Describe(spec));
   }
   return absl::OkStatus();
 }
@@ -131,9 +126,9 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
   ABSL_ASSIGN_OR_RETURN(interface.kinds_, KindHierarchy::Create(config.kinds));
   const auto method = std::ranges::find(signatures, config.method, &Signature::method);
   if (method == signatures.end()) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         NoSuch("method", config.method, NamesOf(signatures, &Signature::method)).message(),
-        "; choose one with `method` in the model's config"));
+        "; choose one with `method` in the model's config");
   }
   std::rotate(signatures.begin(), method, method + 1);
   interface.signatures_ = std::move(signatures);
@@ -146,9 +141,8 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
     ValueSpec& spec = *found;
     if ((input.dtype || input.shape || !input.kind.empty()) && spec.type != ValueType::kTensor &&
         spec.type != ValueType::kAny) {
-      return absl::InvalidArgumentError(absl::StrCat("the config gives input ", Quote(name),
-                                                     " a dtype, shape or kind, but it is ",
-                                                     Describe(spec)));
+      return InvalidArgument("the config gives input ", Quote(name),
+                             " a dtype, shape or kind, but it is ", Describe(spec));
     }
     if (input.dtype) spec.dtype = input.dtype;
     if (input.shape) spec.shape = input.shape;
@@ -166,8 +160,8 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
                                      std::pair(&signature.outputs, &interface.public_outputs_)}) {
     for (ValueSpec& spec : *specs) {
       if (IsPattern(spec) && names->contains(spec.name)) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("the config renames ", Quote(spec.name), "; rename each member instead"));
+        return InvalidArgument("the config renames ", Quote(spec.name),
+                               "; rename each member instead");
       }
       spec.name = interface.Renamed(signature, *names, spec.name);
     }
@@ -187,8 +181,8 @@ absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const 
   if (found == signatures_.end())
     return NoSuch("method", method, NamesOf(signatures_, &Signature::method));
   if (!found->unsupported_reason.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "method ", Quote(found->method), " cannot be served: ", found->unsupported_reason));
+    return InvalidArgument("method ", Quote(found->method),
+                           " cannot be served: ", found->unsupported_reason);
   }
   return &*found;
 }

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ATen/ops/cat.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/version/batching.h"
 
@@ -94,9 +94,9 @@ absl::Status Trim(const Padding& padding, int64_t from, int64_t to, Values& outp
     at::Tensor& tensor = *output.tensor();
     for (const int64_t dim : found->second) {
       if (dim >= tensor.dim() || tensor.size(dim) != from) {
-        return absl::FailedPreconditionError(absl::StrCat("output ", Quote(output.name),
-                                                          " cannot be trimmed: its dimension ", dim,
-                                                          " is not as long as the padded inputs"));
+        return FailedPrecondition("output ", Quote(output.name),
+                                  " cannot be trimmed: its dimension ", dim,
+                                  " is not as long as the padded inputs");
       }
       tensor = tensor.narrow(dim, 0, to);
     }

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/value.h"
 
@@ -47,8 +47,7 @@ RunResult Prober::Run(const Version& version, std::unique_ptr<Replica>& replica,
 absl::StatusOr<Values> Prober::Try(const Version& version, const Probe& probe) {
   const auto& signatures = version.interface.signatures();
   const auto signature = std::ranges::find(signatures, probe.method, &Signature::method);
-  if (signature == signatures.end())
-    return absl::NotFoundError(absl::StrCat("it has no method ", Quote(probe.method)));
+  if (signature == signatures.end()) return NotFound("it has no method ", Quote(probe.method));
   ABSL_ASSIGN_OR_RETURN(const Values inputs, FromPlain(probe.inputs));
   ABSL_RETURN_IF_ERROR(version.interface.Check(*signature, inputs));
   std::unique_ptr<Replica> replica;

@@ -5,9 +5,8 @@
 #include <utility>
 
 #include "ATen/ops/arange.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
@@ -48,7 +47,7 @@ absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
   const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
-    if (size > kMaxZeroBytes) return absl::ResourceExhaustedError("the input is too large to try");
+    if (size > kMaxZeroBytes) return ResourceExhausted("the input is too large to try");
     zeros.push_back({name, Array{type, std::string(size, '\0')}});
     return absl::OkStatus();
   };

@@ -6,9 +6,8 @@
 #include <utility>
 
 #include "ATen/ops/arange.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/version/answers.h"
 #include "core/version/batching.h"
@@ -176,7 +175,7 @@ class RowCheck {
 
   absl::Status RequireSame(bool is_same) const {
     if (is_same) return absl::OkStatus();
-    return absl::FailedPreconditionError(
+    return FailedPrecondition(
         length_ == 0 ? "its answers in a batch differ from its answers alone"
                      : "its answers in a padded batch differ from its answers alone; check that "
                        "it masks the padding, and that each output of that length has `trim`");
@@ -218,9 +217,8 @@ absl::StatusOr<bool> CheckRowsAreIndependent(const Version& version, BatchVerdic
                                              std::unique_ptr<Replica>& replica, const Probe& probe,
                                              Prober& prober) {
   if (const std::string& mixer = version.interface.signatures()[0].mixes_rows_by; !mixer.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("its answers depend on ", mixer,
-                     " over all rows, which in a batch are other requests' too"));
+    return FailedPrecondition("its answers depend on ", mixer,
+                              " over all rows, which in a batch are other requests' too");
   }
   ABSL_ASSIGN_OR_RETURN(Values own, FromPlain(probe.inputs));
   return RowCheck(version, verdicts, replica, probe, prober, std::move(own)).Run();

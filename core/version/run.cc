@@ -3,11 +3,10 @@
 #include <array>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "c10/core/InferenceMode.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
@@ -58,10 +57,8 @@ absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
     at::Tensor* tensor = output.tensor();
     if (tensor == nullptr) continue;
     *tensor = Dense(*tensor);
-    if (const absl::Status typed = TypeOf(*tensor).status(); !typed.ok()) {
-      return absl::UnimplementedError(
-          absl::StrCat("output ", Quote(output.name), " cannot be sent: ", typed.message()));
-    }
+    if (const absl::Status typed = TypeOf(*tensor).status(); !typed.ok())
+      return Unimplemented("output ", Quote(output.name), " cannot be sent: ", typed.message());
     if (state == State::kKeep || !scope.Owns(*tensor)) *tensor = tensor->clone();
   }
   for (const NamedValue& output : outputs) {
@@ -109,8 +106,8 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   if (state == State::kReset && is_spoilt) replica.reset();
   result.usage = scope.End();
   if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
-    result.outputs = absl::ResourceExhaustedError(absl::StrCat(
-        "out of memory allocating ", HumanBytes(result.usage.failed_allocation_bytes)));
+    result.outputs = ResourceExhausted("out of memory allocating ",
+                                       HumanBytes(result.usage.failed_allocation_bytes));
   }
   return result;
 }

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -24,8 +25,8 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
                        absl::StrContains(host, ':') == host.starts_with('[');
   if (!host_ok || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) || address.port < 0 ||
       address.port > 65535) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(text), " is not HOST:PORT, such as 127.0.0.1:8001 or 0.0.0.0:8001"));
+    return InvalidArgument(Quote(text),
+                           " is not HOST:PORT, such as 127.0.0.1:8001 or 0.0.0.0:8001");
   }
   return address;
 }
@@ -58,8 +59,7 @@ absl::Status Address::CheckNotInUse() const {
   }
   freeaddrinfo(found);
   if (!is_in_use) return absl::OkStatus();
-  return absl::UnavailableError(
-      absl::StrCat("cannot listen on ", ToString(), "; the port is in use"));
+  return Unavailable("cannot listen on ", ToString(), "; the port is in use");
 }
 
 }  // namespace torchd

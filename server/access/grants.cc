@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "yaml-cpp/yaml.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/token.h"
 #include "core/format/byte_source.h"
@@ -19,7 +19,7 @@ namespace torchd {
 namespace {
 
 absl::Status AtLine(const YAML::Node& node, std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat("line ", node.Mark().line + 1, ": ", problem));
+  return InvalidArgument("line ", node.Mark().line + 1, ": ", problem);
 }
 
 bool IsWord(const YAML::Node& node) { return node.IsScalar() && !node.Scalar().empty(); }
@@ -133,8 +133,7 @@ absl::StatusOr<Grants> ReadGrants(const std::filesystem::path& file, bool has_cl
     grants = ReadAllGrants(LoadDocuments(WithPlainLineEnds(text)), file.parent_path(),
                            has_client_certificates);
   } catch (const YAML::Exception& error) {
-    grants =
-        absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1, ": not valid YAML"));
+    grants = InvalidArgument("line ", error.mark.line + 1, ": not valid YAML");
   }
   ABSL_RETURN_IF_ERROR(Annotate(grants.status(), Quote(file.native())));
   return grants;

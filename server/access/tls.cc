@@ -9,9 +9,9 @@
 #include <string_view>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 
@@ -28,7 +28,7 @@ std::unique_ptr<BIO, decltype(&BIO_free)> ReaderOf(const std::string& pem) {
 int NoPassword(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
 
 absl::Status Unusable(const std::filesystem::path& file, std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat(Quote(file.native()), " ", problem));
+  return InvalidArgument(Quote(file.native()), " ", problem);
 }
 
 absl::Status Refused(const std::filesystem::path& file) {

@@ -5,14 +5,14 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 
@@ -75,9 +75,8 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.RegisterService(&self->health_->service());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", options.address,
-                     "; the port may be in use, or the address not this machine's"));
+    return Unavailable("cannot listen on ", options.address,
+                       "; the port may be in use, or the address not this machine's");
   }
   return self;
 }

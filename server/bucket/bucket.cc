@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/random/random.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "aws/s3/model/DeleteObjectRequest.h"
@@ -12,6 +11,7 @@
 #include "aws/s3/model/ListObjectsV2Request.h"
 #include "aws/s3/model/PutObjectRequest.h"
 
+#include "core/base/status.h"
 #include "server/bucket/s3.h"
 
 namespace torchd {
@@ -44,9 +44,8 @@ absl::StatusOr<BucketAddress> BucketAddress::Parse(std::string_view url) {
   });
   if (has_scheme && is_name && Printable(parts.second) == parts.second)
     return BucketAddress{parts.first, parts.second};
-  return absl::InvalidArgumentError(
-      absl::StrCat(Quote(url), " is not of the form s3://BUCKET/PREFIX; ",
-                   "a server other than Amazon's is named by AWS_ENDPOINT_URL"));
+  return InvalidArgument(Quote(url), " is not of the form s3://BUCKET/PREFIX; ",
+                         "a server other than Amazon's is named by AWS_ENDPOINT_URL");
 }
 
 Bucket::Bucket(std::shared_ptr<S3> s3, BucketAddress address)
@@ -81,11 +80,10 @@ absl::StatusOr<std::vector<Object>> Bucket::List(std::string_view prefix) const 
     }
     if (!page.GetIsTruncated()) return objects;
     if (page.GetNextContinuationToken() == request.GetContinuationToken())
-      return absl::UnavailableError("the bucket's listing does not advance");
+      return Unavailable("the bucket's listing does not advance");
     request.SetContinuationToken(page.GetNextContinuationToken());
   }
-  return absl::UnavailableError(
-      absl::StrCat(Quote(UrlOf(prefix)), " has more than the limit of ", kMaxListed, " objects"));
+  return Unavailable(Quote(UrlOf(prefix)), " has more than the limit of ", kMaxListed, " objects");
 }
 
 absl::StatusOr<std::optional<Bucket::Content>> Bucket::GetUnless(std::string_view key,

@@ -4,11 +4,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/store/scratch_blob.h"
 
@@ -20,10 +20,10 @@ absl::Status TryConditionalWrites(const Bucket& bucket) {
   const std::string key = "probes/" + RandomToken();
   const absl::Cleanup remove = [&] { bucket.WithoutRetries().Remove(key).IgnoreError(); };
   const auto refuse = [&](std::string_view what) {
-    return absl::FailedPreconditionError(absl::StrCat(
+    return FailedPrecondition(
         Quote(bucket.UrlOf("")), " does not honour conditional writes: it ", what,
         ". Members would lose each other's changes; use a server that has If-Match and ",
-        "If-None-Match for PutObject"));
+        "If-None-Match for PutObject");
   };
   const auto write = [&](std::string_view bytes,
                          const std::string& etag) -> absl::StatusOr<std::string> {
@@ -112,8 +112,7 @@ absl::StatusOr<Manifest> BucketStore::ReadManifest(std::string_view model) {
 absl::StatusOr<VersionRecord> BucketStore::ReadRecord(std::string_view model, int64_t number) {
   const std::shared_ptr<StoredModel> stored = Find(model);
   const auto known = stored->last();
-  if (!known->versions.contains(number))
-    return absl::NotFoundError(absl::StrCat("version ", number, " has been removed"));
+  if (!known->versions.contains(number)) return NotFound("version ", number, " has been removed");
   ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes,
                         stored->Open(known->versions.at(number).record, outage()));
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(*bytes));

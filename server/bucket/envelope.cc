@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/format/sha256.h"
 
 namespace torchd {
@@ -47,8 +45,7 @@ std::string ToJson(const Envelope& envelope) {
 
 absl::StatusOr<Envelope> ParseEnvelope(std::string_view text) {
   const absl::StatusOr<nlohmann::json> json = ParseJson(text);
-  if (!json.ok())
-    return absl::DataLossError(absl::StrCat("it is damaged: ", json.status().message()));
+  if (!json.ok()) return DataLoss("it is damaged: ", json.status().message());
   Envelope envelope;
   try {
     ABSL_ASSIGN_OR_RETURN(envelope.manifest, ParseManifest(json->at("manifest").dump()));
@@ -64,7 +61,7 @@ absl::StatusOr<Envelope> ParseEnvelope(std::string_view text) {
                                                  {"commits", nullptr},
                                                  {"events", nullptr}}));
   } catch (const nlohmann::json::exception& error) {
-    return absl::DataLossError(absl::StrCat("it is damaged: ", CauseOf(error)));
+    return DataLoss("it is damaged: ", CauseOf(error));
   }
   // Sweep removes whatever these lists omit, so they must be complete.
   const auto has_contents = [&](int64_t number) { return envelope.versions.contains(number); };
@@ -74,7 +71,7 @@ absl::StatusOr<Envelope> ParseEnvelope(std::string_view text) {
   if (std::ranges::all_of(envelope.manifest.versions, has_contents) &&
       std::ranges::all_of(envelope.Needed(), has_file))
     return envelope;
-  return absl::DataLossError("it is damaged: it does not list all of its versions' files");
+  return DataLoss("it is damaged: it does not list all of its versions' files");
 }
 
 }  // namespace torchd

@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/util/time_util.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -166,9 +166,9 @@ absl::StatusOr<v1::GetFleetResponse> Fleet::Look() {
 absl::StatusOr<v1::GetFleetResponse> Fleet::Report(const v1::GetFleetRequest& request,
                                                    const std::function<bool()>& abandoned) {
   using google::protobuf::util::TimeUtil;
-  if (!joined_.HasBeenNotified()) return absl::UnavailableError("torchd is starting");
+  if (!joined_.HasBeenNotified()) return Unavailable("torchd is starting");
   if (!TimeUtil::IsDurationValid(request.wait()) || request.generation() < 0)
-    return absl::InvalidArgumentError("`wait` or `generation` is out of range");
+    return InvalidArgument("`wait` or `generation` is out of range");
   if (request.generation() == 0) return Look();
   ABSL_RETURN_IF_ERROR(CheckModelName(request.model()));
   ABSL_ASSIGN_OR_RETURN(const Manifest stored, registry_.store().ReadManifest(request.model()));
@@ -181,7 +181,7 @@ absl::StatusOr<v1::GetFleetResponse> Fleet::Report(const v1::GetFleetRequest& re
       ABSL_RETURN_IF_ERROR(CheckNotRolledBack(registry_.store(), request));
       return fleet;
     }
-    if (is_draining_) return absl::UnavailableError("torchd is stopping");
+    if (is_draining_) return Unavailable("torchd is stopping");
     absl::SleepFor(std::clamp((absl::Now() - start) / 10, kGlance / 4, 10 * kGlance));
   }
 }

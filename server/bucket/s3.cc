@@ -8,6 +8,8 @@
 #include "aws/core/utils/HashingUtils.h"
 #include "aws/crt/io/Bootstrap.h"
 
+#include "core/base/status.h"
+
 namespace torchd {
 namespace {
 
@@ -90,17 +92,16 @@ bool IsTransient(const Aws::S3::S3Error& error) {
 
 absl::Status StatusOf(const Aws::S3::S3Error& error) {
   const HttpResponseCode code = error.GetResponseCode();
-  if (error.GetExceptionName() == "NoSuchBucket")
-    return absl::UnavailableError("there is no such bucket");
-  if (code == HttpResponseCode::NOT_FOUND) return absl::NotFoundError("it does not exist");
+  if (error.GetExceptionName() == "NoSuchBucket") return Unavailable("there is no such bucket");
+  if (code == HttpResponseCode::NOT_FOUND) return NotFound("it does not exist");
   if (code == HttpResponseCode::NOT_MODIFIED) return absl::AlreadyExistsError("it has not changed");
   if (code == HttpResponseCode::REQUESTED_RANGE_NOT_SATISFIABLE)
     return absl::OutOfRangeError("it ends early");
   if (code == HttpResponseCode::PRECONDITION_FAILED || code == HttpResponseCode::CONFLICT)
     return absl::AbortedError("it has changed");
   if (error.GetErrorType() == Aws::S3::S3Errors::NETWORK_CONNECTION)
-    return absl::UnavailableError("the bucket does not answer: " + Printable(error.GetMessage()));
-  return absl::UnavailableError(
+    return Unavailable("the bucket does not answer: " + Printable(error.GetMessage()));
+  return Unavailable(
       Printable(absl::StrCat("the bucket answered ", static_cast<int>(code), " ",
                              error.GetExceptionName(), ": ", error.GetMessage(), HintFor(error))));
 }

@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "absl/random/random.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"
@@ -81,7 +81,7 @@ absl::StatusOr<std::shared_ptr<const StoredModel::Snapshot>> StoredModel::Refres
   const std::string url = Quote(bucket_.UrlOf(envelope_key_));
   if (absl::IsNotFound(read.status())) {
     if (known->etag.empty()) return known;
-    return absl::DataLossError(absl::StrCat(url, " is missing; restore it"));
+    return DataLoss(url, " is missing; restore it");
   }
   ABSL_RETURN_IF_ERROR(read.status());
   const std::optional<Bucket::Content>& content = *read;
@@ -102,22 +102,20 @@ absl::StatusOr<SharedBytes> StoredModel::Open(const std::string& digest,
     ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Snapshot> now, Refresh());
     bytes = Download(digest);
     if (!absl::IsNotFound(bytes.status()) || !now->files.contains(digest)) return bytes;
-    return absl::DataLossError(bytes.status().message());
+    return DataLoss(bytes.status().message());
   });
 }
 
 absl::StatusOr<SharedBytes> StoredModel::Download(const std::string& digest) {
   const std::shared_ptr<const Snapshot> known = last();
   const auto file = known->files.find(digest);
-  if (file == known->files.end()) return absl::NotFoundError("its files have been removed");
+  if (file == known->files.end()) return NotFound("its files have been removed");
   const Object object{.key = KeyOf(digest, file->second.generation), .size = file->second.size};
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<StagedBlob> copy, StageInScratch(digest));
   ABSL_RETURN_IF_ERROR(
       bucket_.Download(object, [&](std::string_view part) { return copy->Append(part); }));
-  if (copy->Finish().sha256 != digest) {
-    return absl::DataLossError(
-        absl::StrCat(Quote(bucket_.UrlOf(object.key)), " is damaged: its SHA-256 has changed"));
-  }
+  if (copy->Finish().sha256 != digest)
+    return DataLoss(Quote(bucket_.UrlOf(object.key)), " is damaged: its SHA-256 has changed");
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, copy->Open());
   if (object.size > kSmallFile) return bytes;
   ABSL_ASSIGN_OR_RETURN(std::string small, ReadAll(*bytes));  // so that it takes no descriptor
@@ -170,9 +168,8 @@ absl::Status StoredModel::CheckNoHistory() const {
     return absl::OkStatus();
   const absl::Status envelope = bucket_.Get(envelope_key_).status();
   if (!absl::IsNotFound(envelope)) return envelope.ok() ? LostRace() : envelope;
-  return absl::DataLossError(absl::StrCat(Quote(bucket_.UrlOf(envelope_key_)),
-                                          " is missing; restore it, or remove ",
-                                          Quote(bucket_.UrlOf(files_prefix_))));
+  return DataLoss(Quote(bucket_.UrlOf(envelope_key_)), " is missing; restore it, or remove ",
+                  Quote(bucket_.UrlOf(files_prefix_)));
 }
 
 // A file that already exists is uploaded again, which repairs a damaged copy.
@@ -185,7 +182,7 @@ absl::Status StoredModel::UploadFiles(const Copies& new_files, Snapshot& next) c
       ABSL_RETURN_IF_ERROR(bucket_.Upload(KeyOf(digest, generation), *copy->second));
       next.files[digest] = {generation, copy->second->size()};
     } else if (!next.files.contains(digest)) {
-      return absl::InternalError("the change lacks the file " + digest);
+      return Internal("the change lacks the file " + digest);
     }
   }
   return absl::OkStatus();
@@ -217,7 +214,7 @@ absl::Status StoredModel::SwapEnvelope(const Snapshot& base, Snapshot next) {
         return LostRace();
     }
     if (now.ok() && !absl::IsUnavailable(failure) && BackOff(failures, start)) continue;
-    if (!is_in_doubt) return absl::UnavailableError(failure.message());
+    if (!is_in_doubt) return Unavailable(failure.message());
     return absl::UnknownError(
         absl::StrCat("the change may or may not be in the bucket: ", failure.message()));
   }

@@ -4,7 +4,6 @@
 #include <future>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "aws/s3/model/AbortMultipartUploadRequest.h"
 #include "aws/s3/model/CompleteMultipartUploadRequest.h"
 #include "aws/s3/model/CreateMultipartUploadRequest.h"
@@ -12,6 +11,7 @@
 #include "aws/s3/model/ListMultipartUploadsRequest.h"
 #include "aws/s3/model/UploadPartRequest.h"
 
+#include "core/base/status.h"
 #include "server/bucket/s3.h"
 
 namespace torchd {
@@ -37,7 +37,7 @@ absl::Status ForEachPart(const S3& s3, uint64_t size,
   const uint64_t part_size = std::max(kPartSize, (size / kMaxParts) + 1);
   std::deque<std::future<absl::StatusOr<std::string>>> moving;
   for (Part next{.number = 1}; next.offset < size || !moving.empty(); moving.pop_front()) {
-    if (s3.is_stopping) return absl::UnavailableError("torchd is stopping");
+    if (s3.is_stopping) return Unavailable("torchd is stopping");
     for (; next.offset < size && moving.size() < kPartsAtOnce; ++next.number) {
       next.size = std::min(part_size, size - next.offset);
       moving.push_back(
@@ -112,8 +112,8 @@ absl::Status Bucket::Download(const Object& object,
       if (got->GetBody().read(data.data(), std::ssize(data)) && got->GetBody().peek() == EOF)
         return data;
     }
-    return absl::DataLossError(absl::StrCat(Quote(UrlOf(object.key)),
-                                            " is damaged: it should have ", object.size, " bytes"));
+    return DataLoss(Quote(UrlOf(object.key)), " is damaged: it should have ", object.size,
+                    " bytes");
   };
   return ForEachPart(*s3_, object.size, fetch, consume);
 }

@@ -6,9 +6,7 @@
 #include <system_error>
 #include <vector>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/store/file_system.h"
 #include "server/check/torchserve.h"
@@ -57,10 +55,8 @@ absl::StatusOr<bool> Check(std::span<const fs::path> paths, std::ostream& out) {
     archives.insert(archives.end(), found.begin(), found.end());
     if (IsTorchServeArchive(path)) continue;
     ABSL_ASSIGN_OR_RETURN(const std::vector<ModelLocation> locations, FindModels(path));
-    if (found.empty() && locations.empty()) {
-      return absl::NotFoundError(
-          absl::StrCat("there are no models in ", Quote(path.native()), "; ", kWhatAModelIs));
-    }
+    if (found.empty() && locations.empty())
+      return NotFound("there are no models in ", Quote(path.native()), "; ", kWhatAModelIs);
     for (const ModelLocation& location : locations) {
       if (!IsTorchServeArchive(location.path)) models.push_back(location);
     }

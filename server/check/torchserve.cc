@@ -7,13 +7,13 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/format/shards.h"
@@ -46,15 +46,13 @@ using Placement = std::vector<std::pair<std::string, std::string>>;
 absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratch) {
   std::error_code error;
   Archive archive{.path = path, .files = fs::is_directory(path, error) ? path : scratch};
-  if (archive.files == scratch && path.extension() != ".mar") {
-    return absl::InvalidArgumentError(
-        "unpack it with `tar -xf`, and check the folder that it holds");
-  }
+  if (archive.files == scratch && path.extension() != ".mar")
+    return InvalidArgument("unpack it with `tar -xf`, and check the folder that it holds");
   if (archive.files == scratch) {
     ABSL_RETURN_IF_ERROR(Unzip(path, scratch));
   }
   if (!fs::exists(archive.files / kArchiveManifest, error))
-    return absl::InvalidArgumentError(absl::StrCat("it has no ", kArchiveManifest));
+    return InvalidArgument("it has no ", kArchiveManifest);
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(archive.files / kArchiveManifest));
   const absl::StatusOr<nlohmann::json> manifest = ParseJson(text);
   ABSL_RETURN_IF_ERROR(Annotate(manifest.status(), kArchiveManifest));

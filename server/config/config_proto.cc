@@ -1,8 +1,8 @@
 #include "server/config/config_proto.h"
 
-#include "absl/status/status_macros.h"
 #include "google/protobuf/util/json_util.h"
 
+#include "core/base/status.h"
 #include "proto/values.h"
 #include "server/config/config_yaml.h"
 
@@ -24,8 +24,7 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   v1::ModelConfig rest = proto;
   rest.DiscardUnknownFields();
   if (rest.ByteSizeLong() != proto.ByteSizeLong())
-    return absl::InvalidArgumentError(
-        "it has a key that this torchd does not know; upgrade torchd");
+    return InvalidArgument("it has a key that this torchd does not know; upgrade torchd");
 
   ModelConfig config;
   for (v1::Sample& sample : *rest.mutable_samples()) {
@@ -44,7 +43,7 @@ absl::StatusOr<ModelConfig> FromProto(const v1::ModelConfig& proto) {
   options.preserve_proto_field_names = true;
   std::string json;
   const absl::Status printed = google::protobuf::util::MessageToJsonString(rest, &json, options);
-  if (!printed.ok()) return absl::InvalidArgumentError(printed.message());
+  if (!printed.ok()) return InvalidArgument(printed.message());
   ABSL_RETURN_IF_ERROR(ReadConfigJson(json, config));
   if (!proto.json().empty()) {
     ABSL_RETURN_IF_ERROR(ReadConfigJson(proto.json(), config));

@@ -4,7 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -14,6 +13,7 @@
 #include "yaml-cpp/yaml.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/units.h"
 #include "core/config/fields.h"
@@ -93,8 +93,8 @@ absl::Status ReadScalar(const Given& given, Precision& precision) {
   const std::optional<Precision> parsed = PrecisionFromName(name);
   precision = parsed.value_or(precision);
   if (parsed) return absl::OkStatus();
-  return At(given.node, absl::InvalidArgumentError(absl::StrCat(
-                            given.key, " must be fp32, bf16 or int8, not ", Quote(name))));
+  return At(given.node,
+            InvalidArgument(given.key, " must be fp32, bf16 or int8, not ", Quote(name)));
 }
 
 template <typename T>
@@ -121,9 +121,8 @@ absl::Status UnknownKey(const YAML::Node& key, const std::vector<std::string>& k
   const std::string hint = section_with_key.empty()
                                ? DidYouMean(key.Scalar(), keys)
                                : absl::StrCat(" (did you mean it under '", section_with_key, "'?)");
-  return At(key, absl::InvalidArgumentError(
-                     absl::StrCat("unknown key ", Quote(key.Scalar()), hint,
-                                  "; the keys here are: ", QuoteList(keys, keys.size()))));
+  return At(key, InvalidArgument("unknown key ", Quote(key.Scalar()), hint,
+                                 "; the keys here are: ", QuoteList(keys, keys.size())));
 }
 
 template <typename T>
@@ -283,14 +282,14 @@ absl::StatusOr<ModelConfig> Parse(const std::string& lines, FileReader read_file
     std::vector<YAML::Node> documents = LoadDocuments(lines);
     if (documents.empty()) documents.emplace_back(YAML::NodeType::Null);
     if (documents.size() > 1)
-      return At(documents[1], absl::InvalidArgumentError("a second YAML document starts here"));
+      return At(documents[1], InvalidArgument("a second YAML document starts here"));
     ABSL_RETURN_IF_ERROR(TreeReader(config, /*is_json=*/false).ReadRoot(documents[0], read_file));
     ABSL_RETURN_IF_ERROR(AtItsKey(documents[0], Validate(config)));
     return config;
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "line ", error.mark.line + 1, ": not valid YAML: ", Printable(error.msg),
-        IsIndentedWithTab(lines, error.mark.line) ? "; indent with spaces, not tabs" : ""));
+        IsIndentedWithTab(lines, error.mark.line) ? "; indent with spaces, not tabs" : "");
   }
 }
 
@@ -310,12 +309,12 @@ absl::StatusOr<ModelConfig> ParseConfigYaml(const std::string& text, FileReader 
 
 absl::Status ReadConfigJson(std::string_view text, ModelConfig& config) {
   if (text.size() > kMaxConfigTextSize) {
-    return absl::InvalidArgumentError("the settings are larger than the limit of " +
-                                      HumanBytes(kMaxConfigTextSize));
+    return InvalidArgument("the settings are larger than the limit of " +
+                           HumanBytes(kMaxConfigTextSize));
   }
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json json, ParseJson(text));
   return TreeReader(config, /*is_json=*/true).ReadRoot(NodeOf(json), [](const std::string& name) {
-    return absl::InvalidArgumentError(Quote(name) + " names a file; send the value itself");
+    return InvalidArgument(Quote(name) + " names a file; send the value itself");
   });
 }
 

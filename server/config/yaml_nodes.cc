@@ -3,9 +3,9 @@
 #include <set>
 #include <string>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -16,9 +16,8 @@ absl::Status At(const YAML::Node& node, const absl::Status& status) {
 }
 
 absl::Status Expected(const YAML::Node& node, std::string_view key, std::string_view what) {
-  return At(node, absl::InvalidArgumentError(
-                      absl::StrCat(Quote(key), " must be ", what,
-                                   node.IsScalar() ? ", not " + Quote(node.Scalar()) : "")));
+  return At(node, InvalidArgument(Quote(key), " must be ", what,
+                                  node.IsScalar() ? ", not " + Quote(node.Scalar()) : ""));
 }
 
 absl::Status ForEachKey(
@@ -29,8 +28,8 @@ absl::Status ForEachKey(
   std::set<std::string> keys;
   for (const auto& item : node) {
     if (!keys.insert(item.first.Scalar()).second) {
-      return At(item.first, absl::InvalidArgumentError(absl::StrCat(
-                                "the key ", Quote(item.first.Scalar()), " is repeated")));
+      return At(item.first,
+                InvalidArgument("the key ", Quote(item.first.Scalar()), " is repeated"));
     }
     ABSL_RETURN_IF_ERROR(visit(item.first, item.second));
   }

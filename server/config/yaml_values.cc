@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_file.h"
 #include "core/format/array_json.h"
@@ -30,10 +30,8 @@ PlainValue ScalarValue(const YAML::Node& node) {
 }
 
 absl::Status AppendJson(const YAML::Node& node, size_t depth, std::string& json) {
-  if (depth > kMaxRank || json.size() > kMaxInlineSample) {
-    return absl::InvalidArgumentError(
-        "it is too large or too deep to write inline; use a .npy file");
-  }
+  if (depth > kMaxRank || json.size() > kMaxInlineSample)
+    return InvalidArgument("it is too large or too deep to write inline; use a .npy file");
   if (node.IsSequence() || node.IsMap()) {
     json += node.IsMap() ? '{' : '[';
     for (std::string_view comma; const auto& item : node) {

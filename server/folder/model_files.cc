@@ -5,9 +5,7 @@
 #include <functional>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -28,7 +26,7 @@ class UploadedFiles final : public ModelFiles {
     const std::string normal = std::filesystem::path(name).lexically_normal();
     const auto found = std::ranges::find(files_, normal, &ModelFile::name);
     if (found != files_.end()) return *found;
-    return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is not in the upload"));
+    return InvalidArgument(Quote(name), " is not in the upload");
   }
 
  private:
@@ -41,8 +39,8 @@ absl::Status CheckConfigSize(const std::string& name, const ModelFile& file) {
                          : name.ends_with(".json") ? uint64_t{16} << 20U
                                                    : kMaxConfigTextSize;
   if (file.bytes->size() <= limit) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is larger than the limit of ",
-                                                 HumanBytes(limit), " for such a file"));
+  return InvalidArgument(Quote(name), " is larger than the limit of ", HumanBytes(limit),
+                         " for such a file");
 }
 
 absl::StatusOr<DescribingFiles> DescribingFilesIn(ModelFiles& files) {
@@ -58,13 +56,13 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
   const auto* name =
       std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
   if (name == kModuleFiles.end()) {
-    return absl::FailedPreconditionError(absl::StrCat(
+    return FailedPrecondition(
         "there is no model.pt, model.pt2 or config.json in ", place,
         "; each model needs a folder of its own with one of them, such as the model.pt that ",
-        "torch.jit.trace(model.eval(), example).save(path) writes"));
+        "torch.jit.trace(model.eval(), example).save(path) writes");
   }
   if (files.Has("model.pt") && files.Has("model.pt2"))
-    return absl::InvalidArgumentError("it has both model.pt and model.pt2; keep one");
+    return InvalidArgument("it has both model.pt and model.pt2; keep one");
   ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
   source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
   ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
@@ -98,8 +96,7 @@ absl::Status ConfigReader::ReadYaml(const ModelConfig& base, FolderContents& sou
     ABSL_ASSIGN_OR_RETURN(text, (*this)(name));
   }
   absl::StatusOr<ModelConfig> config = ParseConfigYaml(text, std::ref(*this), base);
-  if (!config.ok())
-    return absl::InvalidArgumentError(absl::StrCat(name, ": ", config.status().message()));
+  if (!config.ok()) return InvalidArgument(name, ": ", config.status().message());
   source.config = *std::move(config);
   source.config_digest = digests_.empty() ? "" : Sha256Of(digests_);
   return absl::OkStatus();
@@ -142,7 +139,7 @@ absl::Status CheckSentConfig(const ModelConfig& config, bool may_name_bucket) {
     return absl::PermissionDeniedError(
         "a `source` in a bucket needs the role admin for all models");
   if (config.source.path.empty() || config.source.is_in_bucket()) return Validate(config);
-  return absl::InvalidArgumentError(
+  return InvalidArgument(
       "`source` is followed only from the torchd.yaml of a model folder on the daemon's machine");
 }
 

@@ -4,9 +4,9 @@
 #include <system_error>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/folder/stamp.h"
 
@@ -52,11 +52,10 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
 
   if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
     if (!left_behind.empty()) {
-      return absl::UnavailableError(
-          absl::StrCat(left_behind.size() + 1 < files.size() ? "some shards have changed"
-                                                             : "the index has changed",
-                       ", but not yet ", QuoteList(left_behind),
-                       "; if that is all, touch those shards or run `torchctl load`"));
+      return Unavailable(left_behind.size() + 1 < files.size() ? "some shards have changed"
+                                                               : "the index has changed",
+                         ", but not yet ", QuoteList(left_behind),
+                         "; if that is all, touch those shards or run `torchctl load`");
     }
     // Every shard is new, but they may still mix two checkpoints if a whole set was missed. Wait as
     // long as they took to write, as a writer pauses less within a checkpoint than between two.
@@ -64,7 +63,7 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
             last_write + std::min(last_write - first_write, kLongestSettling);
         absl::Now() < settled) {
       settles_at_ = settled;
-      return absl::UnavailableError(
+      return Unavailable(
           "the shards may be of two checkpoints, until they have been left alone for as long as "
           "they took to write; `torchctl load` takes them now");
     }

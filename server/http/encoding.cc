@@ -8,9 +8,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -32,14 +32,12 @@ std::vector<std::string> SegmentsOf(std::string_view path) {
 absl::Status Decompress(HttpRequest& request, uint64_t max_bytes) {
   const std::string encoding = absl::AsciiStrToLower(request.Header("content-encoding"));
   if (encoding.empty() || encoding == "identity") return absl::OkStatus();
-  if (encoding != "gzip" && encoding != "deflate") {
-    return absl::UnimplementedError(
-        absl::StrCat("the Content-Encoding ", Quote(encoding), " is neither gzip nor deflate"));
-  }
+  if (encoding != "gzip" && encoding != "deflate")
+    return Unimplemented("the Content-Encoding ", Quote(encoding), " is neither gzip nor deflate");
   constexpr int kEitherHeader = 32;
   z_stream stream{};
   if (inflateInit2(&stream, MAX_WBITS + kEitherHeader) != Z_OK)
-    return absl::ResourceExhaustedError("out of memory");
+    return ResourceExhausted("out of memory");
   const absl::Cleanup end = [&] { inflateEnd(&stream); };
   stream.next_in = reinterpret_cast<Bytef*>(request.body.data());
   stream.avail_in = request.body.size();
@@ -53,14 +51,12 @@ absl::Status Decompress(HttpRequest& request, uint64_t max_bytes) {
     result = inflate(&stream, Z_NO_FLUSH);
     plain.append(buffer.data(), buffer.size() - stream.avail_out);
     if (plain.size() > max_bytes) {
-      return absl::InvalidArgumentError(absl::StrCat("the request unpacks to more than ",
-                                                     HumanBytes(max_bytes),
-                                                     "; torchd's --max-message-size raises that"));
+      return InvalidArgument("the request unpacks to more than ", HumanBytes(max_bytes),
+                             "; torchd's --max-message-size raises that");
     }
   }
   if (result != Z_STREAM_END || stream.avail_in != 0)
-    return absl::InvalidArgumentError(
-        absl::StrCat("the body is not one whole ", encoding, " stream"));
+    return InvalidArgument("the body is not one whole ", encoding, " stream");
   request.body = std::move(plain);
   return absl::OkStatus();
 }

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 
+#include "core/base/status.h"
 #include "server/http/connection.h"
 
 namespace torchd {
@@ -100,8 +101,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& opt
   try {
     return std::make_unique<Listener>(options, std::move(handler));
   } catch (const boost::system::system_error& error) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", options.host, ":", options.port,
-                                               ": ", error.code().message()));
+    return Unavailable("cannot listen on ", options.host, ":", options.port, ": ",
+                       error.code().message());
   }
 }
 

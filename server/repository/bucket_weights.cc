@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "absl/status/status_macros.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/source/offers.h"
 
@@ -15,7 +14,7 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
   const absl::StatusOr<std::vector<Offer>> listed = offers.List(contents.follows, last);
   ABSL_RETURN_IF_ERROR(Annotate(listed.status(), "source"));
   if (listed->empty() && offers.is_any_unsettled())
-    return absl::UnavailableError(
+    return Unavailable(
         "source: its shards may be of two checkpoints; a marker that is written after them settles "
         "that");
   if (skipped >= listed->size()) return false;

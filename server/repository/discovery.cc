@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <system_error>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/shards.h"
 #include "core/store/file_system.h"
@@ -59,9 +59,9 @@ absl::StatusOr<std::vector<ModelLocation>> FindModels(const fs::path& path) {
     return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot read ", Quote(path.native())));
   if (!fs::is_directory(status)) {
     if (root.extension() == ".mar") {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Quote(path.native()), " is a TorchServe archive; `torchd --check` on it says ",
-          "what can be served from it, and how"));
+      return InvalidArgument(Quote(path.native()),
+                             " is a TorchServe archive; `torchd --check` on it says ",
+                             "what can be served from it, and how");
     }
     if (std::ranges::count(kModuleFiles, root.filename()) == 0 && root.filename() != "config.pbtxt")
       return std::vector<ModelLocation>{{root.stem(), root, false}};

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/sentence_pooling.h"
@@ -79,7 +79,7 @@ absl::Status PlanFromFolder(const FolderContents* contents, const ModelConfig* c
                             FolderRole role, Plan& plan) {
   Manifest& manifest = plan.manifest;
   if (contents == nullptr && manifest.current() == 0)
-    return absl::NotFoundError("it has no folder and no versions");
+    return NotFound("it has no folder and no versions");
   const bool automatic = config == nullptr;
   if (std::exchange(manifest.deleted, false)) manifest.seen = {};
   if (contents != nullptr) {

@@ -3,9 +3,8 @@
 #include <map>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/config_json.h"
 #include "core/loading/warm_up.h"
@@ -67,10 +66,8 @@ absl::Status FolderSync::Sync(const Contents& contents) {
     if (Ignores(plan.manifest, contents)) return absl::OkStatus();
     plan.sets_problem = true;
     ABSL_RETURN_IF_ERROR(contents.status());
-    if (WasRefused(plan.manifest, *contents)) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(plan.manifest.refusal, "; `torchctl load` tries again"));
-    }
+    if (WasRefused(plan.manifest, *contents))
+      return FailedPrecondition(plan.manifest.refusal, "; `torchctl load` tries again");
     return PlanFromFolder(&*contents, nullptr, role_, plan);
   };
   absl::Status synced = numbered.newest;

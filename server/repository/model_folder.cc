@@ -3,10 +3,10 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/finished_file.h"
 #include "core/format/sha256.h"
@@ -38,8 +38,8 @@ class FilesOnDisk final : public ModelFiles {
     const fs::path path = Watch(name);
     if (IsOpenForWriting(path)) {
       open_file_ = path;
-      return absl::UnavailableError(
-          Quote(name) + " is still open for writing, so it may be truncated or half filled");
+      return Unavailable(Quote(name) +
+                         " is still open for writing, so it may be truncated or half filled");
     }
     ModelFile file{.name = name, .modified = ModifiedAt(path)};
     ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
@@ -67,10 +67,9 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
        OpenCheckpointFiles(folder / name).value_or(std::vector<NamedBytes>())) {
     if (files.Has(part.name) && ChangedAt(folder / part.name) > taken &&
         HasHoles(folder / part.name)) {
-      return absl::UnavailableError(
-          absl::StrCat("part of ", Quote(part.name),
-                       " has not been written; if it is sparse on purpose, copy it with `cp "
-                       "--sparse=never`, or run `torchctl load`"));
+      return Unavailable("part of ", Quote(part.name),
+                         " has not been written; if it is sparse on purpose, copy it with `cp "
+                         "--sparse=never`, or run `torchctl load`");
     }
   }
   return absl::OkStatus();
@@ -129,8 +128,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
                           FilesOnDisk(path.parent_path(), read_, open_file_).Open(path.filename()));
     contents.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
   }
-  if (Restamp() != read_)
-    return absl::UnavailableError("its files changed while they were being read");
+  if (Restamp() != read_) return Unavailable("its files changed while they were being read");
   return contents;
 }
 
@@ -172,9 +170,8 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
     if (!asked) {
       open_file_ = ArrivingInPlaceOf(folder, name);
       if (!open_file_.empty()) {
-        return absl::UnavailableError(absl::StrCat(Quote(open_file_.filename().native()),
-                                                   " is being written, and may replace ",
-                                                   Quote(name)));
+        return Unavailable(Quote(open_file_.filename().native()),
+                           " is being written, and may replace ", Quote(name));
       }
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
     }

@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/repository/bucket_weights.h"
 #include "server/source/progress.h"
@@ -279,9 +279,9 @@ absl::Status Repository::Discover() {
       const auto [known, is_new] = locations_.emplace(location.name, location);
       if (known->second.path != location.path && TryToMove(location)) known->second = location;
       if (known->second.path != location.path) {
-        first_problem.Update(absl::InvalidArgumentError(absl::StrCat(
-            "two models are named ", Quote(location.name), ": ", Quote(known->second.path.native()),
-            " and ", Quote(location.path.native()))));
+        first_problem.Update(InvalidArgument("two models are named ", Quote(location.name), ": ",
+                                             Quote(known->second.path.native()), " and ",
+                                             Quote(location.path.native())));
       }
       if (!is_new) continue;
       if (absl::StatusOr<std::shared_ptr<Model>> model = registry_.FindOrAdd(location.name);

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/open.h"
 #include "core/format/finished_file.h"
@@ -48,9 +48,9 @@ absl::Status CheckWhole(const fs::path& file,
   ABSL_RETURN_IF_ERROR(files.status());
   for (const NamedBytes& part : *files) {
     if (HasHoles(file.parent_path() / part.name)) {
-      return absl::UnavailableError(absl::StrCat(
+      return Unavailable(
           "part of ", Quote(part.name),
-          " has not been written; if it is sparse on purpose, write a marker after it"));
+          " has not been written; if it is sparse on purpose, write a marker after it");
     }
   }
   return OpenCheckpoint(*files).status();

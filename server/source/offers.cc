@@ -7,12 +7,12 @@
 #include <span>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -249,7 +249,7 @@ absl::StatusOr<std::string> Offers::Describe(const Offer& offer) const {
     const auto file = offer.beside.find(name);
     if (file == offer.beside.end()) return SharedBytes();
     if (file->second.size > kMaxDescribingFileSize)
-      return absl::InvalidArgumentError(Quote(name) + " is too large");
+      return InvalidArgument(Quote(name) + " is too large");
     ABSL_ASSIGN_OR_RETURN(Bucket::Content content, bucket.Get(file->second.key));
     return StringSource(std::move(content.bytes));
   };

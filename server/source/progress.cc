@@ -7,13 +7,13 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "re2/re2.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"
@@ -133,7 +133,7 @@ absl::Status TakeCheckpoint(Model& model, const Followed& offered,
   const auto take = [&](Plan& plan) -> absl::Status {
     Manifest& manifest = plan.manifest;
     if (plan.serving->manifest.generation != manifest.generation)
-      return absl::UnavailableError("this member is behind the others");
+      return Unavailable("this member is behind the others");
     if (NoveltyOf(offered, *plan.serving) != Novelty::kNew) return absl::OkStatus();
     refusal_key = RefusalKey(offered, *plan.serving->current());
     plan.sets_problem = true;

@@ -6,7 +6,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -17,6 +16,7 @@
 #include "google/protobuf/text_format.h"
 #include "re2/re2.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/datatypes.h"
 #include "server/triton/settings.h"
@@ -29,8 +29,7 @@ constexpr uint64_t kMaxDelayMicros = 10'000'000;
 class FirstSyntaxError final : public google::protobuf::io::ErrorCollector {
  public:
   void RecordError(int line, int /*column*/, std::string_view message) override {
-    status.Update(
-        absl::InvalidArgumentError(absl::StrCat("line ", line + 1, ": ", Reword(message))));
+    status.Update(InvalidArgument("line ", line + 1, ": ", Reword(message)));
   }
 
   absl::Status status;
@@ -57,13 +56,13 @@ absl::StatusOr<inference::ModelConfig> ParseText(std::string_view text) {
   parser.SetRecursionLimit(32);
   inference::ModelConfig config;
   if (parser.ParseFromString(absl::StripPrefix(text, "\xef\xbb\xbf"), &config)) return config;
-  return error.status.ok() ? absl::InvalidArgumentError("it cannot be parsed") : error.status;
+  return error.status.ok() ? InvalidArgument("it cannot be parsed") : error.status;
 }
 
 absl::StatusOr<Shape> ShapeOf(const google::protobuf::RepeatedField<int64_t>& dims, bool batched) {
   Shape shape(dims.begin(), dims.end());
   if (std::ranges::any_of(shape, [](int64_t size) { return size < -1; }))
-    return absl::InvalidArgumentError("its dims must be sizes, or -1 for any size");
+    return InvalidArgument("its dims must be sizes, or -1 for any size");
   if (batched) shape.insert(shape.begin(), -1);
   return shape;
 }
@@ -72,8 +71,8 @@ template <typename Tensor>
 absl::StatusOr<DeclaredValue> Declare(const Tensor& tensor, bool batched) {
   DeclaredValue value{.name = std::string(tensor.name())};
   if (value.name.empty() || absl::StrContains(value.name, '*'))
-    return absl::InvalidArgumentError("it needs a name, without '*'");
-  if (!IsUtf8(value.name)) return absl::InvalidArgumentError("its name is not UTF-8");
+    return InvalidArgument("it needs a name, without '*'");
+  if (!IsUtf8(value.name)) return InvalidArgument("its name is not UTF-8");
   ABSL_ASSIGN_OR_RETURN(value.dtype, FromDataType(tensor.data_type()));
   ABSL_ASSIGN_OR_RETURN(value.shape, ShapeOf(tensor.dims(), batched));
   if (!tensor.has_reshape()) return value;
@@ -83,8 +82,7 @@ absl::StatusOr<DeclaredValue> Declare(const Tensor& tensor, bool batched) {
                      std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()));
   };
   if (size(reshaped) != size(value.shape))
-    return absl::InvalidArgumentError(
-        "its dims and its reshape hold different numbers of elements");
+    return InvalidArgument("its dims and its reshape hold different numbers of elements");
   value.module_shape = reshaped;
   return value;
 }
@@ -92,8 +90,7 @@ absl::StatusOr<DeclaredValue> Declare(const Tensor& tensor, bool batched) {
 absl::StatusOr<std::vector<std::string>> ReadLabels(const std::string& name, FileReader read_file) {
   ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
   ABSL_ASSIGN_OR_RETURN(const std::string text, read_file(name));
-  if (!IsUtf8(text))
-    return absl::InvalidArgumentError(Quote(name) + " is not UTF-8; save it as that");
+  if (!IsUtf8(text)) return InvalidArgument(Quote(name) + " is not UTF-8; save it as that");
   std::vector<std::string> labels;
   for (const std::string_view line :
        absl::StrSplit(absl::StripSuffix(absl::StripPrefix(text, "\xef\xbb\xbf"), "\n"), '\n'))
@@ -104,7 +101,7 @@ absl::StatusOr<std::vector<std::string>> ReadLabels(const std::string& name, Fil
 absl::Status AddDeclared(std::string_view what, std::string_view name,
                          absl::StatusOr<DeclaredValue> value, std::vector<DeclaredValue>& values) {
   if (value.ok() && std::ranges::count(values, name, &DeclaredValue::name) > 0)
-    value = absl::InvalidArgumentError("it is listed twice");
+    value = InvalidArgument("it is listed twice");
   ABSL_RETURN_IF_ERROR(Annotate(value.status(), absl::StrCat(what, " ", Quote(name))));
   values.push_back(*std::move(value));
   return absl::OkStatus();
@@ -112,8 +109,7 @@ absl::Status AddDeclared(std::string_view what, std::string_view name,
 
 absl::StatusOr<DeclaredValues> DeclaredIn(const inference::ModelConfig& config,
                                           FileReader read_file) {
-  if (config.max_batch_size() < 0)
-    return absl::InvalidArgumentError("max_batch_size must be at least 0");
+  if (config.max_batch_size() < 0) return InvalidArgument("max_batch_size must be at least 0");
   DeclaredValues declared{.max_batch_size = config.max_batch_size()};
   declared.allows_timeouts =
       config.dynamic_batching().default_queue_policy().allow_timeout_override();
@@ -158,10 +154,8 @@ void ReadBatching(const inference::ModelConfig& config, TritonConfig& result) {
 absl::StatusOr<TritonConfig> ParseTritonConfig(std::string_view text, std::string_view model,
                                                FileReader read_file) {
   ABSL_ASSIGN_OR_RETURN(const inference::ModelConfig config, ParseText(text));
-  if (const std::vector<std::string> blockers = Blockers(config); !blockers.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("torchd cannot serve this:\n  ", absl::StrJoin(blockers, "\n  ")));
-  }
+  if (const std::vector<std::string> blockers = Blockers(config); !blockers.empty())
+    return FailedPrecondition("torchd cannot serve this:\n  ", absl::StrJoin(blockers, "\n  "));
   TritonConfig result{.policy = config.version_policy(),
                       .module_file = std::string(config.default_model_filename()),
                       .ignored = IgnoredSettings(config)};

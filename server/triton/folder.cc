@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
 #include "core/store/file_system.h"
@@ -57,7 +57,7 @@ NumberedModule ReadNumbered(ModelFiles& files, int64_t number, const std::string
     if (files.Has(inside(foreign)))
       other = absl::StrCat("; ", inside(foreign), " is neither TorchScript nor AOTInductor");
   }
-  folder.module = absl::FailedPreconditionError(absl::StrCat("there is no ", Quote(name), other));
+  folder.module = FailedPrecondition("there is no ", Quote(name), other);
   return folder;
 }
 
@@ -101,11 +101,10 @@ absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
     ABSL_ASSIGN_OR_RETURN(text, read("config.pbtxt"));
   }
   const absl::StatusOr<TritonConfig> config = ParseTritonConfig(text, model, std::ref(read));
-  if (!config.ok())
-    return absl::InvalidArgumentError(absl::StrCat("config.pbtxt: ", config.status().message()));
+  if (!config.ok()) return InvalidArgument("config.pbtxt: ", config.status().message());
   ABSL_RETURN_IF_ERROR(read.ReadYaml(config->base, contents));
   if (!contents.config.source.path.empty())
-    return absl::InvalidArgumentError("torchd.yaml: `source` does not go with numbered folders");
+    return InvalidArgument("torchd.yaml: `source` does not go with numbered folders");
 
   contents.notes = config->ignored;
   contents.folder_numbers = numbers;
@@ -117,7 +116,7 @@ absl::Status ReadTritonFolder(ModelFiles& files, const std::string& model,
       contents.notes.push_back(absl::StrCat(stray, " is ignored, as it is in no numbered folder"));
   }
   if (contents.numbered.empty()) {
-    return absl::FailedPreconditionError(
+    return FailedPrecondition(
         numbers.empty() ? "there is a config.pbtxt, but no folder such as 1/ with a model.pt; a "
                           "version's number cannot start with 0"
                         : "config.pbtxt: version_policy chooses none of the numbered folders");

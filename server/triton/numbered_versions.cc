@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/rollout/routing.h"
 
 namespace torchd {
@@ -62,13 +62,13 @@ void InsertInOrder(int64_t number, std::vector<int64_t>& numbers) {
 
 absl::Status Collision(const FolderContents& contents, const Manifest& manifest, int64_t number) {
   const bool is_newest = number == contents.numbered[0].number;
-  return absl::FailedPreconditionError(
-      absl::StrCat("the folder '", number, "' cannot become version ", number, ", as ",
-                   manifest.folders.taken.contains(number) ? "that was made from another module"
-                                                           : "another version has had that number",
-                   "; a version's weights never change, so ",
-                   is_newest ? "" : "restore or remove the folder, or to make it current ",
-                   "rename the folder to the next free number, ", manifest.next_version));
+  return FailedPrecondition("the folder '", number, "' cannot become version ", number, ", as ",
+                            manifest.folders.taken.contains(number)
+                                ? "that was made from another module"
+                                : "another version has had that number",
+                            "; a version's weights never change, so ",
+                            is_newest ? "" : "restore or remove the folder, or to make it current ",
+                            "rename the folder to the next free number, ", manifest.next_version);
 }
 
 // Makes the highest folder current when it is new. When the highest folder is removed, the version
@@ -97,9 +97,8 @@ absl::Status PlanReconfiguration(int64_t number, const FolderContents& contents,
   ABSL_ASSIGN_OR_RETURN(const ModelConfig before, plan.files.OpenConfig(draft));
   // Editors and deployments remove a file, or empty it, before they write the new one.
   if (!before.declared.inputs.empty() && contents.config.declared.inputs.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("config.pbtxt is gone, or lists no inputs; version ", number,
-                     " keeps the config that it has"));
+    return FailedPrecondition("config.pbtxt is gone, or lists no inputs; version ", number,
+                              " keeps the config that it has");
   }
   const std::string old_digest = draft.record.config.sha256;
   ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, plan.files.store(), draft));
@@ -173,8 +172,7 @@ absl::Status PlanNumberedRouting(const FolderContents& contents, bool takes_conf
         std::ranges::binary_search(manifest.versions, folder.number))
       InsertInOrder(folder.number, folders.offered);
   }
-  if (folders.offered.empty())
-    return absl::UnavailableError("it changed while its folders were being read");
+  if (folders.offered.empty()) return Unavailable("it changed while its folders were being read");
   std::erase_if(folders.taken, [&](const auto& taken) {
     return !contents.folder_numbers.contains(taken.first) &&
            !std::ranges::binary_search(manifest.versions, taken.first);

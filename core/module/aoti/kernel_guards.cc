@@ -14,12 +14,11 @@
 #include <utility>
 
 #include "absl/base/no_destructor.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h"
 #include "torch/csrc/inductor/aoti_torch/utils.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 #include "core/module/aoti/imports.h"
@@ -165,10 +164,10 @@ absl::StatusOr<const KernelGuards*> KernelGuards::For(const std::filesystem::pat
                         FileContains(library, "inductor_cpu_note_integer_div_by_zero"));
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "cannot load the package's code: ", Printable(dlerror()),
         "; it must be compiled with the PyTorch release that torchd was built with, and $TMPDIR "
-        "must allow execution"));
+        "must allow execution");
   }
   struct sigaction action{};
   action.sa_sigaction = OnArithmeticFault;
@@ -208,9 +207,8 @@ absl::Status KernelGuards::Run(absl::FunctionRef<void()> run) const {
     return absl::OkStatus();
   });
   state.faults = nullptr;
-  if (faults.divided_by_zero) return absl::InvalidArgumentError("ZeroDivisionError");
-  if (!faults.failed_check.empty())
-    return absl::InvalidArgumentError(Printable(faults.failed_check));
+  if (faults.divided_by_zero) return InvalidArgument("ZeroDivisionError");
+  if (!faults.failed_check.empty()) return InvalidArgument(Printable(faults.failed_check));
   return status;
 }
 

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -19,6 +18,7 @@
 #include "re2/re2.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/format/sha256.h"
@@ -57,12 +57,12 @@ absl::StatusOr<fs::path> FindLibrary(const std::vector<std::string>& records) {
   }
   if (libraries.size() == 1) return libraries[0];
   if (libraries.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "the program was exported but not compiled; with program = torch.export.load(path), run ",
-        kHowToCompile));
+        kHowToCompile);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("the package holds ", libraries.size(), " models; package each on its own"));
+  return InvalidArgument("the package holds ", libraries.size(),
+                         " models; package each on its own");
 }
 
 std::string CpuFlags() {
@@ -75,9 +75,8 @@ std::string CpuFlags() {
 absl::Status CheckTarget(const nlohmann::json& metadata, c10::Device device) {
   const std::string compiled_for = metadata.value("AOTI_DEVICE_KEY", "cpu");
   if (c10::Device(compiled_for).type() != device.type()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("the package was compiled for ", Quote(compiled_for),
-                     ", but `device` in the model's config is ", device.str()));
+    return FailedPrecondition("the package was compiled for ", Quote(compiled_for),
+                              ", but `device` in the model's config is ", device.str());
   }
   // An instruction that the processor lacks would end the daemon.
   const std::string flags = CpuFlags();
@@ -87,9 +86,9 @@ absl::Status CheckTarget(const nlohmann::json& metadata, c10::Device device) {
     if (flags.empty() || set == "INVALID_VEC_ISA" ||
         absl::StrContains(flags + " ", " " + flag + " "))
       continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("the package was compiled for ", Quote(set),
-                     ", which this processor lacks; compile it on a machine like this one"));
+    return FailedPrecondition(
+        "the package was compiled for ", Quote(set),
+        ", which this processor lacks; compile it on a machine like this one");
   }
   return absl::OkStatus();
 }
@@ -113,10 +112,10 @@ absl::Status Extract(PyTorchStreamReader& reader, const fs::path& from, const fs
 absl::StatusOr<std::unique_ptr<Package>> Package::Unpack(const ByteSource& file,
                                                          c10::Device device) {
   if (const FileKind kind = GuessFileKind(file); kind != FileKind::kTorchExport) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the file is ", Describe(kind), ", not an AOTInductor package; ",
-                     kind == FileKind::kTorchScript ? "its name must end in .pt"
-                                                    : absl::StrCat(kHowToCompile, " writes one")));
+    return InvalidArgument("the file is ", Describe(kind), ", not an AOTInductor package; ",
+                           kind == FileKind::kTorchScript
+                               ? "its name must end in .pt"
+                               : absl::StrCat(kHowToCompile, " writes one"));
   }
   ABSL_RETURN_IF_ERROR(CheckExpansion(file));
   PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
@@ -162,9 +161,9 @@ std::string Package::ReadKernelSource() const {
 absl::StatusOr<std::string> Package::ReadWrapperSource() const {
   absl::StatusOr<std::string> source = ReadFile(fs::path(library_).replace_extension(".cpp"));
   if (source.ok()) return source;
-  return absl::InvalidArgumentError(
-      absl::StrCat("the package lacks the wrapper's source, which says what inputs are safe; ",
-                   kHowToCompile, " includes it"));
+  return InvalidArgument(
+      "the package lacks the wrapper's source, which says what inputs are safe; ", kHowToCompile,
+      " includes it");
 }
 
 }  // namespace torchd

@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -13,6 +12,7 @@
 #include "c10/core/InferenceMode.h"
 #include "re2/re2.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/kernel_guards.h"
@@ -232,9 +232,8 @@ absl::StatusOr<std::vector<at::Tensor>> CopyConstants(const PackageRunner& runne
   for (const PackageConstant& constant : facts.constants) {
     const auto found = own.extract(constant.name);
     if (found.empty()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the package's library has no value for ", Quote(constant.name),
-                       "; compile it with its weights inside, as is the default"));
+      return InvalidArgument("the package's library has no value for ", Quote(constant.name),
+                             "; compile it with its weights inside, as is the default");
     }
     // The runner owns the memory, which cannot be shared, so this is a real copy.
     constants.push_back(TensorCloner().Clone(found.mapped()));
@@ -311,7 +310,7 @@ absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
   ABSL_ASSIGN_OR_RETURN(program.arguments, ArgumentsOf(call_spec.at(0)));
   ABSL_ASSIGN_OR_RETURN(program.outputs, ResultsOf(call_spec.at(1)));
   if (program.outputs.size() > program.facts.output_count)
-    return absl::InvalidArgumentError("the package's call spec has more results than its code");
+    return InvalidArgument("the package's call spec has more results than its code");
   if (const auto rest = NameInputs(program.arguments, program.facts.inputs); !rest.empty()) {
     warnings.push_back(
         absl::StrCat("some arguments are no tensors, and the package does not say which; they are "

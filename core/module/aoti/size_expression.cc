@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "absl/numeric/int128.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "c10/util/generic_math.h"
 #include "re2/re2.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -111,7 +111,7 @@ absl::StatusOr<std::vector<SizeExpression>> ParseSizeExpressions(std::string_vie
     if (text.size() > kMaxSizesText) throw std::invalid_argument("too long");
     return Parser(absl::StrReplaceAll(text, {{" ", ""}})).List();
   } catch (const std::invalid_argument&) {
-    return absl::InvalidArgumentError(absl::StrCat("torchd cannot read the sizes ", Quote(text)));
+    return InvalidArgument("torchd cannot read the sizes ", Quote(text));
   }
 }
 

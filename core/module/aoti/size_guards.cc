@@ -5,11 +5,10 @@
 #include <stdexcept>
 
 #include "absl/base/no_destructor.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "c10/util/generic_math.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/operator_checks.h"
 
@@ -78,7 +77,7 @@ absl::StatusOr<SizeGuards> SizeGuards::Parse(std::string_view json) {
   for (const nlohmann::json& guard : list) {
     if (!guard.is_object() || !guard.value("text", nlohmann::json()).is_string() ||
         !IsWellFormed(guard.value("test", nlohmann::json()))) {
-      return absl::InvalidArgumentError(
+      return InvalidArgument(
           "torchd cannot read the guards on the package's sizes; export it with the Python client "
           "of this torchd's release");
     }
@@ -103,8 +102,7 @@ std::vector<std::array<SizeGuards::Size, 2>> SizeGuards::EqualSizes() const {
 absl::Status SizeGuards::Check(const Values& inputs) const {
   for (const Guard& guard : guards_) {
     if (Evaluate(guard.test, inputs) != 0) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("the package was compiled for sizes where ", Printable(guard.text)));
+    return InvalidArgument("the package was compiled for sizes where ", Printable(guard.text));
   }
   return absl::OkStatus();
 }

@@ -5,12 +5,13 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "c10/util/safe_numerics.h"
 #include "re2/re2.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {
@@ -31,9 +32,8 @@ Counts CountMatches(std::string_view code, const RE2& pattern) {
 }
 
 absl::Status Unreadable(std::string_view what) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("torchd cannot tell which inputs are safe for this package: ", what,
-                   "; compile it with the PyTorch release that torchd was built with"));
+  return InvalidArgument("torchd cannot tell which inputs are safe for this package: ", what,
+                         "; compile it with the PyTorch release that torchd was built with");
 }
 
 // The package's own checks know each dimension's size or range, but not how two are related.
@@ -89,10 +89,10 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
   const bool is_read =
       RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]|_size_\d))"));
   if (is_known || is_empty || !is_read) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
+  return InvalidArgument(
       "torchd cannot tell which inputs are safe for this package, which uses ", name,
       " without stating its layout; if the model returns a view of an input, clone() it, and "
-      "compile with size_asserts on, as is the default"));
+      "compile with size_asserts on, as is the default");
 }
 
 // Before a kernel first reads an input, the code asserts its sizes and strides in symbols.

@@ -5,10 +5,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "torch/nn/module.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/eager/hollow.h"
 #include "core/module/eager/snapshot.h"
@@ -30,9 +29,8 @@ void Walk(Module& module, const std::string& path, const Visit& visit) {
 }
 
 absl::Status Unlike(std::string_view name, std::string_view problem) {
-  return absl::FailedPreconditionError(
-      absl::StrCat("the module cannot be cloned: a newly built one differs at ", Quote(name),
-                   ", which ", problem));
+  return FailedPrecondition("the module cannot be cloned: a newly built one differs at ",
+                            Quote(name), ", which ", problem);
 }
 
 absl::Status CheckSameParts(const EagerSnapshot& source, const EagerSnapshot& built) {

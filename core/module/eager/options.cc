@@ -5,11 +5,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {
@@ -54,7 +54,7 @@ struct Options::Node {
 
 absl::StatusOr<Options> Options::Parse(std::string_view json) {
   ABSL_ASSIGN_OR_RETURN(Json parsed, ParseJson(json));
-  if (!parsed.is_object()) return absl::InvalidArgumentError("it must hold a JSON object");
+  if (!parsed.is_object()) return InvalidArgument("it must hold a JSON object");
   return Options(std::make_shared<Node>(std::move(parsed), ""));
 }
 

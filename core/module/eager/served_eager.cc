@@ -5,10 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "c10/core/InferenceMode.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/eager/fused.h"
 #include "core/module/eager/hollow.h"
@@ -94,7 +93,7 @@ class PreparedEager final : public PreparedModule {
       TensorCloner cloner;
       ABSL_ASSIGN_OR_RETURN(const auto module, Restore(master_, recipe_.builder(), cloner));
       auto* const built_in = dynamic_cast<BuiltIn*>(module.get());
-      if (built_in == nullptr) return absl::UnimplementedError("its code is a library's own");
+      if (built_in == nullptr) return Unimplemented("its code is a library's own");
       Packed packed;
       size_t bytes = 0;
       for (FusedLayer& layer : built_in->fused) {
@@ -178,10 +177,8 @@ absl::StatusOr<LoadedModule> BuildEagerModule(const Architecture& architecture,
   const c10::InferenceMode normal_tensors(false);
   Recipe recipe{&architecture, options, device};
   const std::shared_ptr<torch::nn::Module> prototype = BuildHollow(recipe.builder());
-  if (const std::vector<std::string> unknown = options.UnknownKeys(); !unknown.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the architecture ", Quote(name), " has no option ", QuoteList(unknown)));
-  }
+  if (const std::vector<std::string> unknown = options.UnknownKeys(); !unknown.empty())
+    return InvalidArgument("the architecture ", Quote(name), " has no option ", QuoteList(unknown));
   Description description = architecture.describe(*prototype);
   EagerSnapshot snapshot = SnapshotOf(*prototype);
   for (EagerSnapshot::Part& part : snapshot.parts) part.training = false;

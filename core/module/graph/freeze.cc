@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "torch/csrc/jit/api/function_impl.h"
 #include "torch/csrc/jit/ir/alias_analysis.h"
@@ -15,6 +14,7 @@
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/passes/peephole.h"
 
+#include "core/base/status.h"
 #include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"
 
@@ -82,7 +82,7 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());
   RemoveDeadCode();
   return graph_->inputs()[0]->hasUses()
-             ? absl::UnimplementedError("it forks, or chooses its submodules as it runs")
+             ? Unimplemented("it forks, or chooses its submodules as it runs")
              : absl::OkStatus();
 }
 
@@ -94,7 +94,7 @@ absl::Status FrozenMethod::ReadAttributes(const c10::IValue& module) {
   for (jit::Node* node : NodesIn(graph_->block())) {
     if (node->kind() == c10::prim::Enter &&
         absl::StrContains(node->input(0)->type()->repr_str(), "autocast"))
-      return absl::UnimplementedError("it uses autocast");
+      return Unimplemented("it uses autocast");
     if (node->kind() != c10::prim::GetAttr || !modules.contains(node->input())) continue;
     const c10::IValue value =
         modules[node->input()].toObjectRef().getAttr(node->s(c10::attr::name));
@@ -125,13 +125,12 @@ absl::Status FrozenMethod::CheckOnlyReads() const {
   const auto is_written = [&](const jit::Value* value) {
     return declared.hasWriters(value) || (has_hidden_writes_ && possible.IsWritten(value));
   };
-  if (std::ranges::any_of(container_inputs_, is_written))
-    return absl::UnimplementedError(kWritesToItself);
+  if (std::ranges::any_of(container_inputs_, is_written)) return Unimplemented(kWritesToItself);
   for (jit::Node* node : NodesIn(graph_->block())) {
     if ((node->kind() == c10::prim::SetAttr && node->input(0)->type()->is_module()) ||
         UpdatesRunningStatistics(node) ||
         (node->kind() == c10::prim::Constant && is_written(node->output())))
-      return absl::UnimplementedError(kWritesToItself);
+      return Unimplemented(kWritesToItself);
   }
   return absl::OkStatus();
 }

@@ -2,12 +2,11 @@
 
 #include <memory>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "caffe2/serialize/inline_container.h"
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/module/libraries.h"
@@ -39,11 +38,10 @@ absl::Status Explain(const absl::Status& failure, const ByteSource& file) {
   const FileKind kind = GuessFileKind(file);
   if (kind == FileKind::kTorchScript)
     return RewordIfLibraryIsMissing(Annotate(failure, "LibTorch cannot load the module"));
-  return absl::InvalidArgumentError(
-      absl::StrCat("the file is ", Describe(kind), ", not a TorchScript module; ",
-                   kind == FileKind::kTorchExport
-                       ? "its name must end in .pt2"
-                       : "torch.jit.trace(model.eval(), example).save(path) writes one"));
+  return InvalidArgument("the file is ", Describe(kind), ", not a TorchScript module; ",
+                         kind == FileKind::kTorchExport
+                             ? "its name must end in .pt2"
+                             : "torch.jit.trace(model.eval(), example).save(path) writes one");
 }
 
 }  // namespace

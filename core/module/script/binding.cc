@@ -9,10 +9,10 @@
 
 #include "ATen/core/jit_type.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
@@ -57,8 +57,8 @@ std::optional<ValueType> LeafType(const c10::Type& type) {
 }
 
 absl::Status Unsupported(const std::string& name, const c10::Type& type) {
-  return absl::UnimplementedError(absl::StrCat(Quote(OrOutput(name)), " has the type ",
-                                               type.repr_str(), ", which a call cannot carry"));
+  return Unimplemented(Quote(OrOutput(name)), " has the type ", type.repr_str(),
+                       ", which a call cannot carry");
 }
 
 absl::Status ListLeaves(const std::string& name, const TypePtr& type, bool optional,

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "c10/core/GradMode.h"
 
+#include "core/base/status.h"
 #include "core/module/graph/freeze.h"
 #include "core/module/graph/packed_nodes.h"
 #include "core/module/graph/packing.h"
@@ -16,8 +16,7 @@ absl::StatusOr<OptimizedScript> OptimizeScript(std::span<const ScriptMethod> met
   const c10::NoGradGuard no_grad;
   std::vector<FrozenMethod> frozen(methods.size());
   for (size_t i = 0; i < methods.size(); ++i) {
-    if (!methods[i].is_self_contained())
-      return absl::UnimplementedError("it has hooks, or calls autograd");
+    if (!methods[i].is_self_contained()) return Unimplemented("it has hooks, or calls autograd");
     ABSL_RETURN_IF_ERROR(frozen[i].Freeze(methods[i].function(), module));
   }
   OptimizedScript result;
@@ -26,7 +25,7 @@ absl::StatusOr<OptimizedScript> OptimizeScript(std::span<const ScriptMethod> met
     result.weight_bytes += layer->bytes();
   }
   if (result.packed_layers == 0)
-    return absl::UnimplementedError(
+    return Unimplemented(
         "it has no F32 linear layer or convolution to pack, or none that can safely be");
   std::vector<c10::IValue> states;
   for (size_t i = 0; i < methods.size(); ++i) {

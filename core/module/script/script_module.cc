@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <sstream>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "re2/re2.h"
 #include "torch/csrc/jit/api/module.h"
 #include "torch/csrc/jit/runtime/graph_executor.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/binding.h"
@@ -51,9 +51,9 @@ absl::StatusOr<ScriptModule> ScriptModule::Load(const ByteSource& file, c10::Dev
 
 absl::StatusOr<ScriptModule> ScriptModule::FromValue(const IValue& value) {
   if (!value.isModule()) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return InvalidArgument(
         "it is no script module, but ",
-        value.isObject() ? "an instance of " + value.type()->repr_str() : value.tagKind()));
+        value.isObject() ? "an instance of " + value.type()->repr_str() : value.tagKind());
   }
   ScriptModule module(value.toObject());
   for (const auto& [name, parameter] : module.Parameters()) MarkAsParameter(parameter);
@@ -136,10 +136,8 @@ ScriptModule::Named<ScriptModule> ScriptModule::Children(Depth depth) const {
 }
 
 absl::Status ScriptModule::CheckNewName(const std::string& name) const {
-  if (!RE2::FullMatch(name, R"(\w+)")) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(name), " is no name for a member; use letters, digits and '_'"));
-  }
+  if (!RE2::FullMatch(name, R"(\w+)"))
+    return InvalidArgument(Quote(name), " is no name for a member; use letters, digits and '_'");
   const c10::ClassTypePtr type = object_->type();
   if (!type->hasAttribute(name) && !type->hasConstant(name) && !type->hasMethod(name))
     return absl::OkStatus();
@@ -151,8 +149,8 @@ absl::Status ScriptModule::RegisterTensor(const std::string& name, const at::Ten
                                           bool is_parameter) const {
   ABSL_RETURN_IF_ERROR(CheckNewName(name));
   if (!tensor.defined() || (is_parameter && !tensor.is_leaf())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(name), tensor.defined() ? " is no leaf; detach it first" : " is undefined"));
+    return InvalidArgument(Quote(name),
+                           tensor.defined() ? " is no leaf; detach it first" : " is undefined");
   }
   return CatchErrors([&] {
     GiveOwnClass(*object_)->addAttribute(name, c10::TensorType::get(), is_parameter, !is_parameter);
@@ -171,8 +169,8 @@ absl::Status ScriptModule::RegisterParameter(const std::string& name,
 absl::Status ScriptModule::RegisterBuffer(const std::string& name, const at::Tensor& buffer,
                                           bool persistent) const {
   if (persistent) return RegisterTensor(name, buffer, /*is_parameter=*/false);
-  return absl::InvalidArgumentError(absl::StrCat(
-      "buffer ", Quote(name), " cannot be non-persistent: TorchScript saves every buffer"));
+  return InvalidArgument("buffer ", Quote(name),
+                         " cannot be non-persistent: TorchScript saves every buffer");
 }
 
 absl::Status ScriptModule::RegisterChild(const std::string& name, const IValue& child) const {
@@ -182,7 +180,7 @@ absl::Status ScriptModule::RegisterChild(const std::string& name, const IValue& 
   const auto is_this = [&](const auto& named) { return named.second.object_ == object_; };
   if (module->object_ == object_ ||
       std::ranges::any_of(module->Children(Depth::kRecursive), is_this))
-    return absl::InvalidArgumentError(absl::StrCat("child ", Quote(name), " holds its own parent"));
+    return InvalidArgument("child ", Quote(name), " holds its own parent");
   return CatchErrors([&] {
     GiveOwnClass(*object_)->addAttribute(name, child.type());
     object_->setAttr(name, child);
@@ -193,9 +191,8 @@ absl::Status ScriptModule::RegisterChild(const std::string& name, const IValue& 
 absl::Status ScriptModule::AddConstant(const std::string& name, const IValue& constant) const {
   ABSL_RETURN_IF_ERROR(CheckNewName(name));
   if (!IsConstant(constant)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("constant ", Quote(name), " is a ", constant.tagKind(),
-                     "; expected a number, a bool, a string, None, or a tuple of those"));
+    return InvalidArgument("constant ", Quote(name), " is a ", constant.tagKind(),
+                           "; expected a number, a bool, a string, None, or a tuple of those");
   }
   return CatchErrors([&] {
     GiveOwnClass(*object_)->addConstant(name, constant);
@@ -221,8 +218,7 @@ absl::StatusOr<ScriptModule::Method> ScriptModule::FindMethod(std::string_view n
     if (method.name() == name) return std::move(method);
     names.push_back(method.name());
   }
-  return absl::NotFoundError(
-      absl::StrCat("there is no method ", Quote(name), "; the methods are: ", QuoteList(names)));
+  return NotFound("there is no method ", Quote(name), "; the methods are: ", QuoteList(names));
 }
 
 absl::StatusOr<std::string> ScriptModule::Save() const { return Write(/*for_mobile=*/false); }
@@ -258,7 +254,7 @@ absl::StatusOr<Values> ScriptModule::Method::Call(const Values& inputs) const {
   const Signature signature = method.Describe({});
   for (const NamedValue& input : inputs) {
     if (FindSpec(signature.inputs, input.name) == nullptr)
-      return absl::InvalidArgumentError(absl::StrCat("there is no input ", Quote(input.name)));
+      return InvalidArgument("there is no input ", Quote(input.name));
   }
   return CatchErrors([&] { return method.Call(object_, inputs); });
 }

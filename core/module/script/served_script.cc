@@ -6,10 +6,10 @@
 
 #include "ATen/core/class_type.h"
 #include "ATen/core/function.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/graph_review.h"
@@ -44,8 +44,7 @@ class ScriptReplica final : public Replica {
   absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
                               RowLengths /*lengths*/) override {
     const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
-    if (found == methods_.end())
-      return absl::NotFoundError(absl::StrCat("no method ", Quote(method)));
+    if (found == methods_.end()) return NotFound("no method ", Quote(method));
     return found->Call(root_, inputs);
   }
 

@@ -8,6 +8,7 @@
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
 
+#include "core/base/status.h"
 #include "core/tensor/background_pool.h"
 #include "core/tensor/errors.h"
 #include "server/api/grpc/status.h"
@@ -20,8 +21,8 @@ Reactor* RunBlocking(BackgroundPool& pool, Reactor* reactor, Handler handler) {
   if (!pool.TryStart([reactor, handler = std::move(handler)] {
         reactor->Finish(ToGrpc(CatchErrors(handler)));
       })) {
-    reactor->Finish(ToGrpc(
-        absl::ResourceExhaustedError("too many calls of this kind are running; try again later")));
+    reactor->Finish(
+        ToGrpc(ResourceExhausted("too many calls of this kind are running; try again later")));
   }
   return reactor;
 }

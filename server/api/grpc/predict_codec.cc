@@ -5,10 +5,10 @@
 #include <climits>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "proto/values.h"
@@ -53,10 +53,8 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
   request.routing_key = proto.routing_key();
   request.method = proto.method();
   request.priority = proto.priority();
-  if (std::cmp_greater(proto.inputs_size(), kMaxInputs)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs));
-  }
+  if (std::cmp_greater(proto.inputs_size(), kMaxInputs))
+    return InvalidArgument("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs);
   size_t bytes = 0;
   for (const v1::Value& given : proto.inputs()) bytes += given.tensor().data().size();
   ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget.TryReserve(bytes));
@@ -101,9 +99,8 @@ Unsent CountReply(grpc::CallbackServerContext& context, const google::protobuf::
 }
 
 absl::Status ReplyTooLarge(size_t bytes) {
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the outputs take ", HumanBytes(bytes),
-                   ", and a reply holds at most 2 GiB; send fewer rows"));
+  return ResourceExhausted("the outputs take ", HumanBytes(bytes),
+                           ", and a reply holds at most 2 GiB; send fewer rows");
 }
 
 }  // namespace torchd

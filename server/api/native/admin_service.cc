@@ -3,8 +3,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/serving/planners.h"
 #include "core/transfer/chunk_index.h"
@@ -37,8 +36,7 @@ absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& 
     return commit(changes::Label(std::string(request.label().name()), request.label().version()));
   if (request.has_canary()) return commit(changes::Canary(share(request.canary())));
   if (request.has_shadow()) return commit(changes::Shadow(share(request.shadow())));
-  return absl::InvalidArgumentError(
-      "set one of `activate`, `resume`, `label`, `canary` and `shadow`");
+  return InvalidArgument("set one of `activate`, `resume`, `label`, `canary` and `shadow`");
 }
 
 class AdminService final : public v1::Admin::CallbackService {

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/model_layout.h"
 #include "core/format/shards.h"
@@ -39,7 +39,7 @@ class ClientDisk final : public Disk {
   }
 
   absl::StatusOr<SharedBytes> Open(const fs::path& path) const override {
-    if (!Find(path).has_size()) return absl::NotFoundError("there is no " + Quote(path.native()));
+    if (!Find(path).has_size()) return NotFound("there is no " + Quote(path.native()));
     return std::make_shared<File>(*this, path);
   }
 
@@ -92,7 +92,7 @@ absl::StatusOr<std::vector<NamedBytes>> WithShards(const ClientDisk& disk, const
   const SharedBytes empty = StringSource("");
   size_t count = 0;
   return OpenWithShards(first, [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
-    if (++count > kMaxEntries) return absl::ResourceExhaustedError("there are too many shards");
+    if (++count > kMaxEntries) return ResourceExhausted("there are too many shards");
     return name == first ? disk.Open(folder / name).value_or(empty) : empty;
   });
 }
@@ -138,10 +138,8 @@ absl::Status ChooseModel(const ClientDisk& disk, const v1::ChooseFilesRequest& r
     names.insert(fs::path(name).lexically_normal());
     return true;
   };
-  if (std::ranges::count_if(kModuleFiles, add_if_present) == 0) {
-    return absl::NotFoundError(absl::StrCat("there is no model.pt, model.pt2 or config.json in ",
-                                            Quote(request.folder())));
-  }
+  if (std::ranges::count_if(kModuleFiles, add_if_present) == 0)
+    return NotFound("there is no model.pt, model.pt2 or config.json in ", Quote(request.folder()));
   // The upload reports what is wrong with the config, or missing from the folder.
   const char* yaml = add_if_present("torchd.yaml") ? "torchd.yaml" : "torchd.yml";
   if (const auto file = disk.Open(yaml);
@@ -173,9 +171,9 @@ absl::Status ChooseFiles(const v1::ChooseFilesRequest& request, v1::ChooseFilesR
                                               : ChooseCheckpoint(disk, request, reply);
   if (request.entries().size() + disk.wanted.size() > kMaxEntries ||
       disk.bytes_read > kMaxBytesRead) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "to choose a folder's files, torchd looks at no more than ", kMaxEntries, " names and ",
-        HumanBytes(kMaxBytesRead), " of text; name the checkpoint's file instead"));
+    return ResourceExhausted("to choose a folder's files, torchd looks at no more than ",
+                             kMaxEntries, " names and ", HumanBytes(kMaxBytesRead),
+                             " of text; name the checkpoint's file instead");
   }
   if (disk.wanted.empty()) return chosen;
   reply.Clear();  // the choice rests on guesses

@@ -5,9 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/transfer/downloads.h"
@@ -34,10 +32,8 @@ absl::Status Send(const Model& model, const Download& download, BlockingWriter<R
       return stream.Write(part);
     }));
     part.set_sha256(hash.Finish());
-    if (!file.sha256.empty() && part.sha256() != file.sha256) {
-      return absl::DataLossError(
-          absl::StrCat("the stored copy of ", Quote(file.name), " is damaged"));
-    }
+    if (!file.sha256.empty() && part.sha256() != file.sha256)
+      return DataLoss("the stored copy of ", Quote(file.name), " is damaged");
     ABSL_RETURN_IF_ERROR(stream.Write(part));
   }
   return absl::OkStatus();
@@ -83,7 +79,7 @@ absl::Status SendModule(Registry& registry, const v1::ExportModuleRequest& reque
 
 absl::Status SendEvents(Registry& registry, const v1::WatchEventsRequest& request,
                         BlockingWriter<v1::WatchEventsResponse>& stream) {
-  if (request.history() < 0) return absl::InvalidArgumentError("`history` is negative");
+  if (request.history() < 0) return InvalidArgument("`history` is negative");
   const auto send = [&](const Event& event) {
     v1::WatchEventsResponse response;
     *response.mutable_event() = DescribeEvent(event);

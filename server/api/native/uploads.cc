@@ -6,11 +6,10 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
@@ -25,7 +24,7 @@ using Start = v1::UploadStateDictRequest::Start;
 constexpr size_t kMaxFiles = 400;  // each takes two descriptors
 
 absl::Status OutOfOrder() {
-  return absl::InvalidArgumentError(
+  return InvalidArgument(
       "an upload is `start`, and for each file `file`, then `data` or `range` any number of times, "
       "then `sha256`, which a file with a `range` must have");
 }
@@ -87,24 +86,22 @@ class Receiver {
  private:
   absl::Status CheckRoomFor(uint64_t size) const {
     if (size <= max_bytes_ - total_) return absl::OkStatus();
-    return absl::ResourceExhaustedError(absl::StrCat("the checkpoint is larger than the limit of ",
-                                                     HumanBytes(max_bytes_),
-                                                     "; torchd's --max-upload-size raises it"));
+    return ResourceExhausted("the checkpoint is larger than the limit of ", HumanBytes(max_bytes_),
+                             "; torchd's --max-upload-size raises it");
   }
 
   absl::Status Begin(const v1::FileInfo& file) {
     if (blob_ != nullptr && declared_.name().empty()) return OutOfOrder();
     ABSL_RETURN_IF_ERROR(End(""));
-    if (file.size() < 0) return absl::InvalidArgumentError("the file's size is negative");
+    if (file.size() < 0) return InvalidArgument("the file's size is negative");
     ABSL_RETURN_IF_ERROR(CheckRoomFor(file.size()));
     if (files_.size() == kMaxFiles)
-      return absl::ResourceExhaustedError(
-          absl::StrCat("an upload has at most ", kMaxFiles, " files"));
+      return ResourceExhausted("an upload has at most ", kMaxFiles, " files");
     std::string name = file.name().empty() ? "model.safetensors" : Printable(file.name());
     ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
     name = std::filesystem::path(name).lexically_normal();
     if (std::ranges::count(files_, name, &ModelFile::name) > 0)
-      return absl::InvalidArgumentError(absl::StrCat("the upload has ", Quote(name), " twice"));
+      return InvalidArgument("the upload has ", Quote(name), " twice");
     declared_ = file;
     ABSL_ASSIGN_OR_RETURN(blob_, store_.Stage(std::move(name)));
     return absl::OkStatus();
@@ -136,15 +133,15 @@ class Receiver {
       absl::StatusOr<std::unique_ptr<ByteSource>> opened =
           store_.OpenBlob(model_, {.sha256 = digest});
       if (!opened.ok()) {
-        return absl::NotFoundError(absl::StrCat("no stored file has the SHA-256 ", Quote(digest),
-                                                "; send its bytes as `data`"));
+        return NotFound("no stored file has the SHA-256 ", Quote(digest),
+                        "; send its bytes as `data`");
       }
       stored_ = *std::move(opened);
       stored_digest_ = digest;
     }
     if (const absl::Status within = CheckRange(*stored_, range.offset(), range.size());
         !within.ok())
-      return absl::InvalidArgumentError(absl::StrCat("a `range` is wrong: ", within.message()));
+      return InvalidArgument("a `range` is wrong: ", within.message());
     ABSL_RETURN_IF_ERROR(CheckRoomFor(range.size()));
     needs_digest_ = true;
     return ForEachChunk(*Slice(stored_, range.offset(), range.size()),
@@ -157,13 +154,12 @@ class Receiver {
     if (std::exchange(needs_digest_, false) && sha256.empty()) return OutOfOrder();
     const StoredFile& file = blob_->Finish();
     if (declared_.size() != 0 && std::cmp_not_equal(declared_.size(), file.size)) {
-      return absl::InvalidArgumentError(absl::StrCat(Printable(file.name), ": the upload has ",
-                                                     file.size, " bytes; expected ",
-                                                     declared_.size()));
+      return InvalidArgument(Printable(file.name), ": the upload has ", file.size,
+                             " bytes; expected ", declared_.size());
     }
     if (!sha256.empty() && !absl::EqualsIgnoreCase(sha256, file.sha256)) {
-      return absl::DataLossError(absl::StrCat(Printable(file.name), ": the upload's SHA-256 is ",
-                                              file.sha256, "; expected ", Quote(sha256)));
+      return DataLoss(Printable(file.name), ": the upload's SHA-256 is ", file.sha256,
+                      "; expected ", Quote(sha256));
     }
     ABSL_ASSIGN_OR_RETURN(files_.emplace_back(), AsModelFile(std::move(blob_)));
     return absl::OkStatus();
@@ -233,8 +229,8 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   if (AwaitsItsSteps([&](const char* name) { return start.folder_files().contains(name); }) &&
       PoolsSentences(*model->status())) {
     return model->ForModel(
-        absl::InvalidArgumentError("the folder has config_sentence_transformers.json but no "
-                                   "modules.json, so it is not saved to its end"));
+        InvalidArgument("the folder has config_sentence_transformers.json but no "
+                        "modules.json, so it is not saved to its end"));
   }
   push.description = *description;
   Receiver receiver(registry, caller, model->name(), max_bytes);

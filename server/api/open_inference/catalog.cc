@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/api/open_inference/infer_call.h"
 #include "server/api/open_inference/metadata.h"
@@ -151,17 +151,16 @@ absl::Status Catalog::Load(const std::string& model, std::span<const std::string
                            const ChangeOptions& options) const {
   for (const std::string& name : parameters) {
     if (name != "config" && !name.starts_with("file:")) continue;
-    return absl::UnimplementedError(absl::StrCat("the parameter ", Quote(name),
-                                                 " is not supported; change the model's folder ",
-                                                 "and load it, or use `torchctl push`"));
+    return Unimplemented("the parameter ", Quote(name),
+                         " is not supported; change the model's folder ",
+                         "and load it, or use `torchctl push`");
   }
   ABSL_ASSIGN_OR_RETURN(const ChangeResult result, repository_.Load(model, nullptr, options));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> loaded, registry_.Find(model));
   // The protocol has no room for notes, and its clients take success to mean the folder's files.
   const std::string problem = loaded->status()->problem;
   if (problem.empty()) return absl::OkStatus();
-  return loaded->ForModel(absl::FailedPreconditionError(
-      absl::StrCat(problem, "; version ", result.version, " is serving")));
+  return loaded->ForModel(FailedPrecondition(problem, "; version ", result.version, " is serving"));
 }
 
 absl::Status Catalog::Unload(const std::string& model, const ChangeOptions& options) const {

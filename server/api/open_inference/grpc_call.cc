@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/datatypes.h"
 #include "server/api/grpc/caller.h"
@@ -44,8 +44,8 @@ absl::Status FillAs(const google::protobuf::RepeatedField<Given>& given, oip::Te
     const auto element = static_cast<Element>(given[i]);
     if constexpr (sizeof(Element) < sizeof(Given)) {
       if (!std::in_range<Element>(given[i])) {
-        return absl::InvalidArgumentError(absl::StrCat("element ", i, " is ", given[i], ", which ",
-                                                       DatatypeName(tensor.dtype), " cannot hold"));
+        return InvalidArgument("element ", i, " is ", given[i], ", which ",
+                               DatatypeName(tensor.dtype), " cannot hold");
       }
     }
     std::memcpy(&raw[i * sizeof(Element)], &element, sizeof(Element));
@@ -83,8 +83,7 @@ absl::Status FillFromContents(const inference::InferTensorContents& contents, oi
     case DType::kF64:
       return FillAs<double>(contents.fp64_contents(), tensor);
     default:
-      return absl::InvalidArgumentError(
-          absl::StrCat(DatatypeName(tensor.dtype), " can be sent only in raw_input_contents"));
+      return InvalidArgument(DatatypeName(tensor.dtype), " can be sent only in raw_input_contents");
   }
 }
 
@@ -123,7 +122,7 @@ absl::Status OpenCall::Decode(inference::ModelInferRequest& proto) {
     ABSL_ASSIGN_OR_RETURN(oip::Tensor tensor,
                           oip::StartTensor(input.name(), input.datatype(), input.shape()));
     if (is_raw && (index >= proto.raw_input_contents_size() || input.contents().ByteSizeLong() > 0))
-      return absl::InvalidArgumentError("either every input is in raw_input_contents, or none is");
+      return InvalidArgument("either every input is in raw_input_contents, or none is");
     ABSL_RETURN_IF_ERROR(
         is_raw ? oip::Adopt(std::move(*proto.mutable_raw_input_contents(index)), tensor)
                : FillFromContents(input.contents(), tensor));
@@ -134,7 +133,7 @@ absl::Status OpenCall::Decode(inference::ModelInferRequest& proto) {
       return Annotate(added, "input " + Quote(proto.inputs(i).name()));
   }
   if (proto.raw_input_contents_size() > proto.inputs_size())
-    return absl::InvalidArgumentError("there are more raw_input_contents than inputs");
+    return InvalidArgument("there are more raw_input_contents than inputs");
   for (const auto& output : proto.outputs()) {
     const absl::Status asked =
         AskFor(std::string(output.name()), ParametersOf(output.parameters()));

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "inference/service.grpc.pb.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
@@ -168,9 +169,9 @@ class UnknownMethods final : public grpc::CallbackGenericService {
   class Refusal final : public grpc::ServerGenericBidiReactor {
    public:
     explicit Refusal(const std::string& method) {
-      Finish(ToGrpc(absl::UnimplementedError(absl::StrCat(
+      Finish(ToGrpc(Unimplemented(
           "there is no method ", Quote(method),
-          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : ""))));
+          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : "")));
     }
     void OnDone() override { delete this; }
   };

@@ -9,6 +9,7 @@
 
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/access/slow_transfers.h"
 #include "server/api/grpc/caller.h"
@@ -195,7 +196,7 @@ OpenStreamReactor* OpenStreams::Start(grpc::CallbackServerContext& context) {
   if (!allowed.ok()) return new RefusedStream(allowed);
   const absl::MutexLock lock(mutex_);
   if (open_.size() >= kMaxOpenStreams)
-    return new RefusedStream(absl::ResourceExhaustedError("too many streams are open"));
+    return new RefusedStream(ResourceExhausted("too many streams are open"));
   auto* stream = new Stream(*this, context);
   open_.insert(stream);
   if (is_stopping_) stream->Stop();

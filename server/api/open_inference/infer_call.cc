@@ -4,11 +4,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/version/positions.h"
@@ -28,16 +28,15 @@ absl::Status Read(const Parameters& parameters, std::string_view name, Type& out
   constexpr bool kIsNumber = std::is_same_v<Type, int64_t>;
   const Type* value = std::get_if<Type>(&found->second);
   if (value == nullptr || *value < Type()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the parameter ", Quote(name), " must be ",
-                     kIsNumber ? "a whole number from 0" : "a string"));
+    return InvalidArgument("the parameter ", Quote(name), " must be ",
+                           kIsNumber ? "a whole number from 0" : "a string");
   }
   out = *value;
   return absl::OkStatus();
 }
 
 absl::Status TooMany(std::string_view what) {
-  return absl::InvalidArgumentError(absl::StrCat("there are more than ", kMaxInputs, " ", what));
+  return InvalidArgument("there are more than ", kMaxInputs, " ", what);
 }
 
 bool Knows(const std::vector<ValueSpec>& specs, const std::string& name) {
@@ -78,9 +77,9 @@ absl::Status Unpack(Tensor tensor, const std::string& name, const std::vector<Va
     ABSL_ASSIGN_OR_RETURN(Value element, ElementOf(tensor, 0));
     inputs.push_back({name, std::move(element)});
   } else {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it is ", DatatypeName(tensor.dtype), Describe(tensor.shape), "; expected ",
-                     Describe(*spec), takes_scalar ? ", as a tensor of one element" : ""));
+    return InvalidArgument("it is ", DatatypeName(tensor.dtype), Describe(tensor.shape),
+                           "; expected ", Describe(*spec),
+                           takes_scalar ? ", as a tensor of one element" : "");
   }
   return absl::OkStatus();
 }
@@ -144,9 +143,8 @@ absl::Status NoSuchOutput(const std::string& name, const Items& outputs) {
   std::vector<std::string> names;
   names.reserve(outputs.size());
   for (const auto& output : outputs) names.push_back(output.name);
-  return absl::InvalidArgumentError(absl::StrCat("there is no output ", Quote(name),
-                                                 DidYouMean(name, names),
-                                                 "; the outputs are: ", QuoteList(names)));
+  return InvalidArgument("there is no output ", Quote(name), DidYouMean(name, names),
+                         "; the outputs are: ", QuoteList(names));
 }
 
 }  // namespace
@@ -163,7 +161,7 @@ absl::Status InferCall::SetParameters(const Parameters& parameters) {
   for (const auto& [name, value] : parameters) {
     if (name == "sequence_id" && value != Parameter(int64_t{0}) &&
         value != Parameter(std::string())) {
-      return absl::UnimplementedError(
+      return Unimplemented(
           "torchd has no sequences; a PredictStream call keeps a model's state between requests");
     }
   }
@@ -176,7 +174,7 @@ absl::Status InferCall::SetParameters(const Parameters& parameters) {
 absl::Status InferCall::CheckTensorParameters(const Parameters& parameters) {
   if (std::ranges::count(parameters, "shared_memory_region", &Parameters::value_type::first) == 0)
     return absl::OkStatus();
-  return absl::UnimplementedError("torchd has no shared memory; send tensors in the messages");
+  return Unimplemented("torchd has no shared memory; send tensors in the messages");
 }
 
 absl::Status InferCall::AddInput(Tensor tensor, const Parameters& parameters) {
@@ -189,7 +187,7 @@ absl::Status InferCall::AddInput(Tensor tensor, const Parameters& parameters) {
 absl::Status InferCall::AskFor(std::string name, const Parameters& parameters) {
   if (wanted_.size() == kMaxInputs) return TooMany("outputs");
   if (std::ranges::count(wanted_, name, &Wanted::name) > 0)
-    return absl::InvalidArgumentError("it is asked for twice");
+    return InvalidArgument("it is asked for twice");
   ABSL_RETURN_IF_ERROR(CheckTensorParameters(parameters));
   return Read(parameters, "classification", wanted_.emplace_back(std::move(name)).classes);
 }
@@ -222,9 +220,8 @@ absl::Status InferCall::AdaptInputs(const Version& version) {
     const DeclaredValue* declared =
         is_declared ? FindDeclared(version.config.declared.inputs, name) : nullptr;
     if (declared != nullptr && !declared->dtype && !FitsShape(tensor.shape, declared->shape)) {
-      return absl::InvalidArgumentError(absl::StrCat("input ", Quote(name), " has the shape ",
-                                                     Describe(tensor.shape), "; expected ",
-                                                     Describe(declared->shape)));
+      return InvalidArgument("input ", Quote(name), " has the shape ", Describe(tensor.shape),
+                             "; expected ", Describe(declared->shape));
     }
     const absl::Status unpacked = Unpack(std::move(tensor), name, method_->inputs, request.inputs);
     if (!unpacked.ok()) return Annotate(unpacked, "input " + Quote(name));
@@ -268,9 +265,8 @@ absl::Status InferCall::Accept(const Version& version, const PredictResponse& re
   if (wanted_.empty()) outputs_ = std::move(all);
   for (const Tensor& tensor : outputs_) {
     if (!tensor.dtype || !DatatypeName(tensor.dtype).empty()) continue;
-    return absl::UnimplementedError(absl::StrCat("output ", Quote(tensor.name), " is ",
-                                                 Name(*tensor.dtype),
-                                                 ", which this protocol lacks; Predict has it"));
+    return Unimplemented("output ", Quote(tensor.name), " is ", Name(*tensor.dtype),
+                         ", which this protocol lacks; Predict has it");
   }
   return CheckOutputs(outputs_);
 }

@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_json.h"
 #include "core/tensor/convert.h"
@@ -30,7 +30,7 @@ const Json& Member(const Json& object, const char* key) {
 }
 
 absl::Status MustBe(std::string_view key, std::string_view what) {
-  return absl::InvalidArgumentError(absl::StrCat(Quote(key), " must be ", what));
+  return InvalidArgument(Quote(key), " must be ", what);
 }
 
 absl::StatusOr<oip::Parameters> ParametersIn(const Json& object) {
@@ -100,8 +100,7 @@ absl::Status DecodeInput(const Json& input, const RequestOutline& outline, std::
   const Json& data = Member(input, "data");
   const Json& size = Member(Member(input, "parameters"), "binary_data_size");
   if (data.is_null() == size.is_null())
-    return absl::InvalidArgumentError(
-        "it needs 'data' or the parameter 'binary_data_size', not both");
+    return InvalidArgument("it needs 'data' or the parameter 'binary_data_size', not both");
   if (size.is_null()) {
     ABSL_RETURN_IF_ERROR(FillFromData(data, outline, tensor));
   } else if (size.is_number_unsigned() && size.get<uint64_t>() <= binary.size()) {
@@ -152,7 +151,7 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
   ABSL_ASSIGN_OR_RETURN(const RequestOutline outline, OutlineOf(body.substr(0, length)));
   const Json& json = outline.json;
   if (!json.is_object() || !json.contains("inputs")) {
-    return absl::InvalidArgumentError(
+    return InvalidArgument(
         R"(a request is like {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]})");
   }
   if (const Json& id = Member(json, "id"); !id.is_null()) {
@@ -167,10 +166,8 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
   ABSL_RETURN_IF_ERROR(ForEachNamed(json, "inputs", "input", [&](const Json& input) {
     return DecodeInput(input, outline, binary, call);
   }));
-  if (!binary.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the last ", binary.size(), " bytes of the body belong to no input"));
-  }
+  if (!binary.empty())
+    return InvalidArgument("the last ", binary.size(), " bytes of the body belong to no input");
   return ForEachNamed(json, "outputs", "output", [&](const Json& output) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const oip::Parameters own, ParametersIn(output));
     ABSL_ASSIGN_OR_RETURN(const bool is_binary, FlagIn(output, "binary_data", form.is_binary));
@@ -182,9 +179,8 @@ absl::Status DecodeInfer(const HttpRequest& request, oip::InferCall& call, Reply
 absl::Status CheckEncodable(std::span<const oip::Tensor> outputs, const ReplyForm& form) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (form.IsBinary(i) || std::ranges::all_of(outputs[i].strings, IsUtf8)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("output ", Quote(outputs[i].name),
-                     " is not UTF-8; ask for it with the parameter 'binary_data'"));
+    return InvalidArgument("output ", Quote(outputs[i].name),
+                           " is not UTF-8; ask for it with the parameter 'binary_data'");
   }
   return absl::OkStatus();
 }

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <string>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {
@@ -53,11 +53,10 @@ absl::StatusOr<RequestOutline> OutlineOf(std::string_view text) {
     }
   }
   if (values > kMaxTreeValues) {
-    return absl::InvalidArgumentError(absl::StrCat("the JSON has more than ", kMaxTreeValues,
-                                                   " values beside its inputs' 'data'"));
+    return InvalidArgument("the JSON has more than ", kMaxTreeValues,
+                           " values beside its inputs' 'data'");
   }
-  if (data_start != 0)
-    return absl::InvalidArgumentError("not valid JSON: a list of 'data' has no end");
+  if (data_start != 0) return InvalidArgument("not valid JSON: a list of 'data' has no end");
   rest += text.substr(copied);
   ABSL_ASSIGN_OR_RETURN(outline.json, ParseJson(rest));
   return outline;

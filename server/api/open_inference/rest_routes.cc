@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
@@ -12,6 +11,7 @@
 #include "google/protobuf/json/json.h"
 
 #include "core/base/json.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "server/api/open_inference/rest_call.h"
@@ -84,11 +84,10 @@ HttpResponse ModelNames(const Registry& registry, const Caller& caller) {
 
 absl::StatusOr<nlohmann::json> ObjectIn(const std::string& body) {
   if (body.size() > kMaxSmallBody)
-    return absl::InvalidArgumentError("the body is too large; this call takes no files");
+    return InvalidArgument("the body is too large; this call takes no files");
   if (absl::StripAsciiWhitespace(body).empty()) return nlohmann::json::object();
   ABSL_ASSIGN_OR_RETURN(nlohmann::json json, ParseJson(body));
-  if (!json.is_object())
-    return absl::InvalidArgumentError("the body must be a JSON object, or empty");
+  if (!json.is_object()) return InvalidArgument("the body must be a JSON object, or empty");
   return json;
 }
 

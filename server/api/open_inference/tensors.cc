@@ -8,11 +8,11 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "c10/core/CPUAllocator.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/dispatch/call.h"
 #include "core/format/floats.h"
@@ -31,8 +31,8 @@ absl::Status FillStrings(std::string_view raw, Tensor& tensor) {
     uint32_t length = 0;
     if (raw.size() >= kLengthSize) std::memcpy(&length, raw.data(), kLengthSize);
     if (raw.size() < kLengthSize + length) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "element ", tensor.strings.size(), " is cut off; each is a 4-byte length and its bytes"));
+      return InvalidArgument("element ", tensor.strings.size(),
+                             " is cut off; each is a 4-byte length and its bytes");
     }
     tensor.strings.emplace_back(raw.substr(kLengthSize, length));
     raw.remove_prefix(kLengthSize + length);
@@ -43,9 +43,8 @@ absl::Status FillStrings(std::string_view raw, Tensor& tensor) {
 absl::Status CheckRawSize(const Tensor& tensor, size_t given) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(*tensor.dtype, tensor.shape));
   if (size == given) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("it has ", given, " bytes; expected ", size,
-                                                 " for ", DatatypeName(tensor.dtype),
-                                                 Describe(tensor.shape)));
+  return InvalidArgument("it has ", given, " bytes; expected ", size, " for ",
+                         DatatypeName(tensor.dtype), Describe(tensor.shape));
 }
 
 double AsScore(const Value& element) {
@@ -60,10 +59,8 @@ absl::StatusOr<Tensor> StartTensor(std::string_view name, std::string_view datat
   Tensor tensor{.name = std::string(name)};
   ABSL_ASSIGN_OR_RETURN(tensor.dtype, ParseDatatype(datatype));
   ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(tensor.dtype.value_or(DType::kU8), shape));
-  if (!tensor.dtype && size > kMaxInputs) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it has ", size, " strings; the limit is ", kMaxInputs));
-  }
+  if (!tensor.dtype && size > kMaxInputs)
+    return InvalidArgument("it has ", size, " strings; the limit is ", kMaxInputs);
   tensor.shape.assign(shape.begin(), shape.end());
   return tensor;
 }
@@ -71,8 +68,8 @@ absl::StatusOr<Tensor> StartTensor(std::string_view name, std::string_view datat
 absl::Status CheckCount(const Tensor& tensor, size_t count) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t wanted, ByteSize(DType::kU8, tensor.shape));
   if (count == wanted) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("it has ", count, " elements; expected ", wanted,
-                                                 " for the shape ", Describe(tensor.shape)));
+  return InvalidArgument("it has ", count, " elements; expected ", wanted, " for the shape ",
+                         Describe(tensor.shape));
 }
 
 absl::Status Fill(std::string_view raw, Tensor& tensor) {
@@ -133,7 +130,7 @@ absl::StatusOr<Value> ElementOf(const Tensor& tensor, size_t index) {
       return Value(static_cast<int64_t>(word << (64 - bits)) >> (64 - bits));
     default:
       if (word <= INT64_MAX) return Value(static_cast<int64_t>(word));
-      return absl::InvalidArgumentError(absl::StrCat(word, " is too large for an int"));
+      return InvalidArgument(word, " is too large for an int");
   }
 }
 
@@ -169,7 +166,7 @@ std::optional<DType> DTypeOfScalars(ValueType type) {
 absl::StatusOr<Tensor> TopClasses(const Tensor& scores, size_t count, bool by_row,
                                   std::span<const std::string> labels) {
   if (!scores.dtype || scores.dtype == DType::kBool)
-    return absl::InvalidArgumentError("only numbers can be classified");
+    return InvalidArgument("only numbers can be classified");
   by_row = by_row && !scores.shape.empty();
   const size_t rows = by_row ? scores.shape[0] : 1;
   const size_t width = rows == 0 ? 0 : scores.count() / rows;
