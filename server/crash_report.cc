@@ -10,7 +10,6 @@
 #include <atomic>
 #include <climits>
 #include <csignal>
-#include <cstring>
 #include <optional>
 
 #include "absl/strings/str_cat.h"

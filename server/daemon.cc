@@ -8,8 +8,6 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
-#include <set>
-#include <string>
 #include <system_error>
 #include <thread>
 

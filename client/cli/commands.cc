@@ -13,7 +13,6 @@
 #include "client/cli/progress_bar.h"
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
-#include "client/cpp/client.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/values.h"

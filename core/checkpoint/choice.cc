@@ -5,7 +5,6 @@
 #include <ranges>
 #include <set>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"

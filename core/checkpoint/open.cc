@@ -1,7 +1,6 @@
 #include "core/checkpoint/open.h"
 
 #include <algorithm>
-#include <memory>
 #include <set>
 #include <utility>
 

@@ -13,7 +13,6 @@
 #include "core/version/activity.h"
 #include "core/version/batching.h"
 #include "core/version/probes.h"
-#include "core/version/run.h"
 
 namespace torchd {
 namespace {

@@ -1,6 +1,5 @@
 #include "core/format/strided.h"
 
-#include <algorithm>
 #include <cstring>
 #include <string>
 #include <utility>

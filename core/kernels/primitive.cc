@@ -4,7 +4,6 @@
 
 #include <array>
 #include <deque>
-#include <memory>
 #include <utility>
 
 #include "absl/base/no_destructor.h"

@@ -6,7 +6,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"

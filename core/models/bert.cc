@@ -1,7 +1,6 @@
 #include "core/models/bert.h"
 
 #include <optional>
-#include <string>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"

@@ -1,8 +1,6 @@
 #include "core/models/bert_encoder.h"
 
 #include <array>
-#include <map>
-#include <string>
 
 #include "absl/strings/str_cat.h"
 

@@ -1,7 +1,5 @@
 #include "core/models/catalog.h"
 
-#include <map>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"

@@ -1,6 +1,5 @@
 #include "core/models/sentence_pooling.h"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>

@@ -1,7 +1,6 @@
 #include "core/serving/committer.h"
 
 #include <algorithm>
-#include <set>
 #include <string_view>
 #include <utility>
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <type_traits>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"

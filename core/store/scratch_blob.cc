@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/sha256.h"

@@ -1,6 +1,5 @@
 #include "core/tensor/counters.h"
 
-#include <atomic>
 #include <deque>
 
 #include "absl/base/no_destructor.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <new>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -13,7 +12,6 @@
 #include "absl/strings/strip.h"
 #include "c10/util/Exception.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

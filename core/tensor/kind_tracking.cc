@@ -1,5 +1,4 @@
 // Propagates kinds through operations, using a dispatch key that only KindTracking enables.
-#include <algorithm>
 #include <span>
 #include <utility>
 

@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/counters.h"
 

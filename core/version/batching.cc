@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <numeric>
-#include <utility>
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"

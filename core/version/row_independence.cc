@@ -1,7 +1,6 @@
 #include "core/version/row_independence.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 

@@ -1,9 +1,7 @@
 #include "core/version/run.h"
 
-#include <array>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "c10/core/InferenceMode.h"
 
 #include "core/base/status.h"

@@ -1,6 +1,5 @@
 #include "server/access/secrets.h"
 
-#include <memory>
 #include <utility>
 
 #include "absl/log/absl_log.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"

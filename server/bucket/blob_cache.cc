@@ -1,7 +1,5 @@
 #include "server/bucket/blob_cache.h"
 
-#include <utility>
-
 namespace torchd {
 
 absl::StatusOr<SharedBytes> BlobCache::Get(const std::string& digest,

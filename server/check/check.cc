@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 #include <string>
-#include <system_error>
 #include <vector>
 
 #include "core/base/status.h"

@@ -3,7 +3,6 @@
 #include <sstream>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "yaml-cpp/eventhandler.h"
 

@@ -11,7 +11,6 @@
 #include "core/format/shards.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/folder_description.h"
-#include "server/config/config_yaml.h"
 
 namespace torchd {
 namespace {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <fstream>
-#include <string>
 
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"

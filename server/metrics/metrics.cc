@@ -4,8 +4,6 @@
 #include <array>
 #include <iterator>
 #include <span>
-#include <utility>
-#include <vector>
 
 #include "prometheus/text_serializer.h"
 

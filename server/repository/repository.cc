@@ -10,7 +10,6 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 
 #include "core/base/status.h"
 #include "core/base/text.h"

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <span>
-#include <vector>
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"

@@ -8,7 +8,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 
 #include "core/base/text.h"
 #include "server/bucket/stored_model.h"

@@ -1,11 +1,9 @@
 #include "server/triton/folder.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <ranges>
 #include <system_error>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"

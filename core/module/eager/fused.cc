@@ -1,6 +1,5 @@
 #include "core/module/eager/fused.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace torchd {

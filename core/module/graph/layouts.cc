@@ -5,7 +5,6 @@
 
 #include "ATen/core/dispatch/Dispatcher.h"
 #include "absl/strings/match.h"
-#include "torch/csrc/jit/ir/ir.h"
 
 #include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"

@@ -1,7 +1,6 @@
 #include "core/module/script/served_script.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include "ATen/core/class_type.h"

@@ -7,8 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
-
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/access/slow_transfers.h"

@@ -13,10 +13,8 @@
 #include "c10/core/CPUAllocator.h"
 
 #include "core/base/status.h"
-#include "core/base/text.h"
 #include "core/dispatch/call.h"
 #include "core/format/floats.h"
-#include "core/module/signature.h"
 #include "core/tensor/convert.h"
 #include "proto/datatypes.h"
 
