@@ -11,18 +11,24 @@ from tests.support.sanitizers import SANITIZED
 from tests.support.wire import protoc
 
 
+def pytest_configure(config):
+    # With more, PyTorch's idle threads would spin on the cores that the daemons need.
+    torch.set_num_threads(1)
+    if not hasattr(config, "workerinput"):  # once, before any worker starts
+        write_schema()
+
+
+def write_schema():
+    """What the Python package's build makes. test_client_install.py covers that build."""
+    target = ROOT / "client/python/src/torchd/_schema.binpb"
+    protoc("--include_imports", f"--descriptor_set_out={target}")
+
+
 @pytest.fixture(autouse=True)
 def _no_grad():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _schema():
-    """What the Python package's build makes. test_client_install.py covers that build."""
-    target = ROOT / "client/python/src/torchd/_schema.binpb"
-    protoc("--include_imports", f"--descriptor_set_out={target}")
 
 
 @pytest.fixture(autouse=True, scope="session")

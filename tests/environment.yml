@@ -28,6 +28,7 @@ dependencies:
       - psutil==5.9.*
       - pytest==9.*
       - pytest-timeout==2.*
+      - pytest-xdist==3.*
       - safetensors==0.8.*
       - scikit-learn==1.10.*
       - selenium==4.*

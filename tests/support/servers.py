@@ -10,8 +10,13 @@ from pathlib import Path
 
 from tests.support.daemon import until
 
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 # Below the range that the kernel hands out, so that no connection takes one before its server.
-PORTS = itertools.cycle(range(20000 + os.getpid() % 100 * 100, 32000))
+# No two of pytest's workers have a port in common.
+PORTS = itertools.cycle(
+    port for port in range(20000 + os.getpid() % 100 * 100, 32000) if port % WORKERS == WORKER
+)
 
 
 def free_port():
