@@ -10,6 +10,21 @@ from tests.support.s3 import S3
 from tests.support.sanitizers import SANITIZED
 from tests.support.wire import protoc
 
+ONLY_WITH_ALL = {"gigabytes", "kubernetes", "soak"}
+
+
+def pytest_addoption(parser):
+    marks = ", ".join(sorted(ONLY_WITH_ALL))
+    parser.addoption("--all", action="store_true", help=f"also run the tests marked {marks}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    left_out = [item for item in items if any(map(item.get_closest_marker, ONLY_WITH_ALL))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
 
 def pytest_configure(config):
     # With more, PyTorch's idle threads would spin on the cores that the daemons need.

@@ -7,9 +7,6 @@ dependencies:
   - pytorch=2.14.1=cpu_mkl*
   - grpcurl
   - docker-compose=5
-  - etcd=3
-  - kubernetes-client=1.34
-  - kubernetes-server=1.34
   - prometheus=2
   - seaweedfs=4.18
   - sysroot_linux-64=2.39  # perf_analyzer needs a newer glibc than the machine may have

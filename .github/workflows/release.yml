@@ -24,7 +24,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: The tag is the version
         run: grep -F "project(torchd VERSION ${GITHUB_REF_NAME#v} " CMakeLists.txt
-      - run: .ci/run
+      - run: .ci/run --all
 
   packages:
     runs-on: ubuntu-24.04

@@ -22,6 +22,8 @@ from tests.support.s3 import KEY, SECRET, environment
 from tests.support.servers import Server, free_port
 from tests.support.triton import Triton
 
+pytestmark = pytest.mark.kubernetes
+
 KUBERNETES = ROOT / "deploy/kubernetes"
 
 

@@ -245,6 +245,7 @@ def test_a_stalled_upload_blocks_no_swap_and_leaves_nothing_when_cancelled(daemo
     assert len(daemon.ctl("versions", "mlp")["versions"]) == 2
 
 
+@pytest.mark.gigabytes
 def test_a_checkpoint_past_2_gib_goes_up_and_comes_back(serve, models, state, tmp_path):
     class Table(nn.Module):
         def __init__(self):
