@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -115,7 +114,7 @@ def test_it_goes_back_only_once(store, serve, models, x):
     daemon = serve()
     daemon.ctl("unload", "mlp")
     (models / "mlp/torchd.yaml").write_text("max_queue: 7")
-    time.sleep(0.5)  # many polls
+    daemon.wait_for_polls(models)
     assert daemon.info("mlp").current_version == 2
     assert [event.action for event in daemon.events("mlp")].count("recover") == 1
 

@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
 import zipfile
 
 import numpy as np
@@ -405,7 +404,7 @@ def test_half_copied_shards_get_in_neither_by_a_restart_nor_by_an_early_index(se
     assert "some shards have changed" in daemon.info("mlp").problem
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
     (folder / index.name).touch()
-    time.sleep(1)
+    daemon.wait_for_polls(models)
     assert daemon.info("mlp").current_version == 1
     for path in rest:
         shutil.copy2(path, folder)

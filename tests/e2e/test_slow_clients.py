@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 import struct
-import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,13 +126,21 @@ def test_unread_replies_are_dropped_past_a_limit(serve, models, way):
         assert daemon.predict("m")["table"].shape == (SIZE // 4,)
 
 
+def is_all_read(client):
+    """Whether the kernel holds no byte of this connection, at either end."""
+    ends = {f"{port:04X}" for _, port in (client.getsockname(), client.getpeername())}
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    queues = [row[4] for row in rows if {row[1][-4:], row[2][-4:]} == ends]
+    return queues == ["00000000:00000000"] * 2
+
+
 def test_a_stalled_body_gives_way_to_others(serve, models, x):
     save_model(models / "m", Mlp())
     daemon = serve("--max-message-size", "1MiB", "--max-queued-size", "1MiB")
     infer, large = "POST /v2/models/m/infer", rest_request(x) | {"id": "i" * 100_000}
     with socket.create_connection(daemon.http_address.split(":"), timeout=30) as stalled:
         stalled.sendall(http_call(" " * (2**20 - 9), cut=9))
-        time.sleep(0.5)
+        until(lambda: is_all_read(stalled))
         assert try_route(daemon, infer, rest_request(x))[0] == 200
         until(lambda: try_route(daemon, infer, large)[0] == 200, 30)
         assert stalled.recv(1) == b""

@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import time
 import zipfile
 
 import pytest
@@ -74,7 +73,7 @@ def test_shards_replaced_in_any_order_around_their_index_never_mix(serve, models
     daemon = serve()
     for place in order:
         shutil.copy(new[place], folder)
-        time.sleep(0.15)  # several polls
+        daemon.wait_for_polls(models)
     until(lambda: daemon.info("m").current_version > 1 and daemon.info("m").problem == "")
     assert list(daemon.versions("m")) == [1, 2]
     x = torch.randn(2, 4)

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from tests.support.checks import refused
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, until
 from tests.support.modules import Mlp, save_model
 from tests.support.sanitizers import SANITIZED
 from tests.support.surface import rest_request, try_route
@@ -22,6 +22,11 @@ from tests.support.wire import admin_pb, inference_grpc, predict_request
 
 IN_FLIGHT = 32
 MODULES = 8
+# The daemon's threads that end when they have had no work for a while.
+POOLS = {
+    f"torchd-{name}"
+    for name in ("admin", "loader", "log", "pruner", "reader", "reaper", "transfer")
+}
 # Each kind of request, with its share and the codes that it may get.
 KINDS = {
     "good": (92, {"OK"}),
@@ -105,9 +110,9 @@ class Soak:
 def levels(daemon):
     """At rest. gRPC's pool is counted apart: its own timer keeps a burst's threads from ending."""
     process, samples = psutil.Process(daemon.process.pid), []
-    time.sleep(4)  # for the daemon's pools to shrink, and freed memory to go back
+    until(lambda: not POOLS & {name for name, _ in daemon.threads()})
     for _ in range(5):
-        time.sleep(0.3)
+        time.sleep(0.3)  # the interval between samples
         names = [name for name, _ in daemon.threads()]
         pooled = names.count("event_engine")
         samples.append(

@@ -26,6 +26,11 @@ class Trainer:
             content = safetensors.torch.save(content.state_dict())
         self.s3.put(f"{self.prefix}/{name}", content)
 
+    def wait_for_a_later_time(self):
+        """An object's time is in whole seconds. What is put next is later than all before it."""
+        second = int(time.time())
+        until(lambda: int(time.time()) > second)
+
 
 @pytest.fixture
 def trainer(fleet):
@@ -133,7 +138,7 @@ def test_shards_count_when_all_are_there_and_all_are_new(
             trainer.put("latest/DONE", b"")
         fleet.until_all_serve("mlp", version)
         assert_close(a.predict("mlp", x=x)["output"], Mlp(version)(x))
-        time.sleep(1.1)  # an object's time is in whole seconds
+        trainer.wait_for_a_later_time()
 
 
 @pytest.mark.parametrize("first", ["step-1", "step-2"])
@@ -149,10 +154,10 @@ def test_shards_never_mix_after_a_checkpoint_that_was_refused(
     a = fleet.add(models, through=proxy)
     overwrite(Mlp(1), 0, first)
     fleet.until_all_serve("mlp", 2)
-    time.sleep(1.1)
+    trainer.wait_for_a_later_time()
     overwrite(diverged(), 0)
     until(lambda: "NaN" in a.info("mlp").problem)
-    time.sleep(4)
+    time.sleep(4)  # a slow trainer, which pauses longer between checkpoints than within one
     overwrite(Mlp(2), 1.1)
     fleet.until_all_serve("mlp", 3)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
@@ -162,10 +167,10 @@ def test_shards_that_a_writer_left_half_replaced_are_never_taken(fleet, trainer,
     folder = save_model(models / "mlp", Mlp(), f"source: {{path: {trainer.url}, marker: DONE}}")
     for file in write_shards(tmp_path / "1", Mlp(1).state_dict()).iterdir():
         trainer.put(file.name, file.read_bytes())
-    time.sleep(1.1)
+    trainer.wait_for_a_later_time()
     trainer.put("DONE", b"")
     a = fleet.add(models, "--allow-module-upload")
-    time.sleep(1.1)
+    trainer.wait_for_a_later_time()
     file = min(write_shards(tmp_path / "2", Mlp(2).state_dict()).iterdir())
     trainer.put(file.name, file.read_bytes())
     for name in ("mlp", "new"):
@@ -270,20 +275,20 @@ def test_a_shard_whose_upload_began_before_the_marker_is_not_vouched_for(
     )
     for file in old:
         trainer.put(f"latest/{file.name}", file.read_bytes())
-    time.sleep(1.1)  # an object's time is in whole seconds
+    trainer.wait_for_a_later_time()
     # What S3 shows once this upload is done and the second is not.
     trainer.put(f"latest/{new[0].name}", new[0].read_bytes())
     place = {"Bucket": BUCKET, "Key": f"{trainer.prefix}/latest/{new[1].name}"}
     client = trainer.s3.client
     place["UploadId"] = client.create_multipart_upload(**place)["UploadId"]
-    time.sleep(1.1)
+    trainer.wait_for_a_later_time()
     trainer.put("latest/DONE", b"")
     a = fleet.add(models, through=proxy, ready=False)
     assert "may be of two checkpoints" in until(lambda: a.info("mlp").problem)
     part = client.upload_part(**place, PartNumber=1, Body=new[1].read_bytes())
     parts = {"Parts": [{"ETag": part["ETag"], "PartNumber": 1}]}
     client.complete_multipart_upload(**place, MultipartUpload=parts)
-    time.sleep(1.1)
+    trainer.wait_for_a_later_time()
     trainer.put("latest/DONE", b"")
     assert a.ctl("load", "mlp")["version"] == 1
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
@@ -304,6 +309,6 @@ def test_a_folder_in_a_bucket_is_taken_whole_or_refused(fleet, trainer, models, 
     trainer.put("step-3/best.safetensors", Mlp(4))
     fleet.until_all_serve("mlp", 2)
     assert_close(a.predict("mlp", x=x)["output"], Mlp(4)(x))
-    time.sleep(1.1)  # an object's time is in whole seconds
+    trainer.wait_for_a_later_time()
     trainer.put("step-0/model.safetensors", Mlp(5))
     until(lambda: "step-0" in "".join(a.info("mlp").passed_over))

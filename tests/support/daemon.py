@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+import uuid
 from pathlib import Path
 
 import grpc
@@ -23,12 +24,12 @@ ANY_PORTS = {"--grpc": "127.0.0.1:0", "--http": "127.0.0.1:0", "--metrics": "127
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def until(condition, timeout=60):
+def until(condition, timeout=60, interval=0.01):
     """Polls until `condition` gives something true, and returns that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(interval)
     return result
 
 
@@ -113,6 +114,18 @@ class Daemon:
             return until(search)
         except AssertionError as error:
             raise AssertionError(f"no {pattern!r} in:\n{self.log()}") from error
+
+    def wait_for_polls(self, models):
+        """Returns once the daemon has seen, and acted on, the present state of the folder `models`.
+
+        The sign is a broken model there, whose problem follows each edit. A model's own change may
+        be noticed a poll later than the sentinel's, so there is more than one edit.
+        """
+        (sentinel := models / "sentinel").mkdir(exist_ok=True)
+        for _ in range(3):
+            name = f"Unknown{uuid.uuid4().hex}"
+            (sentinel / "config.json").write_text(json.dumps({"architecture": name}))
+            until(lambda name=name: (info := self.info("sentinel")) and name in info.problem)
 
     def stop(self):
         """Fails unless the daemon was still running, and drains cleanly."""

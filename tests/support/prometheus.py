@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import shutil
-import time
 import urllib.parse
 
 import yaml
@@ -45,6 +44,5 @@ class Prometheus(Server):
         return [value for each in results if not math.isnan(value := float(each["value"][1]))]
 
     def has_scraped(self, daemons):
-        time.sleep(0.1)
         with contextlib.suppress(OSError):
             return self.values("count(torchd_ready)") == [daemons]

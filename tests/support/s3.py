@@ -6,7 +6,6 @@ import http.server
 import json
 import os
 import threading
-import time
 import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,7 +93,6 @@ class S3:
                 self.client.create_bucket(Bucket=BUCKET)
             self.put("ready", bytes(100_000))
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-            time.sleep(0.1)
             return False
         return True
 

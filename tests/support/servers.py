@@ -36,7 +36,7 @@ class Server:
             env={"PATH": os.environ["PATH"], **(env or {})},
         )
         try:
-            until(lambda: self.process.poll() is not None or is_up(), timeout)
+            until(lambda: self.process.poll() is not None or is_up(), timeout, interval=0.1)
             assert self.process.poll() is None
         except AssertionError as error:
             self.kill()
