@@ -24,12 +24,13 @@ ANY_PORTS = {"--grpc": "127.0.0.1:0", "--http": "127.0.0.1:0", "--metrics": "127
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def until(condition, timeout=60, interval=0.01):
-    """Polls until `condition` gives something true, and returns that."""
-    deadline = time.monotonic() + timeout
+def until(condition, timeout=60, interval=0.005):
+    """Polls until `condition` gives something true, and returns that. A long wait polls less."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(interval)
+        waited = time.monotonic() - start
+        assert waited < timeout, "the condition never held"
+        time.sleep(max(interval, min(waited / 25, 0.1)))
     return result
 
 
@@ -202,13 +203,17 @@ class Daemon:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics", self.metrics_address)[1])
+    def samples(self, prefix=""):
+        lines = self.get("/metrics", self.metrics_address)[1].split("\n")
+        text = "\n".join(line for line in lines if line.startswith(prefix))  # parsing is slow
+        families = text_string_to_metric_families(text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the matching series; None if there is none."""
         values = [
-            s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+            s.value
+            for s in self.samples(name)
+            if s.name == name and labels.items() <= s.labels.items()
         ]
         return sum(values) if values else None

@@ -13,7 +13,7 @@ from tests.support.wire import inference_grpc, predict_request
 class Fleet:
     """On a prefix of its own. Replicas that are still in use at the end must stop cleanly."""
 
-    def __init__(self, s3, poll="20ms"):
+    def __init__(self, s3, poll="50ms"):
         self.s3, self.poll, self.replicas = s3, poll, []
         self.prefix = f"fleets/{uuid.uuid4().hex[:8]}"
         self.url = f"s3://{BUCKET}/{self.prefix}"
