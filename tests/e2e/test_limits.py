@@ -1,6 +1,7 @@
 """Input past each stated limit is refused by name, within a cap on memory and on CPU time."""
 
 import contextlib
+import functools
 import gzip
 import io
 import json
@@ -9,6 +10,7 @@ import resource
 import socket
 import struct
 import zipfile
+import zlib
 
 import psutil
 import pytest
@@ -56,6 +58,26 @@ def empty_tensor(shape=(0,)):
     return {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}
 
 
+class PiecewiseDeflate:
+    """Compresses each piece alone, and a repeated piece only once. A GiB would take seconds."""
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1)
+    def compress(piece):
+        deflate = zlib.compressobj(wbits=-15)
+        return deflate.compress(piece) + deflate.flush(zlib.Z_FULL_FLUSH)
+
+    @staticmethod
+    def flush():
+        return zlib.compress(b"", wbits=-15)
+
+
+def gzipped(pieces):
+    checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
+    body = b"".join(map(PiecewiseDeflate.compress, pieces)) + PiecewiseDeflate.flush()
+    return gzip.compress(b"")[:10] + body + struct.pack("<II", checksum, sum(map(len, pieces)))
+
+
 def repacked(archive, ending, pieces):
     """With other contents for one member, and compressed."""
     out = io.BytesIO()
@@ -65,6 +87,7 @@ def repacked(archive, ending, pieces):
     ):
         for name in old.namelist():
             with new.open(name, "w") as member:
+                member._compressor = PiecewiseDeflate
                 member.writelines(pieces if name.endswith(ending) else [old.read(name)])
     return out.getvalue()
 
@@ -188,7 +211,7 @@ def test_a_rest_request(capped):
     for body, headers, status, phrase in (
         (None, {"Content-Length": 2**40}, 413, "larger than 64.0 MiB"),
         (None, {"a": "b" * 40_000}, 431, "larger than 32.0 KiB"),
-        (gzip.compress(bytes(1024 * MIB), 1), {"Content-Encoding": "gzip"}, 400, "unpacks to more"),
+        (gzipped([bytes(MIB)] * 1024), {"Content-Encoding": "gzip"}, 400, "unpacks to more"),
         ('{"parameters":' + "[" * 10**6, {}, 400, "JSON"),
         (deep, {}, 400, "input 'x'"),
         ({"inputs": [one] * 5000}, {}, 400, "4096"),
