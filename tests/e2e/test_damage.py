@@ -8,7 +8,7 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support.checks import refused
-from tests.support.daemon import until
+from tests.support.daemon import Daemon, until
 from tests.support.modules import Mlp, save_model
 from tests.support.wire import model_pb, outputs_of
 
@@ -33,14 +33,26 @@ def make_unreadable(file):
 DAMAGE = pytest.mark.parametrize("damage", [flip, truncate, Path.unlink, make_unreadable])
 
 
-@pytest.fixture
-def store(daemon, state):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     """Version N is Mlp(N - 1). They were activated in the order 1, 3, 2, 4."""
-    daemon.push("mlp", Mlp(1).state_dict(), stage=True)
-    daemon.push("mlp", Mlp(2).state_dict())
-    daemon.ctl("activate", "mlp", 2)
-    daemon.push("mlp", Mlp(3).state_dict())
-    daemon.stop()
+    folder = tmp_path_factory.mktemp("original")
+    save_model(folder / "models/mlp", Mlp())
+    daemon = Daemon(folder / "models", "--state-dir", folder / "state")
+    try:
+        daemon.push("mlp", Mlp(1).state_dict(), stage=True)
+        daemon.push("mlp", Mlp(2).state_dict())
+        daemon.ctl("activate", "mlp", 2)
+        daemon.push("mlp", Mlp(3).state_dict())
+    finally:
+        daemon.stop()
+    return folder
+
+
+@pytest.fixture
+def store(original, models, state):
+    shutil.copytree(original / "models/mlp", models / "mlp")
+    shutil.copytree(original / "state", state)
     return state / "store/mlp"
 
 
