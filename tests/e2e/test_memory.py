@@ -120,9 +120,13 @@ def test_freed_weights_go_back_to_the_system(serve, models):
     """Tensors this small come from malloc, which would keep their pages."""
     save_model(models / "m", Layers(512, 256), "keep_warm: 0")
     daemon = serve()
-    weights, loaded = 128 * MIB, resident(daemon)
+
+    def anonymous():  # the program's own pages come and go as the kernel likes
+        return daemon.status("RssAnon")
+
+    weights, loaded = 128 * MIB, anonymous()
     for _ in range(3):
         daemon.push("m", Layers(512, 256).state_dict())
-    until(lambda: resident(daemon) < loaded + weights / 8)
+    until(lambda: anonymous() < loaded + weights / 8)
     daemon.ctl("unload", "m")
-    until(lambda: resident(daemon) < loaded - weights * 7 / 8)
+    until(lambda: anonymous() < loaded - weights * 7 / 8)
