@@ -15,10 +15,9 @@ from torch.testing import assert_close
 import torchd
 from tests.support.checks import refused
 from tests.support.daemon import until
-from tests.support.exporting import compile_package, save_as, save_folder
+from tests.support.exporting import compile_package, inductor_settings, save_as, save_folder
 from tests.support.modules import Accumulator, Mlp
 from tests.support.sanitizers import measures_memory
-from tests.support.toolchain import compiler
 from tests.support.wire import outputs_of
 
 VOUCHED = "allow_unchecked_inputs: true\n"
@@ -82,7 +81,9 @@ def package():
         "mask": both,
         "image": None,
     }
-    return compile_package(Tricky(), *call_of(tricky_inputs(8, 128)), shapes, **{"cpp.threads": 2})
+    # Unlike the other packages, this one has its wrapper optimised as a user's would be.
+    settings = {"cpp.threads": 2, "aot_inductor.compile_wrapper_opt_level": "O1"}
+    return compile_package(Tricky(), *call_of(tricky_inputs(8, 128)), shapes, **settings)
 
 
 @pytest.fixture
@@ -338,7 +339,7 @@ def test_sizes_that_are_related_need_the_guards_that_export_records(serve, model
     example = {"a": torch.ones(4, 4), "b": torch.ones(5, 4), "offsets": offsets}
     options = {
         "dynamic": {"a": {0: "a"}, "b": {0: "b"}},
-        "inductor_configs": {"cpp.cxx": (compiler(),)},
+        "inductor_configs": inductor_settings(),
     }
     torchd.export(module, example, models / "guarded", format="aotinductor", **options)
     shutil.copytree(models / "guarded", models / "bare")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import safetensors.torch
 import torch
@@ -15,10 +16,22 @@ EAGER_LIBRARY = BIN / "libtest_modules.so"
 _packages = {}
 
 
+def inductor_settings(**settings):
+    """Compiles quickly: the kernels are optimised as usual, but not the code that calls them."""
+    return {
+        "cpp.cxx": (compiler(),),
+        "cpp.threads": os.cpu_count(),  # or else the tests' one thread would make kernels serial
+        "cpp.vec_isa_ok": True,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.enable_line_tables": False,
+        **settings,
+    }
+
+
 def compile_package(
     module, arguments=(), keywords=None, dynamic_shapes=None, defer_guards=False, **settings
 ):
-    """The bytes of a model.pt2. Takes some twenty seconds."""
+    """The bytes of a model.pt2. Takes some seconds."""
     program = torch.export.export(
         module.eval(),
         arguments,
@@ -27,7 +40,7 @@ def compile_package(
         prefer_deferred_runtime_asserts_over_guards=defer_guards,
     )
     file = io.BytesIO()
-    settings["cpp.cxx"] = (compiler(),)
+    settings = inductor_settings(**settings)
     torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)
     return file.getvalue()
 
