@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 
 import pytest
@@ -8,9 +10,11 @@ from tests.support.modules import Gate, Gated, Mlp, save_model
 from tests.support.paths import ROOT
 from tests.support.s3 import S3
 from tests.support.sanitizers import SANITIZED
+from tests.support.sharing import SharedDaemon
 from tests.support.wire import protoc
 
 ONLY_WITH_ALL = {"gigabytes", "kubernetes", "soak"}
+NUMBERS = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -109,6 +113,55 @@ def daemon(serve, models):
     """Serves Mlp(seed=0) as "mlp"."""
     save_model(models / "mlp", Mlp())
     return serve()
+
+
+@pytest.fixture
+def m():
+    """A model name that no other test has."""
+    return f"m{next(NUMBERS):04}"
+
+
+@pytest.fixture(scope="module")
+def shared_daemons():
+    """By their flags. They must stop cleanly after the file's last test."""
+    daemons = {}
+    yield daemons
+    with contextlib.ExitStack() as stack:
+        for daemon in daemons.values():
+            stack.callback(daemon.stop)
+
+
+@pytest.fixture
+def share(shared_daemons, models, m, tmp_path_factory):
+    """Like `serve`, but serves only `models / m`, on a daemon that the file's tests use in turn.
+
+    It is for tests that look at nothing but their own model.
+    """
+    taken = {}
+
+    def take(*flags, poll="20ms", ready=True):
+        key = poll, *flags
+        daemon = taken[key] = shared_daemons.pop(key, None) or SharedDaemon(
+            tmp_path_factory.mktemp("shared"), *key
+        )
+        daemon.take(models / m, ready)
+        return daemon
+
+    yield take
+    for key, daemon in taken.items():
+        try:
+            daemon.clear()
+        except Exception as error:
+            daemon.kill()
+            raise AssertionError(f"the shared daemon is broken:\n{daemon.log()}") from error
+        shared_daemons[key] = daemon
+
+
+@pytest.fixture
+def shared(share, models, m):
+    """A shared daemon that serves Mlp(seed=0) as `m`."""
+    save_model(models / m, Mlp())
+    return share()
 
 
 @pytest.fixture

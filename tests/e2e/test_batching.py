@@ -111,13 +111,13 @@ def test_each_rank_of_input_is_judged_apart(serve_busy, gate):
     assert runs(daemon) == 3 + 1
 
 
-def test_integer_inputs_are_varied_too(serve, models):
+def test_integer_inputs_are_varied_too(share, models, m):
     class Normalised(nn.Module):
         def forward(self, x: Tensor):
             return x.float() / x.max()
 
-    save_model(models / "m", Normalised(), "batching:\nsamples: [{x: [[1, 2, 4]]}]")
-    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+    save_model(models / m, Normalised(), "batching:\nsamples: [{x: [[1, 2, 4]]}]")
+    assert share().ctl("describe", m)["max_batch_size"] == 0
 
 
 class Masked(nn.Module):
@@ -203,11 +203,11 @@ class ManyRows(nn.Module):
         ),
     ],
 )
-def test_rows_that_mix_faintly_or_rarely_are_found(serve, models, module):
+def test_rows_that_mix_faintly_or_rarely_are_found(share, models, m, module):
     if isinstance(module, Mixing):  # so that only the one way of mixing is in the code
         module = torch.jit.trace(module, torch.ones(1, 4))
-    save_model(models / "m", module, BATCHING)
-    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+    save_model(models / m, module, BATCHING)
+    assert share().ctl("describe", m)["max_batch_size"] == 0
 
 
 class TrimsPadding(nn.Module):
@@ -239,9 +239,9 @@ class Flattens(nn.Module):
 @pytest.mark.parametrize(
     "kind", [TrimsPadding, SortsByLength, GuessesItsScale, CountsFromTheEnd, Flattens]
 )
-def test_rows_of_integers_that_mix_are_found_from_an_unpadded_sample(serve, models, kind):
-    save_model(models / "m", kind(), "batching:\nsamples: [{x: [[5, 9, 14, 30]]}]")
-    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+def test_rows_of_integers_that_mix_are_found_from_an_unpadded_sample(share, models, m, kind):
+    save_model(models / m, kind(), "batching:\nsamples: [{x: [[5, 9, 14, 30]]}]")
+    assert share().ctl("describe", m)["max_batch_size"] == 0
 
 
 class Attending(nn.Module):
@@ -266,28 +266,28 @@ class Packing(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [Attending, Packing])
-def test_pytorchs_own_sequence_layers_are_batched(serve, models, kind):
+def test_pytorchs_own_sequence_layers_are_batched(share, models, m, kind):
     config = "batching: {max_size: 8}\nsamples: [{x: [[[1.5, 2, 3, 4], [0.5, 1, 2, 7]]]}]"
-    save_model(models / "m", kind().eval(), config)
-    daemon = serve()
-    assert daemon.ctl("describe", "m")["max_batch_size"] == 8, daemon.log()
+    save_model(models / m, kind().eval(), config)
+    daemon = share()
+    assert daemon.ctl("describe", m)["max_batch_size"] == 8, daemon.log()
 
 
-def test_a_model_that_only_checks_its_inputs_values_is_batched(serve, models):
+def test_a_model_that_only_checks_its_inputs_values_is_batched(share, models, m):
     class Checking(Mlp):
         def forward(self, x: Tensor):
             if bool(x.isnan().any()) or float(x.abs().max()) > 100:
                 raise ValueError("out of range")
             return self.first(x)
 
-    save_model(models / "m", Checking(), BATCHING)
-    assert serve().ctl("describe", "m")["max_batch_size"] == 8
+    save_model(models / m, Checking(), BATCHING)
+    assert share().ctl("describe", m)["max_batch_size"] == 8
 
 
-def test_a_threshold_that_the_sample_is_already_past_is_found(serve, models):
+def test_a_threshold_that_the_sample_is_already_past_is_found(share, models, m):
     class Rescaling(nn.Module):
         def forward(self, x: Tensor):
             return torch.where(x.amax(dim=(0, 1)) <= 1, x * 255, x)
 
-    save_model(models / "m", Rescaling(), "batching:\nsamples: [{x: [[12.0, 200, 37, 90]]}]")
-    assert serve().ctl("describe", "m")["max_batch_size"] == 0
+    save_model(models / m, Rescaling(), "batching:\nsamples: [{x: [[12.0, 200, 37, 90]]}]")
+    assert share().ctl("describe", m)["max_batch_size"] == 0

@@ -86,15 +86,17 @@ def test_published_resnet_through_a_swap(serve):
         ],
     ],
 )
-def test_resnet_variants_as_timm_saves_them(serve, models, name, arguments):
+def test_resnet_variants_as_timm_saves_them(share, models, m, name, arguments):
     model = library("timm").create_model(name, zero_init_last=False, **arguments)
     x = torch.randn(2, arguments.get("in_chans", 3), 64, 96)
-    for _ in range(20):  # so that the running statistics fit
-        model(x)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 0.9  # so that the running statistics fit after one batch
+    model(x)
     library("timm.models._hub").save_for_hf(
-        model.eval(), models / "m", model_args=arguments, safe_serialization=True
+        model.eval(), models / m, model_args=arguments, safe_serialization=True
     )
-    assert_close(serve().predict("m", x=x), {"output": model(x)}, rtol=1e-3, atol=1e-3)
+    assert_close(share().predict(m, x=x), {"output": model(x)}, rtol=1e-3, atol=1e-3)
 
 
 def save_bert(folder, cls=transformers.BertModel, options=None, **arguments):
@@ -110,12 +112,12 @@ def inputs():
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
-def test_options_and_optional_inputs(serve, models, inputs, activation):
+def test_options_and_optional_inputs(share, models, m, inputs, activation):
     options = {"hidden_act": activation, "num_labels": 5, "layer_norm_eps": 0.1}
-    model = save_bert(models / "m", transformers.BertForSequenceClassification, options)
+    model = save_bert(models / m, transformers.BertForSequenceClassification, options)
     inputs["position_ids"] = torch.tensor([[4, 3, 2, 1, 11]])
     inputs["token_type_ids"] = torch.randint(2, (3, 5))
-    assert_close(serve().predict("m", **inputs), dict(model(**inputs)), **CLOSE)
+    assert_close(share().predict(m, **inputs), dict(model(**inputs)), **CLOSE)
 
 
 @pytest.mark.parametrize("optimize", [True, False])
@@ -168,9 +170,9 @@ def test_every_pooling_mode_as_sentence_transformers_saves_it(serve, models, tmp
     assert_close(daemon.predict("m", **inputs)["sentence_embedding"], expected[:, 16:32], **CLOSE)
 
 
-def test_bad_inputs_are_named(serve, models, inputs):
-    save_bert(models / "m")
-    daemon = serve()
+def test_bad_inputs_are_named(share, models, m, inputs):
+    save_bert(models / m)
+    daemon = share()
     ids = inputs["input_ids"]
     for change, phrase in [
         ({"input_ids": ids * 0 + 50}, "'input_ids' holds 50; expected 0 to 49"),
@@ -181,7 +183,7 @@ def test_bad_inputs_are_named(serve, models, inputs):
         ({"token_type_ids": ids * 0 - 1}, "'token_type_ids' holds -1"),
     ]:
         with refused("INVALID_ARGUMENT", phrase):
-            daemon.predict("m", **{**inputs, **change})
+            daemon.predict(m, **{**inputs, **change})
 
 
 def test_what_is_not_built_in_is_refused_by_name(serve, models):

@@ -57,12 +57,12 @@ def test_a_download_is_the_upload_byte_for_byte(daemon, serve):
     assert (info["metadata"], info["digest"]) == (metadata, hashlib.sha256(written).hexdigest())
 
 
-def test_a_modules_own_weights_download_as_the_reference_would_write_them(daemon):
-    daemon.push("mlp", GOOD)
-    assert daemon.pull("mlp", 1) == safetensors.torch.save(Mlp().state_dict(), {"format": "pt"})
+def test_a_modules_own_weights_download_as_the_reference_would_write_them(shared, m):
+    shared.push(m, GOOD)
+    assert shared.pull(m, 1) == safetensors.torch.save(Mlp().state_dict(), {"format": "pt"})
 
 
-def test_weights_of_every_dtype_swap_and_download(serve, models):
+def test_weights_of_every_dtype_swap_and_download(share, models, m):
     def tensors(seed):
         torch.manual_seed(seed)
         # Small bytes are finite in every float type.
@@ -77,14 +77,12 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
         }
         return {name: raw[name].view(dtype) for name, dtype in DTYPES.items()} | shaped
 
-    save_model(
-        models / "m", torch.jit.trace(Holder(tensors(0)), (), strict=False, check_trace=False)
-    )
-    daemon = serve()
+    save_model(models / m, torch.jit.trace(Holder(tensors(0)), (), strict=False, check_trace=False))
+    daemon = share()
     dense = {name: tensor.contiguous() for name, tensor in tensors(0).items()}
-    assert daemon.pull("m") == safetensors.torch.save(dense, {"format": "pt"})
-    daemon.push("m", tensors(1))
-    assert {name: bytes_of(tensor) for name, tensor in daemon.predict("m").items()} == {
+    assert daemon.pull(m) == safetensors.torch.save(dense, {"format": "pt"})
+    daemon.push(m, tensors(1))
+    assert {name: bytes_of(tensor) for name, tensor in daemon.predict(m).items()} == {
         name: bytes_of(tensor) for name, tensor in tensors(1).items()
     }
 
@@ -97,19 +95,17 @@ def test_weights_of_every_dtype_swap_and_download(serve, models):
         (lambda name: name.replace("first.", "first._orig_mod."), "'_orig_mod.'"),
     ],
 )
-def test_wrapper_prefixes_are_stripped_and_reported(daemon, x, rename, note):
-    change = daemon.push(
-        "mlp", {rename(name): value for name, value in Mlp(1).state_dict().items()}
-    )
+def test_wrapper_prefixes_are_stripped_and_reported(shared, m, x, rename, note):
+    change = shared.push(m, {rename(name): value for name, value in Mlp(1).state_dict().items()})
     assert list(change.notes) == [f"read the checkpoint's names without {note}"]
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    assert_close(shared.predict(m, x=x)["output"], Mlp(1)(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_is_widened(daemon, x, dtype):
-    change = daemon.push("mlp", Mlp(1).to(dtype).state_dict())
+def test_half_precision_is_widened(shared, m, x, dtype):
+    change = shared.push(m, Mlp(1).to(dtype).state_dict())
     assert "widened" in change.notes[0]
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1).to(dtype).float()(x))
+    assert_close(shared.predict(m, x=x)["output"], Mlp(1).to(dtype).float()(x))
 
 
 def test_a_missing_optional_buffer_has_the_modules_own_value(serve, models):

@@ -14,28 +14,28 @@ from tests.support.load import under_load
 from tests.support.modules import Mlp, Tied, save_model
 
 
-def test_an_extra_tensor_is_ignored_only_when_declared(daemon, x):
+def test_an_extra_tensor_is_ignored_only_when_declared(shared, m, x):
     state = Mlp(1).state_dict() | {"loss.weight": torch.ones(3)}
     with refused("INVALID_ARGUMENT", "'loss.weight' is not in the module", "--ignore"):
-        daemon.push("mlp", state, ignore=["ema.*"])
-    assert list(daemon.push("mlp", state, ignore=["loss.*"]).notes) == ["ignored: 'loss.weight'"]
-    daemon.push("mlp", {f"module.{k}": v for k, v in Mlp(2).state_dict().items()}, ignore=["*"])
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+        shared.push(m, state, ignore=["ema.*"])
+    assert list(shared.push(m, state, ignore=["loss.*"]).notes) == ["ignored: 'loss.weight'"]
+    shared.push(m, {f"module.{k}": v for k, v in Mlp(2).state_dict().items()}, ignore=["*"])
+    assert_close(shared.predict(m, x=x)["output"], Mlp(2)(x))
     with refused("INVALID_ARGUMENT", "none of the module's tensors"):
-        daemon.push("mlp", {"other": torch.ones(1)}, ignore=["*"], partial=True)
+        shared.push(m, {"other": torch.ones(1)}, ignore=["*"], partial=True)
 
 
-def test_rename_rules_apply_only_where_they_complete_the_match(serve, models, x):
+def test_rename_rules_apply_only_where_they_complete_the_match(share, models, m, x):
     rules = "{fc1.*: first.*, 'f*.*': 's*.*', fc2.*: second.*, first.*: nothing.*}"
-    save_model(models / "mlp", Mlp(), f"checkpoint: {{rename: {rules}}}")
-    daemon = serve()
-    assert list(daemon.push("mlp", Mlp(1).state_dict()).notes) == []
+    save_model(models / m, Mlp(), f"checkpoint: {{rename: {rules}}}")
+    daemon = share()
+    assert list(daemon.push(m, Mlp(1).state_dict()).notes) == []
     old = {
         "module." + name.replace("first", "fc1").replace("second", "fc2"): tensor
         for name, tensor in Mlp(2).state_dict().items()
     }
-    assert "renamed by the config's rules: 'fc1.bias'" in daemon.push("mlp", old).notes[1]
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+    assert "renamed by the config's rules: 'fc1.bias'" in daemon.push(m, old).notes[1]
+    assert_close(daemon.predict(m, x=x)["output"], Mlp(2)(x))
 
 
 def test_narrowing_needs_asking_for_and_must_not_overflow(serve, models, state, x):
@@ -67,12 +67,12 @@ def test_a_float_is_never_taken_for_an_integer(serve, models):
         serve().push("bn", state, allow_narrowing=True)
 
 
-def test_one_push_can_allow_nan(daemon):
+def test_one_push_can_allow_nan(shared, m):
     state = Mlp(1).state_dict() | {"first.bias": torch.full((8,), torch.nan)}
-    notes = daemon.push("mlp", state, allow_non_finite=True).notes
+    notes = shared.push(m, state, allow_non_finite=True).notes
     assert list(notes) == ["allowed NaN or infinities in: 'first.bias'"]
     with refused("INVALID_ARGUMENT", "NaN in 'first.bias'", "--allow-non-finite"):
-        daemon.push("mlp", state)
+        shared.push(m, state)
 
 
 def with_rows(rows):

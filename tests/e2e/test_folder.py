@@ -171,17 +171,17 @@ def test_only_a_part_that_changed_replaces_the_current_versions(serve, models, x
     assert_close(after_restart(3), {"y": Mlp(2)(x)})
 
 
-def test_changes_staged_by_a_hold_add_up(serve, models, x):
-    folder = save_model(models / "mlp", Mlp())
-    daemon = serve(poll="0")
-    daemon.push("mlp", Mlp(1).state_dict())
-    daemon.ctl("rollback", "mlp")
+def test_changes_staged_by_a_hold_add_up(share, models, m, x):
+    folder = save_model(models / m, Mlp())
+    daemon = share(poll="0")
+    daemon.push(m, Mlp(1).state_dict())
+    daemon.ctl("rollback", m)
     (folder / "torchd.yaml").write_text("outputs: {output: {rename: y}}")
-    assert daemon.ctl("load", "mlp")["staged"]
+    assert daemon.ctl("load", m)["staged"]
     save_weights(folder, 2)
-    assert daemon.ctl("load", "mlp")["staged"]
-    daemon.ctl("resume", "mlp")
-    assert_close(daemon.predict("mlp", x=x), {"y": Mlp(2)(x)})
+    assert daemon.ctl("load", m)["staged"]
+    daemon.ctl("resume", m)
+    assert_close(daemon.predict(m, x=x), {"y": Mlp(2)(x)})
 
 
 def test_a_bad_file_does_not_keep_a_stored_version_out_of_service(daemon, serve, models, x):
@@ -194,13 +194,13 @@ def test_a_bad_file_does_not_keep_a_stored_version_out_of_service(daemon, serve,
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
 
 
-def test_a_module_that_breaks_its_callers_is_refused(daemon, models, x):
-    daemon.predict("mlp", x=x)
-    save_model(models / "mlp", torch.nn.Linear(4, 3))
-    until(lambda: "recent request" in daemon.info("mlp").problem)
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp()(x))
-    daemon.ctl("unload", "mlp")
-    assert daemon.ctl("load", "mlp")["version"] == 2
+def test_a_module_that_breaks_its_callers_is_refused(shared, m, models, x):
+    shared.predict(m, x=x)
+    save_model(models / m, torch.nn.Linear(4, 3))
+    until(lambda: "recent request" in shared.info(m).problem)
+    assert_close(shared.predict(m, x=x)["output"], Mlp()(x))
+    shared.ctl("unload", m)
+    assert shared.ctl("load", m)["version"] == 2
 
 
 def test_a_version_that_would_refuse_current_requests_is_refused(serve, models, x):
@@ -213,27 +213,27 @@ def test_a_version_that_would_refuse_current_requests_is_refused(serve, models, 
     assert "no input 'gate'" in daemon.run_ctl("load", "m").stderr
 
 
-def test_a_staged_config_edit_brings_no_rolled_back_weights_and_is_not_lost(serve, models, x):
-    folder = save_model(models / "mlp", Mlp())
-    daemon = serve(poll="0")
+def test_a_staged_config_edit_brings_no_rolled_back_weights_and_is_not_lost(share, models, m, x):
+    folder = save_model(models / m, Mlp())
+    daemon = share(poll="0")
     for seed in (1, 2):
-        daemon.push("mlp", Mlp(seed).state_dict())
-    daemon.ctl("rollback", "mlp")
+        daemon.push(m, Mlp(seed).state_dict())
+    daemon.ctl("rollback", m)
     (folder / "torchd.yaml").write_text("outputs: {output: {rename: y}}")
-    daemon.ctl("load", "mlp")
-    assert "no longer staged" in daemon.ctl("rollback", "mlp")["notes"][0]
-    daemon.ctl("resume", "mlp")
-    assert_close(daemon.predict("mlp", x=x), {"output": Mlp()(x)})
-    daemon.ctl("load", "mlp")
-    assert_close(daemon.predict("mlp", x=x), {"y": Mlp()(x)})
+    daemon.ctl("load", m)
+    assert "no longer staged" in daemon.ctl("rollback", m)["notes"][0]
+    daemon.ctl("resume", m)
+    assert_close(daemon.predict(m, x=x), {"output": Mlp()(x)})
+    daemon.ctl("load", m)
+    assert_close(daemon.predict(m, x=x), {"y": Mlp()(x)})
 
-    daemon.ctl("rollback", "mlp")
+    daemon.ctl("rollback", m)
     (folder / "torchd.yaml").write_text("outputs: {output: {rename: z}}")
-    daemon.ctl("load", "mlp")
-    daemon.push("mlp", Mlp(3).state_dict())
-    assert_close(daemon.predict("mlp", x=x), {"z": Mlp(3)(x)})
+    daemon.ctl("load", m)
+    daemon.push(m, Mlp(3).state_dict())
+    assert_close(daemon.predict(m, x=x), {"z": Mlp(3)(x)})
 
 
-def test_whole_numbers_in_a_sample_take_the_traced_dtype(serve, models, x):
-    save_model(models / "m", torch.jit.trace(Mlp(), x), "samples: [{x: [[1, 2, 3, 4]]}]")
-    assert_close(serve().predict("m", x=x)["output"], Mlp()(x))
+def test_whole_numbers_in_a_sample_take_the_traced_dtype(share, models, m, x):
+    save_model(models / m, torch.jit.trace(Mlp(), x), "samples: [{x: [[1, 2, 3, 4]]}]")
+    assert_close(share().predict(m, x=x)["output"], Mlp()(x))

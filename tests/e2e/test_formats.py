@@ -128,16 +128,16 @@ def test_core_writes_the_references_bytes(resave, tmp_path):
     assert resave(saved(tensors)) == safetensors.torch.save(tensors)
 
 
-def test_torch_save_of_every_dtype_serves(serve, models):
+def test_torch_save_of_every_dtype_serves(share, models, m):
     tensors = every_dtype()
-    save_holder(models / "m", tensors)
-    daemon = serve()
-    daemon.push("m", saved(tensors))
-    assert exactly(daemon.predict("m")) == exactly(tensors)
-    fitted = daemon.pull("m", fitted=True)
+    save_holder(models / m, tensors)
+    daemon = share()
+    daemon.push(m, saved(tensors))
+    assert exactly(daemon.predict(m)) == exactly(tensors)
+    fitted = daemon.pull(m, fitted=True)
     assert header_of(fitted)["C128"]["dtype"] == "F64"
-    daemon.push("m", fitted)
-    assert exactly(daemon.predict("m")) == exactly(tensors)
+    daemon.push(m, fitted)
+    assert exactly(daemon.predict(m)) == exactly(tensors)
 
 
 class Tagged(torch.Tensor):
@@ -188,19 +188,19 @@ def repacked(data, change=lambda name, content: content, method=zipfile.ZIP_DEFL
 
 
 @pytest.mark.parametrize("device", [b"cuda:0", b"mps"])
-def test_a_file_from_a_gpu_serves_even_when_it_was_repacked(daemon, x, device):
+def test_a_file_from_a_gpu_serves_even_when_it_was_repacked(shared, m, x, device):
     def move(name, content):
         return content.replace(b"X\3\0\0\0cpu", b"X%c\0\0\0%s" % (len(device), device))
 
     data = repacked(saved(Mlp(1).state_dict()), move)
     assert device in zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
-    daemon.push("mlp", data)
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    shared.push(m, data)
+    assert_close(shared.predict(m, x=x)["output"], Mlp(1)(x))
 
 
-def test_a_rare_compression_is_not_called_damage(daemon):
+def test_a_rare_compression_is_not_called_damage(shared, m):
     with refused("INVALID_ARGUMENT", "zip it again"):
-        daemon.push("mlp", repacked(saved(Mlp().state_dict()), method=zipfile.ZIP_LZMA))
+        shared.push(m, repacked(saved(Mlp().state_dict()), method=zipfile.ZIP_LZMA))
 
 
 class Pipe(io.BytesIO):
@@ -237,7 +237,7 @@ def trained(seed):
 
 
 @pytest.mark.parametrize("form", [{}, OLD], ids=["zip", "old"])
-def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, form):
+def test_weights_are_found_beside_whatever_a_trainer_saves(shared, m, x, tmp_path, form):
     class Command:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "was called"),)
@@ -245,7 +245,7 @@ def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, 
     loop = {}
     loop["itself"] = loop
     modules = {1: Mlp()}
-    with under_load(daemon, "mlp", modules):
+    with under_load(shared, m, modules):
         for version, key in enumerate(["state_dict", "model_state_dict", "model", "net"], 2):
             modules[version], optimizer = trained(version)
             data = saved(
@@ -266,17 +266,17 @@ def test_weights_are_found_beside_whatever_a_trainer_saves(daemon, x, tmp_path, 
                 },
                 **form,
             )
-            change = daemon.push("mlp", data)
+            change = shared.push(m, data)
             assert change.notes[0] == f"read the weights under '{key}'"
-            assert_close(daemon.predict("mlp", x=x)["output"], modules[version](x))
-            assert daemon.pull("mlp") == data
+            assert_close(shared.predict(m, x=x)["output"], modules[version](x))
+            assert shared.pull(m) == data
     assert not (tmp_path / "was called").exists()
     assert "a key of another type" in change.notes[-2]
     assert "in itself: 'loop.itself'" in change.notes[-1]
     metadata = {"epoch": "5", "loss": "0.25", "run": "ünï", "format": "pt"}
     metadata["hyper_parameters.vocabulary"] = "/data/constants.pkl"
-    assert dict(daemon.versions("mlp")[5].metadata) == metadata
-    fitted = daemon.pull("mlp", fitted=True)
+    assert dict(shared.versions(m)[5].metadata) == metadata
+    fitted = shared.pull(m, fitted=True)
     assert metadata_of(fitted) == metadata
     assert exactly(safetensors.torch.load(fitted)) == exactly(modules[5].state_dict())
 
@@ -304,34 +304,32 @@ def test_the_user_picks_where_several_dicts_fit(daemon, models, state, x):
     assert daemon.push("mlp", saved(Mlp(3).state_dict())).version == 5
 
 
-def test_a_flaw_in_one_dict_does_not_pick_the_other(daemon, x):
+def test_a_flaw_in_one_dict_does_not_pick_the_other(shared, m, x):
     good = Mlp(1).state_dict()
     averaged = torch.optim.swa_utils.AveragedModel(Mlp(2)).state_dict()
     for other in (Mlp(2).double().state_dict(), Mlp(2).state_dict() | {"more": x}, averaged):
         with refused("INVALID_ARGUMENT", "could be the weights: 'a', 'model'"):
-            daemon.push("mlp", saved({"model": other, "a": good}))
-    daemon.push("mlp", saved({"folds": {0: good, 1: averaged}}), key="folds.1")
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+            shared.push(m, saved({"model": other, "a": good}))
+    shared.push(m, saved({"folds": {0: good, 1: averaged}}), key="folds.1")
+    assert_close(shared.predict(m, x=x)["output"], Mlp(2)(x))
 
 
-def test_a_partial_push_takes_all_that_it_can_or_nothing(daemon, x):
-    daemon.push("mlp", saved({"second": Mlp(1).second.state_dict()}), partial=True)
+def test_a_partial_push_takes_all_that_it_can_or_nothing(shared, m, x):
+    shared.push(m, saved({"second": Mlp(1).second.state_dict()}), partial=True)
     first = Mlp(1).first.state_dict()
     mixed = {"first.bias": first["bias"], "first._orig_mod.weight": first["weight"]}
-    daemon.push("mlp", mixed, partial=True, ignore=["*"])
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    shared.push(m, mixed, partial=True, ignore=["*"])
+    assert_close(shared.predict(m, x=x)["output"], Mlp(1)(x))
     sparse = {"first.bias": first["bias"], "first.weight": first["weight"].to_sparse()}
     with refused("INVALID_ARGUMENT", "'first.weight' is not a dense tensor"):
-        daemon.push("mlp", saved(sparse), partial=True)
+        shared.push(m, saved(sparse), partial=True)
 
 
-def test_a_misfit_is_explained_for_the_dict_that_comes_nearest(daemon):
+def test_a_misfit_is_explained_for_the_dict_that_comes_nearest(shared, m):
     module, optimizer = trained(1)
     module.second = nn.Linear(8, 5)
     with refused("INVALID_ARGUMENT", "under 'model'", "'second.bias' is F32[5]; expected F32[3]"):
-        daemon.push(
-            "mlp", saved({"optimizer": optimizer.state_dict(), "model": module.state_dict()})
-        )
+        shared.push(m, saved({"optimizer": optimizer.state_dict(), "model": module.state_dict()}))
 
 
 @pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "torch.save"])
@@ -354,41 +352,41 @@ def test_shards_go_up_and_come_back(daemon, serve, tmp_path, x, safe):
     assert_close(safetensors.torch.load_file(tmp_path / "one.safetensors"), Mlp(1).state_dict())
 
 
-def test_the_index_is_trusted_over_the_shards(daemon, tmp_path, x):
+def test_the_index_is_trusted_over_the_shards(shared, m, tmp_path, x):
     right, wrong = Mlp(1).state_dict(), Mlp(2).state_dict()
     write(tmp_path / "a", wrong | {"first.bias": right["first.bias"]})
     write(tmp_path / "sub/b", right | {"first.bias": wrong["first.bias"]})
     where = dict.fromkeys(right, "./sub/b") | {"first.bias": "a"}
     (tmp_path / "index.json").write_text(json.dumps({"weight_map": where}))
-    assert "does not list" in daemon.ctl("push", "mlp", tmp_path / "index.json")["notes"][0]
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+    assert "does not list" in shared.ctl("push", m, tmp_path / "index.json")["notes"][0]
+    assert_close(shared.predict(m, x=x)["output"], Mlp(1)(x))
     (tmp_path / "index.json").write_text(json.dumps({"weight_map": where | {"third": "a"}}))
-    assert "a: it lacks 'third'" in daemon.refusal("push", "mlp", tmp_path / "index.json")
+    assert "a: it lacks 'third'" in shared.refusal("push", m, tmp_path / "index.json")
 
 
-def test_a_folders_shards_are_taken_only_as_a_whole_set(daemon, models, tmp_path):
+def test_a_folders_shards_are_taken_only_as_a_whole_set(shared, m, models, tmp_path):
     def arrive(path):
-        (models / "mlp/.part").write_bytes(path.read_bytes())
-        (models / "mlp/.part").rename(models / "mlp" / path.name)
+        (models / m / ".part").write_bytes(path.read_bytes())
+        (models / m / ".part").rename(models / m / path.name)
 
-    with under_load(daemon, "mlp", {1: Mlp(), 2: Mlp(1), 3: Mlp(2), 4: Mlp(3)}) as load:
+    with under_load(shared, m, {1: Mlp(), 2: Mlp(1), 3: Mlp(2), 4: Mlp(3)}) as load:
         *shards, index = sorted(write_shards(tmp_path / "1", Mlp(1).state_dict()).iterdir())
         arrive(index)
         for shard in shards:
-            until(lambda name=shard.name: name in daemon.info("mlp").problem)
+            until(lambda name=shard.name: name in shared.info(m).problem)
             assert set(load.wait()) == {1}
             arrive(shard)
-        until(lambda: daemon.info("mlp").current_version == 2)
+        until(lambda: shared.info(m).current_version == 2)
 
         first, *rest, _ = sorted(write_shards(tmp_path / "2", Mlp(2).state_dict()).iterdir())
         arrive(first)
-        until(lambda: "some shards have changed" in daemon.info("mlp").problem)
+        until(lambda: "some shards have changed" in shared.info(m).problem)
         assert set(load.wait()) == {2}
         for shard in rest:
             arrive(shard)
-        until(lambda: daemon.info("mlp").current_version == 3)
+        until(lambda: shared.info(m).current_version == 3)
 
-        write(models / "mlp/model.safetensors", Mlp(3).state_dict())
+        write(models / m / "model.safetensors", Mlp(3).state_dict())
         until(lambda: 4 in load.wait())
 
 
@@ -421,19 +419,19 @@ def test_shards_replace_the_one_file_that_their_saver_left_behind(serve, models,
     assert_close(serve().predict("mlp", x=x)["output"], Mlp(2)(x))
 
 
-def test_what_r_saves_is_kept_through_partial_updates_and_subsets(serve, models, resave):
+def test_what_r_saves_is_kept_through_partial_updates_and_subsets(share, models, m, resave):
     tensors = {
         "z": torch.randn(3, dtype=torch.complex64),
         "weight": torch.randn(2, 2),
         "narrow": torch.randn(2, 2, dtype=torch.complex64).to(torch.complex32),
         "a": torch.randn((), dtype=torch.complex128),
     }
-    save_holder(models / "m", tensors)
-    daemon = serve()
+    save_holder(models / m, tensors)
+    daemon = share()
     data = as_r_writes(tensors, "module", ["weight", "z"], r_object=b"X\n\0R object")
-    daemon.push("m", data)
-    assert exactly(daemon.predict("m")) == exactly(tensors)
-    assert daemon.pull("m") == data
+    daemon.push(m, data)
+    assert exactly(daemon.predict(m)) == exactly(tensors)
+    assert daemon.pull(m) == data
 
     def layout(file):
         header = header_of(file)
@@ -442,9 +440,9 @@ def test_what_r_saves_is_kept_through_partial_updates_and_subsets(serve, models,
 
     assert layout(resave(data)) == layout(data)
     tensors["weight"] = torch.randn(2, 2)
-    daemon.push("m", {"weight": tensors["weight"]}, partial=True)
+    daemon.push(m, {"weight": tensors["weight"]}, partial=True)
     merged = as_r_writes(tensors, "module", ["weight", "z"], r_object=b"X\n\0R object")
-    assert layout(daemon.pull("m")) == layout(merged)
+    assert layout(daemon.pull(m)) == layout(merged)
     subset = as_r_writes({name: tensors[name] for name in "za"}, "state_dict", ["z"])
-    assert layout(daemon.pull("m", tensors=["a", "z"])) == layout(subset)
-    assert exactly(tensors_in(daemon.pull("m", fitted=True))) == exactly(tensors)
+    assert layout(daemon.pull(m, tensors=["a", "z"])) == layout(subset)
+    assert exactly(tensors_in(daemon.pull(m, fitted=True))) == exactly(tensors)

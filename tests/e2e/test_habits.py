@@ -187,7 +187,7 @@ def test_by_default_failed_requests_are_logged_but_cannot_flood_the_log(daemon, 
         ("utf-8", "\r", "0.001MB", 1000),
     ],
 )
-def test_a_config_as_people_type_it(serve, models, encoding, newline, size, limit):
+def test_a_config_as_people_type_it(share, models, m, encoding, newline, size, limit):
     text = f"""# Größe
 inputs:
   x: {{dtype: Float32, shape: [-1, 4]}}
@@ -198,20 +198,20 @@ max_request_size: {size}
 retention: {{max_age: 2 Days}}
 checkpoint: {{allow_narrowing: Yes}}
 """
-    (save_model(models / "mlp", Mlp()) / "torchd.yaml").write_text(text, encoding, newline=newline)
-    daemon = serve()
-    assert daemon.ctl("describe", "mlp")["max_batch_size"] == 8
-    daemon.predict("mlp", x=torch.ones(limit // 16, 4))
-    refusal = daemon.call("mlp", {"x": torch.ones(limit // 16 + 1, 4)}).exception()
+    (save_model(models / m, Mlp()) / "torchd.yaml").write_text(text, encoding, newline=newline)
+    daemon = share()
+    assert daemon.ctl("describe", m)["max_batch_size"] == 8
+    daemon.predict(m, x=torch.ones(limit // 16, 4))
+    refusal = daemon.call(m, {"x": torch.ones(limit // 16 + 1, 4)}).exception()
     assert (refusal.code().name, f"max_request_size is {limit}" in refusal.details()) == (
         "RESOURCE_EXHAUSTED",
         True,
     )
 
 
-def test_npy_integers_stand_for_floats_only_where_nothing_is_lost(serve, models, tmp_path):
-    save_model(models / "mlp", Mlp(), "inputs: {x: {dtype: F32}}")
-    daemon = serve()
+def test_npy_integers_stand_for_floats_only_where_nothing_is_lost(share, models, m, tmp_path):
+    save_model(models / m, Mlp(), "inputs: {x: {dtype: F32}}")
+    daemon = share()
     whole = np.arange(-4, 4).reshape(2, 4)
     for array in (
         whole,
@@ -219,10 +219,10 @@ def test_npy_integers_stand_for_floats_only_where_nothing_is_lost(serve, models,
         np.asfortranarray(whole.astype(">f4")),
     ):
         np.save(tmp_path / "x.npy", array)
-        output = daemon.ctl("predict", "mlp", f"x={tmp_path}/x.npy")["outputs"]["output"]
+        output = daemon.ctl("predict", m, f"x={tmp_path}/x.npy")["outputs"]["output"]
         assert_close(torch.tensor(output["data"]), Mlp()(torch.tensor(whole).float()).flatten())
     np.save(tmp_path / "x.npy", whole + 2**24 + 1)
-    assert "is I64[2,4]" in daemon.refusal("predict", "mlp", f"x={tmp_path}/x.npy")
+    assert "is I64[2,4]" in daemon.refusal("predict", m, f"x={tmp_path}/x.npy")
 
 
 SHELLS = {

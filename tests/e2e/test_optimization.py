@@ -19,11 +19,11 @@ IMAGES = "inputs: {x: {dtype: F32, shape: [-1, 3, -1, -1]}}"
 ROWS = "samples: [{x: [[0.5, 1, 2, 3]]}]\n"
 
 
-def optimization(daemon, model="m"):
+def optimization(daemon, model):
     return daemon.ctl("describe", model)["optimization"]
 
 
-def assert_answers_as(module, daemon, model="m", **inputs):
+def assert_answers_as(module, daemon, model, **inputs):
     got = daemon.predict(model, **inputs)["output"]
     assert_close(got, module(**inputs), rtol=1e-4, atol=1e-4, equal_nan=True)
 
@@ -58,14 +58,14 @@ class Convolutions(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced"])
-def test_convolutions_at_any_size(serve, models, form):
+def test_convolutions_at_any_size(share, models, m, form):
     module = Convolutions().eval()
     traced = torch.jit.trace(module, torch.randn(1, 3, 32, 32))
-    save_model(models / "m", traced if form == "traced" else module, IMAGES)
-    daemon = serve()
-    assert optimization(daemon).startswith("6 layers in fp32")
+    save_model(models / m, traced if form == "traced" else module, IMAGES)
+    daemon = share()
+    assert optimization(daemon, m).startswith("6 layers in fp32")
     for shape in [(1, 3, 1, 1), (2, 3, 17, 5), (1, 3, 64, 64), (3, 3, 51, 110), (1, 3, 64, 64)]:
-        assert_answers_as(module, daemon, x=torch.randn(shape))
+        assert_answers_as(module, daemon, m, x=torch.randn(shape))
 
 
 class Rectified(nn.Module):
@@ -78,26 +78,24 @@ class Rectified(nn.Module):
 
 
 @pytest.mark.parametrize("mark", [torch.nan, -1e7, 3e37])
-def test_a_mark_for_missing_data_reaches_only_the_outputs_that_see_it(serve, models, mark):
+def test_a_mark_for_missing_data_reaches_only_the_outputs_that_see_it(share, models, m, mark):
     module = Rectified()
-    save_model(models / "m", module, IMAGES.replace("-1, -1]", "16, 16]"))
-    daemon = serve()
-    assert optimization(daemon).startswith("2 layers")
+    save_model(models / m, module, IMAGES.replace("-1, -1]", "16, 16]"))
+    daemon = share()
+    assert optimization(daemon, m).startswith("2 layers")
     x = torch.randn(2, 3, 16, 16)
     x[0, 1, 5, 5] = mark
-    assert_close(
-        daemon.predict("m", x=x)["output"], module(x), rtol=1e-2, atol=1e-4, equal_nan=True
-    )
+    assert_close(daemon.predict(m, x=x)["output"], module(x), rtol=1e-2, atol=1e-4, equal_nan=True)
 
 
-def test_group_norm_keeps_the_variance_of_a_flat_image(serve, models):
+def test_group_norm_keeps_the_variance_of_a_flat_image(share, models, m):
     module = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.GroupNorm(32, 32))
-    save_model(models / "m", torch.jit.trace(module, torch.randn(1, 3, 64, 64)))
-    daemon = serve()
-    assert optimization(daemon).startswith("1 layer ")
+    save_model(models / m, torch.jit.trace(module, torch.randn(1, 3, 64, 64)))
+    daemon = share()
+    assert optimization(daemon, m).startswith("1 layer ")
     page = torch.ones(1, 3, 256, 256)
     page[:, :, 100] = 0
-    assert_close(daemon.predict("m", input=page)["output"], module(page), rtol=1e-3, atol=1e-3)
+    assert_close(daemon.predict(m, input=page)["output"], module(page), rtol=1e-3, atol=1e-3)
 
 
 class Linears(nn.Module):
@@ -113,17 +111,17 @@ class Linears(nn.Module):
         return x @ self.matrix
 
 
-def test_linear_layers_at_any_size(serve, models):
+def test_linear_layers_at_any_size(share, models, m):
     module = Linears()
-    save_model(models / "m", module, ROWS)
-    daemon = serve()
-    assert optimization(daemon).startswith("4 layers")
+    save_model(models / m, module, ROWS)
+    daemon = share()
+    assert optimization(daemon, m).startswith("4 layers")
     for shape in [(1, 4), (0, 4), (127, 4), (128, 4), (300, 4), (3, 50, 4)]:
-        assert_answers_as(module, daemon, x=torch.randn(shape))
+        assert_answers_as(module, daemon, m, x=torch.randn(shape))
     with refused("INVALID_ARGUMENT", "2x5 and 4x70"):
-        daemon.predict("m", x=torch.randn(2, 5))
+        daemon.predict(m, x=torch.randn(2, 5))
     with refused("INVALID_ARGUMENT", "dtype"):
-        daemon.predict("m", x=torch.randn(2, 4).double())
+        daemon.predict(m, x=torch.randn(2, 4).double())
 
 
 class WritesToTheResidual(Mlp):
@@ -149,11 +147,11 @@ class UsesBothSides(Mlp):
 
 
 @pytest.mark.parametrize("kind", [WritesToTheResidual, KeepsTheResidual, UsesBothSides])
-def test_fusing_keeps_what_the_rest_of_the_code_sees(serve, models, kind):
-    save_model(models / "m", kind(), ROWS)
-    daemon = serve()
-    assert optimization(daemon).startswith("1 layer ")
-    assert_answers_as(kind(), daemon, x=torch.randn(3, 4))
+def test_fusing_keeps_what_the_rest_of_the_code_sees(share, models, m, kind):
+    save_model(models / m, kind(), ROWS)
+    daemon = share()
+    assert optimization(daemon, m).startswith("1 layer ")
+    assert_answers_as(kind(), daemon, m, x=torch.randn(3, 4))
 
 
 class AddsToItsCast(Mlp):
@@ -167,12 +165,12 @@ class AddsToItsCast(Mlp):
 
 
 @pytest.mark.parametrize("config", ["", "optimize: false"])
-def test_a_write_through_an_unmarked_alias_reaches_no_later_run(serve, models, config):
-    save_model(models / "m", AddsToItsCast(), ROWS + config)
-    daemon = serve()
-    assert optimization(daemon).startswith("no" if config else "1 layer ")
+def test_a_write_through_an_unmarked_alias_reaches_no_later_run(share, models, m, config):
+    save_model(models / m, AddsToItsCast(), ROWS + config)
+    daemon = share()
+    assert optimization(daemon, m).startswith("no" if config else "1 layer ")
     for rows in (1, 3, 3, 2, 3):
-        assert_answers_as(AddsToItsCast(), daemon, x=torch.randn(rows, 4))
+        assert_answers_as(AddsToItsCast(), daemon, m, x=torch.randn(rows, 4))
 
 
 class Attends(Mlp):
@@ -183,11 +181,11 @@ class Attends(Mlp):
         return x + int(x.is_contiguous())
 
 
-def test_attention_with_each_kind_of_mask(serve, models):
+def test_attention_with_each_kind_of_mask(share, models, m):
     shape = "{dtype: F32, shape: [-1, -1, -1, 64]}"
-    save_model(models / "m", Attends(), f"inputs: {{x: {shape}, keys: {shape}}}")
-    daemon = serve()
-    assert optimization(daemon).startswith("1 layer ")
+    save_model(models / m, Attends(), f"inputs: {{x: {shape}, keys: {shape}}}")
+    daemon = share()
+    assert optimization(daemon, m).startswith("1 layer ")
     for queries, keys in [(1, 1), (5, 33), (40, 7), (3, 600)]:
         inputs = {"x": torch.randn(2, 3, queries, 64), "keys": torch.randn(2, 3, keys, 64)}
         allowed = torch.rand(2, 1, queries, keys) > 0.4
@@ -200,7 +198,7 @@ def test_attention_with_each_kind_of_mask(serve, models):
             {"mask": added},
             {"mask": added[None]},
         ]:
-            assert_answers_as(Attends(), daemon, **inputs, **more)
+            assert_answers_as(Attends(), daemon, m, **inputs, **more)
 
 
 class Magnifies(Mlp):
@@ -215,11 +213,11 @@ class Magnifies(Mlp):
         return torch.sin(self.third(self.second(self.first(x)).tanh()) * 1e8)
 
 
-def test_a_form_that_answers_otherwise_is_not_used(serve, models):
-    save_model(models / "m", Magnifies(), ROWS)
-    daemon = serve()
-    daemon.wait_for_log("WARNING.*'m' version 1 runs as it is.*answers differ")
-    assert optimization(daemon).startswith("no, because that form's answers differ")
+def test_a_form_that_answers_otherwise_is_not_used(share, models, m):
+    save_model(models / m, Magnifies(), ROWS)
+    daemon = share()
+    daemon.wait_for_log(f"WARNING.*'{m}' version 1 runs as it is.*answers differ")
+    assert optimization(daemon, m).startswith("no, because that form's answers differ")
 
 
 @pytest.mark.parametrize(
@@ -231,11 +229,11 @@ def test_a_form_that_answers_otherwise_is_not_used(serve, models):
         (lambda: Tied(0), ROWS, "no F32 linear layer"),
     ],
 )
-def test_describe_says_why_not(serve, models, x, module, config, reason):
-    save_model(models / "m", module(), config)
-    daemon = serve()
-    assert reason in optimization(daemon)
-    assert_answers_as(module(), daemon, x=x)
+def test_describe_says_why_not(share, models, m, x, module, config, reason):
+    save_model(models / m, module(), config)
+    daemon = share()
+    assert reason in optimization(daemon, m)
+    assert_answers_as(module(), daemon, m, x=x)
 
 
 def test_push_pull_rollback_and_restart(serve, models, x):
@@ -243,15 +241,15 @@ def test_push_pull_rollback_and_restart(serve, models, x):
     daemon = serve()
     for seed in (1, 2):
         daemon.push("m", Mlp(seed).state_dict())
-        assert optimization(daemon).startswith("2 layers")
-        assert_answers_as(Mlp(seed), daemon, x=x)
+        assert optimization(daemon, "m").startswith("2 layers")
+        assert_answers_as(Mlp(seed), daemon, "m", x=x)
     for version in (1, 3):
         pulled = safetensors.torch.load(daemon.pull("m", version, fitted=True))
         assert_close(pulled, dict(Mlp(version - 1).state_dict()), rtol=0, atol=0)
     daemon.ctl("rollback", "m")
-    assert_answers_as(Mlp(1), daemon, x=x)
+    assert_answers_as(Mlp(1), daemon, "m", x=x)
     daemon.stop()
-    assert_answers_as(Mlp(1), serve(), x=x)
+    assert_answers_as(Mlp(1), serve(), "m", x=x)
 
 
 def test_swaps_keep_one_copy_of_the_weights(serve, models):
@@ -263,8 +261,8 @@ def test_swaps_keep_one_copy_of_the_weights(serve, models):
     for _ in range(20):
         module = wide()
         daemon.push("m", module.state_dict())
-        assert_answers_as(module, daemon, input=torch.randn(2, 4))
-    assert optimization(daemon).startswith("2 layers")
+        assert_answers_as(module, daemon, "m", input=torch.randn(2, 4))
+    assert optimization(daemon, "m").startswith("2 layers")
     size = sum(parameter.nbytes for parameter in module.parameters())
     assert size <= daemon.metric("torchd_weight_bytes", version="21") < 1.1 * size
     parts = ("weights", "other_tensors")
@@ -305,7 +303,7 @@ def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, mod
         daemon = serve("--workers", workers, *flags)
         before = helpers_ticks(daemon)
         for _ in range(8):
-            assert_answers_as(module, daemon, input=x)
+            assert_answers_as(module, daemon, "m", input=x)
         after = helpers_ticks(daemon)
         daemon.stop()
         return after > before

@@ -15,6 +15,7 @@ from tests.support.daemon import Daemon, until, with_any_ports
 from tests.support.files import write
 from tests.support.modules import Mlp, save_model
 from tests.support.paths import BIN
+from tests.support.wire import admin_pb
 
 X = torch.ones(1, 4)
 
@@ -70,20 +71,20 @@ def test_gates_outlast_a_rollback_their_version_and_a_restart_until_they_are_rem
     daemon.push("mlp", Mlp(1).state_dict())
 
 
-def test_automatic_rollback_outlasts_a_rollback_until_it_is_turned_off(serve, models):
-    save_model(models / "mlp", Mlp())
-    daemon = serve()
+def test_automatic_rollback_outlasts_a_rollback_until_it_is_turned_off(share, models, m):
+    save_model(models / m, Mlp())
+    daemon = share()
     with torchd.Client(daemon.address) as client:
-        client.load("mlp", {"auto_rollback": True})
-        client.rollback("mlp")
-        client.push("mlp", Mlp(1))
-        assert daemon.versions("mlp")[3].on_trial
-        client.load("mlp", {"auto_rollback": False, "batching": False, "max_queue": 9})
-        client.push("mlp", Mlp(2))
-        assert not daemon.versions("mlp")[5].on_trial
-        assert daemon.ctl("describe", "mlp")["max_batch_size"] == 0
+        client.load(m, {"auto_rollback": True})
+        client.rollback(m)
+        client.push(m, Mlp(1))
+        assert daemon.versions(m)[3].on_trial
+        client.load(m, {"auto_rollback": False, "batching": False, "max_queue": 9})
+        client.push(m, Mlp(2))
+        assert not daemon.versions(m)[5].on_trial
+        assert daemon.ctl("describe", m)["max_batch_size"] == 0
         with pytest.raises(torchd.InvalidArgumentError, match="expected True, False or a dict"):
-            client.load("mlp", {"batching": 0})
+            client.load(m, {"batching": 0})
 
 
 def test_a_store_of_format_1_keeps_the_rules_of_its_current_version(serve, models, state):
@@ -124,24 +125,25 @@ def test_a_key_from_a_newer_release_is_neither_dropped_nor_ignored(
     assert file.read_text() == before
 
 
-def test_a_config_key_from_a_newer_client_is_refused(daemon):
-    request = b"\x0a\x03mlp\x22\x03\xc0\x3e\x01"  # with field 1000 in its config
+def test_a_config_key_from_a_newer_client_is_refused(shared, m):
+    request = admin_pb.LoadModelRequest(model=m).SerializeToString()
+    request += b"\x22\x03\xc0\x3e\x01"  # a config with field 1000
     with refused("INVALID_ARGUMENT", "does not know"):
-        daemon.channel.unary_unary("/torchd.v1.Admin/LoadModel")(request)
+        shared.channel.unary_unary("/torchd.v1.Admin/LoadModel")(request)
 
 
-def test_versions_of_one_kind_do_not_push_out_those_of_another(serve, models):
-    save_model(models / "mlp", Mlp(), "retention: {max_versions: 4}")
-    daemon = serve()
+def test_versions_of_one_kind_do_not_push_out_those_of_another(share, models, m):
+    save_model(models / m, Mlp(), "retention: {max_versions: 4}")
+    daemon = share()
     weights = Mlp(1).state_dict()
-    assert daemon.push("mlp", weights, stage=True).version == 2
+    assert daemon.push(m, weights, stage=True).version == 2
     for _ in range(6):
-        daemon.push("mlp", weights, automatic=True)
-    daemon.ctl("rollback", "mlp")
+        daemon.push(m, weights, automatic=True)
+    daemon.ctl("rollback", m)
     for _ in range(10):
-        daemon.push("mlp", weights, automatic=True)
-    assert list(daemon.versions("mlp")) == [2, 5, 6, 7, 8, 15, 16, 17, 18]
-    assert [daemon.ctl("rollback", "mlp")["version"] for _ in range(2)] == [6, 5]
+        daemon.push(m, weights, automatic=True)
+    assert list(daemon.versions(m)) == [2, 5, 6, 7, 8, 15, 16, 17, 18]
+    assert [daemon.ctl("rollback", m)["version"] for _ in range(2)] == [6, 5]
 
 
 def test_the_default_state_folder_follows_a_moved_link_and_a_second_path(models, tmp_path):
@@ -184,40 +186,40 @@ def test_the_state_folder_is_its_owners_alone(serve, models, state):
     assert stat.S_IMODE((state / "store").stat().st_mode) == 0o700
 
 
-def test_a_request_id_that_comes_with_other_arguments_is_refused(daemon, tmp_path):
+def test_a_request_id_that_comes_with_other_arguments_is_refused(shared, m, tmp_path):
     file = write(tmp_path / "new.safetensors", Mlp(1).state_dict())
     for number, (first, other) in enumerate(
         [
-            (["push", "mlp", file], ["push", "mlp", file, "--stage"]),
-            (["activate", "mlp", 1], ["activate", "mlp", 2]),
-            (["label", "mlp", "a", 1], ["label", "mlp", "b", 1]),
-            (["canary", "mlp", 2, 10], ["canary", "mlp", 2, 20]),
+            (["push", m, file], ["push", m, file, "--stage"]),
+            (["activate", m, 1], ["activate", m, 2]),
+            (["label", m, "a", 1], ["label", m, "b", 1]),
+            (["canary", m, 2, 10], ["canary", m, 2, 20]),
         ]
     ):
-        daemon.ctl(*first, "--request-id", number)
-        assert "with other arguments" in daemon.refusal(*other, "--request-id", number)
-        assert daemon.ctl(*first, "--request-id", number)["replayed"]
-    replay = daemon.ctl("push", "mlp", file, "--request-id", 0)
+        shared.ctl(*first, "--request-id", number)
+        assert "with other arguments" in shared.refusal(*other, "--request-id", number)
+        assert shared.ctl(*first, "--request-id", number)["replayed"]
+    replay = shared.ctl("push", m, file, "--request-id", 0)
     assert replay["notes"] == ["version 1 has since become current"]
 
 
 @pytest.mark.parametrize("flag", [["--version", "1"], ["--version=1"], ["--version=0"]])
-def test_version_is_wrong_usage_for_a_command_that_does_not_take_it(daemon, flag):
-    daemon.push("mlp", Mlp(1).state_dict())
-    result = daemon.run_ctl("rollback", "mlp", *flag)
+def test_version_is_wrong_usage_for_a_command_that_does_not_take_it(shared, m, flag):
+    shared.push(m, Mlp(1).state_dict())
+    result = shared.run_ctl("rollback", m, *flag)
     assert (result.returncode, result.stdout) == (2, "")
     assert "`rollback` takes no --version" in result.stderr
-    assert daemon.info("mlp").current_version == 2
+    assert shared.info(m).current_version == 2
 
 
-def test_a_source_outlasts_its_config_until_it_is_removed(serve, models):
-    folder = save_model(models / "mlp", Mlp(), "source: runs")
-    daemon = serve()
+def test_a_source_outlasts_its_config_until_it_is_removed(share, models, m):
+    folder = save_model(models / m, Mlp(), "source: runs")
+    daemon = share()
     (folder / "torchd.yaml").unlink()
-    until(lambda: daemon.info("mlp").current_version == 2)
+    until(lambda: daemon.info(m).current_version == 2)
     write(folder / "runs/step-1.safetensors", Mlp(1).state_dict())
-    until(lambda: daemon.info("mlp").current_version == 3)
+    until(lambda: daemon.info(m).current_version == 3)
     (folder / "torchd.yaml").write_text('source: ""')
-    daemon.ctl("load", "mlp")
+    daemon.ctl("load", m)
     write(folder / "runs/step-2.safetensors", Mlp(2).state_dict())
-    assert daemon.ctl("load", "mlp")["version"] == 3
+    assert daemon.ctl("load", m)["version"] == 3

@@ -95,33 +95,33 @@ def test_a_partial_push_is_laid_over_its_base(daemon, serve, state, x):
     assert len(list((state / "store/mlp/blobs").iterdir())) == 5  # module, config, three weights
 
 
-def test_partial_pushes_at_once_all_count(serve, models):
+def test_partial_pushes_at_once_all_count(share, models, m):
     tensors = {f"t{i}": torch.randn(3) for i in range(12)}
-    save_holder(models / "m", tensors)
-    daemon = serve()
+    save_holder(models / m, tensors)
+    daemon = share()
     with ThreadPoolExecutor(12) as pool:
         changes = pool.map(
-            lambda n: daemon.push("m", {n: tensors[n]}, {n: ""}, partial=True), tensors
+            lambda n: daemon.push(m, {n: tensors[n]}, {n: ""}, partial=True), tensors
         )
         assert sorted(change.version for change in changes) == list(range(2, 14))
-    assert_close(daemon.predict("m"), tensors)
-    assert set(metadata_of(daemon.pull("m"))) == {*tensors, "format"}
+    assert_close(daemon.predict(m), tensors)
+    assert set(metadata_of(daemon.pull(m))) == {*tensors, "format"}
 
 
-def test_a_partial_push_of_one_tied_name_updates_both(serve, models, x):
-    save_model(models / "m", Tied(0))
-    daemon = serve()
-    daemon.push("m", {"head.weight": Tied(1).head.weight}, partial=True)
-    assert_close(daemon.predict("m", x=x)["output"], Tied(1)(x))
-    assert_close(safetensors.torch.load(daemon.pull("m")), Tied(1).state_dict())
+def test_a_partial_push_of_one_tied_name_updates_both(share, models, m, x):
+    save_model(models / m, Tied(0))
+    daemon = share()
+    daemon.push(m, {"head.weight": Tied(1).head.weight}, partial=True)
+    assert_close(daemon.predict(m, x=x)["output"], Tied(1)(x))
+    assert_close(safetensors.torch.load(daemon.pull(m)), Tied(1).state_dict())
 
 
-def test_a_pull_gives_the_fitted_form_or_only_the_named_tensors(daemon, tmp_path):
+def test_a_pull_gives_the_fitted_form_or_only_the_named_tensors(shared, m, tmp_path):
     half = Mlp(1).half().state_dict()
-    daemon.push("mlp", {f"module.{name}": tensor for name, tensor in half.items()}, {"k": "v"})
+    shared.push(m, {f"module.{name}": tensor for name, tensor in half.items()}, {"k": "v"})
 
     def pull(*options):
-        daemon.ctl("pull", "mlp", *options, "-o", tmp_path / "out")
+        shared.ctl("pull", m, *options, "-o", tmp_path / "out")
         return (tmp_path / "out").read_bytes()
 
     wide = {name: tensor.float() for name, tensor in half.items()}
@@ -132,21 +132,19 @@ def test_a_pull_gives_the_fitted_form_or_only_the_named_tensors(daemon, tmp_path
     )
     named = safetensors.torch.load(pull("--tensor", "first.*", "--tensor", "second.bias"))
     assert set(named) == {"first.weight", "first.bias", "second.bias"}
-    refusal = daemon.refusal(
-        "pull", "mlp", "--fitted", "--tensor", "frist.bias", "-o", tmp_path / "x"
-    )
+    refusal = shared.refusal("pull", m, "--fitted", "--tensor", "frist.bias", "-o", tmp_path / "x")
     assert "did you mean 'first.bias'" in refusal
     assert not (tmp_path / "x").exists()
 
 
-def test_a_diff_has_pythons_figures(daemon, models):
+def test_a_diff_has_pythons_figures(shared, m, models):
     old, new = Mlp(1).state_dict(), Mlp(1).state_dict()
     new["first.weight"][2:4] += torch.randn(2, 4)
     new["second.bias"] *= 1.01
-    daemon.push("mlp", old, {"step": "1", "gone": "x", "same": "y"})
+    shared.push(m, old, {"step": "1", "gone": "x", "same": "y"})
     wrapped = {f"module.{name}": tensor for name, tensor in new.items()}
-    daemon.push("mlp", saved({"model": wrapped, "step": 2, "same": "y"}), labels=["new"])
-    diff = daemon.ctl("diff", "mlp", 2, "new")
+    shared.push(m, saved({"model": wrapped, "step": 2, "same": "y"}), labels=["new"])
+    diff = shared.ctl("diff", m, 2, "new")
     assert (diff["unchanged_tensors"], diff["module_changed"], diff["config"]) == (2, False, [])
     assert [tensor["name"] for tensor in diff["tensors"]] == ["first.weight", "second.bias"]
     for tensor in diff["tensors"]:
@@ -160,14 +158,14 @@ def test_a_diff_has_pythons_figures(daemon, models):
         {"key": "gone", "before": "x"},
         {"key": "step", "before": "1", "after": "2"},
     ]
-    text = daemon.run_ctl("diff", "mlp", 2, 3).stdout
+    text = shared.run_ctl("diff", m, 2, 3).stdout
     assert ["second.bias", "F32[3]", "3"] in [line.split()[:3] for line in text.splitlines()]
 
     other = Mlp(1)
     other.second, other.third = nn.Linear(8, 5, bias=False), nn.Linear(1, 1, bias=False)
-    save_model(models / "mlp", other, "batching: {max_wait: 2ms}")
-    daemon.ctl("load", "mlp")
-    text = " ".join(daemon.run_ctl("diff", "mlp", 2).stdout.split())
+    save_model(models / m, other, "batching: {max_wait: 2ms}")
+    shared.ctl("load", m)
+    text = " ".join(shared.run_ctl("diff", m, 2).stdout.split())
     for phrase in (
         "the module changed",
         "F32[3] removed",
@@ -176,7 +174,7 @@ def test_a_diff_has_pythons_figures(daemon, models):
     ):
         assert phrase in text
     assert "batching.max_wait 0 2ms" in text
-    assert "no version 9" in daemon.refusal("diff", "mlp", 1, 9)
+    assert "no version 9" in shared.refusal("diff", m, 1, 9)
 
 
 def large_tensors(dtype=torch.float32):
@@ -185,10 +183,10 @@ def large_tensors(dtype=torch.float32):
 
 
 @pytest.mark.parametrize("form", ["safetensors", "bfloat16", "shards", "torch.save", "old"])
-def test_only_what_the_server_lacks_crosses_the_wire(serve, models, tmp_path, form):
+def test_only_what_the_server_lacks_crosses_the_wire(share, models, m, tmp_path, form):
     tensors = large_tensors(torch.bfloat16 if form == "bfloat16" else torch.float32)
-    save_holder(models / "m", tensors)
-    daemon = serve()
+    save_holder(models / m, tensors)
+    daemon = share()
 
     def push(step, *options):
         path = tmp_path / step
@@ -202,8 +200,8 @@ def test_only_what_the_server_lacks_crosses_the_wire(serve, models, tmp_path, fo
         else:
             write(path, tensors, {"step": step})
         with Relay(daemon.address) as relay:
-            daemon.ctl("push", "m", path, *options, server=relay.address)
-        assert exactly(daemon.predict("m")) == exactly(tensors)
+            daemon.ctl("push", m, path, *options, server=relay.address)
+        assert exactly(daemon.predict(m)) == exactly(tensors)
         return relay.sent / sum(tensor.nbytes for tensor in tensors.values())
 
     assert push("1") > 1
@@ -241,12 +239,12 @@ def test_a_chunk_that_only_has_a_stored_ones_key_is_sent_after_all(serve, models
     assert daemon.pull("m") == after
 
 
-def test_another_client_can_cut_the_same_chunks(serve, models):
+def test_another_client_can_cut_the_same_chunks(share, models, m):
     tensors = large_tensors() | {"zeros": torch.zeros(100_000)}
-    save_holder(models / "m", tensors)
-    daemon, data = serve(), safetensors.torch.save(tensors)
-    daemon.push("m", data)
-    listed = daemon.admin.ListChunks(admin_pb.ListChunksRequest(model="m"))
+    save_holder(models / m, tensors)
+    daemon, data = share(), safetensors.torch.save(tensors)
+    daemon.push(m, data)
+    listed = daemon.admin.ListChunks(admin_pb.ListChunksRequest(model=m))
     assert listed.files[0].sha256 == hashlib.sha256(data).hexdigest()
     assert listed.files[0].chunks == b"".join(
         struct.pack("<III", len(chunk), zlib.crc32(chunk[:256]), zlib.crc32(chunk))
@@ -269,16 +267,16 @@ def test_a_push_sends_everything_when_the_stored_file_turns_out_damaged(
     assert daemon.pull("m") == file.read_bytes()
 
 
-def test_a_push_whose_answer_is_lost_is_retried_and_makes_one_version(daemon, tmp_path):
+def test_a_push_whose_answer_is_lost_is_retried_and_makes_one_version(shared, m, tmp_path):
     file = write(tmp_path / "w", Mlp(1).state_dict())
-    with Relay(daemon.address, cut_at_reply=b"\x03mlp") as relay:
-        change = daemon.ctl("push", "mlp", file, "--if-current", 1, server=relay.address)
+    with Relay(shared.address, cut_at_reply=b"\x03mlp") as relay:
+        change = shared.ctl("push", m, file, "--if-current", 1, server=relay.address)
     assert relay.connections == 2
-    assert (change["version"], list(daemon.versions("mlp"))) == (2, [1, 2])
+    assert (change["version"], list(shared.versions(m))) == (2, [1, 2])
 
 
-def test_a_request_id_that_is_used_again_with_other_files_is_refused(daemon):
-    daemon.push("mlp", Mlp(1).state_dict(), request_id="a")
+def test_a_request_id_that_is_used_again_with_other_files_is_refused(shared, m):
+    shared.push(m, Mlp(1).state_dict(), request_id="a")
     with refused("INVALID_ARGUMENT", "'a' was already used for: push, with other files"):
-        daemon.push("mlp", Mlp(2).state_dict(), request_id="a")
-    assert list(daemon.versions("mlp")) == [1, 2]
+        shared.push(m, Mlp(2).state_dict(), request_id="a")
+    assert list(shared.versions(m)) == [1, 2]

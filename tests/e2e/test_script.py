@@ -22,26 +22,26 @@ class NoForward(nn.Module):
         return x.to(device)
 
 
-def test_methods_are_listed_and_an_unsupported_type_is_reported_at_load(serve, models, x):
-    save_model(models / "m", NoForward())
-    daemon = serve(ready=False)
+def test_methods_are_listed_and_an_unsupported_type_is_reported_at_load(share, models, m, x):
+    save_model(models / m, NoForward())
+    daemon = share(ready=False)
     assert "no method 'forward'; the methods are: 'encode', 'place'" in until(
-        lambda: daemon.info("m").problem
+        lambda: daemon.info(m).problem
     )
-    (models / "m/torchd.yaml").write_text("method: place")
-    until(lambda: "'device' has the type Device" in daemon.info("m").problem)
-    (models / "m/torchd.yaml").write_text("method: encode")
+    (models / m / "torchd.yaml").write_text("method: place")
+    until(lambda: "'device' has the type Device" in daemon.info(m).problem)
+    (models / m / "torchd.yaml").write_text("method: encode")
     daemon.wait_for_log("WARNING.*method 'place' cannot be called: 'device' has the type Device")
-    until(lambda: daemon.info("m").current_version)
-    assert_close(daemon.predict("m", x=x)["output"], x + 1)
+    until(lambda: daemon.info(m).current_version)
+    assert_close(daemon.predict(m, x=x)["output"], x + 1)
 
 
-def test_a_module_that_was_saved_under_a_latin_1_name_serves(serve, models, x):
-    file = save_model(models / "m", Mlp()) / "model.pt"
+def test_a_module_that_was_saved_under_a_latin_1_name_serves(share, models, m, x):
+    file = save_model(models / m, Mlp()) / "model.pt"
     data = file.read_bytes()
     assert b"model/data.pkl" in data
     file.write_bytes(data.replace(b"model/", b"mod\xe8l/"))
-    assert_close(serve().predict("m", x=x)["output"], torch.jit.load(file)(x))
+    assert_close(share().predict(m, x=x)["output"], torch.jit.load(file)(x))
 
 
 class Noisy(nn.Module):
@@ -62,19 +62,19 @@ class Noisy(nn.Module):
     ],
 )
 def test_a_model_traced_in_train_mode_or_random_is_reported(
-    serve, models, x, layer, training, warning
+    share, models, m, x, layer, training, warning
 ):
     module = nn.Sequential(nn.Linear(4, 4), layer).train(training)
-    save_model(models / "m", torch.jit.trace(module, x, check_trace=False), MEANT)
-    daemon = serve()
-    daemon.push("m", module.state_dict())
-    warnings = daemon.ctl("describe", "m")["warnings"]
+    save_model(models / m, torch.jit.trace(module, x, check_trace=False), MEANT)
+    daemon = share()
+    daemon.push(m, module.state_dict())
+    warnings = daemon.ctl("describe", m)["warnings"]
     if warning is None:
         assert warnings == []
     else:
         assert warning in warnings[0]
         assert warning in daemon.log()
-        assert warning in daemon.run_ctl("describe", "m").stdout
+        assert warning in daemon.run_ctl("describe", m).stdout
 
 
 class Branching(nn.Module):
@@ -101,9 +101,9 @@ def test_scripted_code_is_reported_only_where_it_is_random_in_eval_mode(serve, m
     assert daemon.ctl("describe", "fine")["warnings"] == []
 
 
-def test_inspect_for_people(serve, models):
-    save_model(models / "m", nn.Sequential(Tied(0)))
-    lines = [" ".join(line.split()) for line in serve().run_ctl("inspect", "m").stdout.splitlines()]
+def test_inspect_for_people(share, models, m):
+    save_model(models / m, nn.Sequential(Tied(0)))
+    lines = [" ".join(line.split()) for line in share().run_ctl("inspect", m).stdout.splitlines()]
     assert "head torch.nn.modules.linear.Linear" in lines
     assert "0.head.weight F32[10,4] parameter, tied to 0.embedding.weight" in lines
     assert "forward(Tensor input) -> Tensor" in lines
@@ -111,14 +111,14 @@ def test_inspect_for_people(serve, models):
 
 
 @pytest.mark.parametrize("cls", [Mlp, Lstm, Tied])
-def test_export_writes_any_versions_weights_for_torch_to_load(serve, models, tmp_path, x, cls):
-    (models / "m").mkdir()
-    torch.jit.script(cls(1)).save(models / "m/model.pt", _extra_files={"labels.txt": "cat\ndog"})
-    daemon = serve()
+def test_export_writes_any_versions_weights_for_torch_to_load(share, models, m, tmp_path, x, cls):
+    (models / m).mkdir()
+    torch.jit.script(cls(1)).save(models / m / "model.pt", _extra_files={"labels.txt": "cat\ndog"})
+    daemon = share()
     for seed in (2, 3, 4):
-        daemon.push("m", cls(seed).state_dict())
+        daemon.push(m, cls(seed).state_dict())
     for version in (1, 2, 4):
-        daemon.ctl("export", "m", "--version", version, "-o", tmp_path)
+        daemon.ctl("export", m, "--version", version, "-o", tmp_path)
         extra = {"labels.txt": ""}
         exported = torch.jit.load(tmp_path / "model.pt", _extra_files=extra)
         assert_close(exported(x), cls(version)(x))
@@ -161,7 +161,7 @@ class ReplacesASubmodule(Pair):
 
 @pytest.mark.parametrize("kind", [ReadsInBranches, ReplacesASubmodule])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_each_read_of_a_submodule_finds_the_one_that_is_there(serve, models, x, kind, sign):
+def test_each_read_of_a_submodule_finds_the_one_that_is_there(share, models, m, x, kind, sign):
     module, x = kind(), sign * x.abs()
-    daemon = serve(save_model(models / "m", module))
-    assert_close(daemon.predict("m", x=x)["output"], module(x))
+    save_model(models / m, module)
+    assert_close(share().predict(m, x=x)["output"], module(x))

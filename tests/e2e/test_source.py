@@ -15,8 +15,8 @@ from tests.support.load import under_load
 from tests.support.modules import Mlp, save_model
 
 
-def step_of(daemon):
-    return int(daemon.ctl("describe", "mlp")["version"]["metadata"].get("step", 0))
+def step_of(daemon, model):
+    return int(daemon.ctl("describe", model)["version"]["metadata"].get("step", 0))
 
 
 def save_step(folder, step):
@@ -30,16 +30,16 @@ def test_the_newest_complete_checkpoint_serves_and_never_an_older_one(serve, mod
     for step in (2, 9, 10):
         save_step(runs, step)
     daemon = serve()
-    assert (step_of(daemon), list(daemon.versions("mlp"))) == (10, [1])
+    assert (step_of(daemon, "mlp"), list(daemon.versions("mlp"))) == (10, [1])
     with under_load(daemon, "mlp", {1: Mlp(10), 2: Mlp(20), 3: Mlp(100)}):
         whole = save_step(models / ".aside", 100).read_bytes()
         (runs / "step-100").mkdir()
         (runs / "step-100/model.safetensors").write_bytes(whole[:-4])
         save_step(runs, 20)
-        until(lambda: step_of(daemon) == 20)
+        until(lambda: step_of(daemon, "mlp") == 20)
         daemon.wait_for_log("passed over 'runs/step-100/model.safetensors' for now.*truncated")
         (runs / "step-100/model.safetensors").write_bytes(whole)
-        until(lambda: step_of(daemon) == 100)
+        until(lambda: step_of(daemon, "mlp") == 100)
         shutil.rmtree(runs / "step-100")
         save_step(runs, 30)
         assert daemon.ctl("load", "mlp")["version"] == 3
@@ -50,20 +50,20 @@ def test_the_newest_complete_checkpoint_serves_and_never_an_older_one(serve, mod
 
     save_step(models / "mlp/again", 1)
     (models / "mlp/torchd.yaml").write_text("source: again/step-*")
-    until(lambda: step_of(daemon) == 1)
+    until(lambda: step_of(daemon, "mlp") == 1)
 
 
 @pytest.mark.parametrize(("marker", "name"), [("DONE", "DONE"), ("'*.ok'", "model.safetensors.ok")])
-def test_a_checkpoint_waits_for_its_marker(serve, models, tmp_path, marker, name):
+def test_a_checkpoint_waits_for_its_marker(share, models, m, tmp_path, marker, name):
     runs = tmp_path / "runs"
-    save_model(models / "mlp", Mlp(), f"source: {{path: {runs}/step-*, marker: {marker}}}")
-    daemon = serve()
+    save_model(models / m, Mlp(), f"source: {{path: {runs}/step-*, marker: {marker}}}")
+    daemon = share()
     last = save_step(runs, 2)
     (save_step(runs, 1).parent / name).touch()
-    until(lambda: step_of(daemon) == 1)
-    assert daemon.ctl("load", "mlp")["version"] == 2
+    until(lambda: step_of(daemon, m) == 1)
+    assert daemon.ctl("load", m)["version"] == 2
     (last.parent / name).touch()
-    until(lambda: step_of(daemon) == 2)
+    until(lambda: step_of(daemon, m) == 2)
 
 
 def test_shards_and_torch_save_files_are_followed(serve, models, x):
@@ -77,53 +77,51 @@ def test_shards_and_torch_save_files_are_followed(serve, models, x):
     assert_close(daemon.predict(folder.name, x=x)["output"], Mlp(2)(x))
 
 
-def test_a_diverged_checkpoint_is_reported_and_a_hold_only_stages(serve, models):
-    runs = save_model(models / "mlp", Mlp(), "source: runs/step-*") / "runs"
+def test_a_diverged_checkpoint_is_reported_and_a_hold_only_stages(share, models, m):
+    runs = save_model(models / m, Mlp(), "source: runs/step-*") / "runs"
     save_step(runs, 1)
-    daemon = serve()
+    daemon = share()
     write(
         runs / "step-2/model.safetensors", {k: v * torch.nan for k, v in Mlp().state_dict().items()}
     )
-    until(lambda: "NaN" in daemon.info("mlp").problem)
+    until(lambda: "NaN" in daemon.info(m).problem)
     save_step(runs, 3)
-    until(lambda: step_of(daemon) == 3 and not daemon.info("mlp").problem)
-    daemon.ctl("rollback", "mlp")
+    until(lambda: step_of(daemon, m) == 3 and not daemon.info(m).problem)
+    daemon.ctl("rollback", m)
     save_step(runs, 4)
-    until(lambda: 3 in daemon.versions("mlp"))
-    assert step_of(daemon) == 1
-    daemon.ctl("resume", "mlp")
-    assert step_of(daemon) == 4
+    until(lambda: 3 in daemon.versions(m))
+    assert step_of(daemon, m) == 1
+    daemon.ctl("resume", m)
+    assert step_of(daemon, m) == 4
 
 
-def test_a_diverged_checkpoint_keeps_out_neither_an_earlier_one_nor_a_config_edit(serve, models):
-    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+def test_a_diverged_checkpoint_keeps_out_neither_an_earlier_one_nor_a_config_edit(share, models, m):
+    folder = save_model(models / m, Mlp(), "source: step-*")
     save_step(folder, 10)
     write(
         folder / "step-20/w.safetensors", {k: v * torch.nan for k, v in Mlp().state_dict().items()}
     )
-    daemon = serve()
-    assert step_of(daemon) == 10
+    daemon = share()
+    assert step_of(daemon, m) == 10
     (folder / "torchd.yaml").write_text("source: step-*\nmax_queue: 5")
-    until(lambda: daemon.info("mlp").current_version == 2)
+    until(lambda: daemon.info(m).current_version == 2)
     until(
-        lambda: daemon.info("mlp").problem.startswith(
-            "step-20: w.safetensors: the checkpoint has NaN"
-        )
+        lambda: daemon.info(m).problem.startswith("step-20: w.safetensors: the checkpoint has NaN")
     )
 
 
 @pytest.mark.parametrize("config", ["source: later/step-*", 'source: ""'])
-def test_leaving_a_source_does_not_bring_back_the_folders_first_weights(serve, models, config):
-    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+def test_leaving_a_source_does_not_bring_back_the_folders_first_weights(share, models, m, config):
+    folder = save_model(models / m, Mlp(), "source: step-*")
     write(folder / "model.safetensors", Mlp(1).state_dict(), {"step": "1"})
     save_step(folder, 100)
-    daemon = serve(poll="0")
+    daemon = share(poll="0")
     (folder / "torchd.yaml").write_text(config)
-    daemon.ctl("load", "mlp")
-    assert (daemon.ctl("load", "mlp")["version"], step_of(daemon)) == (2, 100)
+    daemon.ctl("load", m)
+    assert (daemon.ctl("load", m)["version"], step_of(daemon, m)) == (2, 100)
     write(folder / "model.safetensors", Mlp(2).state_dict(), {"step": "2"})
-    daemon.ctl("load", "mlp")
-    assert step_of(daemon) == 2
+    daemon.ctl("load", m)
+    assert step_of(daemon, m) == 2
 
 
 def test_a_trainer_that_is_faster_than_the_poll_is_still_followed(serve, models):
@@ -139,40 +137,40 @@ def test_a_trainer_that_is_faster_than_the_poll_is_still_followed(serve, models)
     trainer = threading.Thread(target=train)
     trainer.start()
     try:
-        until(lambda: steps.append(step_of(daemon)) or len(set(steps)) > 4)
+        until(lambda: steps.append(step_of(daemon, "mlp")) or len(set(steps)) > 4)
     finally:
         done.set()
         trainer.join()
     assert steps == sorted(steps)
 
 
-def test_the_checkpoints_age_is_its_files_and_outlasts_a_config_edit(serve, models):
-    folder = save_model(models / "mlp", Mlp(), "source: step-*")
+def test_the_checkpoints_age_is_its_files_and_outlasts_a_config_edit(share, models, m):
+    folder = save_model(models / m, Mlp(), "source: step-*")
     os.utime(save_step(folder, 1), (time.time() - 5000,) * 2)
-    daemon = serve()
+    daemon = share()
     (folder / "torchd.yaml").write_text("source: step-*\nmax_queue: 5")
-    until(lambda: daemon.info("mlp").current_version == 2)
-    assert 5000 <= daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 6000
-    daemon.push("mlp", Mlp(2).state_dict())
-    assert daemon.metric("torchd_checkpoint_age_seconds", model="mlp") < 1000
+    until(lambda: daemon.info(m).current_version == 2)
+    assert 5000 <= daemon.metric("torchd_checkpoint_age_seconds", model=m) < 6000
+    daemon.push(m, Mlp(2).state_dict())
+    assert daemon.metric("torchd_checkpoint_age_seconds", model=m) < 1000
 
 
 def test_a_trainers_output_folder_is_followed_to_its_final_weights_and_into_the_next_run(
-    serve, models
+    share, models, m
 ):
-    output = save_model(models / "mlp", Mlp(), "source: output/") / "output"
+    output = save_model(models / m, Mlp(), "source: output/") / "output"
     (output / "runs").mkdir(parents=True)
     torch.save({}, output / "training_args.bin")
-    daemon = serve()
+    daemon = share()
     for step in (9, 10):
         save_step(output, step)
-        until(lambda step=step: step_of(daemon) == step)
+        until(lambda step=step: step_of(daemon, m) == step)
     write(output / "model.safetensors", Mlp(11).state_dict(), {"step": "11"})
-    until(lambda: step_of(daemon) == 11)
-    assert daemon.ctl("load", "mlp")["version"] == 4
+    until(lambda: step_of(daemon, m) == 11)
+    assert daemon.ctl("load", m)["version"] == 4
     save_step(output, 20)
-    until(lambda: step_of(daemon) == 20)
-    assert daemon.info("mlp").passed_over == []
+    until(lambda: step_of(daemon, m) == 20)
+    assert daemon.info(m).passed_over == []
 
 
 @pytest.mark.parametrize("name", ["pretrained", "resnet50-pretrained", "tmp-step-3"])
@@ -182,27 +180,27 @@ def test_a_folder_in_a_trainers_output_that_is_no_step_is_only_shown(serve, mode
     daemon = serve()
     write(output / name / "model.safetensors", Mlp(3).state_dict(), {"step": "3"})
     until(lambda: f"passed over 'output/{name}'" in daemon.run_ctl("list").stdout)
-    assert step_of(daemon) == 1
+    assert step_of(daemon, "mlp") == 1
     save_step(output, 2)
-    until(lambda: step_of(daemon) == 2)
+    until(lambda: step_of(daemon, "mlp") == 2)
 
 
-def test_a_lone_file_in_a_trainers_output_is_followed_until_there_are_steps(serve, models):
-    output = save_model(models / "mlp", Mlp(), "source: output") / "output"
-    daemon = serve()
+def test_a_lone_file_in_a_trainers_output_is_followed_until_there_are_steps(share, models, m):
+    output = save_model(models / m, Mlp(), "source: output") / "output"
+    daemon = share()
     for step, name in enumerate(["last", "last", "epoch3"], 1):
         write(output / f"{name}.safetensors", Mlp(step).state_dict(), {"step": str(step)})
-        until(lambda step=step: step_of(daemon) == step)
+        until(lambda step=step: step_of(daemon, m) == step)
 
 
-def test_copying_a_finished_run_does_not_bring_back_one_of_its_steps(serve, models):
-    output = save_model(models / "mlp", Mlp(), "source: output") / "output"
+def test_copying_a_finished_run_does_not_bring_back_one_of_its_steps(share, models, m):
+    output = save_model(models / m, Mlp(), "source: output") / "output"
     step = save_step(output, 1)
-    daemon = serve(poll="0")
+    daemon = share(poll="0")
     write(output / "model.safetensors", Mlp(2).state_dict(), {"step": "2"})
-    assert daemon.ctl("load", "mlp")["version"] == 2
+    assert daemon.ctl("load", m)["version"] == 2
     os.utime(step, (time.time() + 1,) * 2)
-    assert daemon.ctl("load", "mlp")["version"] == 2
+    assert daemon.ctl("load", m)["version"] == 2
 
 
 def test_a_newer_checkpoint_that_comes_earlier_by_name_is_shown(serve, models):
@@ -213,23 +211,23 @@ def test_a_newer_checkpoint_that_comes_earlier_by_name_is_shown(serve, models):
     assert daemon.info("mlp").passed_over == []
     save_step(runs, 2)
     until(lambda: "passed over 'runs/step-2'" in daemon.run_ctl("list").stdout)
-    assert step_of(daemon) == 50
+    assert step_of(daemon, "mlp") == 50
 
 
 @pytest.mark.parametrize(
     "change", ["module", "glob", "absolute glob", "module, with no checkpoints left"]
 )
-def test_no_change_brings_back_older_or_untrained_weights(serve, models, x, change):
-    folder = save_model(models / "mlp", Mlp(), "source: runs/step-*")
+def test_no_change_brings_back_older_or_untrained_weights(share, models, m, x, change):
+    folder = save_model(models / m, Mlp(), "source: runs/step-*")
     for step in (1, 2):
         save_step(folder / "runs", step)
-    daemon = serve(poll="0")
+    daemon = share(poll="0")
     shutil.rmtree(folder / ("runs" if "no checkpoints" in change else "runs/step-2"))
     if "glob" in change:
         start = folder if "absolute" in change else "."
         (folder / "torchd.yaml").write_text(f"source: {start}/runs/*/model.safetensors")
     else:
         save_model(folder, torch.jit.trace(Mlp(), x))
-    assert daemon.ctl("load", "mlp")["version"] == 2
-    assert step_of(daemon) == 2
-    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+    assert daemon.ctl("load", m)["version"] == 2
+    assert step_of(daemon, m) == 2
+    assert_close(daemon.predict(m, x=x)["output"], Mlp(2)(x))

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
+from tests.support.load import assert_each_from_its_version
 from tests.support.modules import Gated, Lstm, Mlp, Tied, save_model
 from tests.support.wire import outputs_of
 
@@ -69,8 +70,7 @@ def test_200_swaps_under_load_fail_no_request_and_mix_no_versions(serve, models,
             future.result()
 
     assert {response.version for _, response in answers} >= set(range(2, 202))
-    for x, response in answers:
-        assert_close(outputs_of(response)["output"], modules[response.version](x))
+    assert_each_from_its_version(answers, modules)
     assert daemon.metric("torchd_swaps_total", result="success") == 200
     assert daemon.metric("torchd_requests_total", code="OK") == len(answers)
 
@@ -82,35 +82,35 @@ def test_200_swaps_under_load_fail_no_request_and_mix_no_versions(serve, models,
         (TiedThroughView, "script"),
     ],
 )
-def test_new_weights_reach_everything_that_uses_them(serve, models, x, kind, form):
-    save_model(models / "m", kind(0) if form == "script" else torch.jit.trace(kind(0), x))
-    daemon = serve("--workers", "2")
+def test_new_weights_reach_everything_that_uses_them(share, models, m, x, kind, form):
+    save_model(models / m, kind(0) if form == "script" else torch.jit.trace(kind(0), x))
+    daemon = share("--workers", 2)
     for seed in (0, 1, 2):
         if seed:
-            daemon.push("m", kind(seed).state_dict())
-        for call in [daemon.call("m", {"x": x}) for _ in range(8)]:
+            daemon.push(m, kind(seed).state_dict())
+        for call in [daemon.call(m, {"x": x}) for _ in range(8)]:
             assert_close(outputs_of(call.result())["output"], kind(seed)(x))
     for seed in (1, 0):
-        daemon.ctl("rollback", "m")
-        assert_close(daemon.predict("m", x=x)["output"], kind(seed)(x))
+        daemon.ctl("rollback", m)
+        assert_close(daemon.predict(m, x=x)["output"], kind(seed)(x))
 
 
-def test_reading_an_lstms_weights_is_not_mistaken_for_writing(serve, models):
-    save_model(models / "m", Lstm(0), "batching:\nsamples: [{x: [[0.5, 1, 2, 3]]}]")
-    assert serve().ctl("describe", "m")["max_batch_size"] == 8
+def test_reading_an_lstms_weights_is_not_mistaken_for_writing(share, models, m):
+    save_model(models / m, Lstm(0), "batching:\nsamples: [{x: [[0.5, 1, 2, 3]]}]")
+    assert share().ctl("describe", m)["max_batch_size"] == 8
 
 
 @pytest.mark.parametrize("kind", [Tied, TiedThroughView])
-def test_either_tied_name_fills_both_and_both_must_agree(serve, models, x, kind):
-    save_model(models / "m", kind(0))
-    daemon = serve()
+def test_either_tied_name_fills_both_and_both_must_agree(share, models, m, x, kind):
+    save_model(models / m, kind(0))
+    daemon = share()
     names = list(kind(0).state_dict())
     for seed, name in enumerate(names, 1):
-        change = daemon.push("m", {name: kind(seed).state_dict()[name]})
+        change = daemon.push(m, {name: kind(seed).state_dict()[name]})
         assert "filled from a tied tensor" in change.notes[0]
-        assert_close(daemon.predict("m", x=x)["output"], kind(seed)(x))
+        assert_close(daemon.predict(m, x=x)["output"], kind(seed)(x))
     with refused("INVALID_ARGUMENT", *map(repr, names), "differ"):
-        daemon.push("m", {name: kind(seed).state_dict()[name] for seed, name in enumerate(names)})
+        daemon.push(m, {name: kind(seed).state_dict()[name] for seed, name in enumerate(names)})
 
 
 def test_a_request_in_flight_finishes_on_its_version(serve, models, gate, x):
@@ -130,12 +130,12 @@ def test_a_request_in_flight_finishes_on_its_version(serve, models, gate, x):
         assert_close(outputs_of(call.result())["output"], Gated(version - 1)(x))
 
 
-def test_pushes_at_once_are_ordered_and_none_is_lost(daemon):
+def test_pushes_at_once_are_ordered_and_none_is_lost(shared, m):
     files = [safetensors.torch.save(Mlp(seed).state_dict()) for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        versions = list(pool.map(lambda file: daemon.push("mlp", file).version, files))
+        versions = list(pool.map(lambda file: shared.push(m, file).version, files))
     assert sorted(versions) == list(range(2, 10))
-    assert [daemon.pull("mlp", version) for version in versions] == files
+    assert [shared.pull(m, version) for version in versions] == files
 
 
 class Lookup(nn.Module):
@@ -196,18 +196,18 @@ def test_frozen_and_quantized_modules_serve_but_refuse_a_swap(serve, models, x):
             daemon.push(name, Mlp(1).state_dict())
 
 
-def test_a_request_to_another_method_does_not_displace_the_check(serve, models, x):
+def test_a_request_to_another_method_does_not_displace_the_check(share, models, m, x):
     class WithInfo(Lookup):
         @torch.jit.export
         def info(self):
             return self.index
 
-    save_model(models / "m", WithInfo())
-    daemon = serve()
-    daemon.predict("m", x=x)
-    daemon.call("m", {}, method="info").result()
+    save_model(models / m, WithInfo())
+    daemon = share()
+    daemon.predict(m, x=x)
+    daemon.call(m, {}, method="info").result()
     with refused("FAILED_PRECONDITION", "NaN"):
-        daemon.push("m", Lookup(variance=-1.0).state_dict())
+        daemon.push(m, Lookup(variance=-1.0).state_dict())
 
 
 def test_a_refused_file_stays_refused_after_a_restart(serve, models, x):

@@ -44,11 +44,11 @@ def echoed(daemon, value, *flags):
     return daemon.ctl("predict", "echo", f"x={value}", *flags)["outputs"]["output"]
 
 
-def test_json_output_has_the_documented_form(daemon, x):
-    reply = daemon.ctl("predict", "mlp", f"x={x.tolist()}")
+def test_json_output_has_the_documented_form(shared, m, x):
+    reply = shared.ctl("predict", m, f"x={x.tolist()}")
     data = reply["outputs"]["output"].pop("data")
     assert reply == {
-        "model": "mlp",
+        "model": m,
         "version": 1,
         "outputs": {"output": {"dtype": "F32", "shape": [2, 3]}},
     }
@@ -119,9 +119,9 @@ def test_scalars_follow_the_methods_signature(echo):
     assert [output["value"] for output in outputs.values()] == [1.5, "123", 9, None]
 
 
-def test_plain_numbers_take_the_dtype_that_the_model_was_traced_with(serve, models):
-    save_model(models / "m", torch.jit.trace(Mlp(), torch.zeros(1, 4)))
-    data = serve().ctl("predict", "m", "x=[[1,2,3,4]]")["outputs"]["output"]["data"]
+def test_plain_numbers_take_the_dtype_that_the_model_was_traced_with(share, models, m):
+    save_model(models / m, torch.jit.trace(Mlp(), torch.zeros(1, 4)))
+    data = share().ctl("predict", m, "x=[[1,2,3,4]]")["outputs"]["output"]["data"]
     assert_close(torch.tensor(data), Mlp()(torch.tensor([1.0, 2, 3, 4])))
 
 
@@ -183,12 +183,12 @@ def test_tables_show_metadata_as_text(daemon):
         assert "note=\\x1b[2Jwiped\\nline" in daemon.run_ctl(command, "mlp").stdout
 
 
-def test_push_and_pull_take_folders_and_a_failed_pull_keeps_the_old_file(daemon, tmp_path):
+def test_push_and_pull_take_folders_and_a_failed_pull_keeps_the_old_file(shared, m, tmp_path):
     (tmp_path / "in").mkdir()
     safetensors.torch.save_file(Mlp(1).state_dict(), tmp_path / "in/model.safetensors")
-    daemon.ctl("push", "mlp", tmp_path / "in")
-    daemon.ctl("pull", "mlp", "-o", f"{tmp_path}/out/")
-    assert daemon.run_ctl("pull", "mlp", "--version", 9, "-o", tmp_path / "out").returncode == 1
+    shared.ctl("push", m, tmp_path / "in")
+    shared.ctl("pull", m, "-o", f"{tmp_path}/out/")
+    assert shared.run_ctl("pull", m, "--version", 9, "-o", tmp_path / "out").returncode == 1
     assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [
         (tmp_path / "in/model.safetensors").read_bytes()
     ]
@@ -208,9 +208,9 @@ def test_transfers_show_progress_only_on_a_terminal(daemon, tmp_path):
         os.close(terminal)
 
 
-def test_a_checkpoint_pulled_to_standard_output_has_it_to_itself(daemon):
-    command = [BIN / "torchctl", "--server", daemon.address, "pull", "mlp", "-o", "-"]
-    assert subprocess.check_output(command) == daemon.pull("mlp")
+def test_a_checkpoint_pulled_to_standard_output_has_it_to_itself(shared, m):
+    command = [BIN / "torchctl", "--server", shared.address, "pull", m, "-o", "-"]
+    assert subprocess.check_output(command) == shared.pull(m)
 
 
 def test_another_clients_request_does_not_choose_the_dtype(serve, models):
@@ -223,14 +223,14 @@ def test_another_clients_request_does_not_choose_the_dtype(serve, models):
     assert echoed(daemon, "[1000.3]")["data"] == [1000.3]
 
 
-def test_a_traced_dict_shows_its_keys_and_takes_a_json_object(serve, models):
+def test_a_traced_dict_shows_its_keys_and_takes_a_json_object(share, models, m):
     class Ratio(nn.Module):
         def forward(self, f):
             return f["a"] @ f["b"]
 
-    save_model(models / "m", torch.jit.trace(Ratio(), {"a": torch.ones(2), "b": torch.ones(2)}))
-    daemon = serve()
-    assert "f.b" in daemon.run_ctl("describe", "m").stdout
-    assert daemon.ctl("predict", "m", 'f={"a": [1, 2], "b": [3.0, 4]}')["outputs"]["output"][
+    save_model(models / m, torch.jit.trace(Ratio(), {"a": torch.ones(2), "b": torch.ones(2)}))
+    daemon = share()
+    assert "f.b" in daemon.run_ctl("describe", m).stdout
+    assert daemon.ctl("predict", m, 'f={"a": [1, 2], "b": [3.0, 4]}')["outputs"]["output"][
         "data"
     ] == [11]

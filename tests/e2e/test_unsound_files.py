@@ -30,10 +30,10 @@ def remarks(daemon, model="m"):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "runs/step-1.safetensors"])
 @pytest.mark.parametrize("sign", ["open for writing", "has not been written"])
-def test_a_file_that_is_sized_first_is_taken_once_it_is_filled(serve, models, x, name, sign):
-    folder = save_model(models / "m", wide(0), "source: runs" if "/" in name else None)
+def test_a_file_that_is_sized_first_is_taken_once_it_is_filled(share, models, m, x, name, sign):
+    folder = save_model(models / m, wide(0), "source: runs" if "/" in name else None)
     (folder / "runs").mkdir()
-    daemon = serve()
+    daemon = share()
     data = safetensors.torch.save(wide(1).state_dict())
     with (folder / name).open("wb", buffering=0) as file:
         file.write(data[:20_000])
@@ -42,27 +42,27 @@ def test_a_file_that_is_sized_first_is_taken_once_it_is_filled(serve, models, x,
         else:
             file.truncate(len(data))
             file.close()
-        until(lambda: sign in remarks(daemon))
+        until(lambda: sign in remarks(daemon, m))
     # A writer that fills it through a mapping leaves no other trace than that it has gone.
     with (folder / name).open("r+b") as file:
         file.write(data)
-    until(lambda: remarks(daemon) == "" and daemon.info("m").current_version > 1)
-    assert_close(daemon.predict("m", input=x)["output"], wide(1)(x))
+    until(lambda: remarks(daemon, m) == "" and daemon.info(m).current_version > 1)
+    assert_close(daemon.predict(m, input=x)["output"], wide(1)(x))
 
 
-def test_a_push_refuses_a_file_that_was_sized_and_never_filled(serve, models, tmp_path):
-    save_model(models / "m", wide(0))
-    daemon, path = serve(), save_model(tmp_path / "new", wide(0)) / "model.safetensors"
+def test_a_push_refuses_a_file_that_was_sized_and_never_filled(share, models, m, tmp_path):
+    save_model(models / m, wide(0))
+    daemon, path = share(), save_model(tmp_path / "new", wide(0)) / "model.safetensors"
     data = safetensors.torch.save(wide(1).state_dict())
     path.write_bytes(data[:20_000])
     os.truncate(path, len(data))
     with torchd.Client(daemon.address) as client:
         for send, flags in ((client.push, ()), (client.create, ("--create",))):
-            assert "has not been written" in daemon.refusal("push", "m", path.parent, *flags)
+            assert "has not been written" in daemon.refusal("push", m, path.parent, *flags)
             with pytest.raises(torchd.FailedPreconditionError, match="has not been written"):
-                send("m", path.parent)
-        assert client.push("m", path, allow_sparse=True).version == 2
-    assert daemon.ctl("push", "m", path, "--allow-sparse")["version"] == 3
+                send(m, path.parent)
+        assert client.push(m, path, allow_sparse=True).version == 2
+    assert daemon.ctl("push", m, path, "--allow-sparse")["version"] == 3
 
 
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))
@@ -85,40 +85,40 @@ def damaged(data, module):
     return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
 
 
-def test_a_zip_whose_own_checksum_fails_is_refused(serve, models, tmp_path):
-    folder = save_model(models / "m", wide(0))
-    daemon = serve(poll="0")
+def test_a_zip_whose_own_checksum_fails_is_refused(share, models, m, tmp_path):
+    folder = save_model(models / m, wide(0))
+    daemon = share(poll="0")
     with refused("INVALID_ARGUMENT", "damaged", "CRC"):
-        daemon.push("m", damaged(saved(wide(1).state_dict()), wide(1)))
+        daemon.push(m, damaged(saved(wide(1).state_dict()), wide(1)))
     module = save_model(tmp_path / "new", wide(1)) / "model.pt"
     (folder / "model.pt").write_bytes(damaged(module.read_bytes(), wide(1)))
     assert zipfile.ZipFile(folder / "model.pt").testzip()
-    assert "CRC" in daemon.refusal("load", "m")
-    assert list(daemon.versions("m")) == [1]
+    assert "CRC" in daemon.refusal("load", m)
+    assert list(daemon.versions(m)) == [1]
 
 
-def test_a_file_that_was_saved_without_checksums_is_taken(daemon):
+def test_a_file_that_was_saved_without_checksums_is_taken(shared, m):
     torch.serialization.set_crc32_options(False)
     try:
         data = saved(Mlp(1).state_dict())
     finally:
         torch.serialization.set_crc32_options(True)
-    assert daemon.push("mlp", data).version == 2
+    assert shared.push(m, data).version == 2
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_a_module_whose_own_weights_have_diverged_is_refused(serve, models, value):
-    folder = save_model(models / "m", Mlp())
-    daemon = serve(poll="0")
+def test_a_module_whose_own_weights_have_diverged_is_refused(share, models, m, value):
+    folder = save_model(models / m, Mlp())
+    daemon = share(poll="0")
     module = Mlp(1)
     module.first.bias[3] = value
     save_model(folder, module)
-    assert "'first.bias'" in daemon.refusal("load", "m")
+    assert "'first.bias'" in daemon.refusal("load", m)
     if value != float("inf"):
         save_model(folder, torch.jit.freeze(torch.jit.script(module.eval())))
-        assert "NaN" in daemon.refusal("load", "m")
+        assert "NaN" in daemon.refusal("load", m)
     (folder / "torchd.yaml").write_text("checkpoint: {allow_non_finite: true}")
-    assert daemon.ctl("load", "m")["version"] == 2
+    assert daemon.ctl("load", m)["version"] == 2
 
 
 def normed():
@@ -130,14 +130,14 @@ def normed():
     [("1.running_var", -1, True), ("2.bias", torch.inf, True), ("2.bias", -torch.inf, False)],
 )
 def test_a_first_module_may_have_a_mask_but_no_sign_of_divergence(
-    serve, models, name, value, is_refused
+    share, models, m, name, value, is_refused
 ):
     module = normed()
     module.state_dict()[name][0] = value
-    save_model(models / "m", module)
-    daemon = serve(ready=False)
-    until(lambda: (info := daemon.info("m")) and (info.problem or info.current_version))
-    assert (f"'{name}'" in daemon.info("m").problem) == is_refused
+    save_model(models / m, module)
+    daemon = share(ready=False)
+    until(lambda: (info := daemon.info(m)) and (info.problem or info.current_version))
+    assert (f"'{name}'" in daemon.info(m).problem) == is_refused
 
 
 @pytest.mark.parametrize("has_traffic", [False, True])
@@ -157,15 +157,15 @@ def test_a_first_module_may_have_a_mask_but_no_sign_of_divergence(
     ],
 )
 def test_a_version_that_newly_answers_nan_or_infinity_is_refused(
-    serve, models, x, has_traffic, change, word
+    share, models, m, x, has_traffic, change, word
 ):
-    save_model(models / "m", torch.jit.trace(normed(), x))
-    daemon = serve()
+    save_model(models / m, torch.jit.trace(normed(), x))
+    daemon = share()
     if has_traffic:
-        daemon.predict("m", input=x)
+        daemon.predict(m, input=x)
     with refused("FAILED_PRECONDITION", f"'output' has {word}"):
-        daemon.push("m", normed().state_dict() | change)
-    assert daemon.push("m", normed().state_dict() | change, allow_non_finite=True).version == 2
+        daemon.push(m, normed().state_dict() | change)
+    assert daemon.push(m, normed().state_dict() | change, allow_non_finite=True).version == 2
 
 
 def test_non_finite_answers_count_without_automatic_rollback(serve, models, x):
@@ -199,23 +199,23 @@ class StochasticDepth(nn.Module):
     ],
     ids=lambda layer: type(layer).__name__,
 )
-def test_a_trace_in_train_mode_is_refused_unless_it_is_meant(serve, models, layer):
+def test_a_trace_in_train_mode_is_refused_unless_it_is_meant(share, models, m, layer):
     x = torch.randn(2, 3, 4)
-    folder = save_model(models / "m", torch.jit.trace(layer.eval(), x))
-    daemon = serve(poll="0")
+    folder = save_model(models / m, torch.jit.trace(layer.eval(), x))
+    daemon = share(poll="0")
     save_model(folder, torch.jit.trace(layer.train(), x, check_trace=False))
-    said = daemon.refusal("load", "m")
+    said = daemon.refusal("load", m)
     assert "in train mode" in said
     assert "allow_train_mode: true" in said
     (folder / "torchd.yaml").write_text("allow_train_mode: true")
-    assert daemon.ctl("load", "m")["version"] == 2
+    assert daemon.ctl("load", m)["version"] == 2
 
 
-def test_a_lone_recurrent_layer_drops_nothing_in_train_mode(serve, models, x):
+def test_a_lone_recurrent_layer_drops_nothing_in_train_mode(share, models, m, x):
     with pytest.warns(UserWarning, match="dropout"):
         module = nn.GRU(4, 4, dropout=0.5)
-    save_model(models / "m", torch.jit.trace(module, x))
-    assert_close(serve().predict("m", input=x)["output.0"], module(x)[0])
+    save_model(models / m, torch.jit.trace(module, x))
+    assert_close(share().predict(m, input=x)["output.0"], module(x)[0])
 
 
 class Cached(nn.Module):
@@ -234,48 +234,48 @@ class Cached(nn.Module):
 )
 @pytest.mark.parametrize("traces", [True, False])
 def test_a_change_to_a_weight_that_the_code_has_only_a_copy_of_is_refused(
-    serve, models, x, derive, traces
+    share, models, m, x, derive, traces
 ):
     module = Cached(0, derive)
-    folder = save_model(models / "m", torch.jit.trace(module, x) if traces else module)
-    daemon = serve(poll="0")
+    folder = save_model(models / m, torch.jit.trace(module, x) if traces else module)
+    daemon = share(poll="0")
     new = Cached(1, derive).state_dict()
     with refused("INVALID_ARGUMENT", "changes 'source'", "checkpoint.optional"):
-        daemon.push("m", new)
-    daemon.push("m", new | {"source": module.source})
+        daemon.push(m, new)
+    daemon.push(m, new | {"source": module.source})
     module.linear.load_state_dict({"weight": new["linear.weight"], "bias": new["linear.bias"]})
-    assert_close(daemon.predict("m", x=x)["output"], module(x))
+    assert_close(daemon.predict(m, x=x)["output"], module(x))
     (folder / "torchd.yaml").write_text("checkpoint: {optional: [source]}")
-    daemon.ctl("load", "m")
-    assert daemon.push("m", new).version == 4
+    daemon.ctl("load", m)
+    assert daemon.push(m, new).version == 4
 
 
-def test_an_unused_weight_may_change_if_the_code_has_no_constants(serve, models, tmp_path, x):
+def test_an_unused_weight_may_change_if_the_code_has_no_constants(share, models, m, tmp_path, x):
     module = Mlp()
     module.spare = nn.Linear(8, 8)
-    save_model(models / "m", torch.jit.trace(module, x))
+    save_model(models / m, torch.jit.trace(module, x))
     state = module.state_dict() | {"spare.weight": torch.ones(8, 8)}
-    assert serve().ctl("push", "m", write(tmp_path / "new.safetensors", state))["version"] == 2
+    assert share().ctl("push", m, write(tmp_path / "new.safetensors", state))["version"] == 2
 
 
-def test_a_counter_that_the_code_never_reads_may_change(serve, models, x):
+def test_a_counter_that_the_code_never_reads_may_change(share, models, m, x):
     class Shifted(Mlp):
         def forward(self, x):
             return super().forward(x + torch.tensor([1.0, 2, 3, 4]))
 
     average = torch.optim.swa_utils.AveragedModel(Shifted()).eval()
-    torchd.export(average, x, models / "m")
-    daemon = serve()
+    torchd.export(average, x, models / m)
+    daemon = share()
     average.update_parameters(Shifted(1))
-    assert daemon.push("m", average.state_dict()).version == 2
+    assert daemon.push(m, average.state_dict()).version == 2
 
 
-def test_a_weight_behind_a_buffer_that_checkpoints_lack_cannot_change(serve, models, x):
+def test_a_weight_behind_a_buffer_that_checkpoints_lack_cannot_change(share, models, m, x):
     module = Cached(0, torch.exp)
     module.register_buffer("cached", vars(module).pop("cached"), persistent=False)
-    save_model(models / "m", torch.jit.trace(module, x), "checkpoint: {optional: [cached]}")
+    save_model(models / m, torch.jit.trace(module, x), "checkpoint: {optional: [cached]}")
     with refused("INVALID_ARGUMENT", "changes 'source'"):
-        serve().push("m", Cached(1, torch.exp).state_dict())
+        share().push(m, Cached(1, torch.exp).state_dict())
 
 
 def test_a_marker_from_before_a_file_does_not_vouch_for_it(serve, models):

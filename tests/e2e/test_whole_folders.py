@@ -57,45 +57,45 @@ def edit(path, **changes):
         ({"is_decoder": True}, "'is_decoder'"),
     ],
 )
-def test_a_folder_of_another_computation_is_refused(serve, models, tmp_path, changes, named):
-    save_bert(models / "m")
-    (models / "m/torchd.yaml").write_text("source: runs/step-*/model.safetensors")
+def test_a_folder_of_another_computation_is_refused(share, models, m, tmp_path, changes, named):
+    save_bert(models / m)
+    (models / m / "torchd.yaml").write_text("source: runs/step-*/model.safetensors")
     save_bert(tmp_path / "other", **changes)
-    daemon = serve()
+    daemon = share()
     for path in (tmp_path / "other", tmp_path / "other/model.safetensors"):
-        assert named in daemon.refusal("push", "m", path)
+        assert named in daemon.refusal("push", m, path)
         with torchd.Client(daemon.address) as client, pytest.raises(torchd.Error) as caught:
-            client.push("m", path)
+            client.push(m, path)
         assert named in str(caught.value)
-    (models / "m/runs").mkdir()
-    (tmp_path / "other").rename(models / "m/runs/step-1")
-    until(lambda: named in daemon.info("m").problem)
-    assert list(daemon.versions("m")) == [1]
+    (models / m / "runs").mkdir()
+    (tmp_path / "other").rename(models / m / "runs/step-1")
+    until(lambda: named in daemon.info(m).problem)
+    assert list(daemon.versions(m)) == [1]
 
 
-def test_a_setting_that_only_the_module_has_is_a_difference(serve, models, tmp_path):
-    save_model(models / "m", Mlp())
-    (models / "m/config.json").write_text('{"model_type": "mlp", "is_decoder": true}')
+def test_a_setting_that_only_the_module_has_is_a_difference(share, models, m, tmp_path):
+    save_model(models / m, Mlp())
+    (models / m / "config.json").write_text('{"model_type": "mlp", "is_decoder": true}')
     write(tmp_path / "other/model.safetensors", Mlp(1).state_dict())
     (tmp_path / "other/config.json").write_text('{"model_type": "mlp"}')
-    assert "is_decoder (unset, not true)" in serve().refusal("push", "m", tmp_path / "other")
+    assert "is_decoder (unset, not true)" in share().refusal("push", m, tmp_path / "other")
 
 
-def test_nothing_is_said_of_harmless_differences(serve, models, tmp_path):
-    save_bert(models / "m")
+def test_nothing_is_said_of_harmless_differences(share, models, m, tmp_path):
+    save_bert(models / m)
     model = save_bert(tmp_path / "new", hidden_dropout_prob=0.3, hidden_act="gelu_python", step=7)
     config = json.loads((tmp_path / "new/config.json").read_text())
     del config["layer_norm_eps"]  # which has its default
     (tmp_path / "new/config.json").write_text(json.dumps(config))
-    daemon = serve()
-    assert daemon.ctl("push", "m", tmp_path / "new")["notes"] == []
-    got = daemon.predict("m", input_ids=IDS)["last_hidden_state"]
+    daemon = share()
+    assert daemon.ctl("push", m, tmp_path / "new")["notes"] == []
+    got = daemon.predict(m, input_ids=IDS)["last_hidden_state"]
     assert_close(got, model(IDS).last_hidden_state, **CLOSE)
 
 
-def test_a_folder_with_other_sentence_steps_is_refused(serve, models, tmp_path):
-    save_sentence_model(models / "m")
-    daemon = serve()
+def test_a_folder_with_other_sentence_steps_is_refused(share, models, m, tmp_path):
+    save_sentence_model(models / m)
+    daemon = share()
     for named, options in {
         "pooling_mode (cls, not mean)": {"mode": "cls"},
         "Normalize step (present, not absent)": {"steps": ["Normalize"]},
@@ -103,13 +103,13 @@ def test_a_folder_with_other_sentence_steps_is_refused(serve, models, tmp_path):
         "Dense": {"steps": ["Dense"]},
     }.items():
         save_sentence_model(tmp_path / named[:4], **options)
-        assert named in daemon.refusal("push", "m", tmp_path / named[:4])
+        assert named in daemon.refusal("push", m, tmp_path / named[:4])
     save_sentence_model(tmp_path / "same")
     save_sentence_model(tmp_path / "half", mode="cls")
     (tmp_path / "half/modules.json").unlink()
-    assert "no modules.json" in daemon.refusal("push", "m", tmp_path / "half")
+    assert "no modules.json" in daemon.refusal("push", m, tmp_path / "half")
     save_bert(tmp_path / "encoder")
-    assert [daemon.ctl("push", "m", tmp_path / n)["version"] for n in ("same", "encoder")] == [2, 3]
+    assert [daemon.ctl("push", m, tmp_path / n)["version"] for n in ("same", "encoder")] == [2, 3]
 
 
 class Encoder(torch.nn.Module):
@@ -122,39 +122,41 @@ class Encoder(torch.nn.Module):
 
 
 @pytest.mark.parametrize("config_comes", ["with it", "later", "from export"])
-def test_a_trace_is_compared_by_the_config_beside_it(serve, models, tmp_path, config_comes):
-    first = Encoder(save_bert(models / "m" if config_comes == "with it" else tmp_path / "first"))
+def test_a_trace_is_compared_by_the_config_beside_it(share, models, m, tmp_path, config_comes):
+    first = Encoder(save_bert(models / m if config_comes == "with it" else tmp_path / "first"))
     if config_comes == "from export":
-        torchd.export(first, {"input_ids": IDS}, models / "m")
+        torchd.export(first, {"input_ids": IDS}, models / m)
     else:
-        save_model(models / "m", torch.jit.trace(first.eval(), IDS))
+        save_model(models / m, torch.jit.trace(first.eval(), IDS))
     save_bert(tmp_path / "heads", num_attention_heads=4)
     model = save_bert(tmp_path / "same", hidden_dropout_prob=0.3)
-    daemon = serve()
+    daemon = share()
     if config_comes == "later":
-        shutil.copy(tmp_path / "first/config.json", models / "m")
-        daemon.ctl("load", "m")
-    assert "num_attention_heads (4, not 2)" in daemon.refusal("push", "m", tmp_path / "heads")
-    daemon.ctl("push", "m", tmp_path / "same")
-    assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
+        shutil.copy(tmp_path / "first/config.json", models / m)
+        daemon.ctl("load", m)
+    assert "num_attention_heads (4, not 2)" in daemon.refusal("push", m, tmp_path / "heads")
+    daemon.ctl("push", m, tmp_path / "same")
+    assert_close(daemon.predict(m, input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
 
 
 @pytest.mark.parametrize("follows", [False, True])
-def test_a_config_that_comes_after_a_trace_does_not_describe_it(serve, models, tmp_path, follows):
-    folder, config = models / "m", {"source": "runs"} if follows else {}
+def test_a_config_that_comes_after_a_trace_does_not_describe_it(
+    share, models, m, tmp_path, follows
+):
+    folder, config = models / m, {"source": "runs"} if follows else {}
     torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder, config=config)
     (folder / "model.safetensors").unlink()
-    daemon = serve(poll="0")
+    daemon = share(poll="0")
     model = save_bert(tmp_path / "four", num_attention_heads=4)
     shutil.copy(tmp_path / "four/config.json", folder)
-    daemon.ctl("load", "m")
+    daemon.ctl("load", m)
     shutil.copytree(
         tmp_path / "four", folder / ("runs/step-1" if follows else ""), dirs_exist_ok=True
     )
-    assert "num_attention_heads (4, not 2)" in daemon.refusal("load", "m")
+    assert "num_attention_heads (4, not 2)" in daemon.refusal("load", m)
     torch.jit.trace(Encoder(model).eval(), IDS).save(folder / "model.pt")
-    daemon.ctl("load", "m")
-    assert_close(daemon.predict("m", input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
+    daemon.ctl("load", m)
+    assert_close(daemon.predict(m, input_ids=IDS)["output.0"], model(IDS)[0], **CLOSE)
 
 
 def test_copying_the_same_trace_again_does_not_let_other_weights_in(serve, models, tmp_path):
@@ -188,17 +190,17 @@ def test_a_new_trace_may_come_before_its_config(serve, models, tmp_path, restart
     assert daemon.ctl("push", "m", tmp_path / "four")["version"] == 3
 
 
-def test_a_folder_that_rsync_replaces_never_mixes_two_models(serve, models, tmp_path):
-    save_bert(models / "m")
+def test_a_folder_that_rsync_replaces_never_mixes_two_models(share, models, m, tmp_path):
+    save_bert(models / m)
     model = save_bert(tmp_path / "next", num_attention_heads=4)
-    daemon = serve()
-    with (temporary := models / "m/.model.safetensors.Xa1").open("wb") as file:
-        shutil.copy(tmp_path / "next/config.json", models / "m")
-        until(lambda: "is being written, and may replace" in daemon.info("m").problem)
+    daemon = share()
+    with (temporary := models / m / ".model.safetensors.Xa1").open("wb") as file:
+        shutil.copy(tmp_path / "next/config.json", models / m)
+        until(lambda: "is being written, and may replace" in daemon.info(m).problem)
         file.write((tmp_path / "next/model.safetensors").read_bytes())
-        temporary.rename(models / "m/model.safetensors")
-    until(lambda: daemon.info("m").current_version == 2)
-    assert_close(daemon.predict("m", input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
+        temporary.rename(models / m / "model.safetensors")
+    until(lambda: daemon.info(m).current_version == 2)
+    assert_close(daemon.predict(m, input_ids=IDS)["last_hidden_state"], model(IDS)[0], **CLOSE)
 
 
 def test_another_architecture_does_not_get_the_weights_of_the_run_that_is_followed(serve, models):
@@ -226,22 +228,22 @@ def test_another_architecture_does_not_get_the_weights_of_the_run_that_is_follow
     ],
 )
 def test_a_token_id_is_compared_where_it_may_decide_answers(
-    serve, models, tmp_path, family, changes, differs
+    share, models, m, tmp_path, family, changes, differs
 ):
     settings = transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
     write(tmp_path / "other/model.safetensors", Mlp(1).state_dict())
-    for folder in (save_model(models / "m", Mlp()), tmp_path / "other"):
+    for folder in (save_model(models / m, Mlp()), tmp_path / "other"):
         (folder / "config.json").write_text(settings)
     edit(tmp_path / "other/config.json", **changes)
-    result = serve().run_ctl("push", "m", tmp_path / "other")
+    result = share().run_ctl("push", m, tmp_path / "other")
     assert (result.returncode, "_token_id (5, not" in result.stderr) == (differs, differs)
 
 
-def test_truncate_dim_cuts_as_encode_does(serve, models):
-    save_sentence_model(models / "m", steps=["Normalize"], truncate_dim=5)
-    model = library("sentence_transformers").SentenceTransformer(str(models / "m"), device="cpu")
+def test_truncate_dim_cuts_as_encode_does(share, models, m):
+    save_sentence_model(models / m, steps=["Normalize"], truncate_dim=5)
+    model = library("sentence_transformers").SentenceTransformer(str(models / m), device="cpu")
     ids = model.tokenizer(["a b a"], return_tensors="pt")["input_ids"]
-    got = serve().predict("m", input_ids=ids)["sentence_embedding"]
+    got = share().predict(m, input_ids=ids)["sentence_embedding"]
     assert got.shape == (1, 5)
     assert_close(got, model.encode(["a b a"], convert_to_tensor=True), **CLOSE)
 
@@ -278,11 +280,11 @@ def test_transformers_weights_names_the_file(serve, models, tmp_path):
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
     ],
 )
-def test_a_setting_that_is_not_built_in_is_refused_by_name(serve, models, file, changes, named):
-    save_sentence_model(models / "m")
-    edit(models / "m" / file, **changes)
-    daemon = serve(ready=False)
-    assert named in until(lambda: daemon.info("m").problem)
+def test_a_setting_that_is_not_built_in_is_refused_by_name(share, models, m, file, changes, named):
+    save_sentence_model(models / m)
+    edit(models / m / file, **changes)
+    daemon = share(ready=False)
+    assert named in until(lambda: daemon.info(m).problem)
 
 
 def test_an_adapter_is_refused_by_name_wherever_it_arrives(serve, models, tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -27,6 +27,18 @@ class Load:
 
         until(lambda: len(versions()) >= count or any(c.done() for c in self.clients))
         return Counter(versions()[:count])
+
+
+def assert_each_from_its_version(answers, modules):
+    """`answers` has (x, response) pairs. A version's are compared at once, as there are many."""
+    by_version = defaultdict(list)
+    for x, response in answers:
+        output = outputs_of(response)["output"]
+        assert len(output) == len(x)
+        by_version[response.version].append((x, output))
+    for version, pairs in by_version.items():
+        inputs, outputs = map(torch.cat, zip(*pairs, strict=True))
+        assert_close(outputs, modules[version](inputs))
 
 
 @contextlib.contextmanager

@@ -98,7 +98,8 @@ def test_unloading_loading_and_deleting(client, daemon, x):
     assert (client.models(), daemon.events("mlp")[-1].message) == ([], "done")
 
 
-def test_load_takes_a_config_as_torchd_yaml_has_it(client, x):
+def test_load_takes_a_config_as_torchd_yaml_has_it(shared, m, connect, x):
+    client = connect(shared)
     config = {
         "inputs": {"x": {"rename": "rows", "dtype": torch.float32, "shape": (-1, 4)}},
         "batching": {"max_size": 16, "max_wait": "2ms"},
@@ -108,16 +109,16 @@ def test_load_takes_a_config_as_torchd_yaml_has_it(client, x):
         "samples": [{"rows": x}],
         "gates": [{"name": "same", "inputs": {"rows": x}, "outputs": {"output": Mlp()(x)}}],
     }
-    assert client.load("mlp", config).version == 2
-    described = client.describe("mlp")
+    assert client.load(m, config).version == 2
+    described = client.describe(m)
     assert (described.max_batch_size, set(described.kinds)) == (16, {"mel", "signal"})
     [rows] = described.methods[0].inputs
     assert (rows.name, rows.dtype, rows.shape) == ("rows", "F32", (-1, 4))
     with pytest.raises(torchd.FailedPreconditionError, match="same"):
-        client.push("mlp", Mlp(1))
+        client.push(m, Mlp(1))
     for wrong, phrase in [({"batch": {}}, '"batch"'), ({"batching": {"max_wait": 2}}, "max_wait")]:
         with pytest.raises(torchd.InvalidArgumentError, match=phrase):
-            client.load("mlp", wrong)
+            client.load(m, wrong)
 
 
 def test_a_config_takes_the_units_and_dtypes_that_the_daemon_reads(serve, models, connect):
@@ -149,13 +150,13 @@ def test_a_config_takes_the_units_and_dtypes_that_the_daemon_reads(serve, models
             client.load("m0", config(*case))
 
 
-def test_a_config_takes_the_short_forms_that_the_daemon_reads(serve, models, connect):
+def test_a_config_takes_the_short_forms_that_the_daemon_reads(share, models, m, connect):
     config = {"inputs": {"x": {"pad": None}}, "outputs": {"output": {"trim": 1}}, "batching": None}
     config |= {"precision": "int8", "max_workers": 1}
-    save_model(models / "m", Mlp(), json.dumps(config))
-    client = connect(serve())
-    client.load("m", config | {"max_queue": 7})
-    assert [each.key for each in client.diff("m", 1).config] == ["max_queue"]
+    save_model(models / m, Mlp(), json.dumps(config))
+    client = connect(share())
+    client.load(m, config | {"max_queue": 7})
+    assert [each.key for each in client.diff(m, 1).config] == ["max_queue"]
 
 
 def test_watching(client, daemon):

@@ -32,28 +32,28 @@ def test_it_has_the_blocking_clients_calls():
     assert calls(torchd.AsyncStream) == calls(torchd.Stream)
 
 
-def test_predictions_go_on_through_pushes(daemon, x):
+def test_predictions_go_on_through_pushes(shared, m, x):
     async def scenario(client):
         async def push():
             for seed in (1, 2, 3):
-                await client.push("mlp", Mlp(seed), metadata={"seed": seed})
+                await client.push(m, Mlp(seed), metadata={"seed": seed})
 
         pushing = asyncio.create_task(push())
         answers = []
         while not answers or answers[-1].version < 4:
-            answers += await asyncio.gather(*(client.predict("mlp", x=x) for _ in range(50)))
+            answers += await asyncio.gather(*(client.predict(m, x=x) for _ in range(50)))
         await pushing
         expected = {seed + 1: Mlp(seed)(x) for seed in range(4)}
         for answer in answers:
             torch.testing.assert_close(answer["output"], expected[answer.version])
-        assert (await client.pull("mlp")).metadata == {"seed": "3"}
-        assert (await client.rollback(model="mlp")).version == 3
+        assert (await client.pull(m)).metadata == {"seed": "3"}
+        assert (await client.rollback(model=m)).version == 3
         with pytest.raises(torchd.NotFoundError):
             await client.predict("nope", x=x)
         with pytest.raises(torchd.NotFoundError):
             await client.push("nope", {"big": torch.zeros(2**22)})
 
-    run(daemon, scenario)
+    run(shared, scenario)
 
 
 def test_one_client_serves_several_loops(daemon, x):
@@ -63,23 +63,23 @@ def test_one_client_serves_several_loops(daemon, x):
     asyncio.run(client.close())
 
 
-def test_a_push_has_the_tensors_as_they_were_at_the_call(daemon):
+def test_a_push_has_the_tensors_as_they_were_at_the_call(shared, m):
     async def scenario(client):
         model = Mlp(1)
-        push = asyncio.create_task(client.push("mlp", model.state_dict()))
+        push = asyncio.create_task(client.push(m, model.state_dict()))
         model.load_state_dict(Mlp(2).state_dict())
         await push
 
-    run(daemon, scenario)
-    assert daemon.pull("mlp") == safetensors.torch.save(Mlp(1).state_dict())
+    run(shared, scenario)
+    assert shared.pull(m) == safetensors.torch.save(Mlp(1).state_dict())
 
 
-def test_the_loop_runs_during_a_transfer_and_can_cancel_it(daemon, tmp_path, x):
+def test_the_loop_runs_during_a_transfer_and_can_cancel_it(shared, m, tmp_path, x):
     async def cancel_midway(client, start):
         midway, go_on = threading.Event(), threading.Event()
         task = asyncio.create_task(start(lambda *_: (midway.set(), go_on.wait(60))))
         assert await asyncio.to_thread(midway.wait, 60)
-        assert (await client.predict("mlp", x=x)).version == 1
+        assert (await client.predict(m, x=x)).version == 1
         assert not task.done()
         task.cancel()
         asyncio.get_running_loop().call_soon(go_on.set)
@@ -88,12 +88,12 @@ def test_the_loop_runs_during_a_transfer_and_can_cancel_it(daemon, tmp_path, x):
 
     async def scenario(client):
         out = tmp_path / "out"
-        await cancel_midway(client, lambda wait: client.push("mlp", Mlp(1), progress=wait))
-        await cancel_midway(client, lambda wait: client.download("mlp", out / "a", progress=wait))
+        await cancel_midway(client, lambda wait: client.push(m, Mlp(1), progress=wait))
+        await cancel_midway(client, lambda wait: client.download(m, out / "a", progress=wait))
         assert list(out.iterdir()) == []
-        assert (await client.push("mlp", Mlp(2))).version == 2
+        assert (await client.push(m, Mlp(2))).version == 2
 
-    run(daemon, scenario)
+    run(shared, scenario)
 
 
 def test_a_prediction_can_time_out_or_be_cancelled(serve, models, gate, x):
@@ -116,17 +116,17 @@ def test_a_prediction_can_time_out_or_be_cancelled(serve, models, gate, x):
     run(serve(), scenario)
 
 
-def test_a_stream_answers_in_order(serve, models, x):
-    save_model(models / "m", Accumulator())
+def test_a_stream_answers_in_order(share, models, m, x):
+    save_model(models / m, Accumulator())
 
     async def scenario(client):
-        async with client.stream("m") as stream:
+        async with client.stream(m) as stream:
             answers = await asyncio.gather(*(stream.predict(x=x / n) for n in range(1, 9)))
         reference = Accumulator()
         expected = [reference(x / n) for n in range(1, 9)]
         torch.testing.assert_close([answer["output"] for answer in answers], expected)
 
-    run(serve(), scenario)
+    run(share(), scenario)
 
 
 def test_many_watches_wait_together_and_outlive_a_cancelled_wait(daemon):

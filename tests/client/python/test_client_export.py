@@ -10,50 +10,50 @@ from torch import Tensor, nn
 
 import torchd
 from tests.support.checks import contents_of
+from tests.support.exporting import inductor_settings
 from tests.support.modules import Accumulator, Mlp
 from tests.support.real_models import SENTIMENT, resnet
-from tests.support.toolchain import compiler
 
 FORMATS = ["torchscript", "aotinductor"]
 
 
 def export(module, inputs, folder, format, **options):
     if format == "aotinductor":
-        options["inductor_configs"] = {"cpp.cxx": (compiler(),)}
+        options["inductor_configs"] = inductor_settings()
     return torchd.export(module, inputs, folder, format=format, **options)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_distilbert(serve, models, connect, format):
+def test_distilbert(share, models, m, connect, format):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SENTIMENT)
 
     def tokens(*texts):
         return tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
 
-    exported = export(model, tokens("One short example."), models / "m", format)
+    exported = export(model, tokens("One short example."), models / m, format)
     print(f"{len(exported.checked)} comparisons, largest error {exported.largest_error:.1e}")
     assert (exported.inputs["input_ids"], exported.outputs) == ((-1, -1), ("logits",))
     assert len({shapes["input_ids"] for shapes in exported.checked}) >= 5
 
-    client = connect(serve())
-    assert client.describe("m").warnings == ()
+    client = connect(share())
+    assert client.describe(m).warnings == ()
     reviews = tokens("A warm, funny and clever film that I would gladly see again.", "Dull.")
     for inputs in (reviews, tokens("Good"), tokens("very " * 600, "bad", "so so")):
-        logits = client.predict("m", **inputs)["logits"]
+        logits = client.predict(m, **inputs)["logits"]
         torch.testing.assert_close(logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
-    assert client.predict("m", reviews)["logits"].argmax(1).tolist() == [1, 0]
+    assert client.predict(m, reviews)["logits"].argmax(1).tolist() == [1, 0]
 
-    model.load_state_dict(client.pull("m"))
+    model.load_state_dict(client.pull(m))
     model.classifier.weight.neg_()
     model.pre_classifier.weight.mul_(1.5)
-    change = client.push("m", model.state_dict())
+    change = client.push(m, model.state_dict())
     print(f"{change.received_bytes} bytes were sent, and {change.reused_bytes} reused")
     assert change.received_bytes < 0.02 * change.reused_bytes
-    logits = client.predict("m", reviews)["logits"]
+    logits = client.predict(m, reviews)["logits"]
     torch.testing.assert_close(logits, model(**reviews).logits, atol=1e-4, rtol=1e-4)
     assert logits.argmax(1).tolist() == [0, 1]
-    torch.testing.assert_close(dict(client.pull("m")), dict(model.state_dict()), rtol=0, atol=0)
+    torch.testing.assert_close(dict(client.pull(m)), dict(model.state_dict()), rtol=0, atol=0)
 
 
 class Scores(NamedTuple):
@@ -86,7 +86,7 @@ class Awkward(nn.Module):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, connect, format):
+def test_the_folder_takes_and_gives_the_modules_own_state_dict(share, models, m, connect, format):
     def arguments(rows, length):
         features = {"age": torch.randn(rows, 4), "pair": (torch.randn(rows, 4),)}
         return torch.randint(12, (rows, length)), 2.0, features
@@ -98,40 +98,40 @@ def test_the_folder_takes_and_gives_the_modules_own_state_dict(serve, models, co
     if format == "torchscript":  # for all the daemon can tell, `offset` derives from these
         config["checkpoint"] = {"optional": ["unused.weight", "unused.bias"]}
     exported = export(
-        model, arguments(1, 5), models / "m", format, config=config, check_inputs=[arguments(9, 30)]
+        model, arguments(1, 5), models / m, format, config=config, check_inputs=[arguments(9, 30)]
     )
     assert exported.inputs == {"ids": (-1, -1), "features.age": (-1, 4), "features.pair.0": (-1, 4)}
     assert (9, 30) in [shapes["ids"] for shapes in exported.checked]
     assert (model.training, model.norm.training, model.unused.training) == (True, True, False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
-    client = connect(serve())
+    client = connect(share())
     for seed, rows in enumerate((1, 7)):
         if seed:
-            client.push("m", Awkward(seed).state_dict())
+            client.push(m, Awkward(seed).state_dict())
         ids, scale, features = arguments(rows, 3)
-        answer = client.predict("m", ids=ids, features=features, kinds={"features.age": "years"})
+        answer = client.predict(m, ids=ids, features=features, kinds={"features.age": "years"})
         words, extra, _ = Awkward(seed).eval()(ids, scale, features)
         expected = {"words": words, "extra.0": extra[0], "extra.1": extra[1]}
         torch.testing.assert_close(dict(answer), expected)
-        model.load_state_dict(client.pull("m"))
+        model.load_state_dict(client.pull(m))
         torch.testing.assert_close(model.state_dict(), Awkward(seed).state_dict())
 
 
-def test_a_transformers_weight_that_only_training_reads_may_change(serve, models, connect):
+def test_a_transformers_weight_that_only_training_reads_may_change(share, models, m, connect):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     convolutions = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10]}
     config = transformers.Wav2Vec2Config(**sizes, **convolutions, intermediate_size=8)
     first, second = (transformers.Wav2Vec2ForCTC(config).eval() for _ in range(2))
     sound = torch.randn(1, 200)
-    torchd.export(first, {"input_values": sound}, models / "m")
-    client = connect(serve())
-    client.push("m", second)
-    logits = client.predict("m", input_values=sound)["logits"]
+    torchd.export(first, {"input_values": sound}, models / m)
+    client = connect(share())
+    client.push(m, second)
+    logits = client.predict(m, input_values=sound)["logits"]
     torch.testing.assert_close(logits, second(sound).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_a_compiled_sequential_can_swap_its_weights(serve, models, connect, x):
+def test_a_compiled_sequential_can_swap_its_weights(share, models, m, connect, x):
     def sequential(seed):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), Mlp(seed))
@@ -140,19 +140,19 @@ def test_a_compiled_sequential_can_swap_its_weights(serve, models, connect, x):
         model[3].unused = nn.Parameter(torch.ones(20))
         return model.eval()
 
-    export(sequential(0), x, models / "m", "aotinductor")
-    client = connect(serve())
-    torch.testing.assert_close(dict(client.pull("m")), dict(sequential(0).state_dict()))
-    client.push("m", sequential(1))
-    torch.testing.assert_close(client.predict("m", input=x)["output"], sequential(1)(x))
+    export(sequential(0), x, models / m, "aotinductor")
+    client = connect(share())
+    torch.testing.assert_close(dict(client.pull(m)), dict(sequential(0).state_dict()))
+    client.push(m, sequential(1))
+    torch.testing.assert_close(client.predict(m, input=x)["output"], sequential(1)(x))
 
 
-def test_a_resnet_takes_other_image_sizes(serve, models, connect):
+def test_a_resnet_takes_other_image_sizes(share, models, m, connect):
     model = resnet()
-    exported = torchd.export(model, torch.randn(1, 3, 64, 64), models / "m")
+    exported = torchd.export(model, torch.randn(1, 3, 64, 64), models / m)
     assert exported.inputs == {"x": (-1, 3, -1, -1)}
     images = torch.randn(2, 3, 96, 48)
-    answer = connect(serve()).predict("m", x=images)
+    answer = connect(share()).predict(m, x=images)
     torch.testing.assert_close(answer["output"], model(images), atol=1e-4, rtol=1e-4)
 
 
@@ -262,13 +262,13 @@ class Caching(Mlp):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_push_reaches_what_the_module_caches(serve, models, connect, x, format):
+def test_a_push_reaches_what_the_module_caches(share, models, m, connect, x, format):
     model = Caching(0)
     model(x)
-    export(model, x, models / "m", format, config={"checkpoint": {"optional": ["*.bias"]}})
-    client = connect(serve())
-    client.push("m", Caching(1))
-    torch.testing.assert_close(client.predict("m", x=x)["output"], Caching(1)(x))
+    export(model, x, models / m, format, config={"checkpoint": {"optional": ["*.bias"]}})
+    client = connect(share())
+    client.push(m, Caching(1))
+    torch.testing.assert_close(client.predict(m, x=x)["output"], Caching(1)(x))
 
 
 def test_a_masked_logit_hides_no_difference(models, x):
@@ -280,7 +280,7 @@ def test_a_masked_logit_hides_no_difference(models, x):
         torchd.export(Masked(), x, models / "m")
 
 
-def test_a_size_that_the_trace_fixes_stays_as_in_the_example(serve, models, connect):
+def test_a_size_that_the_trace_fixes_stays_as_in_the_example(share, models, m, connect):
     class LoopsOverSteps(Mlp):
         def forward(self, x):
             return sum(self.first(x[:, step]) for step in range(x.shape[1]))
@@ -288,12 +288,12 @@ def test_a_size_that_the_trace_fixes_stays_as_in_the_example(serve, models, conn
     model, example = LoopsOverSteps(), torch.randn(2, 5, 4)
     for options in ({"dynamic": {"x": {1: "steps"}}}, {"check_inputs": [torch.randn(2, 6, 4)]}):
         with pytest.raises(torchd.ExportError, match=r"\(2, 6, 4\).*differs from the module"):
-            torchd.export(model, example, models / "m", **options)
-    assert torchd.export(model, example, models / "m").inputs == {"x": (-1, 5, 4)}
-    client, rows = connect(serve()), torch.randn(7, 5, 4)
-    torch.testing.assert_close(client.predict("m", x=rows)["output"], model(rows))
+            torchd.export(model, example, models / m, **options)
+    assert torchd.export(model, example, models / m).inputs == {"x": (-1, 5, 4)}
+    client, rows = connect(share()), torch.randn(7, 5, 4)
+    torch.testing.assert_close(client.predict(m, x=rows)["output"], model(rows))
     with pytest.raises(torchd.InvalidArgumentError, match="expected F32"):
-        client.predict("m", x=torch.randn(2, 6, 4))
+        client.predict(m, x=torch.randn(2, 6, 4))
 
 
 def test_wrapped_and_partly_compiled_modules(serve, models, connect, x):
@@ -328,8 +328,8 @@ def test_a_module_that_acts_on_its_mode_is_put_back(models, x):
     assert (model.training, model.is_merged) == (True, False)
 
 
-def test_a_folder_is_replaced_only_on_request_and_on_success(serve, models, connect, x):
-    folder = torchd.export(Mlp(), x, models / "m").folder
+def test_a_folder_is_replaced_only_on_request_and_on_success(share, models, m, connect, x):
+    folder = torchd.export(Mlp(), x, models / m).folder
     (folder / "notes.txt").write_text("mine")
     before = contents_of(folder)
     with pytest.raises(torchd.InvalidArgumentError, match="overwrite=True"):
@@ -340,7 +340,7 @@ def test_a_folder_is_replaced_only_on_request_and_on_success(serve, models, conn
     (folder / "model.pt2").write_text("from an export in the other format")
     torchd.export(Mlp(1), x, folder, overwrite=True)
     assert contents_of(folder).keys() == before.keys()
-    torch.testing.assert_close(connect(serve()).predict("m", x=x)["output"], Mlp(1)(x))
+    torch.testing.assert_close(connect(share()).predict(m, x=x)["output"], Mlp(1)(x))
 
 
 def test_wrong_arguments_are_named(models, x):

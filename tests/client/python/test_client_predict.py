@@ -57,37 +57,38 @@ def forms(serve, models, connect):
     return connect(serve())
 
 
-def test_the_answer_has_the_inputs_type_and_names_its_version(client, daemon, x):
-    answer = client.predict("mlp", x=x.clone().requires_grad_())
-    assert (answer.model, answer.version, list(answer)) == ("mlp", 1, ["output"])
+def test_the_answer_has_the_inputs_type_and_names_its_version(shared, m, connect, x):
+    client = connect(shared)
+    answer = client.predict(m, x=x.clone().requires_grad_())
+    assert (answer.model, answer.version, list(answer)) == (m, 1, ["output"])
     torch.testing.assert_close(answer["output"], Mlp()(x))
 
-    daemon.push("mlp", Mlp(1).state_dict(), labels=["new"])
+    shared.push(m, Mlp(1).state_dict(), labels=["new"])
     for version, seed, number in [(None, 1, 2), (1, 0, 1), ("1", 0, 1), ("new", 1, 2)]:
-        answer = client.predict("mlp", x=x.numpy(), version=version)
+        answer = client.predict(m, x=x.numpy(), version=version)
         assert type(answer["output"]) is np.ndarray
         assert answer["output"].flags.writeable
         assert answer.version == number
         np.testing.assert_allclose(answer["output"], Mlp(seed)(x), atol=1e-6)
-    assert type(client.predict("mlp", x=x, framework="numpy")["output"]) is np.ndarray
-    assert type(client.predict("mlp", x=x.numpy(), framework="torch")["output"]) is Tensor
+    assert type(client.predict(m, x=x, framework="numpy")["output"]) is np.ndarray
+    assert type(client.predict(m, x=x.numpy(), framework="torch")["output"]) is Tensor
     assert pickle.loads(pickle.dumps(answer)).version == 2
     with pytest.raises(KeyError, match=r"the outputs are \['output'\]"):
         answer["logits"]
 
 
-def test_every_dtype_crosses_bit_for_bit(serve, models, connect):
-    save_model(models / "m", Forms())
-    daemon = serve()
+def test_every_dtype_crosses_bit_for_bit(share, models, m, connect):
+    save_model(models / m, Forms())
+    daemon = share()
     client = connect(daemon)
     for dtype in WIRE_DTYPES.values():
         raw = torch.randint(2 if dtype == torch.bool else 256, (3, 32), dtype=torch.uint8)
-        output = client.predict("m", x=raw.view(dtype))["output"]
+        output = client.predict(m, x=raw.view(dtype))["output"]
         assert (output.dtype, bytes_of(output)) == (dtype, bytes_of(raw))
         # An echo cannot show that both directions name a dtype wrongly; this does.
         request = {"x": raw.view(dtype)}
-        expected = outputs_of(daemon.call("m", request, method="type_of").result())
-        assert dict(client.predict("m", request, method="type_of")) == expected
+        expected = outputs_of(daemon.call(m, request, method="type_of").result())
+        assert dict(client.predict(m, request, method="type_of")) == expected
 
 
 def test_values_arrive_whatever_their_layout(forms):
@@ -165,14 +166,14 @@ def test_what_cannot_be_sent_is_refused_by_name(forms, x, monkeypatch):
         forms.predict("m", x=x.numpy(), method="half_precision")
 
 
-def test_kinds_go_both_ways(serve, models, connect, x):
-    save_model(models / "m", Forms(), "kinds: {mel: signal}\ninputs: {x: {kind: signal}}")
-    client = connect(serve())
-    assert client.predict("m", x=x, kinds={"x": "mel"}).kinds == {"output": "mel"}
+def test_kinds_go_both_ways(share, models, m, connect, x):
+    save_model(models / m, Forms(), "kinds: {mel: signal}\ninputs: {x: {kind: signal}}")
+    client = connect(share())
+    assert client.predict(m, x=x, kinds={"x": "mel"}).kinds == {"output": "mel"}
     with pytest.raises(torchd.InvalidArgumentError, match="has no kind"):
-        client.predict("m", x=x)
+        client.predict(m, x=x)
     with pytest.raises(torchd.InvalidArgumentError, match=r"kinds names \['y'\]"):
-        client.predict("m", x=x, kinds={"y": "mel"})
+        client.predict(m, x=x, kinds={"y": "mel"})
 
 
 def test_refusals_are_typed(client, x):
@@ -207,12 +208,13 @@ def test_an_absent_daemon_is_named(monkeypatch, x):
                     call()
 
 
-def test_a_client_can_be_shared_by_threads_or_pickled(client, x):
+def test_a_client_can_be_shared_by_threads_or_pickled(shared, m, connect, x):
+    client = connect(shared)
     with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda n: client.predict("mlp", x=x * n)["output"], range(64)))
+        answers = list(pool.map(lambda n: client.predict(m, x=x * n)["output"], range(64)))
     torch.testing.assert_close(answers, [Mlp()(x * n) for n in range(64)])
     with pickle.loads(pickle.dumps(client)) as copy:
-        assert copy.predict("mlp", x=x).version == 1
+        assert copy.predict(m, x=x).version == 1
 
 
 def test_timeouts(serve, models, connect, gate, x):
@@ -230,24 +232,24 @@ def test_timeouts(serve, models, connect, gate, x):
     assert client.predict("m", x=x, timeout=float("inf")).version == 1
 
 
-def test_a_stream_keeps_its_state_and_version(serve, models, connect, x):
-    save_model(models / "m", Accumulator(), "max_streams: 1")
-    daemon = serve()
+def test_a_stream_keeps_its_state_and_version(share, models, m, connect, x):
+    save_model(models / m, Accumulator(), "max_streams: 1")
+    daemon = share()
     client, reference = connect(daemon), Accumulator()
-    with client.stream("m") as stream:
+    with client.stream(m) as stream:
         for step in range(3):
             answer = stream.predict(x=x * step, timeout=60)
             torch.testing.assert_close(answer["output"], reference(x * step))
             assert answer.version == 1
-            daemon.push("m", Accumulator(step + 1).state_dict())
+            daemon.push(m, Accumulator(step + 1).state_dict())
             with pytest.raises(torchd.InvalidArgumentError, match="bytes"):
                 stream.predict(x=b"never sent, so the stream goes on")
         with pytest.raises(torchd.ResourceExhaustedError):
-            client.stream("m").predict(x=x)
+            client.stream(m).predict(x=x)
     with pytest.raises(torchd.FailedPreconditionError, match="is closed"):
         stream.predict(x=x)
 
-    with client.stream("m", version=3) as stream:
+    with client.stream(m, version=3) as stream:
         torch.testing.assert_close(stream.predict(x=x)["output"], Accumulator(2)(x))
         with pytest.raises(torchd.InvalidArgumentError, match="no input 'y'"):
             stream.predict(y=x)
@@ -255,14 +257,14 @@ def test_a_stream_keeps_its_state_and_version(serve, models, connect, x):
             stream.predict(x=x)
 
 
-def test_a_dropped_stream_gives_up_its_place(serve, models, connect, x):
-    save_model(models / "m", Accumulator(), "max_streams: 1")
-    client = connect(serve())
-    client.stream("m").predict(x=x)
+def test_a_dropped_stream_gives_up_its_place(share, models, m, connect, x):
+    save_model(models / m, Accumulator(), "max_streams: 1")
+    client = connect(share())
+    client.stream(m).predict(x=x)
 
     def another():
         try:
-            return client.stream("m").predict(x=x)
+            return client.stream(m).predict(x=x)
         except torchd.ResourceExhaustedError:
             return None
 

@@ -41,18 +41,19 @@ def random_bits(dtypes):
     }
 
 
-def test_a_state_dict_goes_there_and_back(client, daemon, x):
-    change = client.push("mlp", Mlp(1).state_dict(), metadata={"step": "1200"}, message="why")
+def test_a_state_dict_goes_there_and_back(shared, m, connect, x):
+    client = connect(shared)
+    change = client.push(m, Mlp(1).state_dict(), metadata={"step": "1200"}, message="why")
     assert (change.version, change.previous_version, change.staged) == (2, 1, False)
-    torch.testing.assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
-    assert daemon.versions("mlp")[2].message == "why"
+    torch.testing.assert_close(shared.predict(m, x=x)["output"], Mlp(1)(x))
+    assert shared.versions(m)[2].message == "why"
 
-    pulled, model = client.pull("mlp"), Mlp(2)
+    pulled, model = client.pull(m), Mlp(2)
     model.load_state_dict(pulled)
     torch.testing.assert_close(model(x), Mlp(1)(x), rtol=0, atol=0)
     assert (pulled.version, pulled.metadata) == (2, {"step": "1200"})
-    torch.testing.assert_close(dict(client.pull("mlp", 1)), dict(Mlp().state_dict()))
-    assert set(client.pull("mlp", tensors="first.*")) == {"first.weight", "first.bias"}
+    torch.testing.assert_close(dict(client.pull(m, 1)), dict(Mlp().state_dict()))
+    assert set(client.pull(m, tensors="first.*")) == {"first.weight", "first.bias"}
 
     file = io.BytesIO()
     torch.save(pulled, file)
@@ -90,28 +91,28 @@ def test_every_dtype_is_written_as_safetensors_does_and_read_back(serve, models,
         assert exactly(client.pull("plain", fitted=fitted)) == exactly(plain)
 
 
-def test_views_of_one_storage_keep_their_own_values(serve, models, connect):
+def test_views_of_one_storage_keep_their_own_values(share, models, m, connect):
     base = torch.randn(6, 6)
     views = {"whole": base, "turned": base.T, "top": base[:3], "bottom": base[3:]}
     views |= {"spread": base[0].expand(6, 6), "bits": base.view(torch.int32)}
     views |= {"last": torch.randn(2, 3, 4, 5).bfloat16().to(memory_format=torch.channels_last)}
-    save_holder(models / "m", views)
-    daemon = serve()
-    connect(daemon).push("m", views)
-    torch.testing.assert_close(daemon.predict("m"), views, rtol=0, atol=0)
+    save_holder(models / m, views)
+    daemon = share()
+    connect(daemon).push(m, views)
+    torch.testing.assert_close(daemon.predict(m), views, rtol=0, atol=0)
 
 
-def test_tied_tensors_are_sent_once(serve, models, connect, x):
-    save_model(models / "m", Tied(0))
-    daemon = serve()
+def test_tied_tensors_are_sent_once(share, models, m, connect, x):
+    save_model(models / m, Tied(0))
+    daemon = share()
     client = connect(daemon)
-    client.push("m", Tied(1).state_dict())
-    assert len(safetensors.torch.load(daemon.pull("m"))) == 1
-    torch.testing.assert_close(daemon.predict("m", x=x)["output"], Tied(1)(x))
-    daemon.push("m", {"head.weight": Tied(2).head.weight})
+    client.push(m, Tied(1).state_dict())
+    assert len(safetensors.torch.load(daemon.pull(m))) == 1
+    torch.testing.assert_close(daemon.predict(m, x=x)["output"], Tied(1)(x))
+    daemon.push(m, {"head.weight": Tied(2).head.weight})
     for version in (1, 2, 3):
         model = Tied(9)
-        model.load_state_dict(client.pull("m", version))
+        model.load_state_dict(client.pull(m, version))
         torch.testing.assert_close(model(x), Tied(version - 1)(x))
 
 
@@ -146,19 +147,20 @@ def test_a_pull_has_the_names_that_the_model_needs(serve, models, connect, tmp_p
     torch.testing.assert_close(dict(client.pull("mlp", fitted=False)), parallel)
 
 
-def test_metadata_that_is_no_string_is_json(client, daemon):
+def test_metadata_that_is_no_string_is_json(shared, m, connect):
+    client = connect(shared)
     metadata = {"step": 12, "loss": torch.tensor(0.5), "lr": np.float32(0.25), "ema": True}
-    client.push("mlp", Mlp(), metadata=metadata | {"betas": (0.9, None), "run": "a"})
+    client.push(m, Mlp(), metadata=metadata | {"betas": (0.9, None), "run": "a"})
     expected = {"step": "12", "loss": "0.5", "lr": "0.25", "ema": "true", "betas": "[0.9, null]"}
-    assert dict(daemon.versions("mlp")[2].metadata) == expected | {"run": "a"}
+    assert dict(shared.versions(m)[2].metadata) == expected | {"run": "a"}
 
 
-def test_kinds_survive_a_pull_and_a_push(serve, models, connect):
-    save_holder(models / "m", {"floor": torch.ones(2)}, "kinds: {mel: signal}")
-    client = connect(serve())
-    client.push("m", {"floor": torch.ones(2)}, kinds={"floor": "mel"})
-    client.push("m", client.pull("m"))
-    assert client.pull("m").kinds == client.predict("m").kinds == {"floor": "mel"}
+def test_kinds_survive_a_pull_and_a_push(share, models, m, connect):
+    save_holder(models / m, {"floor": torch.ones(2)}, "kinds: {mel: signal}")
+    client = connect(share())
+    client.push(m, {"floor": torch.ones(2)}, kinds={"floor": "mel"})
+    client.push(m, client.pull(m))
+    assert client.pull(m).kinds == client.predict(m).kinds == {"floor": "mel"}
 
 
 def test_a_bad_push_names_its_cause_and_changes_nothing(client, state, tmp_path):
@@ -192,34 +194,36 @@ def test_a_bad_push_names_its_cause_and_changes_nothing(client, state, tmp_path)
     assert contents_of(state) == before
 
 
-def test_the_options_of_a_push(client, daemon, tmp_path):
-    dry = client.push("mlp", Mlp(1), dry_run=True)
-    assert (dry.dry_run, len(dry.diff.tensors), list(daemon.versions("mlp"))) == (True, 4, [1])
-    assert client.push("mlp", Mlp(1), stage=True, labels="next").staged
-    assert dict(daemon.info("mlp").labels) == {"next": 2}
+def test_the_options_of_a_push(shared, m, connect, tmp_path):
+    client = connect(shared)
+    dry = client.push(m, Mlp(1), dry_run=True)
+    assert (dry.dry_run, len(dry.diff.tensors), list(shared.versions(m))) == (True, 4, [1])
+    assert client.push(m, Mlp(1), stage=True, labels="next").staged
+    assert dict(shared.info(m).labels) == {"next": 2}
 
-    client.push("mlp", {"first.bias": torch.ones(8)}, partial=True, base="next")
+    client.push(m, {"first.bias": torch.ones(8)}, partial=True, base="next")
     expected = {**Mlp(1).state_dict(), "first.bias": torch.ones(8)}
-    torch.testing.assert_close(dict(client.pull("mlp")), expected)
+    torch.testing.assert_close(dict(client.pull(m)), expected)
 
     odd = {**Mlp().double().state_dict(), "extra": torch.ones(1)}
     odd["second.bias"][0] = float("inf")
-    change = client.push("mlp", odd, ignore="ext*", allow_narrowing=True, allow_non_finite=True)
+    change = client.push(m, odd, ignore="ext*", allow_narrowing=True, allow_non_finite=True)
     assert change.version == 4
 
     torch.save({"model": Mlp(2).state_dict(), "ema": Mlp(3).state_dict()}, tmp_path / "both.pt")
-    client.push("mlp", str(tmp_path / "both.pt"), key="ema")
-    torch.testing.assert_close(dict(client.pull("mlp")), dict(Mlp(3).state_dict()))
+    client.push(m, str(tmp_path / "both.pt"), key="ema")
+    torch.testing.assert_close(dict(client.pull(m)), dict(Mlp(3).state_dict()))
     with pytest.raises(torchd.AbortedError):
-        client.push("mlp", Mlp(), if_current=1)
+        client.push(m, Mlp(), if_current=1)
 
 
-def test_ignore_leaves_out_what_is_no_tensor(client, daemon):
+def test_ignore_leaves_out_what_is_no_tensor(shared, m, connect):
+    client = connect(shared)
     state = {**Mlp(1).state_dict(), "first._extra_state": {"step": 3}, "note[0]": None}
     with pytest.raises(torchd.InvalidArgumentError, match=r"pass ignore='note\[0\]'"):
-        client.push("mlp", state, ignore="*._extra_state")
-    client.push("mlp", state, ignore=["first.*", "note[0]"])
-    assert daemon.pull("mlp") == safetensors.torch.save(Mlp(1).state_dict())
+        client.push(m, state, ignore="*._extra_state")
+    client.push(m, state, ignore=["first.*", "note[0]"])
+    assert shared.pull(m) == safetensors.torch.save(Mlp(1).state_dict())
 
 
 # The start of a program, under which any Python exits as 3.12.1 does.
@@ -275,29 +279,31 @@ def test_training_on_does_not_change_a_background_push(client, daemon, caplog):
     assert "a background push to 'mlp' failed" in caplog.text
 
 
-def test_files_come_back_byte_for_byte(client, tmp_path):
+def test_files_come_back_byte_for_byte(shared, m, connect, tmp_path):
+    client = connect(shared)
+
     def files_in(folder):
         return {path.name: path.read_bytes() for path in folder.iterdir()}
 
     shards = save_shards(tmp_path / "shards", Mlp(1).state_dict())
     safetensors.torch.save_file(Mlp(2).state_dict(), shards / "model.safetensors")
     os.utime(shards / "model.safetensors", (0, 0))
-    client.push("mlp", shards)
+    client.push(m, shards)
     (shards / "model.safetensors").unlink()
     seen = []
-    saved = client.download("mlp", tmp_path / "out", progress=lambda *done: seen.append(done))
+    saved = client.download(m, tmp_path / "out", progress=lambda *done: seen.append(done))
     assert files_in(tmp_path / "out") == files_in(shards)
     assert (saved.version.version, saved.files[0].suffix, len(saved.files)) == (2, ".json", 3)
     assert seen[-1] == (sum(map(len, files_in(shards).values())),) * 2
     with pytest.raises(torchd.InvalidArgumentError, match="in shards"):
-        client.download("mlp", tmp_path / "one.safetensors")
-    [file] = client.download("mlp", tmp_path / "one.safetensors", fitted=True).files
+        client.download(m, tmp_path / "one.safetensors")
+    [file] = client.download(m, tmp_path / "one.safetensors", fitted=True).files
     torch.testing.assert_close(safetensors.torch.load_file(file), dict(Mlp(1).state_dict()))
-    torch.testing.assert_close(dict(client.pull("mlp", fitted=False)), dict(Mlp(1).state_dict()))
+    torch.testing.assert_close(dict(client.pull(m, fitted=False)), dict(Mlp(1).state_dict()))
 
     torch.save(Mlp(3).state_dict(), tmp_path / "model.pt")
-    client.push("mlp", tmp_path / "model.pt")
-    client.download("mlp", f"{tmp_path}/new/")
+    client.push(m, tmp_path / "model.pt")
+    client.download(m, f"{tmp_path}/new/")
     assert files_in(tmp_path / "new") == {"weights.pt": (tmp_path / "model.pt").read_bytes()}
 
 
@@ -317,9 +323,10 @@ def test_a_failed_download_leaves_what_was_there(client, state, tmp_path):
     assert (list(target.parent.iterdir()), target.read_text()) == ([target], "old")
 
 
-def test_a_module_is_downloaded_with_its_weights(client, tmp_path, x):
-    client.push("mlp", Mlp(1))
-    assert client.download_module("mlp", tmp_path).files == (tmp_path / "model.pt",)
+def test_a_module_is_downloaded_with_its_weights(shared, m, connect, tmp_path, x):
+    client = connect(shared)
+    client.push(m, Mlp(1))
+    assert client.download_module(m, tmp_path).files == (tmp_path / "model.pt",)
     torch.testing.assert_close(torch.jit.load(tmp_path / "model.pt")(x), Mlp(1)(x))
 
 
