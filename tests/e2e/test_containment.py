@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from tests.support.checks import refused
 from tests.support.daemon import Daemon, until
 from tests.support.files import write
+from tests.support.memory import peak_below
 from tests.support.modules import Mlp, save_model
 from tests.support.paths import BIN
 from tests.support.sanitizers import measures_memory
@@ -285,26 +286,22 @@ def test_a_busy_rest_client_is_told_to_leave_while_the_daemon_drains(serve, mode
     daemon.kill()
 
 
-def peak_of(daemon):
-    return daemon.status("VmHWM") - daemon.status("RssFile")
-
-
 @measures_memory
 @pytest.mark.parametrize(("count", "rows"), [(6, 6_000_000), (1000, 50_000)])
 def test_waiting_inputs_stay_within_the_memory_limit(serve_busy, gate, count, rows):
     daemon = serve_busy(nn.Linear(4, 1), "", "--max-memory", "512MiB")
     inputs, idle = {"input": torch.ones(rows, 4)}, daemon.status("RssAnon")
-    calls = [daemon.call("m", inputs) for _ in range(count)]
-    until(
-        lambda: (
-            sum(call.done() for call in calls) + daemon.metric("torchd_queue_depth", model="m")
-            == count
+    with peak_below(daemon, 512 << 20):
+        calls = [daemon.call("m", inputs) for _ in range(count)]
+        until(
+            lambda: (
+                sum(call.done() for call in calls) + daemon.metric("torchd_queue_depth", model="m")
+                == count
+            )
         )
-    )
-    gate.open()
-    # gRPC sheds load by ending calls and by closing connections.
-    assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
-    assert peak_of(daemon) < 512 << 20
+        gate.open()
+        # gRPC sheds load by ending calls and by closing connections.
+        assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
     daemon.channel.close()  # gRPC keeps a connection's read buffer as large as it has grown
     until(lambda: daemon.status("RssAnon") < idle + (64 << 20))
     daemon.ctl("predict", "m", "input=[[1.0, 2, 3, 4]]")
@@ -325,8 +322,9 @@ def test_optimising_stays_within_the_memory_limit(serve, models):
     layers = [each for _ in range(180) for each in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU())]
     module, x = nn.Sequential(*layers), torch.randn(1, 128, 16, 16)
     save_model(models / "m", torch.jit.trace(module, x))
-    daemon = serve("--max-memory", "450MiB")
-    assert peak_of(daemon) < 450 << 20
+    daemon = serve("--max-memory", "450MiB", ready=False)
+    with peak_below(daemon, 450 << 20):
+        daemon.wait_for_log("INFO +ready")
     assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
 
 

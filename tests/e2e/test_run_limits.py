@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from tests.support.checks import contents_of, refused
 from tests.support.daemon import until
 from tests.support.files import write
+from tests.support.memory import peak_below
 from tests.support.modules import Gate, Gated, Mlp, save_holder, save_model
 from tests.support.paths import BIN
 from tests.support.queues import assert_each_answered_as, enqueue
@@ -217,9 +218,8 @@ def test_exports_take_turns_within_the_limit(serve, models):
             list(call)
         return call.code().name
 
-    with ThreadPoolExecutor(8) as pool:
+    with peak_below(daemon, 500 * MIB), ThreadPoolExecutor(8) as pool:
         assert set(pool.map(export, range(8))) - {"RESOURCE_EXHAUSTED"} == {"OK"}
-    assert daemon.status("VmHWM") - daemon.status("RssFile") < 500 * MIB
 
 
 @measures_memory
