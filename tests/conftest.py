@@ -31,8 +31,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    # With more, PyTorch's idle threads would spin on the cores that the daemons need.
+    # The cores are shared, so no OpenMP thread may spin while it waits, here or in a daemon.
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not hasattr(config, "workerinput"):  # once, before any worker starts
         write_schema()
 
