@@ -269,7 +269,7 @@ def test_a_push_sends_everything_when_the_stored_file_turns_out_damaged(
 
 def test_a_push_whose_answer_is_lost_is_retried_and_makes_one_version(shared, m, tmp_path):
     file = write(tmp_path / "w", Mlp(1).state_dict())
-    with Relay(shared.address, cut_at_reply=b"\x03mlp") as relay:
+    with Relay(shared.address, cut_at_reply=m.encode()) as relay:
         change = shared.ctl("push", m, file, "--if-current", 1, server=relay.address)
     assert relay.connections == 2
     assert (change["version"], list(shared.versions(m))) == (2, [1, 2])
