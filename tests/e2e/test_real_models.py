@@ -9,7 +9,8 @@ from tests.support.modules import save_model
 
 
 def resnet_inputs():
-    return {"x": torch.randn(1, 3, 224, 224)}, {"x": torch.randn(3, 3, 160, 192)}
+    shapes = (1, 3, 64, 64), (3, 3, 48, 80), (2, 3, 224, 224)
+    return [{"x": torch.randn(shape)} for shape in shapes]
 
 
 def minilm_inputs():
@@ -20,6 +21,7 @@ def minilm_inputs():
             "Hello",
             "A third, longer than either of the two before it, to be padded against.",
         ),
+        real_models.tokenize("Hello " * 100),
     )
 
 
@@ -39,7 +41,8 @@ def assert_answers_as(daemon, module, inputs):
 )
 def test_answers_as_torch_does_through_swaps(serve, models, tmp_path, name, build, make_inputs):
     published, other = build(), build(pretrained=False)
-    traced_with, inputs = make_inputs()
+    # Each load runs the model many times on the first two, so only the last is of full size.
+    traced_with, inputs, full_size = make_inputs()
     save_model(models / "model", real_models.trace(published, traced_with), "batching:")
     save_model(models / "other", real_models.trace(other, traced_with))
     daemon = serve()
@@ -65,3 +68,4 @@ def test_answers_as_torch_does_through_swaps(serve, models, tmp_path, name, buil
     daemon = serve()
     assert_answers_as(daemon, published, inputs)
     assert_close(daemon.predict("other", **inputs), daemon.predict("model", **inputs))
+    assert_answers_as(daemon, published, full_size)
