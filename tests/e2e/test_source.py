@@ -224,7 +224,7 @@ def test_no_change_brings_back_older_or_untrained_weights(share, models, m, x, c
     daemon = share(poll="0")
     shutil.rmtree(folder / ("runs" if "no checkpoints" in change else "runs/step-2"))
     if "glob" in change:
-        start = folder if "absolute" in change else "."
+        start = folder.resolve() if "absolute" in change else "."
         (folder / "torchd.yaml").write_text(f"source: {start}/runs/*/model.safetensors")
     else:
         save_model(folder, torch.jit.trace(Mlp(), x))

@@ -25,9 +25,9 @@ class SharedDaemon(Daemon):
         folder.symlink_to(folder.rename(self.models / folder.name))
         if not self.polls:
             self.admin.LoadModel(admin_pb.LoadModelRequest(model=folder.name))
-        until(lambda: self.info(folder.name))
         if ready:
-            self.wait_for_log(rf"model '{folder.name}': serving version")
+            self.wait_for_log(rf"model '{folder.name}': .*serving version")
+        until(lambda: (info := self.info(folder.name)) and (info.current_version or not ready))
 
     def clear(self):
         for folder in list(self.models.iterdir()):
