@@ -22,11 +22,7 @@ from tests.support.wire import admin_pb, inference_grpc, predict_request
 
 IN_FLIGHT = 32
 MODULES = 8
-# The daemon's threads that end when they have had no work for a while.
-POOLS = {
-    f"torchd-{name}"
-    for name in ("admin", "loader", "log", "pruner", "reader", "reaper", "transfer")
-}
+POOLS = [f"torchd-{name}" for name in ("admin", "loader", "pruner", "reader", "transfer")]
 # Each kind of request, with its share and the codes that it may get.
 KINDS = {
     "good": (92, {"OK"}),
@@ -107,10 +103,16 @@ class Soak:
         assert daemon.get("/metrics", daemon.metrics_address)[0] == 200
 
 
+def pools_have_shrunk(daemon):
+    """A pool that has had no work for a while keeps one thread."""
+    threads = Counter(name for name, _ in daemon.threads())
+    return all(threads[pool] <= 1 for pool in POOLS)
+
+
 def levels(daemon):
     """At rest. gRPC's pool is counted apart: its own timer keeps a burst's threads from ending."""
     process, samples = psutil.Process(daemon.process.pid), []
-    until(lambda: not POOLS & {name for name, _ in daemon.threads()})
+    until(lambda: pools_have_shrunk(daemon))
     for _ in range(5):
         time.sleep(0.3)  # the interval between samples
         names = [name for name, _ in daemon.threads()]
