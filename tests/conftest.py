@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 
 import pytest
@@ -8,7 +10,38 @@ from tests.support.modules import Gate, Gated, Mlp, save_model
 from tests.support.paths import ROOT
 from tests.support.s3 import S3
 from tests.support.sanitizers import SANITIZED
+from tests.support.sharing import SharedDaemon
 from tests.support.wire import protoc
+
+ONLY_WITH_ALL = {"gigabytes", "kubernetes", "soak"}
+NUMBERS = itertools.count(1)
+
+
+def pytest_addoption(parser):
+    marks = ", ".join(sorted(ONLY_WITH_ALL))
+    parser.addoption("--all", action="store_true", help=f"also run the tests marked {marks}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    left_out = [item for item in items if any(map(item.get_closest_marker, ONLY_WITH_ALL))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_configure(config):
+    # The cores are shared, so no OpenMP thread may spin while it waits, here or in a daemon.
+    torch.set_num_threads(1)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if not hasattr(config, "workerinput"):  # once, before any worker starts
+        write_schema()
+
+
+def write_schema():
+    """What the Python package's build makes. test_client_install.py covers that build."""
+    target = ROOT / "client/python/src/torchd/_schema.binpb"
+    protoc("--include_imports", f"--descriptor_set_out={target}")
 
 
 @pytest.fixture(autouse=True)
@@ -16,13 +49,6 @@ def _no_grad():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _schema():
-    """What the Python package's build makes. test_client_install.py covers that build."""
-    target = ROOT / "client/python/src/torchd/_schema.binpb"
-    protoc("--include_imports", f"--descriptor_set_out={target}")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -88,6 +114,55 @@ def daemon(serve, models):
     """Serves Mlp(seed=0) as "mlp"."""
     save_model(models / "mlp", Mlp())
     return serve()
+
+
+@pytest.fixture
+def m():
+    """A model name that no other test has."""
+    return f"m{next(NUMBERS):04}"
+
+
+@pytest.fixture(scope="module")
+def shared_daemons():
+    """By their flags. They must stop cleanly after the file's last test."""
+    daemons = {}
+    yield daemons
+    with contextlib.ExitStack() as stack:
+        for daemon in daemons.values():
+            stack.callback(daemon.stop)
+
+
+@pytest.fixture
+def share(shared_daemons, models, m, tmp_path_factory):
+    """Like `serve`, but serves only `models / m`, on a daemon that the file's tests use in turn.
+
+    It is for tests that look at nothing but their own model.
+    """
+    taken = {}
+
+    def take(*flags, poll="20ms", ready=True):
+        key = poll, *flags
+        daemon = taken[key] = shared_daemons.pop(key, None) or SharedDaemon(
+            tmp_path_factory.mktemp("shared"), *key
+        )
+        daemon.take(models / m, ready)
+        return daemon
+
+    yield take
+    for key, daemon in taken.items():
+        try:
+            daemon.clear()
+        except Exception as error:
+            daemon.kill()
+            raise AssertionError(f"the shared daemon is broken:\n{daemon.log()}") from error
+        shared_daemons[key] = daemon
+
+
+@pytest.fixture
+def shared(share, models, m):
+    """A shared daemon that serves Mlp(seed=0) as `m`."""
+    save_model(models / m, Mlp())
+    return share()
 
 
 @pytest.fixture

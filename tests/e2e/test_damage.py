@@ -2,14 +2,13 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
 
 from tests.support.checks import refused
-from tests.support.daemon import until
+from tests.support.daemon import Daemon, until
 from tests.support.modules import Mlp, save_model
 from tests.support.wire import model_pb, outputs_of
 
@@ -34,14 +33,26 @@ def make_unreadable(file):
 DAMAGE = pytest.mark.parametrize("damage", [flip, truncate, Path.unlink, make_unreadable])
 
 
-@pytest.fixture
-def store(daemon, state):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     """Version N is Mlp(N - 1). They were activated in the order 1, 3, 2, 4."""
-    daemon.push("mlp", Mlp(1).state_dict(), stage=True)
-    daemon.push("mlp", Mlp(2).state_dict())
-    daemon.ctl("activate", "mlp", 2)
-    daemon.push("mlp", Mlp(3).state_dict())
-    daemon.stop()
+    folder = tmp_path_factory.mktemp("original")
+    save_model(folder / "models/mlp", Mlp())
+    daemon = Daemon(folder / "models", "--state-dir", folder / "state")
+    try:
+        daemon.push("mlp", Mlp(1).state_dict(), stage=True)
+        daemon.push("mlp", Mlp(2).state_dict())
+        daemon.ctl("activate", "mlp", 2)
+        daemon.push("mlp", Mlp(3).state_dict())
+    finally:
+        daemon.stop()
+    return folder
+
+
+@pytest.fixture
+def store(original, models, state):
+    shutil.copytree(original / "models/mlp", models / "mlp")
+    shutil.copytree(original / "state", state)
     return state / "store/mlp"
 
 
@@ -115,7 +126,7 @@ def test_it_goes_back_only_once(store, serve, models, x):
     daemon = serve()
     daemon.ctl("unload", "mlp")
     (models / "mlp/torchd.yaml").write_text("max_queue: 7")
-    time.sleep(0.5)  # many polls
+    daemon.wait_for_polls(models)
     assert daemon.info("mlp").current_version == 2
     assert [event.action for event in daemon.events("mlp")].count("recover") == 1
 

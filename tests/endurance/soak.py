@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from tests.support.checks import refused
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, until
 from tests.support.modules import Mlp, save_model
 from tests.support.sanitizers import SANITIZED
 from tests.support.surface import rest_request, try_route
@@ -22,6 +22,7 @@ from tests.support.wire import admin_pb, inference_grpc, predict_request
 
 IN_FLIGHT = 32
 MODULES = 8
+POOLS = [f"torchd-{name}" for name in ("admin", "loader", "pruner", "reader", "transfer")]
 # Each kind of request, with its share and the codes that it may get.
 KINDS = {
     "good": (92, {"OK"}),
@@ -102,12 +103,18 @@ class Soak:
         assert daemon.get("/metrics", daemon.metrics_address)[0] == 200
 
 
+def pools_have_shrunk(daemon):
+    """A pool that has had no work for a while keeps one thread."""
+    threads = Counter(name for name, _ in daemon.threads())
+    return all(threads[pool] <= 1 for pool in POOLS)
+
+
 def levels(daemon):
     """At rest. gRPC's pool is counted apart: its own timer keeps a burst's threads from ending."""
     process, samples = psutil.Process(daemon.process.pid), []
-    time.sleep(4)  # for the daemon's pools to shrink, and freed memory to go back
+    until(lambda: pools_have_shrunk(daemon))
     for _ in range(5):
-        time.sleep(0.3)
+        time.sleep(0.3)  # the interval between samples
         names = [name for name, _ in daemon.threads()]
         pooled = names.count("event_engine")
         samples.append(

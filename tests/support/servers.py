@@ -10,8 +10,13 @@ from pathlib import Path
 
 from tests.support.daemon import until
 
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 # Below the range that the kernel hands out, so that no connection takes one before its server.
-PORTS = itertools.cycle(range(20000 + os.getpid() % 100 * 100, 32000))
+# No two of pytest's workers have a port in common.
+PORTS = itertools.cycle(
+    port for port in range(20000 + os.getpid() % 100 * 100, 32000) if port % WORKERS == WORKER
+)
 
 
 def free_port():
@@ -31,7 +36,7 @@ class Server:
             env={"PATH": os.environ["PATH"], **(env or {})},
         )
         try:
-            until(lambda: self.process.poll() is not None or is_up(), timeout)
+            until(lambda: self.process.poll() is not None or is_up(), timeout, interval=0.1)
             assert self.process.poll() is None
         except AssertionError as error:
             self.kill()
