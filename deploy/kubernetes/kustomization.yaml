@@ -1,4 +1,4 @@
-# docs/operations.md says which files to put in secrets/ first.
+# docs/reference/operations.md says which files to put in secrets/ first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

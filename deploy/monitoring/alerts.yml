@@ -1,4 +1,4 @@
-# docs/operations.md says what to do for each. The thresholds are starting points. Daemons with
+# docs/reference/operations.md says what to do for each. The thresholds are starting points. Daemons with
 # the same `job` and `namespace` count as one fleet.
 groups:
   - name: torchd

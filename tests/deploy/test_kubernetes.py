@@ -86,7 +86,7 @@ def manifests(tmp_path_factory):
     folder = shutil.copytree(
         KUBERNETES, root / "deploy/kubernetes", ignore=shutil.ignore_patterns("secrets")
     )
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/reference/operations.md").read_text()
     commands = re.search(r"```sh\n(cd deploy/kubernetes.*?)kubectl", manual, re.S)[1]
     env = {"PATH": "/usr/bin:/bin", "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
     subprocess.run(["bash", "-ec", commands], cwd=root, env=env, check=True)

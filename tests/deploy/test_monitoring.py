@@ -37,7 +37,7 @@ def test_promtool_accepts_the_config_and_each_alert_fires_only_when_it_should():
     promtool("check", "config", MONITORING / "prometheus.yml")
     cases = Path(__file__).with_name("alert_cases.yml")
     promtool("test", "rules", cases)
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/reference/operations.md").read_text()
     alerts = {rule["alert"] for rule in RULES}
     assert set(re.findall(r'alertname="(\w+)"', cases.read_text())) == alerts
     assert set(re.findall(r"^\| `(Torchd\w+)`", manual, re.M)) == alerts

@@ -32,7 +32,7 @@ ENOUGH = {
     "ServerMetadata RepositoryIndex": ROLES,
     "ListModels ListVersions WatchEvents GetMemory GetFleet": OPERATORS,
     "DownloadStateDict ExportModule InspectModule DiffVersions": {"read"},
-    "UploadStateDict ListChunks": {"push"},
+    "UploadStateDict ListChunks ChooseFiles": {"push"},
 }
 ROUTES = {
     "POST /v2/models/{}/infer": {"predict"},

@@ -62,7 +62,7 @@ def resave(tmp_path):
 
 
 def tensors_in(data):
-    """Reads one of core's files as docs/formats.md says."""
+    """Reads one of core's files as docs/reference/checkpoints.md says."""
     tensors = safetensors.torch.load(data)
     said = json.loads(metadata_of(data).get("__torchd__", "{}"))
     tensors |= {name: torch.view_as_complex(tensors[name]) for name in said.get("complex", [])}

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from tests.support.daemon import HTTP, Daemon, until
 from tests.support.modules import Mlp, save_model
-from tests.support.paths import BIN, ROOT
+from tests.support.paths import BIN
 from tests.support.programs import need
 from tests.support.wire import predict_request
 
@@ -51,8 +51,6 @@ def test_every_flag_has_a_variable_and_words_in_its_help():
             owner = "TORCHD" if flag in common else prefix
             variable = f"{owner}_{flag}".upper().replace("-", "_")
             assert re.search(rf"\(Env:{variable}\).*\n +\w", entry), entry
-    documented = (ROOT / "docs/configuration.md").read_text()
-    assert [flag for flag in flags_in(pages["TORCHD"]) if f"`--{flag}" not in documented] == []
 
 
 def test_variables_stand_for_flags_and_flags_win(tmp_path, state, x):

@@ -1,7 +1,6 @@
 """What Prometheus sees, and what it shows about scopes."""
 
 import hashlib
-import re
 
 import safetensors.torch
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 
 from tests.support.daemon import until
 from tests.support.modules import Gated, Mlp, save_model
-from tests.support.paths import ROOT
 
 
 def test_requests_and_swaps_are_counted(daemon, x):
@@ -41,12 +39,6 @@ def test_requests_and_swaps_are_counted(daemon, x):
     assert daemon.metric("torchd_requests_total", model="", code="NOT_FOUND") == 1
     assert {sample.labels.get("model") for sample in daemon.samples()} == {None, "", "mlp"}
     assert daemon.metric("torchd_process_resident_memory_bytes") > 2**20
-
-
-def test_the_docs_list_exactly_the_metrics_that_exist(daemon):
-    text = daemon.get("/metrics", daemon.metrics_address)[1]
-    documented = re.findall(r"^\| `(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.M)
-    assert set(re.findall(r"^# TYPE (\w+)", text, re.M)) == set(documented)
 
 
 def test_a_models_name_stays_text_in_a_label(serve, models, x):

@@ -83,7 +83,7 @@ def test_automatic_rollback_outlasts_a_rollback_until_it_is_turned_off(share, mo
         client.push(m, Mlp(2))
         assert not daemon.versions(m)[5].on_trial
         assert daemon.ctl("describe", m)["max_batch_size"] == 0
-        with pytest.raises(torchd.InvalidArgumentError, match="expected True, False or a dict"):
+        with pytest.raises(torchd.InvalidArgumentError, match="'batching' must be a mapping"):
             client.load(m, {"batching": 0})
 
 

@@ -47,7 +47,7 @@ def test_no_name_reaches_outside_the_folders(daemon, models, tmp_path):
             "GetMemory",
             "GetFleet",
         }
-        assert found == name_no_model | {"ModelReady", "ModelStreamInfer"}
+        assert found == name_no_model | {"ChooseFiles", "ModelReady", "ModelStreamInfer"}
         escaped = place.replace("/", "%2F")
         assert try_route(daemon, f"POST /v2/repository/models/{escaped}/load")[0] == 404
         assert try_route(daemon, f"GET /{escaped}%2Fx.json")[0] == 404

@@ -196,6 +196,20 @@ def test_a_trainers_final_weights_follow_its_checkpoints(fleet, proxy, trainer, 
     }
 
 
+def test_a_prefix_gives_only_steps_and_final_weights(fleet, trainer, models, x):
+    for seed, name in enumerate(["checkpoint-1", "latest", "tmp-checkpoint-9"], start=1):
+        trainer.put(f"{name}/model.safetensors", Mlp(seed))
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    a = fleet.add(models)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(1)(x))
+    a.wait_for_log("latest': it is not named like a step")
+    trainer.put("checkpoint-2/model.safetensors", Mlp(4))
+    fleet.until_all_serve("mlp", 2)
+    trainer.put("model.safetensors", Mlp(5))
+    fleet.until_all_serve("mlp", 3)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(5)(x))
+
+
 def test_a_files_marker_is_found_beside_it(fleet, trainer, models, x):
     for step in (1, 2):
         trainer.put(f"step-{step}.safetensors", Mlp(step))

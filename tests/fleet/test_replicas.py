@@ -187,7 +187,7 @@ def test_a_cancelled_push_that_loses_its_race_undoes_no_rollback(fleet, proxy, s
             assert held.wait(60)
             pushing.kill()
         b.ctl("rollback", "mlp")
-    a.wait_for_log("the call ended, and another replica has changed it since")
+    a.wait_for_log("the call ended, and another change came first")
     assert (list(b.versions("mlp")), b.info("mlp").held) == ([1, 2], True)
 
 
@@ -264,7 +264,7 @@ def test_a_replica_that_cannot_follow_keeps_serving_and_is_named(fleet, proxy, s
     assert "is stored, but has not reached 1 of 2 live replicas" in why
     assert "\n  b serves version 1; version 2: cannot read" in why
     assert_close(b.predict("mlp", x=x)["output"], Mlp(0)(x))
-    assert "this replica is behind" in b.info("mlp").problem
+    assert "this member is behind" in b.info("mlp").problem
     assert (b.metric("torchd_model_behind"), a.metric("torchd_model_behind")) == (1, 0)
     rows = [line.split() for line in a.run_ctl("fleet").stdout.splitlines()]
     assert rows[1][:5] == ["a", "ready", "mlp", "serving", "2"]

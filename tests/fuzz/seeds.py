@@ -29,7 +29,7 @@ def member(archive, ending):
 
 
 def yaml_examples(*pages):
-    texts = ((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    texts = ((ROOT / f"docs/reference/{page}.md").read_text() for page in pages)
     return [block for text in texts for block in re.findall(r"```yaml\n(.*?)```", text, re.S)]
 
 
@@ -98,7 +98,7 @@ def settings():
     ]
     return {
         "yaml": [
-            *yaml_examples("configuration", "kinds", "pushing", "rollout", "speed"),
+            *yaml_examples("configuration", "kinds", "pushing", "rollout", "tuning"),
             (EXAMPLE / "digits/torchd.yaml").read_text(),
         ],
         "access": [re.sub(r"\w+\.token", "token", each) for each in yaml_examples("security")],

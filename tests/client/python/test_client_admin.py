@@ -116,7 +116,7 @@ def test_load_takes_a_config_as_torchd_yaml_has_it(shared, m, connect, x):
     assert (rows.name, rows.dtype, rows.shape) == ("rows", "F32", (-1, 4))
     with pytest.raises(torchd.FailedPreconditionError, match="same"):
         client.push(m, Mlp(1))
-    for wrong, phrase in [({"batch": {}}, '"batch"'), ({"batching": {"max_wait": 2}}, "max_wait")]:
+    for wrong, phrase in [({"batch": {}}, "'batch'"), ({"batching": {"max_wait": 2}}, "max_wait")]:
         with pytest.raises(torchd.InvalidArgumentError, match=phrase):
             client.load(m, wrong)
 
@@ -142,9 +142,9 @@ def test_a_config_takes_the_units_and_dtypes_that_the_daemon_reads(serve, models
         client.load("m3", config(4096, "150005ms", dtype) | {"max_queue": 8})
         assert [each.key for each in client.diff("m3", 1).config] == ["max_queue"]
     for case, phrase in [
-        (("64 megs", "1s", "F32"), "max_request_size is '64 megs'"),
-        ((1, "1 week", "F32"), "max_age is '1 week'"),
-        ((1, "1s", "F33"), "inputs.x.dtype is 'F33'"),
+        (("64 megs", "1s", "F32"), "'max_request_size' must be a size"),
+        ((1, "1 week", "F32"), "'retention.max_age' must be a time"),
+        ((1, "1s", "F33"), "inputs.x.dtype: 'F33'"),
     ]:
         with pytest.raises(torchd.InvalidArgumentError, match=phrase):
             client.load("m0", config(*case))

@@ -181,7 +181,7 @@ def test_a_bad_push_names_its_cause_and_changes_nothing(client, state, tmp_path)
         (good, {"if_current": "1"}, "if_current cannot be '1'"),
         ({**good, "first.bias": torch.ones(9)}, {}, r"'first.bias' is F32\[9\]"),
         (Mlp().double(), {}, "allow_narrowing"),
-        (tmp_path / "two", {}, r"one of \['a.pt', 'b.pt'\]"),
+        (tmp_path / "two", {}, "one of 'a.pt', 'b.pt'"),
         (tmp_path / "two/a.pt", {"metadata": {"a": "b"}}, "pushed as it is"),
         (tmp_path / "index.json", {}, "without '..'"),
     ]:
