@@ -98,7 +98,7 @@ def settings():
     ]
     return {
         "yaml": [
-            *yaml_examples("configuration", "kinds", "pushing", "rollout", "tuning"),
+            *yaml_examples("configuration", "kinds", "versions", "rollout", "tuning"),
             (EXAMPLE / "digits/torchd.yaml").read_text(),
         ],
         "access": [re.sub(r"\w+\.token", "token", each) for each in yaml_examples("security")],
