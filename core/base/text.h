@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -21,6 +23,15 @@ std::string Quote(std::string_view name);
 
 // "'a', 'b' and 3 more", or "none".
 std::string QuoteList(std::span<const std::string> names, size_t limit = 8);
+
+// The name of each item, as in NamesOf(specs, &ValueSpec::name) or NamesOf(std::views::keys(map)).
+template <typename Name = std::identity>
+std::vector<std::string> NamesOf(const auto& items, Name name = {}) {
+  std::vector<std::string> names;
+  names.reserve(items.size());
+  for (const auto& item : items) names.push_back(std::invoke(name, item));
+  return names;
+}
 
 // " (did you mean 'x'?)" for the candidate nearest to `name`; empty if none is near.
 std::string DidYouMean(std::string_view name, std::span<const std::string> candidates);

@@ -58,10 +58,7 @@ std::vector<std::string> CandidateKeys(const Contents& contents) {
   FindCandidates(*contents.outline, "", true, found);
   std::ranges::stable_sort(found, std::greater(), &Candidate::tensors);
   found.resize(std::min(found.size(), kMaxCandidates));
-  std::vector<std::string> keys;
-  keys.reserve(found.size());
-  for (const Candidate& candidate : found) keys.push_back(candidate.key);
-  return keys;
+  return NamesOf(found, &Candidate::key);
 }
 
 std::string ListKeys(std::vector<std::string> keys) {

@@ -79,9 +79,7 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
     problems.push_back(
         absl::StrCat(Quote(tensor->name), " is missing; expected ", Describe(tensor->type)));
   }
-  std::vector<std::string> missing_names;
-  missing_names.reserve(match.missing.size());
-  for (const TensorSpec* tensor : match.missing) missing_names.push_back(tensor->name);
+  const std::vector<std::string> missing_names = NamesOf(match.missing, &TensorSpec::name);
   for (const std::string& name :
        std::span(match.unknown).first(std::min(match.unknown.size(), share))) {
     problems.push_back(

@@ -105,12 +105,8 @@ class Pairing {
 }  // namespace
 
 Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions& options) {
-  std::vector<std::string> module_names;
-  std::vector<std::string> checkpoint_names;
-  module_names.reserve(spec.tensors.size());
-  checkpoint_names.reserve(entries.size());
-  for (const TensorSpec& tensor : spec.tensors) module_names.push_back(tensor.name);
-  for (const StoredTensor& entry : entries) checkpoint_names.push_back(entry.name);
+  const std::vector<std::string> module_names = NamesOf(spec.tensors, &TensorSpec::name);
+  const std::vector<std::string> checkpoint_names = NamesOf(entries, &StoredTensor::name);
   const Pairing pairing(spec, entries, options);
   const auto rank = [](const Match& match) {
     return std::pair(match.mismatches(), match.mismatches() == 0 ? -std::ssize(match.sources) : 0);

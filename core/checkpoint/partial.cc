@@ -62,9 +62,7 @@ FittedDict Merge(const StateSpec& spec, const FittedDict& base, const FittedDict
 }
 
 absl::StatusOr<Contents> Subset(Contents dict, std::span<const std::string> patterns) {
-  std::vector<std::string> names;
-  names.reserve(dict.tensors.size());
-  for (const StoredTensor& tensor : dict.tensors) names.push_back(tensor.name);
+  const std::vector<std::string> names = NamesOf(dict.tensors, &StoredTensor::name);
   for (const std::string& pattern : patterns) {
     const auto matches = [&](const std::string& name) { return MatchesPattern(pattern, name); };
     if (std::ranges::any_of(names, matches)) continue;

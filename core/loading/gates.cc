@@ -59,8 +59,7 @@ absl::Status CheckGate(const Version& version, const Gate& gate, Prober& prober)
   ABSL_ASSIGN_OR_RETURN(Values outputs, prober.Try(version, probe));
   ABSL_RETURN_IF_ERROR(version.interface.Present(version.interface.signatures()[0], outputs));
   ABSL_ASSIGN_OR_RETURN(const Values expected, FromPlain(gate.outputs));
-  std::vector<std::string> names;
-  for (const NamedValue& output : outputs) names.push_back(output.name);
+  const std::vector<std::string> names = NamesOf(outputs, &NamedValue::name);
   for (const NamedValue& wanted : expected) {
     const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
     if (got == outputs.end())

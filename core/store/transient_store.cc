@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -29,10 +30,7 @@ class TransientStore final : public Store {
 
   absl::StatusOr<std::vector<std::string>> ListModels() override {
     const absl::MutexLock lock(mutex_);
-    std::vector<std::string> names;
-    names.reserve(models_.size());
-    for (const auto& [name, kept] : models_) names.push_back(name);
-    return names;
+    return NamesOf(std::views::keys(models_));
   }
 
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override {

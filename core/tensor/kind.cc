@@ -1,6 +1,7 @@
 #include "core/tensor/kind.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -63,12 +64,7 @@ absl::StatusOr<KindHierarchy> KindHierarchy::Create(const KindParents& parents) 
   return hierarchy;
 }
 
-std::vector<std::string> KindHierarchy::Names() const {
-  std::vector<std::string> names;
-  names.reserve(kinds_.size());
-  for (const auto& [name, kind] : kinds_) names.push_back(name);
-  return names;
-}
+std::vector<std::string> KindHierarchy::Names() const { return NamesOf(std::views::keys(kinds_)); }
 
 absl::StatusOr<Kind> KindHierarchy::Find(std::string_view name) const {
   if (name.empty()) return Kind();

@@ -103,9 +103,7 @@ absl::StatusOr<std::vector<DeclaredBinding::Bound>> DeclaredBinding::Bind(
     };
     const ValueSpec* found = names[i].empty() ? nullptr : FindSpec(specs, names[i]);
     if (found == nullptr) {
-      std::vector<std::string> paths;
-      paths.reserve(specs.size());
-      for (const ValueSpec& known : specs) paths.push_back(known.call_path);
+      std::vector<std::string> paths = NamesOf(specs, &ValueSpec::call_path);
       std::erase(paths, "");
       return misfit("has no counterpart" + (paths.empty() ? "" : " among " + QuoteList(paths)));
     }
@@ -176,10 +174,8 @@ absl::StatusOr<Values> DeclaredBinding::FromModule(Values outputs) const {
     }
     if (is_list) continue;
     if (declared.size() == before) {
-      std::vector<std::string> names;
-      for (const NamedValue& output : outputs) names.push_back(output.name);
       return Mismatch(absl::StrCat("there is nothing for output ", Quote(value.name), " among ",
-                                   QuoteList(names)));
+                                   QuoteList(NamesOf(outputs, &NamedValue::name))));
     }
     at::Tensor* tensor = declared.back().tensor();
     if (tensor == nullptr || !value.dtype) continue;

@@ -18,14 +18,6 @@ namespace {
 
 constexpr size_t kMaxInputsExplained = 8;
 
-template <typename Items, typename Name>
-std::vector<std::string> NamesOf(const Items& items, Name name) {
-  std::vector<std::string> names;
-  names.reserve(items.size());
-  for (const auto& item : items) names.push_back(item.*name);
-  return names;
-}
-
 absl::Status NoSuch(std::string_view what, std::string_view name,
                     const std::vector<std::string>& names) {
   return InvalidArgument("there is no ", what, " ", Quote(name), DidYouMean(name, names), "; the ",

@@ -1,6 +1,7 @@
 #include "core/module/eager/registered.h"
 
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
@@ -46,10 +47,7 @@ const Architecture* FindRegisteredArchitecture(const std::string& name) {
 std::vector<std::string> RegisteredArchitectureNames() {
   Catalog& catalog = TheCatalog();
   const absl::MutexLock lock(catalog.mutex);
-  std::vector<std::string> names;
-  names.reserve(catalog.registered.size());
-  for (const auto& [name, architecture] : catalog.registered) names.push_back(name);
-  return names;
+  return NamesOf(std::views::keys(catalog.registered));
 }
 
 absl::Status CheckArchitecturesAreDistinct() {
