@@ -54,25 +54,14 @@ std::string RecordName(int64_t number) { return absl::StrCat(number, ".json"); }
 class LocalBlob final : public StagedBlob {
  public:
   LocalBlob(FileSystem& files, Path path, std::unique_ptr<WritableFile> writer, std::string name)
-      : files_(files),
+      : StagedBlob(std::move(name)),
+        files_(files),
         path_(std::move(path)),
-        writer_(std::move(writer)),
-        file_{.name = std::move(name)} {}
+        writer_(std::move(writer)) {}
   LocalBlob(const LocalBlob&) = delete;
   LocalBlob& operator=(const LocalBlob&) = delete;
   ~LocalBlob() override {
     if (!placed_) files_.Remove(path_).IgnoreError();  // the next start-up tries again
-  }
-
-  absl::Status Append(std::string_view bytes) override {
-    hash_.Update(bytes);
-    file_.size += bytes.size();
-    return StoreError(writer_->Append(bytes));
-  }
-
-  const StoredFile& Finish() override {
-    if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
-    return file_;
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
@@ -90,11 +79,11 @@ class LocalBlob final : public StagedBlob {
   }
 
  private:
+  absl::Status Write(std::string_view bytes) override { return StoreError(writer_->Append(bytes)); }
+
   FileSystem& files_;
   const Path path_;
   const std::unique_ptr<WritableFile> writer_;
-  Sha256 hash_;
-  StoredFile file_;
   bool placed_ = false;
 };
 

@@ -10,8 +10,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/format/sha256.h"
-
 namespace torchd {
 namespace {
 
@@ -25,33 +23,24 @@ absl::Status ScratchError(const absl::Status& status) {
 class ScratchBlob final : public StagedBlob {
  public:
   ScratchBlob(int descriptor, std::filesystem::path folder, std::string name)
-      : descriptor_(descriptor), folder_(std::move(folder)), file_{.name = std::move(name)} {}
+      : StagedBlob(std::move(name)), descriptor_(descriptor), folder_(std::move(folder)) {}
   ScratchBlob(const ScratchBlob&) = delete;
   ScratchBlob& operator=(const ScratchBlob&) = delete;
   ~ScratchBlob() override { close(descriptor_); }
 
-  absl::Status Append(std::string_view bytes) override {
-    hash_.Update(bytes);
-    file_.size += bytes.size();
-    return ScratchError(WriteFully(descriptor_, bytes, folder_));
-  }
-
-  const StoredFile& Finish() override {
-    if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
-    return file_;
-  }
-
   absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
     const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return ScratchError(FileError("open a file in", folder_));
-    return DescriptorSource(copy, file_.size, folder_);
+    return DescriptorSource(copy, size(), folder_);
   }
 
  private:
+  absl::Status Write(std::string_view bytes) override {
+    return ScratchError(WriteFully(descriptor_, bytes, folder_));
+  }
+
   const int descriptor_;
   const std::filesystem::path folder_;
-  Sha256 hash_;
-  StoredFile file_;
 };
 
 int OpenNameless(const std::filesystem::path& folder) {

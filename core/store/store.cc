@@ -9,6 +9,17 @@
 
 namespace torchd {
 
+absl::Status StagedBlob::Append(std::string_view bytes) {
+  hash_.Update(bytes);
+  file_.size += bytes.size();
+  return Write(bytes);
+}
+
+const StoredFile& StagedBlob::Finish() {
+  if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
+  return file_;
+}
+
 absl::StatusOr<VersionRecord> Store::ReadVersion(std::string_view model, int64_t number) {
   ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
   ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));

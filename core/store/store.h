@@ -5,11 +5,13 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
 #include "core/format/byte_source.h"
+#include "core/format/sha256.h"
 #include "core/store/records.h"
 
 namespace torchd {
@@ -21,12 +23,23 @@ class StagedBlob {
   virtual ~StagedBlob() = default;
 
   // REQUIRES: Finish has not been called.
-  virtual absl::Status Append(std::string_view bytes) = 0;
+  absl::Status Append(std::string_view bytes);
 
   // The first call ends the writing.
-  virtual const StoredFile& Finish() = 0;
+  const StoredFile& Finish();
 
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open() const = 0;
+
+ protected:
+  explicit StagedBlob(std::string name) : file_{.name = std::move(name)} {}
+
+  uint64_t size() const { return file_.size; }
+
+ private:
+  virtual absl::Status Write(std::string_view bytes) = 0;
+
+  Sha256 hash_;
+  StoredFile file_;
 };
 
 struct Commit {
