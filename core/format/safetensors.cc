@@ -26,18 +26,13 @@ constexpr uint64_t kLengthSize = 8;
 constexpr uint64_t kMaxHeaderSize = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return InvalidArgument(parts...);
-}
-
 absl::StatusOr<dom::object> UniqueObject(dom::element element) {
   dom::object object;
-  if (element.get(object) != simdjson::SUCCESS) return Invalid("expected a JSON object");
+  if (element.get(object) != simdjson::SUCCESS) return InvalidArgument("expected a JSON object");
   absl::flat_hash_set<std::string_view> keys;
   for (const dom::key_value_pair field : object) {
     if (!keys.insert(field.key).second)
-      return Invalid("the key ", Quote(field.key), " is repeated");
+      return InvalidArgument("the key ", Quote(field.key), " is repeated");
   }
   return object;
 }
@@ -49,7 +44,7 @@ absl::StatusOr<Metadata> ParseMetadata(dom::element element) {
   for (const dom::key_value_pair field : object) {
     std::string_view value;
     if (field.value.get(value) != simdjson::SUCCESS) {
-      return Invalid("the value of ", Quote(field.key), " is not a string");
+      return InvalidArgument("the value of ", Quote(field.key), " is not a string");
     }
     metadata.emplace(field.key, value);
   }
@@ -58,11 +53,12 @@ absl::StatusOr<Metadata> ParseMetadata(dom::element element) {
 
 absl::StatusOr<std::vector<int64_t>> ParseCounts(dom::object entry, std::string_view key) {
   dom::array array;
-  if (entry[key].get(array) != simdjson::SUCCESS) return Invalid("it has no list '", key, "'");
+  if (entry[key].get(array) != simdjson::SUCCESS)
+    return InvalidArgument("it has no list '", key, "'");
   std::vector<int64_t> counts;
   for (const dom::element element : array) {
     if (element.get(counts.emplace_back()) != simdjson::SUCCESS || counts.back() < 0) {
-      return Invalid("'", key, "' must hold whole numbers from 0 to 2^63");
+      return InvalidArgument("'", key, "' must hold whole numbers from 0 to 2^63");
     }
   }
   return counts;
@@ -71,19 +67,20 @@ absl::StatusOr<std::vector<int64_t>> ParseCounts(dom::object entry, std::string_
 absl::StatusOr<SafetensorsEntry> ParseEntry(dom::key_value_pair field, uint64_t data_start) {
   ABSL_ASSIGN_OR_RETURN(const dom::object object, UniqueObject(field.value));
   std::string_view dtype_name;
-  if (object["dtype"].get(dtype_name) != simdjson::SUCCESS) return Invalid("it has no 'dtype'");
+  if (object["dtype"].get(dtype_name) != simdjson::SUCCESS)
+    return InvalidArgument("it has no 'dtype'");
   const std::optional<DType> dtype = DTypeFromName(dtype_name);
   if (!dtype || !IsInSafetensors(*dtype))
-    return Invalid("its dtype ", Quote(dtype_name), " is unknown");
+    return InvalidArgument("its dtype ", Quote(dtype_name), " is unknown");
 
   SafetensorsEntry entry{.name = std::string(field.key), .type = {.dtype = *dtype}};
   ABSL_ASSIGN_OR_RETURN(entry.type.shape, ParseCounts(object, "shape"));
   ABSL_ASSIGN_OR_RETURN(entry.size, ByteSize(*dtype, entry.type.shape));
   ABSL_ASSIGN_OR_RETURN(const auto range, ParseCounts(object, "data_offsets"));
-  if (range.size() != 2) return Invalid("'data_offsets' must hold two numbers");
+  if (range.size() != 2) return InvalidArgument("'data_offsets' must hold two numbers");
   if (std::cmp_not_equal(range[1] - range[0], entry.size)) {
-    return Invalid(Describe(entry.type), " needs ", entry.size, " bytes, but its offsets span ",
-                   range[1] - range[0]);
+    return InvalidArgument(Describe(entry.type), " needs ", entry.size,
+                           " bytes, but its offsets span ", range[1] - range[0]);
   }
   entry.offset = data_start + range[0];
   return entry;
@@ -94,40 +91,43 @@ absl::Status CheckTiling(const std::vector<SafetensorsEntry>& entries, uint64_t 
   uint64_t end = data_start;
   for (const SafetensorsEntry& entry : entries) {
     if (entry.offset != end) {
-      return Invalid("tensor ", Quote(entry.name),
-                     entry.offset < end ? " overlaps another" : " follows a hole in the data");
+      return InvalidArgument(
+          "tensor ", Quote(entry.name),
+          entry.offset < end ? " overlaps another" : " follows a hole in the data");
     }
     end += entry.size;
     if (end > file_size) {
-      return Invalid("the file is truncated: it has ", file_size, " bytes, but tensor ",
-                     Quote(entry.name), " (", Describe(entry.type), ") ends at byte ", end);
+      return InvalidArgument("the file is truncated: it has ", file_size, " bytes, but tensor ",
+                             Quote(entry.name), " (", Describe(entry.type), ") ends at byte ", end);
     }
   }
-  if (end < file_size) return Invalid(file_size - end, " stray bytes follow the last tensor");
+  if (end < file_size)
+    return InvalidArgument(file_size - end, " stray bytes follow the last tensor");
   return absl::OkStatus();
 }
 
 absl::StatusOr<SafetensorsHeader> ReadHeader(const ByteSource& source) {
   if (source.size() < kLengthSize) {
-    return Invalid("the file is truncated: it has only ", source.size(), " bytes");
+    return InvalidArgument("the file is truncated: it has only ", source.size(), " bytes");
   }
   std::array<char, kLengthSize> length{};
   ABSL_RETURN_IF_ERROR(source.ReadAt(0, length));
   const auto header_size = std::bit_cast<uint64_t>(length);
   if (header_size == 0 || header_size > kMaxHeaderSize) {
-    return Invalid("not a safetensors file: it starts with a header length of ", header_size);
+    return InvalidArgument("not a safetensors file: it starts with a header length of ",
+                           header_size);
   }
   const uint64_t data_start = kLengthSize + header_size;
   if (data_start > source.size()) {
-    return Invalid("the file is truncated: it has ", source.size(),
-                   " bytes, but its header ends at byte ", data_start);
+    return InvalidArgument("the file is truncated: it has ", source.size(),
+                           " bytes, but its header ends at byte ", data_start);
   }
   simdjson::padded_string text(header_size);
   ABSL_RETURN_IF_ERROR(source.ReadAt(kLengthSize, {text.data(), text.size()}));
   dom::parser parser;
   dom::element root;
   if (const auto error = parser.parse(text).get(root); error != simdjson::SUCCESS) {
-    return Invalid("the header is not valid JSON: ", simdjson::error_message(error));
+    return InvalidArgument("the header is not valid JSON: ", simdjson::error_message(error));
   }
   const absl::StatusOr<dom::object> object = UniqueObject(root);
   if (!object.ok()) return Annotate(object.status(), "header");
@@ -166,9 +166,10 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source
   const FileKind kind = GuessFileKind(source);
   if (kind == FileKind::kUnknown || kind == FileKind::kSafetensors) return header;
   if (kind == FileKind::kEmpty || kind == FileKind::kCutOffZip)
-    return Invalid("the file is ", Describe(kind), "; wait until it is whole, or copy it again");
-  return Invalid("the file is ", Describe(kind), ", not a checkpoint; ",
-                 "safetensors.torch.save_model(model, path) writes one");
+    return InvalidArgument("the file is ", Describe(kind),
+                           "; wait until it is whole, or copy it again");
+  return InvalidArgument("the file is ", Describe(kind), ", not a checkpoint; ",
+                         "safetensors.torch.save_model(model, path) writes one");
 }
 
 absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order) {
@@ -192,7 +193,8 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool ke
   }
   uint64_t end = 0;
   for (SafetensorsEntry& entry : header.entries) {
-    if (entry.name == kMetadataKey) return Invalid("a tensor cannot be named ", kMetadataKey);
+    if (entry.name == kMetadataKey)
+      return InvalidArgument("a tensor cannot be named ", kMetadataKey);
     ABSL_ASSIGN_OR_RETURN(entry.size, ByteSize(entry.type.dtype, entry.type.shape));
     entry.offset = std::exchange(end, end + entry.size);
     add_key(entry.name);
@@ -200,7 +202,7 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool ke
                           Name(entry.type.dtype), Describe(entry.type.shape), entry.offset, end);
   }
   json += '}';
-  if (!IsUtf8(json)) return Invalid("names and metadata must be valid UTF-8");
+  if (!IsUtf8(json)) return InvalidArgument("names and metadata must be valid UTF-8");
   json.resize((json.size() + 7) / 8 * 8, ' ');
   for (SafetensorsEntry& entry : header.entries) entry.offset += kLengthSize + json.size();
   const auto length = std::bit_cast<std::array<char, kLengthSize>>(uint64_t{json.size()});

@@ -59,12 +59,6 @@ class Descriptor final : public WritableFile, public FileLock {
   off_t flushed_ = 0;
 };
 
-absl::Status FromErrorCode(const std::error_code& error, std::string_view action,
-                           const Path& path) {
-  errno = error.value();
-  return error ? FileError(action, path) : absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WritableFile>> FileSystem::OpenForWriting(const Path& path,
@@ -106,8 +100,9 @@ absl::StatusOr<std::vector<std::string>> FileSystem::List(const Path& folder) {
        entry.increment(error)) {
     names.push_back(entry->path().filename());
   }
-  ABSL_RETURN_IF_ERROR(FromErrorCode(error, "list", folder));
-  return names;
+  if (!error) return names;
+  errno = error.value();
+  return FileError("list", folder);
 }
 
 absl::StatusOr<std::unique_ptr<FileLock>> FileSystem::Lock(const Path& path) {

@@ -134,8 +134,7 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
-    const Path path = FolderOf(model) / "versions" / RecordName(number);
-    return Parsed(path, Read(path), ParseVersionRecord);
+    return Read(FolderOf(model) / "versions" / RecordName(number), ParseVersionRecord);
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
@@ -222,14 +221,10 @@ class LocalStore final : public Store {
  private:
   Path FolderOf(std::string_view model) const { return root_ / "store" / model; }
 
-  absl::StatusOr<std::string> Read(const Path& path) {
-    ABSL_ASSIGN_OR_RETURN(const auto source, files_->OpenForReading(path));
-    return ReadAll(*source);
-  }
-
   template <typename Record>
-  static absl::StatusOr<Record> Parsed(const Path& path, const absl::StatusOr<std::string>& text,
-                                       absl::StatusOr<Record> (*parse)(std::string_view)) {
+  absl::StatusOr<Record> Read(const Path& path, absl::StatusOr<Record> (*parse)(std::string_view)) {
+    const auto file = files_->OpenForReading(path);
+    const absl::StatusOr<std::string> text = file.ok() ? ReadAll(**file) : file.status();
     if (!text.ok()) return StoredFileError(text.status());
     absl::StatusOr<Record> record = parse(*text);
     if (!record.ok())
@@ -251,9 +246,7 @@ class LocalStore final : public Store {
     return !Lacks(model, kEventLog) || !Lacks(model, kSpareManifest);
   }
 
-  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) {
-    return Parsed(path, Read(path), ParseManifest);
-  }
+  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) { return Read(path, ParseManifest); }
 
   // Restores the manifest or its spare from the other. If that fails, ReadManifest still tries
   // both.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "ATen/ops/arange.h"
@@ -44,20 +45,16 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
 
 absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
-  const auto add = [&](const std::string& name, const TensorType& type) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type.dtype, type.shape));
-    if (size > kMaxZeroBytes) return ResourceExhausted("the input is too large to try");
-    zeros.push_back({name, Array{type, std::string(size, '\0')}});
-    return absl::OkStatus();
-  };
   for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {
-    if (!spec.example && spec.dtype && spec.shape && !spec.optional) {
-      TensorType smallest{*spec.dtype, *spec.shape};
-      std::ranges::replace(smallest.shape, -1, 1);
-      ABSL_RETURN_IF_ERROR(add(spec.name, smallest));
+    std::optional<TensorType> type = spec.example;
+    if (!type && spec.dtype && spec.shape && !spec.optional) {
+      type = TensorType{*spec.dtype, *spec.shape};
+      std::ranges::replace(type->shape, -1, 1);
     }
-    if (!spec.example) continue;
-    ABSL_RETURN_IF_ERROR(add(spec.name, *spec.example));
+    if (!type) continue;
+    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(type->dtype, type->shape));
+    if (size > kMaxZeroBytes) return ResourceExhausted("the input is too large to try");
+    zeros.push_back({spec.name, Array{*type, std::string(size, '\0')}});
   }
   return SampleProbe(version, zeros);
 }
