@@ -7,8 +7,8 @@
 
 #include "core/models/bert_encoder.h"
 #include "core/models/catalog.h"
-#include "core/models/group.h"
 #include "core/models/sentence_pooling.h"
+#include "core/module/eager/fused.h"
 #include "core/module/eager/register.h"
 
 namespace torchd {
@@ -136,12 +136,11 @@ class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
 
 }  // namespace
 
-bool IsBert(std::string_view architecture) { return HeadOf(architecture).has_value(); }
-
-const Architecture& BertArchitecture() {
+const Architecture* FindBert(std::string_view name) {
+  if (!HeadOf(name)) return nullptr;
   static const absl::NoDestructor<Architecture> architecture(
       ArchitectureOf<Bert>("input_ids", "attention_mask", "token_type_ids", "position_ids"));
-  return *architecture;
+  return architecture.get();
 }
 
 }  // namespace torchd

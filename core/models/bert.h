@@ -7,7 +7,7 @@
 
 namespace torchd {
 
-bool IsBert(std::string_view architecture);
-const Architecture& BertArchitecture();
+// Null if `name` is another architecture.
+const Architecture* FindBert(std::string_view name);
 
 }  // namespace torchd

@@ -6,7 +6,7 @@
 
 #include "core/kernels/operators.h"
 #include "core/models/catalog.h"
-#include "core/models/group.h"
+#include "core/module/eager/fused.h"
 #include "core/module/value.h"
 #include "core/tensor/errors.h"
 

@@ -33,8 +33,8 @@ absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
   const std::string name = ArchitectureName(config);
   if (name.empty()) return InvalidArgument(R"(it names no "architecture")");
   if (const Architecture* registered = FindRegisteredArchitecture(name)) return registered;
-  if (IsBert(name)) return &BertArchitecture();
-  if (IsResNet(name)) return &ResNetArchitecture();
+  if (const Architecture* bert = FindBert(name)) return bert;
+  if (const Architecture* resnet = FindResNet(name)) return resnet;
   const std::vector<std::string> names = RegisteredArchitectureNames();
   return InvalidArgument("the architecture ", Quote(name), " is unknown", DidYouMean(name, names),
                          "; BERT and timm's ResNets are built in, and --library has added ",

@@ -16,7 +16,6 @@
 
 #include "core/kernels/operators.h"
 #include "core/models/catalog.h"
-#include "core/models/group.h"
 #include "core/models/resnet_variant.h"
 #include "core/module/eager/fused.h"
 #include "core/module/eager/register.h"
@@ -281,11 +280,10 @@ class ResNet final : public nn::Module, public BuiltIn {
 
 }  // namespace
 
-bool IsResNet(std::string_view architecture) { return ParseResNetName(architecture).has_value(); }
-
-const Architecture& ResNetArchitecture() {
+const Architecture* FindResNet(std::string_view name) {
+  if (!ParseResNetName(name)) return nullptr;
   static const absl::NoDestructor<Architecture> architecture(ArchitectureOf<ResNet>("x"));
-  return *architecture;
+  return architecture.get();
 }
 
 }  // namespace torchd

@@ -7,7 +7,7 @@
 
 namespace torchd {
 
-bool IsResNet(std::string_view architecture);
-const Architecture& ResNetArchitecture();
+// Null if `name` is another architecture.
+const Architecture* FindResNet(std::string_view name);
 
 }  // namespace torchd

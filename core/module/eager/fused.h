@@ -5,8 +5,10 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "torch/nn/module.h"
 #include "torch/nn/modules/batchnorm.h"
 #include "torch/nn/modules/conv.h"
 #include "torch/nn/modules/linear.h"
@@ -51,6 +53,12 @@ struct BuiltIn {
   // The settings that affect answers, by their keys in config.json, with defaults filled in.
   std::map<std::string, std::string> computation;
 };
+
+// Adds a child module that only contains other modules, so that tensors get their Python names.
+inline torch::nn::Module& AddGroup(torch::nn::Module& owner, std::string name, std::string type) {
+  return *owner.register_module(std::move(name),
+                                std::make_shared<torch::nn::Module>(std::move(type)));
+}
 
 // A built-in architecture that sets Padding::is_free also derives from this.
 struct SkipsPadding {
