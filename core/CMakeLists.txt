@@ -48,7 +48,7 @@ torchd_folder(module
           graph/aliases.cc graph/freeze.cc graph/layouts.cc graph/packed_nodes.cc graph/packing.cc
           graph/rounding.cc graph/row_mixing.cc script/archive.cc script/binding.cc
           script/class_edit.cc script/graph_review.cc script/method.cc script/object_clone.cc
-          script/optimize.cc script/script_module.cc script/script_state.cc script/served_script.cc
+          script/script_module.cc script/script_state.cc script/served_script.cc
           script/state_reads.cc script/submodule_reads.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 

@@ -2,19 +2,23 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "ATen/core/class_type.h"
 #include "ATen/core/function.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "c10/core/GradMode.h"
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/module/graph/freeze.h"
+#include "core/module/graph/packed_nodes.h"
+#include "core/module/graph/packing.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/graph_review.h"
 #include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
-#include "core/module/script/optimize.h"
 #include "core/module/script/script_module.h"
 #include "core/module/script/script_state.h"
 #include "core/tensor/errors.h"
@@ -82,10 +86,37 @@ class PreparedScript final : public PreparedModule {
 
   absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
-      ABSL_ASSIGN_OR_RETURN(OptimizedScript script,
-                            OptimizeScript(methods_, MakeShareable(master_), precision));
-      return std::make_unique<PreparedScript>(std::move(script.state), std::move(script.methods),
-                                              device_, script.weight_bytes, script.packed_layers);
+      const IValue module = MakeShareable(master_);  // a clone that no other thread uses
+      const c10::NoGradGuard no_grad;
+      std::vector<FrozenMethod> frozen(methods_.size());
+      for (size_t i = 0; i < methods_.size(); ++i) {
+        if (!methods_[i].is_self_contained())
+          return Unimplemented("it has hooks, or calls autograd");
+        ABSL_RETURN_IF_ERROR(frozen[i].Freeze(methods_[i].function(), module));
+      }
+      const std::vector<std::shared_ptr<const PackedLayer>> layers = PackLayers(frozen, precision);
+      if (layers.empty()) {
+        return Unimplemented(
+            "it has no F32 linear layer or convolution to pack, or none that can safely be");
+      }
+
+      Methods methods;
+      std::vector<IValue> states;
+      for (size_t i = 0; i < methods_.size(); ++i) {
+        states.push_back(frozen[i].TakeState(i));
+        UseOwnOperators(*frozen[i].graph());
+        methods.push_back(methods_[i].WithCode(frozen[i].graph()));
+      }
+      // The methods take this in place of `self`.
+      IValue state = c10::ivalue::Tuple::create(std::move(states));
+
+      StorageSet storages;
+      AddStorages(state, storages);
+      size_t bytes = 0;
+      for (const c10::StorageImpl* storage : storages) bytes += storage->nbytes();
+      for (const std::shared_ptr<const PackedLayer>& layer : layers) bytes += layer->bytes();
+      return std::make_unique<PreparedScript>(std::move(state), std::move(methods), device_, bytes,
+                                              layers.size());
     });
   }
 
