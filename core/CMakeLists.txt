@@ -9,15 +9,15 @@ torchd_folder(base
 
 torchd_folder(format
   SOURCES annotations.cc array_file.cc array_json.cc byte_source.cc chunks.cc derived_source.cc
-          dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc npy.cc output_file.cc
-          pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc sha256.cc
-          shards.cc strided.cc torch_save.cc
+          dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc output_file.cc pickle.cc
+          pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc sha256.cc shards.cc
+          strided.cc torch_save.cc
   DEPS torchd_base OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
 
 torchd_folder(tensor
   SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
-          counters.cc device.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc
-          memory_budget.cc operator_checks.cc run_guard.cc scope.cc threads.cc
+          counters.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc memory_budget.cc
+          operator_checks.cc run_guard.cc scope.cc threads.cc
   DEPS torchd_format torch absl::absl_log)
 
 torchd_folder(checkpoint
@@ -41,15 +41,14 @@ target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trap
 
 torchd_folder(module
   SOURCES libraries.cc module.cc module_state.cc signature.cc state_layout.cc value.cc
-          aoti/call_spec.cc aoti/imports.cc aoti/input_rules.cc aoti/kernel_guards.cc
-          aoti/package.cc aoti/runner.cc aoti/served_package.cc aoti/size_expression.cc
-          aoti/size_guards.cc aoti/size_one.cc aoti/wrapper_source.cc eager/clone.cc eager/fused.cc
-          eager/hollow.cc eager/options.cc eager/registered.cc eager/served_eager.cc
-          graph/aliases.cc graph/freeze.cc graph/layouts.cc graph/packed_nodes.cc graph/packing.cc
-          graph/rounding.cc graph/row_mixing.cc script/archive.cc script/binding.cc
-          script/class_edit.cc script/graph_review.cc script/method.cc script/object_clone.cc
-          script/script_module.cc script/script_state.cc script/served_script.cc
-          script/state_reads.cc script/submodule_reads.cc
+          aoti/call_spec.cc aoti/input_rules.cc aoti/kernel_guards.cc aoti/package.cc aoti/runner.cc
+          aoti/served_package.cc aoti/size_expression.cc aoti/size_guards.cc aoti/size_one.cc
+          aoti/wrapper_source.cc eager/clone.cc eager/fused.cc eager/hollow.cc eager/options.cc
+          eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/freeze.cc
+          graph/layouts.cc graph/packed_nodes.cc graph/packing.cc graph/rounding.cc
+          graph/row_mixing.cc script/archive.cc script/binding.cc script/class_edit.cc
+          script/graph_review.cc script/method.cc script/object_clone.cc script/script_module.cc
+          script/script_state.cc script/served_script.cc script/state_reads.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_folder(models
@@ -68,7 +67,7 @@ torchd_folder(version
 
 torchd_folder(loading
   SOURCES crashes.cc draft.cc gates.cc loader.cc module_kinds.cc optimization.cc version_files.cc
-          vetting.cc warm_up.cc
+          warm_up.cc
   DEPS torchd_models torchd_version)
 
 torchd_folder(rollout

@@ -1,5 +1,6 @@
 #include "core/loading/loader.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -11,7 +12,6 @@
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
 #include "core/loading/module_kinds.h"
-#include "core/loading/vetting.h"
 #include "core/module/script/served_script.h"
 #include "core/version/padded.h"
 
@@ -39,6 +39,47 @@ absl::StatusOr<Interface> InterfaceOf(const Version& version, const Draft& draft
     for (ValueSpec& output : signature.outputs) output.call_path.clear();
   }
   return Interface::Create(std::move(signatures), version.config);
+}
+
+absl::Status RefuseHazard(const Hazard& hazard, std::string_view key) {
+  return InvalidArgument(hazard.reason, "; to serve it as it is, set `", key,
+                         ": true` in the model's config");
+}
+
+// Masks hold infinities on purpose, so only a new infinity means that training has diverged.
+bool WasFinite(const Version& before, const std::string& name) {
+  const std::vector<TensorSpec>& tensors = before.module->state_spec().tensors;
+  const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
+  return found != tensors.end() && !found->has_infinity &&
+         std::ranges::count(before.record.infinite_tensors, name) == 0;
+}
+
+// Checks that a new module must pass before it runs. Stored versions are not checked again.
+// Refuses a hazard that the version's config does not accept. If the version uses the module's own
+// weights, also refuses NaN in them, and an infinity where `before`, which may be null, has none.
+absl::Status VetModule(const Version& version, const FitOptions& asked, const Version* before) {
+  const ModelConfig& config = version.config;
+  for (const Hazard& hazard : version.module->hazards()) {
+    if (hazard.kind == Hazard::Kind::kTrainMode && !config.allow_train_mode)
+      return RefuseHazard(hazard, "allow_train_mode");
+    if (hazard.kind == Hazard::Kind::kUncheckedInputs && !config.allow_unchecked_inputs)
+      return RefuseHazard(hazard, "allow_unchecked_inputs");
+  }
+  if (!version.record.checkpoint.empty() || config.checkpoint.allow_non_finite ||
+      asked.allow_non_finite)
+    return absl::OkStatus();
+  std::vector<std::string> diverged;
+  if (version.module->state_spec().has_nan_in_code) diverged.emplace_back("a constant");
+  for (const TensorSpec& tensor : version.module->state_spec().tensors) {
+    if (tensor.has_diverged ||
+        (tensor.has_infinity && before != nullptr && WasFinite(*before, tensor.name)))
+      diverged.push_back(tensor.name);
+  }
+  if (diverged.empty()) return absl::OkStatus();
+  return InvalidArgument(
+      "the module's own weights have NaN, a negative variance or a new infinity in ",
+      QuoteList(diverged),
+      "; if that is intended, set checkpoint.allow_non_finite in the model's config");
 }
 
 // Checks the values of new weights, and notes in `record` what the weights hold.
