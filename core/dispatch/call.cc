@@ -14,6 +14,15 @@
 
 namespace torchd {
 
+size_t BytesIn(const Values& values) {
+  size_t bytes = 0;
+  for (const NamedValue& value : values) {
+    if (value.tensor() != nullptr) bytes += value.tensor()->nbytes();
+    if (const auto* text = std::get_if<std::string>(&value.value)) bytes += text->size();
+  }
+  return bytes;
+}
+
 void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
   const int64_t number = live_->number();
   if (response.ok()) {

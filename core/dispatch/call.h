@@ -49,6 +49,9 @@ struct PredictResponse {
   bool more_soon = false;
 };
 
+// The size of the tensors and strings.
+size_t BytesIn(const Values& values);
+
 // A front end derives from this, fills in `request`, and passes it to Registry::Predict.
 class PredictCall : private Job {
  public:

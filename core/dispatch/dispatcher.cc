@@ -94,10 +94,7 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   call.priority = call.request.priority;
   call.due = call.request.deadline;
   call.max_workers = version.config.max_workers;
-  for (const NamedValue& input : inputs) {
-    if (input.tensor() != nullptr) call.bytes += input.tensor()->nbytes();
-    if (const auto* text = std::get_if<std::string>(&input.value)) call.bytes += text->size();
-  }
+  call.bytes += BytesIn(inputs);
   if (const int64_t limit = version.config.max_request_size;
       limit > 0 && std::cmp_greater(call.bytes, limit)) {
     return ResourceExhausted("the inputs take ", call.bytes, " bytes, and max_request_size is ",

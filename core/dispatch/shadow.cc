@@ -22,15 +22,6 @@ constexpr absl::Duration kMaxWait = absl::Seconds(10);
 // A copy's deadline is twice kMaxWait, plus this many times the live request's run time.
 constexpr int kMaxSlowdown = 100;
 
-size_t BytesIn(const Values& values) {
-  size_t bytes = 0;
-  for (const NamedValue& value : values) {
-    if (value.tensor() != nullptr) bytes += value.tensor()->nbytes();
-    if (const auto* text = std::get_if<std::string>(&value.value)) bytes += text->size();
-  }
-  return bytes;
-}
-
 // The live model may write to its inputs.
 absl::StatusOr<Values> DeepCopy(Values values) {
   for (NamedValue& value : values) {

@@ -91,6 +91,11 @@ IValue ObjectCloner::CloneContainer(const IValue& source) {
   return c10::ivalue::Tuple::createNamed(std::move(elements), tuple.type());
 }
 
+IValue DeepClone(const IValue& source) {
+  TensorCloner tensors;
+  return ObjectCloner(tensors).Clone(source);
+}
+
 ObjectWatcher::ObjectWatcher(const ObjectCloner& cloner)
     : has_opaque_state_(cloner.has_opaque_state_) {
   if (has_opaque_state_) return;

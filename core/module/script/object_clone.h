@@ -28,6 +28,10 @@ class ObjectCloner {
   bool has_opaque_state_ = false;  // a generator, or an instance of a C++ class
 };
 
+// Clones `source` with cloners of its own. A storage's first lazy clone must not race with another,
+// so this is also called on an object before threads share it. May throw.
+c10::IValue DeepClone(const c10::IValue& source);
+
 // Detects changes to the objects, lists and dicts that an ObjectCloner has made. State that cannot
 // be inspected always counts as changed.
 class ObjectWatcher {

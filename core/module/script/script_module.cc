@@ -28,11 +28,6 @@ namespace {
 namespace jit = torch::jit;
 using c10::IValue;
 
-IValue DeepClone(const IValue& source) {
-  TensorCloner tensors;
-  return ObjectCloner(tensors).Clone(source);
-}
-
 // Whether TorchScript can store `value` as a class constant.
 bool IsConstant(const IValue& value) {
   if (value.isTuple()) return std::ranges::all_of(value.toTupleRef().elements(), IsConstant);

@@ -57,12 +57,6 @@ class ScriptReplica final : public Replica {
   const ObjectWatcher objects_;
 };
 
-// A storage's first lazy clone must not race with another, so it is made before `root` is shared.
-IValue MakeShareable(const IValue& root) {
-  TensorCloner tensors;
-  return ObjectCloner(tensors).Clone(root);
-}
-
 class PreparedScript final : public PreparedModule {
  public:
   PreparedScript(IValue master, Methods methods, c10::Device device, size_t weight_bytes,
@@ -72,7 +66,7 @@ class PreparedScript final : public PreparedModule {
         device_(device),
         weight_bytes_(weight_bytes),
         packed_layers_(packed_layers) {
-    MakeShareable(master_);
+    DeepClone(master_);  // makes it safe to share
   }
 
   absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
@@ -86,7 +80,7 @@ class PreparedScript final : public PreparedModule {
 
   absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
-      const IValue module = MakeShareable(master_);  // a clone that no other thread uses
+      const IValue module = DeepClone(master_);  // no other thread may use it
       const c10::NoGradGuard no_grad;
       std::vector<FrozenMethod> frozen(methods_.size());
       for (size_t i = 0; i < methods_.size(); ++i) {
@@ -229,7 +223,7 @@ absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file, c10::Devic
   const bool was_training = prototype.is_training();
   prototype.Eval();
   return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
-    MakeShareable(archive.root);
+    DeepClone(archive.root);  // makes it safe to share
     LoadedModule loaded;
     loaded.module = std::make_shared<ServedScript>(std::move(prototype), archive, was_training,
                                                    device, loaded.own_weights);
