@@ -54,25 +54,14 @@ std::string RecordName(int64_t number) { return absl::StrCat(number, ".json"); }
 class LocalBlob final : public StagedBlob {
  public:
   LocalBlob(FileSystem& files, Path path, std::unique_ptr<WritableFile> writer, std::string name)
-      : files_(files),
+      : StagedBlob(std::move(name)),
+        files_(files),
         path_(std::move(path)),
-        writer_(std::move(writer)),
-        file_{.name = std::move(name)} {}
+        writer_(std::move(writer)) {}
   LocalBlob(const LocalBlob&) = delete;
   LocalBlob& operator=(const LocalBlob&) = delete;
   ~LocalBlob() override {
     if (!placed_) files_.Remove(path_).IgnoreError();  // the next start-up tries again
-  }
-
-  absl::Status Append(std::string_view bytes) override {
-    hash_.Update(bytes);
-    file_.size += bytes.size();
-    return StoreError(writer_->Append(bytes));
-  }
-
-  const StoredFile& Finish() override {
-    if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
-    return file_;
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
@@ -90,11 +79,11 @@ class LocalBlob final : public StagedBlob {
   }
 
  private:
+  absl::Status Write(std::string_view bytes) override { return StoreError(writer_->Append(bytes)); }
+
   FileSystem& files_;
   const Path path_;
   const std::unique_ptr<WritableFile> writer_;
-  Sha256 hash_;
-  StoredFile file_;
   bool placed_ = false;
 };
 
@@ -145,8 +134,7 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
-    const Path path = FolderOf(model) / "versions" / RecordName(number);
-    return Parsed(path, Read(path), ParseVersionRecord);
+    return Read(FolderOf(model) / "versions" / RecordName(number), ParseVersionRecord);
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
@@ -233,14 +221,10 @@ class LocalStore final : public Store {
  private:
   Path FolderOf(std::string_view model) const { return root_ / "store" / model; }
 
-  absl::StatusOr<std::string> Read(const Path& path) {
-    ABSL_ASSIGN_OR_RETURN(const auto source, files_->OpenForReading(path));
-    return ReadAll(*source);
-  }
-
   template <typename Record>
-  static absl::StatusOr<Record> Parsed(const Path& path, const absl::StatusOr<std::string>& text,
-                                       absl::StatusOr<Record> (*parse)(std::string_view)) {
+  absl::StatusOr<Record> Read(const Path& path, absl::StatusOr<Record> (*parse)(std::string_view)) {
+    const auto file = files_->OpenForReading(path);
+    const absl::StatusOr<std::string> text = file.ok() ? ReadAll(**file) : file.status();
     if (!text.ok()) return StoredFileError(text.status());
     absl::StatusOr<Record> record = parse(*text);
     if (!record.ok())
@@ -262,9 +246,7 @@ class LocalStore final : public Store {
     return !Lacks(model, kEventLog) || !Lacks(model, kSpareManifest);
   }
 
-  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) {
-    return Parsed(path, Read(path), ParseManifest);
-  }
+  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) { return Read(path, ParseManifest); }
 
   // Restores the manifest or its spare from the other. If that fails, ReadManifest still tries
   // both.
