@@ -39,6 +39,25 @@ absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& 
   return InvalidArgument("set one of `activate`, `resume`, `label`, `canary` and `shadow`");
 }
 
+absl::Status DescribeVersions(Model& model, v1::ListVersionsResponse& reply) {
+  const std::shared_ptr<const ModelStatus> status = model.status();
+  *reply.mutable_model() = DescribeModel(model, *status);
+  for (const int64_t number : status->manifest.versions) {
+    const absl::StatusOr<VersionRecord> record = model.Record(number);
+    if (absl::IsNotFound(record.status()) || (!record.ok() && model.status() != status))
+      continue;  // it has just been removed
+    // One record that is damaged, or out of reach, must not hide the others.
+    if (!absl::IsDataLoss(record.status()) && !absl::IsUnavailable(record.status())) {
+      ABSL_RETURN_IF_ERROR(record.status());
+    }
+    const VersionRecord unread{.number = number, .message = std::string(record.status().message())};
+    *reply.add_versions() = DescribeVersion(record.value_or(unread), *status);
+  }
+  reply.set_rollback_version(status->manifest.rollback_target());
+  if (status->shadow != nullptr) *reply.mutable_shadow() = DescribeShadow(status->shadow->Report());
+  return absl::OkStatus();
+}
+
 class AdminService final : public v1::Admin::CallbackService {
  public:
   AdminService(Registry& registry, Repository& repository, const Access& access,
@@ -47,59 +66,34 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* ListModels(Context* context, const v1::ListModelsRequest* /*request*/,
                     v1::ListModelsResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kOperate},
-               [this, reply](const Caller& caller) {
-                 for (const std::shared_ptr<Model>& model : registry_.Models()) {
-                   if (caller.May(role::kOperate, model->name()))
-                     *reply->add_models() = DescribeModel(*model, *model->status());
-                 }
-                 return absl::OkStatus();
-               });
+    return Run(calls_, {context, role::kOperate}, [=, this](const Caller& caller) {
+      for (const std::shared_ptr<Model>& model : registry_.Models()) {
+        if (caller.May(role::kOperate, model->name()))
+          *reply->add_models() = DescribeModel(*model, *model->status());
+      }
+      return absl::OkStatus();
+    });
   }
 
   Unary* ListVersions(Context* context, const v1::ListVersionsRequest* request,
                       v1::ListVersionsResponse* reply) override {
-    return Run(
-        calls_, context->DefaultReactor(), {context, role::kOperate, request->model()},
-        [this, request, reply](const Caller& /*caller*/) -> absl::Status {
-          ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                registry_.Find(request->model()));
-          const std::shared_ptr<const ModelStatus> status = model->status();
-          *reply->mutable_model() = DescribeModel(*model, *status);
-          for (const int64_t number : status->manifest.versions) {
-            const absl::StatusOr<VersionRecord> record = model->Record(number);
-            if (absl::IsNotFound(record.status()) || (!record.ok() && model->status() != status))
-              continue;  // it has just been removed
-            // One record that is damaged, or out of reach, must not hide the others.
-            if (!absl::IsDataLoss(record.status()) && !absl::IsUnavailable(record.status())) {
-              ABSL_RETURN_IF_ERROR(record.status());
-            }
-            *reply->add_versions() = DescribeVersion(
-                record.value_or(VersionRecord{.number = number,
-                                              .message = std::string(record.status().message())}),
-                *status);
-          }
-          reply->set_rollback_version(status->manifest.rollback_target());
-          if (status->shadow != nullptr)
-            *reply->mutable_shadow() = DescribeShadow(status->shadow->Report());
-          return absl::OkStatus();
-        });
+    const auto list = [=](Model& model, const Caller&) { return DescribeVersions(model, *reply); };
+    return RunOnModel(calls_, {context, role::kOperate, request->model()}, list);
   }
 
   Unary* LoadModel(Context* context, const v1::LoadModelRequest* request,
                    v1::LoadModelResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
-               [this, context, request, reply](const Caller& caller) -> absl::Status {
-                 const absl::StatusOr<ModelConfig> config = FromProto(request->config());
-                 const bool runs_all = caller.May(role::kAdmin, kEveryModel);
-                 ABSL_RETURN_IF_ERROR(Annotate(
-                     config.ok() ? CheckSentConfig(*config, runs_all) : config.status(), "config"));
-                 return ReportChange(request->model(),
-                                     repository_.Load(std::string(request->model()),
-                                                      request->has_config() ? &*config : nullptr,
-                                                      OptionsOf(*request, caller, *context)),
-                                     *reply->mutable_change());
-               });
+    const auto load = [=, this](const Caller& caller) -> absl::Status {
+      const absl::StatusOr<ModelConfig> config = FromProto(request->config());
+      const bool runs_all = caller.May(role::kAdmin, kEveryModel);
+      ABSL_RETURN_IF_ERROR(
+          Annotate(config.ok() ? CheckSentConfig(*config, runs_all) : config.status(), "config"));
+      const auto result = repository_.Load(std::string(request->model()),
+                                           request->has_config() ? &*config : nullptr,
+                                           OptionsOf(*request, caller, *context));
+      return ReportChange(request->model(), result, *reply->mutable_change());
+    };
+    return Run(calls_, {context, role::kAdmin, request->model()}, load);
   }
 
   Unary* UnloadModel(Context* context, const v1::UnloadModelRequest* request,
@@ -111,13 +105,11 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
                      v1::DeleteModelResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
-               [this, context, request, reply](const Caller& caller) {
-                 return ReportChange(request->model(),
-                                     repository_.Delete(std::string(request->model()),
-                                                        OptionsOf(*request, caller, *context)),
-                                     *reply->mutable_change());
-               });
+    return Run(calls_, {context, role::kAdmin, request->model()}, [=, this](const Caller& caller) {
+      const auto result =
+          repository_.Delete(std::string(request->model()), OptionsOf(*request, caller, *context));
+      return ReportChange(request->model(), result, *reply->mutable_change());
+    });
   }
 
   Unary* Rollback(Context* context, const v1::RollbackRequest* request,
@@ -127,49 +119,42 @@ class AdminService final : public v1::Admin::CallbackService {
 
   Unary* SetRouting(Context* context, const v1::SetRoutingRequest* request,
                     v1::SetRoutingResponse* reply) override {
-    return RunChange(context, request, reply,
-                     [request](Model& model, const ChangeOptions& options) {
-                       return Reroute(model, *request, options);
-                     });
+    return RunChange(context, request, reply, [=](Model& model, const ChangeOptions& options) {
+      return Reroute(model, *request, options);
+    });
   }
 
   Unary* DiffVersions(Context* context, const v1::DiffVersionsRequest* request,
                       v1::DiffVersionsResponse* reply) override {
-    return Run(downloads_, context->DefaultReactor(), {context, role::kRead, request->model()},
-               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
-                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.Find(request->model()));
-                 ABSL_ASSIGN_OR_RETURN(
-                     const VersionDiff diff,
-                     torchd::DiffVersions(*model, request->before(), request->after()));
-                 *reply->mutable_diff() = DescribeDiff(diff);
-                 return absl::OkStatus();
-               });
+    const auto compare = [=](Model& model, const Caller&) {
+      const auto diff = torchd::DiffVersions(model, request->before(), request->after());
+      if (diff.ok()) *reply->mutable_diff() = DescribeDiff(*diff);
+      return diff.status();
+    };
+    return RunOnModel(downloads_, {context, role::kRead, request->model()}, compare);
   }
 
   Unary* ChooseFiles(Context* context, const v1::ChooseFilesRequest* request,
                      v1::ChooseFilesResponse* reply) override {
     const Need need = request->whole_model() ? Need{context, role::kAdmin, kEveryModel}
                                              : Need{context, role::kPush, request->model()};
-    return Run(uploads_, context->DefaultReactor(), need,
-               [=](const Caller& /*caller*/) { return torchd::ChooseFiles(*request, *reply); });
+    return Run(uploads_, need,
+               [=](const Caller&) { return torchd::ChooseFiles(*request, *reply); });
   }
 
   Unary* ListChunks(Context* context, const v1::ListChunksRequest* request,
                     v1::ListChunksResponse* reply) override {
-    return Run(uploads_, context->DefaultReactor(), {context, role::kPush, request->model()},
-               [this, request, reply](const Caller& caller) -> absl::Status {
-                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.Find(request->model()));
-                 if (!caller.May(role::kRead, request->model())) return absl::OkStatus();
-                 for (const auto& file : chunks_.FilesOf(*model, request->with_modules())) {
-                   reply->set_bits(file->bits);
-                   v1::ListChunksResponse::File& listed = *reply->add_files();
-                   listed.set_sha256(file->sha256);
-                   listed.set_chunks(file->keys);
-                 }
-                 return absl::OkStatus();
-               });
+    const auto list = [=, this](Model& model, const Caller& caller) {
+      if (!caller.May(role::kRead, request->model())) return absl::OkStatus();
+      for (const auto& file : chunks_.FilesOf(model, request->with_modules())) {
+        reply->set_bits(file->bits);
+        v1::ListChunksResponse::File& listed = *reply->add_files();
+        listed.set_sha256(file->sha256);
+        listed.set_chunks(file->keys);
+      }
+      return absl::OkStatus();
+    };
+    return RunOnModel(uploads_, {context, role::kPush, request->model()}, list);
   }
 
   grpc::ServerReadReactor<v1::UploadModelRequest>* UploadModel(
@@ -177,7 +162,7 @@ class AdminService final : public v1::Admin::CallbackService {
     auto* stream = new BlockingReader<v1::UploadModelRequest>(*context);
     // The module's code could reach every other model.
     return Run(uploads_, stream, {context, role::kAdmin, kEveryModel},
-               [this, stream, reply](const Caller& caller) {
+               [=, this](const Caller& caller) {
                  if (options_.allow_module_upload)
                    return ReceiveModel(registry_, repository_, caller, options_.max_upload_bytes,
                                        *stream, *reply->mutable_change());
@@ -189,19 +174,14 @@ class AdminService final : public v1::Admin::CallbackService {
 
   grpc::ServerWriteReactor<v1::WatchEventsResponse>* WatchEvents(
       Context* context, const v1::WatchEventsRequest* request) override {
-    auto* stream = new BlockingWriter<v1::WatchEventsResponse>(*context);
-    return Run(watchers_, stream, {context, role::kOperate, request->model()},
-               [this, stream, request](const Caller& /*caller*/) {
-                 return SendEvents(registry_, *request, *stream);
-               });
+    return RunSender(watchers_, {context, role::kOperate, request->model()}, request, SendEvents);
   }
 
   grpc::ServerReadReactor<v1::UploadStateDictRequest>* UploadStateDict(
       Context* context, v1::UploadStateDictResponse* reply) override {
     auto* stream = new BlockingReader<v1::UploadStateDictRequest>(*context);
     return Run(
-        uploads_, stream, {context, role::kPush},
-        [this, stream, reply](const Caller& caller) -> absl::Status {
+        uploads_, stream, {context, role::kPush}, [=, this](const Caller& caller) -> absl::Status {
           v1::Change& change = *reply->mutable_change();
           ABSL_RETURN_IF_ERROR(
               ReceiveStateDict(registry_, caller, options_.max_upload_bytes, *stream, change));
@@ -213,66 +193,53 @@ class AdminService final : public v1::Admin::CallbackService {
 
   grpc::ServerWriteReactor<v1::DownloadStateDictResponse>* DownloadStateDict(
       Context* context, const v1::DownloadStateDictRequest* request) override {
-    auto* stream = new BlockingWriter<v1::DownloadStateDictResponse>(*context);
-    return Run(downloads_, stream, {context, role::kRead, request->model()},
-               [this, stream, request](const Caller& /*caller*/) {
-                 return SendStateDict(registry_, *request, *stream);
-               });
+    return RunSender(downloads_, {context, role::kRead, request->model()}, request, SendStateDict);
   }
 
   Unary* InspectModule(Context* context, const v1::InspectModuleRequest* request,
                        v1::InspectModuleResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kRead, request->model()},
-               [this, request, reply](const Caller& /*caller*/) -> absl::Status {
-                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.Find(request->model()));
-                 ABSL_ASSIGN_OR_RETURN(const ModuleReport report,
-                                       torchd::InspectModule(*model, request->version()));
-                 *reply = DescribeModule(report, *model->status());
-                 return absl::OkStatus();
-               });
+    const auto inspect = [=](Model& model, const Caller&) {
+      const auto report = torchd::InspectModule(model, request->version());
+      if (report.ok()) *reply = DescribeModule(*report, *model.status());
+      return report.status();
+    };
+    return RunOnModel(calls_, {context, role::kRead, request->model()}, inspect);
   }
 
   grpc::ServerWriteReactor<v1::ExportModuleResponse>* ExportModule(
       Context* context, const v1::ExportModuleRequest* request) override {
-    auto* stream = new BlockingWriter<v1::ExportModuleResponse>(*context);
-    return Run(downloads_, stream, {context, role::kRead, request->model()},
-               [this, stream, request](const Caller& /*caller*/) {
-                 return SendModule(registry_, *request, *stream);
-               });
+    return RunSender(downloads_, {context, role::kRead, request->model()}, request, SendModule);
   }
 
   Unary* GetMemory(Context* context, const v1::GetMemoryRequest* /*request*/,
                    v1::GetMemoryResponse* reply) override {
-    return Run(calls_, context->DefaultReactor(), {context, role::kOperate, kEveryModel},
-               [this, reply](const Caller& /*caller*/) {
-                 *reply = MeasureMemory(registry_);
-                 return absl::OkStatus();
-               });
+    return Run(calls_, {context, role::kOperate, kEveryModel}, [=, this](const Caller&) {
+      *reply = MeasureMemory(registry_);
+      return absl::OkStatus();
+    });
   }
 
   Unary* GetFleet(Context* context, const v1::GetFleetRequest* request,
                   v1::GetFleetResponse* reply) override {
     const Need need = request->model().empty() ? Need{context, role::kOperate}
                                                : Need{context, role::kOperate, request->model()};
-    return Run(watchers_, context->DefaultReactor(), need,
-               [this, context, request, reply](const Caller& caller) -> absl::Status {
-                 const auto abandoned = [context] { return context->IsCancelled(); };
-                 ABSL_ASSIGN_OR_RETURN(*reply, options_.fleet->Report(*request, abandoned));
-                 for (v1::Replica& replica : *reply->mutable_replicas()) {
-                   google::protobuf::erase_if(*replica.mutable_models(), [&](const auto& model) {
-                     return !caller.May(role::kOperate, model.name());
-                   });
-                 }
-                 return absl::OkStatus();
-               });
+    return Run(watchers_, need, [=, this](const Caller& caller) -> absl::Status {
+      const auto abandoned = [context] { return context->IsCancelled(); };
+      ABSL_ASSIGN_OR_RETURN(*reply, options_.fleet->Report(*request, abandoned));
+      for (v1::Replica& replica : *reply->mutable_replicas()) {
+        google::protobuf::erase_if(*replica.mutable_models(), [&](const auto& model) {
+          return !caller.May(role::kOperate, model.name());
+        });
+      }
+      return absl::OkStatus();
+    });
   }
 
  private:
   static constexpr std::string_view kEveryModel{};
 
   struct Need {
-    const Context* context;
+    Context* context;
     Roles roles;
     std::optional<std::string_view> model;  // without one, the handler checks those that it meets
   };
@@ -288,17 +255,39 @@ class AdminService final : public v1::Admin::CallbackService {
     return reactor;
   }
 
+  template <typename Handler>
+  Unary* Run(BackgroundPool& pool, const Need& need, Handler handler) {
+    return Run(pool, need.context->DefaultReactor(), need, std::move(handler));
+  }
+
+  // REQUIRES: `need` names a model.
+  template <typename Handler>
+  Unary* RunOnModel(BackgroundPool& pool, const Need& need, Handler handler) {
+    return Run(pool, need, [=, this](const Caller& caller) -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(*need.model));
+      return handler(*model, caller);
+    });
+  }
+
+  template <typename Request, typename Reply>
+  grpc::ServerWriteReactor<Reply>* RunSender(BackgroundPool& pool, const Need& need,
+                                             const Request* request,
+                                             absl::Status (*send)(Registry&, const Request&,
+                                                                  BlockingWriter<Reply>&)) {
+    auto* stream = new BlockingWriter<Reply>(*need.context);
+    return Run(pool, stream, need,
+               [=, this](const Caller&) { return send(registry_, *request, *stream); });
+  }
+
   template <typename Request, typename Reply, typename Action>
   Unary* RunChange(Context* context, const Request* request, Reply* reply, Action action) {
-    return Run(calls_, context->DefaultReactor(), {context, role::kAdmin, request->model()},
-               [this, context, request, reply, action](const Caller& caller) -> absl::Status {
-                 ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                                       registry_.FindToChange(request->model()));
-                 return ReportChange(
-                     model->name(),
-                     std::invoke(action, *model, OptionsOf(*request, caller, *context)),
-                     *reply->mutable_change());
-               });
+    const auto change = [=, this](const Caller& caller) -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                            registry_.FindToChange(request->model()));
+      const auto result = std::invoke(action, *model, OptionsOf(*request, caller, *context));
+      return ReportChange(model->name(), result, *reply->mutable_change());
+    };
+    return Run(calls_, {context, role::kAdmin, request->model()}, change);
   }
 
   Registry& registry_;
