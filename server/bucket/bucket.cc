@@ -69,9 +69,7 @@ absl::StatusOr<std::vector<Object>> Bucket::List(std::string_view prefix) const 
   std::vector<Object> objects;
   while (objects.size() < kMaxListed) {
     ABSL_ASSIGN_OR_RETURN(const s3::ListObjectsV2Result page,
-                          Retried("list", prefix, [&](const S3Client& client) {
-                            return client.ListObjectsV2(request);
-                          }));
+                          Retried("list", prefix, &S3Client::ListObjectsV2, request));
     for (const s3::Object& object : page.GetContents()) {
       if (!object.GetKey().starts_with(request.GetPrefix())) continue;
       objects.push_back({object.GetKey().substr(prefix_.size()), object.GetETag(),
@@ -91,7 +89,7 @@ absl::StatusOr<std::optional<Bucket::Content>> Bucket::GetUnless(std::string_vie
   auto request = RequestFor<s3::GetObjectRequest>(key);
   if (!etag.empty()) request.SetIfNoneMatch(etag);
   const absl::StatusOr<s3::GetObjectResult> got =
-      Retried("read", key, [&](const S3Client& client) { return client.GetObject(request); });
+      Retried("read", key, &S3Client::GetObject, request);
   if (absl::IsAlreadyExists(got.status())) return std::nullopt;
   ABSL_RETURN_IF_ERROR(got.status());
   return Content{{std::istreambuf_iterator(got->GetBody()), {}}, got->GetETag()};
@@ -128,9 +126,7 @@ absl::StatusOr<std::string> Bucket::PutIf(std::string_view key, std::string_view
 
 absl::Status Bucket::Remove(std::string_view key) const {
   const auto request = RequestFor<s3::DeleteObjectRequest>(key);
-  const absl::Status removed = Retried("remove", key, [&](const S3Client& client) {
-                                 return client.DeleteObject(request);
-                               }).status();
+  const absl::Status removed = Retried("remove", key, &S3Client::DeleteObject, request).status();
   return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
 }
 

@@ -91,8 +91,10 @@ class Bucket {
   Request RequestFor(std::string_view key) const;
 
   // Calls `send` until it succeeds or may not be retried. `action` and `key` are for the error.
-  template <typename Send>
-  auto Retried(std::string_view action, std::string_view key, const Send& send) const;
+  // `send` is a method of the client, with its request, or a function that takes the client.
+  template <typename Send, typename... Request>
+  auto Retried(std::string_view action, std::string_view key, const Send& send,
+               const Request&... request) const;
 
   absl::Status UploadParts(std::string_view key, const ByteSource& bytes,
                            const std::string& upload_id) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -63,11 +64,12 @@ Request Bucket::RequestFor(std::string_view key) const {
   return request;
 }
 
-template <typename Send>
-auto Bucket::Retried(std::string_view action, std::string_view key, const Send& send) const {
+template <typename Send, typename... Request>
+auto Bucket::Retried(std::string_view action, std::string_view key, const Send& send,
+                     const Request&... request) const {
   const absl::Time start = absl::Now();
   for (int failures = 1;; ++failures) {
-    auto outcome = send(s3_->client());
+    auto outcome = std::invoke(send, s3_->client(), request...);
     using Result = absl::StatusOr<std::remove_cvref_t<decltype(outcome.GetResult())>>;
     if (outcome.IsSuccess()) return Result(outcome.GetResultWithOwnership());
     if (retries_ && !s3_->is_stopping && IsTransient(outcome.GetError()) &&

@@ -57,11 +57,9 @@ absl::Status Bucket::Upload(std::string_view key, const ByteSource& bytes) const
     ABSL_ASSIGN_OR_RETURN(const std::string whole, ReadAll(bytes));
     return Put(key, whole);
   }
-  ABSL_ASSIGN_OR_RETURN(
-      const s3::CreateMultipartUploadResult created,
-      Retried("write", key, [&](const S3Client& client) {
-        return client.CreateMultipartUpload(RequestFor<s3::CreateMultipartUploadRequest>(key));
-      }));
+  ABSL_ASSIGN_OR_RETURN(const s3::CreateMultipartUploadResult created,
+                        Retried("write", key, &S3Client::CreateMultipartUpload,
+                                RequestFor<s3::CreateMultipartUploadRequest>(key)));
   absl::Status uploaded = UploadParts(key, bytes, created.GetUploadId());
   if (!uploaded.ok()) {
     s3_->client().AbortMultipartUpload(
@@ -92,9 +90,7 @@ absl::Status Bucket::UploadParts(std::string_view key, const ByteSource& bytes,
   }));
   auto request = RequestFor<s3::CompleteMultipartUploadRequest>(key);
   request.WithUploadId(upload_id).SetMultipartUpload(std::move(parts));
-  return Retried("write", key,
-                 [&](const S3Client& client) { return client.CompleteMultipartUpload(request); })
-      .status();
+  return Retried("write", key, &S3Client::CompleteMultipartUpload, request).status();
 }
 
 absl::Status Bucket::Download(const Object& object,
@@ -104,8 +100,8 @@ absl::Status Bucket::Download(const Object& object,
     if (part.size < object.size)
       request.SetRange(absl::StrCat("bytes=", part.offset, "-", part.offset + part.size - 1));
     if (!object.etag.empty()) request.SetIfMatch(object.etag);
-    const absl::StatusOr<s3::GetObjectResult> got = Retried(
-        "read", object.key, [&](const S3Client& client) { return client.GetObject(request); });
+    const absl::StatusOr<s3::GetObjectResult> got =
+        Retried("read", object.key, &S3Client::GetObject, request);
     std::string data(part.size, '\0');
     if (!absl::IsOutOfRange(got.status())) {
       ABSL_RETURN_IF_ERROR(got.status());
@@ -120,11 +116,9 @@ absl::Status Bucket::Download(const Object& object,
 
 absl::StatusOr<std::map<std::string, absl::Time>> Bucket::UploadsUnderWay(
     std::string_view prefix) const {
-  ABSL_ASSIGN_OR_RETURN(
-      const s3::ListMultipartUploadsResult listed,
-      Retried("list the uploads to", prefix, [&](const S3Client& client) {
-        return client.ListMultipartUploads(RequestFor<s3::ListMultipartUploadsRequest>(prefix));
-      }));
+  ABSL_ASSIGN_OR_RETURN(const s3::ListMultipartUploadsResult listed,
+                        Retried("list the uploads to", prefix, &S3Client::ListMultipartUploads,
+                                RequestFor<s3::ListMultipartUploadsRequest>(prefix)));
   std::map<std::string, absl::Time> began;
   for (const s3::MultipartUpload& upload : listed.GetUploads()) {
     if (!upload.GetKey().starts_with(prefix_)) continue;
@@ -139,20 +133,17 @@ absl::StatusOr<std::map<std::string, absl::Time>> Bucket::UploadsUnderWay(
 absl::Status Bucket::AbortUploads(std::string_view prefix,
                                   absl::FunctionRef<bool(std::string_view key)> chosen) const {
   // Reads only the first page; the next sweep handles the rest.
-  ABSL_ASSIGN_OR_RETURN(
-      const s3::ListMultipartUploadsResult listed,
-      Retried("list the uploads to", prefix, [&](const S3Client& client) {
-        return client.ListMultipartUploads(RequestFor<s3::ListMultipartUploadsRequest>(prefix));
-      }));
+  ABSL_ASSIGN_OR_RETURN(const s3::ListMultipartUploadsResult listed,
+                        Retried("list the uploads to", prefix, &S3Client::ListMultipartUploads,
+                                RequestFor<s3::ListMultipartUploadsRequest>(prefix)));
   for (const s3::MultipartUpload& upload : listed.GetUploads()) {
     if (!upload.GetKey().starts_with(absl::StrCat(prefix_, prefix))) continue;
     const std::string key = upload.GetKey().substr(prefix_.size());
     if (!chosen(key)) continue;
     auto request = RequestFor<s3::AbortMultipartUploadRequest>(key);
     request.SetUploadId(upload.GetUploadId());
-    const absl::Status aborted = Retried("abort the upload to", key, [&](const S3Client& client) {
-                                   return client.AbortMultipartUpload(request);
-                                 }).status();
+    const absl::Status aborted =
+        Retried("abort the upload to", key, &S3Client::AbortMultipartUpload, request).status();
     if (!absl::IsNotFound(aborted)) {
       ABSL_RETURN_IF_ERROR(aborted);
     }
