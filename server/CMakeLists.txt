@@ -24,7 +24,7 @@ torchd_folder(source
   DEPS server_bucket server_folder)
 
 torchd_folder(repository
-  SOURCES bucket_weights.cc discovery.cc folder_plan.cc folder_sync.cc model_folder.cc repository.cc
+  SOURCES discovery.cc folder_plan.cc folder_sync.cc model_folder.cc repository.cc
   DEPS server_source server_triton)
 
 torchd_folder(check
@@ -67,8 +67,7 @@ torchd_folder(api
   DEPS server_repository server_status torchd_transfer torchd_health gRPC::grpc++_reflection)
 
 torchd_executable(torchd
-  SOURCES command_line.cc crash_report.cc daemon.cc logging.cc main.cc service_manager.cc
-          state_folder.cc
+  SOURCES command_line.cc crash_report.cc daemon.cc logging.cc main.cc state_folder.cc
   DEPS server_api server_check CLI11::CLI11 absl::log_initialize absl::log_globals
        absl::log_sink_registry)
 # Libraries given to --library call into the daemon.

@@ -2,11 +2,14 @@
 
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstddef>
 #include <cstdlib>
 #include <system_error>
 #include <thread>
@@ -21,6 +24,7 @@
 #include "core/base/cgroup.h"
 #include "core/base/text.h"
 #include "core/dispatch/request_log.h"
+#include "core/format/byte_source.h"
 #include "core/module/libraries.h"
 #include "core/store/local_store.h"
 #include "core/store/transient_store.h"
@@ -33,7 +37,6 @@
 #include "server/metrics/memory.h"
 #include "server/metrics/metrics.h"
 #include "server/repository/repository.h"
-#include "server/service_manager.h"
 #include "server/source/source_watcher.h"
 #include "server/state_folder.h"
 
@@ -184,6 +187,23 @@ void AllowAllDescriptors() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1U << 16U));
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Tells systemd a state, such as "READY=1", if it has asked for that with $NOTIFY_SOCKET. The
+// protocol is one datagram, which sd_notify(3) documents as stable, so libsystemd is not needed.
+void NotifyServiceManager(std::string_view state) {
+  const char* given = std::getenv("NOTIFY_SOCKET");
+  if (given == nullptr || *given == '\0') return;
+  const std::string_view path = given;
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t size = path.copy(address.sun_path, sizeof(address.sun_path));
+  if (path[0] == '@') address.sun_path[0] = '\0';  // an abstract name
+  const int descriptor = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  if (sendto(descriptor, state.data(), state.size(), MSG_DONTWAIT,
+             reinterpret_cast<const sockaddr*>(&address),
+             offsetof(sockaddr_un, sun_path) + size) < 0)
+    ABSL_LOG(WARNING) << FileError("notify", path).message();
+  if (descriptor >= 0) close(descriptor);
 }
 
 void TendUntilStopped(const StopSignals& signals, Registry& registry, const oip::Catalog& catalog,

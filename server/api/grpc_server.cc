@@ -12,6 +12,8 @@
 #include "grpcpp/server_builder.h"
 
 #include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/api/grpc/status.h"
 
 namespace torchd {
 
@@ -20,6 +22,24 @@ namespace {
 constexpr int kMaxGrpcConnections = 4096;
 constexpr int kMaxCallsPerConnection = 4096;
 constexpr int kMaxMetadataBytes = 32 << 10;
+
+// Answers unknown methods with an error message, where gRPC would give none.
+class UnknownMethods final : public grpc::CallbackGenericService {
+  class Refusal final : public grpc::ServerGenericBidiReactor {
+   public:
+    explicit Refusal(const std::string& method) {
+      Finish(ToGrpc(Unimplemented(
+          "there is no method ", Quote(method),
+          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : "")));
+    }
+    void OnDone() override { delete this; }
+  };
+
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* context) override {
+    return new Refusal(context->method());
+  }
+};
 
 }  // namespace
 
@@ -36,6 +56,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   self->inference_ = MakeInferenceService(registry, self->access_);
   self->admin_ = MakeAdminService(registry, repository, self->access_, options.admin);
   self->open_ = MakeOpenService(catalog, self->open_streams_, self->access_);
+  self->unknown_methods_ = std::make_unique<UnknownMethods>();
   self->health_ = HealthService::Create([&catalog] { return catalog.ServerReady(); });
 
   std::shared_ptr<grpc::ServerCredentials> credentials = grpc::InsecureServerCredentials();

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/resource_quota.h"
 
 #include "server/access/tls.h"
@@ -59,7 +60,7 @@ class GrpcServer {
   const Access access_;
   std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> certificates_;
   OpenStreams open_streams_;
-  std::unique_ptr<grpc::CallbackGenericService> unknown_methods_ = MakeUnknownMethodService();
+  std::unique_ptr<grpc::CallbackGenericService> unknown_methods_;
   std::unique_ptr<grpc::Service> inference_;
   std::unique_ptr<grpc::Service> admin_;
   std::unique_ptr<grpc::Service> open_;

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/impl/service_type.h"
 
 #include "core/serving/registry.h"
@@ -20,9 +19,6 @@ std::unique_ptr<grpc::Service> MakeInferenceService(Registry& registry, const Ac
 
 std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
                                                const Access& access);
-
-// Answers unknown methods with an error message, where gRPC would give none.
-std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService();
 
 struct AdminOptions {
   Fleet* fleet = nullptr;  // must be set

@@ -3,11 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "inference/service.grpc.pb.h"
 
-#include "core/base/status.h"
-#include "core/base/text.h"
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
 #include "server/api/grpc/outbox.h"
@@ -165,32 +162,11 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   BackgroundPool changes_{"torchd-admin", 32};
 };
 
-class UnknownMethods final : public grpc::CallbackGenericService {
-  class Refusal final : public grpc::ServerGenericBidiReactor {
-   public:
-    explicit Refusal(const std::string& method) {
-      Finish(ToGrpc(Unimplemented(
-          "there is no method ", Quote(method),
-          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : "")));
-    }
-    void OnDone() override { delete this; }
-  };
-
-  grpc::ServerGenericBidiReactor* CreateReactor(
-      grpc::GenericCallbackServerContext* context) override {
-    return new Refusal(context->method());
-  }
-};
-
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeOpenService(const oip::Catalog& catalog, OpenStreams& streams,
                                                const Access& access) {
   return std::make_unique<OpenService>(catalog, streams, access);
-}
-
-std::unique_ptr<grpc::CallbackGenericService> MakeUnknownMethodService() {
-  return std::make_unique<UnknownMethods>();
 }
 
 }  // namespace torchd
