@@ -43,6 +43,11 @@ struct Archive {
 // Names in the archive, each with its name in a model folder.
 using Placement = std::vector<std::pair<std::string, std::string>>;
 
+FileKind KindOfFile(const fs::path& path) {
+  const auto file = OpenFile(path);
+  return file.ok() ? GuessFileKind(**file) : FileKind::kUnknown;
+}
+
 absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratch) {
   std::error_code error;
   Archive archive{.path = path, .files = fs::is_directory(path, error) ? path : scratch};
@@ -75,22 +80,16 @@ absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratc
   std::vector<std::string> modules =
       FileSystem().List(archive.files).value_or(std::vector<std::string>());
   std::erase_if(modules, [&](const std::string& name) {
-    const auto file = OpenFile(archive.files / name);
-    const FileKind kind = file.ok() ? GuessFileKind(**file) : FileKind::kUnknown;
+    const FileKind kind = KindOfFile(archive.files / name);
     return kind != FileKind::kTorchScript && kind != FileKind::kTorchExport;
   });
   if (modules.size() == 1) archive.weights = modules[0];
   return archive;
 }
 
-FileKind KindOfWeights(const Archive& archive) {
-  const auto file = OpenFile(archive.files / archive.weights);
-  return file.ok() ? GuessFileKind(**file) : FileKind::kUnknown;
-}
-
 // Empty if there is no module that torchd might run.
 Placement PlacementOf(const Archive& archive) {
-  const FileKind kind = KindOfWeights(archive);
+  const FileKind kind = KindOfFile(archive.files / archive.weights);
   if (kind == FileKind::kTorchScript) return {{archive.weights, "model.pt"}};
   if (kind == FileKind::kTorchExport) return {{archive.weights, "model.pt2"}};
   std::vector<std::string> names =
@@ -140,7 +139,7 @@ std::string Commands(const Archive& archive, const Placement& placement) {
 }
 
 std::string HowToExport(const Archive& archive) {
-  const FileKind kind = KindOfWeights(archive);
+  const FileKind kind = KindOfFile(archive.files / archive.weights);
   const bool are_weights = kind == FileKind::kTorchSave || kind == FileKind::kOldTorchSave ||
                            kind == FileKind::kSafetensors;
   return absl::StrCat(

@@ -13,19 +13,13 @@
 namespace torchd {
 namespace {
 
-using Buckets = std::vector<double>;
 using Families = std::vector<prometheus::MetricFamily>;
 
 constexpr size_t kStatusCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
 constexpr std::array kSwapResults = {"success", "staged", "refused", "failed"};
 constexpr std::array kShadowResults = {"compared", "mismatched", "error", "dropped"};
 
-Buckets LatencyBuckets() {
-  return {0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05,
-          0.1,    0.25,    0.5,    1,     2.5,    5,     10,   30};
-}
-
-Buckets ByteBuckets() {
+std::vector<double> ByteBounds() {
   return {0,      0x1p10, 0x1p13, 0x1p16, 0x1p18, 0x1p20,
           0x1p22, 0x1p24, 0x1p26, 0x1p28, 0x1p30, 0x1p32};
 }
@@ -144,13 +138,13 @@ class ModelMetrics final : public RequestCounter {
   }
 
  private:
-  HistogramSeries latency_{LatencyBuckets()};
-  HistogramSeries queue_time_{LatencyBuckets()};
+  HistogramSeries latency_{LatencyBounds()};
+  HistogramSeries queue_time_{LatencyBounds()};
   HistogramSeries batch_size_{{1, 2, 4, 8, 16, 32, 64, 128, 256}};
-  HistogramSeries peak_bytes_{ByteBuckets()};
-  HistogramSeries escaped_bytes_{ByteBuckets()};
+  HistogramSeries peak_bytes_{ByteBounds()};
+  HistogramSeries escaped_bytes_{ByteBounds()};
   HistogramSeries swap_time_{{0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300}};
-  HistogramSeries shadow_time_{LatencyBuckets()};
+  HistogramSeries shadow_time_{LatencyBounds()};
   HistogramSeries shadow_distance_{{0, 1e-6, 1e-5, 1e-4, 0.001, 0.01, 0.03, 0.1, 0.3, 1, 3}};
   CounterSeries model_errors_;
   CounterSeries rollbacks_;
@@ -165,7 +159,10 @@ std::shared_ptr<ModelObserver> MakeObserver(std::string_view model) {
   return std::make_shared<ModelMetrics>(model);
 }
 
-std::vector<double> LatencyBounds() { return LatencyBuckets(); }
+std::vector<double> LatencyBounds() {
+  return {0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05,
+          0.1,    0.25,    0.5,    1,     2.5,    5,     10,   30};
+}
 
 Latencies LatenciesOf(const Model& model) {
   return dynamic_cast<const ModelMetrics&>(*model.traffic().observer).latencies();

@@ -77,11 +77,6 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> Catalog::Find(const Caller& caller,
   return std::move(route->version);
 }
 
-absl::Status Catalog::ModelReady(const Caller& caller, std::string_view model,
-                                 std::string_view version) const {
-  return Find(caller, model, version).status();
-}
-
 absl::StatusOr<inference::ModelMetadataResponse> Catalog::Metadata(const Caller& caller,
                                                                    std::string_view model,
                                                                    std::string_view version) const {

@@ -29,9 +29,9 @@ class Catalog {
   bool ServerReady() const { return ready_(); }
   static inference::ServerMetadataResponse ServerMetadata();
 
-  // Fails with the reason if a request to the model would not be answered.
-  absl::Status ModelReady(const Caller& caller, std::string_view model,
-                          std::string_view version) const;
+  // The version that would answer a request to the model, or the reason why none would.
+  absl::StatusOr<std::shared_ptr<LiveVersion>> Find(const Caller& caller, std::string_view model,
+                                                    std::string_view version) const;
 
   absl::StatusOr<inference::ModelMetadataResponse> Metadata(const Caller& caller,
                                                             std::string_view model,
@@ -53,9 +53,6 @@ class Catalog {
   absl::Status Unload(const std::string& model, const ChangeOptions& options) const;
 
  private:
-  absl::StatusOr<std::shared_ptr<LiveVersion>> Find(const Caller& caller, std::string_view model,
-                                                    std::string_view version) const;
-
   Registry& registry_;
   Repository& repository_;
   const std::function<bool()> ready_;

@@ -63,7 +63,7 @@ class OpenService final : public inference::GRPCInferenceService::CallbackServic
   Unary* ModelReady(Context* context, const inference::ModelReadyRequest* request,
                     inference::ModelReadyResponse* reply) override {
     const Caller caller = CallerOf(access_, *context);
-    reply->set_ready(catalog_.ModelReady(caller, request->name(), request->version()).ok());
+    reply->set_ready(catalog_.Find(caller, request->name(), request->version()).ok());
     return Done(context, caller.Check(role::kAny, request->name()));
   }
 

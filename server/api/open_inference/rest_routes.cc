@@ -218,7 +218,7 @@ std::optional<HttpResponse> Routes::RouteModel(const Caller& caller, Path path,
   if (rest.empty()) return AsResponse(catalog_.Metadata(caller, model, version));
   if (rest[0] == "config") return AsResponse(catalog_.Config(caller, model, version));
   if (rest[0] == "stats") return AsResponse(catalog_.Statistics(caller, model, version));
-  const absl::Status ready = catalog_.ModelReady(caller, model, version);
+  const absl::Status ready = catalog_.Find(caller, model, version).status();
   if (absl::IsNotFound(ready) || !caller.May(role::kAny, model)) return ErrorResponse(ready);
   return Health("ready", ready.ok(), absl::StrCat(R"("name":)", JsonString(model), ","));
 }
