@@ -3,7 +3,6 @@ torchd_library(torchd_client
   DEPS torchd_proto)
 
 torchd_executable(torchctl
-  SOURCES cli/command_line.cc cli/commands.cc cli/completion.cc cli/endpoint.cc cli/fleet_report.cc
-          cli/inputs.cc cli/json_report.cc cli/main.cc cli/memory_report.cc cli/progress_bar.cc cli/report.cc
-          cli/rollout_report.cc cli/table.cc cli/words.cc
+  SOURCES cli/command_line.cc cli/commands.cc cli/completion.cc cli/endpoint.cc cli/inputs.cc
+          cli/json_report.cc cli/main.cc cli/report.cc cli/rollout_report.cc cli/words.cc
   DEPS torchd_client CLI11::CLI11)

@@ -1,16 +1,17 @@
 #include "client/cli/commands.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <iostream>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 
 #include "client/cli/completion.h"
-#include "client/cli/fleet_report.h"
 #include "client/cli/inputs.h"
 #include "client/cli/json_report.h"
-#include "client/cli/memory_report.h"
-#include "client/cli/progress_bar.h"
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
 #include "core/base/status.h"
@@ -21,6 +22,39 @@ namespace torchd::cli {
 namespace {
 
 using client::Client;
+
+// Draws on standard error if that is a terminal, and erases itself at the end.
+class ProgressBar {
+ public:
+  ProgressBar() = default;
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar() {
+    if (drawn_ != absl::InfinitePast()) std::cerr << kEraseLine;
+  }
+
+  void Update(uint64_t done, uint64_t total) {
+    const absl::Time now = absl::Now();
+    if (isatty(STDERR_FILENO) == 0 || (done < total && now - drawn_ < absl::Milliseconds(100)))
+      return;
+    drawn_ = now;
+    total = std::max({total, done, uint64_t{1}});
+    const double rate =
+        static_cast<double>(done) / std::max(absl::ToDoubleSeconds(now - start_), 1e-3);
+    std::cerr << kEraseLine
+              << absl::StrFormat("[%-*s] %3d%%  %s of %s  %s/s", kWidth,
+                                 std::string(kWidth * done / total, '='), 100 * done / total,
+                                 HumanBytes(done), HumanBytes(total),
+                                 HumanBytes(static_cast<uint64_t>(rate)));
+  }
+
+ private:
+  static constexpr std::string_view kEraseLine = "\r\x1b[K";
+  static constexpr uint64_t kWidth = 24;
+
+  const absl::Time start_ = absl::Now();
+  absl::Time drawn_ = absl::InfinitePast();
+};
 
 // Nothing for a label, and 0 for the current version.
 std::optional<int64_t> NumberIn(const std::string& version) {
