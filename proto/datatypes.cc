@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

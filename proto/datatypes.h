@@ -4,9 +4,9 @@
 #include <optional>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "inference/model_config.pb.h"
 
+#include "core/base/status.h"
 #include "core/format/dtype.h"
 
 namespace torchd {

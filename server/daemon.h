@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "server/access/address.h"
 #include "server/access/secrets.h"
 #include "server/bucket/bucket.h"

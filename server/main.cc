@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 
+#include "core/base/status.h"
 #include "server/check/check.h"
 #include "server/check/scratch.h"
 #include "server/command_line.h"

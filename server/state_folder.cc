@@ -13,7 +13,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -14,7 +14,6 @@
 #include "client/cli/json_report.h"
 #include "client/cli/report.h"
 #include "client/cli/rollout_report.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/values.h"
 

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 #include "client/cli/endpoint.h"
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 
 namespace torchd::cli {
 

@@ -4,7 +4,6 @@
 
 #include "CLI/CLI.hpp"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/token.h"
 #include "core/format/byte_source.h"

@@ -4,9 +4,8 @@
 #include <filesystem>
 #include <string>
 
-#include "absl/status/statusor.h"
-
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;

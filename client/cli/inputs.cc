@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_file.h"
 #include "core/format/array_json.h"

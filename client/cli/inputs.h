@@ -3,8 +3,7 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/array.h"
 #include "torchd/v1/model.pb.h"
 

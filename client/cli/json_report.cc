@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"

@@ -3,9 +3,8 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 #include "core/format/array.h"
 
 namespace torchd::cli {

@@ -9,7 +9,6 @@
 #include "absl/time/time.h"
 
 #include "client/cli/words.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd::cli {

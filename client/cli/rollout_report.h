@@ -3,9 +3,8 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
 #include "client/cli/commands.h"
+#include "core/base/status.h"
 #include "torchd/v1/admin.pb.h"
 
 namespace torchd::cli {

@@ -4,12 +4,12 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "torchd/v1/admin.grpc.pb.h"
 #include "torchd/v1/inference.grpc.pb.h"

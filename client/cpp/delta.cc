@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
-
 #include "core/format/chunks.h"
 #include "core/format/sha256.h"
 

@@ -10,8 +10,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "torchd/v1/admin.pb.h"
 

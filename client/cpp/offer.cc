@@ -7,7 +7,6 @@
 #include <system_error>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/finished_file.h"
 

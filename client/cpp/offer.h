@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
 #include "client/cpp/client.h"
+#include "core/base/status.h"
 #include "core/format/shards.h"
 
 namespace torchd::client {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

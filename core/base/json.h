@@ -4,8 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "nlohmann/json.hpp"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

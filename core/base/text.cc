@@ -13,8 +13,6 @@
 #include "absl/strings/str_split.h"
 #include "simdjson.h"
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

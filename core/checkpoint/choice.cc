@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/array_json.h"

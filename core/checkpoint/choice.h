@@ -3,8 +3,7 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/fit.h"
 #include "core/format/contents.h"
 
@@ -15,7 +14,7 @@ absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& content
                                   const FitOptions& options);
 
 // The tensors under `key` as a flat dict. The scalars around them become metadata, as
-// docs/formats.md says.
+// docs/reference/checkpoints.md says.
 absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key);
 
 }  // namespace torchd

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 

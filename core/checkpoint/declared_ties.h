@@ -1,8 +1,7 @@
 // Ties that the config declares, for a module that does not show them.
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/fit.h"
 

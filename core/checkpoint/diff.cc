@@ -5,8 +5,6 @@
 #include <span>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-
 #include "core/base/text.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/tensor/errors.h"

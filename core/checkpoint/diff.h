@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 #include "core/tensor/distance.h"
 

@@ -1,4 +1,5 @@
-// Decides which of a checkpoint's tensors fills which of a module's. See docs/checkpoints.md.
+// Decides which of a checkpoint's tensors fills which of a module's. See
+// docs/reference/checkpoints.md.
 #pragma once
 
 #include <map>

@@ -6,7 +6,6 @@
 
 #include "absl/container/flat_hash_set.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/expansion.h"

@@ -3,8 +3,7 @@
 
 #include <span>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 #include "core/format/shards.h"
 

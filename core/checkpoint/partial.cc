@@ -4,7 +4,6 @@
 #include <map>
 #include <vector>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/r_layout.h"
 

@@ -4,8 +4,7 @@
 #include <span>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/fit.h"
 #include "core/format/contents.h"
 

@@ -1,4 +1,4 @@
-// Saves and loads tensors, alone or in lists and dicts. Public; see docs/library.md.
+// Saves and loads tensors, alone or in lists and dicts. Public; see docs/reference/library.md.
 #pragma once
 
 #include <filesystem>
@@ -34,7 +34,8 @@ struct LoadedTree {
   std::vector<std::string> notes;  // describes whatever was skipped
 };
 
-// Both read every format in docs/formats.md. `path` may be a shard index, or a folder.
+// Both read every format in docs/reference/checkpoints.md. `path` may be a shard index, or a
+// folder.
 absl::StatusOr<LoadedTree> LoadTree(const std::filesystem::path& path,
                                     const LoadTreeOptions& options = {});
 absl::StatusOr<LoadedTree> LoadTreeFromBytes(std::string bytes,

@@ -5,7 +5,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
 #include "core/format/sha256.h"

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/fit.h"
 #include "core/tensor/kind.h"

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/format/derived_source.h"
 #include "core/format/expansion.h"
 

@@ -12,7 +12,6 @@
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/fields.h"
 #include "core/format/sha256.h"

@@ -5,8 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 
 namespace torchd {

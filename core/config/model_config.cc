@@ -5,7 +5,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/fields.h"
 #include "core/format/nested.h"

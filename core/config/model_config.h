@@ -1,4 +1,5 @@
-// How a model is served. docs/configuration.md gives each field's meaning, and fields.h its key.
+// How a model is served. docs/reference/configuration.md gives each field's meaning, and fields.h
+// its key.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/checkpoint/fit.h"
 #include "core/format/array.h"
 #include "core/kernels/precision.h"

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/observer.h"
 #include "core/dispatch/scheduler.h"
 #include "core/module/signature.h"

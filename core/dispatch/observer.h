@@ -3,8 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

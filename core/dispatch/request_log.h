@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 #include "core/base/log_fields.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

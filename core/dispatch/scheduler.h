@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/backlog.h"
 
 namespace torchd {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/dispatch/live_version.h"
 
 namespace torchd {

@@ -5,8 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/module/module.h"
 
 namespace torchd {

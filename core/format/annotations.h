@@ -1,8 +1,8 @@
-// Nesting, ties, kinds and complex dtypes, in the metadata key __torchd__. See docs/formats.md.
+// Nesting, ties, kinds and complex dtypes, in the metadata key __torchd__. See
+// docs/reference/checkpoints.md.
 #pragma once
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 
 namespace torchd {

@@ -11,7 +11,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_json.h"
 

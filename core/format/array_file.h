@@ -3,8 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/array.h"
 
 namespace torchd {

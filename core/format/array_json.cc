@@ -14,7 +14,6 @@
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
 

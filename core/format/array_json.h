@@ -7,8 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/array.h"
 
 namespace torchd {

@@ -7,8 +7,6 @@
 #include <bit>
 #include <cstring>
 
-#include "absl/status/status_macros.h"
-
 namespace torchd {
 namespace {
 

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 
 namespace torchd {

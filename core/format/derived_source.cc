@@ -4,9 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 namespace {

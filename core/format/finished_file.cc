@@ -7,7 +7,6 @@
 #include <memory>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 

@@ -3,8 +3,7 @@
 
 #include <filesystem>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 
 namespace torchd {

@@ -1,4 +1,4 @@
-// Lists and dicts, nested to any depth. Public as `Tree`; see docs/library.md.
+// Lists and dicts, nested to any depth. Public as `Tree`; see docs/reference/library.md.
 #pragma once
 
 #include <cstddef>

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

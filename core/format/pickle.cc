@@ -12,8 +12,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

@@ -8,8 +8,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

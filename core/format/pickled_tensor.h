@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/pickle.h"
 #include "core/format/strided.h"
 

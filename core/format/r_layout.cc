@@ -8,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

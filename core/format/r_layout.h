@@ -1,10 +1,10 @@
-// What R's torch_save adds to safetensors, in the metadata key __r__. See docs/formats.md.
+// What R's torch_save adds to safetensors, in the metadata key __r__. See
+// docs/reference/checkpoints.md.
 #pragma once
 
 #include <string_view>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 
 namespace torchd {

@@ -6,7 +6,6 @@
 
 #include "absl/container/flat_hash_map.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/annotations.h"
 #include "core/format/r_layout.h"

@@ -1,8 +1,7 @@
 // Reads and writes whole safetensors files, including the metadata keys __torchd__ and __r__.
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/contents.h"
 
 namespace torchd {

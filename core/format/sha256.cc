@@ -3,7 +3,6 @@
 #include <openssl/evp.h>
 
 #include "absl/log/absl_check.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 
 namespace torchd {

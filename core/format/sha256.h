@@ -5,8 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 
 struct evp_md_ctx_st;

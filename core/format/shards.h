@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/format/derived_source.h"
 #include "core/format/safetensors.h"
 

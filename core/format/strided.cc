@@ -4,8 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

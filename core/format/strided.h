@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/derived_source.h"
 #include "core/format/dtype.h"
 

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/format/sha256.h"
 #include "core/store/file_system.h"
 

@@ -6,8 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/store/records.h"
 #include "core/version/activity.h"
 

@@ -4,7 +4,6 @@
 #include <string_view>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/store/store.h"
 

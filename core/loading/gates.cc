@@ -8,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/version/answers.h"

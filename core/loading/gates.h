@@ -2,8 +2,7 @@
 
 #include <span>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/version/prober.h"
 
 namespace torchd {

@@ -7,7 +7,6 @@
 
 #include "absl/container/flat_hash_set.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"

@@ -4,8 +4,7 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/loading/version_files.h"
 #include "core/version/version.h"
 

@@ -1,6 +1,5 @@
 #include "core/loading/module_kinds.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/catalog.h"
 #include "core/module/aoti/served_package.h"

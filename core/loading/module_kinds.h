@@ -4,8 +4,7 @@
 
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "core/module/module.h"
 

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/tensor/errors.h"

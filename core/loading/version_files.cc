@@ -9,7 +9,6 @@
 #include "c10/core/Device.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"

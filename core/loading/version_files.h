@@ -8,9 +8,9 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/checkpoint/partial.h"
 #include "core/loading/draft.h"
 #include "core/module/module.h"

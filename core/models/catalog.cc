@@ -5,7 +5,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/bert.h"
 #include "core/models/resnet.h"

@@ -4,8 +4,7 @@
 #include <map>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "core/module/eager/architecture.h"
 #include "core/module/module.h"

@@ -10,7 +10,6 @@
 #include "absl/strings/str_join.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/nested.h"
 #include "core/models/catalog.h"

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

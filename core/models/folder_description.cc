@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/models/catalog.h"
 #include "core/models/sentence_pooling.h"

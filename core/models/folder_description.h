@@ -3,8 +3,8 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/format/model_layout.h"
 
 namespace torchd {

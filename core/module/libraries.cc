@@ -9,7 +9,6 @@
 #include "absl/strings/strip.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/eager/registered.h"
 

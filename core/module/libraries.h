@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "absl/status/status.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -1,4 +1,4 @@
-// Saves a module's parameters and buffers, and loads them. Public; see docs/library.md.
+// Saves a module's parameters and buffers, and loads them. Public; see docs/reference/library.md.
 #pragma once
 
 #include <cstdint>

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <memory>
 
-#include "absl/status/status_macros.h"
 #include "caffe2/serialize/inline_container.h"
 #include "caffe2/serialize/read_adapter_interface.h"
 
+#include "core/base/status.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/byte_source.h"
 

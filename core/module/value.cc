@@ -3,8 +3,7 @@
 #include <array>
 #include <type_traits>
 
-#include "absl/status/status_macros.h"
-
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 

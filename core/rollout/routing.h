@@ -5,8 +5,7 @@
 #include <set>
 #include <string>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/store/records.h"
 
 namespace torchd {

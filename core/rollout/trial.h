@@ -1,4 +1,4 @@
-// Counts a new version's failures, for automatic rollback. See docs/rollout.md.
+// Counts a new version's failures, for automatic rollback. See docs/reference/rollout.md.
 #pragma once
 
 #include <atomic>

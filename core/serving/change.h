@@ -10,9 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/loading/version_files.h"
 #include "core/serving/model_status.h"
 #include "core/serving/version_diff.h"

@@ -11,7 +11,6 @@
 #include "absl/time/clock.h"
 
 #include "core/base/log_fields.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/rollout/retention.h"
 #include "core/rollout/routing.h"

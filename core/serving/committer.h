@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/clock_interface.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/serving/change.h"
 #include "core/serving/events.h"
 #include "core/serving/pins.h"

@@ -7,7 +7,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/rollout/routing.h"
 #include "core/serving/planners.h"

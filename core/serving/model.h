@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/serving/committer.h"
 #include "core/serving/trial_judge.h"
 

@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/dispatch/live_version.h"
 #include "core/dispatch/shadow.h"
 

@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/serving/change.h"
 #include "core/serving/resident_set.h"
 

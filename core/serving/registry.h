@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/call.h"
 #include "core/dispatch/dispatcher.h"
 #include "core/dispatch/stream.h"

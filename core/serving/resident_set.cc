@@ -9,7 +9,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/loading/loader.h"

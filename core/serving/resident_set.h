@@ -7,8 +7,7 @@
 #include <memory>
 #include <utility>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/dispatch/live_version.h"
 #include "core/loading/version_files.h"
 #include "core/serving/version_host.h"

@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/serving/change.h"
 
 namespace torchd {

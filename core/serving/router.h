@@ -4,9 +4,9 @@
 
 #include <memory>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/call.h"
 #include "core/rollout/split.h"
 #include "core/serving/model_status.h"

@@ -3,8 +3,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/status/status_macros.h"
-
 #include "core/checkpoint/weights.h"
 #include "core/config/config_json.h"
 

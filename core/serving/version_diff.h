@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/checkpoint/diff.h"
 #include "core/loading/version_files.h"
 #include "core/serving/model_status.h"

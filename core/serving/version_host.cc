@@ -5,7 +5,6 @@
 #include <span>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/synchronization/notification.h"
 
 #include "core/kernels/kernel_cache.h"

@@ -5,9 +5,9 @@
 #include <filesystem>
 #include <memory>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/loading/crashes.h"
 #include "core/serving/census.h"
 #include "core/tensor/background_pool.h"

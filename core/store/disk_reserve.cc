@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 namespace torchd {

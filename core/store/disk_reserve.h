@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/store/file_system.h"
 
 namespace torchd {

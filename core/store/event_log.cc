@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_split.h"
 
 namespace torchd {

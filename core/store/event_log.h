@@ -5,8 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/store/file_system.h"
 #include "core/store/records.h"
 

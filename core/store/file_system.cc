@@ -10,8 +10,6 @@
 #include <system_error>
 #include <utility>
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

@@ -8,8 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 
 namespace torchd {

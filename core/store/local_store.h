@@ -3,8 +3,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/store/file_system.h"
 #include "core/store/store.h"
 

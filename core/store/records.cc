@@ -7,7 +7,6 @@
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/format/sha256.h"
 
 namespace torchd {

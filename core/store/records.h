@@ -13,9 +13,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/checkpoint/fit.h"
 #include "core/format/safetensors.h"
 

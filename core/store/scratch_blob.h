@@ -4,8 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/store/store.h"
 
 namespace torchd {

@@ -4,7 +4,6 @@
 
 #include "absl/strings/match.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

@@ -8,8 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "core/format/sha256.h"
 #include "core/store/records.h"

@@ -1,4 +1,4 @@
-// Public; see docs/library.md.
+// Public; see docs/reference/library.md.
 #pragma once
 
 #include "ATen/core/Tensor.h"

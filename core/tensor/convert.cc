@@ -5,7 +5,6 @@
 
 #include "ATen/EmptyTensor.h"
 
-#include "core/base/status.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {

@@ -6,8 +6,8 @@
 
 #include "ATen/core/Tensor.h"
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/format/array.h"
 
 namespace torchd {

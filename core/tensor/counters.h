@@ -1,4 +1,4 @@
-// Counts of CPU tensor buffers (not handles). docs/scopes.md says which event raises which.
+// Counts of CPU tensor buffers (not handles).
 #pragma once
 
 #include <array>
@@ -11,11 +11,11 @@ namespace torchd {
 enum class ScopeEvent : uint8_t {
   kCreatedInScope,
   kCreatedOutsideScope,
-  kDisposedInScope,
+  kDisposedInScope,  // a scope owned the buffer when it was freed
   kDisposedOutsideScope,
   kAttached,
-  kDetached,
-  kEscaped,
+  kDetached,  // also by RegisterParameter, and by MoveToOuter with no outer scope
+  kEscaped,   // still owned and alive when its scope ended
 };
 inline constexpr size_t kScopeEventCount = static_cast<size_t>(ScopeEvent::kEscaped) + 1;
 

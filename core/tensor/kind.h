@@ -1,4 +1,4 @@
-// What a tensor's values mean, such as "spectrogram". Public; see docs/kinds.md.
+// What a tensor's values mean, such as "spectrogram". Public; see docs/reference/kinds.md.
 #pragma once
 
 #include <map>

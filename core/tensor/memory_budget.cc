@@ -10,7 +10,6 @@
 #include "absl/time/clock.h"
 
 #include "core/base/cgroup.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/counters.h"

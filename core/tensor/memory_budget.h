@@ -9,9 +9,10 @@
 #include <memory>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -1,4 +1,4 @@
-// Scopes own the CPU tensor buffers made during a piece of work. See docs/scopes.md.
+// Scopes own the CPU tensor buffers made during a piece of work.
 #pragma once
 
 #include <atomic>

@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status_macros.h"
 
 #include "core/format/chunks.h"
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/serving/model.h"
 
 namespace torchd {

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
-
 #include "core/checkpoint/weights.h"
 #include "core/format/safetensors_file.h"
 #include "core/loading/loader.h"

@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"

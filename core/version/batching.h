@@ -7,8 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/version/batch_verdicts.h"
 #include "core/version/prober.h"
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"

@@ -5,7 +5,6 @@
 
 #include "ATen/ops/cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/version/batching.h"
 

@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/module/module.h"
 

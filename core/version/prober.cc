@@ -7,7 +7,6 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/value.h"
 

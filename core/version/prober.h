@@ -6,8 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/version/recent_probes.h"
 #include "core/version/run.h"
 

@@ -7,7 +7,6 @@
 
 #include "ATen/ops/arange.h"
 
-#include "core/base/status.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 

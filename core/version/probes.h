@@ -1,8 +1,7 @@
 // Makes the requests that a version is tried on, and looks at what it answers.
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/floats.h"
 #include "core/version/recent_probes.h"
 #include "core/version/version.h"

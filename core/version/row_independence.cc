@@ -6,7 +6,6 @@
 
 #include "ATen/ops/arange.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/version/answers.h"
 #include "core/version/batching.h"

@@ -3,8 +3,7 @@
 
 #include <memory>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/version/batch_verdicts.h"
 #include "core/version/prober.h"
 

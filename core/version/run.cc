@@ -4,7 +4,6 @@
 
 #include "c10/core/InferenceMode.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"

@@ -6,8 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/tensor/scope.h"
 #include "core/version/version.h"
 

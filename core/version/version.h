@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/module/module.h"
 #include "core/store/records.h"

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/status.h"
 
+#include "core/base/status.h"
 #include "server/access/grants.h"
 #include "server/access/reloaded.h"
 

@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -8,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "yaml-cpp/yaml.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/token.h"
 #include "core/format/byte_source.h"

@@ -1,4 +1,4 @@
-// The access file: who may do what. docs/security.md describes it.
+// The access file: who may do what. docs/reference/security.md describes it.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

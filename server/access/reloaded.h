@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

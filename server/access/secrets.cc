@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 
 namespace torchd {

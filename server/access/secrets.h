@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <memory>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "server/access/access.h"
 #include "server/access/address.h"
 #include "server/access/tls.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 struct ssl_ctx_st;
 struct x509_st;

@@ -11,7 +11,6 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/api/grpc/status.h"
 

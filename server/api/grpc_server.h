@@ -3,11 +3,11 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/resource_quota.h"
 
+#include "core/base/status.h"
 #include "server/access/tls.h"
 #include "server/api/grpc/health_service.h"
 #include "server/api/services.h"

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/format/derived_source.h"
 
 namespace torchd {

@@ -11,7 +11,6 @@
 #include "aws/s3/model/ListObjectsV2Request.h"
 #include "aws/s3/model/PutObjectRequest.h"
 
-#include "core/base/status.h"
 #include "server/bucket/s3.h"
 
 namespace torchd {

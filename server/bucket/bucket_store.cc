@@ -8,7 +8,6 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/store/scratch_blob.h"
 

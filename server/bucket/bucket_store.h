@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/store/store.h"
 #include "server/bucket/bucket.h"
 #include "server/bucket/stored_model.h"

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/format/sha256.h"
 
 namespace torchd {

@@ -1,4 +1,4 @@
-// The only mutable object of a model in a bucket. docs/store.md describes its JSON.
+// The only mutable object of a model in a bucket. Each member's name is its JSON key.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/store/records.h"
 
 namespace torchd {

@@ -10,7 +10,6 @@
 #include "absl/time/clock.h"
 #include "google/protobuf/util/time_util.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

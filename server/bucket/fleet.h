@@ -8,10 +8,10 @@
 #include <string>
 #include <thread>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/serving/registry.h"
 #include "server/bucket/bucket_store.h"
 #include "server/bucket/manifest_watcher.h"

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/util/json_util.h"

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "server/bucket/bucket.h"
 #include "torchd/v1/admin.pb.h"
 

@@ -8,8 +8,6 @@
 #include "aws/core/utils/HashingUtils.h"
 #include "aws/crt/io/Bootstrap.h"
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

@@ -7,15 +7,14 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <utility>
 
 #include "absl/base/call_once.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "aws/core/Aws.h"
 #include "aws/s3/S3Client.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/bucket/bucket.h"
 

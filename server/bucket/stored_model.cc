@@ -11,7 +11,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
+#include "core/base/status.h"
 #include "core/store/store.h"
 #include "server/bucket/blob_cache.h"
 #include "server/bucket/bucket.h"

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/store/file_system.h"
 #include "server/check/torchserve.h"

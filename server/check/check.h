@@ -5,7 +5,7 @@
 #include <ostream>
 #include <span>
 
-#include "absl/status/statusor.h"
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 

@@ -7,7 +7,6 @@
 #include <string>
 #include <system_error>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 #include "core/format/expansion.h"

@@ -2,7 +2,6 @@
 
 #include "google/protobuf/util/json_util.h"
 
-#include "core/base/status.h"
 #include "proto/values.h"
 #include "server/config/config_yaml.h"
 

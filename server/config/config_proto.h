@@ -1,7 +1,6 @@
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "torchd/v1/model.pb.h"
 

@@ -13,7 +13,6 @@
 #include "yaml-cpp/yaml.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/units.h"
 #include "core/config/fields.h"

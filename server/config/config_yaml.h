@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/config/model_config.h"
 
 namespace torchd {

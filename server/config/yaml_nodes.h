@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "yaml-cpp/yaml.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "yaml-cpp/yaml.h"
 
+#include "core/base/status.h"
 #include "core/format/array.h"
 #include "server/config/config_yaml.h"
 

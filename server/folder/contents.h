@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/loading/draft.h"
 
 namespace torchd {

@@ -5,7 +5,6 @@
 #include <functional>
 #include <utility>
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "server/config/config_yaml.h"
 #include "server/folder/contents.h"
 

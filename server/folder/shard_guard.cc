@@ -6,7 +6,6 @@
 
 #include "absl/time/clock.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/folder/stamp.h"
 

@@ -7,9 +7,9 @@
 #include <span>
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "server/folder/contents.h"
 
 namespace torchd {

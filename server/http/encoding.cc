@@ -10,7 +10,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

@@ -5,8 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "server/http/exchange.h"
 
 namespace torchd {

@@ -11,7 +11,8 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "absl/status/status.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

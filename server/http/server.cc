@@ -13,7 +13,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 
-#include "core/base/status.h"
 #include "server/http/connection.h"
 
 namespace torchd {

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "server/access/reloaded.h"
 #include "server/access/tls.h"
 #include "server/http/exchange.h"

@@ -1,4 +1,5 @@
-// Where the process's resident memory is. docs/memory.md says how each part is measured.
+// Where the process's resident memory is. docs/reference/monitoring.md says how each part is
+// measured.
 #pragma once
 
 #include <array>

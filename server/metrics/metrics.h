@@ -1,4 +1,4 @@
-// torchd's Prometheus metrics. docs/metrics.md lists them.
+// torchd's Prometheus metrics. docs/reference/monitoring.md lists them.
 #pragma once
 
 #include <cstdint>

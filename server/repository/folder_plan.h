@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/serving/change.h"
 #include "server/folder/contents.h"
 

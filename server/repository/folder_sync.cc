@@ -4,7 +4,6 @@
 
 #include "absl/log/absl_log.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/config/config_json.h"
 #include "core/loading/warm_up.h"

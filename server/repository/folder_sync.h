@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
 #include "core/serving/model.h"
 #include "server/folder/contents.h"
 

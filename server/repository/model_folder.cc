@@ -6,7 +6,6 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/finished_file.h"
 #include "core/format/sha256.h"

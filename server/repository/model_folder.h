@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "server/folder/contents.h"
 #include "server/folder/shard_guard.h"
 #include "server/repository/discovery.h"

@@ -11,7 +11,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/source/offers.h"
 #include "server/source/progress.h"

@@ -9,10 +9,10 @@
 #include <thread>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 
+#include "core/base/status.h"
 #include "core/serving/planners.h"
 #include "core/serving/registry.h"
 #include "core/tensor/background_pool.h"

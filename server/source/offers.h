@@ -7,8 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "server/bucket/bucket.h"
 #include "server/source/progress.h"
 

@@ -12,7 +12,6 @@
 #include "absl/time/time.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"

@@ -7,8 +7,7 @@
 #include <span>
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/serving/model.h"
 #include "server/folder/contents.h"
 

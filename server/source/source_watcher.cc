@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/log/absl_log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/bucket/stored_model.h"
 

@@ -14,7 +14,6 @@
 #include "google/protobuf/text_format.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "proto/datatypes.h"
 #include "server/triton/settings.h"

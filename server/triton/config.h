@@ -1,13 +1,13 @@
-// What a Triton config.pbtxt means to torchd. docs/migrating.md lists each setting.
+// What a Triton config.pbtxt means to torchd. docs/reference/triton.md lists each setting.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "inference/model_config.pb.h"
 
+#include "core/base/status.h"
 #include "server/config/config_yaml.h"
 
 namespace torchd {

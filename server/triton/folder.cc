@@ -10,7 +10,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
 #include "core/store/file_system.h"

@@ -8,8 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "server/folder/model_files.h"
 
 namespace torchd {

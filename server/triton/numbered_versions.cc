@@ -9,7 +9,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/rollout/routing.h"
 
 namespace torchd {

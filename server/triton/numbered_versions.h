@@ -4,8 +4,7 @@
 
 #pragma once
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/serving/change.h"
 #include "server/folder/contents.h"
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "ATen/core/Tensor.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/module/aoti/size_expression.h"
 #include "core/module/signature.h"
 

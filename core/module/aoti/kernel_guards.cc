@@ -23,7 +23,6 @@
 #include "torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h"
 #include "torch/csrc/inductor/aoti_torch/utils.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/byte_source.h"
 #include "core/tensor/errors.h"

@@ -4,8 +4,9 @@
 #include <filesystem>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

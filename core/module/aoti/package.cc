@@ -18,7 +18,6 @@
 #include "re2/re2.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/format/sha256.h"

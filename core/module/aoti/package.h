@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "c10/core/Device.h"
 
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 
 namespace torchd {

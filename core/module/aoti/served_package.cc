@@ -12,7 +12,6 @@
 #include "c10/core/InferenceMode.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/kernel_guards.h"

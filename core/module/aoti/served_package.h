@@ -1,8 +1,7 @@
 // AOTInductor packages behind the Module interface.
 #pragma once
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "core/module/module.h"
 

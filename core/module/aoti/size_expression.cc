@@ -10,7 +10,6 @@
 #include "c10/util/generic_math.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace torchd {

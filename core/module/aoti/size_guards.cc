@@ -8,7 +8,6 @@
 #include "c10/util/generic_math.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/operator_checks.h"
 

@@ -7,14 +7,14 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "nlohmann/json.hpp"
 
+#include "core/base/status.h"
 #include "core/module/value.h"
 
 namespace torchd {
 
-// The key in a package's metadata. docs/modules.md gives the format.
+// The key in a package's metadata. docs/reference/modules.md gives the format.
 inline constexpr const char* kGuardsKey = "torchd.guards";
 
 // Immutable.

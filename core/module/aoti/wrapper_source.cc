@@ -11,8 +11,6 @@
 #include "c10/util/safe_numerics.h"
 #include "re2/re2.h"
 
-#include "core/base/status.h"
-
 namespace torchd {
 namespace {
 

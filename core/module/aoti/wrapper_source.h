@@ -6,8 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/module/aoti/input_rules.h"
 
 namespace torchd {

@@ -1,4 +1,4 @@
-// Deep clones of eager modules. Public; see docs/library.md.
+// Deep clones of eager modules. Public; see docs/reference/library.md.
 #pragma once
 
 #include <functional>

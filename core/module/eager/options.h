@@ -1,4 +1,4 @@
-// The config.json that an eager module is built from. Public; see docs/modules.md.
+// The config.json that an eager module is built from. Public; see docs/reference/modules.md.
 #pragma once
 
 #include <cstdint>

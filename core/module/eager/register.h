@@ -1,4 +1,4 @@
-// Makes a torch::nn::Module servable. Public; see docs/modules.md.
+// Makes a torch::nn::Module servable. Public; see docs/reference/modules.md.
 #pragma once
 
 #include <memory>

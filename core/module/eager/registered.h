@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/module/eager/architecture.h"
 
 namespace torchd {

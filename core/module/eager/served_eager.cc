@@ -7,7 +7,6 @@
 
 #include "c10/core/InferenceMode.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/eager/fused.h"
 #include "core/module/eager/hollow.h"

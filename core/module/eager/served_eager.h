@@ -1,12 +1,10 @@
 // Eager modules behind the Module interface.
 #pragma once
 
-#include <map>
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/module/eager/architecture.h"
 #include "core/module/module.h"
 

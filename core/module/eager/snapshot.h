@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/module/eager/clone.h"
 #include "core/module/state_layout.h"
 #include "core/tensor/cloner.h"

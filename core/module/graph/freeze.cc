@@ -14,7 +14,6 @@
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/passes/peephole.h"
 
-#include "core/base/status.h"
 #include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"
 

@@ -7,8 +7,9 @@
 
 #include "ATen/core/ivalue.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/statusor.h"
 #include "torch/csrc/jit/ir/ir.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -13,7 +13,6 @@
 #include "torch/csrc/jit/serialization/import.h"
 #include "torch/csrc/jit/serialization/import_read.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/module/graph/nodes.h"

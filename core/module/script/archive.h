@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ATen/core/ivalue.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 
 namespace torchd {

@@ -5,8 +5,8 @@
 
 #include "ATen/core/function_schema.h"
 #include "ATen/core/ivalue.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
 

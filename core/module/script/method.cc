@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "c10/core/InferenceMode.h"
 #include "torch/csrc/jit/api/function_impl.h"
 #include "torch/csrc/jit/passes/inliner.h"

@@ -7,8 +7,8 @@
 
 #include "ATen/core/class_type.h"
 #include "ATen/core/function.h"
-#include "absl/status/statusor.h"
 
+#include "core/base/status.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
 

@@ -1,4 +1,4 @@
-// A TorchScript module to look into, change, clone and save. Public; see docs/library.md.
+// A TorchScript module to look into, change, clone and save. Public; see docs/reference/library.md.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,8 @@ class ScriptModule {
   static absl::StatusOr<ScriptModule> FromValue(const c10::IValue& value);
   c10::IValue value() const { return object_; }
 
-  // A deep clone; see docs/library.md. Its weights are copied when either side first writes.
+  // A deep clone; see docs/reference/library.md. Its weights are copied when either side first
+  // writes.
   absl::StatusOr<ScriptModule> Clone() const;
 
   // A deep clone that has `weights`, which are as for Module::Prepare. Only with `may_grow` can a
@@ -104,7 +105,7 @@ class ScriptModule::Method {
   std::string schema() const;
   Signature signature() const;
 
-  // Inputs and outputs are named as in docs/clients.md.
+  // Inputs and outputs are named as in docs/reference/api.md.
   absl::StatusOr<Values> Call(const Values& inputs) const;
 
   // The graph as text: as compiled, and as LibTorch optimises it after running a clone on `inputs`.

@@ -10,7 +10,6 @@
 #include "absl/strings/str_cat.h"
 #include "c10/core/GradMode.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/module/graph/freeze.h"
 #include "core/module/graph/packed_nodes.h"

@@ -3,8 +3,7 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/format/byte_source.h"
 #include "core/module/module.h"
 

@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 
+#include "core/base/status.h"
 #include "server/access/access.h"
 
 namespace torchd {

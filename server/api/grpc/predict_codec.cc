@@ -8,7 +8,6 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "proto/values.h"

@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 
+#include "core/base/status.h"
 #include "core/dispatch/call.h"
 #include "core/tensor/memory_budget.h"
 #include "server/access/slow_transfers.h"

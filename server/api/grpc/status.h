@@ -1,7 +1,8 @@
 #pragma once
 
-#include "absl/status/status.h"
 #include "grpcpp/support/status.h"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
 #include "grpcpp/server_context.h"
 
+#include "core/base/status.h"
 #include "core/serving/change.h"
 #include "server/access/access.h"
 #include "server/api/native/describe.h"

@@ -6,7 +6,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/model_layout.h"
 #include "core/format/shards.h"

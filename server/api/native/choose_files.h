@@ -1,7 +1,6 @@
 #pragma once
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "torchd/v1/admin.pb.h"
 
 namespace torchd {

@@ -1,10 +1,10 @@
 #include <array>
 #include <utility>
 
-#include "absl/status/status_macros.h"
 #include "google/protobuf/arena.h"
 #include "grpcpp/support/message_allocator.h"
 
+#include "core/base/status.h"
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
 #include "server/api/grpc/outbox.h"

@@ -1,8 +1,7 @@
 // The streams that send files and events. All block.
 #pragma once
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/serving/registry.h"
 #include "server/api/grpc/blocking.h"
 #include "torchd/v1/admin.pb.h"

@@ -9,7 +9,6 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"

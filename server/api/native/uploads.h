@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "absl/status/status.h"
-
+#include "core/base/status.h"
 #include "core/serving/registry.h"
 #include "server/access/access.h"
 #include "server/api/grpc/blocking.h"

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/api/open_inference/infer_call.h"
 #include "server/api/open_inference/metadata.h"

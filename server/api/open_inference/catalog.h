@@ -7,9 +7,9 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/status/statusor.h"
 #include "inference/service.pb.h"
 
+#include "core/base/status.h"
 #include "core/serving/registry.h"
 #include "server/access/access.h"
 #include "server/repository/repository.h"

@@ -1,10 +1,10 @@
 // Converts between the Open Inference Protocol's gRPC messages and InferCall.
 #pragma once
 
-#include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 #include "inference/service.pb.h"
 
+#include "core/base/status.h"
 #include "core/serving/registry.h"
 #include "server/access/access.h"
 #include "server/api/open_inference/infer_call.h"

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/version/positions.h"

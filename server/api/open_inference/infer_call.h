@@ -9,8 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/dispatch/call.h"
 #include "server/api/open_inference/tensors.h"
 

@@ -10,7 +10,6 @@
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/format/array_json.h"
 #include "core/tensor/convert.h"

@@ -7,8 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "server/api/open_inference/infer_call.h"
 #include "server/http/exchange.h"
 

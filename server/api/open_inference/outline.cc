@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
-#include "core/base/status.h"
 
 namespace torchd {
 namespace {

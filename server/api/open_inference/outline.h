@@ -5,8 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "nlohmann/json.hpp"
+
+#include "core/base/status.h"
 
 namespace torchd {
 

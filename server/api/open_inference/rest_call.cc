@@ -3,9 +3,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 
+#include "core/base/status.h"
 #include "core/tensor/errors.h"
 #include "server/api/open_inference/infer_call.h"
 #include "server/api/open_inference/infer_json.h"

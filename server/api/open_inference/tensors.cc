@@ -12,7 +12,6 @@
 #include "absl/strings/str_format.h"
 #include "c10/core/CPUAllocator.h"
 
-#include "core/base/status.h"
 #include "core/dispatch/call.h"
 #include "core/format/floats.h"
 #include "core/tensor/convert.h"

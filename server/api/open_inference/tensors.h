@@ -9,8 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
-
+#include "core/base/status.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
 
