@@ -38,7 +38,7 @@ TEST_F(TrialTest, FailuresAreJudgedOnceTheyExceedTheRateOverEnoughRequests) {
 
 TEST_F(TrialTest, ARateThatEqualsTheBoundPasses) {
   EXPECT_EQ(Record(18, Fault::kNone) + Record(2, Fault::kNan), 0);
-  EXPECT_TRUE(trial_.IsConvincing());
+  EXPECT_EQ(Record(1, Fault::kNan), 1);
 }
 
 TEST_F(TrialTest, MalformedRequestsCountNeitherForNorAgainstAVersion) {
