@@ -53,7 +53,7 @@ absl::StatusOr<TensorType> TypeOf(const at::Tensor& tensor) {
   }
   TensorType type{static_cast<DType>(found - kScalarTypes.begin()), tensor.sizes().vec()};
   if (type.dtype == DType::kF4) {
-    if (type.shape.empty()) type.shape.push_back(1);
+    if (type.shape.empty()) type.shape = Shape{1};
     type.shape.back() *= 2;
   }
   return type;
