@@ -44,7 +44,7 @@ absl::Status Describe(const fs::path& path, uint64_t head_size, bool allow_spars
   if (stat(path.c_str(), &status) != 0) return absl::OkStatus();
   entry.set_modified_ns(absl::ToUnixNanos(absl::TimeFromTimespec(status.st_mtim)));
   for (const std::string& name : LocalDisk().NamesIn(path)) {
-    if (IsOffered(name)) entry.add_names(name);
+    if (!name.starts_with('.')) entry.add_names(IsUtf8(name) ? name : Printable(name));
   }
   if (!S_ISREG(status.st_mode)) return absl::OkStatus();
   entry.set_size(status.st_size);
@@ -70,12 +70,16 @@ absl::StatusOr<Chosen> OfferFiles(
   }
   request.set_folder(Printable(folder.native()));
   request.set_file(file);
+  const auto path_of = [&](const std::string& name) -> absl::StatusOr<fs::path> {
+    if (name == file || IsOffered(name)) return folder / name;
+    return InvalidArgument(Quote(name), " is hidden, or outside the folder");
+  };
   Chosen chosen;
   do {
     for (const auto& [name, head_size] : chosen.reply.wanted()) {
       v1::ChooseFilesRequest::Entry& entry = (*request.mutable_entries())[name] = {};
-      if (name != file && !IsOffered(name)) continue;
-      ABSL_RETURN_IF_ERROR(Describe(folder / name, head_size, allow_sparse, entry));
+      ABSL_ASSIGN_OR_RETURN(const fs::path wanted, path_of(name));
+      ABSL_RETURN_IF_ERROR(Describe(wanted, head_size, allow_sparse, entry));
     }
     absl::StatusOr<v1::ChooseFilesResponse> reply = ask(request);
     if (absl::IsUnimplemented(reply.status()))
@@ -83,10 +87,8 @@ absl::StatusOr<Chosen> OfferFiles(
     ABSL_ASSIGN_OR_RETURN(chosen.reply, std::move(reply));
   } while (!chosen.reply.wanted().empty());
   for (const v1::ChooseFilesResponse::File& next : chosen.reply.files()) {
-    const std::string& name = next.path();
-    if (name != file && !IsOffered(name))
-      return InvalidArgument(Quote(name) + " is hidden, or outside the folder");
-    ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, OpenToSend(folder / name, allow_sparse));
+    ABSL_ASSIGN_OR_RETURN(const fs::path sent, path_of(next.path()));
+    ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, OpenToSend(sent, allow_sparse));
     chosen.files.push_back({next.name(), std::move(bytes)});
   }
   return chosen;

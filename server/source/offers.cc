@@ -69,7 +69,8 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
 }
 
 // The candidates for a source, the newest first. A plain prefix is a trainer's output folder: its
-// final weights, and then its steps. Its other checkpoints go to `strays`, unless one is alone.
+// final weights, and then its steps. Its other checkpoints go to `strays`, but a lone file counts as
+// final weights.
 std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objects,
                                       const std::string& pattern,
                                       std::vector<std::string>& strays) {
@@ -90,8 +91,9 @@ std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objec
       strays.push_back(std::move(match));
     }
   }
-  if (candidates.empty() && strays.size() == 1) candidates.swap(strays);
-  return candidates;
+  if (!candidates.empty() || strays.size() != 1 || !objects.contains(strays[0])) return candidates;
+  strays.clear();
+  return {pattern};
 }
 
 // Whether the shards may mix two checkpoints, as they do while a trainer overwrites them one by

@@ -210,6 +210,18 @@ def test_a_prefix_gives_only_steps_and_final_weights(fleet, trainer, models, x):
     assert_close(a.predict("mlp", x=x)["output"], Mlp(5)(x))
 
 
+@pytest.mark.parametrize("name", ["latest/model.safetensors", "last.safetensors"])
+def test_what_was_alone_in_a_prefix_keeps_no_later_step_out(fleet, trainer, models, x, name):
+    trainer.put(name, Mlp(1))
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    a = fleet.add(models)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(0 if "/" in name else 1)(x))
+    trainer.wait_for_a_later_time()
+    trainer.put("checkpoint-500/model.safetensors", Mlp(2))
+    fleet.until_all_serve("mlp", 2)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+
+
 def test_a_files_marker_is_found_beside_it(fleet, trainer, models, x):
     for step in (1, 2):
         trainer.put(f"step-{step}.safetensors", Mlp(step))

@@ -102,6 +102,7 @@ def test_the_config_keys_are_listed():
     for row in rows_of(CONFIGURATION, "torchd.yaml"):
         for key in pages.code_spans(row[0]):  # `a.b`, `.c` stands for a.b and a.c
             listed.append(listed[-1].rpartition(".")[0] + key if key.startswith(".") else key)
+    listed.append("json")  # the field that carries the other keys as text
     assert sorted(listed) == sorted(keys_of(model_pb.ModelConfig.DESCRIPTOR))
 
 

@@ -1,6 +1,8 @@
 """The daemon chooses a folder's files, and neither side gives the other its disk."""
 
+import enum
 import json
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,11 +84,45 @@ def test_both_clients_send_the_files_that_a_utf16_config_names(serve, connect, t
     assert daemon.ctl("push", "b", f"{folder}/", "--create")["version"] == 1
 
 
+@pytest.mark.parametrize("name", ["best\u3000v2.safetensors", "best\udcff.safetensors"])
+def test_a_checkpoint_with_an_odd_name_still_makes_a_folder_ambiguous(
+    client, daemon, tmp_path, name
+):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    for each in (name, "old.safetensors"):
+        (folder / each).write_bytes(safetensors.torch.save(Mlp(1).state_dict()))
+    with pytest.raises(torchd.InvalidArgumentError, match="name the checkpoint's file"):
+        client.push("mlp", folder)
+    assert "name the checkpoint's file" in daemon.run_ctl("push", "mlp", folder).stderr
+
+
+def test_hidden_shards_do_not_let_the_weights_that_they_replaced_through(client, daemon, tmp_path):
+    folder, state = tmp_path / "run", Mlp(2).state_dict()
+    (folder / ".s").mkdir(parents=True)
+    safetensors.torch.save_file(Mlp(1).state_dict(), folder / "model.safetensors")
+    os.utime(folder / "model.safetensors", (1, 1))
+    safetensors.torch.save_file(state, folder / ".s/a.safetensors")
+    index = {"weight_map": dict.fromkeys(state, ".s/a.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(torchd.InvalidArgumentError, match="is hidden"):
+        client.push("mlp", folder)
+    assert "is hidden" in daemon.run_ctl("push", "mlp", folder).stderr
+
+
+def test_a_string_enum_in_a_config_is_its_value(client):
+    class Name(str, enum.Enum):  # noqa: UP042
+        X = "features"
+
+    client.load("mlp", config={"inputs": {"x": {"rename": Name.X}}})
+    assert [value.name for value in client.describe("mlp").methods[0].inputs] == ["features"]
+
+
 class Nosy(admin_grpc.AdminServicer):
-    """Asks about `names`, and then for the upload of the first."""
+    """Asks about `names`, and then for the upload of `sends`."""
 
     def __init__(self):
-        self.names, self.seen = [], []
+        self.names, self.sends, self.seen = [], "", []
 
     def ChooseFiles(self, request, context):
         if not self.names:
@@ -94,7 +130,7 @@ class Nosy(admin_grpc.AdminServicer):
         if not request.entries:
             return admin_pb.ChooseFilesResponse(wanted=dict.fromkeys([".", *self.names], 100))
         self.seen.append({name: e.names for name, e in request.entries.items() if e.exists})
-        return admin_pb.ChooseFilesResponse(files=[{"path": self.names[0], "name": "a"}])
+        return admin_pb.ChooseFilesResponse(files=[{"path": self.sends, "name": "a"}])
 
 
 @pytest.fixture
@@ -117,11 +153,17 @@ def test_a_client_offers_nothing_hidden_or_outside_its_folder(nosy, connect, tmp
     (folder / ".keys").mkdir(parents=True)
     for name in ("outside", "folder/.keys/key", "folder/shown"):
         (tmp_path / name).write_text("text")
-    nosy.names = ["../outside", str(tmp_path / "outside"), ".keys/key", "./.keys"]
+    for name in ("../outside", str(tmp_path / "outside"), ".keys/key", "./.keys"):
+        for nosy.names in ([name], ["shown", name]):
+            with pytest.raises(torchd.InvalidArgumentError, match="hidden, or outside"):
+                connect(nosy).push("m", folder)
+            assert "hidden, or outside" in torchctl_error(nosy, folder)
+    assert nosy.seen == []
+    nosy.names, nosy.sends = ["shown"], ".keys/key"
     with pytest.raises(torchd.InvalidArgumentError, match="hidden, or outside"):
         connect(nosy).push("m", folder)
     assert "hidden, or outside" in torchctl_error(nosy, folder)
-    assert nosy.seen == [{".": ["shown"]}] * 2
+    assert nosy.seen == [{".": ["shown"], "shown": []}] * 2
 
 
 def test_a_lone_checkpoint_does_not_offer_its_folder(nosy, connect, tmp_path):

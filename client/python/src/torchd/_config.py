@@ -12,9 +12,11 @@ from torchd._schema import Message, message
 
 def _as_json(value: Any) -> Any:
     """Turns every single value to text, as it would be written in torchd.yaml."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, Mapping):
-        return {str(key): _as_json(member) for key, member in value.items()}
-    if isinstance(value, Iterable) and not isinstance(value, str):
+        return {_as_json(key): _as_json(member) for key, member in value.items()}
+    if isinstance(value, Iterable):
         return [_as_json(member) for member in value]
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds():.6f}s"

@@ -22,7 +22,12 @@ def _may_stand_for_folder(file: Path) -> bool:
 def _is_offered(name: str) -> bool:
     """The daemon may see nothing that is hidden, or outside the folder."""
     parts = Path(name).parts
-    return name.isprintable() and not Path(name).anchor and all(part[0] != "." for part in parts)
+    return not Path(name).anchor and all(part[0] != "." for part in parts)
+
+
+def _as_text(name: str) -> str:
+    """Escapes the bytes of a name that is not UTF-8, so that the name still counts."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _describe(path: Path, head_size: int, entry: Message) -> None:
@@ -30,7 +35,7 @@ def _describe(path: Path, head_size: int, entry: Message) -> None:
     with contextlib.suppress(OSError):
         entry.modified_ns = path.stat().st_mtime_ns
     if path.is_dir():
-        entry.names.extend(filter(_is_offered, os.listdir(path)))
+        entry.names.extend(map(_as_text, filter(_is_offered, os.listdir(path))))
     elif path.is_file():
         entry.size = path.stat().st_size
         if head_size:
@@ -46,7 +51,13 @@ def choose_files(
     if file and not _may_stand_for_folder(path):
         module = "model.pt2" if path.suffix == ".pt2" else "model.pt"
         return {module if whole_model else file: path}, message("ChooseFilesResponse")
-    label = str(folder).encode(errors="backslashreplace").decode()
+    label = _as_text(str(folder))
+
+    def path_of(name: str) -> Path:
+        if name != file and not _is_offered(name):
+            raise InvalidArgumentError(f"{name!r} is hidden, or outside {str(folder)!r}")
+        return folder / name
+
     request = message(
         "ChooseFilesRequest", model=model, whole_model=whole_model, folder=label, file=file
     )
@@ -62,9 +73,5 @@ def choose_files(
         for name, head_size in reply.wanted.items():
             entry = request.entries[name]
             entry.Clear()
-            if name == file or _is_offered(name):
-                _describe(folder / name, head_size, entry)
-    for chosen in reply.files:
-        if chosen.path != file and not _is_offered(chosen.path):
-            raise InvalidArgumentError(f"{chosen.path!r} is hidden, or outside {str(folder)!r}")
-    return {chosen.name: folder / chosen.path for chosen in reply.files}, reply
+            _describe(path_of(name), head_size, entry)
+    return {chosen.name: path_of(chosen.path) for chosen in reply.files}, reply
