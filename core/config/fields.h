@@ -25,7 +25,8 @@ inline constexpr Range kFromOne = {"at least 1", 1};
 inline constexpr Range kAnyTime = {"at least 0s"};
 inline constexpr Range kSizes = {"made of sizes, and -1 for any size", -1};
 inline constexpr Range kNotRows = {"at least 1, as dimension 0 holds the rows", 1};
-inline constexpr Range kRate = {"at least 0 and below 1, such as 0.05 or 5%", 0, 1 - (DBL_EPSILON / 2)};
+inline constexpr Range kRate = {"at least 0 and below 1, such as 0.05 or 5%", 0,
+                                1 - (DBL_EPSILON / 2)};
 
 // How a user writes the value, where the member's type does not say.
 enum Form : uint8_t {

@@ -69,8 +69,8 @@ std::vector<std::string> MatchesIn(const std::map<std::string, Object>& objects,
 }
 
 // The candidates for a source, the newest first. A plain prefix is a trainer's output folder: its
-// final weights, and then its steps. Its other checkpoints go to `strays`, but a lone file counts as
-// final weights.
+// final weights, and then its steps. Its other checkpoints go to `strays`, but a lone file counts
+// as final weights.
 std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objects,
                                       const std::string& pattern,
                                       std::vector<std::string>& strays) {
