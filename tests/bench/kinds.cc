@@ -14,6 +14,7 @@
 #include "core/module/script/script_module.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/kind.h"
+#include "core/tensor/scope.h"
 
 namespace {
 

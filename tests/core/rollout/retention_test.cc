@@ -46,7 +46,7 @@ TEST(RetentionTest, AnAgeLimitSaysWhenTheNextVersionExpires) {
 }
 
 TEST(RetentionTest, NoSeriesOfChangesRemovesAVersionThatIsNeeded) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   Manifest manifest = WithRetention({.max_versions = 1, .max_age_ms = 1}, 1);
   manifest.policy.auto_rollback.enabled = true;
   for (int step = 0; step < 3000; ++step) {
