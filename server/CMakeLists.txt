@@ -20,7 +20,7 @@ torchd_folder(bucket
 target_link_libraries(server_bucket PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core AWS::aws-crt-cpp)
 
 torchd_folder(source
-  SOURCES follower.cc offers.cc progress.cc source_watcher.cc
+  SOURCES bucket_follower.cc bucket_offers.cc disk_follower.cc progress.cc
   DEPS server_bucket server_folder)
 
 torchd_folder(repository

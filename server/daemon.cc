@@ -36,7 +36,7 @@
 #include "server/metrics/memory.h"
 #include "server/metrics/metrics.h"
 #include "server/repository/repository.h"
-#include "server/source/source_watcher.h"
+#include "server/source/bucket_follower.h"
 #include "server/state_folder.h"
 
 namespace torchd {
@@ -270,7 +270,7 @@ absl::Status RunDaemon(DaemonOptions options) {
                                     options.ready_when_any_serves, s3, FolderRoleFor(options)}));
   Fleet fleet(registry, {shared, options.poll_interval, options.ready_when_any_serves,
                          [&] { return repository->Ready(); }});
-  const SourceWatcher sources(
+  const BucketFollower sources(
       registry, {s3, shared != nullptr ? std::optional(shared->bucket()) : std::nullopt,
                  options.poll_interval});
   const absl::Cleanup end_transfers = [&] { StopRetrying(*s3); };

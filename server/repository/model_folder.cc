@@ -138,7 +138,7 @@ bool ModelFolder::Poll() {
   if (absl::Now() >= shards_.settles_at() || (!open_file_.empty() && !IsOpenForWriting(open_file_)))
     return true;
   if (source_.path.empty()) return false;
-  if (Follower::Found newest = follower_.Newest(source_, /*settled=*/true); newest != followed_)
+  if (DiskFollower::Found newest = follower_.Newest(source_, /*settled=*/true); newest != followed_)
     next_ = std::move(newest);
   return next_.has_value();
 }
@@ -146,8 +146,8 @@ bool ModelFolder::Poll() {
 absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   contents.follows = contents.config.stated.source ? contents.config.source : standing_;
   source_ = contents.follows.is_in_bucket() ? SourceConfig() : contents.follows;
-  const std::optional<Follower::Found> polled = std::exchange(next_, std::nullopt);
-  followed_ = source_.path.empty() ? Follower::Found()
+  const std::optional<DiskFollower::Found> polled = std::exchange(next_, std::nullopt);
+  followed_ = source_.path.empty() ? DiskFollower::Found()
               : polled && !asked   ? *polled
                                    : follower_.Newest(source_, /*settled=*/false);
   // The follower watches the source's files itself. A trainer's other writes must not delay this

@@ -9,7 +9,7 @@
 #include "server/folder/contents.h"
 #include "server/folder/shard_guard.h"
 #include "server/repository/discovery.h"
-#include "server/source/follower.h"
+#include "server/source/disk_follower.h"
 
 namespace torchd {
 
@@ -51,9 +51,9 @@ class ModelFolder {
   std::filesystem::path weights_;    // the folder's own file that Read took the weights from
   SourceConfig standing_;
   SourceConfig source_;
-  Follower follower_;
-  Follower::Found followed_;             // what Read last took
-  std::optional<Follower::Found> next_;  // what Poll found for the next Read
+  DiskFollower follower_;
+  DiskFollower::Found followed_;             // what Read last took
+  std::optional<DiskFollower::Found> next_;  // what Poll found for the next Read
 };
 
 }  // namespace torchd

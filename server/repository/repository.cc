@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
-#include "server/source/offers.h"
+#include "server/source/bucket_offers.h"
 #include "server/source/progress.h"
 
 namespace torchd {
@@ -342,7 +342,7 @@ std::vector<Repository::Entry*> Repository::Entries() {
 
 void Repository::ShowPassedOver(const Entry& entry) {
   const std::shared_ptr<const ModelStatus> status = entry.model->status();
-  if (status->manifest.policy.source.is_in_bucket()) return;  // the SourceWatcher shows those
+  if (status->manifest.policy.source.is_in_bucket()) return;  // the BucketFollower shows those
   const bool is_ignored = entry.sync.Ignores(status->manifest, absl::UnknownError("not read"));
   entry.model->passed_over.Set(is_ignored ? std::vector<std::string>()
                                           : entry.folder.PassedOver(status->manifest.followed));

@@ -13,12 +13,12 @@
 
 #include "core/serving/registry.h"
 #include "core/tensor/background_pool.h"
-#include "server/source/offers.h"
+#include "server/source/bucket_offers.h"
 
 namespace torchd {
 
 // Works in the background from its construction. The destructor waits for loads that have begun.
-class SourceWatcher {
+class BucketFollower {
  public:
   struct Options {
     std::shared_ptr<S3> s3;
@@ -26,10 +26,10 @@ class SourceWatcher {
     absl::Duration poll_interval;  // zero turns watching off
   };
 
-  SourceWatcher(Registry& registry, Options options);
-  SourceWatcher(const SourceWatcher&) = delete;
-  SourceWatcher& operator=(const SourceWatcher&) = delete;
-  ~SourceWatcher();
+  BucketFollower(Registry& registry, Options options);
+  BucketFollower(const BucketFollower&) = delete;
+  BucketFollower& operator=(const BucketFollower&) = delete;
+  ~BucketFollower();
 
  private:
   // While `is_busy` is set, only the running Look task may touch the other fields.

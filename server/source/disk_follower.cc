@@ -1,4 +1,4 @@
-#include "server/source/follower.h"
+#include "server/source/disk_follower.h"
 
 #include <glob.h>
 
@@ -74,7 +74,7 @@ bool MayHoldCheckpoints(const fs::path& path) {
 
 // A folder without wildcards stands for the checkpoints inside it, as in a trainer's output folder.
 // Weights directly in the folder count as the final ones, unless a checkpoint is newer.
-void Follower::FindMatches(std::string pattern) {
+void DiskFollower::FindMatches(std::string pattern) {
   strays_.clear();
   std::error_code error;
   const auto is_folder = [&](const std::string& name) {
@@ -100,8 +100,8 @@ void Follower::FindMatches(std::string pattern) {
 }
 
 // Fills in `found`'s stamp, and whether it is marked.
-Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker, Look before,
-                                bool settled, Found& found) {
+DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string& marker,
+                                        Look before, bool settled, Found& found) {
   const fs::path folder = file.parent_path();
   const absl::StatusOr<std::vector<NamedBytes>> files = OpenCheckpointFiles(file);
   const std::vector<NamedBytes> parts = files.value_or(std::vector<NamedBytes>{{file.filename()}});
@@ -135,7 +135,7 @@ Follower::Look Follower::LookAt(const fs::path& file, const std::string& marker,
   return {found.stamp, whole.ok(), std::string(whole.message())};
 }
 
-Follower::Found Follower::Newest(const SourceConfig& source, bool settled) {
+DiskFollower::Found DiskFollower::Newest(const SourceConfig& source, bool settled) {
   FindMatches(source.path);
   if (matches_.empty() && std::exchange(reported_empty_, source.path) != source.path) {
     ABSL_LOG(INFO) << "nothing matches the source " << Quote(source.path) << " of "
@@ -157,7 +157,7 @@ Follower::Found Follower::Newest(const SourceConfig& source, bool settled) {
   return {};
 }
 
-std::vector<std::string> Follower::PassedOver(const Found& found, const Followed& last) const {
+std::vector<std::string> DiskFollower::PassedOver(const Found& found, const Followed& last) const {
   const bool is_in_use = !found.match.empty() && Printable(found.match) == last.path;
   const absl::Time in_use = is_in_use           ? WrittenAt(found.file)
                             : last.path.empty() ? absl::InfinitePast()

@@ -1,4 +1,4 @@
-#include "server/source/source_watcher.h"
+#include "server/source/bucket_follower.h"
 
 #include <pthread.h>
 
@@ -24,18 +24,18 @@ constexpr double kSlowestBytesPerSecond = 10e6;
 
 }  // namespace
 
-SourceWatcher::SourceWatcher(Registry& registry, Options options)
+BucketFollower::BucketFollower(Registry& registry, Options options)
     : registry_(registry), options_(std::move(options)) {
   if (options_.poll_interval > absl::ZeroDuration())
-    thread_ = std::thread(&SourceWatcher::Watch, this);
+    thread_ = std::thread(&BucketFollower::Watch, this);
 }
 
-SourceWatcher::~SourceWatcher() {
+BucketFollower::~BucketFollower() {
   stopping_.Notify();
   if (thread_.joinable()) thread_.join();
 }
 
-void SourceWatcher::Watch() {
+void BucketFollower::Watch() {
   pthread_setname_np(pthread_self(), "torchd-sources");
   while (!stopping_.WaitForNotificationWithTimeout(options_.poll_interval)) {
     if (!registry_.store().is_reachable()) continue;
@@ -55,7 +55,7 @@ void SourceWatcher::Watch() {
   }
 }
 
-void SourceWatcher::Look(Model& model, Watched& watched) {
+void BucketFollower::Look(Model& model, Watched& watched) {
   std::shared_ptr<const ModelStatus> status = model.status();
   if (status->current() == nullptr || !status->manifest.policy.source.is_in_bucket()) return;
   const SourceConfig source = status->manifest.policy.source;
@@ -83,8 +83,8 @@ void SourceWatcher::Look(Model& model, Watched& watched) {
                       (options_.poll_interval * (watched.offers.listed() / kObjectsPerPage));
 }
 
-absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& offers,
-                                       Watched& watched) {
+absl::Status BucketFollower::TakeNewest(Model& model, const std::vector<Offer>& offers,
+                                        Watched& watched) {
   for (const Offer& offer : offers) {
     const Novelty novelty = NoveltyOf(offer.followed, *model.status());
     if (novelty == Novelty::kOld) break;
@@ -108,8 +108,8 @@ absl::Status SourceWatcher::TakeNewest(Model& model, const std::vector<Offer>& o
 
 // Keeps the members from all downloading and checking the same checkpoint. This only saves work:
 // the commit is what ensures that the checkpoint becomes a single version.
-absl::StatusOr<bool> SourceWatcher::Claim(const Model& model, const Offer& offer,
-                                          Watched& watched) const {
+absl::StatusOr<bool> BucketFollower::Claim(const Model& model, const Offer& offer,
+                                           Watched& watched) const {
   if (!options_.claims) return true;
   const std::string key = "claims/" + model.name();
   const absl::StatusOr<Bucket::Content> read = options_.claims->Get(key);

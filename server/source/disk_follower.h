@@ -13,7 +13,7 @@
 namespace torchd {
 
 // Not thread-safe.
-class Follower {
+class DiskFollower {
  public:
   struct Found {
     std::string match;             // as the glob gave it; empty if nothing was found
@@ -25,7 +25,7 @@ class Follower {
     bool operator==(const Found&) const = default;
   };
 
-  explicit Follower(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  explicit DiskFollower(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   // With `settled`, passes over a checkpoint that has changed since the last look.
   Found Newest(const SourceConfig& source, bool settled);

@@ -1,4 +1,4 @@
-#include "server/source/offers.h"
+#include "server/source/bucket_offers.h"
 
 #include <fnmatch.h>
 
