@@ -10,7 +10,6 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/log_fields.h"
@@ -21,8 +20,7 @@ namespace torchd {
 namespace {
 
 std::string AsText(const absl::LogEntry& entry, const LogFields& fields) {
-  const std::string text =
-      absl::StrReplaceAll(entry.text_message(), {{":\n  ", ": "}, {"\n  ", "; "}});
+  const std::string text = OnOneLine(entry.text_message());
   return absl::StrFormat(
       "%s %-7s %s%s",
       absl::FormatTime("%Y-%m-%d %H:%M:%E3S", entry.timestamp(), absl::LocalTimeZone()),

@@ -51,7 +51,7 @@ class Commands {
     Change("load", "Load a model, or take in its folder's changes now");
     Change("unload", "Stop serving a model; its versions are kept");
     Change("delete", "Remove a model and all its versions");
-    app.add_subcommand("fleet", "Show what each replica serves");
+    app.add_subcommand("fleet", "Show what each member of a fleet serves");
     app.add_subcommand("memory", "Show where the daemon's memory is");
     app.add_subcommand("completion", "Print a script that completes torchctl's commands in a shell")
         ->add_option("SHELL", given_.shell, "bash, zsh or fish")
@@ -80,14 +80,19 @@ class Commands {
     command->add_option("-m,--message", options.message, "Why; kept with the event")
         ->type_name("TEXT");
     command->add_option("--if-current", options.if_current, "Refuse unless this version is current")
-        ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""))
+        ->check([](const std::string& text) {
+          int64_t number = 0;
+          return absl::SimpleAtoi(text, &number) && number >= 0
+                     ? ""
+                     : Quote(text) + " is not a version's number";
+        })
         ->type_name("N");
     command
         ->add_option("--request-id", options.request_id,
                      "A retry with the same id changes nothing more")
         ->type_name("ID");
     CLI::Option* wait = command->add_flag(
-        "--wait", given_.wait, "Return when all live replicas have it, or name those that don't");
+        "--wait", given_.wait, "Return when all live members have it, or name those that don't");
     AddDuration(*command, "--wait-timeout", given_.wait_timeout, absl::ZeroDuration(),
                 "Name them after this long")
         ->default_str(absl::FormatDuration(given_.wait_timeout))

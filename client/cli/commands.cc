@@ -131,7 +131,7 @@ absl::StatusOr<v1::Change> Change(const Client& client, const Invocation& given,
                       : client.Push(model, given.path, push);
 }
 
-absl::Status AwaitReplicas(const Client& client, const Invocation& given, v1::Change& change) {
+absl::Status AwaitMembers(const Client& client, const Invocation& given, v1::Change& change) {
   const absl::StatusOr<v1::GetFleetResponse> fleet = client.AwaitFleet(change, given.wait_timeout);
   ABSL_RETURN_IF_ERROR(Annotate(fleet.status(), "the change is stored, but the wait has failed"));
   ABSL_ASSIGN_OR_RETURN(*change.add_notes(), CheckArrival(change, *fleet));
@@ -184,7 +184,7 @@ absl::StatusOr<std::string> Run(const Invocation& given) {
   if (command == "pull") return report(client.Pull(given.model, given.path, pull));
   absl::StatusOr<v1::Change> change = Change(client, given, version, progress);
   if (change.ok() && given.wait && !change->dry_run()) {
-    ABSL_RETURN_IF_ERROR(AwaitReplicas(client, given, *change));
+    ABSL_RETURN_IF_ERROR(AwaitMembers(client, given, *change));
   }
   return report(change, given);
 }

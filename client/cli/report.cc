@@ -10,7 +10,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 
 #include "client/cli/json_report.h"
@@ -87,7 +86,7 @@ std::string FirstElements(Array array) {
 std::string ForPeople(const v1::ListModelsResponse& reply) {
   std::vector<Row> rows = {{"MODEL", "STATE", "VERSION"}};
   for (const v1::ModelInfo& model : reply.models()) {
-    std::string problem = absl::StrReplaceAll(model.problem(), {{":\n  ", ": "}, {"\n  ", "; "}});
+    std::string problem = OnOneLine(model.problem());
     for (const std::string_view checkpoint : model.passed_over())
       absl::StrAppend(&problem, problem.empty() ? "" : "; ", "passed over ", checkpoint);
     rows.push_back({model.name(), StateOf(model),

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 
 #include "client/cli/words.h"
@@ -121,18 +120,18 @@ std::string ShadowTable(const v1::ListVersionsResponse& reply) {
   return FormatTable(rows);
 }
 
-std::string ConditionOf(const v1::Replica& replica) {
-  if (replica.live()) return replica.ready() ? "ready" : "not ready";
-  return "silent for " + absl::FormatDuration(absl::Seconds(replica.silent_for().seconds()));
+std::string ConditionOf(const v1::Replica& member) {
+  if (member.live()) return member.ready() ? "ready" : "not ready";
+  return "silent for " + absl::FormatDuration(absl::Seconds(member.silent_for().seconds()));
 }
 
-std::string WhatItServes(const v1::Replica& replica, const std::string& name) {
-  const auto model = std::ranges::find(replica.models(), name, &v1::Replica::Model::name);
-  if (model == replica.models().end()) return "does not have the model yet";
+std::string WhatItServes(const v1::Replica& member, const std::string& name) {
+  const auto model = std::ranges::find(member.models(), name, &v1::Replica::Model::name);
+  if (model == member.models().end()) return "does not have the model yet";
   const std::string serves = model->version() != 0
                                  ? absl::StrCat("serves version ", model->version())
                                  : "serves no version";
-  return model->failed_generation() == 0 ? serves + ", and has yet to follow"
+  return model->failed_generation() == 0 ? serves + ", and has yet to catch up"
                                          : absl::StrCat(serves, "; ", model->problem());
 }
 
@@ -167,7 +166,7 @@ std::string ForPeople(const v1::VersionDiff& diff) {
 }
 
 std::string ForPeople(const v1::Event& event) {
-  const std::string detail = absl::StrReplaceAll(event.detail(), {{":\n  ", ": "}, {"\n  ", "; "}});
+  const std::string detail = OnOneLine(event.detail());
   return absl::StrFormat("%s  %s  %-9s  %s%s%s\n", LocalTime(event.time()),
                          Printable(event.model()), Printable(event.action()), Printable(detail),
                          event.message().empty() ? "" : ": " + Printable(event.message()),
@@ -184,10 +183,10 @@ std::string ForPeople(const v1::ListVersionsResponse& reply, const Invocation& g
 std::string ForPeople(const v1::GetFleetResponse& fleet) {
   std::vector<Row> rows = {{"REPLICA", "CONDITION", "MODEL", "STATE", "VERSION", "DIGEST"}};
   bool has_problem = false;
-  for (const v1::Replica& replica : fleet.replicas()) {
-    if (replica.models().empty()) rows.push_back({replica.name(), ConditionOf(replica)});
-    for (const v1::Replica::Model& model : replica.models()) {
-      rows.push_back({replica.name(), ConditionOf(replica), model.name(),
+  for (const v1::Replica& member : fleet.replicas()) {
+    if (member.models().empty()) rows.push_back({member.name(), ConditionOf(member)});
+    for (const v1::Replica::Model& model : member.models()) {
+      rows.push_back({member.name(), ConditionOf(member), model.name(),
                       Word(v1::ModelState_Name(model.state())) +
                           (model.failed_generation() != 0 ? ", behind" : ""),
                       model.version() != 0 ? absl::StrCat(model.version()) : "-",
@@ -204,19 +203,19 @@ absl::StatusOr<std::string> CheckArrival(const v1::Change& change,
   const auto live = std::ranges::count(fleet.replicas(), true, &v1::Replica::live);
   const auto behind = std::ranges::count(fleet.replicas(), true, &v1::Replica::behind);
   std::vector<std::string> silent;
-  for (const v1::Replica& replica : fleet.replicas()) {
-    if (!replica.live()) silent.emplace_back(replica.name());
+  for (const v1::Replica& member : fleet.replicas()) {
+    if (!member.live()) silent.emplace_back(member.name());
   }
   if (behind == 0) {
-    return absl::StrCat("it has reached ", Counted(live, "live replica"),
+    return absl::StrCat("it has reached ", Counted(live, "live member"),
                         silent.empty() ? "" : "; silent: " + QuoteList(silent));
   }
   std::string text =
       absl::StrCat("the change to ", Quote(change.model()), " is stored, but has not reached ",
-                   behind, " of ", Counted(live, "live replica"), ":");
-  for (const v1::Replica& replica : fleet.replicas()) {
-    if (replica.behind())
-      absl::StrAppend(&text, "\n  ", replica.name(), " ", WhatItServes(replica, change.model()));
+                   behind, " of ", Counted(live, "live member"), ":");
+  for (const v1::Replica& member : fleet.replicas()) {
+    if (member.behind())
+      absl::StrAppend(&text, "\n  ", member.name(), " ", WhatItServes(member, change.model()));
   }
   return FailedPrecondition(text);
 }

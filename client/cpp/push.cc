@@ -1,5 +1,4 @@
 // The client's uploads.
-#include <algorithm>
 #include <random>
 #include <utility>
 

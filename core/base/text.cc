@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "simdjson.h"
 
@@ -64,6 +65,10 @@ std::string Printable(std::string_view text) {
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return result;
+}
+
+std::string OnOneLine(std::string_view message) {
+  return absl::StrReplaceAll(message, {{":\n  ", ": "}, {"\n  ", "; "}});
 }
 
 bool IsUtf8(std::string_view text) { return simdjson::validate_utf8(text); }

@@ -16,6 +16,9 @@ namespace torchd {
 // `text` as valid UTF-8 on one line: control characters and stray bytes become escapes.
 std::string Printable(std::string_view text);
 
+// A message that lists its causes on indented lines, as one line.
+std::string OnOneLine(std::string_view message);
+
 bool IsUtf8(std::string_view text);
 
 // Printable(name) in single quotes, shortened if it is very long.

@@ -44,15 +44,15 @@ v1::Replica::Model DescribeServed(const Model& model) {
 // Marks the live members that lack the change. Returns true if any of them may still take it.
 bool MarkBehind(const v1::GetFleetRequest& request, bool is_deleted, v1::GetFleetResponse& fleet) {
   bool is_under_way = false;
-  for (v1::Replica& replica : *fleet.mutable_replicas()) {
+  for (v1::Replica& member : *fleet.mutable_replicas()) {
     const auto model =
-        std::ranges::find(replica.models(), request.model(), &v1::Replica::Model::name);
-    const bool is_known = model != replica.models().end();
+        std::ranges::find(member.models(), request.model(), &v1::Replica::Model::name);
+    const bool is_known = model != member.models().end();
     const bool has_failed = is_known && model->failed_generation() >= request.generation();
     const bool has_it =
         is_known ? model->generation() >= request.generation() && !has_failed : is_deleted;
-    replica.set_behind(replica.live() && !has_it);
-    is_under_way |= replica.behind() && !has_failed;
+    member.set_behind(member.live() && !has_it);
+    is_under_way |= member.behind() && !has_failed;
   }
   return is_under_way;
 }
@@ -157,8 +157,8 @@ absl::StatusOr<v1::GetFleetResponse> Fleet::Look() {
   if (absl::Status beaten = roster_->Beat(std::move(self));
       !beaten.ok() && !options_.store->is_reachable())
     return beaten;
-  ABSL_ASSIGN_OR_RETURN(const std::vector<v1::Replica> replicas, roster_->Read());
-  fleet.mutable_replicas()->Assign(replicas.begin(), replicas.end());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<v1::Replica> members, roster_->Read());
+  fleet.mutable_replicas()->Assign(members.begin(), members.end());
   return fleet;
 }
 

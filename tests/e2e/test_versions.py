@@ -101,6 +101,9 @@ def test_if_current_makes_a_change_conditional(daemon):
     for command in (["rollback"], ["activate", 1], ["unload"], ["load"], ["resume"]):
         result = daemon.run_ctl("--json", command[0], "mlp", *command[1:], "--if-current", 1)
         assert json.loads(result.stdout)["code"] == "ABORTED"
+    result = daemon.run_ctl("rollback", "mlp", "--if-current", "stable")
+    assert result.returncode == 2
+    assert "'stable' is not a version's number" in result.stderr
 
 
 def test_a_restart_after_a_kill_serves_what_was_being_served(daemon, serve, serving):

@@ -261,7 +261,7 @@ def test_a_replica_that_cannot_follow_keeps_serving_and_is_named(fleet, proxy, s
     a, b = fleet.add(seed), fleet.add(through=proxy)
     proxy.handle = lambda r: error(403, "AccessDenied") if "/files/" in r.path else r.forward()
     why = a.refusal("push", "mlp", checkpoint(tmp_path, 1), "--wait")
-    assert "is stored, but has not reached 1 of 2 live replicas" in why
+    assert "is stored, but has not reached 1 of 2 live members" in why
     assert "\n  b serves version 1; version 2: cannot read" in why
     assert_close(b.predict("mlp", x=x)["output"], Mlp(0)(x))
     assert "this member is behind" in b.info("mlp").problem
@@ -283,14 +283,14 @@ def test_a_wait_names_the_slow_and_passes_over_the_dead(fleet, seed, tmp_path):
     a, _, c = fleet.add(seed), fleet.add(poll="1h"), fleet.add()
     until(lambda: versions_served(a) == {"a": 1, "b": 1, "c": 1})
     why = a.refusal("push", "mlp", checkpoint(tmp_path, 1), "--wait", "--wait-timeout", "1s")
-    assert "b serves version 1, and has yet to follow" in why
+    assert "b serves version 1, and has yet to catch up" in why
     fleet.replicas[1].stop()
     assert "b" not in fleet.keys("replicas")
 
     c.process.send_signal(signal.SIGSTOP)
     try:
         result = a.run_ctl("push", "mlp", checkpoint(tmp_path, 2), "--wait")
-        assert result.stdout.endswith("it has reached 1 live replica; silent: 'c'\n"), result.stderr
+        assert result.stdout.endswith("it has reached 1 live member; silent: 'c'\n"), result.stderr
         assert "silent for" in a.run_ctl("fleet").stdout
     finally:
         c.process.send_signal(signal.SIGCONT)

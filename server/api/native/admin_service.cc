@@ -226,8 +226,8 @@ class AdminService final : public v1::Admin::CallbackService {
     return Run(watchers_, need, [=, this](const Caller& caller) -> absl::Status {
       const auto abandoned = [context] { return context->IsCancelled(); };
       ABSL_ASSIGN_OR_RETURN(*reply, options_.fleet->Report(*request, abandoned));
-      for (v1::Replica& replica : *reply->mutable_replicas()) {
-        google::protobuf::erase_if(*replica.mutable_models(), [&](const auto& model) {
+      for (v1::Replica& member : *reply->mutable_replicas()) {
+        google::protobuf::erase_if(*member.mutable_models(), [&](const auto& model) {
           return !caller.May(role::kOperate, model.name());
         });
       }

@@ -19,14 +19,14 @@ def wait(connection: Connection, change: Change, seconds: float) -> list[Replica
     request.wait.FromMilliseconds(round(1000 * seconds))
     deadline = Deadline(None if connection.timeout is None else connection.timeout + seconds)
     reply = connection.ask("Admin.GetFleet", request, deadline)
-    replicas = [parse(Replica, replica) for replica in reply.replicas]
-    if behind := [_describe(replica, change.model) for replica in replicas if replica.behind]:
+    members = [parse(Replica, member) for member in reply.replicas]
+    if behind := [_describe(member, change.model) for member in members if member.behind]:
         raise FailedPreconditionError(
             f"the change to {change.model!r} is stored, but has not reached {', '.join(behind)}"
         )
-    return [replica for replica in replicas if replica.live]
+    return [member for member in members if member.live]
 
 
-def _describe(replica: Replica, model: str) -> str:
-    failures = [each for each in replica.models if each.name == model and each.failed_generation]
-    return repr(replica.name) + "".join(f" ({each.problem})" for each in failures)
+def _describe(member: Replica, model: str) -> str:
+    failures = [each for each in member.models if each.name == model and each.failed_generation]
+    return repr(member.name) + "".join(f" ({each.problem})" for each in failures)
