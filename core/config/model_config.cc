@@ -13,7 +13,9 @@ namespace torchd {
 namespace {
 
 absl::Status Refuse(std::string_view key, std::string_view rule) {
-  return InvalidArgument(key, " must be ", rule);
+  absl::Status status = InvalidArgument(key, " must be ", rule);
+  status.SetPayload(kRefusedKey, absl::Cord(key));
+  return status;
 }
 
 // Errors call the value `key` + `owner`: "batching.max_size", or "tolerance" + " of gate 1".
@@ -82,7 +84,7 @@ absl::Status Validate(const ModelConfig& config) {
   if (!config.optimize && config.precision != Precision::kFp32)
     return Refuse("precision", "fp32 when optimize is false");
   if (config.no_gates && !config.gates.empty())
-    return InvalidArgument("no_gates does not go with gates");
+    return Refuse("no_gates", "false when there are gates");
   for (size_t i = 0; i < config.gates.size(); ++i) {
     if (config.gates[i].outputs.empty())
       return Refuse(absl::StrCat("outputs of gate ", i + 1), "given, with their expected values");

@@ -115,7 +115,10 @@ struct ModelConfig {
 void AdoptRules(const ModelConfig& config, const StatedRules& stated, const StoredFile& file,
                 Policy& policy);
 
-// Checks what can be checked without the module.
+inline constexpr std::string_view kRefusedKey = "torchd/refused-key";
+
+// Checks what can be checked without the module. If one key is at fault, the error has that key's
+// dotted path as its payload kRefusedKey.
 absl::Status Validate(const ModelConfig& config);
 
 }  // namespace torchd

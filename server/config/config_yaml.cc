@@ -257,11 +257,11 @@ YAML::Node NodeOf(const nlohmann::json& json) {
   return node;
 }
 
-// Adds the line number to an error whose first word is a key's dotted path.
+// Adds the line number to an error from Validate.
 absl::Status AtItsKey(const YAML::Node& root, const absl::Status& status) {
-  const std::string_view message = status.message();
+  const std::string path(status.GetPayload(kRefusedKey).value_or(absl::Cord()));
   YAML::Node node = root;
-  for (const std::string_view key : absl::StrSplit(message.substr(0, message.find(' ')), '.')) {
+  for (const std::string_view key : absl::StrSplit(path, '.')) {
     if (!node.IsMap() || !std::as_const(node)[std::string(key)]) return status;
     node.reset(std::as_const(node)[std::string(key)]);
   }

@@ -120,6 +120,11 @@ TEST(ConfigYamlTest, ReadsFilesAsEditorsSaveThem) {
   EXPECT_EQ(Parse("batching:").value().batching.max_size, 8);
 }
 
+TEST(ConfigYamlTest, AnErrorInAGateIsNotBlamedOnAnotherKeyOfTheSameName) {
+  EXPECT_THAT(Parse("outputs: {y: {}}\ngates: [{inputs: {x: [1]}}]").status().message(),
+              testing::StartsWith("outputs of gate 1 must be given"));
+}
+
 TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"batching:\n  max_sise: 1", "line 2: unknown key 'max_sise' (did you mean 'max_size'?)"},
@@ -137,6 +142,7 @@ TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
       {"method: [", "not valid YAML"},
       {"\nprecision: fp8", "line 2: precision must be fp32, bf16 or int8, not 'fp8'"},
       {"precision: int8\noptimize: false", "fp32 when optimize is false"},
+      {"method: a\nmax_streams: -1", "line 2: max_streams must be at least"},
       {"max_workers: -1", "max_workers must be at least 0"},
       {"inputs: {x: {pad: {dim: 0}}}", "dimension 0 holds the rows"},
       {"inputs: {x: {shape: [-1, 4], pad: {}}}", "a dimension that is -1"},
