@@ -13,8 +13,6 @@
 namespace torchd {
 namespace {
 
-using Families = std::vector<prometheus::MetricFamily>;
-
 constexpr size_t kStatusCodes = static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1;
 constexpr std::array kSwapResults = {"success", "staged", "refused", "failed"};
 constexpr std::array kShadowResults = {"compared", "mismatched", "error", "dropped"};
@@ -38,27 +36,12 @@ class RequestCounter : public ModelObserver {
     for (size_t i = 0; i < kStatusCodes; ++i) {
       const auto code = static_cast<absl::StatusCode>(i);
       if (by_code_[i].count() == 0 && code != usual) continue;
-      AddSeries(families, "torchd_requests_total",
-                "Predict requests finished, by gRPC status code.", by_code_[i],
-                {"code", absl::StatusCodeToString(code)});
+      Add(families, "torchd_requests_total", "Predict requests finished, by gRPC status code.",
+          by_code_[i].count(), {{"code", absl::StatusCodeToString(code)}, {"model", model_}});
     }
   }
 
- protected:
-  template <typename Series>
-  void AddSeries(Families& families, const char* name, const char* help, const Series& series,
-                 const prometheus::ClientMetric::Label& label = {}) const {
-    auto family = std::ranges::find(families, name, &prometheus::MetricFamily::name);
-    if (family == families.end()) {
-      using enum prometheus::MetricType;
-      family = families.insert(
-          family, {name, help, std::is_same_v<Series, CounterSeries> ? Counter : Histogram});
-    }
-    prometheus::ClientMetric& metric = family->metric.emplace_back(series.Collect());
-    metric.label = {{"model", model_}};
-    if (!label.name.empty()) metric.label.push_back(label);
-    std::ranges::sort(metric.label, {}, &prometheus::ClientMetric::Label::name);
-  }
+  const std::string& model() const { return model_; }
 
  private:
   const std::string model_;
@@ -108,33 +91,38 @@ class ModelMetrics final : public RequestCounter {
   void AddTo(Families& families) const override {
     RequestCounter::AddTo(families);
     const auto add = [&](const char* name, const char* help, const auto& series) {
-      AddSeries(families, name, help, series);
+      Add(families, name, help, series, {{"model", model()}});
     };
     const auto add_by_result = [&](const char* name, const char* help, const auto& counters,
                                    std::span<const char* const> results) {
       for (size_t i = 0; i < results.size(); ++i)
-        AddSeries(families, name, help, counters[i], {"result", results[i]});
+        Add(families, name, help, counters[i].count(),
+            {{"model", model()}, {"result", results[i]}});
     };
-    add("torchd_request_duration_seconds", "From a decoded request to its result.", latency_);
-    add("torchd_queue_duration_seconds", "Time that a request waited for a worker.", queue_time_);
-    add("torchd_batch_size", "Requests in one run of the model.", batch_size_);
+    add("torchd_request_duration_seconds", "From a decoded request to its result.",
+        latency_.Collect());
+    add("torchd_queue_duration_seconds", "Time that a request waited for a worker.",
+        queue_time_.Collect());
+    add("torchd_batch_size", "Requests in one run of the model.", batch_size_.Collect());
     add("torchd_scope_peak_bytes", "The most tensor memory that a request or batch had at once.",
-        peak_bytes_);
+        peak_bytes_.Collect());
     add("torchd_scope_escaped_bytes", "Tensor memory that outlived its request or batch.",
-        escaped_bytes_);
+        escaped_bytes_.Collect());
     add("torchd_swap_duration_seconds",
-        "Time to prepare, commit and publish a swap, or to refuse it.", swap_time_);
-    add("torchd_model_errors_total", "Requests that failed in the model's run.", model_errors_);
+        "Time to prepare, commit and publish a swap, or to refuse it.", swap_time_.Collect());
+    add("torchd_model_errors_total", "Requests that failed in the model's run.",
+        model_errors_.count());
     add("torchd_automatic_rollbacks_total",
-        "Versions that lost their traffic by failing too often.", rollbacks_);
+        "Versions that lost their traffic by failing too often.", rollbacks_.count());
     add_by_result("torchd_swaps_total", "Attempts to change the version that serves, by result.",
                   swaps_, kSwapResults);
     add_by_result("torchd_shadow_requests_total", "Copies of requests for a shadow, by result.",
                   shadows_, kShadowResults);
-    add("torchd_shadow_duration_seconds", "A shadow's run, without its wait.", shadow_time_);
+    add("torchd_shadow_duration_seconds", "A shadow's run, without its wait.",
+        shadow_time_.Collect());
     add("torchd_shadow_distance_ratio",
         "The norm of a shadow's answer less the live one, over the live one's norm.",
-        shadow_distance_);
+        shadow_distance_.Collect());
   }
 
  private:
@@ -169,7 +157,7 @@ Latencies LatenciesOf(const Model& model) {
 }
 
 std::string Scrape(const Registry& registry, bool ready) {
-  std::vector<prometheus::MetricFamily> families;
+  Families families;
   dynamic_cast<const RequestCounter&>(registry.unknown_model_observer()).AddTo(families);
   for (const std::shared_ptr<Model>& model : registry.Models())
     dynamic_cast<const RequestCounter&>(*model->traffic().observer).AddTo(families);

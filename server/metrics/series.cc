@@ -6,10 +6,18 @@
 
 namespace torchd {
 
-prometheus::ClientMetric CounterSeries::Collect() const {
-  prometheus::ClientMetric metric;
-  metric.counter.value = static_cast<double>(count());
-  return metric;
+void Add(Families& families, const std::string& name, const char* help,
+         prometheus::ClientMetric series, Labels labels) {
+  auto family = std::ranges::find(families, name, &prometheus::MetricFamily::name);
+  if (family == families.end()) {
+    using enum prometheus::MetricType;
+    const auto type = !series.histogram.bucket.empty() ? Histogram
+                      : name.ends_with("_total")       ? Counter
+                                                       : Gauge;
+    family = families.insert(family, {.name = name, .help = help, .type = type});
+  }
+  series.label = std::move(labels);
+  family->metric.push_back(std::move(series));
 }
 
 HistogramSeries::HistogramSeries(std::vector<double> bounds)

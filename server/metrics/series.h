@@ -5,16 +5,31 @@
 #include <cstdint>
 #include <vector>
 
-#include "prometheus/client_metric.h"
+#include "prometheus/metric_family.h"
 
 namespace torchd {
+
+using Families = std::vector<prometheus::MetricFamily>;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+// Adds a series to the family `name`. A series with buckets is a histogram, a name that ends in
+// _total is a counter, and any other is a gauge.
+void Add(Families& families, const std::string& name, const char* help,
+         prometheus::ClientMetric series, Labels labels);
+
+template <typename Number>
+  requires std::is_arithmetic_v<Number>
+void Add(Families& families, const std::string& name, const char* help, Number value,
+         Labels labels = {}) {
+  const auto number = static_cast<double>(value);
+  Add(families, name, help, {.counter = {number}, .gauge = {number}}, std::move(labels));
+}
 
 // Thread-safe.
 class CounterSeries {
  public:
   void Increment() { count_.fetch_add(1, std::memory_order_relaxed); }
   uint64_t count() const { return count_.load(std::memory_order_relaxed); }
-  prometheus::ClientMetric Collect() const;
 
  private:
   std::atomic<uint64_t> count_ = 0;

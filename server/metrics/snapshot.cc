@@ -19,24 +19,6 @@
 namespace torchd {
 namespace {
 
-using Labels = std::vector<prometheus::ClientMetric::Label>;
-using Families = std::vector<prometheus::MetricFamily>;
-
-// A name that ends in _total is a counter, and any other a gauge.
-template <typename Number>
-void Add(Families& families, const std::string& name, const char* help, Number value,
-         Labels labels = {}) {
-  auto family = std::ranges::find(families, name, &prometheus::MetricFamily::name);
-  if (family == families.end()) {
-    const auto type =
-        name.ends_with("_total") ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
-    family = families.insert(family, {.name = name, .help = help, .type = type});
-  }
-  prometheus::ClientMetric& metric = family->metric.emplace_back();
-  metric.label = std::move(labels);
-  metric.counter.value = metric.gauge.value = static_cast<double>(value);
-}
-
 void AddModel(Families& families, const Model& model) {
   const std::shared_ptr<const ModelStatus> status = model.status();
   const Labels labels = {{"model", model.name()}};
