@@ -17,6 +17,7 @@
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/store/file_system.h"
+#include "server/folder/stamp.h"
 #include "server/repository/discovery.h"
 
 namespace torchd {
@@ -32,11 +33,6 @@ std::string AsGiven(const fs::path& path) {
   const std::unique_ptr<char, void (*)(void*)> here(get_current_dir_name(), std::free);
   const fs::path whole = here != nullptr ? here.get() / path : path;
   return std::string(absl::StripSuffix(whole.lexically_normal().native(), "/"));
-}
-
-std::string Resolved(const fs::path& path) {
-  std::error_code error;
-  return fs::canonical(path, error);
 }
 
 std::set<std::string> KeysOf(const std::vector<fs::path>& paths) {
@@ -92,15 +88,13 @@ absl::StatusOr<fs::path> DefaultStateFolder(const std::vector<fs::path>& paths) 
     return FailedPrecondition("neither XDG_STATE_HOME nor HOME is set; give --state-dir");
   const fs::path root =
       (has_state_home ? fs::path(state_home) : fs::path(home) / ".local/state") / "torchd";
-  const std::vector<std::string> names =
-      FileSystem().List(root).value_or(std::vector<std::string>());
+  const std::vector<std::string> names = LocalDisk().NamesIn(root);
   const auto that_served = [&](const std::vector<fs::path>& any_of) {
     const std::set<std::string> keys = KeysOf(any_of);
     std::vector<std::string> served;
     std::ranges::copy_if(names, std::back_inserter(served), [&](const std::string& name) {
-      return std::ranges::any_of(
-          FileSystem().List(root / name / kPathsFolder).value_or(std::vector<std::string>()),
-          [&](const std::string& key) { return keys.contains(key); });
+      return std::ranges::any_of(LocalDisk().NamesIn(root / name / kPathsFolder),
+                                 [&](const std::string& key) { return keys.contains(key); });
     });
     return served;
   };

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/format/sha256.h"
+#include "core/format/shards.h"
 #include "core/store/file_system.h"
 
 namespace torchd {
@@ -39,7 +40,7 @@ absl::Status Crashes::CheckNotSetAside(const std::string& model,
 
 void Crashes::Forgive(const std::string& model) const {
   FileSystem files;
-  for (const std::string& name : files.List(folder_).value_or(std::vector<std::string>())) {
+  for (const std::string& name : LocalDisk().NamesIn(folder_)) {
     if (name.starts_with(MarkerPrefix(model))) files.Remove(folder_ / name).IgnoreError();
   }
 }

@@ -1,6 +1,7 @@
 #include "core/serving/model_status.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 
@@ -44,9 +45,7 @@ absl::StatusOr<int64_t> ModelStatus::Resolve(int64_t number, const std::string& 
   if (label.empty()) return number != 0 ? number : manifest.current();
   if (const auto found = manifest.labels.find(label); found != manifest.labels.end())
     return found->second;
-  std::vector<std::string> labels;
-  labels.reserve(manifest.labels.size());
-  for (const auto& [known, version] : manifest.labels) labels.push_back(known);
+  const std::vector<std::string> labels = NamesOf(std::views::keys(manifest.labels));
   return NotFound("no version has the label ", Quote(label), DidYouMean(label, labels),
                   "; the labels are: ", QuoteList(labels));
 }

@@ -44,10 +44,6 @@ class ScratchBlob final : public StagedBlob {
 };
 
 int OpenNameless(const std::filesystem::path& folder) {
-  if (const int nameless = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-      nameless >= 0)
-    return nameless;
-  // NFS, and some sandboxes, have no O_TMPFILE.
   std::string path = folder / "torchd-XXXXXX";
   const int named = mkostemp(path.data(), O_CLOEXEC);
   if (named < 0) return memfd_create("torchd-scratch", MFD_CLOEXEC);

@@ -1,12 +1,11 @@
 #include "server/check/check.h"
 
-#include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "core/base/text.h"
-#include "core/store/file_system.h"
+#include "core/format/shards.h"
 #include "server/check/torchserve.h"
 #include "server/check/trial_load.h"
 
@@ -19,10 +18,9 @@ namespace fs = std::filesystem;
 std::vector<fs::path> ArchivesAt(const fs::path& path) {
   if (IsTorchServeArchive(path)) return {path};
   std::vector<fs::path> archives;
-  for (const std::string& name : FileSystem().List(path).value_or(std::vector<std::string>())) {
+  for (const std::string& name : LocalDisk().NamesIn(path)) {
     if (IsTorchServeArchive(path / name)) archives.push_back(path / name);
   }
-  std::ranges::sort(archives);
   return archives;
 }
 

@@ -17,7 +17,6 @@
 #include "core/base/text.h"
 #include "core/format/file_kind.h"
 #include "core/format/shards.h"
-#include "core/store/file_system.h"
 #include "core/store/store.h"
 #include "server/check/scratch.h"
 #include "server/check/trial_load.h"
@@ -77,8 +76,7 @@ absl::StatusOr<Archive> OpenArchive(const fs::path& path, const fs::path& scratc
     return archive;
   }
   // A handler may load a module that came as an extra file.
-  std::vector<std::string> modules =
-      FileSystem().List(archive.files).value_or(std::vector<std::string>());
+  std::vector<std::string> modules = LocalDisk().NamesIn(archive.files);
   std::erase_if(modules, [&](const std::string& name) {
     const FileKind kind = KindOfFile(archive.files / name);
     return kind != FileKind::kTorchScript && kind != FileKind::kTorchExport;
@@ -92,10 +90,8 @@ Placement PlacementOf(const Archive& archive) {
   const FileKind kind = KindOfFile(archive.files / archive.weights);
   if (kind == FileKind::kTorchScript) return {{archive.weights, "model.pt"}};
   if (kind == FileKind::kTorchExport) return {{archive.weights, "model.pt2"}};
-  std::vector<std::string> names =
-      FileSystem().List(archive.files).value_or(std::vector<std::string>());
+  std::vector<std::string> names = LocalDisk().NamesIn(archive.files);
   if (std::ranges::count(names, "config.json") == 0) return {};
-  std::ranges::sort(names);
   Placement placement;
   for (const std::string& name : names) {
     if (name == "config.json" || name.ends_with(".safetensors") ||

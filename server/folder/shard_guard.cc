@@ -22,13 +22,19 @@ void ShardGuard::Restore(const VersionRecord& record, const std::string& followe
   written_ = TimeIn(record.created);
 }
 
+bool ShardGuard::LastSetHas(const std::filesystem::path& folder, const std::string& followed_path,
+                            const std::string& name) const {
+  return IsSamePlace(folder, followed_path) && digests_.contains(name);
+}
+
+bool ShardGuard::IsSamePlace(const std::filesystem::path& folder,
+                             const std::string& followed_path) const {
+  return followed_path == followed_path_ && (folder_.empty() || Resolved(folder) == folder_);
+}
+
 absl::Status ShardGuard::Check(const std::filesystem::path& folder,
                                const std::string& followed_path, std::span<const ModelFile> files,
                                bool trust) {
-  std::error_code error;
-  const std::filesystem::path real_folder = std::filesystem::canonical(folder, error);
-  const bool is_same_place =
-      followed_path == followed_path_ && (folder_.empty() || real_folder == folder_);
   std::vector<std::string> left_behind;
   bool has_changed = false;
   absl::Time first_write = absl::InfiniteFuture();
@@ -49,7 +55,8 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
     if (is_same && is_untouched) left_behind.push_back(file.name);
   }
 
-  if (!trust && is_same_place && has_changed && files.size() > 1 && !digests_.empty()) {
+  if (!trust && IsSamePlace(folder, followed_path) && has_changed && files.size() > 1 &&
+      !digests_.empty()) {
     if (!left_behind.empty()) {
       return Unavailable(left_behind.size() + 1 < files.size() ? "some shards have changed"
                                                                : "the index has changed",
@@ -68,7 +75,7 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
     }
   }
   followed_path_ = followed_path;
-  folder_ = real_folder;
+  folder_ = Resolved(folder);
   written_ = last_write;
   digests_.clear();
   writes_.clear();

@@ -26,6 +26,10 @@ class ShardGuard {
   absl::Status Check(const std::filesystem::path& folder, const std::string& followed_path,
                      std::span<const ModelFile> files, bool trust);
 
+  // Whether the last whole set came from this place, and had a file of that name.
+  bool LastSetHas(const std::filesystem::path& folder, const std::string& followed_path,
+                  const std::string& name) const;
+
   // When the set that Check last refused will pass if left alone. InfiniteFuture if it never will.
   absl::Time settles_at() const { return settles_at_; }
   void StopWaiting() { settles_at_ = absl::InfiniteFuture(); }
@@ -34,6 +38,8 @@ class ShardGuard {
   absl::Time written() const { return written_; }
 
  private:
+  bool IsSamePlace(const std::filesystem::path& folder, const std::string& followed_path) const;
+
   // The last whole set.
   std::string followed_path_;
   std::filesystem::path folder_;                // with links resolved; empty if it is not known

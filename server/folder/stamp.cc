@@ -34,10 +34,9 @@ std::string LastWriteOf(const std::filesystem::path& path) {
   return stat(path.c_str(), &status) == 0 ? WriteIn(status) : "";
 }
 
-std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path) {
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0) return std::nullopt;
-  return absl::TimeFromTimespec(status.st_mtim);
+std::string Resolved(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::canonical(path, error);
 }
 
 absl::Time ChangedAt(const std::filesystem::path& path) {

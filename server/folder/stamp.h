@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
 
 #include "absl/time/time.h"
@@ -14,7 +13,8 @@ std::string StampOf(const std::filesystem::path& path);
 // The part of the stamp that changes when the file is written or replaced, but not on chmod.
 std::string LastWriteOf(const std::filesystem::path& path);
 
-std::optional<absl::Time> ModifiedAt(const std::filesystem::path& path);
+// The absolute path with no links in it; empty if the file is absent.
+std::string Resolved(const std::filesystem::path& path);
 
 // When the file, or the link to it, was put there or last changed. A copy cannot preserve this.
 absl::Time ChangedAt(const std::filesystem::path& path);

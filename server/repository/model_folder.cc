@@ -12,7 +12,6 @@
 #include "core/format/shards.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/folder_description.h"
-#include "core/store/file_system.h"
 #include "server/folder/model_files.h"
 #include "server/folder/stamp.h"
 #include "server/triton/folder.h"
@@ -40,7 +39,7 @@ class FilesOnDisk final : public ModelFiles {
       return Unavailable(Quote(name) +
                          " is still open for writing, so it may be truncated or half filled");
     }
-    ModelFile file{.name = name, .modified = ModifiedAt(path)};
+    ModelFile file{.name = name, .modified = LocalDisk().Modified(path)};
     ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
     ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
     return file;
@@ -77,7 +76,7 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
 // Finds a temporary file that is about to replace `name`. rsync and cloud tools write under a
 // similar name and then rename, often after they have delivered the next model's config.json.
 fs::path ArrivingInPlaceOf(const fs::path& folder, const std::string& name) {
-  for (const std::string& other : FileSystem().List(folder).value_or(std::vector<std::string>())) {
+  for (const std::string& other : LocalDisk().NamesIn(folder)) {
     const bool is_temporary = absl::StrContains(other, name) || other.starts_with(".tmp");
     if (other != name && is_temporary && IsOpenForWriting(folder / other)) return folder / other;
   }
@@ -175,6 +174,16 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
     }
   }
+  // A newer index was passed over because shards are missing. If its shards have served before,
+  // they are being rewritten, and the older file must not come back meanwhile.
+  if (const std::string index = name + ".index.json";
+      LocalDisk().Modified(folder / index) > LocalDisk().Modified(folder / name)) {
+    files.Has(".");  // so that shards are noticed when they arrive
+    if (!asked && shards_.LastSetHas(folder, followed_.match, index)) name = index;
+  }
+  // A source that names a file has no rivals for it.
+  if (follows ? followed_.file != location_.path / followed_.match : !weights_.empty())
+    weights_ = folder / name;
   contents.followed_path = followed_.match;
   contents.folder = location_.path;
   ABSL_ASSIGN_OR_RETURN(contents.checkpoint, ReadCheckpoint(files, name));
@@ -185,12 +194,9 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
 std::vector<std::string> ModelFolder::PassedOver(const Followed& last) const {
   std::vector<std::string> passed;
   if (!source_.path.empty()) passed = follower_.PassedOver(followed_, last);
-  const bool is_in_folder = !source_.path.empty() && !followed_.match.empty() &&
-                            followed_.file != location_.path / followed_.match;
-  const fs::path& used = is_in_folder ? followed_.file : weights_;
-  for (const std::string& name : NewerCheckpointsBeside(used)) {
+  for (const std::string& name : NewerCheckpointsBeside(weights_)) {
     passed.push_back(absl::StrCat(Quote(name), ": it is newer than ",
-                                  Quote(used.filename().native()),
+                                  Quote(weights_.filename().native()),
                                   ", which is in use; rename it, or name it as `source`"));
   }
   if (passed.size() > kMaxPassedOver) passed.resize(kMaxPassedOver);

@@ -48,7 +48,7 @@ class ModelFolder {
   ShardGuard shards_;
 
   std::filesystem::path open_file_;  // a file that a writer had open at the last Read
-  std::filesystem::path weights_;    // the folder's own file that Read took the weights from
+  std::filesystem::path weights_;    // the file that Read chose among a folder's checkpoints
   SourceConfig standing_;
   SourceConfig source_;
   DiskFollower follower_;

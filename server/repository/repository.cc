@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <optional>
 #include <ranges>
 #include <system_error>

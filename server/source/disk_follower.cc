@@ -16,7 +16,6 @@
 #include "core/format/finished_file.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
-#include "core/store/file_system.h"
 #include "server/folder/stamp.h"
 #include "server/source/progress.h"
 
@@ -56,7 +55,7 @@ absl::Status CheckWhole(const fs::path& file,
 }
 
 absl::Time WrittenAt(const fs::path& path) {
-  return ModifiedAt(path).value_or(absl::InfinitePast());
+  return LocalDisk().Modified(path).value_or(absl::InfinitePast());
 }
 
 absl::Time CheckpointWrittenAt(const fs::path& path) {
@@ -66,8 +65,8 @@ absl::Time CheckpointWrittenAt(const fs::path& path) {
 bool MayHoldCheckpoints(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return IsNamedLikeCheckpoint(path.filename());
-  return std::ranges::any_of(FileSystem().List(path).value_or(std::vector<std::string>()),
-                             IsNamedLikeCheckpoint);
+  return std::ranges::any_of(LocalDisk().NamesIn(path), IsNamedLikeCheckpoint) ||
+         !CheckpointNameIn(path).value_or("").empty();
 }
 
 }  // namespace
@@ -165,7 +164,7 @@ std::vector<std::string> DiskFollower::PassedOver(const Found& found, const Foll
   std::vector<std::string> passed;
   for (const std::string& match : matches_) {
     const auto look = looks_.find(match);
-    const bool is_behind = IsEarlier(Printable(match), last.path);
+    const bool is_behind = !last.path.empty() && IsEarlier(Printable(match), last.path);
     if (!is_behind && look != looks_.end() && !look->second.problem.empty())
       passed.push_back(absl::StrCat(Quote(match), " for now: ", look->second.problem));
     if (is_behind && WrittenAt(folder_ / match) > in_use &&

@@ -11,8 +11,8 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/format/shards.h"
 #include "core/loading/module_kinds.h"
-#include "core/store/file_system.h"
 #include "server/triton/config.h"
 
 namespace torchd {
@@ -79,7 +79,7 @@ std::optional<std::set<int64_t>> TritonVersionsIn(const std::filesystem::path& f
   has(".");  // so that a new numbered folder is noticed
   std::set<int64_t> numbers;
   bool any_has_module = false;
-  for (const std::string& name : FileSystem().List(folder).value_or(std::vector<std::string>())) {
+  for (const std::string& name : LocalDisk().NamesIn(folder)) {
     std::error_code error;
     const std::optional<int64_t> number = VersionNumberIn(name);
     if (!number || !has(name) || !std::filesystem::is_directory(folder / name, error)) continue;

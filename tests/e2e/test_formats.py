@@ -419,6 +419,40 @@ def test_shards_replace_the_one_file_that_their_saver_left_behind(serve, models,
     assert_close(serve().predict("mlp", x=x)["output"], Mlp(2)(x))
 
 
+@pytest.mark.parametrize("source", ["", "latest"])
+def test_the_file_that_shards_replaced_does_not_come_back_while_they_are_rewritten(
+    serve, models, tmp_path, x, source
+):
+    folder = save_model(models / "mlp", Mlp(), f"source: '{source}'") / source
+    os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1, 1))
+    daemon = serve()
+
+    *shards, index = sorted(write_shards(tmp_path / "2", Mlp(2).state_dict()).iterdir())
+    index.rename(folder / index.name)
+    daemon.wait_for_polls(models)
+    for shard in shards:
+        shard.rename(folder / shard.name)
+    until(lambda: daemon.info("mlp").current_version == 2)
+
+    for shard in shards:
+        (folder / shard.name).unlink()
+    until(lambda: shards[0].name in daemon.info("mlp").problem)
+    daemon.stop()
+    daemon = serve("--ready-when", "any")
+    until(lambda: shards[0].name in daemon.info("mlp").problem)
+    assert not daemon.info("mlp").passed_over
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
+    for path in write_shards(tmp_path / "3", Mlp(3).state_dict()).iterdir():
+        path.rename(folder / path.name)
+    until(lambda: daemon.info("mlp").current_version == 3)
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(3)(x))
+
+    for path in folder.glob("model*index.json"):
+        path.unlink()
+    until(lambda: daemon.info("mlp").current_version == 4)
+    assert_close(daemon.predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
 def test_what_r_saves_is_kept_through_partial_updates_and_subsets(share, models, m, resave):
     tensors = {
         "z": torch.randn(3, dtype=torch.complex64),

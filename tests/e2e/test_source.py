@@ -231,3 +231,17 @@ def test_no_change_brings_back_older_or_untrained_weights(share, models, m, x, c
     assert daemon.ctl("load", m)["version"] == 2
     assert step_of(daemon, m) == 2
     assert_close(daemon.predict(m, x=x)["output"], Mlp(2)(x))
+
+
+def test_a_step_may_name_weights_in_a_subfolder_and_is_told_why_it_waits(
+    share, models, m, tmp_path, x
+):
+    step = tmp_path / "runs/step-1"
+    write(step / "best/net.safetensors", Mlp(1).state_dict())
+    (step / "config.json").write_text('{"transformers_weights": "best/net.safetensors"}')
+    save_model(models / m, Mlp(), f"source: {{path: {step.parent}, marker: DONE}}")
+    daemon = share()
+    assert "for now: it has no 'DONE'" in until(lambda: daemon.info(m).passed_over)[0]
+    (step / "best/DONE").touch()
+    until(lambda: daemon.info(m).current_version == 2)
+    assert_close(daemon.predict(m, x=x)["output"], Mlp(1)(x))

@@ -338,3 +338,31 @@ def test_a_folder_in_a_bucket_is_taken_whole_or_refused(fleet, trainer, models, 
     trainer.wait_for_a_later_time()
     trainer.put("step-0/model.safetensors", Mlp(5))
     until(lambda: "step-0" in "".join(a.info("mlp").passed_over))
+
+
+def test_no_file_is_chosen_while_the_config_that_names_the_weights_is_out_of_reach(
+    fleet, proxy, trainer, models, x
+):
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    a = fleet.add(models, through=proxy)
+    proxy.handle = lambda r: error(403, "Denied") if r.path.endswith("config.json") else r.forward()
+    trainer.put("step-1/config.json", b'{"transformers_weights": "best.safetensors"}')
+    trainer.put("step-1/model.safetensors", Mlp(1))
+    trainer.put("step-1/best.safetensors", Mlp(2))
+    until(lambda: "config.json" in a.info("mlp").problem)
+    looks(proxy)
+    assert a.info("mlp").current_version == 1
+    proxy.handle = Request.forward
+    fleet.until_all_serve("mlp", 2)
+    assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
+    proxy.seen.clear()
+    looks(proxy)
+    assert not any(path.endswith("step-1/config.json") for _, path, _ in proxy.seen)
+
+
+def test_a_folder_that_is_named_like_a_checkpoint_is_not_one(fleet, trainer, models, x):
+    trainer.put("step-1/net.pt", saved(Mlp(1).state_dict()))
+    for step in (1, 2):
+        trainer.put(f"step-{step}/last.ckpt/meta.pt", saved(Mlp(2).state_dict()))
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    assert_close(fleet.add(models).predict("mlp", x=x)["output"], Mlp(1)(x))

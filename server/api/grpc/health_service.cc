@@ -1,6 +1,5 @@
 #include "server/api/grpc/health_service.h"
 
-#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>

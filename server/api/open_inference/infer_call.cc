@@ -138,9 +138,7 @@ const DeclaredValue* FindDeclared(const std::vector<DeclaredValue>& values,
 
 template <typename Items>
 absl::Status NoSuchOutput(const std::string& name, const Items& outputs) {
-  std::vector<std::string> names;
-  names.reserve(outputs.size());
-  for (const auto& output : outputs) names.push_back(output.name);
+  const std::vector<std::string> names = NamesOf(outputs, &Items::value_type::name);
   return InvalidArgument("there is no output ", Quote(name), DidYouMean(name, names),
                          "; the outputs are: ", QuoteList(names));
 }
