@@ -17,7 +17,7 @@ torchd_folder(format
 torchd_folder(tensor
   SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
           counters.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc memory_budget.cc
-          operator_checks.cc run_guard.cc scope.cc threads.cc
+          operator_checks.cc pacer.cc run_guard.cc scope.cc threads.cc
   DEPS torchd_format torch absl::absl_log)
 
 torchd_folder(checkpoint

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/tensor/pacer.h"
 #include "core/tensor/threads.h"
 
 namespace torchd {
@@ -70,7 +71,7 @@ void BackgroundPool::Work() {
       task = std::move(tasks_.front());
       tasks_.pop_front();
     }
-
+    const Paced paced;
     std::move(task)();
   }
   if (predecessor.joinable()) predecessor.join();

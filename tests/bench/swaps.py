@@ -18,7 +18,7 @@ from tests.bench.harness import figure, memory, print_table
 from tests.bench.serving import one_millisecond
 from tests.support.daemon import until
 from tests.support.modules import save_holder
-from tests.support.paths import EXAMPLE
+from tests.support.paths import BIN, EXAMPLE
 from tests.support.relay import Relay
 from tests.support.wire import admin_pb
 
@@ -139,26 +139,31 @@ class Swapper:
 
 
 def disturb(bench, title, path, work, swapped, swapped_work):
-    """`work` is served as "m"."""
-    daemon = bench.start(path)
-    work.check(work.ask(daemon))
-    target = bench.target_of(daemon, work.requests)
-    swapper = Swapper(daemon, swapped, different_weights(bench, swapped_work))
+    """`work` is served as "m". Root's daemon is measured with and without its privilege."""
+    commands = {"swaps": ()}
+    if os.geteuid() == 0:
+        commands["swaps, without CAP_SYS_NICE"] = "setpriv", "--bounding-set", "-sys_nice"
+    files, pairs = different_weights(bench, swapped_work), {}
+    for name, wrapper in commands.items():
+        daemon = bench.start(path, command=(*wrapper, BIN / "torchd"))
+        work.check(work.ask(daemon))
+        pairs[name] = bench.target_of(daemon, work.requests), Swapper(daemon, swapped, files)
+    target, swapper = pairs["swaps"]
     rate = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2)) / 2
-    times = {"idle": [], "the slowest of the swaps": []}
+    times = {"idle": []} | {f"the slowest of the {name}": [] for name in pairs}
 
     def without_swaps(seconds):
         times["idle"].append(timed(swapper.swap))
         time.sleep(1)
         return target.load(3 * seconds, rate=rate).p99
 
-    def with_swaps(seconds):
-        outcome, taken = swapper.during(partial(target.load, 3 * seconds, rate=rate))
-        times["the slowest of the swaps"].append(max(taken))
+    def with_swaps(name, seconds):
+        outcome, taken = pairs[name][1].during(partial(pairs[name][0].load, 3 * seconds, rate=rate))
+        times[f"the slowest of the {name}"].append(max(taken))
         time.sleep(1)
         return outcome.p99
 
-    contenders = {"no swaps": without_swaps, "swaps": with_swaps}
+    contenders = {"no swaps": without_swaps} | {name: partial(with_swaps, name) for name in pairs}
     bench.compare(f"{title}, {rate:.0f} a second: p99, ms", contenders, {"no swaps": ["no swaps"]})
     bench.report("One swap, s", {name: t[1:] for name, t in times.items()}, {"idle": ["idle"]})
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -166,7 +171,8 @@ def disturb(bench, title, path, work, swapped, swapped_work):
         while not swap.done():
             target.load(5, in_flight=32)
     print(f"\nAt full load, one swap took {figure(swap.result())} s.")
-    daemon.stop()
+    for _, each in pairs.values():
+        each.daemon.stop()
 
 
 def interference(bench):

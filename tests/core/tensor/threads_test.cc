@@ -12,6 +12,7 @@
 #include "core/base/cgroup.h"
 #include "core/dispatch/idle_cores.h"
 #include "core/tensor/background_pool.h"
+#include "core/tensor/pacer.h"
 #include "tests/support/fake_clock.h"
 #include "tests/support/testing.h"
 
@@ -56,6 +57,28 @@ TEST(ThreadsTest, AThreadKeepsItsOperatorThreadsWhenAnotherSetsItsOwn) {
     std::thread(SetOperatorThreads, 1).join();
     EXPECT_EQ(at::get_num_threads(), 2);
   }).join();
+}
+
+TEST(ThreadsTest, PacedWorkUsesIdleTimeUntilItGetsNone) {
+  const auto set_policy = [](int policy) {
+    const sched_param none{};
+    return sched_setscheduler(0, policy, &none) == 0;
+  };
+  bool can_leave_idle = false;
+  std::thread([&] { can_leave_idle = set_policy(SCHED_IDLE) && set_policy(SCHED_OTHER); }).join();
+  if (!can_leave_idle) GTEST_SKIP() << "needs CAP_SYS_NICE";
+  const auto comes_to = [](int policy, absl::Duration rest) {
+    const absl::Time deadline = absl::Now() + absl::Seconds(60);
+    while (sched_getscheduler(0) != policy && absl::Now() < deadline) absl::SleepFor(rest);
+    return absl::Now() < deadline;
+  };
+  {
+    const Paced paced;
+    EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
+    EXPECT_TRUE(comes_to(SCHED_OTHER, absl::Milliseconds(10)));
+    EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
+  }
+  EXPECT_EQ(sched_getscheduler(0), SCHED_OTHER);
 }
 
 TEST(ThreadsTest, CoresAreLentToASlowModelButNotAfterOneSlowRun) {

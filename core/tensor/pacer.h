@@ -1,0 +1,22 @@
+#pragma once
+
+#include <sys/types.h>
+
+namespace torchd {
+
+// While this object lives, the calling thread runs as SCHED_IDLE whenever the cores have spare
+// time, so that a request takes its core at once. If the cores are busy, the thread returns to its
+// usual priority, so that a swap still finishes. Leaving SCHED_IDLE needs CAP_SYS_NICE or an
+// RLIMIT_NICE; without either, this does nothing.
+class Paced {
+ public:
+  Paced();
+  Paced(const Paced&) = delete;
+  Paced& operator=(const Paced&) = delete;
+  ~Paced();
+
+ private:
+  const pid_t thread_;
+};
+
+}  // namespace torchd
