@@ -192,19 +192,18 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool ke
     json += '}';
   }
   uint64_t end = 0;
-  for (SafetensorsEntry& entry : header.entries) {
+  for (const SafetensorsEntry& entry : header.entries) {
     if (entry.name == kMetadataKey)
       return InvalidArgument("a tensor cannot be named ", kMetadataKey);
-    ABSL_ASSIGN_OR_RETURN(entry.size, ByteSize(entry.type.dtype, entry.type.shape));
-    entry.offset = std::exchange(end, end + entry.size);
+    ABSL_ASSIGN_OR_RETURN(const uint64_t size, ByteSize(entry.type.dtype, entry.type.shape));
+    const uint64_t start = std::exchange(end, end + size);
     add_key(entry.name);
     absl::StrAppendFormat(&json, R"({"dtype":"%s","shape":%s,"data_offsets":[%d,%d]})",
-                          Name(entry.type.dtype), Describe(entry.type.shape), entry.offset, end);
+                          Name(entry.type.dtype), Describe(entry.type.shape), start, end);
   }
   json += '}';
   if (!IsUtf8(json)) return InvalidArgument("names and metadata must be valid UTF-8");
   json.resize((json.size() + 7) / 8 * 8, ' ');
-  for (SafetensorsEntry& entry : header.entries) entry.offset += kLengthSize + json.size();
   const auto length = std::bit_cast<std::array<char, kLengthSize>>(uint64_t{json.size()});
   return std::string(length.begin(), length.end()) + json;
 }

@@ -31,8 +31,8 @@ struct SafetensorsHeader {
 // If the file has another format, the error names that format.
 absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ByteSource& source);
 
-// Sorts `header`'s entries and sets their offsets as the safetensors library does. Returns the
-// bytes that precede the tensors' data.
-absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order = false);
+// Returns the bytes that precede the tensors' data. Unless `keep_order` is set, first sorts
+// `header`'s entries as the safetensors library does. Ignores their offsets and sizes.
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header, bool keep_order);
 
 }  // namespace torchd
