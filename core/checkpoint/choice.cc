@@ -60,11 +60,6 @@ std::vector<std::string> CandidateKeys(const Contents& contents) {
   return NamesOf(found, &Candidate::key);
 }
 
-std::string ListKeys(std::vector<std::string> keys) {
-  std::ranges::replace(keys, "", ".");
-  return QuoteList(keys);
-}
-
 std::optional<std::string> TextOf(const StoredTensor& tensor) {
   const auto& [dtype, shape] = tensor.type;
   if (!shape.empty() || ClassOf(dtype) == DTypeClass::kComplex) return std::nullopt;
@@ -183,7 +178,8 @@ absl::StatusOr<Fit> FitOnlyCandidate(const StateSpec& spec, const Contents& cont
   }
   if (rivals.size() == 1) return best.fit;
   std::ranges::sort(rivals);
-  return InvalidArgument("several of its dicts could be the weights: ", ListKeys(rivals),
+  std::ranges::replace(rivals, "", ".");  // as --key names the root
+  return InvalidArgument("several of its dicts could be the weights: ", QuoteList(rivals),
                          "; pick one with --key, or with checkpoint.key in the model's config");
 }
 

@@ -206,10 +206,6 @@ absl::StatusOr<Array> FromObject(const Json& object, std::optional<DType> dtype)
   return FromLists(object["data"], dtype, std::move(shape));
 }
 
-bool MayHaveNonFinite(std::string_view text) {
-  return absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity");
-}
-
 // Python's json module writes NaN and Infinity without quotes, which is not JSON. No other string
 // in a valid tensor contains these words, so the text need not be parsed to find them.
 std::string QuoteNonFinite(std::string_view text) {
@@ -268,8 +264,11 @@ absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& ty
   const bool can_fit = wanted <= (text.size() + 1) / 2;
   Array array{type, std::string(can_fit ? size : 0, '\0')};
   ListReader reader(array, can_fit ? wanted : 0);
-  MayHaveNonFinite(text) ? Json::sax_parse(QuoteNonFinite(text), &reader)
-                         : Json::sax_parse(text, &reader);
+  if (absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity")) {
+    Json::sax_parse(QuoteNonFinite(text), &reader);
+  } else {
+    Json::sax_parse(text, &reader);
+  }
   ABSL_RETURN_IF_ERROR(reader.status);
   if (reader.count != wanted) return WrongCount(type, wanted, reader.count);
   return array;

@@ -25,11 +25,6 @@ using FindStorage = absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::str
 constexpr uint64_t kMaxTreeBytes = uint64_t{1} << 30U;
 constexpr uint64_t kNodeBytes = 128;
 
-absl::Status BigEndian() {
-  return InvalidArgument(
-      "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
-}
-
 // Recognises a pickled nn.Module by `_parameters`, which is among its first attributes.
 bool IsWholeModel(const PickleNode& node) {
   return node.state != nullptr &&
@@ -192,7 +187,8 @@ absl::StatusOr<Contents> ReadTorchSave(
     absl::FunctionRef<absl::StatusOr<SharedBytes>(const std::string& name)> record) {
   if (const absl::StatusOr<SharedBytes> order = record("byteorder");
       order.ok() && (*order)->size() == 3 && ReadAll(**order).value_or("") == "big") {
-    return BigEndian();
+    return InvalidArgument(
+        "it was saved on a big-endian machine; load it in PyTorch and save it as safetensors");
   }
   ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, record("data.pkl"));
   ABSL_ASSIGN_OR_RETURN(const Pickle pickle, ReadPickle(*bytes));

@@ -122,9 +122,10 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override {
-    absl::StatusOr<Manifest> manifest = ReadManifestIn(FolderOf(model) / kManifest);
+    absl::StatusOr<Manifest> manifest = Read(FolderOf(model) / kManifest, ParseManifest);
     if (!absl::IsDataLoss(manifest.status())) return manifest;
-    if (auto spare = ReadManifestIn(FolderOf(model) / kSpareManifest); spare.ok()) return spare;
+    if (auto spare = Read(FolderOf(model) / kSpareManifest, ParseManifest); spare.ok())
+      return spare;
     if (!Lacks(model, kManifest)) return manifest;
     // Starting afresh would reuse the versions' numbers.
     if (!HadACommit(model)) return Manifest();
@@ -245,14 +246,12 @@ class LocalStore final : public Store {
     return !Lacks(model, kEventLog) || !Lacks(model, kSpareManifest);
   }
 
-  absl::StatusOr<Manifest> ReadManifestIn(const Path& path) { return Read(path, ParseManifest); }
-
   // Restores the manifest or its spare from the other. If that fails, ReadManifest still tries
   // both.
   void RepairManifests(std::string_view model) {
     const Path folder = FolderOf(model);
-    const absl::StatusOr<Manifest> manifest = ReadManifestIn(folder / kManifest);
-    const absl::StatusOr<Manifest> spare = ReadManifestIn(folder / kSpareManifest);
+    const absl::StatusOr<Manifest> manifest = Read(folder / kManifest, ParseManifest);
+    const absl::StatusOr<Manifest> spare = Read(folder / kSpareManifest, ParseManifest);
     if (manifest.ok() && spare != manifest && Settle(model).ok())
       WriteSpare(folder, ToJson(*manifest));
     if (!absl::IsDataLoss(manifest.status()) || !spare.ok()) return;
