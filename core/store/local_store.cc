@@ -57,8 +57,6 @@ class LocalBlob final : public StagedBlob {
         files_(files),
         path_(std::move(path)),
         writer_(std::move(writer)) {}
-  LocalBlob(const LocalBlob&) = delete;
-  LocalBlob& operator=(const LocalBlob&) = delete;
   ~LocalBlob() override {
     if (!placed_) files_.Remove(path_).IgnoreError();  // the next start-up tries again
   }

@@ -24,8 +24,6 @@ class ScratchBlob final : public StagedBlob {
  public:
   ScratchBlob(int descriptor, std::filesystem::path folder, std::string name)
       : StagedBlob(std::move(name)), descriptor_(descriptor), folder_(std::move(folder)) {}
-  ScratchBlob(const ScratchBlob&) = delete;
-  ScratchBlob& operator=(const ScratchBlob&) = delete;
   ~ScratchBlob() override { close(descriptor_); }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> Open() const override {
