@@ -212,8 +212,8 @@ absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& content
   absl::StatusOr<Fit> fit = Choose(spec, contents, options);
   if (contents.notes.empty()) return fit;
   if (!fit.ok()) {
-    return absl::Status(fit.status().code(), absl::StrCat(fit.status().message(), "\n  ",
-                                                          absl::StrJoin(contents.notes, "\n  ")));
+    return Reword(fit.status(), absl::StrCat(fit.status().message(), "\n  ",
+                                             absl::StrJoin(contents.notes, "\n  ")));
   }
   fit->notes.insert(fit->notes.end(), contents.notes.begin(), contents.notes.end());
   return fit;

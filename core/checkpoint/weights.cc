@@ -111,8 +111,7 @@ absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
       "the checkpoint changes ", QuoteList(changed),
       ", which the module's code never reads; the code has constants or buffers that may have been "
       "worked out from the old values, so save the module again with the new weights, or if those "
-      "tensors are "
-      "unused, list them under checkpoint.optional in the model's config");
+      "tensors are unused, list them under checkpoint.optional in the model's config");
 }
 
 }  // namespace torchd

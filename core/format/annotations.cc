@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
 
 #include "core/base/json.h"
 #include "core/base/text.h"
@@ -21,8 +20,8 @@ using Places = absl::flat_hash_map<std::string, size_t>;
 constexpr const char* kKey = "__torchd__";
 constexpr int kVersion = 1;
 
-absl::Status Bad(std::string_view problem) {
-  return InvalidArgument("the metadata key ", kKey, " ", problem);
+absl::Status Bad(const auto&... problem) {
+  return InvalidArgument("the metadata key ", kKey, " ", problem...);
 }
 
 size_t PlaceOf(const Places& places, const std::string& name) {
@@ -110,8 +109,7 @@ absl::Status ApplyAnnotations(Contents& contents) {
   if (!json.contains("version") || !json["version"].is_number_unsigned())
     return Bad(R"(must be a JSON object such as {"version": 1, "kinds": {"TENSOR": "KIND"}})");
   if (json["version"] > kVersion) {
-    return Bad(absl::StrCat("has version ", json["version"].dump(),
-                            ", and this torchd reads up to ", kVersion));
+    return Bad("has version ", json["version"].dump(), ", and this torchd reads up to ", kVersion);
   }
   for (const std::string member : {"kinds", "ties", "requires_grad", "complex"}) {
     const bool is_map = member == "kinds" || member == "ties";
@@ -119,13 +117,13 @@ absl::Status ApplyAnnotations(Contents& contents) {
     if ((is_map ? names.is_object() : names.is_array()) &&
         std::ranges::all_of(names, &Json::is_string))
       continue;
-    return Bad(absl::StrCat("needs \"", member, "\" to ",
-                            is_map ? "map tensors' names to names" : "list tensors' names"));
+    return Bad("needs \"", member, "\" to ",
+               is_map ? "map tensors' names to names" : "list tensors' names");
   }
   try {
     Apply(json, contents);
   } catch (const std::exception& error) {
-    return Bad(absl::StrCat("is malformed: ", CauseOf(error)));
+    return Bad("is malformed: ", CauseOf(error));
   }
   return absl::OkStatus();
 }

@@ -19,8 +19,8 @@ constexpr const char* kRKey = "__r__";
 constexpr const char* kUnnamed = "...unnamed...";
 constexpr int kRVersion = 3;
 
-absl::Status BadRKey(std::string_view problem) {
-  return InvalidArgument("R's metadata key ", kRKey, " ", problem);
+absl::Status BadRKey(const auto&... problem) {
+  return InvalidArgument("R's metadata key ", kRKey, " ", problem...);
 }
 
 absl::StatusOr<Json> ReadKey(const Metadata& metadata) {
@@ -28,8 +28,8 @@ absl::StatusOr<Json> ReadKey(const Metadata& metadata) {
   if (!json.contains("version") || !json["version"].is_number() || !json.contains("type"))
     return BadRKey("must be a JSON object with a type and a version");
   if (json["version"] > kRVersion) {
-    return BadRKey(absl::StrCat("has version ", json["version"].dump(),
-                                ", which is too new; this torchd reads up to ", kRVersion));
+    return BadRKey("has version ", json["version"].dump(),
+                   ", which is too new; this torchd reads up to ", kRVersion);
   }
   return json;
 }
@@ -68,7 +68,7 @@ absl::Status ApplyRLayout(Contents& contents) {
     try {
       ApplyRKey(json, tensor);
     } catch (const std::exception& error) {
-      return BadRKey(absl::StrCat("is wrong about ", Quote(tensor.name), ": ", CauseOf(error)));
+      return BadRKey("is wrong about ", Quote(tensor.name), ": ", CauseOf(error));
     }
   }
   if (json["type"] == "tensor" && contents.tensors.size() == 1)
