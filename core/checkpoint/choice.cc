@@ -83,7 +83,7 @@ void AddScalars(const Outline& node, const std::vector<StoredTensor>* tensors,
   if (node.As<Outline::Dict>() == nullptr) return;
   node.ForEachMember([&](const std::string& key, const Outline& member) {
     const std::optional<std::string> text = TextOf(member, tensors);
-    if (!text || key == "__r__") return;
+    if (!text || key == kRKey) return;
     if (flat.metadata.size() < kMaxMetadataItems && text->size() <= kMaxMetadataText &&
         IsUtf8(*text)) {
       flat.metadata.emplace(PathTo(prefix, key), *text);

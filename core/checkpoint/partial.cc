@@ -30,7 +30,7 @@ FittedDict Merge(const StateSpec& spec, const FittedDict& base, const FittedDict
   const auto is_updated = [&](const std::string& name) { return updated.contains(name); };
 
   FittedDict merged{.dict = {.metadata = update.dict.metadata}, .fit = {.notes = update.fit.notes}};
-  merged.dict.metadata.erase("__r__");  // it describes the update's file alone
+  merged.dict.metadata.erase(kRKey);  // it describes the update's file alone
   merged.dict.metadata.insert(base.dict.metadata.begin(), base.dict.metadata.end());
   const auto add = [&](const std::string& name, const StoredTensor& tensor) -> StoredTensor& {
     merged.fit.sources.emplace(name, name);

@@ -15,7 +15,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr const char* kRKey = "__r__";
 constexpr const char* kUnnamed = "...unnamed...";
 constexpr int kRVersion = 3;
 

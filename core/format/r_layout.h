@@ -9,6 +9,8 @@
 
 namespace torchd {
 
+inline constexpr const char* kRKey = "__r__";
+
 // The name of a tensor that holds a serialized R object, and is not a weight.
 inline constexpr std::string_view kRObject = "__robj__";
 
