@@ -1,7 +1,7 @@
 // What the store keeps about a model. These structs also define the store's JSON: each member's
 // name is its key, except that NumberedFolders::promoted is stored as "followed", and
-// AutoRollbackConfig::period as "period_ns". Manifests and version records also have a "format"
-// key, which is kStoreFormat.
+// AutoRollbackConfig::period as "period_ns". A manifest also has a "format" key, which is
+// kStoreFormat. Manifests and version records hold their own digest under "sha256".
 #pragma once
 
 #include <cstddef>
