@@ -45,11 +45,14 @@ class Replica {
 // REQUIRES: it outlives its replicas, and any output that is a view of their state.
 class PreparedModule {
  public:
+  explicit PreparedModule(size_t weight_bytes, size_t packed_layers = 0)
+      : weight_bytes_(weight_bytes), packed_layers_(packed_layers) {}
   virtual ~PreparedModule() = default;
 
   virtual absl::StatusOr<std::unique_ptr<Replica>> Clone() const = 0;
 
-  virtual size_t weight_bytes() const = 0;
+  size_t weight_bytes() const { return weight_bytes_; }
+  size_t packed_layers() const { return packed_layers_; }
 
   // An optimised copy, independent of this object. The caller must check its answers. UNIMPLEMENTED
   // explains why the module cannot be optimised; any other error is a failure.
@@ -57,7 +60,9 @@ class PreparedModule {
     return Unimplemented("its code is compiled already");
   }
 
-  virtual size_t packed_layers() const { return 0; }
+ private:
+  const size_t weight_bytes_;
+  const size_t packed_layers_;
 };
 
 // A module's structure, for people to read.

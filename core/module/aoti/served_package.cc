@@ -113,7 +113,7 @@ std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& 
 class PreparedPackage final : public PreparedModule {
  public:
   PreparedPackage(const Program& program, std::vector<at::Tensor> master, size_t weight_bytes)
-      : program_(program), master_(std::move(master)), weight_bytes_(weight_bytes) {
+      : PreparedModule(weight_bytes), program_(program), master_(std::move(master)) {
     // A storage's first lazy clone must not race with another.
     TensorCloner first;
     CloneAll(master_, first);
@@ -123,12 +123,9 @@ class PreparedPackage final : public PreparedModule {
     return MakeReplica(program_, master_);
   }
 
-  size_t weight_bytes() const override { return weight_bytes_; }
-
  private:
   const Program& program_;
   const std::vector<at::Tensor> master_;
-  const size_t weight_bytes_;
 };
 
 std::vector<StateLayout::Entry> StateOf(const Program& program,

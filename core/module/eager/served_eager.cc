@@ -67,9 +67,10 @@ class PreparedEager final : public PreparedModule {
   using Packed = std::vector<std::shared_ptr<const PackedLayer>>;
 
   PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes, Packed packed = {})
-      : recipe_(recipe),
+      : PreparedModule(weight_bytes,
+                       packed.size() - std::count(packed.begin(), packed.end(), nullptr)),
+        recipe_(recipe),
         master_(std::move(master)),
-        weight_bytes_(weight_bytes),
         packed_(std::move(packed)) {
     // A storage's first lazy clone must not race with another.
     TensorCloner first;
@@ -104,15 +105,9 @@ class PreparedEager final : public PreparedModule {
     });
   }
 
-  size_t weight_bytes() const override { return weight_bytes_; }
-  size_t packed_layers() const override {
-    return std::ranges::count_if(packed_, [](const auto& layer) { return layer != nullptr; });
-  }
-
  private:
   const Recipe& recipe_;
   const EagerSnapshot master_;
-  const size_t weight_bytes_;
   const Packed packed_;
 };
 

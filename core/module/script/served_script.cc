@@ -60,11 +60,10 @@ class PreparedScript final : public PreparedModule {
  public:
   PreparedScript(IValue master, Methods methods, c10::Device device, size_t weight_bytes,
                  size_t packed_layers = 0)
-      : master_(std::move(master)),
+      : PreparedModule(weight_bytes, packed_layers),
+        master_(std::move(master)),
         methods_(std::move(methods)),
-        device_(device),
-        weight_bytes_(weight_bytes),
-        packed_layers_(packed_layers) {
+        device_(device) {
     DeepClone(master_);  // makes it safe to share
   }
 
@@ -113,15 +112,10 @@ class PreparedScript final : public PreparedModule {
     });
   }
 
-  size_t weight_bytes() const override { return weight_bytes_; }
-  size_t packed_layers() const override { return packed_layers_; }
-
  private:
   const IValue master_;
   const Methods methods_;
   const c10::Device device_;
-  const size_t weight_bytes_;
-  const size_t packed_layers_;
 };
 
 class ServedScript final : public Module {
