@@ -47,8 +47,7 @@ void RemoveInactiveDropouts(jit::Graph& graph) {
 
 StorageSet StoragesOfConstant(jit::Node* node) {
   StorageSet storages;
-  if (node->kind() == c10::prim::Constant)
-    AddStorages(jit::toIValue(node->output()).value_or(c10::IValue()), storages);
+  if (node->kind() == c10::prim::Constant) AddStorages(ConstantOrNone(node->output()), storages);
   return storages;
 }
 

@@ -56,10 +56,15 @@ inline bool MayRunAfter(const torch::jit::Node* node, const torch::jit::Node* ot
   return node != other && node->isAfter(other);
 }
 
+// None unless the value is a constant.
+inline c10::IValue ConstantOrNone(const torch::jit::Value* value) {
+  return torch::jit::toIValue(value).value_or(c10::IValue());
+}
+
 // The argument's value if it is a constant, or else None. REQUIRES: the node has a schema.
 inline c10::IValue ConstantArgument(const torch::jit::Node* node, std::string_view name) {
   const std::optional<int> index = node->schema().argumentIndexWithName(name);
-  return index ? torch::jit::toIValue(node->input(*index)).value_or(c10::IValue()) : c10::IValue();
+  return index ? ConstantOrNone(node->input(*index)) : c10::IValue();
 }
 
 inline bool IsTrue(const c10::IValue& value) { return value.isBool() && value.toBool(); }

@@ -40,17 +40,17 @@ bool ReadConstant(jit::Value* argument, at::Tensor& tensor) {
 }
 
 bool ReadConstant(jit::Value* argument, ConvolutionLayer::Pair& pair) {
-  const std::optional<c10::IValue> value = jit::toIValue(argument);
-  if (!value || !value->isIntList()) return false;
-  const std::vector<int64_t> list = value->toIntVector();
+  const c10::IValue value = ConstantOrNone(argument);
+  if (!value.isIntList()) return false;
+  const std::vector<int64_t> list = value.toIntVector();
   if (list.empty() || list.size() > 2) return false;
   pair = {list.front(), list.back()};
   return true;
 }
 
 bool IsConstantOne(jit::Value* argument) {
-  const std::optional<c10::IValue> value = jit::toIValue(argument);
-  return value && value->isInt() && value->toInt() == 1;
+  const c10::IValue value = ConstantOrNone(argument);
+  return value.isInt() && value.toInt() == 1;
 }
 
 std::optional<FoundLayer> AsLinear(jit::Node* node) {
@@ -135,8 +135,7 @@ jit::Value* AbsorbSum(jit::Node* node, Epilogue& epilogue) {
   const bool is_first = user->input(0) == node->output();
   const bool in_place = user->kind() == aten::add_;
   jit::Value* const residual = user->input(is_first ? 1 : 0);
-  if (residual->type()->kind() != c10::TypeKind::TensorType || !residual->node()->isBefore(node) ||
-      MayWriteBetween(node, user))
+  if (!IsTensor(residual) || !residual->node()->isBefore(node) || MayWriteBetween(node, user))
     return nullptr;
   // Fusing drops the in-place write to the residual, so nothing else may use the residual.
   if (in_place && !is_first &&
@@ -213,8 +212,7 @@ std::vector<std::shared_ptr<const PackedLayer>> PackLayers(std::span<const Froze
         layers.push_back(*std::move(found));
         continue;
       }
-      for (jit::Value* input : node->inputs())
-        AddStorages(jit::toIValue(input).value_or(c10::IValue()), used_otherwise);
+      for (jit::Value* input : node->inputs()) AddStorages(ConstantOrNone(input), used_otherwise);
     }
   }
 

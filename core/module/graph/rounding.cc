@@ -31,7 +31,7 @@ bool Magnifies(const jit::Node* node) {
   const bool divides = node->kind() == c10::aten::div;
   if (!divides && node->kind() != c10::aten::mul && node->kind() != c10::aten::mul_) return false;
   return std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
-    const c10::IValue value = jit::toIValue(input).value_or(c10::IValue());
+    const c10::IValue value = ConstantOrNone(input);
     if (!value.isScalar() && (!value.isTensor() || value.toTensor().numel() == 0)) return false;
     const at::Tensor sizes =
         (value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toScalar()))

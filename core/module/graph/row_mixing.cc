@@ -44,8 +44,8 @@ std::vector<int64_t> ReducedDimensions(const jit::Node* node) {
   const std::optional<int> index = node->schema().argumentIndexWithName("dim");
   if (!index || node->input(*index)->mustBeNone()) return {};
   const jit::Value* dim = node->input(*index);
-  if (const auto constant = jit::toIValue(dim); constant && constant->isIntList())
-    return constant->toIntVector();
+  if (const c10::IValue constant = ConstantOrNone(dim); constant.isIntList())
+    return constant.toIntVector();
   if (dim->node()->kind() != c10::prim::ListConstruct)
     return {jit::constant_as<int64_t>(dim).value_or(-1)};
   std::vector<int64_t> dims;

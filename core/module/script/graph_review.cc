@@ -97,7 +97,7 @@ bool DividesNumbers(const jit::Node* node) {
   if (!IsOneOf(node, kDivisions) || node->inputs().size() != 2 ||
       !std::ranges::all_of(node->inputs(), may_be_int))
     return false;
-  const c10::IValue divisor = jit::toIValue(node->input(1)).value_or(c10::IValue());
+  const c10::IValue divisor = ConstantOrNone(node->input(1));
   return !divisor.isInt() || divisor.toInt() <= 0;
 }
 

@@ -37,8 +37,7 @@ void StateReads::Add(jit::Graph& graph) {
   absl::flat_hash_map<const jit::Value*, c10::IValue> modules = {{graph.inputs()[0], module_}};
   for (jit::Node* node : NodesIn(graph.block())) {
     if (node->kind() == c10::prim::Constant) {
-      if (node->hasAttribute(c10::attr::value))
-        AddValue(jit::toIValue(node->output()).value_or(c10::IValue()));
+      if (node->hasAttribute(c10::attr::value)) AddValue(ConstantOrNone(node->output()));
     } else if (node->kind() == c10::prim::GetAttr && modules.contains(node->input())) {
       const c10::IValue value =
           modules[node->input()].toObjectRef().getAttr(node->s(c10::attr::name));
