@@ -35,13 +35,6 @@ constexpr auto kAlwaysViews = std::to_array<std::string_view>({
     "unbind", "unflatten", "unfold", "unsqueeze"});
 // clang-format on
 
-// Nullopt for the interpreter's own operators, such as those on lists.
-std::optional<c10::OperatorHandle> DispatchedAs(const jit::Node* node) {
-  const c10::FunctionSchema* schema = node->maybeSchema();
-  if (schema == nullptr) return std::nullopt;
-  return c10::Dispatcher::singleton().findSchema(schema->operator_name());
-}
-
 bool IsAnnotated(const c10::Argument& argument) { return argument.alias_info() != nullptr; }
 
 bool IsWrittenArgument(const c10::Argument& argument) {

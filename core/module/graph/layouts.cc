@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "ATen/core/dispatch/Dispatcher.h"
 #include "absl/strings/match.h"
 
 #include "core/module/graph/aliases.h"
@@ -32,11 +31,6 @@ constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "softmax", "stack", "sum", "to", "type_as", "upsample_bilinear2d", "upsample_nearest2d",
     "view_as", "vstack", "zero_", "zeros_like"});
 // clang-format on
-
-bool IsPointwise(const jit::Node* node) {
-  const auto dispatched = c10::Dispatcher::singleton().findSchema(node->schema().operator_name());
-  return dispatched && dispatched->hasTag(at::Tag::pointwise);
-}
 
 bool TakesAnyLayout(const jit::Node* node) {
   if (node->kind().is_prim() || std::ranges::none_of(node->inputs(), HoldsTensors)) return true;

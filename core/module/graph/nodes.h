@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ATen/core/dispatch/Dispatcher.h"
 #include "torch/csrc/jit/ir/constants.h"
 #include "torch/csrc/jit/ir/ir.h"
 
@@ -28,6 +29,18 @@ inline std::vector<torch::jit::Node*> NodesIn(torch::jit::Block* block) {
 inline bool WritesToAnArgument(const torch::jit::Node* node) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   return schema != nullptr && schema->is_mutable();
+}
+
+// Nullopt for the interpreter's own operators, such as those on lists.
+inline std::optional<c10::OperatorHandle> DispatchedAs(const torch::jit::Node* node) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  if (schema == nullptr) return std::nullopt;
+  return c10::Dispatcher::singleton().findSchema(schema->operator_name());
+}
+
+inline bool IsPointwise(const torch::jit::Node* node) {
+  const std::optional<c10::OperatorHandle> dispatched = DispatchedAs(node);
+  return dispatched && dispatched->hasTag(at::Tag::pointwise);
 }
 
 inline bool IsOneOf(const torch::jit::Node* node, std::span<const std::string_view> names) {

@@ -86,9 +86,7 @@ absl::flat_hash_set<const jit::Node*> RowReductionsIn(jit::Graph& graph) {
     if (IsReduction(node)) {
       const std::vector<int64_t> dims = ReducedDimensions(node);
       if (dims.empty() || (keeps_rows && std::ranges::count(dims, 0) > 0)) reductions.insert(node);
-    } else if (const jit::Operator* op = node->maybeOperator();
-               op != nullptr && op->isC10Op() &&
-               std::ranges::count(op->getTags(), at::Tag::pointwise) > 0) {
+    } else if (IsPointwise(node)) {
       keeps_rows = std::ranges::any_of(node->inputs(), has_rows) &&
                    std::ranges::all_of(node->inputs(), adds_no_dimension);
     }
