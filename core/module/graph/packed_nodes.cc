@@ -60,10 +60,7 @@ void UseOwnOperators(jit::Graph& graph) {
     const bool attends =
         node->kind() == c10::aten::scaled_dot_product_attention && node->inputs().size() == 8;
     if (!pools && !attends) continue;
-    jit::Node* const own =
-        graph.create(OwnSymbol(pools ? "max_pool" : "attention"), node->inputs());
-    own->insertBefore(node)->copyMetadata(node);
-    node->output()->replaceAllUsesWith(own->output());
+    node->replaceWithNewSymbol(OwnSymbol(pools ? "max_pool" : "attention"));
     node->destroy();
   }
 }
