@@ -3,12 +3,11 @@
 #include <omp.h>
 
 #include <array>
-#include <deque>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/linked_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
 
@@ -45,16 +44,16 @@ class Caches {
   void Keep(ThreadCache& cache, const Primitive::Key& key,
             const std::shared_ptr<Primitive>& kernel) {
     const absl::MutexLock lock(mutex_);
-    if (keys_.insert(key).second) order_.push_back(key);
-    if (order_.size() > kMaxPrimitives) DropOldest();
+    keys_.insert(key);
+    if (keys_.size() > kMaxPrimitives) DropOldest();
     const absl::MutexLock own(cache.mutex);
     cache.known.emplace(key, kernel);
   }
 
   bool Clear() {
     const absl::MutexLock lock(mutex_);
-    const bool had_any = !order_.empty();
-    while (!order_.empty()) DropOldest();
+    const bool had_any = !keys_.empty();
+    while (!keys_.empty()) DropOldest();
     return had_any;
   }
 
@@ -63,17 +62,15 @@ class Caches {
     for (const std::weak_ptr<ThreadCache>& thread : threads_) {
       if (const std::shared_ptr<ThreadCache> cache = thread.lock()) {
         const absl::MutexLock lock(cache->mutex);
-        cache->known.erase(order_.front());
+        cache->known.erase(keys_.front());
       }
     }
-    keys_.erase(order_.front());
-    order_.pop_front();
+    keys_.pop_front();
   }
 
   absl::Mutex mutex_;
   std::vector<std::weak_ptr<ThreadCache>> threads_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<Primitive::Key> keys_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Primitive::Key> order_ ABSL_GUARDED_BY(mutex_);  // oldest first
+  absl::linked_hash_set<Primitive::Key> keys_ ABSL_GUARDED_BY(mutex_);  // oldest first
 };
 
 Caches& TheCaches() {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "ATen/core/jit_type.h"
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/linked_hash_map.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
@@ -143,19 +143,16 @@ Members Under(const std::string& name, const Members& members) {
 
 // Groups `members` by the index or key after `name`, in the order that they came. A leaf's key may
 // hold dots.
-std::vector<std::pair<std::string, Members>> ByNextKey(const std::string& name,
-                                                       const Members& members,
-                                                       const TypePtr& element) {
+absl::linked_hash_map<std::string, Members> ByNextKey(const std::string& name,
+                                                      const Members& members,
+                                                      const TypePtr& element) {
   const auto* maybe = element->castRaw<c10::OptionalType>();
   const bool is_leaf = LeafType(maybe != nullptr ? *maybe->getElementType() : *element).has_value();
-  std::vector<std::pair<std::string, Members>> groups;
-  absl::flat_hash_map<std::string, size_t> positions;
+  absl::linked_hash_map<std::string, Members> groups;
   for (const NamedValue* member : members) {
     std::string key = member->name.substr(std::min(name.size() + 1, member->name.size()));
     if (!is_leaf) key = key.substr(0, key.find('.'));
-    const auto [position, is_new] = positions.emplace(key, groups.size());
-    if (is_new) groups.emplace_back(key, Members());
-    groups[position->second].second.push_back(member);
+    groups[key].push_back(member);
   }
   return groups;
 }
