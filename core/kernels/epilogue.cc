@@ -46,8 +46,8 @@ at::Tensor Epilogue::Apply(at::Tensor output, const at::Tensor& residual) const 
 }
 
 Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual) {
-  return !residual.defined() && CanFuse(epilogue.activation) ? epilogue.activation
-                                                             : Activation::kNone;
+  if (residual.defined() || epilogue.activation == Activation::kRelu) return Activation::kNone;
+  return epilogue.activation;
 }
 
 at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,

@@ -115,17 +115,16 @@ class PackedLinear final : public PackedLayer {
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
+    Activation fused = Activation::kNone;
     if (small_weights_.defined() && input.numel() * outputs_ <= kFewProducts) {
       MultiplySmall(input.contiguous(), output);
-      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
-    }
-    if (precision_ == Precision::kInt8) {
+    } else if (precision_ == Precision::kInt8) {
       MultiplyQuantized(input.contiguous(), output);
-      return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
+    } else {
+      fused = FusedActivation(epilogue_, residual);
+      Multiply((precision_ == Precision::kBf16 ? input.to(at::kBFloat16) : input).contiguous(),
+               output, fused);
     }
-    const Activation fused = FusedActivation(epilogue_, residual);
-    Multiply((precision_ == Precision::kBf16 ? input.to(at::kBFloat16) : input).contiguous(),
-             output, fused);
     return FinishEpilogue(output, residual, epilogue_, fused);
   }
 

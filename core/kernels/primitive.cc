@@ -118,8 +118,6 @@ bool CpuHas(dnnl::cpu_isa instructions) {
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
-bool CanFuse(Activation activation) { return activation != Activation::kRelu; }
-
 dnnl::primitive_attr AttributesWith(Activation activation) {
   using enum dnnl::algorithm;
   dnnl::post_ops after;

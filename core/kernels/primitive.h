@@ -19,9 +19,8 @@ namespace torchd {
 const dnnl::engine& CpuEngine();
 bool CpuHas(dnnl::cpu_isa instructions);
 
-// Attributes that fuse `activation` into a kernel. REQUIRES: CanFuse(activation).
+// Attributes that fuse `activation` into a kernel. REQUIRES: it is not kRelu.
 dnnl::primitive_attr AttributesWith(Activation activation);
-bool CanFuse(Activation activation);
 
 // oneDNN's description of an F32, BF16 or I8 tensor, including its strides.
 dnnl::memory::desc LayoutOf(const at::Tensor& tensor);
