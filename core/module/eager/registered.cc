@@ -29,11 +29,8 @@ Catalog& TheCatalog() {
 bool RegisterArchitecture(const std::string& name, Architecture architecture) {
   Catalog& catalog = TheCatalog();
   const absl::MutexLock lock(catalog.mutex);
-  if (catalog.registered.contains(name)) {
+  if (!catalog.registered.try_emplace(name, std::move(architecture)).second)
     catalog.repeated.push_back(name);
-  } else {
-    catalog.registered[name] = std::move(architecture);
-  }
   return true;
 }
 
