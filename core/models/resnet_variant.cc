@@ -3,7 +3,6 @@
 #include <map>
 #include <string>
 
-#include "absl/strings/numbers.h"
 #include "re2/re2.h"
 
 namespace torchd {
@@ -16,23 +15,21 @@ std::optional<ResNetVariant> ParseResNetName(std::string_view name) {
       {34, {3, 4, 6, 3}},    {50, {3, 4, 6, 3}},    {101, {3, 4, 23, 3}},  {152, {3, 8, 36, 3}},
       {200, {3, 24, 36, 3}}, {269, {3, 30, 48, 8}}, {270, {4, 29, 53, 4}}, {350, {4, 36, 72, 4}},
       {420, {4, 44, 87, 4}}};
-  std::string prefix, grouped, family, stem, suffix, groups, group_width;
+  std::string prefix, grouped, family, stem, suffix;
+  std::optional<int64_t> groups, group_width;
   int depth = 0;
   if (!RE2::FullMatch(name, *pattern, &prefix, &grouped, &family, &depth, &stem, &suffix, &groups,
                       &group_width) ||
       !depths.contains(depth) || (prefix == "wide_") != (suffix == "_2") ||
-      grouped.empty() != groups.empty()) {
+      grouped.empty() == groups.has_value()) {
     return std::nullopt;
   }
 
   ResNetVariant variant{.blocks = depths.at(depth),
                         .bottleneck = depth != 10 && depth != 18 && depth != 34,
                         .group_norm = suffix == "_gn"};
-  if (prefix == "wide_") variant.group_width = 128;
-  if (!grouped.empty() && !(absl::SimpleAtoi(groups, &variant.groups) &&
-                            absl::SimpleAtoi(group_width, &variant.group_width))) {
-    return std::nullopt;
-  }
+  variant.groups = groups.value_or(1);
+  variant.group_width = group_width.value_or(prefix == "wide_" ? 128 : 64);
   if (family == "rs") {
     stem = "d";
     prefix = "se";
