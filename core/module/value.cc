@@ -1,10 +1,10 @@
 #include "core/module/value.h"
 
-#include <array>
 #include <type_traits>
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/module/signature.h"
 #include "core/tensor/convert.h"
 
 namespace torchd {
@@ -39,8 +39,7 @@ std::string Describe(const Value& value) {
   if (const auto* tensor = std::get_if<at::Tensor>(&value)) {
     if (const absl::StatusOr<TensorType> type = TypeOf(*tensor); type.ok()) return Describe(*type);
   }
-  constexpr std::array kNames = {"None", "a tensor", "an int", "a float", "a bool", "a string"};
-  return kNames[value.index()];
+  return Describe(ValueSpec{.type = static_cast<ValueType>(value.index())});
 }
 
 absl::StatusOr<Values> FromPlain(const PlainValues& plain) {
