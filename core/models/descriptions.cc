@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
@@ -46,9 +45,8 @@ constexpr auto kReadOnlyPadding = std::to_array<const char*>({
 // clang-format on
 
 bool IsHarmless(const std::string& key, const Json& config) {
-  static const absl::NoDestructor<std::vector<std::string>> harmless(kHarmless.begin(),
-                                                                     kHarmless.end());
-  if (MatchesAny(*harmless, key)) return true;
+  const auto matches = [&](const char* pattern) { return MatchesPattern(pattern, key); };
+  if (std::ranges::any_of(kHarmless, matches)) return true;
   if (!key.ends_with("_token_id")) return false;
   const auto is_family = [&](const char* type) {
     return config.value("model_type", Json()) == type;
@@ -61,7 +59,7 @@ bool IsHarmless(const std::string& key, const Json& config) {
 bool IsOffUnlessSet(const std::string& key) {
   return MatchesAny(
       std::vector<std::string>{"add_cross_attention", "is_decoder", "model_args.*",
-                               "quantization_config.*", "rope_scaling.*", "torchd_unsupported"},
+                               "quantization_config.*", "rope_scaling.*", kUnsupportedKey},
       key);
 }
 
