@@ -241,13 +241,12 @@ void AllowSizeOne(Program& program, const std::vector<at::Tensor>& constants,
                   std::vector<std::string>& warnings) {
   for (const auto& [symbol, size] : SmallestSizes(program.facts.inputs))
     program.may_be_one.insert(symbol);
-  program.may_be_one = SymbolsThatMayBeOne(program.facts.inputs, program.size_guards,
-                                           [&](const Values& inputs) -> absl::StatusOr<Values> {
-                                             ABSL_ASSIGN_OR_RETURN(const auto replica,
-                                                                   MakeReplica(program, constants));
-                                             const c10::InferenceMode inference;
-                                             return replica->Run("forward", inputs);
-                                           });
+  const auto run = [&](const Values& inputs) -> absl::StatusOr<Values> {
+    ABSL_ASSIGN_OR_RETURN(const auto replica, MakeReplica(program, constants));
+    const c10::InferenceMode inference;
+    return replica->Run("forward", inputs);
+  };
+  program.may_be_one = SymbolsThatMayBeOne(program.facts.inputs, program.size_guards, run);
   for (const InputRule& input : program.facts.inputs) {
     if (input.dimensions.empty() || input.dimensions[0].least != kAssumedLeast ||
         std::ranges::includes(program.may_be_one, input.dimensions[0].size.symbols)) {

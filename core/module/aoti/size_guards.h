@@ -25,8 +25,6 @@ class SizeGuards {
     size_t dimension = 0;
   };
 
-  SizeGuards() = default;
-
   static absl::StatusOr<SizeGuards> Parse(std::string_view json);
 
   // May throw.

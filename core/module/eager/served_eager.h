@@ -1,7 +1,6 @@
 // Eager modules behind the Module interface.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "core/base/status.h"
