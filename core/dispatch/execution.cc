@@ -55,9 +55,10 @@ void Execution::Run() {
   if (replica_ == nullptr) replica_ = live_->version.prepared->Clone().value_or(nullptr);
 }
 
-RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
-                              std::span<PredictCall* const> calls,
-                              std::span<const Values* const> requests, State state) {
+RunResult Execution::RunModel(std::span<PredictCall* const> calls,
+                              std::span<const Values* const> requests) {
+  const PredictCall& first = *calls[0];
+  Stream* const stream = first.request.stream;  // a stream's request is never in a batch
   const IdleCores::Run run(idle_cores_, live_->last_run_ns);
   Activity::Facts facts{traffic_.model, live_->number(), "", requests[0]};
   for (const PredictCall* call : calls) {
@@ -66,7 +67,7 @@ RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_vie
   }
   const Activity activity(std::move(facts));
   MemoryBudget& budget = *live_->version.budget;
-  if (calls[0]->bytes >= MemoryBudget::kSmall && budget.max_tensor_bytes() != INT64_MAX)
+  if (first.bytes >= MemoryBudget::kSmall && budget.max_tensor_bytes() != INT64_MAX)
     budget.Refresh();
 
   struct {
@@ -74,16 +75,22 @@ RunResult Execution::RunModel(std::unique_ptr<Replica>& replica, std::string_vie
     absl::Time start = absl::Now();
     bool is_stream;
     absl::Status overrun;
-  } watch{.calls = calls, .is_stream = state == State::kKeep};
-  RunResult result = RunInScope(live_->version, replica, method, requests, state, [this, &watch] {
+  } watch{.calls = calls, .is_stream = stream != nullptr};
+  const auto should_stop = [this, &watch] {
     if (std::ranges::all_of(watch.calls, &PredictCall::IsAbandoned)) return true;
     watch.overrun = CheckRunTime(watch.start, watch.is_stream);
     return !watch.overrun.ok();
-  });
+  };
+  RunResult result = RunInScope(live_->version, stream != nullptr ? stream->replica_ : replica_,
+                                first.signature_->method, requests,
+                                stream != nullptr ? State::kKeep : State::kReset, should_stop);
   if (result.was_abandoned && !watch.overrun.ok()) {
     result.outputs = watch.overrun;
     result.was_abandoned = false;
   }
+  observer_.OnRun(calls.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
+  if (!first.is_shadow_) live_->totals.runs.fetch_add(1, std::memory_order_relaxed);
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
   return result;
 }
 
@@ -106,10 +113,7 @@ bool Execution::RunTogether() {
   std::vector<const Values*> requests;
   requests.reserve(calls_.size());
   for (const PredictCall* call : calls_) requests.push_back(&call->request.inputs);
-  const RunResult result =
-      RunModel(replica_, calls_[0]->signature_->method, calls_, requests, State::kReset);
-  CountRun(calls_.size(), *calls_[0], result.usage);
-  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
+  const RunResult result = RunModel(calls_, requests);
   if (result.wrote_to_itself || !result.outputs.ok()) return false;
   absl::StatusOr<std::vector<Values>> parts =
       SplitRows(live_->version.padding, *result.outputs, requests);
@@ -144,13 +148,9 @@ void Execution::RunAlone(PredictCall& call) {
   inputs_as_they_came_ = probe;
 
   const ByteMeter meter;
-  RunResult result = RunModel(stream != nullptr ? stream->replica_ : replica_, signature.method,
-                              std::array{&call}, std::array{&std::as_const(call.request.inputs)},
-                              stream != nullptr ? State::kKeep : State::kReset);
-  CountRun(1, call, result.usage);
+  RunResult result = RunModel(std::array{&call}, std::array{&std::as_const(call.request.inputs)});
   if (stream != nullptr && result.outputs.ok())
     stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);
-  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
   if (decides && !probe_works) live_->batching.Release(form);
@@ -203,11 +203,6 @@ void Execution::Answer(PredictCall& call, Values outputs) {
       run_time < kQuickRun && (&call != calls_.back() || traffic_.queue.depth() > 0);
   call.Finish(
       PredictResponse{.outputs = std::move(outputs), .run_time = run_time, .more_soon = more_soon});
-}
-
-void Execution::CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage) {
-  observer_.OnRun(requests, usage.peak_bytes, usage.escaped_bytes);
-  if (!first.is_shadow_) live_->totals.runs.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Execution::Count(const PredictCall& call, const Values* outputs) {

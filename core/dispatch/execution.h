@@ -24,9 +24,8 @@ class Execution {
   absl::Time started() const { return started_; }
 
  private:
-  RunResult RunModel(std::unique_ptr<Replica>& replica, std::string_view method,
-                     std::span<PredictCall* const> calls, std::span<const Values* const> requests,
-                     State state);
+  // Runs the model once, and counts the run. `requests` are the inputs of `calls`.
+  RunResult RunModel(std::span<PredictCall* const> calls, std::span<const Values* const> requests);
 
   // Fails if the run has exceeded max_run_time, or its model has been unloaded.
   absl::Status CheckRunTime(absl::Time start, bool is_stream) const;
@@ -35,9 +34,8 @@ class Execution {
   bool RunTogether();
   void RunAlone(PredictCall& call);
   void Answer(PredictCall& call, Values outputs);
-  void CountRun(size_t requests, const PredictCall& first, const ScopeUsage& usage);
 
-  // Counts a run for the version, and for its trial. `outputs` is null if it failed.
+  // Counts a request for the version, and for its trial. `outputs` is null if the run failed.
   void Count(const PredictCall& call, const Values* outputs);
 
   // About once a second for each method, the current version copies a request to Traffic::recent,
@@ -58,8 +56,8 @@ class Execution {
   const absl::Time started_;
   // The call continues a stream, so a fresh replica might answer it differently.
   bool has_state_ = false;
-  std::shared_ptr<const Probe>
-      inputs_as_they_came_;  // of a call that runs alone, if they were copied
+  // Of a call that runs alone; null unless they were copied before the run.
+  std::shared_ptr<const Probe> inputs_as_they_came_;
 };
 
 }  // namespace torchd
