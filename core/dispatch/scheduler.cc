@@ -22,12 +22,19 @@ constexpr size_t kMaxCandidates = 256;
 // rest is a margin for error in the estimate.
 constexpr double kUsableTime = 0.8;
 
+size_t JobsAhead(const std::deque<Job*>& jobs, const Job& job) {
+  if (jobs.empty() || jobs.back()->priority >= job.priority) return jobs.size();
+  return std::ranges::upper_bound(jobs, job.priority, std::greater(), &Job::priority) -
+         jobs.begin();
+}
+
 }  // namespace
 
 absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   Queue& queue = *job.queue;
-  if (queue.is_background_) job.bytes = 0;
-  if (!queue.is_background_) {
+  if (queue.is_background_) {
+    job.bytes = 0;
+  } else {
     ABSL_RETURN_IF_ERROR(CheckInTime(job));
     ABSL_RETURN_IF_ERROR(MakeRoom(job, evicted));
   }
@@ -35,11 +42,7 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
     queue.used_ = std::max(queue.used_, floors_[queue.is_background_ ? 1 : 0]);
     queue.pace_.NoteFirstJob(job.arrival);
   }
-  const bool goes_last = queue.jobs_.empty() || queue.jobs_.back()->priority >= job.priority;
-  Insert(job, goes_last ? queue.jobs_.size()
-                        : std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(),
-                                                   &Job::priority) -
-                              queue.jobs_.begin());
+  Insert(job, JobsAhead(queue.jobs_, job));
   return absl::OkStatus();
 }
 
@@ -85,9 +88,7 @@ bool Scheduler::HasUnserved() const {
 absl::Status Scheduler::CheckInTime(const Job& job) {
   const Queue& queue = *job.queue;
   if (job.due == absl::InfiniteFuture() || job.must_run) return absl::OkStatus();
-  const size_t ahead =
-      std::ranges::upper_bound(queue.jobs_, job.priority, std::greater(), &Job::priority) -
-      queue.jobs_.begin();
+  const size_t ahead = JobsAhead(queue.jobs_, job);
   const absl::Duration wait = queue.pace_.Wait(ahead, queue.running_);
   if (wait <= (job.due - job.arrival) * kUsableTime) return absl::OkStatus();
   return ResourceExhausted("the ", ahead, " requests ahead of it would take about ",
