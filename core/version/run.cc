@@ -42,6 +42,7 @@ absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replic
 
 absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
                                  std::span<const Values* const> requests) {
+  if (requests.size() == 1) return RunAsDeclared(version.interface, replica, method, *requests[0]);
   return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests),
                        LengthsByRow(version.padding, requests));
 }
@@ -81,26 +82,21 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    absl::StatusOr<Values> outputs =
-        requests.size() == 1 ? RunAsDeclared(version.interface, *replica, method, *requests[0])
-                             : RunJoined(version, *replica, method, requests);
-    if (outputs.ok()) {
-      ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, *outputs));
-    }
+    ABSL_ASSIGN_OR_RETURN(Values outputs, RunJoined(version, *replica, method, requests));
+    ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
     return outputs;
   });
   if (!guard.verdict().ok()) result.outputs = guard.verdict();
   result.was_abandoned = absl::IsCancelled(guard.verdict());
-  const auto is_modified = [&] {
-    return state == State::kReset && CatchErrors([&]() -> absl::StatusOr<bool> {
-                                       return replica->Modified();
-                                     }).value_or(true);
-  };
-  result.wrote_to_itself = result.outputs.ok() && is_modified();
-  // A failed run may have left a kind on a weight, which no check sees.
-  const bool is_spoilt = result.outputs.ok() ? result.wrote_to_itself
-                                             : !version.interface.kinds().empty() || is_modified();
-  if (state == State::kReset && is_spoilt) replica.reset();
+  if (state == State::kReset) {
+    const auto is_modified = [&]() -> absl::StatusOr<bool> { return replica->Modified(); };
+    // A failed run may have left a kind on a weight, which no check sees.
+    const bool may_have_left_kind = !result.outputs.ok() && !version.interface.kinds().empty();
+    if (may_have_left_kind || CatchErrors(is_modified).value_or(true)) {
+      result.wrote_to_itself = result.outputs.ok();
+      replica.reset();
+    }
+  }
   result.usage = scope.End();
   if (!result.outputs.ok() && result.usage.failed_allocation_bytes > 0) {
     result.outputs = ResourceExhausted("out of memory allocating ",

@@ -25,7 +25,7 @@ enum class State : uint8_t { kReset, kKeep };
 // `replica` is null, a new one is cloned. With kReset, `replica` is afterwards either null or
 // equivalent to a fresh clone.
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
-                     std::string_view method, std::span<const Values* const> requests,
-                     State state = State::kReset, std::function<bool()> is_abandoned = nullptr);
+                     std::string_view method, std::span<const Values* const> requests, State state,
+                     std::function<bool()> is_abandoned);
 
 }  // namespace torchd
