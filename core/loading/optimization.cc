@@ -44,10 +44,8 @@ std::vector<Expectation> Expectations(const Version& version, const RecentProbes
   for (const PlainValues& sample : version.config.samples) add(SampleProbe(version, sample));
   if (!all.empty()) return all;
   for (const Gate& gate : version.config.gates) add(SampleProbe(version, gate.inputs));
-  if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok()) {
-    if (all.empty()) add(MadeUpProbe(version));
-    if (all.empty()) add(zeros);
-  }
+  if (all.empty()) add(MadeUpProbe(version));
+  if (all.empty()) add(ZerosProbe(version));
   if (all.empty() || version.config.precision != Precision::kFp32) return all;
   for (const auto& [method, probe] : recent.Get()) {
     if (Takes(version, *probe)) add(*probe);
