@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
 #include "core/base/text.h"
 #include "core/kernels/kernel_cache.h"
 #include "core/tensor/allocator.h"
@@ -24,10 +22,6 @@ Registry::Registry(Store& store, Options options)
       dispatcher_(options_.workers) {
   InstallScopeAllocator();
   InstallOperatorChecks();
-}
-
-absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& name) {
-  return FindOrAdd(name, ModelState::kLoading);
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Registry::FindOrAdd(const std::string& name,
@@ -171,8 +165,7 @@ void Registry::Refuse(PredictCall& call, const absl::Status& reason) {
   if (const Stream* stream = call.request.stream; stream != nullptr && stream->live_ != nullptr)
     call.request.model = stream->live_->traffic->model;
   if (const absl::StatusOr<std::shared_ptr<Model>> model = Find(call.request.model); model.ok()) {
-    Dispatcher::Refuse(call, *(*model)->traffic().observer,
-                       Annotate(reason, absl::StrCat("model ", Quote(call.request.model))));
+    Dispatcher::Refuse(call, *(*model)->traffic().observer, (*model)->ForModel(reason));
   } else {
     Dispatcher::Refuse(call, *unknown_model_observer_, model.status());
   }

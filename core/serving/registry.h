@@ -38,8 +38,9 @@ class Registry {
 
   Registry(Store& store, Options options);
 
-  // The model of this name. A new one is loading, until it is restored or changed.
-  absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name);
+  // The model of this name. A new one is in `state`, until it is restored or changed.
+  absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name,
+                                                   ModelState state = ModelState::kLoading);
 
   // An absent model (see ModelState::kAbsent) is found only with `even_deleted`.
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
@@ -86,7 +87,6 @@ class Registry {
   const Census& census() const { return host_.census(); }
 
  private:
-  absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name, ModelState state);
   std::shared_ptr<Model> Lookup(std::string_view name) const;
   void ContinueStream(PredictCall& call);
 
