@@ -87,8 +87,7 @@ void PushActivation(Manifest& manifest, int64_t number) {
     manifest.activations.push_back(number);
     OnNewCurrent(manifest);
   }
-  if (manifest.activations.size() > kMaxActivations)
-    manifest.activations.erase(manifest.activations.begin());
+  KeepLast(kMaxActivations, manifest.activations);
   EndHold(manifest);
 }
 
