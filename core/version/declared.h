@@ -19,8 +19,6 @@ inline constexpr StatusTag kDeclaredMismatch("torchd/declared-mismatch");
 // Immutable.
 class DeclaredBinding {
  public:
-  DeclaredBinding() = default;
-
   // Matches the declared values to the method's by Triton's rules, and puts them in `signature` in
   // place of the method's own.
   static absl::StatusOr<DeclaredBinding> Create(const DeclaredValues& declared,

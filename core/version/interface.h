@@ -18,7 +18,6 @@ namespace torchd {
 // Const methods are thread-safe. The config applies only to the default method.
 class Interface {
  public:
-  Interface() = default;
   static absl::StatusOr<Interface> Create(std::vector<Signature> signatures,
                                           const ModelConfig& config);
 
