@@ -130,15 +130,13 @@ void Read(const Json& json, T& value) {
 
 void AddSettings(const Json& json, const std::string& key,
                  std::map<std::string, std::string>& settings) {
-  if (json.is_object() || key == "samples" || key == "gates" || key == "declared.inputs" ||
-      key == "declared.outputs") {
-    for (const auto& [name, member] : json.items()) {
-      if (json.is_object()) {
-        AddSettings(member, PathTo(key, name), settings);
-      } else {
-        settings[PathTo(key, name)] = Sha256Of(member.dump()).substr(0, 12);
-      }
-    }
+  if (json.is_object()) {
+    for (const auto& [name, member] : json.items())
+      AddSettings(member, PathTo(key, name), settings);
+  } else if (key == "samples" || key == "gates" || key == "declared.inputs" ||
+             key == "declared.outputs") {
+    for (const auto& [index, member] : json.items())
+      settings[PathTo(key, index)] = Sha256Of(member.dump()).substr(0, 12);
   } else if (key.ends_with("_ns") && json.is_number()) {
     settings[key.substr(0, key.size() - 3)] =
         absl::FormatDuration(absl::Nanoseconds(json.get<int64_t>()));
