@@ -24,19 +24,12 @@ constexpr int kMaxMetadataBytes = 32 << 10;
 
 // Answers unknown methods with an error message, where gRPC would give none.
 class UnknownMethods final : public grpc::CallbackGenericService {
-  class Refusal final : public grpc::ServerGenericBidiReactor {
-   public:
-    explicit Refusal(const std::string& method) {
-      Finish(ToGrpc(Unimplemented(
-          "there is no method ", Quote(method),
-          method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : "")));
-    }
-    void OnDone() override { delete this; }
-  };
-
   grpc::ServerGenericBidiReactor* CreateReactor(
       grpc::GenericCallbackServerContext* context) override {
-    return new Refusal(context->method());
+    const std::string& method = context->method();
+    return new RefusedStream<grpc::ServerGenericBidiReactor>(Unimplemented(
+        "there is no method ", Quote(method),
+        method.starts_with("/inference.") ? absl::StrCat("; ", oip::kMissingExtensions) : ""));
   }
 };
 

@@ -26,12 +26,6 @@ constexpr size_t kMaxBeforeFirstAnswer = 16;
 
 constexpr size_t kMaxOpenStreams = 4096;
 
-class RefusedStream final : public OpenStreamReactor {
- public:
-  explicit RefusedStream(const absl::Status& reason) { Finish(ToGrpc(reason)); }
-  void OnDone() override { delete this; }
-};
-
 }  // namespace
 
 // Requests run concurrently, so that they can share a batch. A failure does not end the stream.
@@ -191,10 +185,10 @@ class OpenStreams::Stream final : public OpenStreamReactor {
 
 OpenStreamReactor* OpenStreams::Start(grpc::CallbackServerContext& context) {
   const absl::Status allowed = CallerOf(access_, context).CheckForSomeModel(role::kPredict);
-  if (!allowed.ok()) return new RefusedStream(allowed);
+  if (!allowed.ok()) return new RefusedStream<OpenStreamReactor>(allowed);
   const absl::MutexLock lock(mutex_);
   if (open_.size() >= kMaxOpenStreams)
-    return new RefusedStream(ResourceExhausted("too many streams are open"));
+    return new RefusedStream<OpenStreamReactor>(ResourceExhausted("too many streams are open"));
   auto* stream = new Stream(*this, context);
   open_.insert(stream);
   if (is_stopping_) stream->Stop();
