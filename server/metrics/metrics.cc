@@ -65,12 +65,7 @@ class ModelMetrics final : public RequestCounter {
     escaped_bytes_.Observe(static_cast<double>(escaped_bytes));
   }
 
-  Latencies latencies() const {
-    const prometheus::ClientMetric::Histogram seen = latency_.Collect().histogram;
-    Latencies result{.count = seen.sample_count, .seconds = seen.sample_sum};
-    for (const auto& bucket : seen.bucket) result.counts_up_to.push_back(bucket.cumulative_count);
-    return result;
-  }
+  const HistogramSeries& latency() const { return latency_; }
 
   void OnModelError() override { model_errors_.Increment(); }
 
@@ -152,8 +147,8 @@ std::vector<double> LatencyBounds() {
           0.1,    0.25,    0.5,    1,     2.5,    5,     10,   30};
 }
 
-Latencies LatenciesOf(const Model& model) {
-  return dynamic_cast<const ModelMetrics&>(*model.traffic().observer).latencies();
+prometheus::ClientMetric::Histogram LatenciesOf(const Model& model) {
+  return dynamic_cast<const ModelMetrics&>(*model.traffic().observer).latency().Collect().histogram;
 }
 
 std::string Scrape(const Registry& registry, bool ready) {

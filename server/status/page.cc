@@ -75,15 +75,16 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
 Json ModelData(const Model& model) {
   constexpr std::array kStates = {"loading", "serving", "failed", "unloaded", "deleted"};
   const std::shared_ptr<const ModelStatus> status = model.status();
-  const Latencies latencies = LatenciesOf(model);
+  const prometheus::ClientMetric::Histogram latencies = LatenciesOf(model);
   Json json = {{"name", model.name()},
                {"state", kStates[static_cast<size_t>(status->state)]},
                {"held", status->manifest.held},
                {"problem", status->Trouble()},
                {"version_count", status->manifest.versions.size()},
-               {"requests", latencies.count},
-               {"seconds", latencies.seconds},
-               {"counts_up_to", latencies.counts_up_to}};
+               {"requests", latencies.sample_count},
+               {"seconds", latencies.sample_sum}};
+  for (const auto& bucket : latencies.bucket)
+    json["counts_up_to"].push_back(bucket.cumulative_count);
   json["versions"] = Json::array();
   for (size_t stored = 0; const int64_t number : std::views::reverse(status->manifest.versions)) {
     if (const std::shared_ptr<LiveVersion> live = status->Resident(number)) {
