@@ -1,8 +1,6 @@
 #include "server/metrics/metrics.h"
 
-#include <algorithm>
 #include <array>
-#include <iterator>
 #include <span>
 
 #include "prometheus/text_serializer.h"
@@ -156,7 +154,7 @@ std::string Scrape(const Registry& registry, bool ready) {
   dynamic_cast<const RequestCounter&>(registry.unknown_model_observer()).AddTo(families);
   for (const std::shared_ptr<Model>& model : registry.Models())
     dynamic_cast<const RequestCounter&>(*model->traffic().observer).AddTo(families);
-  std::ranges::move(TakeSnapshot(registry, ready), std::back_inserter(families));
+  AddSnapshot(families, registry, ready);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -116,8 +116,7 @@ void AddProcess(Families& families) {
 
 }  // namespace
 
-Families TakeSnapshot(const Registry& registry, bool ready) {
-  Families families;
+void AddSnapshot(Families& families, const Registry& registry, bool ready) {
   Add(families, "torchd_ready", "1 if the daemon is ready for traffic.", ready);
   Add(families, "torchd_store_up", "0 while the bucket does not answer.",
       registry.store().is_reachable());
@@ -125,7 +124,6 @@ Families TakeSnapshot(const Registry& registry, bool ready) {
   AddScopes(families);
   AddMemory(families, MeasureMemory(registry));
   AddProcess(families);
-  return families;
 }
 
 }  // namespace torchd

@@ -5,7 +5,7 @@
 
 namespace torchd {
 
-// The metrics that are read at each scrape, so that a version's series go when it does.
-Families TakeSnapshot(const Registry& registry, bool ready);
+// Adds the metrics that are read at each scrape, so that a version's series go when it does.
+void AddSnapshot(Families& families, const Registry& registry, bool ready);
 
 }  // namespace torchd
