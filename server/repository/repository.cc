@@ -45,8 +45,8 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
         "that");
   if (skipped >= listed->size()) return false;
   const Offer& offer = (*listed)[skipped];
-  ABSL_ASSIGN_OR_RETURN(contents.checkpoint, offers.Fetch(offer, store));
-  ABSL_ASSIGN_OR_RETURN(contents.checkpoint_description, offers.Describe(offer));
+  ABSL_ASSIGN_OR_RETURN(contents.checkpoint, offer.Fetch(store));
+  ABSL_ASSIGN_OR_RETURN(contents.checkpoint_description, offer.Describe());
   contents.followed_path = offer.followed.path;
   contents.from_bucket = offer.followed;
   return true;

@@ -96,9 +96,9 @@ absl::Status BucketFollower::TakeNewest(Model& model, const std::vector<Offer>& 
     const absl::StatusOr<bool> is_ours = Claim(model, offer, watched);
     if (!is_ours.ok()) return warn(is_ours.status());
     if (!*is_ours) break;
-    const absl::StatusOr<std::string> description = watched.offers.Describe(offer);
+    const absl::StatusOr<std::string> description = offer.Describe();
     if (!description.ok() && !IsRefusal(description.status())) return warn(description.status());
-    const auto files = watched.offers.Fetch(offer, registry_.store());
+    const auto files = offer.Fetch(registry_.store());
     if (!files.ok()) return warn(files.status());
     ABSL_RETURN_IF_ERROR(
         TakeCheckpoint(model, offer.followed, *files, description, &offer == offers.data()));

@@ -116,10 +116,10 @@ bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& la
 
 // Whether an upload is replacing one of the offer's files. An object's time is when its upload
 // began, so a shard that looks older than the marker may still have arrived after it.
-bool IsBeingReplaced(const Bucket& bucket, const Offer& offer) {
+bool IsBeingReplaced(const Offer& offer) {
   // A source's reader need not have the right to list uploads.
   const auto began =
-      bucket.UploadsUnderWay(offer.folder).value_or(std::map<std::string, absl::Time>());
+      offer.bucket.UploadsUnderWay(offer.folder).value_or(std::map<std::string, absl::Time>());
   return std::ranges::any_of(offer.files, [&](const Object& file) {
     return began.contains(file.key) && began.at(file.key) >= file.modified;
   });
@@ -188,14 +188,15 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     if (offers.size() == kMaxOffers) continue;
     ABSL_ASSIGN_OR_RETURN(const std::string key, KeyOf(bucket, objects, match));
     if (key.empty()) continue;
-    Offer offer{.folder = FolderOf(key),
+    Offer offer{.bucket = bucket,
+                .folder = FolderOf(key),
                 .files = {objects.at(key)},
                 .beside = JsonFilesIn(FolderOf(key), objects)};
     if (AwaitsItsSteps([&](const char* name) { return offer.beside.contains(name); })) continue;
     const std::string marker =
         absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
-    ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(bucket, objects, offer));
+    ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(objects, offer));
     if (!is_whole) continue;
     std::string etags;
     for (const Object& file : offer.files) absl::StrAppend(&etags, file.key, file.etag);
@@ -213,7 +214,7 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     }
     const bool is_new_set =
         offer.files.size() > 2 && offer.followed.stamp != last.stamp && !IsEarlier(path, last.path);
-    if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(bucket, offer))) {
+    if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(offer))) {
       is_any_unsettled_ = true;
       continue;
     }
@@ -242,27 +243,12 @@ absl::StatusOr<std::string> Offers::KeyOf(const Bucket& bucket, const Objects& o
   return objects.contains(folder + named) ? folder + named : "";
 }
 
-absl::StatusOr<std::string> Offers::Describe(const Offer& offer) const {
-  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
-  const Bucket bucket(s3_, {address.bucket});
-  const auto open = [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
-    const auto file = offer.beside.find(name);
-    if (file == offer.beside.end()) return SharedBytes();
-    if (file->second.size > kMaxDescribingFileSize)
-      return InvalidArgument(Quote(name) + " is too large");
-    ABSL_ASSIGN_OR_RETURN(Bucket::Content content, bucket.Get(file->second.key));
-    return StringSource(std::move(content.bytes));
-  };
-  ABSL_ASSIGN_OR_RETURN(const DescribingFiles files, ReadDescribingFiles(open));
-  return DescriptionOf(files);
-}
-
-absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& objects, Offer& offer) {
+absl::StatusOr<bool> Offers::AddShards(const Objects& objects, Offer& offer) {
   const Object index = offer.files[0];
   if (!index.key.ends_with(".json") || index.size > kLargestIndex) return true;
   const std::string id = index.key + index.etag;
   if (!shards_.contains(id)) {
-    const absl::StatusOr<Bucket::Content> content = bucket.Get(index.key);
+    const absl::StatusOr<Bucket::Content> content = offer.bucket.Get(index.key);
     if (absl::IsNotFound(content.status())) return false;
     ABSL_RETURN_IF_ERROR(content.status());
     if (shards_.size() == kMaxKnownIndexes) shards_.clear();
@@ -279,19 +265,30 @@ absl::StatusOr<bool> Offers::AddShards(const Bucket& bucket, const Objects& obje
   return true;
 }
 
-absl::StatusOr<std::vector<ModelFile>> Offers::Fetch(const Offer& offer, Store& store) const {
-  ABSL_ASSIGN_OR_RETURN(const BucketAddress address, BucketAddress::Parse(offer.followed.pattern));
-  const Bucket bucket(s3_, {address.bucket});
-  std::vector<ModelFile> files;
-  for (const Object& object : offer.files) {
+absl::StatusOr<std::string> Offer::Describe() const {
+  const auto open = [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
+    const auto file = beside.find(name);
+    if (file == beside.end()) return SharedBytes();
+    if (file->second.size > kMaxDescribingFileSize)
+      return InvalidArgument(Quote(name) + " is too large");
+    ABSL_ASSIGN_OR_RETURN(Bucket::Content content, bucket.Get(file->second.key));
+    return StringSource(std::move(content.bytes));
+  };
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(open));
+  return DescriptionOf(describing);
+}
+
+absl::StatusOr<std::vector<ModelFile>> Offer::Fetch(Store& store) const {
+  std::vector<ModelFile> fetched;
+  for (const Object& object : files) {
     ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob,
-                          store.Stage(Printable(object.key.substr(offer.folder.size()))));
+                          store.Stage(Printable(object.key.substr(folder.size()))));
     ABSL_RETURN_IF_ERROR(
         bucket.Download(object, [&](std::string_view part) { return blob->Append(part); }));
-    ABSL_ASSIGN_OR_RETURN(files.emplace_back(), AsModelFile(blob));
-    files.back().modified = object.modified;
+    ABSL_ASSIGN_OR_RETURN(fetched.emplace_back(), AsModelFile(blob));
+    fetched.back().modified = object.modified;
   }
-  return files;
+  return fetched;
 }
 
 }  // namespace torchd

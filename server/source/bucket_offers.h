@@ -14,7 +14,14 @@
 namespace torchd {
 
 struct Offer {
+  // What DescriptionOf gives for the offer's folder.
+  absl::StatusOr<std::string> Describe() const;
+
+  // ABORTED or NOT_FOUND if the files have changed since they were listed.
+  absl::StatusOr<std::vector<ModelFile>> Fetch(Store& store) const;
+
   Followed followed;
+  Bucket bucket;
   std::string folder;                    // what the files' keys start with
   std::vector<Object> files;             // an index comes before its shards
   std::map<std::string, Object> beside;  // the folder's JSON files, by name
@@ -39,12 +46,6 @@ class Offers {
   // the field Model::passed_over.
   const std::vector<std::string>& passed_over() const { return passed_over_; }
 
-  // What DescriptionOf gives for the offer's folder.
-  absl::StatusOr<std::string> Describe(const Offer& offer) const;
-
-  // ABORTED or NOT_FOUND if the files have changed since they were listed.
-  absl::StatusOr<std::vector<ModelFile>> Fetch(const Offer& offer, Store& store) const;
-
  private:
   using Objects = std::map<std::string, Object>;  // by key
 
@@ -53,7 +54,7 @@ class Offers {
                                     const std::string& match);
 
   // Adds the shards of the offer's index. False if some are missing.
-  absl::StatusOr<bool> AddShards(const Bucket& bucket, const Objects& objects, Offer& offer);
+  absl::StatusOr<bool> AddShards(const Objects& objects, Offer& offer);
 
   const std::shared_ptr<S3> s3_;
   size_t listed_ = 0;
