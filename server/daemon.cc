@@ -76,13 +76,10 @@ class DrainWatchdog {
   DrainWatchdog() = default;
   DrainWatchdog(const DrainWatchdog&) = delete;
   DrainWatchdog& operator=(const DrainWatchdog&) = delete;
-  ~DrainWatchdog() {
-    drained_.Notify();
-    if (thread_.joinable()) thread_.join();
-  }
+  ~DrainWatchdog() { drained_.Notify(); }
 
   void Start(absl::Duration limit) {
-    thread_ = std::thread([this, limit] {
+    thread_ = std::jthread([this, limit] {
       if (drained_.WaitForNotificationWithTimeout(limit)) return;
       ABSL_LOG(ERROR) << "a model or a load did not finish within --drain-timeout; stopping anyway";
       std::_Exit(1);
@@ -91,7 +88,7 @@ class DrainWatchdog {
 
  private:
   absl::Notification drained_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 // Fills in the default `state_dir`.

@@ -147,10 +147,7 @@ absl::StatusOr<std::unique_ptr<Repository>> Repository::Create(Registry& registr
   return repository;
 }
 
-Repository::~Repository() {
-  stopping_.Notify();
-  if (watcher_.joinable()) watcher_.join();
-}
+Repository::~Repository() { stopping_.Notify(); }
 
 void Repository::Start() {
   for (const std::shared_ptr<Model>& model : initial_) {
@@ -173,7 +170,7 @@ void Repository::Start() {
     });
   }
   if (options_.poll_interval > absl::ZeroDuration())
-    watcher_ = std::thread(&Repository::Watch, this);
+    watcher_ = std::jthread(&Repository::Watch, this);
 }
 
 bool Repository::Ready() {

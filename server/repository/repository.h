@@ -93,8 +93,8 @@ class Repository {
   // When all the initial models first answered, in Unix nanoseconds.
   std::atomic<int64_t> answering_since_ = INT64_MAX;
   absl::Notification stopping_;
-  std::thread watcher_;
   BackgroundPool loaders_{"torchd-loader", 4};
+  std::jthread watcher_;  // last, so that it is joined before the other members are destroyed
 };
 
 }  // namespace torchd

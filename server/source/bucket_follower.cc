@@ -27,13 +27,10 @@ constexpr double kSlowestBytesPerSecond = 10e6;
 BucketFollower::BucketFollower(Registry& registry, Options options)
     : registry_(registry), options_(std::move(options)) {
   if (options_.poll_interval > absl::ZeroDuration())
-    thread_ = std::thread(&BucketFollower::Watch, this);
+    thread_ = std::jthread(&BucketFollower::Watch, this);
 }
 
-BucketFollower::~BucketFollower() {
-  stopping_.Notify();
-  if (thread_.joinable()) thread_.join();
-}
+BucketFollower::~BucketFollower() { stopping_.Notify(); }
 
 void BucketFollower::Watch() {
   pthread_setname_np(pthread_self(), "torchd-sources");

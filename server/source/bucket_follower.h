@@ -56,7 +56,7 @@ class BucketFollower {
   std::map<std::string, Watched> watched_;  // by model; only `thread_` adds to it
   absl::Notification stopping_;
   BackgroundPool takers_{"torchd-source", 4};
-  std::thread thread_;
+  std::jthread thread_;  // last, so that it is joined before the other members are destroyed
 };
 
 }  // namespace torchd
