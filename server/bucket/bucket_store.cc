@@ -1,5 +1,6 @@
 #include "server/bucket/bucket_store.h"
 
+#include <ranges>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -96,10 +97,7 @@ absl::Status BucketStore::CheckChangeable() {
 
 absl::StatusOr<std::vector<std::string>> BucketStore::ListModels() {
   ABSL_ASSIGN_OR_RETURN(const auto etags, ListManifests());
-  std::vector<std::string> names;
-  names.reserve(etags.size());
-  for (const auto& [name, etag] : etags) names.push_back(name);
-  return names;
+  return NamesOf(std::views::keys(etags));
 }
 
 absl::StatusOr<Manifest> BucketStore::ReadManifest(std::string_view model) {

@@ -53,8 +53,7 @@ absl::StatusOr<std::vector<Event>> History(Registry& registry, std::string_view 
     events.insert(events.end(), own.begin(), own.end());
   }
   if (names.size() > 1) std::ranges::stable_sort(events, {}, &Event::time);
-  events.erase(events.begin(),
-               events.end() - static_cast<ptrdiff_t>(std::min(count, events.size())));
+  KeepLast(count, events);
   return events;
 }
 

@@ -29,7 +29,7 @@ class RestCall final : public oip::InferCall, public std::enable_shared_from_thi
           Decompress(given, std::min<uint64_t>(max_body_bytes, budget.room_for_requests() / 2)));
       // In the worst case, two bytes of JSON become an eight-byte element, which is then copied.
       size_t json_bytes = 0;
-      if (!absl::SimpleAtoi(given.Header("inference-header-content-length"), &json_bytes))
+      if (!absl::SimpleAtoi(given.Header(kJsonLengthHeader), &json_bytes))
         json_bytes = given.body.size();
       ABSL_ASSIGN_OR_RETURN(
           const MemoryBudget::Reservation room,
