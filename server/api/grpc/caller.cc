@@ -49,4 +49,8 @@ absl::Status CheckMayPredict(const Access& access, const grpc::CallbackServerCon
   return access.Identify(CredentialsOf(access, context)).Check(role::kPredict, model);
 }
 
+std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given) {
+  return std::string(given.empty() ? MetadataValue(context, "x-request-id") : given);
+}
+
 }  // namespace torchd

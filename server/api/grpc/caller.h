@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "grpcpp/server_context.h"
@@ -14,5 +15,8 @@ Caller CallerOf(const Access& access, const grpc::CallbackServerContext& context
 // A cheap check for inference. Streams call it for each request, so revoking a token ends them.
 absl::Status CheckMayPredict(const Access& access, const grpc::CallbackServerContext& context,
                              std::string_view model);
+
+// `given`, or if that is empty the call's x-request-id header.
+std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given);
 
 }  // namespace torchd

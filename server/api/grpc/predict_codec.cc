@@ -36,13 +36,6 @@ absl::Time DeadlineOf(const grpc::CallbackServerContext& context) {
                                                                   : absl::FromChrono(deadline);
 }
 
-std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given) {
-  if (!given.empty()) return std::string(given);
-  const auto header = context.client_metadata().find("x-request-id");
-  if (header == context.client_metadata().end()) return "";
-  return {header->second.begin(), header->second.end()};
-}
-
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
                     MemoryBudget& budget, PredictRequest& request) {
   request.deadline = DeadlineOf(context);

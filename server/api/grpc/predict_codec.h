@@ -1,9 +1,6 @@
 // Converts between Predict's protobuf messages and the core's request and response.
 #pragma once
 
-#include <string>
-#include <string_view>
-
 #include "grpcpp/server_context.h"
 
 #include "core/base/status.h"
@@ -15,9 +12,6 @@
 namespace torchd {
 
 absl::Time DeadlineOf(const grpc::CallbackServerContext& context);
-
-// `given`, or if that is empty the call's x-request-id header.
-std::string RequestIdOf(const grpc::CallbackServerContext& context, std::string_view given);
 
 absl::Status Decode(const grpc::CallbackServerContext& context, const v1::PredictRequest& proto,
                     MemoryBudget& budget, PredictRequest& request);
