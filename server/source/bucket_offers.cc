@@ -180,11 +180,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     const std::string path = Printable(bucket.UrlOf(match));
     if (const std::string key = CheckpointAt(match, objects);
         !key.empty() && last.pattern == Printable(source.path) && IsEarlier(path, last.path) &&
-        objects.at(key).modified > TimeIn(last.time) && passed_over_.size() < kMaxOffers) {
-      passed_over_.push_back(
-          absl::StrCat(Quote(path), ": it is newer than ", Quote(last.path),
-                       ", but comes before it by name; for a new run, change `source`"));
-    }
+        objects.at(key).modified > TimeIn(last.time) && passed_over_.size() < kMaxOffers)
+      passed_over_.push_back(NewerButEarlier(path, last));
     if (offers.size() == kMaxOffers) continue;
     ABSL_ASSIGN_OR_RETURN(const std::string key, KeyOf(bucket, objects, match));
     if (key.empty()) continue;

@@ -42,8 +42,7 @@ class Offers {
   // Whether the last List skipped shards that may be half overwritten.
   bool is_any_unsettled() const { return is_any_unsettled_; }
 
-  // The checkpoints that List skipped because they sort before `last`, though they are newer. For
-  // the field Model::passed_over.
+  // The new checkpoints that List skipped for their names, for the field Model::passed_over.
   const std::vector<std::string>& passed_over() const { return passed_over_; }
 
  private:

@@ -168,11 +168,8 @@ std::vector<std::string> DiskFollower::PassedOver(const Found& found, const Foll
     if (!is_behind && look != looks_.end() && !look->second.problem.empty())
       passed.push_back(absl::StrCat(Quote(match), " for now: ", look->second.problem));
     if (is_behind && WrittenAt(folder_ / match) > in_use &&
-        CheckpointWrittenAt(folder_ / match) > in_use) {
-      passed.push_back(
-          absl::StrCat(Quote(match), ": it is newer than ", Quote(last.path),
-                       ", but comes before it by name; for a new run, change `source`"));
-    }
+        CheckpointWrittenAt(folder_ / match) > in_use)
+      passed.push_back(NewerButEarlier(match, last));
   }
   for (const std::string& stray : strays_) {
     if (CheckpointWrittenAt(folder_ / stray) > in_use) passed.push_back(NotAStep(stray));

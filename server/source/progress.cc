@@ -81,6 +81,11 @@ std::string NotAStep(const std::string& path) {
       ": it is not named like a step, such as 'checkpoint-500'; push it, or name it as `source`");
 }
 
+std::string NewerButEarlier(const std::string& path, const Followed& last) {
+  return absl::StrCat(Quote(path), ": it is newer than ", Quote(last.path),
+                      ", but comes before it by name; for a new run, change `source`");
+}
+
 bool IsEarlier(const std::string& path, const std::string& other) {
   const auto is_inside = [](const std::string& inner, const std::string& outer) {
     return inner != outer && inner.starts_with(absl::StrCat(absl::StripSuffix(outer, "/"), "/"));

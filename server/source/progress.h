@@ -16,12 +16,14 @@ namespace torchd {
 // True for "checkpoint-500" and "epoch3.pt", and false for "resnet50". Also false for "tmp..."
 // names, which trainers use while they fill a folder.
 bool IsNamedLikeStep(const std::filesystem::path& path);
-// Tells an operator why such a checkpoint was passed over.
-std::string NotAStep(const std::string& path);
 
 // A trainer's checkpoints are in natural order. Its final weights lie in the folder that holds the
 // checkpoints, and come after them all.
 bool IsEarlier(const std::string& path, const std::string& other);
+
+// These tell an operator why the checkpoint at `path` was passed over.
+std::string NotAStep(const std::string& path);
+std::string NewerButEarlier(const std::string& path, const Followed& last);
 
 // For a checkpoint that came with the model's folder.
 
