@@ -55,8 +55,8 @@ class FolderSync {
   Model& model_;
   const FolderRole role_;
   VersionFiles::ModuleOrigin origin_;
-  absl::Time origin_open_until_ =
-      absl::InfinitePast();  // until then, a new config.json replaces it
+  // Until this time, a new config.json replaces the origin's settings.
+  absl::Time origin_open_until_ = absl::InfinitePast();
 };
 
 }  // namespace torchd

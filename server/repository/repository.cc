@@ -162,9 +162,8 @@ void Repository::Start() {
         RestoreShards(*model, entry->folder.shards());
         Sync(*entry);
       } else {
-        FolderSync(*model, options_.folder_role)
-            .ForgetFolder()
-            .IgnoreError();  // a failure is logged
+        // A failure is logged.
+        FolderSync(*model, options_.folder_role).ForgetFolder().IgnoreError();
       }
       --initial_loads_left_;
     });
@@ -216,7 +215,6 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
       contents = fetched.status();
   }
   std::optional<ModelConfig> merged;
-
   if (contents.ok() && config != nullptr) {
     // A config that comes with the call stands for torchd.yaml, not for config.pbtxt.
     merged.emplace(*config).declared = contents->config.declared;
@@ -225,9 +223,9 @@ absl::StatusOr<ChangeResult> Repository::Load(const std::string& name, const Mod
   absl::StatusOr<ChangeResult> result = entry->sync.Load(&contents, config, options);
   if (contents.ok()) model->folder_notes.Set(NotesOn(*model, *contents, options_.folder_role));
   ShowPassedOver(*entry);
+  // Have the watcher fall back on an earlier checkpoint.
   if (!result.ok() && contents.ok() && !contents->followed_path.empty())
-    entry->retry_at =
-        registry_.clock().TimeNow();  // the watcher falls back on an earlier checkpoint
+    entry->retry_at = registry_.clock().TimeNow();
   const std::shared_ptr<const ModelStatus> status = model->status();
   if (result.ok() || config != nullptr || status->state != ModelState::kUnloaded ||
       status->manifest.current() == 0) {

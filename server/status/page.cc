@@ -50,7 +50,6 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
                {"created", record.created},
                {"origin", record.origin},
                {"message", Clipped(record.message)},
-
                {"metadata_keys", record.metadata.size()},
                {"percent", !serves                             ? 0
                            : number == manifest.current()      ? 100 - manifest.canary.percent

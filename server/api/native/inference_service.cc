@@ -46,8 +46,7 @@ class PredictReactor final : public grpc::ServerUnaryReactor, public PredictCall
     reply_.set_model(request.model);
     const absl::Status status = response.ok() ? Encode(*response, reply_) : response.status();
     const bool more_soon = response.ok() && response->more_soon;
-    response =
-        absl::CancelledError();  // lets go of the outputs before the client can see the reply
+    response = absl::CancelledError();  // lets go of the outputs before the client can see them
     if (status.ok()) {
       unsent_ = CountReply(context_, reply_);
       outbox_.Send(*this, more_soon);
@@ -78,8 +77,8 @@ class ArenaAllocator final
     void Release() override { delete this; }
 
    private:
-    alignas(
-        8) std::array<char, 832> block_;  // the whole stays small enough for malloc's thread cache
+    // Sized so that the whole object is small enough for malloc's thread cache.
+    alignas(8) std::array<char, 832> block_;
     google::protobuf::Arena arena_{block_.data(), block_.size()};
   };
 
