@@ -11,7 +11,8 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from torchd import _cancellation, _tensors, replies
@@ -76,7 +77,7 @@ def _awaited(
     return call
 
 
-class AsyncStream(_Twin[Stream]):
+class AsyncStream(_Twin[Stream], AbstractAsyncContextManager["AsyncStream"]):
     """A `Stream` for asyncio. Cancelling a request ends the stream."""
 
     def __init__(self, stream: Stream) -> None:
@@ -111,22 +112,16 @@ class AsyncStream(_Twin[Stream]):
 
     close = _awaited(Stream.close)
 
-    async def __aenter__(self) -> "AsyncStream":
-        return self
-
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
 
-class AsyncWatch:
+class AsyncWatch(AsyncIterator[replies.Event], AbstractAsyncContextManager["AsyncWatch"]):
     """A `Watch` for asyncio. Cancelling a wait loses no event."""
 
     def __init__(self, watch: Watch) -> None:
         self._blocking = watch
         self._next: asyncio.Future[replies.Event | None] | None = None
-
-    def __aiter__(self) -> "AsyncWatch":
-        return self
 
     async def __anext__(self) -> replies.Event:
         if self._next is None:
@@ -144,14 +139,11 @@ class AsyncWatch:
         if self._next is not None:
             await asyncio.gather(self._next, return_exceptions=True)
 
-    async def __aenter__(self) -> "AsyncWatch":
-        return self
-
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
 
-class AsyncClient(_Twin[Client]):
+class AsyncClient(_Twin[Client], AbstractAsyncContextManager["AsyncClient"]):
     """A `Client` for asyncio, on any loop. Cancelling a task cancels its call."""
 
     def __init__(
@@ -162,9 +154,6 @@ class AsyncClient(_Twin[Client]):
         **security: "Unpack[SecurityOptions]",
     ) -> None:
         self._blocking = Client(address, timeout=timeout, **security)
-
-    async def __aenter__(self) -> "AsyncClient":
-        return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()

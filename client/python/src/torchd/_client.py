@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ _DEFAULT_ADDRESS = "127.0.0.1:8001"
 _NO_THREADS_AT_EXIT = (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """A connection to torchd, made at the first call. Threads can share it.
 
     `address` is HOST:PORT, by default `$TORCHD_SERVER` or 127.0.0.1:8001. `timeout` is the seconds
@@ -68,9 +69,6 @@ class Client:
         """Waits for a background push, and cancels every other call."""
         self._background.shutdown()
         self._connection.close()
-
-    def __enter__(self) -> "Client":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -140,15 +140,12 @@ class Connection:
         return Conversation(self, self._method("stream_stream", name), deadline)
 
 
-class Replies:
+class Replies(contextlib.AbstractContextManager["Replies"]):
     """A call in progress. It is cancelled at the end of a `with` block, or when it is dropped."""
 
     def __init__(self, connection: Connection, call: Any) -> None:
         self._connection, self._call = connection, call
         weakref.finalize(self, call.cancel)
-
-    def __enter__(self) -> "Replies":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.cancel()

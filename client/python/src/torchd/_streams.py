@@ -15,7 +15,7 @@ from torchd._schema import Message
 from torchd.replies import Event
 
 
-class Stream:
+class Stream(contextlib.AbstractContextManager["Stream"]):
     """Requests that share the model's state, on one version. `Client.stream` makes one."""
 
     def __init__(
@@ -88,9 +88,6 @@ class Stream:
                 with contextlib.suppress(Error), _cancelled_at(Deadline(5), self._call):
                     self._call.read()
 
-    def __enter__(self) -> "Stream":
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.close()
 
@@ -121,14 +118,11 @@ def _cancelled_at(deadline: Deadline, call: Replies) -> Iterator[None]:
         raise DeadlineExceededError("the request was not answered within its timeout")
 
 
-class Watch:
+class Watch(Iterator[Event], contextlib.AbstractContextManager["Watch"]):
     """An iterator of events. `Client.watch` makes one."""
 
     def __init__(self, call: Replies) -> None:
         self._call, self._closed = call, False
-
-    def __iter__(self) -> "Watch":
-        return self
 
     def __next__(self) -> Event:
         try:
@@ -145,9 +139,6 @@ class Watch:
         """Ends the iteration, from any thread."""
         self._closed = True
         self._call.cancel()
-
-    def __enter__(self) -> "Watch":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
