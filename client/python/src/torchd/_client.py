@@ -208,9 +208,20 @@ class Client(AbstractContextManager["Client"]):
         framework = framework or ("torch" if _tensors.has_torch() else "numpy")
         deadline = self._connection.deadline(timeout)
         number = number_of(self._connection, model, version, deadline)
-        return _download.pull(
-            self._connection, model, number, fitted, as_list(tensors), framework, progress, deadline
+        patterns = as_list(tensors)
+        if fitted is None:
+            listed = self._ask("Admin.ListVersions", deadline, model=model)
+            number = number or listed.model.current_version
+            pulled = (each for each in listed.versions if each.version == number)
+            fitted = all(map(_download.is_best_fitted, pulled))
+        if not patterns and not fitted:
+            # With a pattern, the daemon writes one safetensors file whatever format was pushed.
+            patterns = ["*"]
+        request = message(
+            "DownloadStateDictRequest", model=model, version=number, fitted=fitted, tensors=patterns
         )
+        call = self._connection.listen("Admin.DownloadStateDict", request, deadline)
+        return _download.load(call, framework, progress)
 
     def download(
         self,

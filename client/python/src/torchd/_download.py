@@ -6,18 +6,17 @@ import io
 import os
 import posixpath
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from torchd import _tensors
-from torchd._connection import Connection, Deadline, Replies
+from torchd._connection import Replies
 from torchd._errors import DataLossError, InvalidArgumentError
 from torchd._options import PathLike, Progress
 from torchd._parsing import parse
-from torchd._schema import Message, message
+from torchd._schema import Message
 from torchd._state_dict import StateDict, from_safetensors
 from torchd._upload import STATE_DICT_FILE
 from torchd.replies import Download, VersionInfo
@@ -69,7 +68,7 @@ class _Memory:
         self.file[start : self._end] = np.frombuffer(data, np.uint8)
 
 
-def _is_best_fitted(version: Message) -> bool:
+def is_best_fitted(version: Message) -> bool:
     """Whether a model is likelier to load the module's names than the checkpoint's.
 
     A state dict loads back into the model that it came from, and a package may lack some tensors.
@@ -78,28 +77,9 @@ def _is_best_fitted(version: Message) -> bool:
     return not from_python and version.module_kind != "aotinductor"
 
 
-def pull(
-    connection: Connection,
-    model: str,
-    number: int,
-    fitted: bool | None,
-    tensors: Sequence[str],
-    framework: _tensors.Framework,
-    progress: Progress | None,
-    deadline: Deadline,
-) -> StateDict:
-    if fitted is None:
-        request = message("ListVersionsRequest", model=model)
-        listed = connection.ask("Admin.ListVersions", request, deadline)
-        number = number or listed.model.current_version
-        fitted = all(_is_best_fitted(each) for each in listed.versions if each.version == number)
-    # With a pattern, the daemon writes one safetensors file whatever format was pushed.
-    patterns = tensors if tensors or fitted else ["*"]
-    request = message(
-        "DownloadStateDictRequest", model=model, version=number, fitted=fitted, tensors=patterns
-    )
+def load(call: Replies, framework: _tensors.Framework, progress: Progress | None) -> StateDict:
+    """`call` gives one safetensors file."""
     sink = _Memory()
-    call = connection.listen("Admin.DownloadStateDict", request, deadline)
     version = _receive(call, sink, False, progress)
     state = from_safetensors(sink.file, framework)
     state.version, state.metadata = version.version, dict(version.metadata)
