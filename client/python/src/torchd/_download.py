@@ -7,7 +7,6 @@ import os
 import posixpath
 import secrets
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -22,13 +21,9 @@ from torchd._upload import STATE_DICT_FILE
 from torchd.replies import Download, VersionInfo
 
 
-class _Sink(Protocol):
-    def begin(self, version: Message, file: Message) -> None: ...
-
-    def write(self, data: bytes) -> None: ...
-
-
-def _receive(call: Replies, sink: _Sink, as_pushed: bool, progress: Progress | None) -> Message:
+def _receive(
+    call: Replies, sink: "_Memory | _Disk", as_pushed: bool, progress: Progress | None
+) -> Message:
     """Returns the VersionInfo."""
     version: Message = None
     digest = hashlib.sha256()

@@ -3,20 +3,10 @@
 import os
 import stat
 from pathlib import Path
-from typing import Protocol
+from typing import TypeAlias
 
 from torchd._errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from torchd._tensors import Bytes
-
-
-class Source(Protocol):
-    name: str
-    size: int
-
-    def read(self, offset: int, size: int) -> bytes:
-        """Gives fewer bytes only at the end."""
-
-    def close(self) -> None: ...
 
 
 class MemorySource:
@@ -64,3 +54,7 @@ class FileSource:
 
     def close(self) -> None:
         self._file.close()
+
+
+# Either one's `read` gives fewer bytes than were asked for only at the end.
+Source: TypeAlias = MemorySource | FileSource
