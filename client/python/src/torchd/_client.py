@@ -185,7 +185,7 @@ class Client(AbstractContextManager["Client"]):
 
         The daemon must run with --allow-module-upload.
         """
-        return Upload(self._connection, model, options).send_model(Path(path))
+        return Upload(self._connection, model, options).send_path("UploadModel", Path(path))
 
     def pull(
         self,

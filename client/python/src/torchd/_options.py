@@ -1,5 +1,6 @@
 """The arguments that several calls share."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -51,13 +52,7 @@ def choice_of(version: Version | None) -> dict[str, Any]:
         return {}
     if isinstance(version, str) and version:
         return {"version": int(version)} if version.isdecimal() else {"label": version}
-    if isinstance(version, bool | str) or getattr(version, "ndim", 0) != 0:
-        raise _no_version(version)
-    try:
-        return {"version": operator.index(version)}
-    except TypeError:
-        raise _no_version(version) from None
-
-
-def _no_version(value: object) -> InvalidArgumentError:
-    return InvalidArgumentError(f"version is {value!r:.80}; expected a number or a label")
+    if not isinstance(version, bool | str) and getattr(version, "ndim", 0) == 0:
+        with contextlib.suppress(TypeError):
+            return {"version": operator.index(version)}
+    raise InvalidArgumentError(f"version is {version!r:.80}; expected a number or a label")

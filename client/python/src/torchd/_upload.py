@@ -85,14 +85,11 @@ class Upload:
 
     def send_weights(self, weights: Path | MemorySource) -> Change:
         if isinstance(weights, Path):
-            return self._send_path("UploadStateDict", weights)
+            return self.send_path("UploadStateDict", weights)
         deadline = self._connection.deadline(self._options.get("timeout"))
         return self._run("UploadStateDict", iter([weights]), deadline)
 
-    def send_model(self, path: Path) -> Change:
-        return self._send_path("UploadModel", path)
-
-    def _send_path(self, rpc: str, path: Path) -> Change:
+    def send_path(self, rpc: str, path: Path) -> Change:
         deadline = self._connection.deadline(self._options.get("timeout"))
         model, allow_sparse = self._start.model, self._options.get("allow_sparse", False)
         files, chosen = choose_files(self._connection, model, path, rpc == "UploadModel", deadline)
