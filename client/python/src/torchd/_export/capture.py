@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,9 @@ class Saved:
     tensors: list[str]  # the module's names for the weights that the file has
     other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # not fixed in the code
     prefix: str = ""  # what the file puts before the names in `tensors`
-    size_guards: list[guards.Guard] = dataclasses.field(default_factory=list)
-    kept: list[str] = dataclasses.field(default_factory=list)  # plain tensors that a package holds
-    unread: list[str] = dataclasses.field(
-        default_factory=list
-    )  # `tensors` that a trace never reads
+    size_guards: Sequence[guards.Guard] = ()
+    kept: Sequence[str] = ()  # plain tensors that a package holds
+    unread: Sequence[str] = ()  # `tensors` that a trace never reads
 
     def allows(self, inputs: Tensors) -> bool:
         shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
