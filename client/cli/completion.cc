@@ -119,17 +119,17 @@ std::vector<std::string> ValuesOf(const CLI::Option& option, const Typed& typed)
   const absl::StatusOr<client::Client> patient = ConnectAsTyped(typed);
   if (!patient.ok()) return {};
   const client::Client client = patient->WithTimeout(kPatience);
-  std::vector<std::string> values;
   if (name == "MODEL") {
     const auto listed = client.ListModels().value_or(v1::ListModelsResponse());
-    for (const v1::ModelInfo& model : listed.models()) values.push_back(model.name());
+    return NamesOf(listed.models(), &v1::ModelInfo::name);
   }
-  if (typed.arguments.empty()) return values;
+  if (typed.arguments.empty()) return {};
+  std::vector<std::string> values;
   if (name == "INPUTS" || name == "method") {
     const auto model = client.GetModel(typed.arguments[0]).value_or(v1::GetModelResponse());
+    if (name == "method") return NamesOf(model.methods(), &v1::MethodInfo::name);
     for (const v1::MethodInfo& method : model.methods()) {
-      if (name == "method") values.push_back(method.name());
-      if (name == "method" || !values.empty()) continue;
+      if (!values.empty()) break;
       for (const v1::ValueInfo& input : method.inputs())
         values.push_back(input.name().substr(0, input.name().find(".*")) + "=");
     }
@@ -148,16 +148,12 @@ std::vector<std::string> Candidates(const CLI::App& app, const Typed& typed,
                                     std::string_view last) {
   if (typed.awaited != nullptr) return ValuesOf(*typed.awaited, typed);
   if (last.starts_with('-')) return FlagsOf(app, typed);
-  std::vector<std::string> names;
-  if (typed.command == nullptr) {
-    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
-    return names;
-  }
+  if (typed.command == nullptr) return NamesOf(app.get_subcommands({}), &CLI::App::get_name);
   const auto places = typed.command->get_options(&CLI::Option::get_positional);
   if (typed.arguments.size() < places.size())
     return ValuesOf(*places[typed.arguments.size()], typed);
   const bool repeats = !places.empty() && places.back()->get_expected_max() > 1;
-  return repeats ? ValuesOf(*places.back(), typed) : names;
+  return repeats ? ValuesOf(*places.back(), typed) : std::vector<std::string>();
 }
 
 }  // namespace

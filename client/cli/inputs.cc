@@ -46,11 +46,11 @@ PlainValue Scalar(const Json& json, const std::string& text) {
 }
 
 absl::StatusOr<Array> Tensor(const std::string& text, std::optional<DType> dtype) {
-  std::error_code error;
-  const bool is_inline = text.starts_with('[') || text.starts_with('{') || Json::accept(text);
-  if (!IsArrayFileName(text) && (is_inline || !std::filesystem::exists(text, error))) {
-    if (is_inline) return ArrayFromJson(text, dtype);
-    return InvalidArgument(Quote(text), " is neither a .npy or .json file nor inline JSON");
+  if (!IsArrayFileName(text)) {
+    if (text.starts_with('[') || text.starts_with('{') || Json::accept(text))
+      return ArrayFromJson(text, dtype);
+    if (std::error_code error; !std::filesystem::exists(text, error))
+      return InvalidArgument(Quote(text), " is neither a .npy or .json file nor inline JSON");
   }
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(text));
   absl::StatusOr<Array> array = ArrayFromFileContents(bytes, dtype);
@@ -70,7 +70,6 @@ absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::strin
   if (input == nullptr && json.is_structured() && std::ranges::any_of(method.inputs(), is_member)) {
     if (json.empty()) return PlainValues{{name + ".*"}};
     PlainValues members;
-
     for (const auto& [key, value] : json.items()) {
       ABSL_ASSIGN_OR_RETURN(const PlainValues member,
                             ParseInput(absl::StrCat(name, ".", key), value.dump(), method));
