@@ -1,9 +1,14 @@
 #include "core/format/finished_file.h"
 
 #include <fcntl.h>
+#include <linux/fiemap.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
+#include <cstddef>
 #include <memory>
 #include <utility>
 
@@ -37,11 +42,28 @@ class UnchangingSource final : public ByteSource {
   const struct stat first_;
 };
 
+// Space that fallocate reserved counts as a hole only while it is not cached, and any reader of the
+// file caches it. This drops those pages again. The kernel keeps the ones that were written to.
+void UncacheReservedSpace(int file) {
+  alignas(fiemap) std::array<std::byte, sizeof(fiemap) + sizeof(fiemap_extent)> buffer{};
+  auto* const map = new (buffer.data()) fiemap{.fm_extent_count = 1};
+  const fiemap_extent& extent = map->fm_extents[0];
+  for (;; map->fm_start = extent.fe_logical + extent.fe_length) {
+    map->fm_length = FIEMAP_MAX_OFFSET;
+    if (ioctl(file, FS_IOC_FIEMAP, map) != 0 || map->fm_mapped_extents == 0) return;
+    if ((extent.fe_flags & FIEMAP_EXTENT_UNWRITTEN) != 0) {
+      posix_fadvise(file, static_cast<off_t>(extent.fe_logical),
+                    static_cast<off_t>(extent.fe_length), POSIX_FADV_DONTNEED);
+    }
+  }
+}
+
 }  // namespace
 
 bool HasHoles(const std::filesystem::path& path) {
   const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
   if (file < 0) return false;
+  UncacheReservedSpace(file);
   const off_t hole = lseek(file, 0, SEEK_HOLE);
   const bool has_holes = hole >= 0 && hole < lseek(file, 0, SEEK_END);
   close(file);

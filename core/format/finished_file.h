@@ -8,8 +8,7 @@
 
 namespace torchd {
 
-// Whether the file is sparse, as it is when a writer sets its size first and fills it later. Call
-// this before reading the file: the kernel may report a cached hole as data.
+// Whether the file is sparse, as it is when a writer sets its size first and fills it later.
 bool HasHoles(const std::filesystem::path& path);
 
 // Like OpenFile, but reads fail once the file is modified in place. Replacing or removing the file

@@ -57,8 +57,7 @@ class FilesOnDisk final : public ModelFiles {
 
 constexpr size_t kMaxPassedOver = 8;
 
-// Refuses a checkpoint with unwritten holes. Call before reading the files, as the kernel reports a
-// cached hole as data. A file that has not changed since `taken` was already accepted.
+// Refuses a checkpoint with unwritten holes, unless it has not changed since it was `taken`.
 absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::string& name,
                          absl::Time taken) {
   for (const NamedBytes& part :

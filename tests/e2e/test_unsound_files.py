@@ -65,6 +65,29 @@ def test_a_push_refuses_a_file_that_was_sized_and_never_filled(share, models, m,
     assert daemon.ctl("push", m, path, "--allow-sparse")["version"] == 3
 
 
+def test_reading_a_preallocated_file_does_not_make_it_look_filled(share, models, m, tmp_path, x):
+    folder = save_model(models / m, wide(0))
+    daemon, path = share(), tmp_path / "model.safetensors"
+    data = safetensors.torch.save(wide(1).state_dict())
+    with path.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, len(data))
+        file.write(data[:20_000])
+    with torchd.Client(daemon.address) as client:
+        path.read_bytes()  # as sha256sum or a backup would
+        assert "has not been written" in daemon.refusal("push", m, path)
+        path.read_bytes()
+        with pytest.raises(torchd.FailedPreconditionError, match="has not been written"):
+            client.push(m, path)
+        path.read_bytes()
+        os.link(path, folder / path.name)
+        until(lambda: "has not been written" in remarks(daemon, m))
+        (folder / path.name).unlink()
+        with path.open("r+b") as file:
+            file.write(data)
+        assert client.push(m, path).version > 1
+    assert_close(daemon.predict(m, input=x)["output"], wide(1)(x))
+
+
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))
 def test_shards_replaced_in_any_order_around_their_index_never_mix(serve, models, tmp_path, order):
     folder = write_shards(save_model(models / "m", Mlp()), Mlp(1).state_dict(), size=170)

@@ -1,12 +1,34 @@
 """The bytes that an upload reads: a file on disk, or one in memory."""
 
+import contextlib
 import os
 import stat
+import struct
+import sys
 from pathlib import Path
 from typing import TypeAlias
 
 from torchd._errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from torchd._tensors import Bytes
+
+# From linux/fiemap.h: a request for the first extent in a range, and the reply to it.
+_FS_IOC_FIEMAP = 0xC020660B
+_FIEMAP_REQUEST = struct.Struct("=QQ8xI60x")  # start, length, room for extents
+_FIEMAP_REPLY = struct.Struct("=20xI8xQ8xQ16xI12x")  # extents, and the first's start, length, flags
+_FIEMAP_EXTENT_UNWRITTEN = 0x800
+
+
+def _uncache_reserved_space(file: int, size: int) -> None:
+    """Space that fallocate reserved counts as a hole only while no reader has had it cached."""
+    import fcntl  # Windows lacks it
+
+    start, found = 0, True
+    while found and start < size:
+        reply = fcntl.ioctl(file, _FS_IOC_FIEMAP, _FIEMAP_REQUEST.pack(start, size - start, 1))
+        found, start, length, flags = _FIEMAP_REPLY.unpack(reply)
+        if flags & _FIEMAP_EXTENT_UNWRITTEN:
+            os.posix_fadvise(file, start, length, os.POSIX_FADV_DONTNEED)
+        start += length
 
 
 class MemorySource:
@@ -38,6 +60,9 @@ class FileSource:
 
     def _has_holes(self) -> bool:
         """A file that is sized first has holes until it is filled. Windows cannot tell."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # not every file system lists extents
+                _uncache_reserved_space(self._file.fileno(), self.size)
         can_tell = self.size > 0 and hasattr(os, "SEEK_HOLE")
         return can_tell and self._file.seek(0, os.SEEK_HOLE) < self.size
 
