@@ -183,7 +183,7 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   absl::Time prune_at = absl::InfiniteFuture();
   if (!residents.versions.empty()) {
     NoteActivation(manifest, plan.base.current(), plan.is_rollback, HasProvedItself(plan), now);
-    prune_at = RemoveExpired(manifest);
+    prune_at = RemoveExpired(manifest, options.dry_run);
   }
   ChangeResult result = ResultOf(plan);
   if (!options.request_id.empty()) RememberResult(manifest, options.request_id, change, result);
@@ -260,7 +260,7 @@ absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeO
 }
 
 // Takes the expired versions out of `manifest`, and returns when the next version will expire.
-absl::Time Committer::RemoveExpired(Manifest& manifest) const {
+absl::Time Committer::RemoveExpired(Manifest& manifest, bool dry_run) const {
   if (is_transient_) manifest.policy.retention = {.max_versions = 1};
   // A version whose record is damaged is at least as old as the next version.
   const auto created = [&](int64_t number) {
@@ -274,7 +274,7 @@ absl::Time Committer::RemoveExpired(Manifest& manifest) const {
   };
   Expiry expiry = FindExpired(manifest, created, clock_.TimeNow());
   for (const int64_t number : expiry.expired) {
-    if (pins_->StartRemoval(number)) {
+    if (dry_run || pins_->StartRemoval(number)) {
       RemoveVersion(manifest, number);
     } else {
       expiry.next = clock_.TimeNow();

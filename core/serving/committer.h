@@ -71,7 +71,7 @@ class Committer {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   absl::StatusOr<Residents> Prepare(const Change& change, const ChangeOptions& options, Plan& plan)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-  absl::Time RemoveExpired(Manifest& manifest) const;
+  absl::Time RemoveExpired(Manifest& manifest, bool dry_run) const;
   absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   void Sweep(const Plan& plan) const;

@@ -40,6 +40,25 @@ def test_a_dry_run_reports_the_fit_and_the_change_and_changes_nothing(daemon, st
     assert not daemon.ctl("push", "mlp", file, "--request-id", "a")["replayed"]
 
 
+def test_a_dry_run_does_not_disturb_downloads_of_the_version_that_it_would_remove(share, models, m):
+    weights = nn.Linear(1024, 1024).state_dict()
+    save_model(models / m, nn.Linear(1024, 1024), "retention: {max_versions: 3}")
+    daemon = share()
+    daemon.push(m, weights)
+    daemon.push(m, weights | {"bias": torch.zeros(1024)})
+
+    def dry_runs():
+        return [
+            daemon.push(m, weights | {"bias": torch.ones(1024)}, dry_run=True) for _ in range(20)
+        ]
+
+    with ThreadPoolExecutor() as pool:
+        changes = pool.submit(dry_runs)
+        while not changes.done():
+            daemon.pull(m, 1, tensors=["bias"])
+    assert all("removed version 1" in change.notes for change in changes.result())
+
+
 def test_a_staged_version_keeps_its_message_and_gets_no_traffic(daemon, serve, tmp_path, x):
     file, start = write(tmp_path / "w", Mlp(1).state_dict()), time.time()
     message = 'lr "1e-3"\n\x1b[2J ünï'
