@@ -15,9 +15,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool IsConfigName(const std::string& name) { return name == "torchd.yaml" || name == "torchd.yml"; }
+
 // Whether the name suggests a model, so that a broken folder gets an error and is not ignored.
 bool LooksLikeModelFile(const std::string& name) {
-  return name == "torchd.yaml" || name == "model.onnx" || name == "config.pbtxt" ||
+  return IsConfigName(name) || name == "model.onnx" || name == "config.pbtxt" ||
          VersionNumberIn(name) || name.ends_with(".pt") || name.ends_with(".pth") ||
          name.ends_with(".pt2") || name.ends_with(".safetensors") || name == "pytorch_model.bin" ||
          name == "config.json";
@@ -27,7 +29,7 @@ bool LooksLikeModelFile(const std::string& name) {
 bool IsModelFolder(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
   return has("model.pt") || has("model.pt2") || has("config.pbtxt") ||
-         (has("config.json") && (has("modules.json") || has("torchd.yaml") ||
+         (has("config.json") && (has("modules.json") || std::ranges::any_of(names, IsConfigName) ||
                                  std::ranges::any_of(kCheckpointNames, has)));
 }
 

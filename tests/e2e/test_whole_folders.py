@@ -313,6 +313,19 @@ def test_an_adapter_is_refused_by_name_wherever_it_arrives(serve, models, tmp_pa
     assert list(daemon.versions("m")) == [1]
 
 
+@pytest.mark.parametrize("name", ["torchd.yaml", "torchd.yml"])
+def test_a_trainers_folder_with_a_config_is_one_model_and_not_one_for_each_step(
+    serve, models, name
+):
+    model = save_bert(models / "run/checkpoint-1")
+    shutil.copy(models / "run/checkpoint-1/config.json", models / "run")
+    (models / "run" / name).write_text("source: checkpoint-*")
+    daemon = serve(path=models / "run")
+    assert daemon.info("checkpoint-1") is None
+    answer = daemon.predict("run", input_ids=IDS)["last_hidden_state"]
+    assert_close(answer, model(IDS).last_hidden_state, **CLOSE)
+
+
 def test_a_newer_file_beside_the_one_in_use_is_shown(serve, models):
     folder = save_model(models / "mlp", Mlp())
     os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1e9, 1e9))
