@@ -29,8 +29,11 @@ Catalog& TheCatalog() {
 bool RegisterArchitecture(const std::string& name, Architecture architecture) {
   Catalog& catalog = TheCatalog();
   const absl::MutexLock lock(catalog.mutex);
-  if (!catalog.registered.try_emplace(name, std::move(architecture)).second)
+  if (catalog.registered.contains(name)) {
     catalog.repeated.push_back(name);
+  } else {
+    catalog.registered[name] = std::move(architecture);
+  }
   return true;
 }
 
