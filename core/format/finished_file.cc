@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <utility>
 
@@ -42,20 +43,17 @@ class UnchangingSource final : public ByteSource {
   const struct stat first_;
 };
 
-// Space that fallocate reserved counts as a hole only while it is not cached, and any reader of the
-// file caches it. This drops those pages again. The kernel keeps the ones that were written to.
-void UncacheReservedSpace(int file) {
+// Whether some of the file's first `size` bytes have space on disk that is not written yet.
+bool HasUnwrittenExtent(int file, uint64_t size, uint32_t flags) {
   alignas(fiemap) std::array<std::byte, sizeof(fiemap) + sizeof(fiemap_extent)> buffer{};
-  auto* const map = new (buffer.data()) fiemap{.fm_extent_count = 1};
+  auto* const map = new (buffer.data()) fiemap{.fm_flags = flags, .fm_extent_count = 1};
   const fiemap_extent& extent = map->fm_extents[0];
-  for (;; map->fm_start = extent.fe_logical + extent.fe_length) {
-    map->fm_length = FIEMAP_MAX_OFFSET;
-    if (ioctl(file, FS_IOC_FIEMAP, map) != 0 || map->fm_mapped_extents == 0) return;
-    if ((extent.fe_flags & FIEMAP_EXTENT_UNWRITTEN) != 0) {
-      posix_fadvise(file, static_cast<off_t>(extent.fe_logical),
-                    static_cast<off_t>(extent.fe_length), POSIX_FADV_DONTNEED);
-    }
+  for (; map->fm_start < size; map->fm_start = extent.fe_logical + extent.fe_length) {
+    map->fm_length = size - map->fm_start;
+    if (ioctl(file, FS_IOC_FIEMAP, map) != 0 || map->fm_mapped_extents == 0) break;
+    if ((extent.fe_flags & FIEMAP_EXTENT_UNWRITTEN) != 0) return true;
   }
+  return false;
 }
 
 }  // namespace
@@ -63,9 +61,13 @@ void UncacheReservedSpace(int file) {
 bool HasHoles(const std::filesystem::path& path) {
   const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
   if (file < 0) return false;
-  UncacheReservedSpace(file);
+  const off_t size = lseek(file, 0, SEEK_END);
   const off_t hole = lseek(file, 0, SEEK_HOLE);
-  const bool has_holes = hole >= 0 && hole < lseek(file, 0, SEEK_END);
+  // SEEK_HOLE misses space that fallocate reserved, once any reader has had it cached. Data on its
+  // way to the disk is unwritten too, so such an extent counts only if it outlasts a sync.
+  const bool has_holes =
+      hole >= 0 && (hole < size || (HasUnwrittenExtent(file, size, 0) &&
+                                    HasUnwrittenExtent(file, size, FIEMAP_FLAG_SYNC)));
   close(file);
   return has_holes;
 }

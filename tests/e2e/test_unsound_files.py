@@ -1,6 +1,7 @@
 """Nothing half-written, damaged or diverged goes live."""
 
 import itertools
+import mmap
 import os
 import shutil
 import zipfile
@@ -72,19 +73,22 @@ def test_reading_a_preallocated_file_does_not_make_it_look_filled(share, models,
     with path.open("wb") as file:
         os.posix_fallocate(file.fileno(), 0, len(data))
         file.write(data[:20_000])
-    with torchd.Client(daemon.address) as client:
-        path.read_bytes()  # as sha256sum or a backup would
+    with torchd.Client(daemon.address) as client, path.open("rb") as reader:
+        mapped = mmap.mmap(reader.fileno(), 0, access=mmap.ACCESS_READ)  # as load_file does
+        assert mapped[:] != data
         assert "has not been written" in daemon.refusal("push", m, path)
-        path.read_bytes()
         with pytest.raises(torchd.FailedPreconditionError, match="has not been written"):
             client.push(m, path)
-        path.read_bytes()
         os.link(path, folder / path.name)
         until(lambda: "has not been written" in remarks(daemon, m))
         (folder / path.name).unlink()
         with path.open("r+b") as file:
             file.write(data)
         assert client.push(m, path).version > 1
+    with (tmp_path / "filled.safetensors").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, len(data))
+        file.write(data)
+    daemon.ctl("push", m, file.name)
     assert_close(daemon.predict(m, input=x)["output"], wide(1)(x))
 
 

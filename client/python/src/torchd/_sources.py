@@ -13,22 +13,24 @@ from torchd._tensors import Bytes
 
 # From linux/fiemap.h: a request for the first extent in a range, and the reply to it.
 _FS_IOC_FIEMAP = 0xC020660B
-_FIEMAP_REQUEST = struct.Struct("=QQ8xI60x")  # start, length, room for extents
+_FIEMAP_REQUEST = struct.Struct("=QQI4xI60x")  # start, length, flags, room for extents
 _FIEMAP_REPLY = struct.Struct("=20xI8xQ8xQ16xI12x")  # extents, and the first's start, length, flags
 _FIEMAP_EXTENT_UNWRITTEN = 0x800
 
 
-def _uncache_reserved_space(file: int, size: int) -> None:
-    """Space that fallocate reserved counts as a hole only while no reader has had it cached."""
+def _has_unwritten_extent(file: int, size: int, sync: bool) -> bool:
     import fcntl  # Windows lacks it
 
     start, found = 0, True
-    while found and start < size:
-        reply = fcntl.ioctl(file, _FS_IOC_FIEMAP, _FIEMAP_REQUEST.pack(start, size - start, 1))
-        found, start, length, flags = _FIEMAP_REPLY.unpack(reply)
-        if flags & _FIEMAP_EXTENT_UNWRITTEN:
-            os.posix_fadvise(file, start, length, os.POSIX_FADV_DONTNEED)
-        start += length
+    with contextlib.suppress(OSError):  # not every file system lists extents
+        while found and start < size:
+            request = _FIEMAP_REQUEST.pack(start, size - start, sync, 1)
+            reply = fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
+            found, start, length, flags = _FIEMAP_REPLY.unpack(reply)
+            if flags & _FIEMAP_EXTENT_UNWRITTEN:
+                return True
+            start += length
+    return False
 
 
 class MemorySource:
@@ -60,11 +62,13 @@ class FileSource:
 
     def _has_holes(self) -> bool:
         """A file that is sized first has holes until it is filled. Windows cannot tell."""
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # not every file system lists extents
-                _uncache_reserved_space(self._file.fileno(), self.size)
-        can_tell = self.size > 0 and hasattr(os, "SEEK_HOLE")
-        return can_tell and self._file.seek(0, os.SEEK_HOLE) < self.size
+        if self.size and hasattr(os, "SEEK_HOLE") and self._file.seek(0, os.SEEK_HOLE) < self.size:
+            return True
+        # SEEK_HOLE misses space that fallocate reserved, once any reader has had it cached. Data on
+        # its way to the disk is unwritten too, so such an extent counts only if it outlasts a sync.
+        return sys.platform == "linux" and all(
+            _has_unwritten_extent(self._file.fileno(), self.size, sync) for sync in (False, True)
+        )
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
