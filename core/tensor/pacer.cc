@@ -29,6 +29,7 @@ bool SetIdle(pid_t thread, bool is_idle) {
 }
 
 bool CanLeaveIdle() {
+  if (sched_getscheduler(0) != SCHED_OTHER) return false;  // keeps a policy that chrt gave
   bool can = false;
   std::thread([&] { can = SetIdle(0, true) && SetIdle(0, false); }).join();
   return can;

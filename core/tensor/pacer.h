@@ -8,6 +8,9 @@ namespace torchd {
 // time, so that a request takes its core at once. If the cores are busy, the thread returns to its
 // usual priority, so that a swap still finishes. Leaving SCHED_IDLE needs CAP_SYS_NICE or an
 // RLIMIT_NICE; without either, this does nothing.
+//
+// A thread inherits SCHED_IDLE from the one that starts it, and would starve there. So a thread
+// that paced work starts needs its own Paced. REQUIRES: a thread has one at a time.
 class Paced {
  public:
   Paced();

@@ -11,6 +11,8 @@
 #include "google/protobuf/util/json_util.h"
 #include "google/protobuf/util/time_util.h"
 
+#include "core/tensor/pacer.h"
+
 namespace torchd {
 namespace {
 
@@ -39,7 +41,12 @@ std::vector<absl::StatusOr<Bucket::Content>> GetAll(const Bucket& bucket,
     }
   };
   std::vector<std::future<void>> readers(std::min(kReaders, objects.size() / 4));
-  for (std::future<void>& reader : readers) reader = std::async(std::launch::async, read);
+  for (std::future<void>& reader : readers) {
+    reader = std::async(std::launch::async, [&] {
+      const Paced paced;
+      read();
+    });
+  }
   read();
   readers.clear();
   return contents;

@@ -12,6 +12,7 @@
 #include "aws/s3/model/UploadPartRequest.h"
 
 #include "core/base/status.h"
+#include "core/tensor/pacer.h"
 #include "server/bucket/s3.h"
 
 namespace torchd {
@@ -35,13 +36,17 @@ absl::Status ForEachPart(const S3& s3, uint64_t size,
                          absl::FunctionRef<absl::StatusOr<std::string>(const Part&)> move,
                          absl::FunctionRef<absl::Status(std::string_view)> take) {
   const uint64_t part_size = std::max(kPartSize, (size / kMaxParts) + 1);
+  const auto move_on_new_thread = [move](const Part& part) {
+    const Paced paced;
+    return move(part);
+  };
   std::deque<std::future<absl::StatusOr<std::string>>> moving;
   for (Part next{.number = 1}; next.offset < size || !moving.empty(); moving.pop_front()) {
     if (s3.is_stopping) return Unavailable("torchd is stopping");
     for (; next.offset < size && moving.size() < kPartsAtOnce; ++next.number) {
       next.size = std::min(part_size, size - next.offset);
-      moving.push_back(
-          std::async(size > part_size ? std::launch::async : std::launch::deferred, move, next));
+      moving.push_back(size > part_size ? std::async(std::launch::async, move_on_new_thread, next)
+                                        : std::async(std::launch::deferred, move, next));
       next.offset += next.size;
     }
     ABSL_ASSIGN_OR_RETURN(const std::string result, moving.front().get());
