@@ -146,13 +146,16 @@ std::vector<std::string> NewerCheckpointsBeside(const fs::path& used, const Disk
   return names;
 }
 
+absl::StatusOr<std::string> WeightsNamedByConfig(const fs::path& folder, const Disk& disk) {
+  const auto config = disk.Open(folder / "config.json");
+  if (!config.ok() || (*config)->size() > kMaxDescribingFileSize) return "";
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(**config));
+  return WeightsNamedIn(text);
+}
+
 absl::StatusOr<std::string> CheckpointNameIn(const fs::path& folder, const Disk& disk) {
-  if (const auto config = disk.Open(folder / "config.json");
-      config.ok() && (*config)->size() <= kMaxDescribingFileSize) {
-    ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(**config));
-    absl::StatusOr<std::string> named = WeightsNamedIn(text);
-    if (!named.ok() || !named->empty()) return named;
-  }
+  ABSL_ASSIGN_OR_RETURN(std::string named, WeightsNamedByConfig(folder, disk));
+  if (!named.empty()) return named;
   const auto* found = std::ranges::find_if(
       kCheckpointNames, [&](const char* name) { return disk.Modified(folder / name).has_value(); });
   if (found == kCheckpointNames.end()) return "";

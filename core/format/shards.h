@@ -84,6 +84,10 @@ absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesyste
 absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder,
                                              const Disk& disk = LocalDisk());
 
+// What WeightsNamedIn gives for the folder's config.json; empty if there is none.
+absl::StatusOr<std::string> WeightsNamedByConfig(const std::filesystem::path& folder,
+                                                 const Disk& disk = LocalDisk());
+
 // The other checkpoints in `used`'s folder that were written after it, in order of name.
 std::vector<std::string> NewerCheckpointsBeside(const std::filesystem::path& used,
                                                 const Disk& disk = LocalDisk());

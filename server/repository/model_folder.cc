@@ -176,9 +176,10 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   // A newer index was passed over because shards are missing. If its shards have served before,
   // they are being rewritten, and the older file must not come back meanwhile.
   if (const std::string index = name + ".index.json";
-      LocalDisk().Modified(folder / index) > LocalDisk().Modified(folder / name)) {
+      LocalDisk().Modified(folder / index) > LocalDisk().Modified(folder / name) &&
+      WeightsNamedByConfig(follows ? followed_.folder : folder).value_or("").empty()) {
     files.Has(".");  // so that shards are noticed when they arrive
-    if (!asked && shards_.LastSetHas(folder, followed_.match, index)) name = index;
+    if (shards_.LastSetHas(folder, followed_.match, index)) name = index;
   }
   // A source that names a file has no rivals for it.
   if (follows ? followed_.file != location_.path / followed_.match : !weights_.empty())

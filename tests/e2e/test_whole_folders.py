@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import torchd
 from tests.support.daemon import until
-from tests.support.files import write
+from tests.support.files import write, write_shards
 from tests.support.modules import Mlp, save_model
 from tests.support.real_models import library
 
@@ -246,6 +246,18 @@ def test_truncate_dim_cuts_as_encode_does(share, models, m):
     got = share().predict(m, input_ids=ids)["sentence_embedding"]
     assert got.shape == (1, 5)
     assert_close(got, model.encode(["a b a"], convert_to_tensor=True), **CLOSE)
+
+
+def test_transformers_weights_may_name_the_file_that_shards_replaced(share, models, m, tmp_path):
+    folder = models / m
+    save_bert(folder)
+    os.utime(folder / "model.safetensors", (1, 1))
+    write_shards(folder, save_bert(tmp_path / "new").state_dict(), size=20_000)
+    daemon = share()
+    edit(folder / "config.json", transformers_weights="model.safetensors")
+    until(lambda: daemon.info(m).current_version == 2)
+    expected = transformers.AutoModel.from_pretrained(folder)(IDS).last_hidden_state
+    assert_close(daemon.predict(m, input_ids=IDS)["last_hidden_state"], expected, **CLOSE)
 
 
 def test_transformers_weights_names_the_file(serve, models, tmp_path):
