@@ -84,7 +84,12 @@ uint64_t UnpackedSize(const ByteSource& file) {
 
 absl::StatusOr<Manifest> VersionFiles::ReadManifest() const {
   ABSL_ASSIGN_OR_RETURN(Manifest manifest, store_.ReadManifest(model_));
-  if (!std::exchange(manifest.lacks_policy, false)) return manifest;
+  if (!std::exchange(manifest.is_format_1, false)) return manifest;
+  for (const int64_t number : manifest.versions) {
+    const absl::StatusOr<VersionRecord> record = ReadRecord(number);
+    if (record.ok() && record->digest() == manifest.seen.checkpoint)
+      manifest.taken = {record->checkpoint, record->created};
+  }
   for (const int64_t number : std::views::reverse(manifest.activations)) {
     const absl::StatusOr<Draft> stored = DraftFrom(number);
     const absl::StatusOr<ModelConfig> config = stored.ok() ? OpenConfig(*stored) : stored.status();

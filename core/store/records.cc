@@ -18,6 +18,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, messa
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
                                    infinite_tensors, allows_non_finite, precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TakenCheckpoint, files, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceConfig, path, marker)
@@ -58,8 +59,8 @@ void from_json(const nlohmann::json& json, NumberedFolders& folders) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, withheld, labels, canary, shadow, activated, unproven,
-                                   policy, loaded, deleted, held, pending, seen, followed, refused,
-                                   refusal, recent_requests, folders)
+                                   policy, loaded, deleted, held, pending, seen, taken, followed,
+                                   refused, refusal, recent_requests, folders)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
                                    message, request_id)
 
@@ -103,11 +104,12 @@ void Migrate(Json& json, const VersionRecord& defaults) {
 }
 
 void Migrate(Json& json, Manifest& manifest) {
-  manifest.lacks_policy = !json.contains("policy");
-  if (!manifest.lacks_policy) return;
+  manifest.is_format_1 = !json.contains("policy");
+  if (!manifest.is_format_1) return;
   json["policy"] = Policy{.retention = json.at("retention")};
   json.erase("retention");
   json.emplace("withheld", manifest.withheld);
+  json.emplace("taken", manifest.taken);
   json.emplace("folders", manifest.folders);
   const Json followed = manifest.followed;
   for (const char* key : {"stamp", "marker", "refused", "refusal"})
@@ -185,7 +187,7 @@ std::string ToJson(const VersionRecord& record) { return DumpWithDigest(record);
 std::string ToJson(const Manifest& manifest) {
   Json json = manifest;
   json["format"] = kStoreFormat;
-  if (manifest.lacks_policy) {
+  if (manifest.is_format_1) {
     json["retention"] = manifest.policy.retention;
     json.erase("policy");
   }

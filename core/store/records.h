@@ -90,6 +90,15 @@ struct FolderDigests {
   bool operator==(const FolderDigests&) const = default;
 };
 
+// Lists the checkpoint that was last taken from a folder, even after retention has removed its
+// version and its files, so that a restart can tell new shards from old ones.
+struct TakenCheckpoint {
+  std::vector<StoredFile> files;
+  std::string time;
+
+  bool operator==(const TakenCheckpoint&) const = default;
+};
+
 // A config digest that no folder has, so that the folder's config counts as changed.
 inline constexpr const char* kUnappliedConfig = "unapplied";
 
@@ -209,15 +218,16 @@ struct Manifest {
   std::string activated;          // when the current version was activated; empty if by a rollback
   std::vector<int64_t> unproven;  // the activations that have not passed their trial
   Policy policy;
-  // Not stored. True if read from format 1, which kept every rule but retention in the current
-  // version's config.
-  bool lacks_policy = false;
+  // Not stored. Format 1 has no `taken` and only retention for a policy; its versions have the
+  // rest.
+  bool is_format_1 = false;
   bool loaded = true;    // false after `unload`
   bool deleted = false;  // true after `delete`; only the numbering and past requests are kept
   bool held = false;     // true after `rollback`
   // The version that `resume` would activate: the newest that the hold kept back.
   int64_t pending = 0;
   FolderDigests seen;  // the model folder's parts, as last taken
+  TakenCheckpoint taken;
   Followed followed;
   // The model folder's digests, when a version made from it failed on a recent request.
   FolderDigests refused;

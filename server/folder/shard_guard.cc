@@ -16,10 +16,12 @@ constexpr absl::Duration kLongestSettling = absl::Minutes(10);
 
 }  // namespace
 
-void ShardGuard::Restore(const VersionRecord& record, const std::string& followed_path) {
-  followed_path_ = followed_path;
-  for (const StoredFile& file : record.checkpoint) digests_[file.name] = file.sha256;
-  written_ = TimeIn(record.created);
+void ShardGuard::Restore(const Manifest& manifest) {
+  if (manifest.taken.files.empty() || DigestOf(manifest.taken.files) != manifest.seen.checkpoint)
+    return;
+  followed_path_ = manifest.followed.path;
+  for (const StoredFile& file : manifest.taken.files) digests_[file.name] = file.sha256;
+  written_ = TimeIn(manifest.taken.time);
 }
 
 bool ShardGuard::LastSetHas(const std::filesystem::path& folder, const std::string& followed_path,

@@ -17,8 +17,8 @@ namespace torchd {
 // Not thread-safe.
 class ShardGuard {
  public:
-  // Starts from a stored version that came from `followed_path`, or else from the model's folder.
-  void Restore(const VersionRecord& record, const std::string& followed_path);
+  // Starts from the checkpoint that the model last took from its folder or its source.
+  void Restore(const Manifest& manifest);
 
   // UNAVAILABLE if the files may mix two checkpoints: some have changed, and others have not been
   // written since the last complete set. The index proves nothing, as it may be written first, last

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/time/clock.h"
 
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
@@ -50,6 +51,9 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
   if (takes_weights) {
     seen.checkpoint = DigestOf(contents.checkpoint);
     ABSL_RETURN_IF_ERROR(ApplyWeights(contents, store, draft));
+    // This time is compared with files' times, so it comes from the real clock.
+    if (TakenCheckpoint& taken = plan.manifest.taken; taken.files != draft.record.checkpoint)
+      taken = {draft.record.checkpoint, TimeAsText(absl::Now())};
   }
   if (contents.config_digest != seen.config || draft.record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, store, draft));

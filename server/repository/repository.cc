@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <optional>
-#include <ranges>
 #include <system_error>
 #include <utility>
 
@@ -111,19 +110,6 @@ std::vector<std::string> NotesOn(const Model& model, const FolderContents& conte
   return notes;
 }
 
-// Restores `guard` from the newest version that has the checkpoint last taken from the folder.
-void RestoreShards(const Model& model, ShardGuard& guard) {
-  const std::shared_ptr<const ModelStatus> status = model.status();
-  const Manifest& manifest = status->manifest;
-  if (manifest.seen.checkpoint.empty()) return;
-  for (const int64_t number : std::views::reverse(manifest.versions)) {
-    const absl::StatusOr<VersionRecord> record = model.Record(number);
-    if (!record.ok() || record->digest() != manifest.seen.checkpoint) continue;
-    guard.Restore(*record, manifest.followed.path);
-    return;
-  }
-}
-
 }  // namespace
 
 Repository::Repository(Registry& registry, Options options)
@@ -159,7 +145,7 @@ void Repository::Start() {
         ABSL_LOG(WARNING) << restored.message();
       if (entry != nullptr) {
         const absl::MutexLock lock(entry->mutex);
-        RestoreShards(*model, entry->folder.shards());
+        entry->folder.shards().Restore(model->status()->manifest);
         Sync(*entry);
       } else {
         // A failure is logged.

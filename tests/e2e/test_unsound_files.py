@@ -107,6 +107,26 @@ def test_shards_replaced_in_any_order_around_their_index_never_mix(serve, models
     assert_close(daemon.predict("m", x=x)["output"], Mlp(2)(x))
 
 
+@pytest.mark.parametrize("fault", ["missing", "half rewritten"])
+def test_unfinished_shards_are_noticed_after_their_version_has_gone(
+    serve, models, tmp_path, x, fault
+):
+    folder = save_model(models / "m", Mlp(), "retention: {max_versions: 2}")
+    os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1, 1))
+    shard = min(write_shards(folder, Mlp(2).state_dict()).glob("model-*"))
+    daemon = serve()
+    for seed in (3, 4, 5):
+        daemon.push("m", Mlp(seed).state_dict())
+    assert 1 not in daemon.versions("m")
+    daemon.stop()
+    shard.unlink()
+    if fault == "half rewritten":
+        shutil.copy(write_shards(tmp_path / "new", Mlp(6).state_dict()) / shard.name, folder)
+    daemon = serve("--ready-when", "any")
+    until(lambda: daemon.info("m").problem or daemon.info("m").current_version > 4)
+    assert_close(daemon.predict("m", x=x)["output"], Mlp(5)(x))
+
+
 def damaged(data, module):
     place = data.index(module.weight.numpy().tobytes()[:64]) + 100
     return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
