@@ -218,8 +218,7 @@ struct Manifest {
   std::string activated;          // when the current version was activated; empty if by a rollback
   std::vector<int64_t> unproven;  // the activations that have not passed their trial
   Policy policy;
-  // Not stored. Format 1 has no `taken` and only retention for a policy; its versions have the
-  // rest.
+  // Not stored. If true, `taken` and every rule but retention are yet to be read from versions.
   bool is_format_1 = false;
   bool loaded = true;    // false after `unload`
   bool deleted = false;  // true after `delete`; only the numbering and past requests are kept

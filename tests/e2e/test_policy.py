@@ -88,13 +88,14 @@ def test_automatic_rollback_outlasts_a_rollback_until_it_is_turned_off(share, mo
 
 
 def test_a_store_of_format_1_keeps_the_rules_of_its_current_version(serve, models, state):
-    save_model(models / "mlp", Mlp(), gate() + "retention: {max_versions: 7}")
+    folder = save_model(models / "mlp", Mlp(), gate() + "retention: {max_versions: 7}")
+    torch.save(Mlp().state_dict(), folder / "weights.pt")
     serve().stop()
     manifest = state / "store/mlp/manifest.json"
 
     def as_format_1(document):
         document |= {"format": 1, "retention": document.pop("policy")["retention"]}
-        del document["withheld"], document["folders"]
+        del document["withheld"], document["folders"], document["taken"]
 
     rewrite(manifest, as_format_1)
     daemon = serve()
@@ -104,6 +105,7 @@ def test_a_store_of_format_1_keeps_the_rules_of_its_current_version(serve, model
     daemon.push("mlp", Mlp().state_dict())
     stored = json.loads(manifest.read_text())
     assert (stored["format"], stored["policy"]["retention"]["max_versions"]) == (2, 7)
+    assert [file["name"] for file in stored["taken"]["files"]] == ["weights.pt"]
 
 
 @pytest.mark.parametrize(
