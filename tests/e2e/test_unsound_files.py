@@ -112,8 +112,8 @@ def test_unfinished_shards_are_noticed_after_their_version_has_gone(
     serve, models, tmp_path, x, fault
 ):
     folder = save_model(models / "m", Mlp(), "retention: {max_versions: 2}")
-    os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1, 1))
     shard = min(write_shards(folder, Mlp(2).state_dict()).glob("model-*"))
+    os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1, 1))
     daemon = serve()
     for seed in (3, 4, 5):
         daemon.push("m", Mlp(seed).state_dict())

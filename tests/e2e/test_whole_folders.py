@@ -250,9 +250,9 @@ def test_truncate_dim_cuts_as_encode_does(share, models, m):
 
 def test_transformers_weights_may_name_the_file_that_shards_replaced(share, models, m, tmp_path):
     folder = models / m
-    save_bert(folder)
-    os.utime(folder / "model.safetensors", (1, 1))
+    older = save_bert(folder).state_dict()
     write_shards(folder, save_bert(tmp_path / "new").state_dict(), size=20_000)
+    os.utime(write(folder / "model.safetensors", older, {"format": "pt"}), (1, 1))
     daemon = share()
     edit(folder / "config.json", transformers_weights="model.safetensors")
     until(lambda: daemon.info(m).current_version == 2)
