@@ -87,8 +87,10 @@ absl::StatusOr<Manifest> VersionFiles::ReadManifest() const {
   if (!std::exchange(manifest.is_format_1, false)) return manifest;
   for (const int64_t number : manifest.versions) {
     const absl::StatusOr<VersionRecord> record = ReadRecord(number);
-    if (record.ok() && record->digest() == manifest.seen.checkpoint)
-      manifest.taken = {record->checkpoint, record->created};
+    if (!record.ok() || record->digest() != manifest.seen.checkpoint) continue;
+    manifest.taken = {.followed_path = manifest.followed.path, .time = record->created};
+    for (const StoredFile& file : record->checkpoint)
+      manifest.taken.digests[file.name] = file.sha256;
   }
   for (const int64_t number : std::views::reverse(manifest.activations)) {
     const absl::StatusOr<Draft> stored = DraftFrom(number);

@@ -231,6 +231,7 @@ Change Delete() {
                              .next_version = old.next_version,
                              .deleted = true,
                              .seen = old.seen,
+                             .taken = old.taken,
                              .recent_requests = old.recent_requests,
                              .folders = {.taken = old.folders.taken, .gaps = old.folders.gaps}};
     return absl::OkStatus();

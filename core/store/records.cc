@@ -18,7 +18,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, messa
                                    module, config, checkpoint, weights_time, fit, metadata, kinds,
                                    infinite_tensors, allows_non_finite, precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TakenCheckpoint, files, time)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TakenCheckpoint, followed_path, digests, writes, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SourceConfig, path, marker)

@@ -90,11 +90,13 @@ struct FolderDigests {
   bool operator==(const FolderDigests&) const = default;
 };
 
-// Lists the checkpoint that was last taken from a folder, even after retention has removed its
-// version and its files, so that a restart can tell new shards from old ones.
+// The last whole checkpoint that was read from the model's folder or its source on disk. With it, a
+// restart can tell which shards have been rewritten since.
 struct TakenCheckpoint {
-  std::vector<StoredFile> files;
-  std::string time;
+  std::string followed_path;                   // empty for the folder's own checkpoint
+  std::map<std::string, std::string> digests;  // by file name
+  std::map<std::string, std::string> writes;   // by file name; changes when the file is written
+  std::string time;  // when the files were taken; only if format 1 took them, as it has no `writes`
 
   bool operator==(const TakenCheckpoint&) const = default;
 };

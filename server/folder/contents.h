@@ -37,6 +37,7 @@ struct FolderContents : VersionParts {
   SourceConfig follows;
   std::string followed_path;            // the checkpoint's path, if it came from that source
   std::optional<Followed> from_bucket;  // the same, if the source is in a bucket
+  TakenCheckpoint taken;                // for the manifest, if the checkpoint was read from disk
 
   // For a Triton model: the numbered folders that are to answer, the newest first. `module` is then
   // the newest folder's.

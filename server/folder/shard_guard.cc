@@ -16,22 +16,21 @@ constexpr absl::Duration kLongestSettling = absl::Minutes(10);
 
 }  // namespace
 
-void ShardGuard::Restore(const Manifest& manifest) {
-  if (manifest.taken.files.empty() || DigestOf(manifest.taken.files) != manifest.seen.checkpoint)
-    return;
-  followed_path_ = manifest.followed.path;
-  for (const StoredFile& file : manifest.taken.files) digests_[file.name] = file.sha256;
-  written_ = TimeIn(manifest.taken.time);
+bool ShardGuard::IsUntouched(const std::filesystem::path& folder, const std::string& name) const {
+  if (!last_.time.empty()) return ChangedAt(folder / name) <= TimeIn(last_.time);
+  const auto known = last_.writes.find(Printable(name));
+  return known != last_.writes.end() && known->second == LastWriteOf(folder / name);
 }
 
 bool ShardGuard::LastSetHas(const std::filesystem::path& folder, const std::string& followed_path,
                             const std::string& name) const {
-  return IsSamePlace(folder, followed_path) && digests_.contains(name);
+  return IsSamePlace(folder, followed_path) && last_.digests.contains(Printable(name));
 }
 
 bool ShardGuard::IsSamePlace(const std::filesystem::path& folder,
                              const std::string& followed_path) const {
-  return followed_path == followed_path_ && (folder_.empty() || Resolved(folder) == folder_);
+  return Printable(followed_path) == last_.followed_path &&
+         (folder_.empty() || Resolved(folder) == folder_);
 }
 
 absl::Status ShardGuard::Check(const std::filesystem::path& folder,
@@ -42,23 +41,19 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
   absl::Time first_write = absl::InfiniteFuture();
   absl::Time last_write = ChangedAt(folder / files[0].name);
   for (const ModelFile& file : files) {
-    const auto old = digests_.find(file.name);
-    const bool is_same = old != digests_.end() && old->second == file.sha256;
+    const auto old = last_.digests.find(Printable(file.name));
+    const bool is_same = old != last_.digests.end() && old->second == file.sha256;
     has_changed |= !is_same;
     if (&file == files.data()) continue;
     const absl::Time written = ChangedAt(folder / file.name);
     if (first_write == absl::InfiniteFuture()) last_write = written;
     first_write = std::min(first_write, written);
     last_write = std::max(last_write, written);
-    const auto known = writes_.find(file.name);
-    const bool is_untouched = known != writes_.end()
-                                  ? known->second == LastWriteOf(folder / file.name)
-                                  : written <= written_;
-    if (is_same && is_untouched) left_behind.push_back(file.name);
+    if (is_same && IsUntouched(folder, file.name)) left_behind.push_back(file.name);
   }
 
   if (!trust && IsSamePlace(folder, followed_path) && has_changed && files.size() > 1 &&
-      !digests_.empty()) {
+      !last_.digests.empty()) {
     if (!left_behind.empty()) {
       return Unavailable(left_behind.size() + 1 < files.size() ? "some shards have changed"
                                                                : "the index has changed",
@@ -76,14 +71,11 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
           "they took to write; `torchctl load` takes them now");
     }
   }
-  followed_path_ = followed_path;
   folder_ = Resolved(folder);
-  written_ = last_write;
-  digests_.clear();
-  writes_.clear();
+  last_ = {.followed_path = Printable(followed_path)};
   for (const ModelFile& file : files) {
-    digests_[file.name] = file.sha256;
-    writes_[file.name] = LastWriteOf(folder / file.name);
+    last_.digests[Printable(file.name)] = file.sha256;
+    last_.writes[Printable(file.name)] = LastWriteOf(folder / file.name);
   }
   return absl::OkStatus();
 }

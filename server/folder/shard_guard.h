@@ -3,7 +3,6 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <span>
 #include <string>
 
@@ -17,8 +16,9 @@ namespace torchd {
 // Not thread-safe.
 class ShardGuard {
  public:
-  // Starts from the checkpoint that the model last took from its folder or its source.
-  void Restore(const Manifest& manifest);
+  // The last whole set. Restore gives it back after a restart.
+  const TakenCheckpoint& last() const { return last_; }
+  void Restore(const TakenCheckpoint& last) { last_ = last; }
 
   // UNAVAILABLE if the files may mix two checkpoints: some have changed, and others have not been
   // written since the last complete set. The index proves nothing, as it may be written first, last
@@ -30,23 +30,18 @@ class ShardGuard {
   bool LastSetHas(const std::filesystem::path& folder, const std::string& followed_path,
                   const std::string& name) const;
 
+  // Whether that file of the last whole set has not been written since.
+  bool IsUntouched(const std::filesystem::path& folder, const std::string& name) const;
+
   // When the set that Check last refused will pass if left alone. InfiniteFuture if it never will.
   absl::Time settles_at() const { return settles_at_; }
   void StopWaiting() { settles_at_ = absl::InfiniteFuture(); }
 
-  // When the last whole set was written.
-  absl::Time written() const { return written_; }
-
  private:
   bool IsSamePlace(const std::filesystem::path& folder, const std::string& followed_path) const;
 
-  // The last whole set.
-  std::string followed_path_;
-  std::filesystem::path folder_;                // with links resolved; empty if it is not known
-  std::map<std::string, std::string> digests_;  // by name
-  std::map<std::string, std::string> writes_;   // LastWriteOf each shard; empty after Restore
-  absl::Time written_;
-
+  TakenCheckpoint last_;
+  std::filesystem::path folder_;  // of the last whole set, with links resolved; empty if unknown
   absl::Time settles_at_ = absl::InfiniteFuture();
 };
 

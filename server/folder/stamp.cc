@@ -17,8 +17,8 @@ namespace torchd {
 namespace {
 
 std::string WriteIn(const struct stat& status) {
-  return absl::StrCat(status.st_dev, " ", status.st_ino, " ", status.st_size, " ",
-                      status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec);
+  return absl::StrCat(status.st_ino, " ", status.st_size, " ", status.st_mtim.tv_sec, ".",
+                      status.st_mtim.tv_nsec);
 }
 
 }  // namespace
@@ -26,7 +26,8 @@ std::string WriteIn(const struct stat& status) {
 std::string StampOf(const std::filesystem::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) return "";
-  return absl::StrCat(WriteIn(status), " ", status.st_ctim.tv_sec, ".", status.st_ctim.tv_nsec);
+  return absl::StrCat(status.st_dev, " ", WriteIn(status), " ", status.st_ctim.tv_sec, ".",
+                      status.st_ctim.tv_nsec);
 }
 
 std::string LastWriteOf(const std::filesystem::path& path) {

@@ -10,7 +10,8 @@ namespace torchd {
 // What stat says about a file, through any links; empty for one that is absent.
 std::string StampOf(const std::filesystem::path& path);
 
-// The part of the stamp that changes when the file is written or replaced, but not on chmod.
+// The part of the stamp that changes when the file is written or replaced, but not on chmod, nor
+// when the file system is mounted again.
 std::string LastWriteOf(const std::filesystem::path& path);
 
 // The absolute path with no links in it; empty if the file is absent.

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/time/clock.h"
 
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
@@ -51,14 +50,15 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
   if (takes_weights) {
     seen.checkpoint = DigestOf(contents.checkpoint);
     ABSL_RETURN_IF_ERROR(ApplyWeights(contents, store, draft));
-    // This time is compared with files' times, so it comes from the real clock.
-    if (TakenCheckpoint& taken = plan.manifest.taken; taken.files != draft.record.checkpoint)
-      taken = {draft.record.checkpoint, TimeAsText(absl::Now())};
   }
   if (contents.config_digest != seen.config || draft.record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, store, draft));
     seen.config = contents.config_digest;
   }
+  // Merely starting on a format 1 store must not convert it, so that waits for a real change.
+  if (!contents.taken.digests.empty() &&
+      (!plan.base.taken.writes.empty() || plan.manifest != plan.base))
+    plan.manifest.taken = contents.taken;
   return absl::OkStatus();
 }
 

@@ -57,12 +57,12 @@ class FilesOnDisk final : public ModelFiles {
 
 constexpr size_t kMaxPassedOver = 8;
 
-// Refuses a checkpoint with unwritten holes, unless it has not changed since it was `taken`.
+// Refuses a checkpoint with unwritten holes, unless it was accepted before.
 absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::string& name,
-                         absl::Time taken) {
+                         const ShardGuard& accepted) {
   for (const NamedBytes& part :
        OpenCheckpointFiles(folder / name).value_or(std::vector<NamedBytes>())) {
-    if (files.Has(part.name) && ChangedAt(folder / part.name) > taken &&
+    if (files.Has(part.name) && !accepted.IsUntouched(folder, part.name) &&
         HasHoles(folder / part.name)) {
       return Unavailable("part of ", Quote(part.name),
                          " has not been written; if it is sparse on purpose, copy it with `cp "
@@ -170,25 +170,34 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
         return Unavailable(Quote(open_file_.filename().native()),
                            " is being written, and may replace ", Quote(name));
       }
-      ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_.written()));
+      ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_));
     }
   }
+  std::string advice;
   // A newer index was passed over because shards are missing. If its shards have served before,
   // they are being rewritten, and the older file must not come back meanwhile.
   if (const std::string index = name + ".index.json";
       LocalDisk().Modified(folder / index) > LocalDisk().Modified(folder / name) &&
       WeightsNamedByConfig(follows ? followed_.folder : folder).value_or("").empty()) {
     files.Has(".");  // so that shards are noticed when they arrive
-    if (shards_.LastSetHas(folder, followed_.match, index)) name = index;
+    if (shards_.LastSetHas(folder, followed_.match, index)) {
+      advice = absl::StrCat("; to serve ", Quote(name), " instead, remove ", Quote(index));
+      name = index;
+    }
   }
   // A source that names a file has no rivals for it.
   if (follows ? followed_.file != location_.path / followed_.match : !weights_.empty())
     weights_ = folder / name;
   contents.followed_path = followed_.match;
   contents.folder = location_.path;
-  ABSL_ASSIGN_OR_RETURN(contents.checkpoint, ReadCheckpoint(files, name));
-  return shards_.Check(folder, contents.followed_path, contents.checkpoint,
-                       asked || followed_.is_marked);
+  absl::StatusOr<std::vector<ModelFile>> checkpoint = ReadCheckpoint(files, name);
+  if (!checkpoint.ok())
+    return Reword(checkpoint.status(), absl::StrCat(checkpoint.status().message(), advice));
+  contents.checkpoint = *std::move(checkpoint);
+  ABSL_RETURN_IF_ERROR(shards_.Check(folder, contents.followed_path, contents.checkpoint,
+                                     asked || followed_.is_marked));
+  contents.taken = shards_.last();
+  return absl::OkStatus();
 }
 
 std::vector<std::string> ModelFolder::PassedOver(const Followed& last) const {

@@ -145,7 +145,7 @@ void Repository::Start() {
         ABSL_LOG(WARNING) << restored.message();
       if (entry != nullptr) {
         const absl::MutexLock lock(entry->mutex);
-        entry->folder.shards().Restore(model->status()->manifest);
+        entry->folder.shards().Restore(model->status()->manifest.taken);
         Sync(*entry);
       } else {
         // A failure is logged.

@@ -441,7 +441,7 @@ def test_the_file_that_shards_replaced_does_not_come_back_while_they_are_rewritt
     daemon = serve("--ready-when", "any")
     until(lambda: shards[0].name in daemon.info("mlp").problem)
     assert not daemon.info("mlp").passed_over
-    assert shards[0].name in daemon.refusal("load", "mlp")
+    assert f"instead, remove '{index.name}'" in daemon.refusal("load", "mlp")
     assert_close(daemon.predict("mlp", x=x)["output"], Mlp(2)(x))
     for path in write_shards(tmp_path / "3", Mlp(3).state_dict()).iterdir():
         path.rename(folder / path.name)

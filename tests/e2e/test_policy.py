@@ -105,7 +105,7 @@ def test_a_store_of_format_1_keeps_the_rules_of_its_current_version(serve, model
     daemon.push("mlp", Mlp().state_dict())
     stored = json.loads(manifest.read_text())
     assert (stored["format"], stored["policy"]["retention"]["max_versions"]) == (2, 7)
-    assert [file["name"] for file in stored["taken"]["files"]] == ["weights.pt"]
+    assert list(stored["taken"]["digests"]) == ["weights.pt"]
 
 
 @pytest.mark.parametrize(

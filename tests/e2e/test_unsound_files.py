@@ -108,23 +108,38 @@ def test_shards_replaced_in_any_order_around_their_index_never_mix(serve, models
 
 
 @pytest.mark.parametrize("fault", ["missing", "half rewritten"])
-def test_unfinished_shards_are_noticed_after_their_version_has_gone(
-    serve, models, tmp_path, x, fault
-):
+@pytest.mark.parametrize("history", ["retention", "chmod", "copied again", "source ended"])
+def test_a_restart_notices_unfinished_shards(serve, models, tmp_path, history, fault):
     folder = save_model(models / "m", Mlp(), "retention: {max_versions: 2}")
-    shard = min(write_shards(folder, Mlp(2).state_dict()).glob("model-*"))
+    shards = sorted(write_shards(folder, Mlp(2).state_dict()).glob("model-*"))
     os.utime(write(folder / "model.safetensors", Mlp(1).state_dict()), (1, 1))
-    daemon = serve()
-    for seed in (3, 4, 5):
-        daemon.push("m", Mlp(seed).state_dict())
-    assert 1 not in daemon.versions("m")
+    daemon = serve(poll="0")
+    if history == "retention":
+        for seed in (3, 4, 5):
+            daemon.push("m", Mlp(seed).state_dict())
+        assert 1 not in daemon.versions("m")
+    elif history == "source ended":
+        write(folder / "run/step-1.safetensors", Mlp(3).state_dict())
+        for source in ("run", '""'):
+            (folder / "torchd.yaml").write_text(f"source: {source}")
+            daemon.ctl("load", "m")
+    else:
+        for shard in shards:
+            if history == "chmod":
+                shard.chmod(0o640)
+            else:
+                shard.write_bytes(shard.read_bytes())
+        daemon.ctl("load", "m")
+    version = daemon.info("m").current_version
     daemon.stop()
-    shard.unlink()
+
+    shards[0].unlink()
     if fault == "half rewritten":
-        shutil.copy(write_shards(tmp_path / "new", Mlp(6).state_dict()) / shard.name, folder)
-    daemon = serve("--ready-when", "any")
-    until(lambda: daemon.info("m").problem or daemon.info("m").current_version > 4)
-    assert_close(daemon.predict("m", x=x)["output"], Mlp(5)(x))
+        shutil.copy(write_shards(tmp_path / "new", Mlp(6).state_dict()) / shards[0].name, folder)
+    info = serve("--ready-when", "any").info
+    until(lambda: info("m").problem or info("m").current_version != version)
+    assert info("m").current_version == version
+    assert ("cannot open" if fault == "missing" else "but not yet") in info("m").problem
 
 
 def damaged(data, module):
