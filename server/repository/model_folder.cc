@@ -129,6 +129,10 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
   return contents;
 }
 
+void ModelFolder::MarkUnread() {
+  for (auto& [path, stamp] : read_) stamp = "unread";
+}
+
 bool ModelFolder::Poll() {
   const Stamps before = std::exchange(polled_, Restamp());
   next_.reset();

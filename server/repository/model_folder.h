@@ -33,6 +33,9 @@ class ModelFolder {
   // previous poll. So a file that is still being written is left alone.
   bool Poll();
 
+  // Makes Poll treat the files as changed.
+  void MarkUnread();
+
   // The lines for the field Model::passed_over. `last` is the source's checkpoint taken last.
   std::vector<std::string> PassedOver(const Followed& last) const;
 

@@ -255,8 +255,12 @@ absl::StatusOr<ChangeResult> Repository::Delete(const std::string& name,
   std::optional<ModelFolder> folder;
   if (const absl::MutexLock lock(mutex_); entries_.contains(name))
     folder.emplace(locations_.at(name));
-  if (!folder || options_.folder_role == FolderRole::kSeed || IsGone(*folder))
-    return sync.Delete("", options);
+  if (!folder || options_.folder_role == FolderRole::kSeed) return sync.Delete("", options);
+  if (IsGone(*folder)) {
+    absl::StatusOr<ChangeResult> result = sync.Delete("", options);
+    Find(name)->was_gone = true;
+    return result;
+  }
   const absl::StatusOr<FolderContents> contents = folder->Read(/*asked=*/true);
   ABSL_ASSIGN_OR_RETURN(
       ChangeResult result,
@@ -397,6 +401,7 @@ void Repository::Watch() {
     }
     for (Entry* entry : Entries()) {
       if (entry->busy || !entry->mutex.try_lock()) continue;
+      if (entry->was_gone.exchange(false)) entry->folder.MarkUnread();
       const bool due = entry->folder.Poll() || registry_.clock().TimeNow() >= entry->retry_at;
       if (!due) ShowPassedOver(*entry);
       entry->mutex.unlock();

@@ -62,9 +62,10 @@ class Repository {
         : model(std::move(shared)), sync(*model, role), folder(std::move(location)) {}
 
     const std::shared_ptr<Model> model;
-    FolderSync sync;                 // its Sync and Load need `mutex`
-    std::atomic<bool> busy = false;  // a background load is queued or running
-    absl::Mutex mutex;               // held from reading the folder until that has been applied
+    FolderSync sync;                     // its Sync and Load need `mutex`
+    std::atomic<bool> busy = false;      // a background load is queued or running
+    std::atomic<bool> was_gone = false;  // a delete found no folder, which polls may have missed
+    absl::Mutex mutex;                   // held from reading the folder until that has been applied
     ModelFolder folder ABSL_GUARDED_BY(mutex);
     absl::Time retry_at ABSL_GUARDED_BY(mutex) = absl::InfiniteFuture();
   };

@@ -146,6 +146,15 @@ def test_a_deleted_models_folder_brings_it_back_only_on_purpose(daemon, serve, m
     until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 4)
 
 
+def test_a_folder_that_was_away_during_a_delete_comes_back_though_no_poll_missed_it(serve, models):
+    save_model(models / "mlp", Mlp())
+    daemon = serve(poll="1s")
+    shutil.move(models / "mlp", models / ".aside")
+    daemon.ctl("delete", "mlp")
+    shutil.move(models / ".aside", models / "mlp")
+    until(lambda: daemon.info("mlp") and daemon.info("mlp").current_version == 2, timeout=20)
+
+
 def test_a_deleted_models_folder_leaves_its_uploaded_successor_alone(serve, models, tmp_path, x):
     write(save_model(models / "m", Mlp()) / "model.safetensors", Mlp(1).state_dict())
     daemon = serve(ALLOW)
