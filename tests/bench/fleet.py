@@ -1,4 +1,4 @@
-"""How soon a change reaches every replica, and what a fleet asks of its bucket."""
+"""How soon a change reaches every member, and what a fleet asks of its bucket."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ from tests.support.s3 import S3, Proxy
 
 
 def converge(bench):
-    """From the start of a change until each replica's own answer has it."""
+    """From the start of a change until each member's own answer has it."""
     s3 = bench.enter_context(S3(bench.new_folder()))
     for megabytes in (1, 128):
         weights = {"w": torch.randn(megabytes * 2**18)}
@@ -28,25 +28,25 @@ def converge(bench):
             data = safetensors.torch.save(weights, {"step": str(next(steps))})
             return partial(daemon.push, "m", data)
 
-        def rollback(daemon, replicas):
-            arrive(replicas, push(daemon)().version)
+        def rollback(daemon, members):
+            arrive(members, push(daemon)().version)
             return lambda: daemon.ctl("rollback", "m")["version"]
 
-        def arrive(replicas, version):
-            for replica in replicas:
-                until(lambda replica=replica: replica.info("m").current_version == version)
+        def arrive(members, version):
+            for member in members:
+                until(lambda member=member: member.info("m").current_version == version)
 
-        def timed(change, replicas):
+        def timed(change, members):
             time.sleep(random.random())  # or the turns would keep step with the polls
             start = time.perf_counter()
             done = change()
-            arrive(replicas, getattr(done, "version", done))
+            arrive(members, getattr(done, "version", done))
             return 1000 * (time.perf_counter() - start)
 
         with Fleet(s3, "1s") as one, Fleet(s3, "1s") as slow, Fleet(s3, "100ms") as quick:
             groups = {
                 "one daemon, state folder": [bench.start(folder)],
-                "one replica": [one.add(folder)],
+                "one member": [one.add(folder)],
                 "three, polling every 1 s": [slow.add(folder) for _ in range(3)],
                 "three, every 100 ms": [quick.add(folder) for _ in range(3)],
             }
@@ -79,7 +79,7 @@ def count_requests(bench, s3):
         time.sleep(3)
         others.seen.clear()
         time.sleep(60)
-        rows = [row("A replica in an idle minute", others)]
+        rows = [row("A member in an idle minute", others)]
         for proxy in (own, others):
             proxy.seen.clear()
         fleet.until_all_serve("m", pushing.push("m", weights).version)
@@ -87,6 +87,6 @@ def count_requests(bench, s3):
         def is_no_poll(_method, path, query):
             return not query.get("prefix", "").endswith("manifests/") and "/replicas/" not in path
 
-        rows.append(row("The replica that takes a push of 128 MiB", own, is_no_poll))
+        rows.append(row("The member that takes a push of 128 MiB", own, is_no_poll))
         rows.append(row("Each that follows it", others, is_no_poll))
     print_table(("Requests to the bucket", "LIST", "GET", "PUT or POST"), rows)
