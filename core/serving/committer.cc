@@ -260,6 +260,7 @@ absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeO
 }
 
 // Takes the expired versions out of `manifest`, and returns when the next version will expire.
+// Except in a dry run, those versions can then no longer be pinned for reading.
 absl::Time Committer::RemoveExpired(Manifest& manifest, bool dry_run) const {
   if (is_transient_) manifest.policy.retention = {.max_versions = 1};
   // A version whose record is damaged is at least as old as the next version.

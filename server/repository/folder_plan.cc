@@ -55,7 +55,8 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
     ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, store, draft));
     seen.config = contents.config_digest;
   }
-  // Merely starting on a format 1 store must not convert it, so that waits for a real change.
+  // A manifest from format 1 has no `writes`. Adding them would convert the store as soon as the
+  // daemon starts, so they are added only along with another change.
   if (!contents.taken.digests.empty() &&
       (!plan.base.taken.writes.empty() || plan.manifest != plan.base))
     plan.manifest.taken = contents.taken;

@@ -177,7 +177,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_));
     }
   }
-  std::string advice;
+  std::string advice;  // ends the error if the checkpoint cannot be read
   // A newer index was passed over because shards are missing. If its shards have served before,
   // they are being rewritten, and the older file must not come back meanwhile.
   if (const std::string index = name + ".index.json";
