@@ -34,7 +34,8 @@ add_library(torchd::client ALIAS torchd_client)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/torchd)
 install(TARGETS torchd_options torchd_base torchd_format EXPORT common)
-install(TARGETS torchd_tensor torchd_kernels torchd_checkpoint torchd_module EXPORT core)
+install(TARGETS torchd_tensor torchd_checkpoint torchd_kernels torchd_module
+  EXPORT core)
 install(TARGETS torchd_v1 torchd_proto torchd_client EXPORT client)
 foreach(part common core client)
   install(EXPORT ${part} NAMESPACE torchd:: DESTINATION ${package_folder})

@@ -8,16 +8,17 @@ torchd_folder(base
        $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 torchd_folder(format
-  SOURCES annotations.cc array_file.cc array_json.cc byte_source.cc chunks.cc derived_source.cc
-          dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc output_file.cc pickle.cc
-          pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc sha256.cc shards.cc
-          strided.cc torch_save.cc
-  DEPS torchd_base OpenSSL::Crypto simdjson::simdjson ZLIB::ZLIB)
+  SOURCES annotations.cc array_file.cc array_json.cc byte_source.cc checksum.cc chunks.cc
+          derived_source.cc dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc
+          output_file.cc pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc
+          sha256.cc shards.cc strided.cc torch_save.cc
+  DEPS torchd_base libdeflate::libdeflate_shared OpenSSL::Crypto simdjson::simdjson)
+target_include_directories(torchd_format SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 torchd_folder(tensor
   SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
           counters.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc memory_budget.cc
-          operator_checks.cc pacer.cc run_guard.cc scope.cc threads.cc
+          operator_checks.cc pacer.cc run_guard.cc scope.cc shared_buffers.cc threads.cc
   DEPS torchd_format torch absl::absl_log)
 
 torchd_folder(checkpoint
@@ -25,14 +26,18 @@ torchd_folder(checkpoint
           pairing.cc partial.cc tree.cc weights.cc zip_archive.cc
   DEPS torchd_tensor libzip::zip)
 
+torchd_folder(adapter
+  SOURCES adapter.cc lora_config.cc merge.cc
+  DEPS torchd_checkpoint re2::re2)
+
 torchd_folder(store
-  SOURCES disk_reserve.cc event_log.cc file_system.cc local_store.cc records.cc scratch_blob.cc
-          store.cc transient_store.cc
+  SOURCES compaction.cc disk_reserve.cc event_log.cc extents.cc file_system.cc local_store.cc
+          moves.cc records.cc scratch_blob.cc sharing.cc store.cc transient_store.cc
   DEPS torchd_checkpoint)
 
 torchd_folder(kernels
-  SOURCES attention.cc convolution.cc epilogue.cc linear.cc loan.cc max_pool.cc precision.cc
-          primitive.cc winograd.cc
+  SOURCES attention.cc convolution.cc epilogue.cc linear.cc loan.cc low_rank.cc max_pool.cc
+          precision.cc primitive.cc winograd.cc
   DEPS torchd_tensor)
 target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 # Its loops are written to be vectorised, for which the compiler must be free to work out both sides
@@ -47,8 +52,10 @@ torchd_folder(module
           eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/freeze.cc
           graph/layouts.cc graph/packed_nodes.cc graph/packing.cc graph/rounding.cc
           graph/row_mixing.cc script/archive.cc script/binding.cc script/class_edit.cc
-          script/graph_review.cc script/method.cc script/object_clone.cc script/script_module.cc
-          script/script_state.cc script/served_script.cc script/state_reads.cc
+          script/graph_review.cc script/method.cc script/object_clone.cc script/prepared_script.cc
+          script/script_module.cc script/script_state.cc script/served_script.cc
+          script/state_reads.cc weights/blueprint.cc weights/held_weights.cc weights/layer_recipe.cc
+          weights/slots.cc weights/weight_reader.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_folder(models
@@ -66,9 +73,10 @@ torchd_folder(version
   DEPS torchd_config)
 
 torchd_folder(loading
-  SOURCES crashes.cc draft.cc gates.cc loader.cc module_kinds.cc optimization.cc version_files.cc
+  SOURCES base_weights.cc crashes.cc draft.cc export.cc gates.cc loader.cc module_kinds.cc
+          optimization.cc own_weights.cc stored_files.cc terms.cc version_files.cc vetting.cc
           warm_up.cc
-  DEPS torchd_models torchd_version)
+  DEPS torchd_adapter torchd_models torchd_version)
 
 torchd_folder(rollout
   SOURCES retention.cc routing.cc split.cc trial.cc
@@ -80,9 +88,9 @@ torchd_folder(dispatch
   DEPS torchd_rollout absl::clock_interface Threads::Threads)
 
 torchd_folder(serving
-  SOURCES census.cc committer.cc events.cc model.cc model_status.cc planners.cc prepare.cc
-          registry.cc resident_set.cc retries.cc router.cc trial_judge.cc turn.cc version_diff.cc
-          version_host.cc
+  SOURCES census.cc committer.cc events.cc housekeeper.cc model.cc model_status.cc planners.cc
+          prepare.cc registry.cc resident_set.cc retries.cc router.cc trial_judge.cc turn.cc
+          version_diff.cc version_host.cc
   DEPS torchd_dispatch torchd_loading absl::random_random)
 
 torchd_folder(transfer

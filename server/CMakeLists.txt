@@ -58,7 +58,8 @@ target_include_directories(server_status SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_D
 torchd_folder(api
   SOURCES grpc_server.cc grpc/caller.cc grpc/health_service.cc grpc/outbox.cc grpc/predict_codec.cc
           grpc/status.cc native/admin_service.cc native/choose_files.cc native/describe.cc
-          native/inference_service.cc native/predict_stream.cc native/senders.cc native/uploads.cc
+          native/incoming_file.cc native/inference_service.cc native/predict_stream.cc
+          native/senders.cc native/uploads.cc
           open_inference/catalog.cc open_inference/grpc_call.cc open_inference/grpc_service.cc
           open_inference/grpc_stream.cc open_inference/infer_call.cc open_inference/infer_json.cc
           open_inference/metadata.cc open_inference/outline.cc open_inference/rest_call.cc

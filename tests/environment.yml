@@ -21,6 +21,7 @@ dependencies:
       - grpcio-tools==1.81.*
       - kserve==0.21.0
       - matplotlib==3.*
+      - peft==0.22.*
       - prometheus-client==0.27.*
       - psutil==5.9.*
       - pytest==9.*

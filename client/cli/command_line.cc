@@ -139,11 +139,10 @@ class Commands {
     CLI::Option* partial =
         push->add_flag("--partial", options.partial, "Update only the tensors in the file");
     AddVersion(push, "--base", given_.version,
-               "Take the rest from this version, not the current one")
-        ->needs(partial);
+               "Build a partial push or an adapter on this version, not the current one");
     push->add_flag("--create", given_.create,
                    "Send a model folder's module and config too; the model need not exist")
-        ->excludes(partial);
+        ->excludes(partial)->excludes("--base");
     push->add_option("--key", options.key,
                      "The nested dict that holds the weights, where several could")
         ->type_name("KEY");

@@ -99,7 +99,7 @@ std::string ForPeople(const v1::ListModelsResponse& reply) {
 
 std::string ForPeople(const v1::ListVersionsResponse& reply) {
   std::vector<Row> rows = {
-      {"VERSION", "STATE", "CREATED", "FROM", "SIZE", "DIGEST", "LABELS", "MESSAGE", "METADATA"}};
+      {"VERSION", "STATE", "CREATED", "FROM", "SIZE", "ADDS", "DIGEST", "BASE", "LABELS", "MESSAGE", "METADATA"}};
   for (const v1::VersionInfo& version : reply.versions()) {
     std::vector<std::string> metadata = MetadataOf(version);
     std::erase_if(metadata, [](const std::string& item) {
@@ -107,12 +107,12 @@ std::string ForPeople(const v1::ListVersionsResponse& reply) {
     });
     rows.push_back({absl::StrCat(version.version()), StateOf(version, reply.model()),
                     LocalTime(version.created()), version.origin(),
-                    HumanBytes(WeightsSize(version)), version.digest().substr(0, 12),
-                    absl::StrJoin(version.labels(), ","),
+                    HumanBytes(WeightsSize(version)), HumanBytes(version.added_bytes()), version.digest().substr(0, 12),
+ version.base_version() != 0 ? absl::StrCat(version.base_version()) : "", absl::StrJoin(version.labels(), ","),
                     Shortened(version.message(), kMetadataShown),
                     Shortened(absl::StrJoin(metadata, " "), kMetadataShown)});
   }
-  for (const int column : {7, 6}) {
+  for (const int column : {9, 8, 7}) {
     if (std::all_of(rows.begin() + 1, rows.end(),
                     [&](const Row& row) { return row[column].empty(); })) {
       for (Row& row : rows) row.erase(row.begin() + column);
@@ -226,7 +226,7 @@ std::string ForPeople(const v1::GetMemoryResponse& memory) {
   const auto add = [&](const std::string& part, int64_t bytes, const std::string& holders = "") {
     rows.push_back({part, (bytes < 0 ? "-" : "") + HumanBytes(std::abs(bytes)), holders});
   };
-  add("weights", memory.weight_bytes());
+  add("weights", memory.weight_bytes(), memory.shared_bytes() > 0 ? absl::StrCat("(sharing saves ", HumanBytes(memory.shared_bytes()), ")") : "");
   int64_t streams = 0;
   for (const v1::GetMemoryResponse::Version& version : memory.versions()) {
     std::vector<std::string> holders(version.held_by().begin(), version.held_by().end());
@@ -235,7 +235,9 @@ std::string ForPeople(const v1::GetMemoryResponse& memory) {
     }
     add(absl::StrCat("  ", version.model(), " version ", version.version(),
                      version.device() == "cpu" ? "" : absl::StrCat(", on ", version.device())),
-        version.weight_bytes(), absl::StrJoin(holders, ", "));
+        version.added_bytes(), absl::StrJoin(holders, ", "));
+    if (const int64_t shared = version.weight_bytes() - version.added_bytes(); shared > 0)
+      absl::StrAppend(&rows.back().back(), " (and ", HumanBytes(shared), " shared)");
     streams += version.open_streams();
   }
   add("pools", memory.pool_bytes());

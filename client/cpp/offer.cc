@@ -26,7 +26,7 @@ absl::StatusOr<SharedBytes> OpenToSend(const fs::path& path, bool allow_sparse) 
 // Whether the file could be a shard index or a part of a model folder.
 bool MayStandForFolder(const std::string& name, const ByteSource& file) {
   const std::string stem = name.substr(0, name.find('.'));
-  return stem == "model" || stem == "pytorch_model" || stem == "weights" || stem == "config" ||
+  return stem == "model" || stem == "pytorch_model" || stem == "weights" || stem == "config" || stem == "adapter_model" ||
          LooksLikeIndex(file);
 }
 

@@ -14,6 +14,8 @@ namespace {
 using Start = v1::UploadStateDictRequest::Start;
 
 constexpr uint64_t kSmallestDelta = uint64_t{128} << 10U;
+// A partial push is mostly new, and the daemon may read the whole model to list its chunks.
+constexpr uint64_t kSmallestPartialDelta = uint64_t{64} << 20U;
 constexpr int kMaxRetries = 2;
 constexpr absl::Duration kRetryDelay = absl::Seconds(2);
 
@@ -60,7 +62,7 @@ class Client::Upload {
     for (const NamedBytes& file : files_) total_ += file.bytes->size();
     *start_.mutable_folder_files() = chosen.reply.folder_files();
 
-    bool whole = options_.whole || total_ < kSmallestDelta;
+    bool whole = options_.whole || total_ < (options_.partial ? kSmallestPartialDelta : kSmallestDelta);
     for (int retries = 0;;) {
       const Delta delta(whole ? v1::ListChunksResponse() : ListChunks(request.whole_model()));
       absl::StatusOr<v1::Change> change = Attempt(method, delta);

@@ -39,20 +39,32 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
 }
 
 absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
-                               StateDict& weights) {
+                               Contents& fitted) {
+  std::vector<StoredTensor>& tensors = fitted.tensors;
+  const auto find = [&](const std::string& name) {
+    return std::ranges::find(tensors, name, &StoredTensor::name);
+  };
   for (const auto& [other, name] : options.tied) {
-    const auto twin = weights.extract(other);
-    if (twin.empty()) continue;
-    const at::Tensor& kept = weights.emplace(name, twin.mapped()).first->second;
-    if (!kept.is_same(twin.mapped()) && BytesOf(kept) != BytesOf(twin.mapped())) {
+    const auto twin = find(other);
+    const auto kept = find(name);
+    if (twin == tensors.end()) continue;
+    if (kept == tensors.end()) {
+      twin->name = name;
+      continue;
+    }
+    ABSL_ASSIGN_OR_RETURN(const bool are_equal, kept->data == twin->data ? true : HaveSameBytes(*kept->data, *twin->data));
+    if (!are_equal) {
       return InvalidArgument("the config ties ", Quote(other), " to ", Quote(name),
                              ", but they differ in the checkpoint");
     }
+    tensors.erase(twin);
   }
   for (const TensorSpec& tensor : spec.tensors) {
     const auto tie = options.tied.find(tensor.name);
-    if (tie != options.tied.end() && weights.contains(tie->second))
-      weights[tensor.name] = weights[tie->second];
+    if (tie == options.tied.end() || find(tie->second) == tensors.end()) continue;
+    StoredTensor twin = *find(tie->second);
+    twin.name = tensor.name;
+    tensors.push_back(std::move(twin));
   }
   return absl::OkStatus();
 }

@@ -1,4 +1,4 @@
-// Pairs a checkpoint's names with a module's. Internal to core/checkpoint.
+// Pairs a checkpoint's names with a module's. 
 #pragma once
 
 #include <string>

@@ -8,6 +8,9 @@
 
 namespace torchd {
 
+// How a layer that an adapter can change holds its weight.
+enum class LinearWeight : uint8_t { kNone, kOutputsByInputs, kInputsByOutputs };
+
 struct TensorSpec {
   std::string name;
   TensorType type;
@@ -20,6 +23,7 @@ struct TensorSpec {
   // Set if the code never reads this tensor, but reads values that may have been derived from it.
   std::string fixed_digest;
   bool may_be_in_constants = false;  // if false, such values are only in buffers
+  LinearWeight linear = LinearWeight::kNone;
 };
 
 struct StateSpec {

@@ -45,10 +45,8 @@ void AddTiedNames(const StateSpec& spec, Contents& fitted) {
   }
 }
 
-absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const Contents& dict,
-                                     const KindHierarchy* kinds) {
-  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(spec, fit, dict));
-  for (StoredTensor& tensor : fitted.tensors) tensor.requires_grad = false;
+absl::StatusOr<StateDict> ReadFitted(Contents fitted, const KindHierarchy* kinds) {
+for (StoredTensor& tensor : fitted.tensors) tensor.requires_grad = false;
   ABSL_ASSIGN_OR_RETURN(const NamedTensors tensors, ReadTensors(fitted, kinds));
   return StateDict(tensors.begin(), tensors.end());
 }
@@ -56,6 +54,12 @@ absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, cons
 bool IsNegativeVariance(const std::string& name, const at::Tensor& tensor) {
   return name.ends_with("running_var") && tensor.is_floating_point() && tensor.element_size() > 1 &&
          tensor.lt(0).any().item<bool>();
+}
+
+void NonFiniteTensors::Add(const NonFiniteTensors& more) {
+  std::ranges::copy(more.with_nan, std::back_inserter(with_nan));
+  std::ranges::copy(more.with_infinity, std::back_inserter(with_infinity));
+  std::ranges::copy(more.negative_variances, std::back_inserter(negative_variances));
 }
 
 NonFiniteTensors FindNonFinite(const StateDict& weights) {
@@ -90,8 +94,10 @@ absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
 
 std::string DigestOfValues(const at::Tensor& tensor) { return Sha256Of(BytesOf(Dense(tensor))); }
 
-absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
+absl::Status CheckFixedTensors(const Contents& fitted, const StateSpec& spec,
                                const std::vector<std::string>& unused) {
+  absl::flat_hash_map<std::string_view, const ByteSource*> weights;
+  for (const StoredTensor& tensor : fitted.tensors) weights[tensor.name] = tensor.data.get();
   const auto is_given = [&](const std::string& name) { return weights.contains(name); };
   const bool keeps_a_buffer = std::ranges::any_of(spec.tensors, [&](const TensorSpec& tensor) {
     return !tensor.is_parameter && ClassOf(tensor.type.dtype) == DTypeClass::kFloat &&
@@ -102,9 +108,9 @@ absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
     if (tensor.fixed_digest.empty() || (!tensor.may_be_in_constants && !keeps_a_buffer) ||
         MatchesAny(unused, tensor.name))
       continue;
-    const auto given = weights.find(tensor.name);
-    if (given != weights.end() && DigestOfValues(given->second) != tensor.fixed_digest)
-      changed.push_back(tensor.name);
+    if (!is_given(tensor.name)) continue;
+    ABSL_ASSIGN_OR_RETURN(const std::string digest, Sha256Of(*weights[tensor.name]));
+    if (digest != tensor.fixed_digest) changed.push_back(tensor.name);
   }
   if (changed.empty()) return absl::OkStatus();
   return InvalidArgument(

@@ -19,13 +19,14 @@ absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Con
 void AddTiedNames(const StateSpec& spec, Contents& fitted);
 
 // Reads the result of Fitted. `kinds` is as for ReadTensors.
-absl::StatusOr<StateDict> ReadFitted(const StateSpec& spec, const Fit& fit, const Contents& dict,
-                                     const KindHierarchy* kinds);
+absl::StatusOr<StateDict> ReadFitted(Contents fitted, const KindHierarchy* kinds);
 
 struct NonFiniteTensors {
   std::vector<std::string> with_nan;
   std::vector<std::string> with_infinity;
   std::vector<std::string> negative_variances;  // which make every answer NaN
+
+  void Add(const NonFiniteTensors& more);
 };
 
 bool IsNegativeVariance(const std::string& name, const at::Tensor& tensor);
@@ -42,8 +43,7 @@ absl::Status CheckFinite(const NonFiniteTensors& found, const StateSpec& spec,
 std::string DigestOfValues(const at::Tensor& tensor);
 
 // Refuses a change to a tensor that has a `fixed_digest`, unless its name matches `unused`.
-// REQUIRES: the tensors came from ReadFitted.
-absl::Status CheckFixedTensors(const StateDict& weights, const StateSpec& spec,
+absl::Status CheckFixedTensors(const Contents& fitted, const StateSpec& spec,
                                const std::vector<std::string>& unused);
 
 }  // namespace torchd

@@ -9,11 +9,21 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/format/checksum.h"
 
 namespace torchd {
 namespace {
 
 using ZipMember = std::unique_ptr<zip_file_t, int (*)(zip_file_t*)>;
+
+bool HasCrc(const absl::StatusOr<SharedBytes>& bytes, uint32_t expected) {
+  uint32_t crc = 0;
+  const auto add = [&](std::string_view chunk) {
+    crc = Crc32Of(chunk, crc);
+    return absl::OkStatus();
+  };
+  return bytes.ok() && ForEachChunk(**bytes, add).ok() && crc == expected;
+}
 
 }  // namespace
 
@@ -124,16 +134,23 @@ absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {
   if (zip_stat(zip_, path.c_str(), 0, &entry) != 0)
     return InvalidArgument("the archive lacks ", Quote(name));
   if (entry.size == 0) return StringSource("");
-  if (entry.comp_method == ZIP_CM_STORE) {
-    ABSL_ASSIGN_OR_RETURN(const uint64_t offset, OffsetOf(entry.index));
-    if (CheckRange(*file_, offset, entry.size).ok()) return Slice(file_, offset, entry.size);
-    return InvalidArgument("the archive ends inside ", Quote(name));
-  }
+  if (entry.comp_method == ZIP_CM_STORE) return InPlace(entry.index);
   // torch.save compresses nothing, but people repack its archives.
   ABSL_RETURN_IF_ERROR(expansion_.Add(entry.size));
   return Deferred(entry.size, [self = shared_from_this(), index = entry.index, size = entry.size] {
     return self->Inflate(index, size);
   });
+}
+
+std::vector<SharedBytes> ZipArchive::UncompressedMembers() {
+  const absl::MutexLock lock(mutex_);
+  std::vector<SharedBytes> members;
+  zip_stat_t entry;
+  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index) {
+    if (entry.size == 0 || entry.comp_method != ZIP_CM_STORE) continue;
+    if (auto member = InPlace(index); member.ok()) members.push_back(*std::move(member));
+  }
+  return members;
 }
 
 absl::Status ZipArchive::CheckMembers() {
@@ -146,6 +163,8 @@ absl::Status ZipArchive::CheckMembers() {
     // refused if it is ever needed.
     if (entry.crc == 0 || (entry.comp_method != ZIP_CM_STORE && !expansion.Add(entry.size).ok()))
       continue;
+    // libzip's own check is ten times slower, so it is left to say what is wrong.
+    if (entry.comp_method == ZIP_CM_STORE && HasCrc(InPlace(index), entry.crc)) continue;
     const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
     if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
     zip_int64_t count = 1;
@@ -158,12 +177,16 @@ absl::Status ZipArchive::CheckMembers() {
 }
 
 // libzip does not report a member's offset, but never reads ahead, so reading one byte reveals it.
-absl::StatusOr<uint64_t> ZipArchive::OffsetOf(uint64_t index) {
+absl::StatusOr<SharedBytes> ZipArchive::InPlace(uint64_t index) {
   const ZipMember member(zip_fopen_index(zip_, index, 0), zip_fclose);
   if (member == nullptr) return cursor_->Failure(zip_get_error(zip_));
   if (char first = 0; zip_fread(member.get(), &first, 1) != 1)
     return cursor_->Failure(zip_file_get_error(member.get()));
-  return cursor_->position() - 1;
+  zip_stat_t entry;
+  zip_stat_index(zip_, index, 0, &entry);
+  const uint64_t offset = cursor_->position() - 1;
+  if (CheckRange(*file_, offset, entry.size).ok()) return Slice(file_, offset, entry.size);
+  return InvalidArgument("the archive ends inside ", Quote(entry.name));
 }
 
 absl::StatusOr<std::string> ZipArchive::Inflate(uint64_t index, uint64_t size) {

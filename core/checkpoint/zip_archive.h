@@ -12,6 +12,7 @@
 #include "core/base/status.h"
 #include "core/format/derived_source.h"
 #include "core/format/expansion.h"
+#include <vector>
 
 struct zip;
 
@@ -27,6 +28,9 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
   // `name` is relative to the archive's top folder. An uncompressed member is read in place.
   absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // The members that are not compressed or empty, each read in place.
+  std::vector<SharedBytes> UncompressedMembers() ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Reads every member, and refuses one that fails its CRC-32. PyTorch's own readers do not check.
   absl::Status CheckMembers() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -37,7 +41,7 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
 
   explicit ZipArchive(SharedBytes file);
 
-  absl::StatusOr<uint64_t> OffsetOf(uint64_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<SharedBytes> InPlace(uint64_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::string> Inflate(uint64_t index, uint64_t size) ABSL_LOCKS_EXCLUDED(mutex_);
 
   const SharedBytes file_;

@@ -61,7 +61,7 @@ void PredictCall::AddToTotals(bool answered, absl::Time now) const {
     totals.failed_ns.fetch_add(absl::ToInt64Nanoseconds(now - arrival), kRelaxed);
     return;
   }
-  const ModelConfig& config = live_->version.config;
+  const ModelConfig& config = *live_->version.config;
   const bool takes_batches = config.declared.max_batch_size > 0 || config.batching.max_size > 1;
   totals.answered.fetch_add(1, kRelaxed);
   totals.rows.fetch_add(takes_batches ? std::max<int64_t>(RowsOf(request.inputs), 1) : 1, kRelaxed);

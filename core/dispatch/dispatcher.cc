@@ -89,24 +89,24 @@ absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
   call.queue = call.is_shadow_ ? &live.traffic->shadow_queue : &live.traffic->queue;
   // max_streams already bounds stream requests, and refusing one would lose its stream's state.
   const bool in_stream = call.request.stream != nullptr;
-  call.max_queue = in_stream ? SIZE_MAX : version.config.max_queue;
+  call.max_queue = in_stream ? SIZE_MAX : version.config->max_queue;
   call.must_run = in_stream;
   call.priority = call.request.priority;
   call.due = call.request.deadline;
-  call.max_workers = version.config.max_workers;
+  call.max_workers = version.config->max_workers;
   call.bytes += BytesIn(inputs);
-  if (const int64_t limit = version.config.max_request_size;
+  if (const int64_t limit = version.config->max_request_size;
       limit > 0 && std::cmp_greater(call.bytes, limit)) {
     return ResourceExhausted("the inputs take ", call.bytes, " bytes, and max_request_size is ",
                              limit);
   }
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
-  call.rows = is_default_method && !in_stream && !live.batching.stopped() ? RowsOf(inputs) : 0;
+  call.rows = is_default_method && !in_stream && !live.batching->stopped() ? RowsOf(inputs) : 0;
   if (call.rows > 0) call.form_ = FormOf(version, inputs);
-  if (call.rows > 0 && live.batching.Allows(call.form_)) {
-    call.batch_key = BatchKey(version, call.form_, inputs);
-    call.max_rows = version.config.batching.max_size;
-    call.max_wait = version.config.batching.max_wait;
+  if (call.rows > 0 && live.batching->Allows(call.form_)) {
+    call.batch_key = BatchKey(version, *live.batching, call.form_, inputs);
+    call.max_rows = version.config->batching.max_size;
+    call.max_wait = version.config->batching.max_wait;
     if (!version.padding.is_free) call.length = LengthOf(version.padding, inputs);
   }
   {

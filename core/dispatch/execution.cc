@@ -31,7 +31,7 @@ constexpr absl::Duration kTimeAfterUnload = absl::Seconds(2);
 Execution::Execution(std::span<Job* const> jobs, size_t worker, IdleCores& idle_cores)
     : idle_cores_(idle_cores),
       live_(static_cast<PredictCall*>(jobs[0])->live_),
-      replica_(live_->replicas[worker]),
+      replica_((*live_->replicas)[worker]),
       traffic_(*live_->traffic),
       observer_(static_cast<PredictCall*>(jobs[0])->observer()),
       started_(absl::Now()) {
@@ -47,7 +47,7 @@ void Execution::Run() {
     if (!abandoned.ok()) call->Finish(abandoned);
     return !abandoned.ok();
   });
-  if (calls_.size() <= 1 || !live_->batching.Allows(calls_[0]->form_) || !RunTogether()) {
+  if (calls_.size() <= 1 || !live_->batching->Allows(calls_[0]->form_) || !RunTogether()) {
     for (PredictCall* call : calls_) RunAlone(*call);
   }
   // Replace a discarded replica after answering, so that no caller waits for the clone. If cloning
@@ -58,9 +58,10 @@ void Execution::Run() {
 RunResult Execution::RunModel(std::span<PredictCall* const> calls,
                               std::span<const Values* const> requests) {
   const PredictCall& first = *calls[0];
+  const LiveVersion& live = *first.live_;
   Stream* const stream = first.request.stream;  // a stream's request is never in a batch
   const IdleCores::Run run(idle_cores_, live_->last_run_ns);
-  Activity::Facts facts{traffic_.model, live_->number(), "", requests[0]};
+  Activity::Facts facts{traffic_.model, live.number(), "", requests[0]};
   for (const PredictCall* call : calls) {
     if (const std::string id = call->Id(); !id.empty())
       absl::StrAppend(&facts.request_ids, facts.request_ids.empty() ? "" : ", ", id);
@@ -81,16 +82,23 @@ RunResult Execution::RunModel(std::span<PredictCall* const> calls,
     watch.overrun = CheckRunTime(watch.start, watch.is_stream);
     return !watch.overrun.ok();
   };
-  RunResult result = RunInScope(live_->version, stream != nullptr ? stream->replica_ : replica_,
+  std::vector<const Version*> owners;
+  if (calls.size() > 1) {
+    for (const PredictCall* call : calls) owners.push_back(&call->live_->version);
+  }
+  RunResult result = RunInScope(live.version, stream != nullptr ? stream->replica_ : replica_,
                                 first.signature_->method, requests,
-                                stream != nullptr ? State::kKeep : State::kReset, should_stop);
+                                stream != nullptr ? State::kKeep : State::kReset, should_stop, owners);
   if (result.was_abandoned && !watch.overrun.ok()) {
     result.outputs = watch.overrun;
     result.was_abandoned = false;
   }
   observer_.OnRun(calls.size(), result.usage.peak_bytes, result.usage.escaped_bytes);
-  if (!first.is_shadow_) live_->totals.runs.fetch_add(1, std::memory_order_relaxed);
-  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, live_->batching);
+  for (auto call = calls.begin(); call != calls.end() && !first.is_shadow_; ++call) {
+    if (std::ranges::find(calls.begin(), call, (*call)->live_, &PredictCall::live_) == call)
+      (*call)->live_->totals.runs.fetch_add(1, std::memory_order_relaxed);
+  }
+  if (result.wrote_to_itself) StopBatchingStatefulVersion(live_->version, *live_->batching);
   return result;
 }
 
@@ -118,7 +126,7 @@ bool Execution::RunTogether() {
   absl::StatusOr<std::vector<Values>> parts =
       SplitRows(live_->version.padding, *result.outputs, requests);
   if (!parts.ok()) {
-    StopBatchingForm(live_->version, live_->batching, calls_[0]->form_, *requests[0],
+    StopBatchingForm(live_->version, *live_->batching, calls_[0]->form_, *requests[0],
                      parts.status().message());
     return false;
   }
@@ -134,15 +142,16 @@ void Execution::RunAlone(PredictCall& call) {
     call.Finish(call.WhyAbandoned());
     return;
   }
+  const std::shared_ptr<LiveVersion> live = call.live_;
   const Signature& signature = *call.signature_;
   const std::string form = std::move(call.form_);  // the call is gone once it is answered
   const bool decides = !form.empty() && call.batch_key.empty() && call.bytes <= kMaxKeptBytes &&
-                       live_->batching.Claim(form);
+                       live->batching->Claim(form);
   Stream* const stream = call.request.stream;
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
   const bool samples = IsDueForSample(call) && !has_state_;
-  const bool is_on_trial = live_->trial.active() && !has_state_;
+  const bool is_on_trial = live->trial.active() && !has_state_;
   const std::shared_ptr<const Probe> probe =
       decides || samples || is_on_trial ? Copy(call) : nullptr;
   inputs_as_they_came_ = probe;
@@ -153,7 +162,7 @@ void Execution::RunAlone(PredictCall& call) {
     stream->Grow(meter.bytes(), call.request.inputs, *result.outputs);
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
-  if (decides && !probe_works) live_->batching.Release(form);
+  if (decides && !probe_works) live->batching->Release(form);
   if (samples && probe_works) KeepSample(call, probe);
 
   if (result.outputs.ok()) {
@@ -166,24 +175,24 @@ void Execution::RunAlone(PredictCall& call) {
     observer_.OnModelError();
     Count(call, nullptr);
     const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
-    call.Finish(live_->version.interface.Explain(result.outputs.status(), signature,
+    call.Finish(live->version.interface.Explain(result.outputs.status(), signature,
                                                  call.request.inputs,
                                                  recent != nullptr ? &recent->inputs : nullptr));
   }
   if (decides && probe_works && !result.wrote_to_itself) {
     Prober prober;
-    DecideBatching(live_->version, live_->batching, replica_, form, *probe, prober);
+    DecideBatching(live->version, *live->batching, replica_, form, *probe, prober);
   }
 }
 
-std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) const {
-  return live_->sampled_at[call.signature_ - live_->version.interface.signatures().data()];
+std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) {
+  return call.live_->sampled_at[call.signature_ - call.live_->version.interface.signatures().data()];
 }
 
 bool Execution::IsDueForSample(const PredictCall& call) const {
   return call.bytes <= kMaxKeptBytes &&
          absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
-         traffic_.current_version == live_->number();
+         traffic_.current_version == call.live_->number();
 }
 
 void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe) {
@@ -192,7 +201,7 @@ void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe>
 }
 
 void Execution::Answer(PredictCall& call, Values outputs) {
-  const absl::Status named = live_->version.interface.Present(*call.signature_, outputs);
+  const absl::Status named = call.live_->version.interface.Present(*call.signature_, outputs);
   Count(call, named.ok() ? &outputs : nullptr);
   if (!named.ok()) {
     call.Finish(named);
@@ -207,18 +216,18 @@ void Execution::Answer(PredictCall& call, Values outputs) {
 
 void Execution::Count(const PredictCall& call, const Values* outputs) {
   if (call.is_shadow_) return;
-  live_->totals.ran.fetch_add(1, std::memory_order_relaxed);
+  call.live_->totals.ran.fetch_add(1, std::memory_order_relaxed);
   const Fault fault =
       outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
-  const bool is_error = fault > (live_->version.has_masks ? Fault::kInfinity : Fault::kNone);
-  if (is_error) live_->totals.errors.fetch_add(1, std::memory_order_relaxed);
+  const bool is_error = fault > (call.live_->version.has_masks ? Fault::kInfinity : Fault::kNone);
+  if (is_error) call.live_->totals.errors.fetch_add(1, std::memory_order_relaxed);
   if (is_error && outputs != nullptr)
-    live_->totals.non_finite.fetch_add(1, std::memory_order_relaxed);
-  if (!live_->trial.active() || has_state_) return;
+    call.live_->totals.non_finite.fetch_add(1, std::memory_order_relaxed);
+  if (!call.live_->trial.active() || has_state_) return;
   const auto copy = [&] {
     return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
   };
-  if (live_->trial.Record(fault, copy, traffic_.clock->TimeNow())) traffic_.judge(live_);
+  if (call.live_->trial.Record(fault, copy, traffic_.clock->TimeNow())) traffic_.judge(call.live_);
 }
 
 std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {

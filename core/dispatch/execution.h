@@ -40,7 +40,7 @@ class Execution {
 
   // About once a second for each method, the current version copies a request to Traffic::recent,
   // for testing new versions.
-  std::atomic<int64_t>& SampledAt(const PredictCall& call) const;
+  static std::atomic<int64_t>& SampledAt(const PredictCall& call);
   bool IsDueForSample(const PredictCall& call) const;
   void KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe);
 
@@ -49,6 +49,7 @@ class Execution {
 
   IdleCores& idle_cores_;
   std::vector<PredictCall*> calls_;
+  // The first call's version. Any other has the same config, replicas and batch verdicts.
   const std::shared_ptr<LiveVersion> live_;
   std::unique_ptr<Replica>& replica_;
   Traffic& traffic_;

@@ -37,20 +37,27 @@ struct VersionTotals {
 // A request holds its version by shared_ptr, and the last holder hands it to a background thread to
 // be freed. Thread-safe, except that only its own worker may touch each replica.
 struct LiveVersion {
-  LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic)
+  using Replicas = std::vector<std::unique_ptr<Replica>>;
+
+  // Shares the replicas of `sibling`, which may be null, if it has the same prepared module.
+  LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic, size_t workers, const LiveVersion* sibling)
       : version(std::move(loaded)),
         traffic(std::move(traffic)),
         sampled_at(version.interface.signatures().size()) {
-    if (version.config.batching.max_size < 2) batching.StopAll();
+    const bool is_twin = sibling != nullptr && sibling->version.prepared == version.prepared;
+    replicas = is_twin ? sibling->replicas : std::make_shared<Replicas>(workers);
+    // Only in torchd's own code is it known which of a layer's inputs come from which request.
+    batching = is_twin && version.padding.is_free ? sibling->batching : std::make_shared<BatchVerdicts>();
+    if (version.config->batching.max_size < 2) batching->StopAll();
   }
 
   int64_t number() const { return version.record.number; }
 
   const Version version;
   const std::shared_ptr<Traffic> traffic;
-  std::vector<std::unique_ptr<Replica>> replicas;  // one for each worker
+  std::shared_ptr<Replicas> replicas;  // one for each worker; null until the worker needs it
 
-  BatchVerdicts batching;
+  std::shared_ptr<BatchVerdicts> batching;  // versions that share this also share batches
   Trial trial;
   VersionTotals totals;
   std::atomic<int64_t> last_run_ns = 0;
@@ -62,11 +69,5 @@ struct LiveVersion {
 };
 
 using LiveVersions = std::vector<std::shared_ptr<LiveVersion>>;
-
-// Null if none of `versions` has the number.
-inline std::shared_ptr<LiveVersion> FindVersion(const LiveVersions& versions, int64_t number) {
-  const auto found = std::ranges::find(versions, number, &LiveVersion::number);
-  return found != versions.end() ? *found : nullptr;
-}
 
 }  // namespace torchd

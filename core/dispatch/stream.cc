@@ -32,7 +32,7 @@ void Stream::Grow(int64_t bytes, const Values& inputs, const Values& outputs) {
 
 absl::Status Stream::Open(std::shared_ptr<LiveVersion> version, const std::string& label) {
   std::atomic<int64_t>& open = version->traffic->open_streams;
-  const int64_t limit = version->version.config.max_streams;
+  const int64_t limit = version->version.config->max_streams;
   for (int64_t count = open; count < limit;) {
     if (!open.compare_exchange_weak(count, count + 1)) continue;
     live_ = std::move(version);

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include <vector>
 
 namespace torchd {
 
@@ -22,6 +23,17 @@ class ByteSource {
 
   // Fills all of `out`, or fails.
   virtual absl::Status ReadAt(uint64_t offset, std::span<char> out) const = 0;
+
+  struct Origin {
+    const ByteSource* source;  // lives as long as the source that was traced
+    uint64_t offset;
+    uint64_t size;
+  };
+  // Appends where a range's bytes come from, looking through slices and concatenations.
+  // REQUIRES: the range lies within this source.
+  virtual void Trace(uint64_t offset, uint64_t size, std::vector<Origin>& origins) const {
+    origins.push_back({this, offset, size});
+  }
 };
 
 // Opens a regular file, following links. size() is the file's size at the time of this call.

@@ -1,11 +1,10 @@
 #include "core/format/chunks.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
+#include "core/format/checksum.h"
 
 namespace torchd {
 namespace {
@@ -21,9 +20,7 @@ std::string BytesOfWord(uint32_t word) {
 }
 
 // CRC-32 is the only fast checksum that Python's standard library also has.
-std::string Crc32Of(std::string_view bytes) {
-  return BytesOfWord(crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
-}
+std::string CrcBytesOf(std::string_view bytes) { return BytesOfWord(Crc32Of(bytes)); }
 
 size_t CutByContent(std::string_view window, unsigned bits) {
   const uint64_t threshold = uint64_t{1} << (72 - bits);
@@ -75,10 +72,10 @@ absl::Status ForEachCutChunk(const ByteSource& file, int bits,
 }
 
 std::string ChunkKeyStart(std::string_view chunk) {
-  return BytesOfWord(chunk.size()) + Crc32Of(chunk.substr(0, kHeadSize));
+  return BytesOfWord(chunk.size()) + CrcBytesOf(chunk.substr(0, kHeadSize));
 }
 
-std::string ChunkKey(std::string_view chunk) { return ChunkKeyStart(chunk) + Crc32Of(chunk); }
+std::string ChunkKey(std::string_view chunk) { return ChunkKeyStart(chunk) + CrcBytesOf(chunk); }
 
 uint32_t ChunkSizeIn(std::string_view key) {
   uint32_t size = 0;

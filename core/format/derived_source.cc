@@ -24,6 +24,10 @@ class SliceSource final : public ByteSource {
     return source_->ReadAt(start_ + offset, out);
   }
 
+  void Trace(uint64_t offset, uint64_t size, std::vector<Origin>& origins) const override {
+    source_->Trace(start_ + offset, size, origins);
+  }
+
  private:
   const SharedBytes source_;
   const uint64_t start_;
@@ -40,17 +44,30 @@ class JoinedSource final : public ByteSource {
 
   absl::Status ReadAt(uint64_t offset, std::span<char> out) const override {
     ABSL_RETURN_IF_ERROR(CheckRange(*this, offset, out.size()));
-    for (auto i = std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1; !out.empty();
-         ++i) {
-      const size_t count = std::min<uint64_t>(out.size(), starts_[i + 1] - offset);
-      ABSL_RETURN_IF_ERROR(pieces_[i]->ReadAt(offset - starts_[i], out.first(count)));
-      offset += count;
-      out = out.subspan(count);
+    for (const Origin& part : PartsOf(offset, out.size())) {
+      ABSL_RETURN_IF_ERROR(part.source->ReadAt(part.offset, out.first(part.size)));
+      out = out.subspan(part.size);
     }
     return absl::OkStatus();
   }
 
+  void Trace(uint64_t offset, uint64_t size, std::vector<Origin>& origins) const override {
+    for (const Origin& part : PartsOf(offset, size))
+      part.source->Trace(part.offset, part.size, origins);
+  }
+
  private:
+  std::vector<Origin> PartsOf(uint64_t offset, uint64_t size) const {
+    std::vector<Origin> parts;
+    const uint64_t end = offset + size;
+    for (auto i = std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1; offset < end;
+         offset = starts_[++i]) {
+      if (const uint64_t count = std::min(end, starts_[i + 1]) - offset; count > 0)
+        parts.push_back({pieces_[i].get(), offset - starts_[i], count});
+    }
+    return parts;
+  }
+
   const std::vector<SharedBytes> pieces_;
   std::vector<uint64_t> starts_ = {0};  // each piece's offset, then the total size
 };
@@ -97,6 +114,21 @@ SharedBytes Concatenate(std::vector<SharedBytes> pieces) {
 
 SharedBytes Deferred(uint64_t size, std::function<absl::StatusOr<std::string>()> make) {
   return std::make_shared<DeferredSource>(size, std::move(make));
+}
+
+absl::StatusOr<bool> HaveSameBytes(const ByteSource& a, const ByteSource& b) {
+  if (a.size() != b.size()) return false;
+  // Small enough to stay in a core's cache.
+  const size_t step = std::min<uint64_t>(a.size(), size_t{128} << 10U);
+  std::string first;
+  std::string second;
+  for (uint64_t offset = 0; offset < a.size() && first == second; offset += step) {
+    first.resize(std::min<uint64_t>(step, a.size() - offset));
+    second.resize(first.size());
+    ABSL_RETURN_IF_ERROR(a.ReadAt(offset, first));
+    ABSL_RETURN_IF_ERROR(b.ReadAt(offset, second));
+  }
+  return first == second;
 }
 
 absl::Status CheckRange(const ByteSource& source, uint64_t offset, uint64_t count) {

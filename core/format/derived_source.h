@@ -27,6 +27,8 @@ SharedBytes Concatenate(std::vector<SharedBytes> pieces);
 // REQUIRES: `make` returns `size` bytes.
 SharedBytes Deferred(uint64_t size, std::function<absl::StatusOr<std::string>()> make);
 
+absl::StatusOr<bool> HaveSameBytes(const ByteSource& a, const ByteSource& b);
+
 // OUT_OF_RANGE unless `count` bytes at `offset` lie within `source`.
 absl::Status CheckRange(const ByteSource& source, uint64_t offset, uint64_t count);
 

@@ -52,11 +52,17 @@ absl::StatusOr<std::string> WeightsNamedIn(std::string_view config) {
   return std::filesystem::path(name).lexically_normal();
 }
 
+std::vector<std::string> AdapterNames(absl::FunctionRef<bool(const std::string& name)> has) {
+  if (!has(kAdapterConfig)) return {};
+  const auto* weights = std::ranges::find_if(kAdapterWeights, has);
+  return {kAdapterConfig, weights != kAdapterWeights.end() ? *weights : kAdapterWeights[0]};
+}
+
 absl::Status AdapterRefusal(std::string_view evidence) {
   return InvalidArgument(
       evidence,
-      " belongs to an adapter, such as LoRA, which torchd cannot apply; save the result of peft's "
-      "merge_and_unload() to a folder of its own, and use that");
+      " belongs to an adapter; give the folder that peft's save_pretrained() wrote, with its "
+      "adapter_config.json, or else the result of merge_and_unload()");
 }
 
 }  // namespace torchd

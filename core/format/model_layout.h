@@ -11,10 +11,22 @@
 
 #include "core/base/status.h"
 #include "core/format/contents.h"
+#include <algorithm>
+#include <vector>
 
 namespace torchd {
 
+// A PEFT adapter is this file, and the first of kAdapterWeights that exists.
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
+inline constexpr std::array kAdapterWeights = {"adapter_model.safetensors", "adapter_model.bin"};
+
+inline bool IsAdapterFile(std::string_view name) {
+  return name == kAdapterConfig || std::ranges::count(kAdapterWeights, name) > 0;
+}
+
+// The names of a folder's adapter files, with the weights last; none if it has no kAdapterConfig.
+// If the weights are missing, gives their usual name, so that opening them says so.
+std::vector<std::string> AdapterNames(absl::FunctionRef<bool(const std::string& name)> has);
 
 // The files that say how the weights are to be run. In addition, each step of a
 // sentence-transformers model has a subfolder with a config.json.
@@ -46,7 +58,7 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(const std::filesystem::path&
 // The file that a config.json names as `transformers_weights`; empty if it names none.
 absl::StatusOr<std::string> WeightsNamedIn(std::string_view config);
 
-// `evidence` is the file or the tensor that shows an adapter.
+// For an adapter's tensor in a checkpoint. `evidence` is its name.
 absl::Status AdapterRefusal(std::string_view evidence);
 
 }  // namespace torchd

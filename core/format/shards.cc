@@ -121,7 +121,7 @@ absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
 
 absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_view label,
                                           const Disk& disk) {
-  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(folder, disk));
+  ABSL_ASSIGN_OR_RETURN(const std::string name, WeightsNameIn(folder, disk));
   if (!name.empty()) return folder / name;
   std::vector<std::string> files = LikelyCheckpoints(disk.NamesIn(folder));
   if (files.size() == 1) return folder / files[0];
@@ -139,11 +139,26 @@ std::vector<std::string> NewerCheckpointsBeside(const fs::path& used, const Disk
   const std::optional<absl::Time> written = disk.Modified(used);
   if (written <= absl::InfinitePast()) return {};
   std::vector<std::string> names = disk.NamesIn(used.parent_path());
+  const bool has_adapter = std::ranges::count(names, kAdapterConfig) > 0;
   std::erase_if(names, [&](const std::string& name) {
-    return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" ||
+    return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" || (has_adapter && IsAdapterFile(name)) ||
            disk.Modified(used.parent_path() / name) <= written;
   });
   return names;
+}
+
+std::vector<std::string> AdapterNamesIn(const fs::path& folder, const Disk& disk) {
+  return AdapterNames([&](const std::string& name) { return disk.Modified(folder / name).has_value(); });
+}
+
+absl::StatusOr<std::string> WeightsNameIn(const fs::path& folder, const Disk& disk) {
+  ABSL_ASSIGN_OR_RETURN(const std::string name, CheckpointNameIn(folder, disk));
+  const std::vector<std::string> adapter = AdapterNamesIn(folder, disk);
+  return name.empty() && !adapter.empty() ? adapter.back() : name;
+}
+
+bool StandsForFolder(std::string_view name) {
+  return std::ranges::count(kCheckpointNames, name) > 0 || IsAdapterFile(name);
 }
 
 absl::StatusOr<std::string> WeightsNamedByConfig(const fs::path& folder, const Disk& disk) {

@@ -64,7 +64,7 @@ absl::StatusOr<std::vector<NamedBytes>> OpenWithShards(
 // For a file, `path` itself. For a folder, the file that FindCheckpointIn gives.
 absl::StatusOr<std::filesystem::path> FindCheckpoint(const std::filesystem::path& path);
 
-// The file that CheckpointNameIn gives, or else the only file that is named like a checkpoint.
+// The file that WeightsNameIn gives, or else the only file that is named like a checkpoint.
 // Errors call the folder `label`.
 absl::StatusOr<std::filesystem::path> FindCheckpointIn(const std::filesystem::path& folder,
                                                        std::string_view label, const Disk& disk);
@@ -83,6 +83,15 @@ absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesyste
 // file, because a saver that switches to shards leaves the old file behind.
 absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder,
                                              const Disk& disk = LocalDisk());
+
+// What AdapterNames gives for the folder.
+std::vector<std::string> AdapterNamesIn(const std::filesystem::path& folder, const Disk& disk = LocalDisk());
+
+// What CheckpointNameIn gives, or else the weights of the folder's adapter.
+absl::StatusOr<std::string> WeightsNameIn(const std::filesystem::path& folder, const Disk& disk = LocalDisk());
+
+// A file with one of the usual names stands for its whole folder, with any adapter in it.
+bool StandsForFolder(std::string_view name);
 
 // What WeightsNamedIn gives for the folder's config.json; empty if there is none.
 absl::StatusOr<std::string> WeightsNamedByConfig(const std::filesystem::path& folder,

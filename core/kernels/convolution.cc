@@ -74,8 +74,10 @@ class PackedConvolution final : public PackedLayer {
     return FinishEpilogue(output, residual, epilogue_, fused);
   }
 
-  size_t bytes() const override {
-    return (winograd_ ? winograd_->bytes() : 0) + weights_.bytes() + layer_.bias.nbytes();
+  void AddTo(Footprint& footprint) const override {
+    if (winograd_) winograd_->AddTo(footprint);
+    weights_.AddTo(footprint);
+    footprint.Add(layer_.bias.storage());
   }
 
  private:

@@ -8,6 +8,7 @@
 #include "ATen/core/Tensor.h"
 
 #include "core/kernels/precision.h"
+#include "core/tensor/shared_buffers.h"
 
 namespace torchd {
 
@@ -35,7 +36,7 @@ class PackedLayer {
   // `residual` may be undefined. Throws what LibTorch would for an input that does not fit.
   virtual at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const = 0;
 
-  virtual size_t bytes() const = 0;
+  virtual void AddTo(Footprint& footprint) const = 0;
 };
 
 struct LinearLayer {

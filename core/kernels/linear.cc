@@ -13,6 +13,7 @@
 #include "core/kernels/loan.h"
 #include "core/kernels/primitive.h"
 #include "core/kernels/vectors.h"
+#include "core/kernels/low_rank.h"
 
 namespace torchd {
 namespace {
@@ -105,7 +106,7 @@ class PackedLinear final : public PackedLayer {
     if (is_small || (precision == Precision::kFp32 && layout.get_size() > weight.nbytes() / 8 * 9))
       layout = {any.get_dims(), any.get_data_type(), dnnl::memory::format_tag::ab};
     weights_.Set(weight.t(), layout);
-    if (is_small) small_weights_ = weights_.Current()->bytes.view(at::kFloat);
+    if (is_small) small_weights_ = weights_.Current()->bytes;
   }
 
   at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const override {
@@ -115,21 +116,25 @@ class PackedLinear final : public PackedLayer {
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
+        const bool is_adapted = Adaptation::Changes(*this);
     Activation fused = Activation::kNone;
-    if (small_weights_.defined() && input.numel() * outputs_ <= kFewProducts) {
+    if (small_weights_ != nullptr && input.numel() * outputs_ <= kFewProducts) {
       MultiplySmall(input.contiguous(), output);
     } else if (precision_ == Precision::kInt8) {
       MultiplyQuantized(input.contiguous(), output);
     } else {
-      fused = FusedActivation(epilogue_, residual);
+      if (!is_adapted) fused = FusedActivation(epilogue_, residual);
       Multiply((precision_ == Precision::kBf16 ? input.to(at::kBFloat16) : input).contiguous(),
                output, fused);
     }
+    if (is_adapted) Adaptation::AddTerms(*this, input.contiguous(), output);
     return FinishEpilogue(output, residual, epilogue_, fused);
   }
 
-  size_t bytes() const override {
-    return weights_.bytes() + bias_.nbytes() + (scales_.defined() ? scales_.nbytes() : 0);
+  void AddTo(Footprint& footprint) const override {
+    weights_.AddTo(footprint);
+    footprint.Add(bias_.storage());
+    if (scales_.defined()) footprint.Add(scales_.storage());
   }
 
  private:
@@ -164,7 +169,7 @@ class PackedLinear final : public PackedLayer {
     const auto* const in = input.const_data_ptr<float>();
     auto* const out = output.mutable_data_ptr<float>();
     for (int64_t row = 0; row < input.numel() / inputs_; ++row) {
-      MultiplyRow(in + (row * inputs_), inputs_, small_weights_.const_data_ptr<float>(),
+      MultiplyRow(in + (row * inputs_), inputs_, static_cast<const float*>(small_weights_->data()),
                   bias_.const_data_ptr<float>(), out + (row * outputs_), outputs_);
     }
   }
@@ -199,7 +204,7 @@ class PackedLinear final : public PackedLayer {
   const at::Tensor bias_;
   at::Tensor scales_;  // the int8 weights' scale, for each output
   PackedWeights weights_;
-  at::Tensor small_weights_;  // an F32 view of `weights_`, set only for a small layer
+  SharedBuffer small_weights_;  // `weights_` with a row for each input; only for a small layer
 };
 
 }  // namespace

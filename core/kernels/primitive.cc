@@ -84,14 +84,13 @@ dnnl::stream& ThreadStream() {
 }
 
 std::shared_ptr<const PackedWeights::Form> Reordered(const dnnl::memory::desc& from,
-                                                     const at::Tensor& data,
-                                                     const dnnl::memory::desc& to) {
+                                                     const void* data, const dnnl::memory::desc& to) {
   const NoScope no_scope;
-  at::Tensor bytes = NewTensor({static_cast<int64_t>(to.get_size())}, at::kByte);
-  dnnl::memory source(from, CpuEngine(), const_cast<void*>(data.const_data_ptr()));
+  const at::Tensor bytes = NewTensor({static_cast<int64_t>(to.get_size())}, at::kByte);
+  dnnl::memory source(from, CpuEngine(), const_cast<void*>(data));
   dnnl::memory target(to, CpuEngine(), bytes.mutable_data_ptr());
   dnnl::reorder(source, target).execute(ThreadStream(), source, target);
-  return std::make_shared<const PackedWeights::Form>(to, std::move(bytes));
+  return std::make_shared<const PackedWeights::Form>(to, Deduplicated(bytes.storage()));
 }
 
 // Prefers a kernel that takes the weights in their current `layout`, unless oneDNN has only its
@@ -142,14 +141,14 @@ dnnl::memory::desc LayoutOf(const at::Tensor& tensor) {
 }
 
 void PackedWeights::Set(const at::Tensor& plain, const dnnl::memory::desc& layout) {
-  form_ = Reordered(LayoutOf(plain), plain, layout);
+  form_ = Reordered(LayoutOf(plain), plain.const_data_ptr(), layout);
 }
 
 std::shared_ptr<const PackedWeights::Form> PackedWeights::In(
     const dnnl::memory::desc& layout) const {
   std::shared_ptr<const Form> form = Current();
   if (form->layout == layout) return form;
-  form = Reordered(form->layout, form->bytes, layout);
+  form = Reordered(form->layout, form->bytes->data(), layout);
   form_ = form;
   return form;
 }
@@ -192,7 +191,7 @@ void Primitive::Run(const void* input, const PackedWeights& weights, const void*
       scratch_bytes_ > 0 ? NewTensor({scratch_bytes_}, at::kByte) : at::Tensor();
   const std::shared_ptr<const PackedWeights::Form> factors = weights.In(weights_layout_);
   const std::array<const void*, kArguments.size()> data = {
-      input, factors->bytes.const_data_ptr(), bias, output,
+      input, factors->bytes->data(), bias, output,
       scratch.defined() ? scratch.const_data_ptr() : nullptr};
   for (size_t i = 0; i < data.size(); ++i) {
     if (data[i] != nullptr) memories_[i].set_data_handle(const_cast<void*>(data[i]));

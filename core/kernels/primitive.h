@@ -13,6 +13,7 @@
 #include "oneapi/dnnl/dnnl.hpp"
 
 #include "core/kernels/layer.h"
+#include "core/tensor/shared_buffers.h"
 
 namespace torchd {
 
@@ -32,7 +33,7 @@ class PackedWeights {
  public:
   struct Form {
     dnnl::memory::desc layout;
-    at::Tensor bytes;
+    SharedBuffer bytes;
   };
 
   void Set(const at::Tensor& plain, const dnnl::memory::desc& layout);
@@ -40,7 +41,7 @@ class PackedWeights {
   std::shared_ptr<const Form> Current() const { return form_.load(); }
   std::shared_ptr<const Form> In(const dnnl::memory::desc& layout) const;
 
-  size_t bytes() const { return Current()->bytes.nbytes(); }
+  void AddTo(Footprint& footprint) const { footprint.Add(*Current()->bytes); }
 
  private:
   mutable std::atomic<std::shared_ptr<const Form>> form_;

@@ -24,7 +24,7 @@ class Winograd {
   // REQUIRES: both are F32 and channels-last, and of the right shapes.
   void Run(const at::Tensor& input, const at::Tensor& output) const;
 
-  size_t bytes() const { return weights_.bytes(); }
+  void AddTo(Footprint& footprint) const { weights_.AddTo(footprint); }
 
  private:
   dnnl::primitive_desc Describe(int64_t tiles, const dnnl::memory::desc& weights) const;

@@ -49,7 +49,7 @@ std::filesystem::path Crashes::MarkerOf(const std::string& model, const VersionR
                                         bool blames_module) const {
   if (folder_.empty()) return {};
   const std::string files = absl::StrCat(record.module.sha256, record.config.sha256,
-                                         blames_module ? "" : record.digest());
+                                         blames_module ? "" : record.weights_id());
   return folder_ / (MarkerPrefix(model) + Sha256Of(files).substr(0, 32));
 }
 

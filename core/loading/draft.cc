@@ -8,48 +8,40 @@
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
 #include "core/models/descriptions.h"
+#include "core/loading/version_files.h"
+#include "core/store/extents.h"
+#include "core/format/model_layout.h"
+#include <set>
+#include <ranges>
 
 namespace torchd {
 namespace {
 
-// Gives `draft` a copy of the file that nothing else can change.
-absl::StatusOr<std::shared_ptr<StagedBlob>> Stage(const ModelFile& file, Store& store,
-                                                  Draft& draft) {
-  std::shared_ptr<StagedBlob> blob = file.staged;
-  if (blob == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(blob, store.Stage(Printable(file.name)));
-    ABSL_RETURN_IF_ERROR(
-        ForEachChunk(*file.bytes, [&](std::string_view chunk) { return blob->Append(chunk); }));
-    if (!file.sha256.empty() && blob->Finish().sha256 != file.sha256)
-      return Unavailable(Quote(file.name), " changed while it was being read");
-  }
-  if (std::ranges::count(draft.blobs, blob) == 0) draft.blobs.push_back(blob);
-  return blob;
-}
+// The newest versions whose bytes a draft may share, besides the version that it builds on.
+constexpr size_t kNewestShared = 3;
 
-// Also verifies the checksums inside the file, if it is a zip archive.
-absl::StatusOr<StoredFile> StageIntact(const ModelFile& file, Store& store, Draft& draft) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob, Stage(file, store, draft));
-  StoredFile stored{Printable(file.name), blob->Finish().sha256, blob->Finish().size};
-  ABSL_ASSIGN_OR_RETURN(SharedBytes copy, blob->Open());
+// Verifies the checksums inside the file, if it is a zip archive.
+absl::Status CheckIfArchive(const ModelFile& file) {
   std::string start(2, ' ');
-  if (!copy->ReadAt(0, start).ok() || start != "PK") return stored;
+  if (!file.bytes->ReadAt(0, start).ok() || start != "PK") return absl::OkStatus();
   // If the archive cannot even be opened, loading it will say why.
-  if (const auto archive = ZipArchive::Open(std::move(copy)); archive.ok()) {
-    ABSL_RETURN_IF_ERROR(Annotate((*archive)->CheckMembers(), stored.name));
-  }
-  return stored;
+  const auto archive = ZipArchive::Open(file.bytes);
+  return archive.ok() ? Annotate((*archive)->CheckMembers(), Printable(file.name)) : absl::OkStatus();
 }
 
-// Forgets the record's weights, which will come from `files` instead.
-void DropCheckpoint(std::span<const ModelFile> files, VersionRecord& record) {
-  record.checkpoint.clear();
-  record.fit = {};
-  record.metadata.clear();
-  record.kinds.clear();
+void NoteTimeOf(std::span<const ModelFile> files, VersionRecord& record) {
   const std::optional<absl::Time> newest =
       std::ranges::max(files, {}, &ModelFile::modified).modified;
   record.weights_time = newest ? TimeAsText(*newest) : "";
+}
+
+void DropCheckpoint(VersionRecord& record) {
+  record.checkpoint.clear();
+  record.adapter.clear();
+  record.base = 0;
+  record.fit = {};
+  record.metadata.clear();
+  record.kinds.clear();
 }
 
 }  // namespace
@@ -67,48 +59,87 @@ std::string DigestOf(std::span<const ModelFile> files) {
   return stored.empty() ? "" : DigestOf(std::move(stored));
 }
 
-absl::Status ApplyModule(const VersionParts& parts, Store& store, Draft& draft) {
-  VersionRecord& record = draft.record;
-  ABSL_ASSIGN_OR_RETURN(record.module, StageIntact(parts.module, store, draft));
-  draft.has_new_module = true;
+Drafter::Drafter(const VersionFiles& files, const Manifest& manifest, Draft& draft)
+    : files_(files), draft_(draft) {
+  sharing_.push_back(draft.record.number != 0 ? draft.record.number : manifest.current());
+  for (const int64_t number : manifest.versions | std::views::reverse | std::views::take(kNewestShared))
+    sharing_.push_back(number);
+}
+
+absl::StatusOr<StoredFile> Drafter::Add(const ModelFile& file) {
+  if (file.bytes->size() >= kSmallestSharedFile) {
+    std::set<int64_t> indexed;
+    for (const int64_t number : std::exchange(sharing_, {})) {
+      if (number == 0 || !indexed.insert(number).second) continue;
+      const VersionRecord record = files_.ReadRecord(number).value_or(VersionRecord());
+      for (const StoredFile* stored : record.files())
+        files_.stored().Offer(*stored, {}, /*may_read=*/indexed.size() == 1, index_);
+    }
+  }
+  ABSL_RETURN_IF_ERROR(CheckIfArchive(file));
+  return files_.stored().Add(file, index_, draft_.blobs);
+}
+
+absl::Status Drafter::ApplyModule(const VersionParts& parts) {
+  VersionRecord& record = draft_.record;
+  ABSL_ASSIGN_OR_RETURN(record.module, Add(parts.module));
+  draft_.has_new_module = true;
   record.module_kind = parts.module_kind;
   record.exported_from = SettingsIn(parts.module_description);
   record.allows_non_finite = false;
   record.infinite_tensors.clear();
-  DropCheckpoint({&parts.module, 1}, record);
+  DropCheckpoint(record);
+  NoteTimeOf({&parts.module, 1}, record);
+  // A TorchScript file often has the same weights as the checkpoint beside it.
+  files_.stored().Offer(record.module, draft_.blobs, /*may_read=*/false, index_);
   return absl::OkStatus();
 }
 
-absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft) {
+absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
   if (files.empty()) return InvalidArgument("the checkpoint has no files");
-  DropCheckpoint(files, draft.record);
-  draft.has_new_weights = true;
+  VersionRecord& record = draft_.record;
+  const bool has_adapter = std::ranges::count(files, kAdapterConfig, &ModelFile::name) > 0;
+  const auto is_adapter = [&](const ModelFile& file) {
+    return has_adapter && IsAdapterFile(file.name);
+  };
+  if (!std::ranges::all_of(files, is_adapter)) {
+    DropCheckpoint(record);
+    draft_.has_new_weights = true;
+  } else if (record.base == 0 && !draft_.has_new_module) {
+    record.base = record.number;
+  }
+  record.adapter.clear();
+  draft_.has_new_adapter = has_adapter;
+  NoteTimeOf(files, record);
   for (const ModelFile& file : files) {
-    ABSL_ASSIGN_OR_RETURN(draft.record.checkpoint.emplace_back(), StageIntact(file, store, draft));
+    ABSL_ASSIGN_OR_RETURN(StoredFile stored, Add(file));
+    (is_adapter(file) ? record.adapter : record.checkpoint).push_back(std::move(stored));
   }
   return absl::OkStatus();
 }
 
-absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft) {
+absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
   ABSL_RETURN_IF_ERROR(Validate(config));
-  ABSL_ASSIGN_OR_RETURN(
-      const std::shared_ptr<StagedBlob> blob,
-      Stage({.name = "config.json", .bytes = StringSource(ToJson(config))}, store, draft));
-  draft.record.config = blob->Finish();
-  draft.stated = config.stated;
+  ExtentIndex none;  // manifests name configs too, and only as whole blobs
+  ABSL_ASSIGN_OR_RETURN(draft_.record.config,
+                        files_.stored().Add({.name = "config.json", .bytes = StringSource(ToJson(config))}, none, draft_.blobs));
+  draft_.stated = config.stated;
   return absl::OkStatus();
 }
 
-absl::Status ApplyWeights(const VersionParts& parts, Store& store, Draft& draft) {
+absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
   if (parts.checkpoint.empty()) return absl::OkStatus();
-  draft.description = parts.checkpoint_description;
-  return ApplyCheckpoint(parts.checkpoint, store, draft);
+  draft_.description = parts.checkpoint_description;
+  DropCheckpoint(draft_.record);  // an adapter by itself is for the module's own weights
+  ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint));
+  draft_.record.base = 0;
+  return absl::OkStatus();
 }
 
-absl::Status ApplyAllParts(const VersionParts& parts, Store& store, Draft& draft) {
-  ABSL_RETURN_IF_ERROR(ApplyModule(parts, store, draft));
-  ABSL_RETURN_IF_ERROR(ApplyWeights(parts, store, draft));
-  return ApplyConfig(parts.config, store, draft);
+absl::Status Drafter::ApplyAllParts(const VersionParts& parts) {
+  ABSL_RETURN_IF_ERROR(ApplyModule(parts));
+  ABSL_RETURN_IF_ERROR(ApplyWeights(parts));
+  return ApplyConfig(parts.config);
 }
 
 }  // namespace torchd

@@ -13,17 +13,11 @@
 #include "core/base/status.h"
 #include "core/config/model_config.h"
 #include "core/store/store.h"
+#include "core/loading/stored_files.h"
 
 namespace torchd {
 
-// A file from a model's folder, an upload or a bucket.
-struct ModelFile {
-  std::string name;
-  std::string sha256;  // may be empty, if the bytes cannot change
-  SharedBytes bytes;
-  std::optional<absl::Time> modified;
-  std::shared_ptr<StagedBlob> staged;  // set if the store has the bytes already, as for an upload
-};
+class VersionFiles;
 
 // REQUIRES: nothing more will be appended to `blob`.
 absl::StatusOr<ModelFile> AsModelFile(std::shared_ptr<StagedBlob> blob);
@@ -35,7 +29,8 @@ std::string DigestOf(std::span<const ModelFile> files);
 struct VersionParts {
   std::string module_kind;
   ModelFile module;
-  std::vector<ModelFile> checkpoint;  // an index comes before its shards
+  // An index comes before its shards. An adapter's files come last, and may be the only ones.
+  std::vector<ModelFile> checkpoint;
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
   // What the config.json beside the module, and beside the checkpoint, says about the model (see
@@ -47,10 +42,11 @@ struct VersionParts {
 // A version that may not be in the store yet. What is new in it has to be checked when it loads.
 struct Draft {
   VersionRecord record;  // has no fit until its checkpoint has been fitted to its module
-  std::vector<std::shared_ptr<StagedBlob>> blobs;  // the files that the store lacks
+  StagedBlobs blobs;  // the bytes that the store lacks
   bool is_stored = false;  // nothing is new, so the version must run exactly as its record says
   bool has_new_module = false;
   bool has_new_weights = false;
+  bool has_new_adapter = false;
   StatedRules stated;       // the policy rules that its new config states
   FitOptions asked;         // the options that the push adds to the config's `checkpoint` options
   std::string description;  // from the folder of its new weights; see CheckDescription
@@ -59,13 +55,31 @@ struct Draft {
   std::string advice;  // added to the error if the draft is refused as it loads
 };
 
-// Each of these copies files into the store's staging area and makes them part of `draft`.
-// A new module drops the draft's checkpoint, so apply a module first.
-absl::Status ApplyModule(const VersionParts& parts, Store& store, Draft& draft);
-absl::Status ApplyCheckpoint(std::span<const ModelFile> files, Store& store, Draft& draft);
-absl::Status ApplyConfig(const ModelConfig& config, Store& store, Draft& draft);
-// Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.
-absl::Status ApplyWeights(const VersionParts& parts, Store& store, Draft& draft);
-absl::Status ApplyAllParts(const VersionParts& parts, Store& store, Draft& draft);
+// Makes files part of a draft, and stages the bytes that the model's versions lack. Not thread-safe.
+class Drafter {
+ public:
+  // `manifest` has the versions whose bytes may be shared. REQUIRES: the arguments outlive this.
+  Drafter(const VersionFiles& files, const Manifest& manifest, Draft& draft);
+
+  // A new module drops the draft's checkpoint, so apply a module first.
+  absl::Status ApplyModule(const VersionParts& parts);
+  // An adapter that comes alone is put on the draft's weights, in place of any other adapter.
+  absl::Status ApplyCheckpoint(std::span<const ModelFile> files);
+  absl::Status ApplyConfig(const ModelConfig& config);
+  // Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.
+  absl::Status ApplyWeights(const VersionParts& parts);
+  absl::Status ApplyAllParts(const VersionParts& parts);
+
+  // Also shares the bytes of this stored version.
+  void ShareWith(int64_t number) { sharing_.insert(sharing_.begin(), number); }
+
+ private:
+  absl::StatusOr<StoredFile> Add(const ModelFile& file);
+
+  const VersionFiles& files_;
+  Draft& draft_;
+  std::vector<int64_t> sharing_;  // the likeliest version first; emptied once they are indexed
+  ExtentIndex index_;
+};
 
 }  // namespace torchd

@@ -1,188 +1,201 @@
 #include "core/loading/loader.h"
 
 #include <algorithm>
-#include <cstdint>
 #include <utility>
-#include <vector>
 
-#include "absl/container/flat_hash_set.h"
-
+#include "core/adapter/merge.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
-#include "core/loading/module_kinds.h"
-#include "core/module/script/served_script.h"
+#include "core/loading/base_weights.h"
+#include "core/loading/optimization.h"
+#include "core/loading/terms.h"
+#include "core/loading/vetting.h"
+#include "core/tensor/errors.h"
 #include "core/version/padded.h"
 
 namespace torchd {
 namespace {
 
-// Counts each tensor in the module's dtype, and tied tensors once.
-absl::StatusOr<uint64_t> BytesToRead(const StoredWeights& stored) {
-  ABSL_ASSIGN_OR_RETURN(const Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
-  absl::flat_hash_set<const ByteSource*> counted;
-  uint64_t bytes = 0;
-  for (const StoredTensor& tensor : fitted.tensors) {
-    if (counted.insert(tensor.data.get()).second) bytes += tensor.data->size();
-  }
-  return bytes;
-}
-
 absl::StatusOr<Interface> InterfaceOf(const Version& version, const Draft& draft) {
   std::vector<Signature> signatures = version.module->signatures();
-  absl::StatusOr<Interface> interface = Interface::Create(signatures, version.config);
+  absl::StatusOr<Interface> interface = Interface::Create(signatures, *version.config);
   if (interface.ok() || !draft.is_stored || !draft.record.precision.empty()) return interface;
   // Format 1 bound a package's values by their order, whatever names the config declared.
   for (Signature& signature : signatures) {
     for (ValueSpec& input : signature.inputs) input.call_path.clear();
     for (ValueSpec& output : signature.outputs) output.call_path.clear();
   }
-  return Interface::Create(std::move(signatures), version.config);
+  return Interface::Create(std::move(signatures), *version.config);
 }
 
-absl::Status RefuseHazard(const Hazard& hazard, std::string_view key) {
-  return InvalidArgument(hazard.reason, "; to serve it as it is, set `", key,
-                         ": true` in the model's config");
-}
+class Loader {
+ public:
+  Loader(const VersionFiles& files, const Draft& draft, const Version* sibling,
+         const RecentProbes& recent, Prober& prober, Version& version)
+      : files_(files), draft_(draft), sibling_(sibling), recent_(recent), prober_(prober), version_(version) {}
 
-// Masks hold infinities on purpose, so only a new infinity means that training has diverged.
-bool WasFinite(const Version& before, const std::string& name) {
-  const std::vector<TensorSpec>& tensors = before.module->state_spec().tensors;
-  const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
-  return found != tensors.end() && !found->has_infinity &&
-         std::ranges::count(before.record.infinite_tensors, name) == 0;
-}
-
-// Checks that a new module must pass before it runs. Stored versions are not checked again.
-// Refuses a hazard that the version's config does not accept. If the version uses the module's own
-// weights, also refuses NaN in them, and an infinity where `before`, which may be null, has none.
-absl::Status VetModule(const Version& version, const FitOptions& asked, const Version* before) {
-  const ModelConfig& config = version.config;
-  for (const Hazard& hazard : version.module->hazards()) {
-    if (hazard.kind == Hazard::Kind::kTrainMode && !config.allow_train_mode)
-      return RefuseHazard(hazard, "allow_train_mode");
-    if (hazard.kind == Hazard::Kind::kUncheckedInputs && !config.allow_unchecked_inputs)
-      return RefuseHazard(hazard, "allow_unchecked_inputs");
-  }
-  if (!version.record.checkpoint.empty() || config.checkpoint.allow_non_finite ||
-      asked.allow_non_finite)
+  absl::Status Load() {
+    version_.model = files_.model();
+    version_.record = draft_.record;
+    if (draft_.has_new_weights || draft_.has_new_adapter)
+      version_.record.allows_non_finite = draft_.asked.allow_non_finite;
+    ABSL_RETURN_IF_ERROR(OpenConfig());
+    ABSL_RETURN_IF_ERROR(OpenModule());
+    ABSL_ASSIGN_OR_RETURN(version_.interface, InterfaceOf(version_, draft_));
+    version_.padding = PaddingOf(*version_.config, *version_.module);
+    ABSL_RETURN_IF_ERROR(OpenAdapter());
+    if (!SharePrepared()) {
+      ABSL_RETURN_IF_ERROR(LoadWeights());
+    }
+    if (draft_.has_new_adapter) NoteAdapter();
+    ABSL_ASSIGN_OR_RETURN(version_.terms, ReadTerms(adapter_.updates, version_));
     return absl::OkStatus();
-  std::vector<std::string> diverged;
-  if (version.module->state_spec().has_nan_in_code) diverged.emplace_back("a constant");
-  for (const TensorSpec& tensor : version.module->state_spec().tensors) {
-    if (tensor.has_diverged ||
-        (tensor.has_infinity && before != nullptr && WasFinite(*before, tensor.name)))
-      diverged.push_back(tensor.name);
   }
-  if (diverged.empty()) return absl::OkStatus();
-  return InvalidArgument(
-      "the module's own weights have NaN, a negative variance or a new infinity in ",
-      QuoteList(diverged),
-      "; if that is intended, set checkpoint.allow_non_finite in the model's config");
-}
 
-// Checks the values of new weights, and notes in `record` what the weights hold.
-absl::Status AcceptWeights(const StoredWeights& stored, const StateDict& weights,
-                           const FitOptions& options, VersionRecord& record) {
-  ABSL_RETURN_IF_ERROR(CheckFixedTensors(weights, stored.spec, options.optional));
-  NonFiniteTensors found = FindNonFinite(weights);
-  // At this point the record still lists the infinite tensors of the version that it is based on.
-  const absl::Status finite = CheckFinite(found, stored.spec, record.infinite_tensors);
-  if (!options.allow_non_finite) {
-    ABSL_RETURN_IF_ERROR(finite);
+ private:
+  absl::Status OpenConfig() {
+    if (sibling_ != nullptr && sibling_->record.config == draft_.record.config) {
+      version_.config = sibling_->config;
+    } else {
+      ABSL_ASSIGN_OR_RETURN(ModelConfig config, files_.OpenConfig(draft_));
+      version_.config = std::make_shared<const ModelConfig>(std::move(config));
+    }
+    options_ = FitOptionsOf(*version_.config, draft_);
+    return absl::OkStatus();
   }
-  record.fit = stored.fit;
-  if (!finite.ok()) {
-    std::vector<std::string> names = found.with_nan;
-    names.insert(names.end(), found.with_infinity.begin(), found.with_infinity.end());
-    names.insert(names.end(), found.negative_variances.begin(), found.negative_variances.end());
-    record.fit.notes.push_back("allowed NaN or infinities in: " + QuoteList(names));
-  }
-  record.infinite_tensors = std::move(found.with_infinity);
-  record.metadata = stored.dict.metadata;
-  record.kinds.clear();
-  for (const auto& [name, tensor] : weights) {
-    if (const Kind kind = KindOf(tensor)) record.kinds[name] = kind.name();
-  }
-  return absl::OkStatus();
-}
 
-// Reserves the memory from the version's budget. With no budget, the caller has reserved it.
-absl::StatusOr<StateDict> ReadWeights(const VersionFiles& files, const Draft& draft,
-                                      Version& version) {
-  ABSL_ASSIGN_OR_RETURN(const StoredWeights stored, files.OpenWeights(draft, version.module.get()));
-  const FitOptions options = FitOptionsOf(version.config, draft);
-  ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(version.config.kinds));
-  MemoryBudget::Reservation room;
-  if (version.budget != nullptr) {
-    // If the size is unknown, reading will report what is wrong.
-    ABSL_ASSIGN_OR_RETURN(room, version.budget->Reserve(BytesToRead(stored).value_or(0)));
+  absl::Status OpenModule() {
+    const VersionRecord& record = draft_.record;
+    const ModelConfig& config = *version_.config;
+    if (sibling_ != nullptr && sibling_->record.module.sha256 == record.module.sha256 &&
+        sibling_->config->device == config.device &&
+        (!record.checkpoint.empty() || files_.KnowsOwnWeights(record) || (!record.adapter.empty() && HaveSameBase(sibling_->record, record)))) {
+      version_.module = sibling_->module;
+      if (sibling_->config->kinds == config.kinds) version_.memo = sibling_->memo;
+    } else {
+      ABSL_ASSIGN_OR_RETURN(loaded_, files_.OpenModule(draft_, config.device));
+      version_.module = loaded_.module;
+      if (!record.checkpoint.empty()) loaded_ = {};
+    }
+    if (version_.memo == nullptr) version_.memo = std::make_shared<Memo>();
+    if (!draft_.has_new_module) return absl::OkStatus();
+    return Annotate(VetModule(version_, draft_.asked, sibling_), Printable(record.module.name));
   }
-  absl::StatusOr<StateDict> weights = ReadFitted(stored.spec, stored.fit, stored.dict, &kinds);
-  absl::Status status = weights.status();
-  if (status.ok()) status = MergeDeclaredTies(version.module->state_spec(), options, *weights);
-  if (status.ok() && draft.has_new_weights)
-    status = AcceptWeights(stored, *weights, options, version.record);
-  ABSL_RETURN_IF_ERROR(Annotate(status, Printable(draft.record.checkpoint[0].name)));
-  return weights;
-}
+
+  absl::Status OpenAdapter() {
+    if (draft_.record.adapter.empty()) return absl::OkStatus();
+    FitOptions options = options_;
+    options.allow_narrowing |= !draft_.has_new_adapter;  // its push may have allowed that
+    ABSL_ASSIGN_OR_RETURN(adapter_, files_.OpenAdapter(draft_, version_.module->state_spec(), options));
+    return draft_.has_new_adapter && !options.allow_non_finite ? CheckFinite(adapter_) : absl::OkStatus();
+  }
+
+  // If the version differs from its sibling only in low-rank terms, it needs no weights of its own.
+  bool SharePrepared() {
+    if (sibling_ == nullptr || sibling_->module != version_.module || sibling_->has_adapter_in_weights ||
+        draft_.has_new_weights || !HaveSameBase(sibling_->record, draft_.record) ||
+        !adapter_.replaced.empty() || !std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared)))
+      return false;
+    const std::string& precision = sibling_->record.precision;
+    if (draft_.is_stored ? precision != draft_.record.precision
+                         : precision.empty() && version_.config->precision != Precision::kFp32)
+      return false;
+    version_.record.precision = precision.empty() && !draft_.is_stored ? Name(Precision::kFp32) : precision;
+    version_.optimization = sibling_->optimization;
+    version_.facts = sibling_->facts;
+    version_.blueprint = sibling_->blueprint;
+    version_.prepared = sibling_->prepared;
+    return true;
+  }
+
+  // Leaves in `adapter_` the updates that were not merged into the weights.
+  absl::Status LoadWeights() {
+    ABSL_ASSIGN_OR_RETURN(BaseWeights weights, OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
+    ReplaceTensors(adapter_.replaced, weights.fitted);
+    version_.has_adapter_in_weights = !adapter_.replaced.empty();
+    const bool shares_form = sibling_ != nullptr && sibling_->memo == version_.memo && sibling_->config == version_.config;
+    ABSL_RETURN_IF_ERROR(Prepare(weights, shares_form ? sibling_->blueprint : nullptr, draft_.has_new_weights));
+
+    std::vector<LowRankUpdate>& updates = adapter_.updates;
+    while (true) {
+      const auto misfits = std::ranges::stable_partition(updates, FitsBeside(*version_.prepared));
+      if (misfits.empty()) return absl::OkStatus();
+      ABSL_RETURN_IF_ERROR(MergeUpdates(misfits, weights.fitted));
+      updates.erase(misfits.begin(), misfits.end());
+      version_.has_adapter_in_weights = true;
+      ABSL_RETURN_IF_ERROR(Prepare(weights, version_.blueprint, /*vets=*/false));
+    }
+  }
+
+  // Sets the version's prepared module. `proven`, which may be null, is a form that has passed its
+  // checks with other weights.
+  absl::Status Prepare(BaseWeights& weights, std::shared_ptr<const Blueprint> proven, bool vets) {
+    const std::vector<StoredFile>& files = draft_.record.checkpoint;
+    const auto in_file = [&](const absl::Status& status) {
+      return files.empty() || absl::IsResourceExhausted(status) ? status : Annotate(status, Printable(files[0].name));
+    };
+    if (draft_.has_new_weights || draft_.has_new_adapter) {
+      ABSL_RETURN_IF_ERROR(in_file(CheckFixedTensors(weights.fitted, weights.stored.spec, options_.optional)));
+    }
+    WeightReader reader(version_.module->layout(), weights.TakeSources(), version_.interface.kinds(), *version_.memo);
+    const bool is_optimized = proven != nullptr && Refill(version_, std::move(proven), reader);
+    if (!is_optimized) {
+      ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, version_.budget->Reserve(reader.BytesToLoad()));
+      absl::StatusOr<std::unique_ptr<PreparedModule>> plain = version_.module->Prepare(reader);
+      ABSL_RETURN_IF_ERROR(in_file(plain.status()));
+      version_.prepared = *std::move(plain);
+      version_.blueprint = nullptr;
+    }
+
+    auto facts = CatchErrors([&] { return reader.Finish(); });
+    ABSL_RETURN_IF_ERROR(in_file(facts.status()));
+    version_.facts = std::make_shared<const std::vector<std::shared_ptr<const PartFacts>>>(*std::move(facts));
+    if (vets) {
+      NonFiniteTensors found;
+      for (const std::shared_ptr<const PartFacts>& part : *version_.facts) found.Add(part->non_finite);
+      ABSL_RETURN_IF_ERROR(in_file(VetWeights(weights.stored, std::move(found), options_, version_.record)));
+    }
+
+    if (draft_.is_stored)
+      return is_optimized ? absl::OkStatus() : OptimizeAsRecorded(version_, reader, recent_, prober_);
+    if (is_optimized) {
+      version_.record.precision = Name(Precision::kFp32);
+    } else {
+      OptimizeAndRecord(version_, reader, recent_, prober_);
+    }
+    return absl::OkStatus();
+  }
+
+  void NoteAdapter() {
+    std::vector<std::string>& notes = version_.record.fit.notes;
+    if (!draft_.has_new_weights) notes.clear();  // they were about the base
+    notes.insert(notes.end(), adapter_.notes.begin(), adapter_.notes.end());
+  }
+
+  const VersionFiles& files_;
+  const Draft& draft_;
+  const Version* const sibling_;
+  const RecentProbes& recent_;
+  Prober& prober_;
+  Version& version_;
+
+  FitOptions options_;
+  LoadedModule loaded_;  // set only if its own weights are the version's
+  Adapter adapter_;
+};
 
 }  // namespace
 
-absl::StatusOr<Version> LoadVersion(const VersionFiles& files, const Draft& draft,
-                                    const Version* sibling) {
-  const VersionRecord& record = draft.record;
-  Version version{.model = files.model(), .record = record, .budget = &files.budget()};
-  ABSL_ASSIGN_OR_RETURN(version.config, files.OpenConfig(draft));
-  if (draft.has_new_weights) version.record.allows_non_finite = draft.asked.allow_non_finite;
-
-  StateDict weights;
-  if (sibling != nullptr && sibling->record.module.sha256 == record.module.sha256 &&
-      sibling->config.device == version.config.device && !record.checkpoint.empty()) {
-    version.module = sibling->module;
-  } else {
-    ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, files.OpenModule(draft, version.config.device));
-    version.module = std::move(loaded.module);
-    if (record.checkpoint.empty()) weights = std::move(loaded.own_weights);
-  }
-  if (draft.has_new_module) {
-    ABSL_RETURN_IF_ERROR(
-        Annotate(VetModule(version, draft.asked, sibling), Printable(record.module.name)));
-  }
-  ABSL_ASSIGN_OR_RETURN(version.interface, InterfaceOf(version, draft));
-  version.padding = PaddingOf(version.config, *version.module);
-
-  if (!record.checkpoint.empty()) {
-    ABSL_ASSIGN_OR_RETURN(weights, ReadWeights(files, draft, version));
-  } else if (version.module->state_spec().needs_checkpoint) {
-    return InvalidArgument(
-        "the module has no weights of its own; put a model.safetensors beside its config.json");
-  }
-  ABSL_ASSIGN_OR_RETURN(version.prepared, version.module->Prepare(weights));
-  return version;
+bool HaveSameBase(const VersionRecord& a, const VersionRecord& b) {
+  return a.module.sha256 == b.module.sha256 && a.config == b.config && a.checkpoint == b.checkpoint &&
+         a.fit.key == b.fit.key && a.fit.sources == b.fit.sources;
 }
 
-absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record) {
-  if (record.module_kind != kTorchScript) {
-    return FailedPrecondition("only TorchScript can be exported, and version ", record.number,
-                              " is ", Quote(record.module_kind),
-                              "; `torchctl pull` downloads its weights");
-  }
-  const Draft stored{.record = record};
-  ABSL_ASSIGN_OR_RETURN(const auto file, files.Open(stored, record.module));
-  // The module, its new weights, and the file that is written, which grows by doubling.
-  uint64_t bytes = 3 * UnpackedSize(*file);
-  for (const StoredFile& part : record.checkpoint) bytes += 3 * part.size;
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, files.budget().Reserve(bytes));
-  if (record.checkpoint.empty()) return ExportScriptModule(*file, nullptr);
-  Version version{.record = record};
-  ABSL_ASSIGN_OR_RETURN(version.config, files.OpenConfig(stored));
-  {
-    ABSL_ASSIGN_OR_RETURN(LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
-    version.module = std::move(loaded.module);
-  }
-  ABSL_ASSIGN_OR_RETURN(const StateDict weights, ReadWeights(files, stored, version));
-  return ExportScriptModule(*file, &weights);
+absl::Status LoadVersion(const VersionFiles& files, const Draft& draft, const Version* sibling,
+                         const RecentProbes& recent, Prober& prober, Version& version) {
+  return Loader(files, draft, sibling, recent, prober, version).Load();
 }
 
 }  // namespace torchd

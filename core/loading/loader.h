@@ -1,22 +1,21 @@
-// Reads a version's files into memory. Optimising, warming up and gating come afterwards.
-
+// Reads a version's files into memory, and optimises it. Warming up and gating come afterwards.
 #pragma once
 
-#include <string>
-
-#include "core/base/status.h"
+#include "absl/status/status.h"
 #include "core/loading/version_files.h"
+#include "core/version/prober.h"
+#include "core/version/recent_probes.h"
 #include "core/version/version.h"
 
 namespace torchd {
 
-// Checks what is new in the draft, and completes its record in the result. If `sibling` has the
-// same module, the two versions share it, along with the code that LibTorch has optimised for it.
-// `sibling` may be null.
-absl::StatusOr<Version> LoadVersion(const VersionFiles& files, const Draft& draft,
-                                    const Version* sibling);
+// Whether the two have the same module, config and weights, apart from any adapter.
+bool HaveSameBase(const VersionRecord& a, const VersionRecord& b);
 
-// A TorchScript file with a stored version's weights inside.
-absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record);
+// Checks what is new in the draft, and fills in `version`, whose record it completes. The version
+// shares what it can with `sibling`, which may be null: the module and its optimised code, and each
+// tensor and packed layer that has not changed. REQUIRES: `version` has only its limits.
+absl::Status LoadVersion(const VersionFiles& files, const Draft& draft, const Version* sibling,
+                         const RecentProbes& recent, Prober& prober, Version& version);
 
 }  // namespace torchd

@@ -41,12 +41,12 @@ std::vector<Expectation> Expectations(const Version& version, const RecentProbes
     if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe, prober); outputs.ok())
       all.push_back({*probe, *std::move(outputs)});
   };
-  for (const PlainValues& sample : version.config.samples) add(SampleProbe(version, sample));
+  for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
   if (!all.empty()) return all;
-  for (const Gate& gate : version.config.gates) add(SampleProbe(version, gate.inputs));
+  for (const Gate& gate : version.config->gates) add(SampleProbe(version, gate.inputs));
   if (all.empty()) add(MadeUpProbe(version));
   if (all.empty()) add(ZerosProbe(version));
-  if (all.empty() || version.config.precision != Precision::kFp32) return all;
+  if (all.empty() || version.config->precision != Precision::kFp32) return all;
   for (const auto& [method, probe] : recent.Get()) {
     if (Takes(version, *probe)) add(*probe);
   }
@@ -63,7 +63,7 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
     const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
     if (!distance) return Internal("that form's outputs have other shapes");
     error = std::max(error, distance->relative());
-    if (version.config.precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
+    if (version.config->precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
                                                      : !(error <= kMaxReducedError)) {
       return Internal(absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
     }
@@ -71,40 +71,44 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
   return error;
 }
 
-// Both forms are in memory until the new one has been checked. The new one is usually as large as
-// the old, but Winograd's weights are four times as large, so its allocations are watched too.
-absl::StatusOr<std::unique_ptr<PreparedModule>> OptimizedWithinBudget(const Version& version) {
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
-                        version.budget->Reserve(version.prepared->weight_bytes()));
-  version.budget->Refresh();
-  const RunLimits limits{.max_bytes_in_process = version.budget->max_tensor_bytes()};
+// A packed layer is usually as large as the plain one, but Winograd's weights are four times as
+// large, so the allocations are watched too.
+absl::StatusOr<std::unique_ptr<PreparedModule>> FillWithinBudget(const Blueprint& blueprint, WeightReader& weights, MemoryBudget& budget) {
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget.Reserve(blueprint.BytesToAdd(weights)));
+  budget.Refresh();
+  const RunLimits limits{.max_bytes_in_process = budget.max_tensor_bytes()};
   const RunGuard guard(limits);
-  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized =
-      version.prepared->Optimize(version.config.precision);
+  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized = CatchErrors([&] { return blueprint.Fill(weights); });
   ABSL_RETURN_IF_ERROR(guard.verdict());
   return optimized;
 }
 
+std::string DescribePacking(const Version& version) {
+  const size_t layers = version.prepared->packed_layers();
+ return absl::StrCat(layers, layers == 1 ? " layer in " : " layers in ", Name(version.config->precision));
+}
+
 // The faster form is kept only if it passes `gates` too.
-absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& recent,
+absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weights, const RecentProbes& recent,
                                           Prober& prober, std::span<const Gate> gates) {
-  const ModelConfig& config = version.config;
+  const ModelConfig& config = *version.config;
   if (!config.optimize) return Unimplemented("the config turns it off");
   if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
   if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PreparedModule> other, OptimizedWithinBudget(version));
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Blueprint> blueprint, version.module->Optimize(weights, config.precision));
   const std::vector<Expectation> expectations = Expectations(version, recent, prober);
   if (expectations.empty())
     return Unimplemented("it has no input to be checked on; give `samples` in its config");
+  // Both forms are in memory until the new one has been checked.
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const PreparedModule> other, FillWithinBudget(*blueprint, weights, *version.budget));
   std::swap(version.prepared, other);
   const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
     ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
     return ErrorOf(version, expectations, prober);
   });
   if (error.ok()) {
-    const size_t layers = version.prepared->packed_layers();
-    return absl::StrFormat("%d layer%s in %s, with an error of %.1e at warm-up", layers,
-                           layers == 1 ? "" : "s", Name(config.precision), *error);
+    if (blueprint->is_reusable()) version.blueprint = std::move(blueprint);
+    return absl::StrFormat("%s, with an error of %.1e at warm-up", DescribePacking(version), *error);
   }
   std::swap(version.prepared, other);
   const auto repeats = [&](const Expectation& first) {
@@ -116,16 +120,16 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, const RecentProbes& 
 }
 
 // On failure the version stays unoptimised, and the status says why.
-absl::Status Optimize(Version& version, const RecentProbes& recent, Prober& prober,
+absl::Status Optimize(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober,
                       std::span<const Gate> gates = {}) {
   const absl::StatusOr<std::string> outcome =
-      CatchErrors([&] { return TryOptimizing(version, recent, prober, gates); });
+      CatchErrors([&] { return TryOptimizing(version, weights, recent, prober,  gates); });
   version.optimization =
       outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
   if (!outcome.ok() &&
-      (!absl::IsUnimplemented(outcome.status()) || version.config.precision != Precision::kFp32)) {
+      (!absl::IsUnimplemented(outcome.status()) || version.config->precision != Precision::kFp32)) {
     ABSL_LOG(WARNING) << "model " << Quote(version.model) << " version " << version.record.number
-                      << " runs as it is, not optimized in " << Name(version.config.precision)
+                      << " runs as it is, not optimized in " << Name(version.config->precision)
                       << ", because " << outcome.status().message();
   }
   return outcome.status();
@@ -133,22 +137,33 @@ absl::Status Optimize(Version& version, const RecentProbes& recent, Prober& prob
 
 }  // namespace
 
-void OptimizeAndRecord(Version& version, const RecentProbes& recent, Prober& prober) {
-  const bool is_optimized = Optimize(version, recent, prober).ok();
-  version.record.precision = Name(is_optimized ? version.config.precision : Precision::kFp32);
+bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {
+  if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
+  // After a failure, the plain module says what is wrong.
+  absl::StatusOr<std::unique_ptr<PreparedModule>> filled = FillWithinBudget(*proven, weights, *version.budget);
+  if (!filled.ok()) return false;
+  version.prepared = *std::move(filled);
+  version.blueprint = std::move(proven);
+  version.optimization = DescribePacking(version) + ", in a form that was checked on earlier weights";
+  return true;
 }
 
-absl::Status OptimizeAsRecorded(Version& version, const RecentProbes& recent, Prober& prober) {
+void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober) {
+  const bool is_optimized = Optimize(version, weights, recent, prober).ok();
+  version.record.precision = Name(is_optimized ? version.config->precision : Precision::kFp32);
+}
+
+absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober) {
   const std::string& recorded = version.record.precision;
-  if (version.config.precision == Precision::kFp32) {
-    Optimize(version, recent, prober).IgnoreError();  // both forms give the same answers
+  if (version.config->precision == Precision::kFp32) {
+    Optimize(version, weights, recent, prober).IgnoreError();  // both forms give the same answers
   } else if (recorded.empty()) {
     // Format 1 does not say what the version passed its gates in.
-    Optimize(version, recent, prober, version.config.gates).IgnoreError();
-  } else if (recorded != Name(version.config.precision)) {
+    Optimize(version, weights, recent, prober,  version.config->gates).IgnoreError();
+  } else if (recorded != Name(version.config->precision)) {
     version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
                                         "; the next version tries again");
-  } else if (const absl::Status optimized = Optimize(version, recent, prober); !optimized.ok()) {
+  } else if (const absl::Status optimized = Optimize(version, weights, recent, prober); !optimized.ok()) {
     return {absl::IsResourceExhausted(optimized) ? optimized.code()
                                                  : absl::StatusCode::kFailedPrecondition,
             absl::StrCat("it passed its checks in ", recorded,

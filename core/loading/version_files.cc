@@ -20,16 +20,15 @@
 #include "core/loading/module_kinds.h"
 #include "core/models/descriptions.h"
 #include "core/tensor/errors.h"
+#include "core/adapter/merge.h"
+#include "core/format/model_layout.h"
+#include "core/base/units.h"
 
 namespace torchd {
 namespace {
 
-absl::StatusOr<StoredWeights> OwnWeights(const LoadedModule& loaded) {
-  StoredWeights weights;
-  weights.spec = loaded.module->state_spec();
-  if (!weights.spec.fixed_reason.empty())
-    return FailedPrecondition("the module has no state dict: ", weights.spec.fixed_reason);
-  ABSL_ASSIGN_OR_RETURN(weights.dict, ContentsOf(loaded.own_weights));
+StoredWeights AsOwnWeights(const StateSpec& spec, Contents dict) {
+  StoredWeights weights{{.dict = std::move(dict)}, spec};
   weights.dict.metadata = {{"format", "pt"}};
   for (StoredTensor& tensor : weights.dict.tensors) {
     tensor.requires_grad = false;
@@ -119,20 +118,21 @@ void VersionFiles::SetModuleOrigin(ModuleOrigin origin) {
   origin_ = std::move(origin);
 }
 
-absl::StatusOr<std::unique_ptr<ByteSource>> VersionFiles::Open(const Draft& draft,
-                                                               const StoredFile& file) const {
-  for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) {
-    if (blob->Finish().sha256 == file.sha256) return blob->Open();
+VersionRecord VersionFiles::WithSha256(VersionRecord record, const Manifest& manifest,
+                                       bool may_read) const {
+  if (!record.digest().empty() || record.checkpoint.empty()) return record;
+  StoredFile& file = record.checkpoint[0];
+  if (const auto noted = manifest.digests.find(record.number); noted != manifest.digests.end()) {
+    file.sha256 = noted->second;
+  } else {
+    file.sha256 = may_read ? stored_.WorkOutSha256(file).value_or("") : stored_.KnownSha256(file).value_or("");
   }
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, store_.OpenBlob(model_, file));
-  const absl::StatusOr<std::string> digest = Sha256Of(*bytes);
-  if (absl::IsUnknown(digest.status()))  // EIO, as from a bad sector
-    return DataLoss(digest.status().message());
-  ABSL_RETURN_IF_ERROR(digest.status());
-  if (*digest != file.sha256) {
-    return DataLoss("the stored copy of ", Quote(file.name),
-                    " is damaged: its SHA-256 is no longer ", file.sha256);
-  }
+  return record;
+}
+
+absl::StatusOr<SharedBytes> VersionFiles::Open(const Draft& draft, const StoredFile& file) const {
+  ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, stored_.Open(file, draft.blobs));
+  ABSL_RETURN_IF_ERROR(ForEachChunk(*bytes, [](std::string_view) { return absl::OkStatus(); }));
   return bytes;
 }
 
@@ -175,20 +175,90 @@ absl::Status VersionFiles::CheckComputation(const Draft& draft) const {
   return CheckSameEncoder(own, described(*draft.weights_from).value_or(own));
 }
 
+std::shared_ptr<const OwnWeights> VersionFiles::FindOwnWeights(const VersionRecord& record) const {
+  const absl::MutexLock lock(mutex_);
+  return own_weights_.first == record.module.sha256 ? own_weights_.second : nullptr;
+}
+
+bool VersionFiles::KnowsOwnWeights(const VersionRecord& record) const {
+  return FindOwnWeights(record) != nullptr;
+}
+
+absl::StatusOr<StoredWeights> VersionFiles::OpenOwnWeights(const Draft& draft, const LoadedModule& loaded) const {
+  const StateSpec& spec = loaded.module->state_spec();
+  if (!spec.fixed_reason.empty())
+    return FailedPrecondition("the module has no state dict: ", spec.fixed_reason);
+  ABSL_ASSIGN_OR_RETURN(Contents dict, ContentsOf(loaded.own_weights));
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes file, stored_.Open(draft.record.module, draft.blobs));
+  if (std::optional<OwnWeights> own = OwnWeights::Locate(dict, file)) {
+    ABSL_ASSIGN_OR_RETURN(dict, own->In(file));
+    const absl::MutexLock lock(mutex_);
+    own_weights_ = {draft.record.module.sha256, std::make_shared<const OwnWeights>(*std::move(own))};
+  }
+  return AsOwnWeights(spec, std::move(dict));
+}
+
+absl::StatusOr<Contents> VersionFiles::OpenAdapterDict(const Draft& draft) const {
+  const std::vector<StoredFile>& files = draft.record.adapter;
+  const auto file = std::ranges::find_if(files, [](const StoredFile& each) { return each.name != kAdapterConfig; });
+  if (file == files.end())
+    return InvalidArgument("there is an ", kAdapterConfig, ", but no ", kAdapterWeights[0]);
+  NamedBytes named{file->name};
+  ABSL_ASSIGN_OR_RETURN(named.bytes, stored_.Open(*file, draft.blobs));
+  ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint({&named, 1}));
+  return DictAt(contents, "");
+}
+
+absl::StatusOr<Adapter> VersionFiles::OpenAdapter(const Draft& draft, const StateSpec& spec,
+                                                  const FitOptions& options) const {
+  const auto file = std::ranges::find(draft.record.adapter, kAdapterConfig, &StoredFile::name);
+  if (file == draft.record.adapter.end()) return DataLoss("the adapter has no ", kAdapterConfig);
+  if (file->size > kMaxDescribingFileSize)
+    return InvalidArgument(kAdapterConfig, " is larger than the limit of ", HumanBytes(kMaxDescribingFileSize));
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, stored_.Open(*file, draft.blobs));
+  ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(*bytes));
+  const absl::StatusOr<LoraConfig> config = LoraConfig::Parse(json);
+  ABSL_RETURN_IF_ERROR(Annotate(config.status(), kAdapterConfig));
+  if (!draft.has_new_weights) {
+ ABSL_RETURN_IF_ERROR(CheckComputation(draft));
+}
+  ABSL_ASSIGN_OR_RETURN(const Contents dict, OpenAdapterDict(draft));
+  ABSL_ASSIGN_OR_RETURN(const StateSpec tied, WithDeclaredTies(spec, options));
+  return FitAdapter(*config, dict, tied, options);
+}
+
+absl::StatusOr<Contents> VersionFiles::Merged(const Draft& draft, const StoredWeights& stored) const {
+  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
+  if (draft.record.adapter.empty()) return fitted;
+  ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(draft));
+  FitOptions options = config.checkpoint;
+  options.tied.clear();  // the spec has them
+  options.allow_narrowing = true;
+  ABSL_ASSIGN_OR_RETURN(const Adapter adapter, OpenAdapter(draft, stored.spec, options));
+  ReplaceTensors(adapter.replaced, fitted);
+  ABSL_RETURN_IF_ERROR(MergeUpdates(adapter.updates, fitted));
+  return fitted;
+}
+
 absl::StatusOr<StoredWeights> VersionFiles::OpenWeights(const Draft& draft,
                                                         const Module* module) const {
   const VersionRecord& record = draft.record;
+  if (const auto own = FindOwnWeights(record); own && module != nullptr && record.checkpoint.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const SharedBytes file, stored_.Open(record.module, draft.blobs));
+    ABSL_ASSIGN_OR_RETURN(Contents dict, own->In(file));
+    return AsOwnWeights(module->state_spec(), std::move(dict));
+  }
   LoadedModule loaded;
   if (module == nullptr || record.checkpoint.empty()) {
     ABSL_ASSIGN_OR_RETURN(loaded, OpenModuleToRead(draft));
-    if (record.checkpoint.empty()) return OwnWeights(loaded);
+    if (record.checkpoint.empty()) return OpenOwnWeights(draft, loaded);
     module = loaded.module.get();
   }
   ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(draft));
   ABSL_RETURN_IF_ERROR(CheckComputation(draft));
   std::vector<NamedBytes> files;
   for (const StoredFile& file : record.checkpoint) {
-    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes, Open(draft, file));
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes, stored_.Open(file, draft.blobs));
   }
   ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint(files));
   StoredWeights weights;

@@ -19,7 +19,7 @@ namespace {
 constexpr int kRunsOfNewCode = 3;
 
 bool AllowsNonFinite(const Version& version) {
-  return version.config.checkpoint.allow_non_finite || version.record.allows_non_finite;
+  return version.config->checkpoint.allow_non_finite || version.record.allows_non_finite;
 }
 
 // Fails if an output has NaN or an infinity, and the same output in `before` did not.
@@ -77,8 +77,8 @@ absl::Status Refusal(std::string_view what, const absl::Status& failure) {
 // A config.pbtxt that declares different inputs or outputs breaks old requests on purpose. That is
 // believed only if the module ran on zeros of the declared types.
 bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
-  const DeclaredValues& now = version.config.declared;
-  const DeclaredValues& before = current.config.declared;
+  const DeclaredValues& now = version.config->declared;
+  const DeclaredValues& before = current.config->declared;
   return !now.inputs.empty() && version.zeros_result.ok() &&
          (now.inputs != before.inputs ||
           !std::ranges::equal(now.outputs, before.outputs, {}, &DeclaredValue::name,
@@ -129,24 +129,31 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
     if (probe.ok() && WarmOn(*probe, origin, runs, version, prober))
       answered.push_back(*std::move(probe));
   };
-  for (const PlainValues& sample : version.config.samples)
+  for (const PlainValues& sample : version.config->samples)
     warm_on(SampleProbe(version, sample), Origin::kSample);
-  if (!version.config.samples.empty()) return answered;
+  if (!version.config->samples.empty()) return answered;
 
-  for (const Gate& gate : version.config.gates)
+  for (const Gate& gate : version.config->gates)
     warm_on(SampleProbe(version, gate.inputs), Origin::kSample);
   const RecentProbes::ByMethod requests = recent.Get();
   for (const auto& [method, probe] : requests) warm_on(*probe, Origin::kRequest);
-  if (!version.config.gates.empty()) return answered;
+  if (!version.config->gates.empty()) return answered;
 
   WarnOfOtherDTypes(version);
   // After a real request, one run on zeros is enough: it only shows what the outputs are like.
   if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok())
-    WarmOn(*zeros, Origin::kZeros, requests.contains(version.config.method) ? 1 : runs, version,
+    WarmOn(*zeros, Origin::kZeros, requests.contains(version.config->method) ? 1 : runs, version,
            prober);
-  if (!version.zeros_result.ok() && !version.config.declared.inputs.empty())
+  if (!version.zeros_result.ok() && !version.config->declared.inputs.empty())
     version.interface.ForgetExamples();
   return answered;
+}
+
+void LearnFrom(const Version& sibling, Version& version) {
+  version.interface = sibling.interface;
+  version.has_masks = sibling.has_masks;
+  version.is_random = sibling.is_random;
+  version.zeros_result = sibling.zeros_result;
 }
 
 absl::Status CheckAnswers(const Version& version, const Version* current,
@@ -154,13 +161,13 @@ absl::Status CheckAnswers(const Version& version, const Version* current,
   // Other failures on zeros are ignored, as zeros may not be valid input.
   if (kDeclaredMismatch.IsOn(version.zeros_result))
     return InvalidArgument(version.zeros_result.message());
-  for (size_t i = 0; i < version.config.samples.size(); ++i) {
-    const absl::StatusOr<Probe> probe = SampleProbe(version, version.config.samples[i]);
+  for (size_t i = 0; i < version.config->samples.size(); ++i) {
+    const absl::StatusOr<Probe> probe = SampleProbe(version, version.config->samples[i]);
     const absl::Status answered =
         probe.ok() ? Compare(version, current, *probe, true, prober) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
-  if (!version.config.samples.empty() || current == nullptr) return absl::OkStatus();
+  if (!version.config->samples.empty() || current == nullptr) return absl::OkStatus();
   RecentProbes::ByMethod requests;
   if (!ChangesItsValuesOnPurpose(version, *current)) requests = recent.Get();
   for (const auto& [method, probe] : requests) {
@@ -171,7 +178,7 @@ absl::Status CheckAnswers(const Version& version, const Version* current,
                 answered);
     return kShortOfMemory.IsOn(answered) ? refusal : kFailedOnRecentRequest.AddTo(refusal);
   }
-  if (requests.contains(version.config.method)) return absl::OkStatus();
+  if (requests.contains(version.config->method)) return absl::OkStatus();
   const absl::StatusOr<Probe> made_up = MadeUpProbe(version);
   absl::Status finite =
       made_up.ok() ? CompareFiniteness(version, *current, *made_up, prober) : absl::OkStatus();

@@ -16,6 +16,9 @@ namespace torchd {
 std::vector<Probe> WarmUp(Version& version, const Version* sibling, const RecentProbes& recent,
                           Prober& prober);
 
+// Instead of WarmUp, for a version that has the module and config of `sibling`.
+void LearnFrom(const Version& sibling, Version& version);
+
 // Fails if `version` cannot answer its samples. Without samples, fails if it cannot answer a recent
 // request that `current` answers; without a recent request either, made-up inputs are used. NaN or
 // an infinity where `current` gives none counts as no answer. `current` may be null.

@@ -64,6 +64,7 @@ class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
     if (head_ != Head::kTokens) {
       pooler_ = AddGroup(base_, "pooler", "BertPooler")
                     .register_module("dense", nn::Linear(width, width));
+      pool_ = &fused.emplace_back(std::vector{pooler_}, Activation::kTanh);
     }
     if (head_ != Head::kNone)
       classifier_ = register_module("classifier", nn::Linear(width, LabelCount(config)));
@@ -117,10 +118,10 @@ class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
   Values Compute(const BertEncoder::Inputs& inputs) {
     const at::Tensor hidden = encoder_.Encode(inputs);
     if (head_ == Head::kTokens) return {{"logits", classifier_(hidden)}};
-    const auto pooled = [&] { return pooler_(hidden.select(1, 0)).tanh_(); };
+    const auto pooled = [&] { return (*pool_)(hidden.select(1, 0)); };
     if (head_ == Head::kSequence) return {{"logits", classifier_(pooled())}};
     Values outputs = {{"last_hidden_state", hidden}};
-    if (pooler_->weight.numel() > 0 && pooler_->bias.numel() > 0)
+    if (pool_->is_packed() || (pooler_->weight.numel() > 0 && pooler_->bias.numel() > 0))
       outputs.push_back({"pooler_output", pooled()});
     if (pooling_) outputs.push_back({"sentence_embedding", pooling_->Pool(hidden, MaskOf(inputs))});
     return outputs;
@@ -131,6 +132,7 @@ class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
   nn::Module& base_;
   BertEncoder encoder_;
   nn::Linear pooler_ = nullptr;
+  const FusedLayer* pool_ = nullptr;
   nn::Linear classifier_ = nullptr;
 };
 

@@ -119,9 +119,10 @@ absl::StatusOr<std::string> DifferencesOf(std::string_view description,
                                           const DescribedModule& module) {
   if (description == module.config) return "";
   const absl::StatusOr<Json> config = ParseJson(description);
-  if (config.ok() && !NamesAnArchitecture(*config)) return "";
   if (module.config.empty())
     return DifferencesBetween(SettingsIn(description), module.exported_from);
+  if (config.ok() && !NamesAnArchitecture(*config))
+    return DifferencesBetween(SettingsIn(description), SettingsIn(module.config));
   ABSL_ASSIGN_OR_RETURN(SettingTexts served, BuiltInComputation(module.config));
   const absl::StatusOr<SettingTexts> offered = BuiltInComputation(description);
   ABSL_RETURN_IF_ERROR(Annotate(offered.status(), "the config.json beside the weights"));
@@ -136,8 +137,7 @@ absl::StatusOr<std::string> DifferencesOf(std::string_view description,
 SettingTexts SettingsIn(std::string_view description) {
   SettingTexts settings;
   const Json config = ParseJson(description).value_or(Json());
-  if (!NamesAnArchitecture(config)) return settings;
-  AddSettingsUnder("", config, settings);
+  if (NamesAnArchitecture(config)) AddSettingsUnder("", config, settings);
   if (!config.contains(kSentenceModulesKey)) return settings;
   // An unsupported pooling is compared only by its step's name.
   CatchErrors([&] {

@@ -116,10 +116,12 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
 }  // namespace
 
 absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files) {
-  if (files.contains(kAdapterConfig)) return AdapterRefusal(kAdapterConfig);
-  if (!files.contains("config.json")) return "";
+  
   const bool has_steps = files.contains("modules.json");
-  absl::StatusOr<Json> config = ParseFile(files, "config.json");
+  // sentence-transformers saves an adapter with the model's steps, and without its config.json.
+  const bool has_config = files.contains("config.json");
+  if (!has_config && !(has_steps && files.contains(kAdapterConfig))) return "";
+  absl::StatusOr<Json> config = has_config ? ParseFile(files, "config.json") : Json::object();
   // An invalid config.json is reported later, and only if it is needed.
   if (!config.ok() && !has_steps) return files.at("config.json");
   ABSL_RETURN_IF_ERROR(config.status());

@@ -15,6 +15,7 @@
 #include "core/module/padding.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
+#include "core/module/weights/blueprint.h"
 
 namespace torchd {
 
@@ -41,28 +42,20 @@ class Replica {
   const c10::Device device_;
 };
 
-// Immutable and thread-safe. Holds the one resident copy of the weights.
+// Immutable and thread-safe. Holds the resident copy of the weights.
 // REQUIRES: it outlives its replicas, and any output that is a view of their state.
 class PreparedModule {
  public:
-  explicit PreparedModule(size_t weight_bytes, size_t packed_layers = 0)
-      : weight_bytes_(weight_bytes), packed_layers_(packed_layers) {}
+  explicit PreparedModule(HeldWeights weights) : weights_(std::move(weights)) {}
   virtual ~PreparedModule() = default;
 
   virtual absl::StatusOr<std::unique_ptr<Replica>> Clone() const = 0;
 
-  size_t weight_bytes() const { return weight_bytes_; }
-  size_t packed_layers() const { return packed_layers_; }
-
-  // An optimised copy, independent of this object. The caller must check its answers. UNIMPLEMENTED
-  // explains why the module cannot be optimised; any other error is a failure.
-  virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision /*precision*/) const {
-    return Unimplemented("its code is compiled already");
-  }
+  const HeldWeights& weights() const { return weights_; }
+  size_t packed_layers() const { return weights_.layers.size(); }
 
  private:
-  const size_t weight_bytes_;
-  const size_t packed_layers_;
+  const HeldWeights weights_;
 };
 
 // A module's structure, for people to read.
@@ -98,7 +91,8 @@ class Module {
  public:
   virtual ~Module() = default;
 
-  virtual const StateSpec& state_spec() const = 0;
+  virtual const StateLayout& layout() const = 0;
+  const StateSpec& state_spec() const { return layout().spec(); }
   virtual const std::vector<Signature>& signatures() const = 0;
   virtual absl::StatusOr<Inspection> Inspect() const = 0;
 
@@ -110,11 +104,15 @@ class Module {
 
   virtual std::vector<Hazard> hazards() const { return {}; }
 
-  // Later writes to `weights` have no effect. `weights` have the spec's names and types, on any
-  // device. They may omit a buffer (the module's own value is used), an optional tensor, or a
-  // tensor that a tied one fills. Unless the module is compiled, a first dimension may be larger.
-  virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(
-      const StateDict& weights) const = 0;
+  // The module as it was written. REQUIRES: `weights` has this module's layout.
+  virtual absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(WeightReader& weights) const = 0;
+
+  // Plans an optimised form. The caller must check its answers. UNIMPLEMENTED explains why the
+  // module cannot be optimised; any other error is a failure.
+  virtual absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& /*weights*/,
+                                                              Precision /*precision*/) const {
+    return Unimplemented("its code is compiled already");
+  }
 };
 
 struct LoadedModule {

@@ -38,9 +38,10 @@ absl::StatusOr<std::vector<at::Tensor>> NewState(Entries prototype, const std::s
   ABSL_ASSIGN_OR_RETURN(const Fit fit, FitCheckpoint(spec, contents, options.fit));
   ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, fit.key));
   loaded = {dict.metadata, fit.notes};
+  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(spec, fit, dict));
+  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(layout.spec(), options.fit, fitted));
   ABSL_ASSIGN_OR_RETURN(StateDict weights,
-                        ReadFitted(spec, fit, dict, options.kinds ? &*options.kinds : nullptr));
-  ABSL_RETURN_IF_ERROR(MergeDeclaredTies(layout.spec(), options.fit, weights));
+                        ReadFitted(std::move(fitted), options.kinds ? &*options.kinds : nullptr));
   if (!options.fit.allow_non_finite) {
     ABSL_RETURN_IF_ERROR(CheckFinite(FindNonFinite(weights), spec, {}));
   }

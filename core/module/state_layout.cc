@@ -16,6 +16,7 @@
 #include "core/tensor/convert.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
+#include "absl/strings/strip.h"
 
 namespace torchd {
 namespace {
@@ -99,18 +100,19 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
   }
 }
 
-size_t StateLayout::bytes(const StateDict& weights) const {
-  size_t total = 0;
-  for (const Group& group : groups_) {
-    size_t size = group.storage.nbytes();
-    for (const Entry& entry : group.entries) {
-      const auto given = weights.find(entry.name);
-      if (given != weights.end() && given->second.sizes() != entry.tensor.sizes())
-        size = given->second.nbytes();
-    }
-    total += size;
+void StateLayout::NoteLayers(const std::map<std::string, std::string>& classes_by_path) {
+  // A subclass may compute something else, so the classes must be exactly these.
+  const std::map<std::string, LinearWeight> linear = {
+      {"torch.nn.modules.linear.Linear", LinearWeight::kOutputsByInputs},
+      {"torch::nn::LinearImpl", LinearWeight::kOutputsByInputs},
+      {"transformers.pytorch_utils.Conv1D", LinearWeight::kInputsByOutputs}};
+  for (TensorSpec& tensor : spec_.tensors) {
+    std::string_view path = tensor.name;
+    if (!absl::ConsumeSuffix(&path, ".weight") || tensor.type.shape.size() != 2) continue;
+    const auto owner = classes_by_path.find(std::string(path));
+    if (owner != classes_by_path.end() && linear.contains(owner->second))
+      tensor.linear = linear.at(owner->second);
   }
-  return total;
 }
 
 std::optional<StateLayout::Group> StateLayout::Grown(const Group& group, const StateDict& weights) {
@@ -135,27 +137,40 @@ std::optional<StateLayout::Group> StateLayout::Grown(const Group& group, const S
 
 absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner,
                                bool may_grow) const {
-  const NoScope no_scope;
   for (const Group& group : groups_) {
-    const auto is_left_out = [&](const Entry& entry) {
-      return entry.optional && !weights.contains(entry.name);
-    };
-    const bool left_out = !group.has_data && std::ranges::all_of(group.entries, is_left_out);
-    const std::optional<Group> grown = may_grow ? Grown(group, weights) : std::nullopt;
-    ABSL_ASSIGN_OR_RETURN(c10::Storage storage, left_out ? NewStorage(group.storage.device(), 0)
-                                                         : Fill(grown ? *grown : group, weights));
-    cloner.Substitute(group.storage, std::move(storage));
-    for (const Entry& entry : group.entries) {
-      const at::Tensor clone = cloner.Clone(entry.tensor);
-      if (left_out) clone.unsafeGetTensorImpl()->set_sizes_contiguous({0});
-      if (grown)
-        clone.unsafeGetTensorImpl()->set_sizes_contiguous(grown->entries[0].tensor.sizes());
-      if (const auto given = weights.find(entry.name); given != weights.end()) {
-        if (Kind kind = KindOf(given->second)) SetKind(clone, std::move(kind));
-      }
-    }
+    ABSL_ASSIGN_OR_RETURN(Part part, MakePart(group, weights, may_grow));
+    BindPart(group, std::move(part), cloner);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<StateLayout::Part> StateLayout::MakePart(const Group& group, const StateDict& weights,
+                                                        bool may_grow) {
+  const NoScope no_scope;
+  const auto is_left_out = [&](const Entry& entry) {
+    return entry.optional && !weights.contains(entry.name);
+  };
+  if (!group.has_data && std::ranges::all_of(group.entries, is_left_out))
+    return Part{NewStorage(group.storage.device(), 0), std::vector<int64_t>{0}};
+
+  Part part;
+  const std::optional<Group> grown = may_grow ? Grown(group, weights) : std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(part.storage, Fill(grown ? *grown : group, weights));
+  if (grown) part.sizes = grown->entries[0].tensor.sizes().vec();
+  for (const Entry& entry : group.entries) {
+    const auto given = weights.find(entry.name);
+    part.kinds.push_back(given != weights.end() ? KindOf(given->second) : Kind());
+  }
+  return part;
+}
+
+void StateLayout::BindPart(const Group& group, Part part, TensorCloner& cloner) {
+  cloner.Substitute(group.storage, std::move(part.storage));
+  for (size_t i = 0; i < group.entries.size(); ++i) {
+    const at::Tensor clone = cloner.Clone(group.entries[i].tensor);
+    if (part.sizes) clone.unsafeGetTensorImpl()->set_sizes_contiguous(*part.sizes);
+    if (i < part.kinds.size() && part.kinds[i]) SetKind(clone, std::move(part.kinds[i]));
+  }
 }
 
 absl::StatusOr<c10::Storage> StateLayout::Fill(const Group& group, const StateDict& weights) {

@@ -11,6 +11,8 @@
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/state_spec.h"
 #include "core/tensor/cloner.h"
+#include <map>
+#include "core/tensor/kind.h"
 
 namespace torchd {
 
@@ -35,17 +37,16 @@ class StateLayout {
 
   const StateSpec& spec() const { return spec_; }
   StateSpec& spec() { return spec_; }
-  // The memory that the module's state takes with these weights.
-  size_t bytes(const StateDict& weights) const;
+  // Notes which tensors are the weights of linear layers.
+  void NoteLayers(const std::map<std::string, std::string>& classes_by_path);
 
   // Records that the module has weights which no checkpoint can reach.
   void MarkFixed(std::string reason) { spec_.fixed_reason = std::move(reason); }
 
   // Makes `cloner` give clones of the prototype these weights and their kinds, without a copy
-  // where the layouts agree. `weights` are as for Module::Prepare. May throw.
+  // where the layouts agree. `weights` may omit a buffer, an optional tensor, or a tensor that a tied one fills. May throw.
   absl::Status Bind(const StateDict& weights, TensorCloner& cloner, bool may_grow = false) const;
 
- private:
   // The entries on one storage.
   struct Group {
     c10::Storage storage;
@@ -53,6 +54,20 @@ class StateLayout {
     bool has_data = true;
   };
 
+  // One group's values.
+  struct Part {
+    c10::Storage storage;
+    std::optional<std::vector<int64_t>> sizes;  // set if the tensors have grown, or are left out
+    std::vector<Kind> kinds;                    // by entry
+  };
+
+  const std::vector<Group>& groups() const { return groups_; }
+
+  // Bind's two steps, for one group. Both may throw.
+  static absl::StatusOr<Part> MakePart(const Group& group, const StateDict& weights, bool may_grow);
+  static void BindPart(const Group& group, Part part, TensorCloner& cloner);
+
+ private:
   // The group with its first dimension enlarged; nullopt unless `weights` have more rows for it.
   static std::optional<Group> Grown(const Group& group, const StateDict& weights);
   static absl::StatusOr<c10::Storage> Fill(const Group& group, const StateDict& weights);

@@ -50,6 +50,12 @@ Expiry FindExpired(const Manifest& manifest, absl::FunctionRef<absl::Time(int64_
     }
     expiry.expired.push_back(number);
   }
+  // A base stays for as long as one of its adapters does.
+  std::set<int64_t> bases;
+  for (const auto& [adapter, base] : manifest.bases) {
+    if (!std::ranges::binary_search(expiry.expired, adapter)) bases.insert(base);
+  }
+  std::erase_if(expiry.expired, [&](int64_t number) { return bases.contains(number); });
   return expiry;
 }
 
@@ -58,6 +64,8 @@ void RemoveVersion(Manifest& manifest, int64_t number) {
   std::erase(manifest.staged, number);
   std::erase(manifest.withheld, number);
   manifest.folders.configs.erase(number);
+  manifest.bases.erase(number);
+  manifest.digests.erase(number);
   std::vector<int64_t>& stack = manifest.activations;
   std::erase(stack, number);
   stack.erase(std::ranges::unique(stack).begin(), stack.end());

@@ -11,7 +11,7 @@ namespace torchd {
 namespace {
 
 constexpr size_t kMaxActivations = 256;
-constexpr size_t kMaxLabels = 32;  // each keeps a version in memory
+constexpr size_t kMaxLabels = 4096;  // each keeps a version in memory
 constexpr size_t kMaxLabelSize = 64;
 
 void OnNewCurrent(Manifest& manifest) {
@@ -54,13 +54,16 @@ std::set<int64_t> ResidentVersions(const Manifest& manifest) {
   return resident;
 }
 
-bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number) {
-  const auto is_new_label = [&](const auto& label) {
-    return label.second == number && std::ranges::count(before.labels, label) == 0;
-  };
-  return (after.current() == number && before.current() != number) ||
-         (after.canary.version == number && before.canary.version != number) ||
-         std::ranges::any_of(after.labels, is_new_label);
+std::set<int64_t> GainingTraffic(const Manifest& before, const Manifest& after) {
+  std::vector<std::pair<std::string, int64_t>> new_labels;
+  std::set_difference(after.labels.begin(), after.labels.end(), before.labels.begin(),
+                      before.labels.end(), std::back_inserter(new_labels));
+  std::set<int64_t> gaining;
+  for (const auto& [label, number] : new_labels) gaining.insert(number);
+  if (after.current() != before.current()) gaining.insert(after.current());
+  if (after.canary.version != before.canary.version) gaining.insert(after.canary.version);
+  gaining.erase(0);
+  return gaining;
 }
 
 int64_t LastProven(const Manifest& manifest) {

@@ -33,8 +33,8 @@ std::set<int64_t> RoutedVersions(const Manifest& manifest);
 // RoutedVersions, plus the versions that stay warm.
 std::set<int64_t> ResidentVersions(const Manifest& manifest);
 
-// Whether the version becomes current or the canary, or gets a label.
-bool GainsTraffic(const Manifest& before, const Manifest& after, int64_t number);
+// The versions that become current or the canary, or get a label.
+std::set<int64_t> GainingTraffic(const Manifest& before, const Manifest& after);
 
 // The newest earlier activation that passed its trial or had none; 0 if there is none.
 int64_t LastProven(const Manifest& manifest);

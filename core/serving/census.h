@@ -19,9 +19,16 @@ struct VersionMemory {
   int64_t number = 0;
   std::string device = "cpu";
   int64_t weight_bytes = 0;  // while it is being read, the tensors so far
+  int64_t added_bytes = 0;   // those that no earlier version of the model has
   int64_t open_streams = 0;
   int64_t stream_bytes = 0;
   bool is_loading = true;
+};
+
+struct MemoryInUse {
+  // In order of model and number. A version that is in memory twice is listed once.
+  std::vector<VersionMemory> versions;
+  int64_t weight_bytes = 0;  // of all versions on the CPU, with what they share counted once
 };
 
 // Thread-safe.
@@ -31,6 +38,7 @@ class Census {
     int64_t number;
     ByteMeter reading;
     const LiveVersion* version = nullptr;
+    int64_t weight_bytes = 0;
   };
 
  public:
@@ -43,8 +51,7 @@ class Census {
   void Complete(Ticket ticket, const LiveVersion& version);
   void Remove(Ticket ticket);
 
-  // In order of model and number. A version that is in memory twice is listed once, with the sums.
-  std::vector<VersionMemory> Take() const;
+  MemoryInUse Take() const;
 
   // Notes that a change has finished or a version was freed, so malloc may have pages to release.
   void NoteFreed() { has_freed_ = true; }

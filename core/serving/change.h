@@ -26,12 +26,16 @@ struct Plan {
     return manifest.loaded && manifest.current() != 0 ? absl::OkStatus() : serving->WhyNotServing();
   }
 
+  // REQUIRES: `draft` is set.
+  Drafter drafter() { return {files, manifest, *draft}; }
+
   const VersionFiles& files;
   const std::shared_ptr<const ModelStatus> serving;  // what this daemon serves until the change
   const Manifest base;                               // the manifest before the change
 
   Manifest manifest;
   std::optional<Draft> draft;      // the version that the change makes
+  StagedBlobs blobs;  // to store besides the draft's
   std::optional<int64_t> subject;  // the version to report, if not the new or the current one
   std::string reason;              // for the event, if no person asked for the change
   std::vector<std::string> notes;  // for the caller

@@ -16,6 +16,7 @@
 #include "core/rollout/routing.h"
 #include "core/serving/prepare.h"
 #include "core/serving/retries.h"
+#include "core/store/moves.h"
 
 namespace torchd {
 namespace {
@@ -53,6 +54,18 @@ bool HasProvedItself(const Plan& plan) {
   const ModelStatus& serving = *plan.serving;
   return serving.current() != nullptr && serving.manifest.current() == plan.base.current() &&
          serving.resident[0]->trial.IsConvincing();
+}
+
+// Has every stored file that equals one of `fresh`'s read from that file's own blob.
+void PreferBlobsOf(const VersionRecord& fresh, const VersionFiles& files, Manifest& manifest) {
+  const std::set<std::string> blobs = fresh.blobs();
+  for (const int64_t number : manifest.versions) {
+    const VersionRecord record = files.ReadRecord(number).value_or(VersionRecord());
+    for (const StoredFile* file : record.files()) {
+      if (blobs.contains(file->sha256)) MoveToOwnBlob(*file, manifest.moves);
+    }
+  }
+  for (const std::string& blob : blobs) manifest.moves.erase(blob);
 }
 
 }  // namespace
@@ -188,7 +201,10 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   ChangeResult result = ResultOf(plan);
   if (!options.request_id.empty()) RememberResult(manifest, options.request_id, change, result);
   const bool has_changed = manifest != plan.base;
-  if (has_changed) ++manifest.generation;
+  if (has_changed) {
+    ++manifest.generation;
+    NoteDigests(*plan.serving, manifest);
+  }
   result.generation = manifest.generation;
   std::vector<Event> events = EventsBetween(plan.base, manifest,
                                             {.model = model(),
@@ -222,6 +238,7 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   router_.Publish(std::move(next));
   restored_ = absl::OkStatus();
   prune_at_ = absl::ToUnixMillis(prune_at);
+  if (has_changed) last_written_ = manifest.generation;
   if (written.ok()) Sweep(plan);
   for (Event& event : events) events_.Add(std::move(event));
   ABSL_RETURN_IF_ERROR(Annotate(written, "it has taken effect for now"));
@@ -238,6 +255,7 @@ absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeO
       record.message = options.message;
     }
     if (record.weights_time.empty()) record.weights_time = record.created;
+    if (record.base != 0) plan.manifest.bases[record.number] = record.base;
   }
   // A version that a rollback has to load has not met the recent requests, and could hang on one.
   const auto needs_loading = [&](int64_t number) { return !plan.serving->Resident(number); };
@@ -284,16 +302,29 @@ absl::Time Committer::RemoveExpired(Manifest& manifest, bool dry_run) const {
   return expiry.next;
 }
 
-absl::Status Committer::Write(const Plan& plan, std::vector<Event> events, bool& took_effect) {
-  torchd::Commit commit{.manifest = plan.manifest, .events = std::move(events)};
+// Keeps the digests that have been worked out since the last change, so that a restart has them.
+void Committer::NoteDigests(const ModelStatus& serving, Manifest& manifest) const {
+  const Version* const current = serving.current();
+  if (current == nullptr || !current->record.digest().empty() ||
+      !std::ranges::binary_search(manifest.versions, current->record.number))
+    return;
+  if (auto known = files_.stored().KnownSha256(current->record.checkpoint[0]))
+    manifest.digests.emplace(current->record.number, *std::move(known));
+}
+
+absl::Status Committer::Write(Plan& plan, std::vector<Event> events, bool& took_effect) {
+  torchd::Commit commit{.events = std::move(events)};
+  for (const std::shared_ptr<StagedBlob>& blob : plan.blobs) commit.blobs.push_back(blob.get());
   if (plan.draft) {
     if (!plan.reconfigures) commit.new_version = &plan.draft->record;
-    const std::vector<StoredFile> files = plan.draft->record.files();
+    const std::set<std::string> named = plan.draft->record.blobs();
     for (const std::shared_ptr<StagedBlob>& blob : plan.draft->blobs) {
-      if (std::ranges::count(files, blob->Finish().sha256, &StoredFile::sha256) > 0)
-        commit.blobs.push_back(blob.get());
+      if (!named.contains(blob->Finish().sha256)) continue;
+      commit.blobs.push_back(blob.get());
+      plan.manifest.moves.erase(blob->Finish().sha256);  // all of it is back
     }
   }
+  commit.manifest = plan.manifest;
   absl::Status written = store_.Apply(model(), commit);
   is_unsettled_ = absl::IsUnknown(written);
   took_effect =
@@ -306,7 +337,7 @@ absl::Status Committer::Write(const Plan& plan, std::vector<Event> events, bool&
 void Committer::Sweep(const Plan& plan) const {
   // In a shared store, a member that died during a commit may have left files too.
   const bool may_have_left_files =
-      plan.manifest.policy.gates != plan.base.policy.gates ||
+      plan.manifest.policy.gates != plan.base.policy.gates || plan.manifest.moves != plan.base.moves ||
       !std::ranges::includes(plan.manifest.versions, plan.base.versions) ||
       (is_shared_ && plan.draft);
   if (!may_have_left_files) return;
@@ -403,9 +434,10 @@ absl::Status Committer::CatchUpTo(const Manifest& stored, bool is_urgent) {
 // The status that serves `stored`. Its versions passed their checks when they were committed.
 absl::StatusOr<ModelStatus> Committer::LoadStored(const Manifest& stored, bool is_urgent) {
   if (!stored.loaded || stored.current() == 0) return StatusOf(stored, {});
-  LiveVersions at_hand = router_.status()->resident;
+  const std::shared_ptr<const ModelStatus> before = router_.status();
+  LiveVersions at_hand = before->resident;
   for (const int64_t number : ResidentVersions(stored)) {
-    const std::shared_ptr<LiveVersion> live = FindVersion(at_hand, number);
+    const std::shared_ptr<LiveVersion> live = before->Resident(number);
     if (live == nullptr) continue;
     // The version's config may have been replaced, or the whole store restored from a backup.
     const VersionRecord& loaded = live->version.record;
@@ -436,10 +468,11 @@ bool Committer::Repair(const VersionParts& parts) {
     return false;
   const absl::StatusOr<Manifest> stored = store_.ReadManifest(model());
   Draft draft;
-  if (!stored.ok() || !ApplyAllParts(parts, store_, draft).ok()) return false;
+  if (!stored.ok() || !Drafter(files_, Manifest(), draft).ApplyAllParts(parts).ok()) return false;
   torchd::Commit commit{.manifest = *stored};
   ++commit.manifest.generation;
   for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) commit.blobs.push_back(blob.get());
+  PreferBlobsOf(draft.record, files_, commit.manifest);
   if (!store_.Apply(model(), commit).ok()) return false;
   // Removes the new files that no version names. If this fails, the next start-up tries again.
   store_.Sweep(model()).IgnoreError();

@@ -52,6 +52,9 @@ class Committer {
   // Whether a version may have expired since the last change. Any change removes such versions.
   // After returning true, it returns false for a while. Does not block.
   bool IsDueForPruning();
+  // Whether this daemon is the one to tidy up after that generation. In a fleet, only its writer is.
+  bool IsInChargeOf(int64_t generation) const { return !is_shared_ || generation == last_written_; }
+
   Pins& pins() const { return *pins_; }
 
  private:
@@ -72,7 +75,8 @@ class Committer {
   absl::StatusOr<Residents> Prepare(const Change& change, const ChangeOptions& options, Plan& plan)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   absl::Time RemoveExpired(Manifest& manifest, bool dry_run) const;
-  absl::Status Write(const Plan& plan, std::vector<Event> events, bool& took_effect)
+  void NoteDigests(const ModelStatus& serving, Manifest& manifest) const;
+  absl::Status Write(Plan& plan, std::vector<Event> events, bool& took_effect)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   void Sweep(const Plan& plan) const;
 
@@ -104,6 +108,7 @@ class Committer {
   const std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();
   std::atomic<int64_t> prune_at_ = INT64_MAX;  // in Unix milliseconds
 
+  std::atomic<int64_t> last_written_ = 0;  // a generation
   Turn turn_;
   std::optional<absl::Status> restored_ ABSL_GUARDED_BY(turn_);  // the result of Restore
   bool is_unsettled_ ABSL_GUARDED_BY(turn_) = false;  // the last write may not be on disk

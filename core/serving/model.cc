@@ -36,7 +36,8 @@ Model::Model(std::shared_ptr<Traffic> traffic, Store& store, VersionHost& host, 
       router_(*traffic_, state),
       resident_set_(files_, host, traffic_),
       committer_(files_, resident_set_, router_, *traffic_, host.census(), events),
-      judge_(resident_set_, router_, committer_) {}
+      judge_(resident_set_, router_, committer_),
+      housekeeper_(files_, router_, committer_) {}
 
 absl::StatusOr<Route> Model::RouteFor(const PredictRequest& request) const {
   absl::StatusOr<Route> route = router_.RouteFor(request);

@@ -13,6 +13,7 @@
 #include "core/base/status.h"
 #include "core/serving/committer.h"
 #include "core/serving/trial_judge.h"
+#include "core/serving/housekeeper.h"
 
 namespace torchd {
 
@@ -45,6 +46,8 @@ class Model {
   VersionFiles& files() { return files_; }
   Committer& committer() { return committer_; }
   TrialJudge& judge() { return judge_; }
+  Housekeeper& housekeeper() { return housekeeper_; }
+  const Housekeeper& housekeeper() const { return housekeeper_; }
 
   absl::StatusOr<Route> RouteFor(const PredictRequest& request) const;
   // Version 0 is the current version. While `pin` is held, retention does not remove the version.
@@ -73,6 +76,7 @@ class Model {
   const ResidentSet resident_set_;
   Committer committer_;
   TrialJudge judge_;
+  Housekeeper housekeeper_;
 };
 
 }  // namespace torchd

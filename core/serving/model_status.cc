@@ -16,6 +16,13 @@ std::string ModelStatus::Trouble() const {
   return problem.empty() && follows_bucket ? manifest.followed.refusal : problem;
 }
 
+std::shared_ptr<LiveVersion> ModelStatus::Resident(int64_t number) const {
+  if (resident.empty()) return nullptr;
+  if (resident[0]->number() == number) return resident[0];
+  const auto found = std::ranges::lower_bound(resident.begin() + 1, resident.end(), number, {}, &LiveVersion::number);
+  return found != resident.end() && (*found)->number() == number ? *found : nullptr;
+}
+
 const Module* ModelStatus::ModuleOf(const VersionRecord& record) const {
   for (const std::shared_ptr<LiveVersion>& live : resident) {
     if (live->version.record.module.sha256 == record.module.sha256)

@@ -35,16 +35,14 @@ struct ModelStatus {
   ModelState state = ModelState::kLoading;
   std::string problem;  // why the model failed to load, or why its folder's files are not in use
   Manifest manifest;
-  LiveVersions resident;  // the versions that answer, with the current version first
+  LiveVersions resident;  // the versions that answer: the current one, and then the rest in order
   std::shared_ptr<Shadow> shadow;
   std::optional<Lag> lag;
 
   // Null if the model is not serving.
   const Version* current() const { return resident.empty() ? nullptr : &resident[0]->version; }
   // Null if the version is not in memory.
-  std::shared_ptr<LiveVersion> Resident(int64_t number) const {
-    return FindVersion(resident, number);
-  }
+  std::shared_ptr<LiveVersion> Resident(int64_t number) const;
   // The record's module if a resident version has it, or else null.
   const Module* ModuleOf(const VersionRecord& record) const;
   VersionRole RoleOf(int64_t number) const;

@@ -26,9 +26,9 @@ std::string PushArguments(const PushOptions& push) {
 
 // Gives the plan's draft its number, its place in the routing and its labels.
 absl::Status AddDraft(const PushOptions& push, std::string_view origin, Plan& plan) {
-  if (push.base != 0 && !push.fit.partial)
-    return InvalidArgument("only a partial push has a base version");
   VersionRecord& record = plan.draft->record;
+  if (push.base != 0 && !push.fit.partial && record.base == 0)
+    return InvalidArgument("only a partial push, or an adapter by itself, has a base version");
   record.origin = origin;
   record.number = AddVersion(plan.manifest, push.stage       ? Arrival::kStaged
                                             : push.automatic ? Arrival::kAutomatic
@@ -61,12 +61,16 @@ absl::Status CarryStagedConfig(Plan& plan) {
 
 // Fills the gaps in the draft's partial checkpoint with the tensors of version `base`.
 absl::Status MergeOver(int64_t base, Plan& plan) {
-  ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, base));
   Draft& draft = *plan.draft;
   ABSL_ASSIGN_OR_RETURN(const Draft stored, plan.files.DraftFrom(base));
   if (stored.record.module.sha256 != draft.record.module.sha256) {
     return FailedPrecondition("version ", base,
                               " cannot be the base, as it has another module than the current one");
+  }
+  if (!draft.record.adapter.empty()) return InvalidArgument("an adapter cannot be a partial push");
+  if (!stored.record.adapter.empty()) {
+    return FailedPrecondition("version ", base, " has an adapter, so a partial push cannot build on it; "
+                              "--base names another version");
   }
   const Module* module = plan.serving->ModuleOf(draft.record);
   ABSL_ASSIGN_OR_RETURN(const StoredWeights update, plan.files.OpenWeights(draft, module));
@@ -74,7 +78,9 @@ absl::Status MergeOver(int64_t base, Plan& plan) {
   FittedDict merged = Merge(update.spec, old, update);
   ModelFile file{.name = "model.safetensors"};
   ABSL_ASSIGN_OR_RETURN(file.bytes, WriteSafetensors(std::move(merged.dict)));
-  ABSL_RETURN_IF_ERROR(ApplyCheckpoint({&file, 1}, plan.files.store(), draft));
+  Drafter drafter = plan.drafter();
+  drafter.ShareWith(base);
+  ABSL_RETURN_IF_ERROR(drafter.ApplyCheckpoint({&file, 1}));
   draft.record.infinite_tensors = stored.record.infinite_tensors;
   draft.record.fit = std::move(merged.fit);
   draft.record.fit.notes.push_back(absl::StrCat("updated ", update.fit.sources.size(), " of the ",
@@ -127,14 +133,16 @@ namespace changes {
 Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
   const auto planner = [checkpoint, &push](Plan& plan) -> absl::Status {
     ABSL_RETURN_IF_ERROR(plan.RequireVersions());
-    const int64_t base = BaseFor(plan.manifest, push.automatic);
-    ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(base));
+    const int64_t base = push.base != 0 ? push.base : BaseFor(plan.manifest, push.automatic);
+    ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, base));
+    // A partial push takes only tensors from its base, and an adapter takes everything.
+    ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(push.fit.partial ? BaseFor(plan.manifest, push.automatic) : base));
     plan.draft->asked = push.fit;
     plan.draft->description = push.description;
     ABSL_RETURN_IF_ERROR(CarryStagedConfig(plan));
-    ABSL_RETURN_IF_ERROR(ApplyCheckpoint(checkpoint, plan.files.store(), *plan.draft));
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
     if (push.fit.partial) {
-      ABSL_RETURN_IF_ERROR(MergeOver(push.base != 0 ? push.base : base, plan));
+      ABSL_RETURN_IF_ERROR(MergeOver(base, plan));
     }
     return AddDraft(push, "push", plan);
   };
@@ -153,7 +161,7 @@ Change Create(const VersionParts& parts, const PushOptions& push) {
     if (!plan.manifest.loaded) return plan.serving->WhyNotServing();
     plan.manifest.deleted = false;
     plan.draft = Draft{.asked = push.fit};
-    ABSL_RETURN_IF_ERROR(ApplyAllParts(parts, plan.files.store(), *plan.draft));
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAllParts(parts));
     return AddDraft(push, "create", plan);
   };
   return {.action = "create",

@@ -20,14 +20,15 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> PrepareDraft(const ResidentSet& res
                                                           Plan& plan, Prober& prober) {
   Draft& draft = *plan.draft;
   const Version* const current = plan.serving->current();
-  absl::StatusOr<std::shared_ptr<LiveVersion>> live = resident_set.Load(draft, current, prober);
+  const auto use = plan.manifest.current() == draft.record.number ? ResidentSet::Use::kCurrent : ResidentSet::Use::kOther;
+  absl::StatusOr<std::shared_ptr<LiveVersion>> live = resident_set.Load(draft, plan.serving->resident, use, prober);
   if (!draft.advice.empty() && IsRefusal(live.status()))
     return FailedPrecondition(live.status().message(), "; ", draft.advice);
   ABSL_RETURN_IF_ERROR(live.status());
 
   const Version& version = (*live)->version;
   Manifest& manifest = plan.manifest;
-  AdoptRules(version.config, draft.stated, draft.record.config, manifest.policy);
+  AdoptRules(*version.config, draft.stated, draft.record.config, manifest.policy);
   ABSL_RETURN_IF_ERROR(resident_set.Check(version, current, manifest.policy, prober));
 
   const VersionRecord& record = draft.record = version.record;
@@ -46,7 +47,7 @@ void NoteConfigChange(const Version& before, const Version& after, Plan& plan) {
   // These belong to the policy, which does not change with the version.
   const std::vector<std::string> rules = {"gates.*", "auto_rollback.*", "retention.*", "source.*"};
   std::vector<std::string> keys;
-  for (const TextChange& change : DiffTexts(Settings(before.config), Settings(after.config))) {
+  for (const TextChange& change : DiffTexts(Settings(*before.config), Settings(*after.config))) {
     if (!MatchesAny(rules, change.key)) keys.push_back(change.key);
   }
   if (keys.empty()) return;
@@ -77,8 +78,8 @@ absl::StatusOr<Residents> PrepareVersions(const ResidentSet& resident_set, Plan&
   });
   ABSL_ASSIGN_OR_RETURN(Residents residents, resident_set.Gather(manifest, at_hand, prober));
   const Version& next = residents.versions[0]->version;
-  if (std::ssize(manifest.warm) > next.config.keep_warm)
-    manifest.warm.resize(next.config.keep_warm);
+  if (std::ssize(manifest.warm) > next.config->keep_warm)
+    manifest.warm.resize(next.config->keep_warm);
   const std::set<int64_t> wanted = ResidentVersions(manifest);
   std::erase_if(residents.versions,
                 [&](const auto& live) { return !wanted.contains(live->number()); });
@@ -88,9 +89,10 @@ absl::StatusOr<Residents> PrepareVersions(const ResidentSet& resident_set, Plan&
     if (!RoutedVersions(plan.base).contains(number) || number == plan.subject) return failure;
   }
   if (current == nullptr) return residents;
+  const std::set<int64_t> gaining = GainingTraffic(plan.base, manifest);
   for (const std::shared_ptr<LiveVersion>& live : residents.versions) {
     if (!plan.is_rollback && live != created && &live->version != current &&
-        GainsTraffic(plan.base, manifest, live->number())) {
+        gaining.contains(live->number())) {
       ABSL_RETURN_IF_ERROR(resident_set.Check(live->version, current, manifest.policy, prober));
     }
   }

@@ -104,6 +104,7 @@ void Registry::Tend() {
   if (room == 0 && ForgetKernels()) census().NoteFreed();
   for (const std::shared_ptr<Model>& model : Models(/*even_deleted=*/true)) {
     model->judge().DropUnusedBaselines();
+    if (model->housekeeper().IsDue()) housekeepers_.Post([model] { model->housekeeper().Tidy(); });
     if (!model->committer().IsDueForPruning()) continue;
     pruners_.Post([model] {
       // Every change removes the expired versions, and Commit logs a failure.

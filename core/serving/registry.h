@@ -99,6 +99,7 @@ class Registry {
   std::map<std::string, std::shared_ptr<Model>, std::less<>> models_ ABSL_GUARDED_BY(mutex_);
   BackgroundPool judges_{"torchd-judge", 4};
   BackgroundPool pruners_{"torchd-pruner", 2};
+  BackgroundPool housekeepers_{"torchd-tidy", 2};
   Dispatcher dispatcher_;
 };
 

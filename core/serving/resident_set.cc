@@ -12,12 +12,30 @@
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/loading/loader.h"
-#include "core/loading/optimization.h"
 #include "core/loading/warm_up.h"
 #include "core/rollout/routing.h"
 #include "core/version/batching.h"
+#include "absl/container/flat_hash_map.h"
 
 namespace torchd {
+namespace {
+
+// The version with which a draft can share the most; null if there is none.
+const LiveVersion* SiblingOf(const Draft& draft, const LiveVersions& others) {
+  // A new module is judged by the current version.
+  if (draft.has_new_module) return others.empty() ? nullptr : others[0].get();
+  const LiveVersion* best = nullptr;
+  for (const std::shared_ptr<LiveVersion>& other : others) {
+    const Version& version = other->version;
+    if (version.record.module.sha256 != draft.record.module.sha256) continue;
+    if (!version.has_adapter_in_weights && HaveSameBase(version.record, draft.record)) return other.get();
+    if (best == nullptr) best = other.get();
+  }
+  return best;
+}
+
+}  // namespace
+
 
 absl::StatusOr<Residents> ResidentSet::Gather(const Manifest& manifest, const LiveVersions& at_hand,
                                               Prober& prober) const {
@@ -28,9 +46,12 @@ absl::StatusOr<Residents> ResidentSet::Gather(const Manifest& manifest, const Li
 
   Residents residents;
   LiveVersions in_memory = at_hand;
+  absl::flat_hash_map<int64_t, std::shared_ptr<LiveVersion>> by_number;
+  for (const std::shared_ptr<LiveVersion>& live : at_hand) by_number.emplace(live->number(), live);
   for (const int64_t number : numbers) {
-    absl::StatusOr<std::shared_ptr<LiveVersion>> live = FindVersion(at_hand, number);
-    if (*live == nullptr) live = LoadStored(number, in_memory, prober);
+    absl::StatusOr<std::shared_ptr<LiveVersion>> live = by_number[number];
+    const Use use = number == manifest.current() ? Use::kCurrent : Use::kOther;
+    if (*live == nullptr) live = LoadStored(number, in_memory, use, prober);
     if (live.ok()) {
       in_memory.push_back(*live);
       residents.versions.push_back(*std::move(live));
@@ -44,48 +65,54 @@ absl::StatusOr<Residents> ResidentSet::Gather(const Manifest& manifest, const Li
 }
 
 absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draft,
-                                                               const Version* sibling,
-                                                               Prober& prober) const {
+                                                               const LiveVersions& others, Use use,
+ Prober& prober) const {
   const std::string& model = files_.model();
   ABSL_RETURN_IF_ERROR(host_.crashes().CheckNotSetAside(model, draft.record));
   const Activity activity = host_.crashes().Loading(model, draft.record, draft.has_new_module);
   const auto ticket = host_.census().Add(model, draft.record.number);
   absl::Cleanup give_up = [&] { host_.census().Remove(ticket); };
 
-  ABSL_ASSIGN_OR_RETURN(Version version, LoadVersion(files_, draft, sibling));
-  version.escaped = traffic_->escaped;
-  version.max_check_time = host_.options().max_check_time;
-  version.max_run_time = version.config.max_run_time.value_or(host_.options().max_run_time);
-  if (draft.is_stored) {
-    ABSL_RETURN_IF_ERROR(OptimizeAsRecorded(version, traffic_->recent, prober));
+  const LiveVersion* const live_sibling = SiblingOf(draft, others);
+  const Version* const sibling = live_sibling != nullptr ? &live_sibling->version : nullptr;
+
+  Version version{.budget = &host_.budget(),
+                  .escaped = traffic_->escaped,
+                  .max_check_time = host_.options().max_check_time};
+  ABSL_RETURN_IF_ERROR(LoadVersion(files_, draft, sibling, traffic_->recent, prober, version));
+  version.max_run_time = version.config->max_run_time.value_or(host_.options().max_run_time);
+
+  const bool has_known_code = sibling != nullptr && sibling->module == version.module;
+  std::vector<Probe> answered;
+  if (draft.is_stored && !draft.record.adapter.empty() && has_known_code && sibling->config == version.config) {
+    LearnFrom(*sibling, version);  // so that a thousand adapters load quickly
   } else {
-    OptimizeAndRecord(version, traffic_->recent, prober);
+    answered = WarmUp(version, sibling, traffic_->recent, prober);
   }
-  const std::vector<Probe> answered = WarmUp(version, sibling, traffic_->recent, prober);
-  if (sibling == nullptr || sibling->module != version.module ||
-      sibling->config.declared != version.config.declared) {
+  if (!has_known_code ||
+      sibling->config->declared != version.config->declared) {
     for (const std::string& warning : version.Warnings())
       ABSL_LOG(WARNING) << "model " << Quote(model) << " version " << draft.record.number << ": "
                         << warning;
   }
 
   std::move(give_up).Cancel();
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<LiveVersion> live,
-                        host_.TakeIn(std::move(version), traffic_, ticket));
-  DecideBatching(live->version, live->batching, answered, prober);
+  std::shared_ptr<LiveVersion> live = host_.TakeIn(std::move(version), traffic_, ticket, live_sibling);
+  // New code is cloned anyway, to show that it can be.
+  if (use == Use::kCurrent || !has_known_code) {
+    ABSL_RETURN_IF_ERROR(host_.CloneReplicas(*live));
+  }
+  DecideBatching(live->version, *live->batching, answered, prober);
   return live;
 }
 
 absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::LoadStored(int64_t number,
-                                                                     const LiveVersions& others,
-                                                                     Prober& prober) const {
+                                                                     const LiveVersions& others, Use use,
+ Prober& prober) const {
   const auto load = [&]() -> absl::StatusOr<std::shared_ptr<LiveVersion>> {
     ABSL_ASSIGN_OR_RETURN(Draft stored, files_.DraftFrom(number));
     stored.is_stored = true;
-    const auto sibling = std::ranges::find_if(others, [&](const auto& other) {
-      return other->version.record.module.sha256 == stored.record.module.sha256;
-    });
-    return Load(stored, sibling != others.end() ? &(*sibling)->version : nullptr, prober);
+    return Load(stored, others, use, prober);
   };
   absl::StatusOr<std::shared_ptr<LiveVersion>> live = load();
   if (!live.ok()) return Annotate(live.status(), absl::StrCat("version ", number));
@@ -99,7 +126,7 @@ absl::Status ResidentSet::Check(const Version& version, const Version* current,
   ABSL_RETURN_IF_ERROR(CheckAnswers(version, current, traffic_->recent, prober));
   if (policy.gates.sha256.empty()) return absl::OkStatus();
   if (policy.gates.sha256 == version.record.config.sha256)
-    return CheckGates(version, version.config.gates, prober);
+    return CheckGates(version, version.config->gates, prober);
   const absl::StatusOr<ModelConfig> config =
       files_.OpenConfig({.record = {.config = policy.gates}});
   const absl::Status passed =

@@ -23,6 +23,9 @@ struct Residents {
 // Holds no versions itself: a ModelStatus does. Thread-safe. Every method blocks.
 class ResidentSet {
  public:
+  // Only the current version gets its replicas before they are needed.
+  enum class Use : uint8_t { kCurrent, kOther };
+
   ResidentSet(const VersionFiles& files, VersionHost& host, std::shared_ptr<Traffic> traffic)
       : files_(files), host_(host), traffic_(std::move(traffic)) {}
 
@@ -31,13 +34,12 @@ class ResidentSet {
   absl::StatusOr<Residents> Gather(const Manifest& manifest, const LiveVersions& at_hand,
                                    Prober& prober) const;
 
-  // Loads, optimises and warms up a version. It shares its module with `sibling` if it can, and
-  // `sibling` may be null.
-  absl::StatusOr<std::shared_ptr<LiveVersion>> Load(const Draft& draft, const Version* sibling,
+  // Loads, optimises and warms up a version. It shares what it can with `others`, of which the first
+  // is the current version.
+  absl::StatusOr<std::shared_ptr<LiveVersion>> Load(const Draft& draft, const LiveVersions& others, Use use,
                                                     Prober& prober) const;
-  // The same for a stored version, which shares its module with any of `others` that has it.
   absl::StatusOr<std::shared_ptr<LiveVersion>> LoadStored(int64_t number,
-                                                          const LiveVersions& others,
+                                                          const LiveVersions& others, Use use,
                                                           Prober& prober) const;
 
   // Fails unless the version is fit to take traffic: it answers as well as `current`, which may be

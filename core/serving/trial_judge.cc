@@ -52,8 +52,8 @@ bool IsLikeAnswered(const LiveVersion& live, const Probe& probe) {
   };
   const std::shared_ptr<const Probe> recent = live.traffic->recent.Get()[probe.method];
   return (recent != nullptr && is_like(*recent)) ||
-         std::ranges::any_of(live.version.config.samples, is_like_sample) ||
-         std::ranges::any_of(live.version.config.gates, is_like_sample, &Gate::inputs);
+         std::ranges::any_of(live.version.config->samples, is_like_sample) ||
+         std::ranges::any_of(live.version.config->gates, is_like_sample, &Gate::inputs);
 }
 
 Finding Examine(const LiveVersion& live, const Trial::Suspect& suspect, const Version& baseline) {
@@ -127,11 +127,13 @@ absl::StatusOr<LiveVersions> TrialJudge::BaselinesFor(const LiveVersion& live) {
   LiveVersions baselines;
   for (const int64_t number : BaselinesOf(status->manifest, live.number())) {
     std::shared_ptr<LiveVersion>& baseline = baselines.emplace_back(status->Resident(number));
-    if (const absl::MutexLock lock(mutex_); baseline == nullptr)
-      baseline = FindVersion(baselines_, number);
+    if (const absl::MutexLock lock(mutex_); baseline == nullptr) {
+      const auto loaded = std::ranges::find(baselines_, number, &LiveVersion::number);
+      if (loaded != baselines_.end()) baseline = *loaded;
+    }
     if (baseline != nullptr) continue;
     Prober prober;
-    ABSL_ASSIGN_OR_RETURN(baseline, resident_set_.LoadStored(number, status->resident, prober));
+    ABSL_ASSIGN_OR_RETURN(baseline, resident_set_.LoadStored(number, status->resident, ResidentSet::Use::kOther, prober));
     const absl::MutexLock lock(mutex_);
     baselines_.push_back(baseline);
   }

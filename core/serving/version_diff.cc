@@ -14,7 +14,7 @@ absl::StatusOr<Contents> WeightsInUse(const VersionFiles& files, const ModelStat
                                       const Draft& draft) {
   ABSL_ASSIGN_OR_RETURN(const StoredWeights stored,
                         files.OpenWeights(draft, serving.ModuleOf(draft.record)));
-  ABSL_ASSIGN_OR_RETURN(Contents weights, Fitted(stored.spec, stored.fit, stored.dict));
+  ABSL_ASSIGN_OR_RETURN(Contents weights, files.Merged(draft, stored));
   AddTiedNames(stored.spec, weights);
   if (weights.tensors.size() == stored.spec.tensors.size() || stored.spec.needs_checkpoint)
     return weights;

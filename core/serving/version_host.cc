@@ -23,9 +23,8 @@ VersionHost::VersionHost(Options options, size_t workers, size_t spare_workers)
         malloc_trim(0);
       }) {}
 
-absl::StatusOr<std::shared_ptr<LiveVersion>> VersionHost::TakeIn(Version version,
-                                                                 std::shared_ptr<Traffic> traffic,
-                                                                 Census::Ticket ticket) {
+std::shared_ptr<LiveVersion> VersionHost::TakeIn(Version version, std::shared_ptr<Traffic> traffic,
+                                                 Census::Ticket ticket, const LiveVersion* sibling) {
   const auto reap = [this, ticket](LiveVersion* unused) {
     reaper_.Post([this, ticket, unused] {
       census_.Remove(ticket);
@@ -35,13 +34,17 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> VersionHost::TakeIn(Version version
       census_.NoteFreed();
     });
   };
-  std::shared_ptr<LiveVersion> live(new LiveVersion(std::move(version), std::move(traffic)), reap);
+  std::shared_ptr<LiveVersion> live(new LiveVersion(std::move(version), std::move(traffic), workers_ + spare_workers_, sibling), reap);
   census_.Complete(ticket, *live);
-  live->replicas.resize(workers_ + spare_workers_);
-  for (std::unique_ptr<Replica>& replica : std::span(live->replicas).first(workers_)) {
-    ABSL_ASSIGN_OR_RETURN(replica, live->version.prepared->Clone());
-  }
   return live;
+}
+
+absl::Status VersionHost::CloneReplicas(LiveVersion& live) const {
+  if (live.replicas.use_count() > 1) return absl::OkStatus();
+  for (std::unique_ptr<Replica>& replica : std::span(*live.replicas).first(workers_)) {
+    ABSL_ASSIGN_OR_RETURN(replica, live.version.prepared->Clone());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace torchd

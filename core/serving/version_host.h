@@ -27,11 +27,14 @@ class VersionHost {
   // A spare worker clones its replica when it first needs one.
   VersionHost(Options options, size_t workers, size_t spare_workers);
 
-  // Clones a replica for each worker. When the last holder lets go of the result, a background
-  // thread frees it and removes `ticket` from the census.
-  absl::StatusOr<std::shared_ptr<LiveVersion>> TakeIn(Version version,
-                                                      std::shared_ptr<Traffic> traffic,
-                                                      Census::Ticket ticket);
+  // When the last holder lets go of the result, a background thread frees it and removes `ticket`
+  // from the census. `sibling` is as for LiveVersion.
+  std::shared_ptr<LiveVersion> TakeIn(Version version, std::shared_ptr<Traffic> traffic,
+                                      Census::Ticket ticket, const LiveVersion* sibling);
+
+  // Clones a replica for each worker, unless the version shares another's.
+  // REQUIRES: the version has not been published.
+  absl::Status CloneReplicas(LiveVersion& live) const;
 
   const Options& options() const { return options_; }
   MemoryBudget& budget() { return budget_; }

@@ -13,6 +13,8 @@
 #include "core/format/sha256.h"
 #include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
+#include "absl/synchronization/mutex.h"
+#include <map>
 
 namespace torchd {
 namespace {
@@ -120,13 +122,18 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override {
-    absl::StatusOr<Manifest> manifest = Read(FolderOf(model) / kManifest, ParseManifest);
+    ABSL_ASSIGN_OR_RETURN(const auto manifest, KnownManifest(model));
+    return *manifest;
+  }
+
+  absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) override {
+    const auto parse = [&](std::string_view text) { return ParseUnlessKnown(model, text); };
+    auto manifest = Read(FolderOf(model) / kManifest, parse);
     if (!absl::IsDataLoss(manifest.status())) return manifest;
-    if (auto spare = Read(FolderOf(model) / kSpareManifest, ParseManifest); spare.ok())
-      return spare;
+    if (auto spare = Read(FolderOf(model) / kSpareManifest, parse); spare.ok()) return spare;
     if (!Lacks(model, kManifest)) return manifest;
     // Starting afresh would reuse the versions' numbers.
-    if (!HadACommit(model)) return Manifest();
+    if (!HadACommit(model)) return std::make_shared<const Manifest>();
     return DataLoss(Quote((FolderOf(model) / kManifest).native()),
                     " is missing; restore it, or remove its folder");
   }
@@ -136,9 +143,9 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
-                                                       const StoredFile& file) override {
-    if (!IsSha256(file.sha256)) return InvalidArgument(Quote(file.sha256), " is not a SHA-256");
-    auto source = files_->OpenForReading(FolderOf(model) / "blobs" / file.sha256);
+                                                       const std::string& blob) override {
+    if (!IsSha256(blob)) return InvalidArgument(Quote(blob), " is not a SHA-256");
+    auto source = files_->OpenForReading(FolderOf(model) / "blobs" / blob);
     if (!source.ok()) return StoredFileError(source.status());
     return source;
   }
@@ -152,8 +159,8 @@ class LocalStore final : public Store {
   }
 
   absl::Status Apply(std::string_view model, const Commit& commit) override {
-    ABSL_ASSIGN_OR_RETURN(const Manifest stored, ReadManifest(model));
-    if (commit.manifest.generation != stored.generation + 1) {
+    ABSL_ASSIGN_OR_RETURN(const auto stored, KnownManifest(model));
+    if (commit.manifest.generation != stored->generation + 1) {
       return absl::AbortedError("the stored manifest has changed since it was read");
     }
     const Path folder = FolderOf(model);
@@ -175,6 +182,7 @@ class LocalStore final : public Store {
       return absl::UnknownError(
           absl::StrCat("the change may or may not be on disk: ", status.message()));
     }
+    NoteParsed(model, text, commit.manifest);
     WriteSpare(folder, text);
     if (const absl::Status logged = AppendToEventLog(*files_, folder, commit.events);
         !logged.ok()) {
@@ -188,13 +196,10 @@ class LocalStore final : public Store {
   }
 
   absl::Status Sweep(std::string_view model) override {
-    ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
-    std::set<std::string> kept = FilesNamedBy(manifest);
-    for (const int64_t number : manifest.versions) {
-      ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadRecord(model, number));
-      kept.insert(RecordName(number));
-      for (const StoredFile& file : record.files()) kept.insert(file.sha256);
-    }
+    ABSL_ASSIGN_OR_RETURN(const auto manifest, KnownManifest(model));
+    ABSL_ASSIGN_OR_RETURN(const std::set<std::string> named, BlobsOfVersions(model, *manifest));
+    std::set<std::string> kept = BlobsToKeep(named, *manifest);
+    for (const int64_t number : manifest->versions) kept.insert(RecordName(number));
     // Sync first, or a power cut could bring back a manifest that names the files removed here.
     ABSL_RETURN_IF_ERROR(Settle(model));
     files_->Remove(FolderOf(model) / kNextManifest).IgnoreError();
@@ -219,12 +224,62 @@ class LocalStore final : public Store {
  private:
   Path FolderOf(std::string_view model) const { return root_ / "store" / model; }
 
-  template <typename Record>
-  absl::StatusOr<Record> Read(const Path& path, absl::StatusOr<Record> (*parse)(std::string_view)) {
+  // What has been parsed for a model, so that a change need not parse more as versions add up.
+  struct Parsed {
+    std::string manifest_text;
+    std::shared_ptr<const Manifest> manifest;
+    std::map<int64_t, std::set<std::string>> blobs;  // by version
+  };
+
+  std::shared_ptr<const Manifest> NoteParsed(std::string_view model, std::string_view text,
+                                             Manifest manifest) {
+    const absl::MutexLock lock(mutex_);
+    Parsed& parsed = parsed_[std::string(model)];
+    parsed.manifest_text = text;
+    return parsed.manifest = std::make_shared<const Manifest>(std::move(manifest));
+  }
+
+  absl::StatusOr<std::shared_ptr<const Manifest>> ParseUnlessKnown(std::string_view model,
+                                                                   std::string_view text) {
+    {
+      const absl::MutexLock lock(mutex_);
+      const auto known = parsed_.find(model);
+      if (known != parsed_.end() && known->second.manifest != nullptr &&
+          known->second.manifest_text == text)
+        return known->second.manifest;
+    }
+    ABSL_ASSIGN_OR_RETURN(Manifest manifest, ParseManifest(text));
+    return NoteParsed(model, text, std::move(manifest));
+  }
+
+  absl::StatusOr<std::set<std::string>> BlobsOfVersions(std::string_view model,
+                                                        const Manifest& manifest) {
+    std::map<int64_t, std::set<std::string>> known;
+    {
+      const absl::MutexLock lock(mutex_);
+      known.swap(parsed_[std::string(model)].blobs);
+    }
+    std::map<int64_t, std::set<std::string>> by_version;
+    std::set<std::string> all;
+    for (const int64_t number : manifest.versions) {
+      by_version.insert(known.extract(number));
+      if (!by_version.contains(number)) {
+        ABSL_ASSIGN_OR_RETURN(const VersionRecord record, ReadRecord(model, number));
+        by_version[number] = record.blobs();
+      }
+      all.insert(by_version[number].begin(), by_version[number].end());
+    }
+    const absl::MutexLock lock(mutex_);
+    parsed_[std::string(model)].blobs = std::move(by_version);
+    return all;
+  }
+
+  template <typename Parse>
+  std::invoke_result_t<Parse, std::string_view> Read(const Path& path, const Parse& parse) {
     const auto file = files_->OpenForReading(path);
     const absl::StatusOr<std::string> text = file.ok() ? ReadAll(**file) : file.status();
     if (!text.ok()) return StoredFileError(text.status());
-    absl::StatusOr<Record> record = parse(*text);
+    auto record = parse(*text);
     if (!record.ok())
       return Annotate(record.status(), absl::StrCat("cannot use ", Quote(path.native())));
     return record;
@@ -302,6 +357,8 @@ class LocalStore final : public Store {
   const std::unique_ptr<FileLock> lock_;
   DiskReserve reserve_;
   std::atomic<uint64_t> staged_count_ = 0;
+  absl::Mutex mutex_;
+  std::map<std::string, Parsed, std::less<>> parsed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -8,15 +8,48 @@
 
 #include "core/base/json.h"
 #include "core/format/sha256.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include <stdexcept>
 
 namespace torchd {
 
 // These names are the stored format: renaming a member needs a migration.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredFile, name, sha256, size)
+void to_json(nlohmann::json& json, const StoredFile& file) {
+  json = {{"name", file.name}, {"sha256", file.sha256}, {"size", file.size}};
+  std::map<std::string_view, size_t> indexes;
+  for (const auto& [blob, offset, size, checksum] : file.extents) {
+    const auto [index, is_new] = indexes.try_emplace(blob, indexes.size());
+    if (is_new) json["blobs"].push_back(blob);
+    json["extents"].push_back(
+        absl::StrCat(index->second, " ", offset, " ", size, " ", absl::Hex(checksum)));
+  }
+}
+
+void from_json(const nlohmann::json& json, StoredFile& file) {
+  file = {json.at("name"), json.at("sha256"), json.at("size")};
+  if (!json.contains("extents")) return;
+  uint64_t total = 0;
+  for (const nlohmann::json& text : json["extents"]) {
+    const std::vector<std::string_view> words =
+        absl::StrSplit(text.get_ref<const std::string&>(), ' ');
+    size_t index = 0;
+    Extent& extent = file.extents.emplace_back();
+    if (words.size() != 4 || !absl::SimpleAtoi(words[0], &index) ||
+        !absl::SimpleAtoi(words[1], &extent.offset) || !absl::SimpleAtoi(words[2], &extent.size) ||
+        !absl::SimpleHexAtoi(words[3], &extent.checksum))
+      throw std::invalid_argument("an extent is malformed");
+    extent.blob = json.at("blobs").at(index);
+    total += extent.size;
+  }
+  if (total != file.size) throw std::invalid_argument("a file's extents do not add up to its size");
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
-                                   module, config, checkpoint, weights_time, fit, metadata, kinds,
-                                   infinite_tensors, allows_non_finite, precision, exported_from)
+                                   module, config, checkpoint, adapter, base, assets, weights_time,
+                                   fit, metadata, kinds, infinite_tensors, allows_non_finite,
+                                   precision, exported_from)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TakenCheckpoint, followed_path, digests, writes, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
@@ -57,10 +90,11 @@ void from_json(const nlohmann::json& json, NumberedFolders& folders) {
   json.at("configs").get_to(folders.configs);
 }
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Move, offset, size, to, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, withheld, labels, canary, shadow, activated, unproven,
                                    policy, loaded, deleted, held, pending, seen, taken, followed,
-                                   refused, refusal, recent_requests, folders)
+                                   refused, refusal, recent_requests, folders, bases, digests, moves)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
                                    message, request_id)
 
@@ -100,7 +134,7 @@ bool IsIntact(const Json& json) {
 void Migrate(Json& json, const VersionRecord& defaults) {
   if (json.contains("precision")) return;
   const Json all = defaults;
-  for (const char* key : {"allows_non_finite", "precision", "exported_from"}) json[key] = all[key];
+  for (const char* key : {"adapter", "base", "assets", "allows_non_finite", "precision", "exported_from"}) json[key] = all[key];
 }
 
 void Migrate(Json& json, Manifest& manifest) {
@@ -108,12 +142,11 @@ void Migrate(Json& json, Manifest& manifest) {
   if (!manifest.is_format_1) return;
   json["policy"] = Policy{.retention = json.at("retention")};
   json.erase("retention");
-  json.emplace("withheld", manifest.withheld);
-  json.emplace("taken", manifest.taken);
-  json.emplace("folders", manifest.folders);
-  const Json followed = manifest.followed;
+  const Json all = manifest;
+  for (const char* key : {"withheld", "taken", "folders", "bases", "digests", "moves"})
+    json.emplace(key, all[key]);
   for (const char* key : {"stamp", "marker", "refused", "refusal"})
-    json.at("followed").emplace(key, followed[key]);
+    json.at("followed").emplace(key, all["followed"][key]);
   for (Json& request : json.at("recent_requests")) request.emplace("arguments", "");
   for (Json& applied : json["folders"].at("configs")) applied.at(1).emplace("precision", "");
 }
@@ -140,19 +173,63 @@ absl::StatusOr<Record> Parse(std::string_view text) {
       ABSL_RETURN_IF_ERROR(CheckUnderstood(json, record));
     }
     return record;
-  } catch (const Json::exception& error) {
+  } catch (const std::exception& error) {
     return DataLoss("it is damaged: ", CauseOf(error));
   }
 }
 
 }  // namespace
 
+std::string StoredFile::id() const {
+  return sha256.empty() && !extents.empty() ? Sha256Of(Dump(Json(*this), -1)) : sha256;
+}
+
+std::set<std::string> StoredFile::blobs() const {
+  std::set<std::string> names;
+  if (extents.empty()) names.insert(sha256);
+  for (const Extent& extent : extents) names.insert(extent.blob);
+  return names;
+}
+
+std::vector<const StoredFile*> VersionRecord::files() const {
+  std::vector<const StoredFile*> all;
+  for (const std::vector<StoredFile>* part : {&checkpoint, &adapter, &assets}) {
+    for (const StoredFile& file : *part) all.push_back(&file);
+  }
+  all.insert(all.end(), {&module, &config});
+  return all;
+}
+
+std::set<std::string> VersionRecord::blobs() const {
+  std::set<std::string> names;
+  for (const StoredFile* file : files()) names.merge(file->blobs());
+  return names;
+}
+
+std::vector<StoredFile> VersionRecord::weight_files() const {
+  if (base != 0) return adapter;
+  std::vector<StoredFile> all = checkpoint;
+  all.insert(all.end(), adapter.begin(), adapter.end());
+  return all;
+}
+
+std::string VersionRecord::digest() const {
+  std::vector<StoredFile> all = weight_files();
+  if (std::ranges::count(all, "", &StoredFile::sha256) > 0) return "";
+  return all.empty() ? module.sha256 : DigestOf(std::move(all));
+}
+
+std::string VersionRecord::weights_id() const {
+  const std::string under = checkpoint.empty() ? module.sha256 : DigestOf(checkpoint);
+  return adapter.empty() ? under : Sha256Of(under + DigestOf(adapter));
+}
+
 std::string DigestOf(std::vector<StoredFile> files) {
-  if (files.size() == 1) return files[0].sha256;
+  if (files.size() == 1) return files[0].id();
   std::ranges::sort(files, {}, &StoredFile::name);
   std::string listing;
   for (const StoredFile& file : files)
-    absl::StrAppend(&listing, file.sha256, "  ", file.name, "\n");
+    absl::StrAppend(&listing, file.id(), "  ", file.name, "\n");
   return Sha256Of(listing);
 }
 
@@ -165,12 +242,25 @@ absl::Time TimeIn(const std::string& text) {
   return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfiniteFuture();
 }
 
-std::set<std::string> FilesNamedBy(const Manifest& manifest) {
-  std::set<std::string> digests = {manifest.policy.gates.sha256};
-  for (const auto& [number, applied] : manifest.folders.configs)
-    digests.insert(applied.file.sha256);
-  digests.erase("");
-  return digests;
+std::set<std::string> BlobsHolding(const std::set<std::string>& blobs, const Moves& moves) {
+  std::set<std::string> holding;
+  for (const std::string& blob : blobs) {
+    const auto moved = moves.find(blob);
+    if (moved == moves.end()) {
+      holding.insert(blob);
+      continue;
+    }
+    for (const Move& move : moved->second) holding.insert(move.to);
+  }
+  return holding;
+}
+
+std::set<std::string> BlobsToKeep(const std::set<std::string>& blobs, const Manifest& manifest) {
+  std::set<std::string> kept = BlobsHolding(blobs, manifest.moves);
+  kept.insert(manifest.policy.gates.sha256);
+  for (const auto& [number, applied] : manifest.folders.configs) kept.insert(applied.file.sha256);
+  kept.erase("");
+  return kept;
 }
 
 VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest) {

@@ -23,10 +23,27 @@ namespace torchd {
 
 inline constexpr int kStoreFormat = 2;
 
-struct StoredFile {
-  std::string name;
-  std::string sha256;
+// A range of a blob. A blob is immutable, and is named by its SHA-256.
+struct Extent {
+  std::string blob;
+  uint64_t offset = 0;
   uint64_t size = 0;
+  uint64_t checksum = 0;  // see ChecksumOf
+
+  bool operator==(const Extent&) const = default;
+};
+
+struct StoredFile {
+  // The SHA-256 if the record has it, and otherwise a digest of the extents.
+  std::string id() const;
+  std::set<std::string> blobs() const;
+
+  std::string name;
+  std::string sha256;  // empty if a partial push composed the file; see Manifest::digests
+  uint64_t size = 0;
+  // The file's bytes, in order. If there are none, the file is the blob `sha256`. They are stored as
+  // "blobs", a list of names, and "extents", each "INDEX_IN_BLOBS OFFSET SIZE HEX_CHECKSUM".
+  std::vector<Extent> extents;
 
   bool operator==(const StoredFile&) const = default;
 };
@@ -56,6 +73,10 @@ struct VersionRecord {
   StoredFile config;
   // One file, or an index and its shards. Empty if the weights are the module's own.
   std::vector<StoredFile> checkpoint;
+  // A LoRA adapter's config and weights, which apply on top of all of the above. May be empty.
+  std::vector<StoredFile> adapter;
+  int64_t base = 0;  // the version that the adapter was put on; 0 if it came with its own weights
+  std::vector<StoredFile> assets;  // data files, such as a tokenizer's; nothing adds any yet
   std::string weights_time;  // when the weights' files were last written, or else pushed
   // `key` is the nested dict that was read, `sources` maps the module's tensor names to the names
   // in that dict, and `notes` lists the allowances that were made.
@@ -71,14 +92,15 @@ struct VersionRecord {
   // Settings from the config.json beside a TorchScript file or a package.
   std::map<std::string, std::string> exported_from;
 
-  std::vector<StoredFile> files() const {
-    std::vector<StoredFile> all = checkpoint;
-    all.insert(all.end(), {module, config});
-    return all;
-  }
-
-  // Identifies the weights.
-  std::string digest() const { return checkpoint.empty() ? module.sha256 : DigestOf(checkpoint); }
+  // Pointers into this record.
+  std::vector<const StoredFile*> files() const;
+  std::set<std::string> blobs() const;
+  // The files that brought the weights, which a download gives back. Empty for the module's own.
+  std::vector<StoredFile> weight_files() const;
+  // The digest that users see. Empty while one of those files lacks its SHA-256.
+  std::string digest() const;
+  // Identifies the weights, with any adapter.
+  std::string weights_id() const;
 };
 
 // The digests of a model folder's parts.
@@ -105,7 +127,7 @@ struct TakenCheckpoint {
 inline constexpr const char* kUnappliedConfig = "unapplied";
 
 inline FolderDigests PartsOf(const VersionRecord& record) {
-  return {record.module.sha256, record.config.sha256, record.digest()};
+  return {record.module.sha256, record.config.sha256, record.weights_id()};
 }
 
 // The newest checkpoint that was taken from a config's `source`.
@@ -205,6 +227,20 @@ struct NumberedFolders {
   bool operator==(const NumberedFolders&) const = default;
 };
 
+// A range of a blob that records name, and where its bytes are now.
+struct Move {
+  uint64_t offset = 0;
+  uint64_t size = 0;
+  std::string to;  // a blob in the store
+  uint64_t at = 0;
+
+  bool operator==(const Move&) const = default;
+};
+
+// By the blob that records name. Its moves are in order of offset, do not overlap, and cover all of
+// its ranges that are in use.
+using Moves = std::map<std::string, std::vector<Move>>;
+
 // Everything about a model that can change. Version 0 means none.
 struct Manifest {
   int64_t generation = 0;  // 0 until the first commit, and rises by one with each
@@ -235,14 +271,20 @@ struct Manifest {
   std::string refusal;  // why `refused` was refused; empty if nothing was
   std::vector<RecentRequest> recent_requests;
   NumberedFolders folders;
+  std::map<int64_t, int64_t> bases;  // VersionRecord::base, for each version that has one
+  // The SHA-256 of a version's checkpoint, where its record lacks one and it is known by now.
+  std::map<int64_t, std::string> digests;
+  Moves moves;  // left by compaction
 
   int64_t current() const { return activations.empty() ? 0 : activations.back(); }
   int64_t rollback_target() const { return activations.size() < 2 ? 0 : activations.rbegin()[1]; }
   bool operator==(const Manifest&) const = default;
 };
 
-// The digests of the files that the manifest itself names, besides those of its versions' records.
-std::set<std::string> FilesNamedBy(const Manifest& manifest);
+// The blobs that the store must hold for `blobs`, which records name.
+std::set<std::string> BlobsHolding(const std::set<std::string>& blobs, const Moves& moves);
+// The same for a whole model, whose versions' records name `blobs`.
+std::set<std::string> BlobsToKeep(const std::set<std::string>& blobs, const Manifest& manifest);
 
 // `record`, with any config that the manifest has put in place of its own.
 VersionRecord WithAppliedConfig(VersionRecord record, const Manifest& manifest);

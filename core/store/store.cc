@@ -9,20 +9,25 @@
 namespace torchd {
 
 absl::Status StagedBlob::Append(std::string_view bytes) {
-  hash_.Update(bytes);
+  if (is_hashing_) hash_.Update(bytes);
   file_.size += bytes.size();
   return Write(bytes);
 }
 
 const StoredFile& StagedBlob::Finish() {
-  if (file_.sha256.empty()) file_.sha256 = hash_.Finish();
+  if (is_hashing_) file_.sha256 = TakeHash().Finish();
   return file_;
 }
 
 absl::StatusOr<VersionRecord> Store::ReadVersion(std::string_view model, int64_t number) {
   ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
-  ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(model));
-  return WithAppliedConfig(std::move(record), manifest);
+  ABSL_ASSIGN_OR_RETURN(const auto manifest, KnownManifest(model));
+  return WithAppliedConfig(std::move(record), *manifest);
+}
+
+absl::StatusOr<uint64_t> Store::SizeOfBlob(std::string_view model, const std::string& blob) {
+  ABSL_ASSIGN_OR_RETURN(const auto bytes, OpenBlob(model, blob));
+  return bytes->size();
 }
 
 absl::Status CheckModelName(std::string_view name) {

@@ -27,17 +27,25 @@ class StagedBlob {
   // The first call ends the writing.
   const StoredFile& Finish();
 
+  // Takes over the SHA-256 of the bytes so far. The blob is then only scratch space: it goes on
+  // taking bytes without hashing them, and cannot be committed.
+  Sha256 TakeHash() {
+    is_hashing_ = false;
+    return std::move(hash_);
+  }
+
+  uint64_t size() const { return file_.size; }
+
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open() const = 0;
 
  protected:
   explicit StagedBlob(std::string name) : file_{.name = std::move(name)} {}
 
-  uint64_t size() const { return file_.size; }
-
  private:
   virtual absl::Status Write(std::string_view bytes) = 0;
 
   Sha256 hash_;
+  bool is_hashing_ = true;
   StoredFile file_;
 };
 
@@ -72,13 +80,16 @@ class Store {
 
   // A model that was never committed has a default Manifest.
   virtual absl::StatusOr<Manifest> ReadManifest(std::string_view model) = 0;
+  // The same, but without asking a remote store again.
+  virtual absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) = 0;
   // The record as it was committed.
   virtual absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) = 0;
 
   // The record after WithAppliedConfig.
-  virtual absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
+  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
-                                                               const StoredFile& file) = 0;
+                                                               const std::string& blob) = 0;
+  virtual absl::StatusOr<uint64_t> SizeOfBlob(std::string_view model, const std::string& blob);
 
   virtual absl::StatusOr<std::unique_ptr<StagedBlob>> Stage(std::string name) = 0;
 

@@ -37,6 +37,11 @@ class TransientStore final : public Store {
     return Find(model)->manifest;
   }
 
+  absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) override {
+    const std::shared_ptr<const Kept> kept = Find(model);
+    return std::shared_ptr<const Manifest>(kept, &kept->manifest);
+  }
+
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
     const std::shared_ptr<const Kept> kept = Find(model);
     if (!kept->records.contains(number)) return NotFound("version ", number, " has been removed");
@@ -44,10 +49,10 @@ class TransientStore final : public Store {
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
-                                                       const StoredFile& file) override {
+                                                       const std::string& blob) override {
     const std::shared_ptr<const Kept> kept = Find(model);
-    if (!kept->blobs.contains(file.sha256)) return NotFound(Quote(file.name), " has been removed");
-    return Reopen(kept->blobs.at(file.sha256));
+    if (!kept->blobs.contains(blob)) return NotFound("its files have been removed");
+    return Reopen(kept->blobs.at(blob));
   }
 
   absl::StatusOr<std::unique_ptr<StagedBlob>> Stage(std::string name) override {
@@ -94,10 +99,9 @@ class TransientStore final : public Store {
     std::erase_if(kept.records, [&](const auto& entry) {
       return std::ranges::count(kept.manifest.versions, entry.first) == 0;
     });
-    std::set<std::string> used = FilesNamedBy(kept.manifest);
-    for (const auto& [number, record] : kept.records) {
-      for (const StoredFile& file : record.files()) used.insert(file.sha256);
-    }
+    std::set<std::string> named;
+    for (const auto& [number, record] : kept.records) named.merge(record.blobs());
+    const std::set<std::string> used = BlobsToKeep(named, kept.manifest);
     std::erase_if(kept.blobs, [&](const auto& entry) { return !used.contains(entry.first); });
   }
 

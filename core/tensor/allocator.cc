@@ -35,8 +35,9 @@ void* Create(size_t size) {
   } else {
     RunGuard::BeforeAllocatingOutsideScope(size);
   }
-  BufferPool* pool = ledger != nullptr ? BufferPool::Current() : nullptr;
-  Block* block = pool != nullptr ? pool->Take(size) : Block::Allocate(size);
+  BufferPool* const pool = BufferPool::Current();
+  const bool is_pooled = pool != nullptr && (ledger != nullptr || pool->serves_all());
+  Block* block = is_pooled ? pool->Take(size) : Block::Allocate(size);
   if (block == nullptr) {
     // TorchScript rethrows this as a plain runtime_error, and oneDNN can swallow it.
     if (ledger != nullptr) ledger->NoteFailedAllocation(size);

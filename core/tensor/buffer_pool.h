@@ -27,6 +27,10 @@ class BufferPool {
 
   size_t idle_bytes() const { return idle_bytes_.load(std::memory_order_relaxed); }
 
+    // While this is on, the thread takes from the pool outside scopes too.
+  void set_serves_all(bool on) { serves_all_ = on; }
+  bool serves_all() const { return serves_all_; }
+
   // A block of at least `size` bytes; null when the system has no memory left.
   Block* Take(size_t size);
 
@@ -43,6 +47,7 @@ class BufferPool {
 
   const size_t max_idle_bytes_;
   std::atomic<size_t> idle_bytes_ = 0;
+  bool serves_all_ = false;
   uint64_t clock_ = 0;
   std::array<SizeClass, 256> classes_;
 };

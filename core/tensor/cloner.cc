@@ -88,6 +88,13 @@ c10::Storage ShareStorage(const c10::Storage& source) {
   return {std::move(clone)};
 }
 
+void Hollow(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  impl.clear_materializer();
+  impl.set_data_ptr_noswap(c10::DataPtr(nullptr, impl.device()));
+  impl.release_data_and_set_meta_custom_data_ptr_error_msg_("the tensor has no values yet");
+}
+
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage) {
   // A tensor made in inference mode would have no version counter.
   const c10::InferenceMode normal_tensors(false);
@@ -147,6 +154,13 @@ bool TensorCloner::CloneInto(const at::Tensor& source, const at::Tensor& target)
   }
   Overwrite(target, Clone(source));
   return true;
+}
+
+std::vector<at::Tensor> TensorCloner::sources() const {
+  std::vector<at::Tensor> all;
+  all.reserve(tensors_.size());
+  for (const auto& [impl, pair] : tensors_) all.push_back(pair.source);
+  return all;
 }
 
 void TensorCloner::OverwriteSources() {

@@ -19,6 +19,10 @@ namespace torchd {
 // write or are destroyed at the same time.
 c10::Storage ShareStorage(const c10::Storage& source);
 
+// Frees a storage's memory and keeps its size. Its tensors can still be viewed and described, but
+// reading their values throws.
+void Hollow(const c10::Storage& storage);
+
 // A leaf tensor with `layout`'s dtype, sizes, strides and offset, on `storage` and its device.
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage);
 
@@ -42,6 +46,9 @@ class TensorCloner {
   // Makes `target` a clone of `source`, in place. If both have the same layout, existing views of
   // `target` change too. Returns false if `target` aliases `source` or is another tensor's clone.
   bool CloneInto(const at::Tensor& source, const at::Tensor& target);
+
+    // The tensors that have been cloned.
+  std::vector<at::Tensor> sources() const;
 
   // Overwrites each source tensor with its clone, in place. REQUIRES: no other call follows.
   void OverwriteSources();

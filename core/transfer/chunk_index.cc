@@ -37,7 +37,7 @@ std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const M
     for (const StoredFile& file : files) size += file.size;
     if (bits == 0) bits = ChunkBitsFor(size);
     for (const StoredFile& file : files) {
-      if (!digests.insert(file.sha256).second) continue;
+      if (!digests.insert(file.id()).second) continue;
       const absl::StatusOr<std::shared_ptr<const File>> indexed = Index(model, file, bits);
       if (!indexed.ok()) continue;
       offered_bytes += (*indexed)->keys.size();
@@ -59,23 +59,24 @@ void ChunkIndex::Refresh(const Model& model) {
 absl::StatusOr<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::Index(const Model& model,
                                                                           const StoredFile& file,
                                                                           int bits) {
+  const std::string id = file.id();
   {
     const absl::MutexLock lock(mutex_);
-    while (being_read_.contains(file.sha256)) read_.Wait(&mutex_);
+    while (being_read_.contains(id)) read_.Wait(&mutex_);
     for (const std::shared_ptr<const File>& known : known_) {
-      if (known->sha256 == file.sha256 && known->bits == bits) return known;
+      if (known->model == model.name() && known->id == id && known->bits == bits) return known;
     }
-    being_read_.insert(file.sha256);
+    being_read_.insert(id);
   }
   const absl::Cleanup done = [&] {
     const absl::MutexLock lock(mutex_);
-    being_read_.erase(file.sha256);
+    being_read_.erase(id);
     read_.SignalAll();
   };
-  ABSL_ASSIGN_OR_RETURN(const auto bytes, model.files().store().OpenBlob(model.name(), file));
+  ABSL_ASSIGN_OR_RETURN(const auto bytes, model.files().stored().OpenToCopy(file));
   ABSL_ASSIGN_OR_RETURN(std::string keys, ChunkKeysOf(*bytes, bits, kMaxOfferedBytes));
   auto indexed =
-      std::make_shared<const File>(File{model.name(), file.sha256, bits, std::move(keys)});
+      std::make_shared<const File>(File{model.name(), id, bits, std::move(keys)});
   const absl::MutexLock lock(mutex_);
   known_bytes_ += known_.emplace_back(indexed)->keys.size();
   for (; known_bytes_ > kMaxKnownBytes || known_.size() > kMaxKnownFiles; known_.pop_front())

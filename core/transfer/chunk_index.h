@@ -20,7 +20,7 @@ class ChunkIndex {
  public:
   struct File {
     std::string model;
-    std::string sha256;
+    std::string id;  // see StoredFile::id
     int bits = 0;
     std::string keys;  // as ChunkKeysOf gives them
   };
@@ -42,7 +42,7 @@ class ChunkIndex {
   const size_t max_versions_;
   absl::Mutex mutex_;
   absl::CondVar read_;
-  std::set<std::string> being_read_ ABSL_GUARDED_BY(mutex_);               // digests
+  std::set<std::string> being_read_ ABSL_GUARDED_BY(mutex_);               // ids
   std::deque<std::shared_ptr<const File>> known_ ABSL_GUARDED_BY(mutex_);  // the oldest first
   size_t known_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -4,7 +4,8 @@
 
 #include "core/checkpoint/weights.h"
 #include "core/format/safetensors_file.h"
-#include "core/loading/loader.h"
+#include "core/loading/export.h"
+#include <ranges>
 
 namespace torchd {
 namespace {
@@ -12,9 +13,12 @@ namespace {
 absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& record,
                                       const DownloadOptions& options) {
   const std::shared_ptr<const ModelStatus> status = model.status();
-  ABSL_ASSIGN_OR_RETURN(StoredWeights stored,
-                        model.files().OpenWeights({.record = record}, status->ModuleOf(record)));
-  ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
+  const Draft draft{.record = record};
+  ABSL_ASSIGN_OR_RETURN(StoredWeights stored, model.files().OpenWeights(draft, status->ModuleOf(record)));
+  ABSL_ASSIGN_OR_RETURN(Contents fitted, model.files().Merged(draft, stored));
+  if (!record.adapter.empty()) {
+    ABSL_ASSIGN_OR_RETURN(stored.dict, model.files().OpenAdapterDict(draft));
+  }
   AddTiedNames(stored.spec, fitted);
   absl::StatusOr<Contents> chosen = options.fitted ? fitted : std::move(stored.dict);
   if (!options.tensors.empty()) {
@@ -37,17 +41,33 @@ absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
                                        const DownloadOptions& options) {
   Download download;
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
-  if (options.fitted || !options.tensors.empty() || download.record.checkpoint.empty()) {
+  if (options.fitted || !options.tensors.empty() || download.record.weight_files().empty()) {
     absl::StatusOr<SharedBytes> bytes = Rewritten(model, download.record, options);
     ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
     download.files.push_back({.name = "model.safetensors", .bytes = *std::move(bytes)});
     return download;
   }
-  for (const StoredFile& stored : download.record.checkpoint) {
+  for (const StoredFile& stored : download.record.weight_files()) {
     ModelFile& file = download.files.emplace_back(ModelFile{stored.name, stored.sha256});
-    ABSL_ASSIGN_OR_RETURN(file.bytes, model.files().store().OpenBlob(model.name(), stored));
+    ABSL_ASSIGN_OR_RETURN(file.bytes, model.files().stored().OpenToCopy(stored));
   }
   return download;
+}
+
+absl::StatusOr<SharedBytes> OpenStoredFile(const Model& model, const std::string& digest) {
+  const Manifest manifest = model.status()->manifest;
+  std::vector<int64_t> numbers = manifest.versions;
+  numbers.push_back(manifest.current());
+  const VersionFiles& files = model.files();
+  for (const int64_t number : std::views::reverse(numbers)) {
+    const VersionRecord record = files.ReadRecord(number).value_or(VersionRecord());
+    for (const VersionRecord& each : {record, files.WithSha256(record, manifest, false)}) {
+      for (const StoredFile* file : each.files()) {
+        if (!digest.empty() && file->id() == digest) return files.stored().OpenToCopy(*file);
+      }
+    }
+  }
+  return NotFound("no version has it");
 }
 
 absl::StatusOr<Download> ExportModule(const Model& model, int64_t number) {

@@ -27,6 +27,10 @@ struct DownloadOptions {
 absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
                                        const DownloadOptions& options = {});
 
+// A file of any of the model's versions, by its SHA-256 or its StoredFile::id. Use it only to make
+// a file whose own SHA-256 is checked.
+absl::StatusOr<SharedBytes> OpenStoredFile(const Model& model, const std::string& digest);
+
 absl::StatusOr<Download> ExportModule(const Model& model, int64_t number);
 
 absl::StatusOr<VersionDiff> DiffVersions(const Model& model, int64_t before, int64_t after);

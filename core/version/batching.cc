@@ -66,10 +66,10 @@ std::string FormOf(const Version& version, const Values& inputs) {
   return form;
 }
 
-std::string BatchKey(const Version& version, const std::string& form, const Values& inputs) {
+std::string BatchKey(const Version& version, const BatchVerdicts& verdicts, const std::string& form, const Values& inputs) {
   std::string key;
   key.reserve(form.size() + 48);
-  AppendWord(key, &version);
+  AppendWord(key, &verdicts);
   AppendText(key, form);
   const bool pads = LengthOf(version.padding, inputs) > 0;
   for (const NamedValue& input : inputs) {
@@ -132,7 +132,7 @@ void DecideBatching(const Version& version, BatchVerdicts& verdicts, std::span<c
                     Prober& prober) {
   std::unique_ptr<Replica> replica;
   for (const Probe& probe : probes) {
-    if (probe.method != version.config.method || verdicts.stopped()) continue;
+    if (probe.method != version.config->method || verdicts.stopped()) continue;
     const Values inputs = FromPlain(probe.inputs).value_or(Values());
     if (const std::string form = FormOf(version, inputs);
         RowsOf(inputs) > 0 && verdicts.Claim(form))

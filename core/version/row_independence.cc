@@ -101,7 +101,7 @@ class RowCheck {
         probe_(probe),
         own_(std::move(own)),
         length_(LengthOf(version.padding, own_)),
-        is_coarse_(version.config.precision != Precision::kFp32 &&
+        is_coarse_(version.config->precision != Precision::kFp32 &&
                    version.prepared->packed_layers() > 0) {}
 
   absl::StatusOr<bool> Run() {
@@ -189,7 +189,7 @@ class RowCheck {
   // The code may take another path for many rows.
   absl::Status CheckInFullBatch(const Values& other) {
     const int64_t count =
-        std::min(version_.config.batching.max_size / RowsOf(own_), kMaxCheckedRequests);
+        std::min(version_.config->batching.max_size / RowsOf(own_), kMaxCheckedRequests);
     if (count <= 3) return absl::OkStatus();
     std::vector<const Values*> requests(count, &other);
     requests.back() = &own_;

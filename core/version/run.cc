@@ -9,6 +9,8 @@
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
 #include "core/version/padded.h"
+#include "absl/container/inlined_vector.h"
+#include "core/version/batching.h"
 
 namespace torchd {
 namespace {
@@ -41,7 +43,12 @@ absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replic
 }
 
 absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
-                                 std::span<const Values* const> requests) {
+                                 std::span<const Values* const> requests, std::span<const Version* const> owners) {
+  absl::InlinedVector<Adaptation::Request, 1> adapted;
+  if (owners.empty()) adapted.push_back({&version.terms});
+  for (size_t i = 0; i < owners.size(); ++i)
+    adapted.push_back({&owners[i]->terms, RowsOf(*requests[i]), LengthOf(version.padding, *requests[i])});
+  const Adaptation adaptation(adapted);
   if (requests.size() == 1) return RunAsDeclared(version.interface, replica, method, *requests[0]);
   return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests),
                        LengthsByRow(version.padding, requests));
@@ -69,21 +76,21 @@ absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
 
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests, State state,
-                     std::function<bool()> is_abandoned) {
+                     std::function<bool()> is_abandoned, std::span<const Version* const> owners) {
   if (replica == nullptr) {
     absl::StatusOr<std::unique_ptr<Replica>> clone = version.prepared->Clone();
     if (!clone.ok()) return {.outputs = clone.status()};
     replica = *std::move(clone);
   }
   Scope scope(version.escaped);
-  const RunLimits limits{static_cast<size_t>(version.config.max_run_memory),
+  const RunLimits limits{static_cast<size_t>(version.config->max_run_memory),
                          version.budget->max_tensor_bytes(), std::move(is_abandoned)};
   const RunGuard guard(limits);
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    ABSL_ASSIGN_OR_RETURN(Values outputs, RunJoined(version, *replica, method, requests));
-    ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
+    ABSL_ASSIGN_OR_RETURN(Values outputs, RunJoined(version, *replica, method, requests, owners));
+ ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
     return outputs;
   });
   if (!guard.verdict().ok()) result.outputs = guard.verdict();

@@ -15,6 +15,7 @@
 #include "core/tensor/memory_budget.h"
 #include "core/tensor/scope.h"
 #include "core/version/interface.h"
+#include "core/kernels/low_rank.h"
 
 namespace torchd {
 
@@ -24,9 +25,13 @@ struct Version {
   // Things that an operator should know about the version, though it serves.
   std::vector<std::string> Warnings() const;
 
+  // The memory of the version's weights, whether or not others share it.
+  size_t WeightBytes() const;
+  void AddTermsTo(Footprint& footprint) const;
+
   std::string model;
   VersionRecord record;
-  ModelConfig config;
+  std::shared_ptr<const ModelConfig> config;  // a thousand adapters may share it
   Interface interface;
   Padding padding;
   std::string optimization;  // what was done, or why nothing was
@@ -42,9 +47,16 @@ struct Version {
   absl::Duration max_run_time;    // for a client's request
   absl::Duration max_check_time;  // for a probe
 
-  // `module` must outlive `prepared`, so it is declared first.
+  // Versions share what follows where they can. Each member must outlive those after it.
   std::shared_ptr<const Module> module;
-  std::unique_ptr<PreparedModule> prepared;
+  std::shared_ptr<Memo> memo;
+  std::shared_ptr<const std::vector<std::shared_ptr<const PartFacts>>> facts;  // kept for `memo`
+  std::shared_ptr<const Blueprint> blueprint;  // null unless `prepared` came from it, and it is reusable
+  std::shared_ptr<const PreparedModule> prepared;
+
+  // An adapter is added beside the packed layers where it can be, and is otherwise worked into them.
+  LowRankTerms terms;
+  bool has_adapter_in_weights = false;
 };
 
 }  // namespace torchd

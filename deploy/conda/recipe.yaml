@@ -33,6 +33,8 @@ requirements:
     - openssl 3.*
     - libzip 1.*
     - zlib 1.*
+    - libdeflate 1.*
+    - xxhash 0.8.*
     # The programs link to these too, and a package gets a run-time pin only if it is listed.
     - aws-crt-cpp
     - libabseil

@@ -116,15 +116,21 @@ absl::StatusOr<VersionRecord> BucketStore::ReadRecord(std::string_view model, in
   return ParseVersionRecord(text);
 }
 
-absl::StatusOr<VersionRecord> BucketStore::ReadVersion(std::string_view model, int64_t number) {
-  ABSL_ASSIGN_OR_RETURN(VersionRecord record, ReadRecord(model, number));
-  return WithAppliedConfig(std::move(record), Find(model)->last()->manifest);
+absl::StatusOr<std::shared_ptr<const Manifest>> BucketStore::KnownManifest(std::string_view model) {
+  const auto known = Find(model)->last();
+  return std::shared_ptr<const Manifest>(known, &known->manifest);
 }
 
 absl::StatusOr<std::unique_ptr<ByteSource>> BucketStore::OpenBlob(std::string_view model,
-                                                                  const StoredFile& file) {
-  ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, Find(model)->Open(file.sha256, outage()));
+                                                                  const std::string& blob) {
+  ABSL_ASSIGN_OR_RETURN(SharedBytes bytes, Find(model)->Open(blob, outage()));
   return Reopen(std::move(bytes));
+}
+
+absl::StatusOr<uint64_t> BucketStore::SizeOfBlob(std::string_view model, const std::string& blob) {
+  const auto known = Find(model)->last();
+  if (!known->files.contains(blob)) return NotFound("its files have been removed");
+  return known->files.at(blob).size;
 }
 
 absl::StatusOr<std::unique_ptr<StagedBlob>> BucketStore::Stage(std::string name) {

@@ -33,10 +33,11 @@ class BucketStore final : public Store {
   absl::Status CheckChangeable() override;
   absl::StatusOr<std::vector<std::string>> ListModels() override;
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override;
+  absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) override;
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override;
-  absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number) override;
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
-                                                       const StoredFile& file) override;
+                                                       const std::string& blob) override;
+  absl::StatusOr<uint64_t> SizeOfBlob(std::string_view model, const std::string& blob) override;
   absl::StatusOr<std::unique_ptr<StagedBlob>> Stage(std::string name) override;
   absl::Status Apply(std::string_view model, const Commit& commit) override;
   absl::Status Settle(std::string_view /*model*/) override { return absl::OkStatus(); }

@@ -16,7 +16,7 @@ namespace torchd {
 struct Envelope {
   struct Contents {
     std::string record;  // digests
-    std::vector<std::string> files;
+    std::vector<std::string> files;  // the blobs that the record names; see Manifest::moves
   };
 
   // A file's key includes the generation that added it. Once the manifest reaches that generation,

@@ -141,12 +141,11 @@ absl::Status StoredModel::Apply(const Commit& commit) {
   if (commit.new_version != nullptr) {
     std::string record = ToJson(*commit.new_version);
     Envelope::Contents& contents = next.versions[commit.new_version->number] = {Sha256Of(record)};
-    for (const StoredFile& file : commit.new_version->files())
-      contents.files.push_back(file.sha256);
+    std::ranges::copy(commit.new_version->blobs(), std::back_inserter(contents.files));
     new_files[contents.record] = StringSource(std::move(record));
   }
   std::erase_if(next.versions, [&](const auto& version) {
-    return std::ranges::count(next.manifest.versions, version.first) == 0;
+    return !std::ranges::binary_search(next.manifest.versions, version.first);
   });
 
   absl::Status applied = UploadFiles(new_files, next);

@@ -39,7 +39,7 @@ absl::StatusOr<Verdict> TryModel(const ModelLocation& location) {
     verdict.versions.push_back(
         absl::StrCat("version ", number, ": ", Describe(version.interface.signatures()[0])));
     verdict.is_doubtful = verdict.is_doubtful ||
-                          (!version.zeros_result.ok() && !version.config.declared.inputs.empty());
+                          (!version.zeros_result.ok() && !version.config->declared.inputs.empty());
     for (const auto& notes : {version.Warnings(), version.record.fit.notes}) {
       for (const std::string& note : notes) {
         if (std::ranges::count(verdict.notes, note) == 0) verdict.notes.push_back(note);

@@ -70,7 +70,7 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
     source.module_description = source.checkpoint_description;
     if (const absl::StatusOr<ModelFile> config = files.Open("config.json"); config.ok())
       source.module_is_newer = source.module.modified > config->modified;
-    return describing.contains(kAdapterConfig) ? description.status() : absl::OkStatus();
+    return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(description.status());
   if (*description != describing.at("config.json"))
@@ -116,6 +116,13 @@ absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const s
   return checkpoint;
 }
 
+absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint) {
+  for (const std::string& name : AdapterNames([&](const std::string& each) { return files.Has(each); })) {
+    ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(name));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload) {
   UploadedFiles files(upload);
   FolderContents source;
@@ -129,6 +136,7 @@ absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& u
   if (!name.empty()) {
     ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
   }
+  ABSL_RETURN_IF_ERROR(ReadAdapter(files, source.checkpoint));
   return source;
 }
 

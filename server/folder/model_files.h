@@ -41,6 +41,9 @@ absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
 // The file `name`, followed by its shards if the file is an index.
 absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const std::string& name);
 
+// Appends the files of the adapter, if there is one.
+absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint);
+
 absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload);
 
 // Validates a config that came in a call. Its `source` must not be on the daemon's disk. A bucket

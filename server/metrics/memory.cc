@@ -74,20 +74,24 @@ void MarkProgramMemory() {
 
 v1::GetMemoryResponse MeasureMemory(const Registry& registry) {
   v1::GetMemoryResponse memory;
-  for (const VersionMemory& version : registry.census().Take()) {
+  const MemoryInUse in_use = registry.census().Take();
+  memory.set_weight_bytes(in_use.weight_bytes);
+  int64_t each_apart = 0;
+  for (const VersionMemory& version : in_use.versions) {
     v1::GetMemoryResponse::Version& report = *memory.add_versions();
     report.set_model(version.model);
     report.set_version(version.number);
     report.set_device(version.device);
     report.set_weight_bytes(version.weight_bytes);
+    report.set_added_bytes(version.added_bytes);
     report.set_open_streams(version.open_streams);
     report.set_stream_bytes(version.stream_bytes);
     const auto model = registry.Find(version.model);
     AddHolders(version, model.ok() ? (*model)->status().get() : nullptr, report);
-    if (version.device == "cpu")
-      memory.set_weight_bytes(memory.weight_bytes() + version.weight_bytes);
+    if (version.device == "cpu") each_apart += version.weight_bytes;
     memory.set_stream_bytes(memory.stream_bytes() + version.stream_bytes);
   }
+  memory.set_shared_bytes(std::max<int64_t>(each_apart - in_use.weight_bytes, 0));
   memory.set_pool_bytes(static_cast<int64_t>(BufferPool::TotalIdleBytes()));
   memory.set_open_uploads(registry.census().open_uploads);
   memory.set_upload_bytes(registry.census().upload_bytes);

@@ -17,6 +17,9 @@ namespace {
 // Gives the draft's new module the weights of the version `before`.
 void KeepWeights(const VersionRecord& before, const FolderContents& contents, Draft& draft) {
   draft.record.checkpoint = before.checkpoint;
+  draft.record.adapter = before.adapter;
+  draft.record.base = before.base;
+  draft.has_new_adapter = !before.adapter.empty();
   draft.record.weights_time = before.weights_time;
   draft.record.infinite_tensors = before.infinite_tensors;
   draft.has_new_weights = true;  // new to this module, so they have to be fitted and checked
@@ -31,12 +34,12 @@ void KeepWeights(const VersionRecord& before, const FolderContents& contents, Dr
 
 // Lays the changed parts over `draft`, and notes in the manifest that they have been seen.
 absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft& draft) {
-  Store& store = plan.files.store();
+  Drafter drafter(plan.files, plan.manifest, draft);
   FolderDigests& seen = plan.manifest.seen;
   bool takes_weights = NoteCheckpoint(contents, plan.files, plan.manifest);
   if (contents.module.sha256 != seen.module) {
     const VersionRecord before = draft.record;
-    ABSL_RETURN_IF_ERROR(ApplyModule(contents, store, draft));
+    ABSL_RETURN_IF_ERROR(drafter.ApplyModule(contents));
     seen.module = contents.module.sha256;
     // A changed module brings the folder's weights with it, but not while the model follows a
     // trainer: a module that is exported again may hold untrained weights.
@@ -49,10 +52,10 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
   }
   if (takes_weights) {
     seen.checkpoint = DigestOf(contents.checkpoint);
-    ABSL_RETURN_IF_ERROR(ApplyWeights(contents, store, draft));
+    ABSL_RETURN_IF_ERROR(drafter.ApplyWeights(contents));
   }
   if (contents.config_digest != seen.config || draft.record.config.sha256.empty()) {
-    ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, store, draft));
+    ABSL_RETURN_IF_ERROR(drafter.ApplyConfig(contents.config));
     seen.config = contents.config_digest;
   }
   // A manifest from format 1 has no `writes`. Adding them would convert the store as soon as the
@@ -110,7 +113,7 @@ absl::Status PlanFromFolder(const FolderContents* contents, const ModelConfig* c
     ABSL_RETURN_IF_ERROR(ApplyChangedParts(*contents, plan, draft));
   }
   if (config != nullptr) {
-    ABSL_RETURN_IF_ERROR(ApplyConfig(*config, plan.files.store(), draft));
+    ABSL_RETURN_IF_ERROR(Drafter(plan.files, manifest, draft).ApplyConfig(*config));
   }
   if (PartsOf(draft.record) == PartsOf(base)) {
     // No version is needed, but the config may state a rule that the policy does not have.

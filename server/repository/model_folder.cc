@@ -15,6 +15,7 @@
 #include "server/folder/model_files.h"
 #include "server/folder/stamp.h"
 #include "server/triton/folder.h"
+#include "core/store/extents.h"
 
 namespace torchd {
 namespace {
@@ -40,8 +41,11 @@ class FilesOnDisk final : public ModelFiles {
                          " is still open for writing, so it may be truncated or half filled");
     }
     ModelFile file{.name = name, .modified = LocalDisk().Modified(path)};
-    ABSL_ASSIGN_OR_RETURN(file.bytes, OpenFile(path));
-    ABSL_ASSIGN_OR_RETURN(file.sha256, Sha256Of(*file.bytes));
+    ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, OpenFile(path));
+    ABSL_ASSIGN_OR_RETURN(Survey survey, SurveyOf(bytes));
+    file.sha256 = std::move(survey.sha256);
+    file.bytes = CheckedAgainst(std::move(survey.extents), bytes,
+                                Unavailable(Quote(name), " changed while it was being read"));
     return file;
   }
 
@@ -116,7 +120,14 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
       ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, contents));
     } else {
       ABSL_RETURN_IF_ERROR(ReadModuleAndConfig(files, Quote(path.native()), contents));
+      FindFollowed(asked, contents);
       ABSL_RETURN_IF_ERROR(ReadWeights(asked, contents));
+      // An adapter from the source takes the place of the folder's own.
+      Stamps unwatched;
+      FilesOnDisk followed(followed_.folder, unwatched, open_file_);
+      if (followed_.match.empty() || followed_.has_adapter) {
+        ABSL_RETURN_IF_ERROR(ReadAdapter(followed_.match.empty() ? files : followed, contents.checkpoint));
+      }
       if (files.Has("config.pbtxt"))
         contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
     }
@@ -145,17 +156,24 @@ bool ModelFolder::Poll() {
   return next_.has_value();
 }
 
-absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
+void ModelFolder::FindFollowed(bool asked, FolderContents& contents) {
   contents.follows = contents.config.stated.source ? contents.config.source : standing_;
   source_ = contents.follows.is_in_bucket() ? SourceConfig() : contents.follows;
   const std::optional<DiskFollower::Found> polled = std::exchange(next_, std::nullopt);
   followed_ = source_.path.empty() ? DiskFollower::Found()
               : polled && !asked   ? *polled
                                    : follower_.Newest(source_, /*settled=*/false);
+  contents.followed_path = followed_.match;
+  contents.folder = location_.path;
+}
+
+absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   // The follower watches the source's files itself. A trainer's other writes must not delay this
   // folder.
   Stamps unwatched;
-  const bool follows = !followed_.match.empty();
+  // An adapter that the source has by itself goes on the folder's own weights.
+  const bool follows = !followed_.match.empty() && !followed_.is_adapter_only();
+  const std::string followed_path = follows ? followed_.match : "";
   const fs::path folder = follows ? followed_.file.parent_path() : location_.path;
   FilesOnDisk files(folder, follows ? unwatched : read_, open_file_);
   std::string name = followed_.file.filename();
@@ -184,7 +202,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
       LocalDisk().Modified(folder / index) > LocalDisk().Modified(folder / name) &&
       WeightsNamedByConfig(follows ? followed_.folder : folder).value_or("").empty()) {
     files.Has(".");  // so that shards are noticed when they arrive
-    if (shards_.LastSetHas(folder, followed_.match, index)) {
+    if (shards_.LastSetHas(folder, followed_path, index)) {
       advice = absl::StrCat("; to serve ", Quote(name), " instead, remove ", Quote(index));
       name = index;
     }
@@ -192,14 +210,12 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   // A source that names a file has no rivals for it.
   if (follows ? followed_.file != location_.path / followed_.match : !weights_.empty())
     weights_ = folder / name;
-  contents.followed_path = followed_.match;
-  contents.folder = location_.path;
   absl::StatusOr<std::vector<ModelFile>> checkpoint = ReadCheckpoint(files, name);
   if (!checkpoint.ok())
     return Reword(checkpoint.status(), absl::StrCat(checkpoint.status().message(), advice));
   contents.checkpoint = *std::move(checkpoint);
-  ABSL_RETURN_IF_ERROR(shards_.Check(folder, contents.followed_path, contents.checkpoint,
-                                     asked || followed_.is_marked));
+  ABSL_RETURN_IF_ERROR(shards_.Check(folder, followed_path, contents.checkpoint,
+ asked || (follows && followed_.is_marked)));
   contents.taken = shards_.last();
   return absl::OkStatus();
 }

@@ -42,6 +42,7 @@ class ModelFolder {
  private:
   using Stamps = std::map<std::filesystem::path, std::string>;
 
+  void FindFollowed(bool asked, FolderContents& contents);
   absl::Status ReadWeights(bool asked, FolderContents& contents);
   Stamps Restamp() const;
 

@@ -119,7 +119,7 @@ absl::StatusOr<bool> BucketFollower::Claim(const Model& model, const Offer& offe
     if (std::exchange(watched.others_claim, claim.etag) != claim.etag)
       watched.others_claim_seen = registry_.clock().TimeNow();
     absl::Duration patience = kPollsOfPatience * options_.poll_interval;
-    for (const Object& file : offer.files)
+    for (const Object& file : offer.all_files())
       patience += absl::Seconds(static_cast<double>(file.size) / kSlowestBytesPerSecond);
     if (registry_.clock().TimeNow() - watched.others_claim_seen < patience) return false;
   }

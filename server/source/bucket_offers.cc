@@ -45,6 +45,8 @@ std::string CheckpointAt(const std::string& path, const std::map<std::string, Ob
         index != objects.end() && index->second.modified > objects.at(folder + name).modified;
     return is_superseded ? index->first : folder + name;
   }
+  const auto adapter = AdapterNames([&](const std::string& name) { return objects.contains(folder + name); });
+  if (!adapter.empty()) return objects.contains(folder + adapter.back()) ? folder + adapter.back() : "";
   names = LikelyCheckpoints(names);
   return names.size() == 1 ? folder + names[0] : "";
 }
@@ -77,8 +79,8 @@ std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objec
   if (pattern.find_first_of(kWildcards) != std::string::npos) return MatchesIn(objects, pattern);
   if (!pattern.empty() && CheckpointAt(pattern, objects) == pattern) return {pattern};
   const std::string folder = pattern.empty() ? "" : pattern + "/";
-  const bool has_final_weights = std::ranges::any_of(
-      kCheckpointNames, [&](const char* name) { return objects.contains(folder + name); });
+  const auto has = [&](const char* name) { return objects.contains(folder + name); };
+  const bool has_final_weights = std::ranges::any_of(kCheckpointNames, has) || has(kAdapterConfig);
   std::vector<std::string> candidates;
   if (has_final_weights) candidates.push_back(pattern);
   for (std::string& match : MatchesIn(objects, folder + "*")) {
@@ -136,6 +138,20 @@ std::map<std::string, Object> JsonFilesIn(const std::string& folder,
   return files;
 }
 
+// Adds the adapter in the offer's folder, if that belongs to the offer. False if it is incomplete.
+bool AddAdapter(const std::map<std::string, Object>& objects, bool is_folder, Offer& offer) {
+  const std::string first = offer.files[0].key.substr(offer.folder.size());
+  if (!is_folder && !StandsForFolder(first)) return true;
+  const auto has = [&](const std::string& name) { return objects.contains(offer.folder + name); };
+  for (const std::string& name : AdapterNames(has)) {
+    if (!has(name)) return false;
+    offer.adapter.push_back(objects.at(offer.folder + name));
+  }
+  if (!IsAdapterFile(first)) return true;
+  offer.files.clear();
+  return !offer.adapter.empty();
+}
+
 // Lists the objects that `path` may match, with their shards, markers and config files.
 absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::string& path,
                                                bool has_marker) {
@@ -144,7 +160,7 @@ absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::
   // A file's marker and config.json, and an index's shards, are beside it.
   const auto has_neighbours = [&](const Object& file) {
     const bool is_usual =
-        std::ranges::count(kCheckpointNames, file.key.substr(FolderOf(file.key).size())) > 0;
+        StandsForFolder(file.key.substr(FolderOf(file.key).size()));
     return (has_marker || is_usual || file.key.ends_with(".json")) &&
            FolderOf(file.key) == FolderOf(prefix) &&
            fnmatch(path.c_str(), file.key.c_str(), FNM_PATHNAME) == 0;
@@ -194,13 +210,13 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
         absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
     ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(objects, offer));
-    if (!is_whole) continue;
-    std::string etags;
-    for (const Object& file : offer.files) absl::StrAppend(&etags, file.key, file.etag);
+    if (!is_whole || !AddAdapter(objects, /*is_folder=*/match != key, offer)) continue;
+ std::string etags;
+ for (const Object& file : offer.all_files()) absl::StrAppend(&etags, file.key, file.etag);
     offer.followed = {
         .pattern = Printable(source.path),
         .path = path,
-        .time = TimeAsText(std::ranges::max(offer.files, {}, &Object::modified).modified),
+        .time = TimeAsText(std::ranges::max(offer.all_files(), {}, &Object::modified).modified),
         .stamp = Sha256Of(etags).substr(0, 16)};
     absl::Time marked = absl::InfinitePast();
     if (!marker.empty()) {
@@ -262,6 +278,12 @@ absl::StatusOr<bool> Offers::AddShards(const Objects& objects, Offer& offer) {
   return true;
 }
 
+std::vector<Object> Offer::all_files() const {
+  std::vector<Object> all = files;
+  all.insert(all.end(), adapter.begin(), adapter.end());
+  return all;
+}
+
 absl::StatusOr<std::string> Offer::Describe() const {
   const auto open = [&](const std::string& name) -> absl::StatusOr<SharedBytes> {
     const auto file = beside.find(name);
@@ -277,7 +299,7 @@ absl::StatusOr<std::string> Offer::Describe() const {
 
 absl::StatusOr<std::vector<ModelFile>> Offer::Fetch(Store& store) const {
   std::vector<ModelFile> fetched;
-  for (const Object& object : files) {
+  for (const Object& object : all_files()) {
     ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob,
                           store.Stage(Printable(object.key.substr(folder.size()))));
     ABSL_RETURN_IF_ERROR(

@@ -14,6 +14,8 @@
 namespace torchd {
 
 struct Offer {
+  std::vector<Object> all_files() const;
+
   // What DescriptionOf gives for the offer's folder.
   absl::StatusOr<std::string> Describe() const;
 
@@ -24,6 +26,7 @@ struct Offer {
   Bucket bucket;
   std::string folder;                    // what the files' keys start with
   std::vector<Object> files;             // an index comes before its shards
+  std::vector<Object> adapter;  // if an adapter comes by itself, `files` is empty
   std::map<std::string, Object> beside;  // the folder's JSON files, by name
 };
 

@@ -66,7 +66,7 @@ bool MayHoldCheckpoints(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return IsNamedLikeCheckpoint(path.filename());
   return std::ranges::any_of(LocalDisk().NamesIn(path), IsNamedLikeCheckpoint) ||
-         !CheckpointNameIn(path).value_or("").empty();
+         !WeightsNameIn(path).value_or("").empty();
 }
 
 }  // namespace
@@ -83,7 +83,7 @@ void DiskFollower::FindMatches(std::string pattern) {
     matches_ = Matches(folder_, pattern);
     return;
   }
-  const std::string own = CheckpointNameIn(folder_ / pattern).value_or("");
+  const std::string own = WeightsNameIn(folder_ / pattern).value_or("");
   matches_.clear();
   for (std::string& match : Matches(folder_, absl::StrCat(absl::StripSuffix(pattern, "/"), "/*"))) {
     if (MayHoldCheckpoints(folder_ / match) && (own.empty() || is_folder(match)))
@@ -100,10 +100,14 @@ void DiskFollower::FindMatches(std::string pattern) {
 
 // Fills in `found`'s stamp, and whether it is marked.
 DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string& marker,
-                                        Look before, bool settled, Found& found) {
+ Look before, bool settled, Found& found) const {
   const fs::path folder = file.parent_path();
   const absl::StatusOr<std::vector<NamedBytes>> files = OpenCheckpointFiles(file);
-  const std::vector<NamedBytes> parts = files.value_or(std::vector<NamedBytes>{{file.filename()}});
+  std::vector<NamedBytes> parts = files.value_or(std::vector<NamedBytes>{{file.filename()}});
+  std::vector<std::string> adapter = AdapterNamesIn(found.folder);
+  if (found.folder != folder_ / found.match && !StandsForFolder(file.filename().native())) adapter.clear();
+  found.has_adapter = !adapter.empty();
+  for (const std::string& name : adapter) parts.push_back({(found.folder / name).lexically_relative(folder)});
   const fs::path mark = folder / absl::StrReplaceAll(marker, {{"*", file.filename().native()}});
   found.is_marked = !marker.empty();
   for (const NamedBytes& part : parts) {
@@ -125,6 +129,8 @@ DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string&
   }
   if (AwaitsItsSteps([&](const char* name) { return !StampOf(found.folder / name).empty(); }))
     look.problem = "it has no 'modules.json'";
+  if (!found.has_adapter && IsAdapterFile(file.filename().native()))
+    look.problem = "it has no " + Quote(kAdapterConfig);
   if (!look.problem.empty()) return look;
   const absl::StatusOr<DescribingFiles> describing = ReadDescribingFiles(found.folder);
   absl::Status whole = describing.ok() ? DescriptionOf(*describing).status() : describing.status();

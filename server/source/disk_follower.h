@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/config/model_config.h"
+#include "core/format/model_layout.h"
 
 namespace torchd {
 
@@ -16,10 +17,13 @@ namespace torchd {
 class DiskFollower {
  public:
   struct Found {
+    bool is_adapter_only() const { return IsAdapterFile(file.filename().native()); }
+
     std::string match;             // as the glob gave it; empty if nothing was found
     std::filesystem::path file;    // a checkpoint or an index
     std::filesystem::path folder;  // where the config.json that describes it is
     std::string stamp;             // of all its files
+    bool has_adapter = false;
     bool is_marked = false;        // its marker was written after all its files
 
     bool operator==(const Found&) const = default;
@@ -46,8 +50,8 @@ class DiskFollower {
   };
 
   void FindMatches(std::string pattern);
-  static Look LookAt(const std::filesystem::path& file, const std::string& marker, Look before,
-                     bool settled, Found& found);
+  Look LookAt(const std::filesystem::path& file, const std::string& marker, Look before,
+                     bool settled, Found& found) const;
 
   std::filesystem::path folder_;
   std::vector<std::string> matches_;   // from the last search, the newest first

@@ -102,7 +102,7 @@ bool NoteCheckpoint(const FolderContents& contents, const VersionFiles& files, M
   const absl::Time written =
       contents.checkpoint.empty() || IsCopyOfEarlierVersion(contents, files, manifest)
           ? absl::InfinitePast()
-          : contents.checkpoint[0].modified.value_or(now);
+          : (IsAdapterFile(contents.checkpoint.back().name) ? contents.checkpoint.back() : contents.checkpoint[0]).modified.value_or(now);
   // While a new source has no checkpoint yet, the folder's own is taken if it is written anew.
   const bool is_stale = offered.path.empty()
                             ? offered.pattern == last.pattern || written < TimeIn(last.time)
@@ -149,7 +149,7 @@ absl::Status TakeCheckpoint(Model& model, const Followed& offered,
     if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
 
     ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(BaseFor(manifest, /*automatic=*/true)));
-    ABSL_RETURN_IF_ERROR(ApplyCheckpoint(checkpoint, plan.files.store(), *plan.draft));
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
     ABSL_ASSIGN_OR_RETURN(plan.draft->description, description);
     plan.draft->record.origin = "source";
     plan.draft->record.number = AddVersion(manifest, Arrival::kAutomatic);

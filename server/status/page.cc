@@ -66,7 +66,7 @@ Json VersionData(const VersionRecord& record, const ModelStatus& status) {
     const int64_t failed = live->totals.failed;
     json["requests"] = live->totals.answered + failed;
     json["errors"] = failed;
-    json["weight_bytes"] = live->version.prepared->weight_bytes();
+    json["weight_bytes"] = live->version.WeightBytes();
   }
   return json;
 }

@@ -100,7 +100,7 @@ absl::Status PlanReconfiguration(int64_t number, const FolderContents& contents,
                               " keeps the config that it has");
   }
   const std::string old_digest = draft.record.config.sha256;
-  ABSL_RETURN_IF_ERROR(ApplyConfig(contents.config, plan.files.store(), draft));
+  ABSL_RETURN_IF_ERROR(Drafter(plan.files, plan.manifest, draft).ApplyConfig(contents.config));
   plan.manifest.folders.configs[number] = {contents.config_digest, draft.record.config,
                                            draft.record.precision};
   if (draft.record.config.sha256 == old_digest) {
@@ -147,9 +147,8 @@ absl::Status PlanNumberedVersion(const FolderContents& contents, const NumberedM
     plan.reason = absl::StrCat("version ", number, " took its folder's module");
   }
   Draft& draft = plan.draft.emplace();
-  ABSL_RETURN_IF_ERROR(ApplyAllParts(
-      {.module_kind = folder.module_kind, .module = *folder.module, .config = contents.config},
-      plan.files.store(), draft));
+  ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAllParts(
+      {.module_kind = folder.module_kind, .module = *folder.module, .config = contents.config}));
   draft.record.origin = "folder";
   draft.record.number = number;
   manifest.deleted = false;

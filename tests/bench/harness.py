@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import statistics
 import struct
 import subprocess
@@ -94,8 +95,12 @@ class Bench(contextlib.ExitStack):
     def new_folder(self):
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def start(self, path, *flags, cores=CORES, **options):
-        flags = "--state-dir", self.new_folder(), *flags
+    def remove(self, *folders):
+        for folder in folders:
+            shutil.rmtree(folder)
+
+    def start(self, path, *flags, cores=CORES, state=None, **options):
+        flags = "--state-dir", state or self.new_folder(), *flags
         daemon = Daemon(path, *flags, preexec_fn=on(cores), **options)
         self.callback(lambda: daemon.process.poll() is None and daemon.stop())
         return daemon

@@ -40,7 +40,10 @@ void Run(const std::vector<std::string>& arguments) {
                : torchd::ScriptModule::FromValue(script._ivalue())->Save().value());
   const auto module =
       torchd::LoadModule(is_eager ? "eager" : "torchscript", *file, at::kCPU).value().module;
-  const auto prepared = module->Prepare({}).value();
+  torchd::Memo memo;
+  const torchd::KindHierarchy no_kinds;
+  torchd::WeightReader no_weights(module->layout(), {}, no_kinds, memo);
+  const auto prepared = module->Prepare(no_weights).value();
   const auto replica = prepared->Clone().value();
 
   const c10::InferenceMode inference;

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.bench import fleet, library, plot, scale, serving, swaps
+from tests.bench import adapters, changes, fleet, library, plot, scale, serving, swaps
 from tests.bench.harness import CORES, Bench
 from tests.support.paths import BIN
 
@@ -28,6 +28,11 @@ BENCHMARKS = {
         swaps.interference,
         swaps.footprint,
         swaps.delta,
+        changes.changes,
+        changes.large_changes,
+        changes.fleet_changes,
+        changes.creep,
+        adapters.adapters,
         fleet.converge,
         scale.scale,
         library.kinds,

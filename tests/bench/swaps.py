@@ -114,18 +114,27 @@ def different_weights(bench, work):
     return [save_weights(retrain(work), folder / f"{i}.safetensors") for i in range(4)]
 
 
-class Swapper:
-    """Pushes wholly new weights back to back. Its client yields the cores, as if remote."""
+def small_changes(bench, work):
+    """More files than the store keeps, each with new values for the same 1% of the weights."""
+    folder, changed = bench.new_folder(), work.change_one_percent()
+    for i in range(8):
+        safetensors.torch.save_file({k: v.mul_(1.001) for k, v in changed.items()}, folder / str(i))
+    return sorted(folder.iterdir())
 
-    def __init__(self, daemon, model, files):
+
+class Swapper:
+    """Pushes files back to back. Its client yields the cores, as if remote."""
+
+    def __init__(self, daemon, model, files, *flags):
         self.daemon, self.model, self.files = daemon, model, itertools.cycle(files)
+        self.flags = flags
 
     def swap(self, policy=os.SCHED_IDLE):
         def yield_cores():
             os.nice(10)
             os.sched_setscheduler(0, policy, os.sched_param(0))
 
-        result = self.daemon.run_ctl("push", self.model, next(self.files), preexec_fn=yield_cores)
+        result = self.daemon.run_ctl("push", self.model, next(self.files), *self.flags, preexec_fn=yield_cores)
         assert result.returncode == 0, result.stderr
 
     def during(self, measure):
@@ -149,6 +158,7 @@ def disturb(bench, title, path, work, swapped, swapped_work):
         work.check(work.ask(daemon))
         pairs[name] = bench.target_of(daemon, work.requests), Swapper(daemon, swapped, files)
     target, swapper = pairs["swaps"]
+    pairs["1% swaps"] = target, Swapper(swapper.daemon, swapped, small_changes(bench, swapped_work), "--partial")
     rate = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2)) / 2
     times = {"idle": []} | {f"the slowest of the {name}": [] for name in pairs}
 
@@ -171,16 +181,16 @@ def disturb(bench, title, path, work, swapped, swapped_work):
         while not swap.done():
             target.load(5, in_flight=32)
     print(f"\nAt full load, one swap took {figure(swap.result())} s.")
-    for _, each in pairs.values():
-        each.daemon.stop()
+    for daemon in {each.daemon for _, each in pairs.values()}:
+        daemon.stop()
 
 
 def interference(bench):
     models = bench.new_folder()
-    light, large = one_millisecond(bench), workloads.linear_stack(16, 2048)
+    light, large = one_millisecond(bench), workloads.linear_stack(128, 1024)
     light.save(models / "m")
     large.save(models / "large", FEW_VERSIONS)
-    disturb(bench, "A 1 ms model beside 256 MiB swaps", models, light, "large", large)
+    disturb(bench, "A 1 ms model beside swaps of 512 MiB", models, light, "large", large)
 
     work = workloads.minilm()
     folder = work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}")

@@ -34,7 +34,7 @@ an operator goes back with a single command, because the earlier weights are sti
 @dataclass
 class Workload:
     module: nn.Module
-    script: torch.jit.ScriptModule
+    script: torch.jit.ScriptModule | None
     requests: list[dict]
     published: str | None = None  # where the built-in architecture's files are
     padded: tuple[str, ...] = ()
@@ -42,9 +42,27 @@ class Workload:
     @functools.cached_property
     def answers(self):
         outputs = (self.module(**inputs) for inputs in self.requests[:CHECKED])
-        return [each if isinstance(each, dict) else {"output": each} for each in outputs]
+        return [dict(each) if isinstance(each, dict) else {"output": each} for each in outputs]
+
+    def size(self):
+        return sum(parameter.nbytes for parameter in self.module.parameters())
+
+    def change_one_percent(self):
+        """Changes whole matrices, chosen at random, and returns them."""
+        room, changed = self.size() // 100, {}
+        matrices = [item for item in self.module.named_parameters() if item[1].dim() == 2]
+        for name, matrix in random.sample(matrices, len(matrices)):
+            if matrix.nbytes <= room:
+                changed[name] = matrix.mul_(1 + random.uniform(0.001, 0.002))
+                room -= matrix.nbytes
+        self.__dict__.pop("answers", None)
+        return changed
 
     def save(self, folder, config="", built_in=False):
+        if self.script is None:
+            self.module.save_pretrained(folder)
+            (folder / "torchd.yaml").write_text(config)
+            return folder
         if not built_in:
             return save_model(folder, self.script, config + (PADDING if self.padded else ""))
         folder.mkdir()
@@ -99,6 +117,13 @@ def minilm():
     padded = ("input_ids", "attention_mask", "last_hidden_state")
     script = real_models.trace(module, requests[0])
     return Workload(module, script, requests, real_models.MINILM, padded)
+
+
+def bert(layers, width):
+    """Random, and served by the built-in architecture."""
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    module = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers, **sizes))
+    return Workload(module.eval(), None, [{"input_ids": torch.randint(30_000, (1, 16))}])
 
 
 def linear_stack(layers, width):

@@ -299,30 +299,17 @@ def test_a_setting_that_is_not_built_in_is_refused_by_name(share, models, m, fil
     assert named in until(lambda: daemon.info(m).problem)
 
 
-def test_an_adapter_is_refused_by_name_wherever_it_arrives(serve, models, tmp_path):
-    model = save_bert(models / "m")
-    (models / "m/torchd.yaml").write_text("source: runs")
-    tuned = tmp_path / "tuned"
-    save_bert(tuned)
-    lora = {"encoder.layer.0.attention.self.query.lora_A.weight": torch.ones(2, 16)}
-    write(tuned / "adapter_model.safetensors", lora)
-    (tuned / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    merged_in = write(tmp_path / "both.safetensors", model.state_dict() | lora)
-    daemon = serve("--allow-module-upload")
-    for arguments in (
-        [tuned],
-        [tuned, "--create"],
-        [tuned / "adapter_model.safetensors", "--partial"],
-        [merged_in, "--ignore", "*lora*"],
-    ):
-        said = daemon.refusal("push", "m", *arguments)
-        assert "belongs to an adapter" in said
-        assert "--ignore" not in said
-    shutil.copytree(tuned, models / "m/runs/checkpoint-1")
-    shutil.copytree(tuned, models / "tuned")
-    until(lambda: "belongs to an adapter" in "".join(daemon.info("m").passed_over))
-    until(lambda: (info := daemon.info("tuned")) and "belongs to an adapter" in info.problem)
-    assert list(daemon.versions("m")) == [1]
+def test_a_sentence_model_s_adapter_must_pool_as_the_model_does(share, models, m, tmp_path):
+    model = save_sentence_model(models / m)
+    model.add_adapter(library("peft").LoraConfig(init_lora_weights=False))
+    model.save(str(tmp_path / "tuned"), create_model_card=False)
+    daemon = share()
+    daemon.ctl("push", m, tmp_path / "tuned")
+    expected = model.eval()({"input_ids": IDS, "attention_mask": torch.ones_like(IDS)})
+    answer = daemon.predict(m, input_ids=IDS)["sentence_embedding"]
+    assert_close(answer, expected["sentence_embedding"], **CLOSE)
+    edit(tmp_path / "tuned/1_Pooling/config.json", pooling_mode="cls")
+    assert "pooling_mode (cls, not mean)" in daemon.refusal("push", m, tmp_path / "tuned")
 
 
 @pytest.mark.parametrize("name", ["torchd.yaml", "torchd.yml"])

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import torchd
 from tests.support.credentials import token_of, write_access
+from tests.support.adapters import save_adapter, with_adapter
+from tests.support.files import write
 from tests.support.daemon import Daemon, until
 from tests.support.files import saved, write_shards
 from tests.support.modules import Mlp, save_model
@@ -320,6 +322,18 @@ def test_a_shard_whose_upload_began_before_the_marker_is_not_vouched_for(
     assert_close(a.predict("mlp", x=x)["output"], Mlp(2)(x))
 
 
+def test_adapters_in_a_bucket_go_on_the_model_s_weights(fleet, trainer, models, tmp_path, x):
+    folder = save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
+    write(folder / "model.safetensors", (base := Mlp(1)).state_dict())
+    for step in (1, 2):
+        adapter = save_adapter(base, tmp_path / str(step), step, target_modules=["first"])
+        for name in ("adapter_model.safetensors", "adapter_config.json"):
+            trainer.put(f"checkpoint-{step}/{name}", (adapter / name).read_bytes())
+        member = fleet.add(models)
+        fleet.until_all_serve("mlp", step)
+        assert_close(member.predict("mlp", x=x)["output"], with_adapter(base, adapter)(x))
+
+
 def test_a_folder_in_a_bucket_is_taken_whole_or_refused(fleet, trainer, models, x):
     folder = save_model(models / "mlp", Mlp(), f"source: {trainer.url}/step-*")
     (folder / "config.json").write_text('{"model_type": "mlp", "heads": 2}')
@@ -327,9 +341,10 @@ def test_a_folder_in_a_bucket_is_taken_whole_or_refused(fleet, trainer, models, 
     trainer.put("step-1/config.json", b'{"model_type": "mlp", "heads": 4}')
     trainer.put("step-1/model.safetensors", Mlp(1))
     until(lambda: "heads (4, not 2)" in a.info("mlp").problem)
-    trainer.put("step-2/adapter_config.json", b"{}")
+    trainer.put("step-2/adapter_config.json", b'{"peft_type": "IA3"}')
+    trainer.put("step-2/adapter_model.safetensors", Mlp(2))
     trainer.put("step-2/model.safetensors", Mlp(2))
-    until(lambda: "belongs to an adapter" in a.info("mlp").problem)
+    until(lambda: "'IA3' is not supported" in a.info("mlp").problem)
     trainer.put("step-3/config.json", b'{"transformers_weights": "best.safetensors"}')
     trainer.put("step-3/model.safetensors", Mlp(3))
     trainer.put("step-3/best.safetensors", Mlp(4))

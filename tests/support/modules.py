@@ -17,6 +17,28 @@ class Mlp(nn.Module):
         return self.second(torch.tanh(self.first(x)))
 
 
+class Deep(nn.Module):
+    """Large enough for versions to share its layers."""
+
+    WIDTH, DEPTH = 256, 16
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layers = nn.ModuleList(nn.Linear(self.WIDTH, self.WIDTH) for _ in range(self.DEPTH))
+        for layer in self.layers:
+            layer.weight.data.mul_(2)  # so that the first layers show in the answer
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = torch.tanh(layer(x))
+        return x
+
+    def save(self, folder, config=None):
+        traced = torch.jit.trace(self, torch.zeros(1, self.WIDTH), check_trace=False)
+        return save_model(folder, traced, config)
+
+
 class Lstm(nn.Module):
     def __init__(self, seed):
         super().__init__()

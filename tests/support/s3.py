@@ -179,6 +179,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.close_connection = True
             return
         status, headers, body = response
+        if "/files/" in request.path:
+            with self.server.lock:
+                self.server.file_bytes += len(request.body) + len(body)
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in ("content-length", "transfer-encoding", "connection"):
@@ -198,6 +201,7 @@ class Proxy(http.server.ThreadingHTTPServer):
     def __init__(self, s3, handle=Request.forward):
         super().__init__(("127.0.0.1", 0), Handler)
         self.target, self.handle, self.seen = s3.address, handle, []
+        self.lock, self.file_bytes = threading.Lock(), 0  # of stored files, in both directions
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -33,6 +33,13 @@ struct Scaler : torch::nn::Module {
 };
 TORCHD_REGISTER_MODULE(Scaler, "x");
 
+ModelFile CheckpointOf(float scale, Tree::Dict tensors) {
+  tensors.push_back({"scale", {at::full({2}, scale)}});
+  tensors.push_back({"calls", {at::zeros({})}});
+  const std::string bytes = SaveTreeToBytes({std::move(tensors)}).value();
+  return {"model.safetensors", Sha256Of(bytes), StringSource(bytes)};
+}
+
 }  // namespace
 
 at::Tensor& Leaked() {
@@ -75,10 +82,12 @@ absl::Status ScalerServer::Create(const ModelConfig& config) const {
 
 absl::Status ScalerServer::Push(float scale, const ChangeOptions& options,
                                 const PushOptions& push) const {
-  const Tree state{Tree::Dict{{"scale", {at::full({2}, scale)}}, {"calls", {at::zeros({})}}}};
-  const ModelFile file{.name = "model.safetensors",
-                       .bytes = StringSource(SaveTreeToBytes(state).value())};
-  return model->Commit(changes::Push({&file, 1}, push), options).status();
+  return model->Commit(changes::Push(std::array{CheckpointOf(scale, {})}, push), options).status();
+}
+
+absl::Status ScalerServer::PushWith(float scale, Tree::Dict extra) const {
+  const ModelFile file = CheckpointOf(scale, std::move(extra));
+  return model->Commit(changes::Push({&file, 1}, {.fit = {.ignore = {"*"}}})).status();
 }
 
 float ScalerServer::Answer(float x) {

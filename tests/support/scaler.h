@@ -11,6 +11,7 @@
 #include "core/serving/registry.h"
 #include "core/store/file_system.h"
 #include "tests/support/fake_clock.h"
+#include "core/checkpoint/tree.h"
 
 namespace torchd::test {
 
@@ -43,6 +44,8 @@ class ScalerServer {
   absl::Status Create(const ModelConfig& config = {}) const;
   absl::Status Push(float scale, const ChangeOptions& options = {},
                     const PushOptions& push = {}) const;
+  // Pushes `extra` too, which the module does not use.
+  absl::Status PushWith(float scale, Tree::Dict extra) const;
   float Answer(float x);
 
   // 0 if it is not serving.

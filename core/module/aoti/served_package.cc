@@ -112,8 +112,8 @@ std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& 
 
 class PreparedPackage final : public PreparedModule {
  public:
-  PreparedPackage(const Program& program, std::vector<at::Tensor> master, size_t weight_bytes)
-      : PreparedModule(weight_bytes), program_(program), master_(std::move(master)) {
+  PreparedPackage(const Program& program, std::vector<at::Tensor> master, HeldWeights weights)
+ : PreparedModule(std::move(weights)), program_(program), master_(std::move(master)) {
     // A storage's first lazy clone must not race with another.
     TensorCloner first;
     CloneAll(master_, first);
@@ -166,7 +166,7 @@ class ServedPackage final : public Module {
         });
   }
 
-  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const StateLayout& layout() const override { return layout_; }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   std::vector<Hazard> hazards() const override { return program_.hazards; }
@@ -183,12 +183,13 @@ class ServedPackage final : public Module {
     return inspection;
   }
 
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(WeightReader& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner cloner;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner));
+      HeldWeights held;
+ABSL_RETURN_IF_ERROR(held.HoldAll(weights, cloner));
       return std::make_unique<PreparedPackage>(program_, CloneAll(constants_, cloner),
-                                               layout_.bytes(weights));
+                                               std::move(held));
     });
   }
 

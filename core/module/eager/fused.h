@@ -16,6 +16,7 @@
 #include "core/kernels/layer.h"
 #include "core/module/padding.h"
 #include "core/module/value.h"
+#include "core/module/weights/layer_recipe.h"
 
 namespace torchd {
 
@@ -30,8 +31,8 @@ class FusedLayer {
 
   at::Tensor operator()(const at::Tensor& input, const at::Tensor& residual = {}) const;
 
-  // Packs the weights, and empties the original tensors. Null if they cannot be packed.
-  std::shared_ptr<const PackedLayer> TakePacked(Precision precision);
+  // Refers to the modules' tensors.
+  LayerRecipe Recipe() const;
 
   void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
   bool is_packed() const { return packed_ != nullptr; }

@@ -13,6 +13,8 @@
 #include "core/module/eager/snapshot.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/scope.h"
+#include <map>
+#include "absl/container/flat_hash_map.h"
 
 namespace torchd {
 namespace {
@@ -63,12 +65,10 @@ class EagerReplica final : public Replica {
 
 class PreparedEager final : public PreparedModule {
  public:
-  // One entry for each of a built-in module's fused layers; null for a layer that is not packed.
-  using Packed = std::vector<std::shared_ptr<const PackedLayer>>;
-
-  PreparedEager(const Recipe& recipe, EagerSnapshot master, size_t weight_bytes, Packed packed = {})
-      : PreparedModule(weight_bytes,
-                       packed.size() - std::count(packed.begin(), packed.end(), nullptr)),
+  // `packed` has the index in BuiltIn::fused of each layer in `weights`.
+  PreparedEager(const Recipe& recipe, EagerSnapshot master, HeldWeights weights,
+                std::vector<size_t> packed = {})
+      : PreparedModule(std::move(weights)),
         recipe_(recipe),
         master_(std::move(master)),
         packed_(std::move(packed)) {
@@ -82,34 +82,51 @@ class PreparedEager final : public PreparedModule {
       TensorCloner cloner;
       ABSL_ASSIGN_OR_RETURN(auto module, Restore(master_, recipe_.builder(), cloner));
       for (size_t i = 0; i < packed_.size(); ++i)
-        dynamic_cast<BuiltIn&>(*module).fused[i].Use(packed_[i]);
+        dynamic_cast<BuiltIn&>(*module).fused[packed_[i]].Use(weights().layers[i]);
       return std::make_unique<EagerReplica>(recipe_, std::move(module), cloner);
     });
   }
 
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
-      const c10::NoGradGuard no_grad;
-      TensorCloner cloner;
-      ABSL_ASSIGN_OR_RETURN(const auto module, Restore(master_, recipe_.builder(), cloner));
-      auto* const built_in = dynamic_cast<BuiltIn*>(module.get());
-      if (built_in == nullptr) return Unimplemented("its code is a library's own");
-      Packed packed;
-      size_t bytes = 0;
-      for (FusedLayer& layer : built_in->fused) {
-        if (packed.emplace_back(layer.TakePacked(precision))) bytes += packed.back()->bytes();
-      }
-      EagerSnapshot rest = SnapshotOf(*module);
-      for (const StateLayout::Entry& entry : rest.state) bytes += entry.tensor.nbytes();
-      return std::make_unique<PreparedEager>(recipe_, std::move(rest), bytes, std::move(packed));
-    });
-  }
-
- private:
+   private:
   const Recipe& recipe_;
   const EagerSnapshot master_;
-  const Packed packed_;
+  const std::vector<size_t> packed_;
 };
+
+// Packs the fused layers of a built-in module. `slotted` is the module's prototype, on `slots`.
+absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe, const StateLayout& layout,
+                                                       EagerSnapshot slotted, Slots slots,
+                                                       Precision precision) {
+  const std::shared_ptr<torch::nn::Module> module = BuildHollow(recipe.builder());
+  const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
+  if (built_in == nullptr) return Unimplemented("its code is a library's own");
+  absl::flat_hash_map<const c10::TensorImpl*, at::Tensor*> in_state;
+  for (size_t i = 0; const StateLayout::Entry& entry : SnapshotOf(*module).state)
+    in_state[entry.tensor.unsafeGetTensorImpl()] = &slotted.state[i++].tensor;
+
+  std::vector<LayerRecipe> layers;
+  std::vector<size_t> packed;
+  for (size_t i = 0; i < built_in->fused.size(); ++i) {
+    LayerRecipe layer = built_in->fused[i].Recipe();
+    std::vector<at::Tensor*> taken;
+    for (at::Tensor* tensor : layer.tensors())
+      *tensor = *taken.emplace_back(in_state.at(tensor->unsafeGetTensorImpl()));
+    if (!layer.CanPack()) continue;
+    for (at::Tensor* tensor : taken) *tensor = at::empty({0});
+    layers.push_back(std::move(layer));
+    packed.push_back(i);
+  }
+
+  std::vector<at::Tensor> state;
+  state.reserve(slotted.state.size());
+  for (const StateLayout::Entry& entry : slotted.state) state.push_back(entry.tensor);
+  return std::make_unique<Blueprint>(
+      layout, std::move(slots), std::move(layers), state, precision,
+      [&recipe, slotted, packed](TensorCloner& cloner, HeldWeights weights) {
+        return std::make_unique<PreparedEager>(recipe, CloneState(slotted, cloner),
+                                               std::move(weights), packed);
+      });
+}
 
 class ServedEager final : public Module {
  public:
@@ -121,9 +138,12 @@ class ServedEager final : public Module {
         warnings_(std::move(description.warnings)),
         padding_(std::move(padding)) {
     layout_.spec().unused = std::move(description.unused_tensors);
+    std::map<std::string, std::string> classes;
+    for (const EagerSnapshot::Part& part : prototype_.parts) classes[part.path] = part.type;
+    layout_.NoteLayers(classes);
   }
 
-  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const StateLayout& layout() const override { return layout_; }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   Padding padding() const override { return padding_; }
@@ -135,12 +155,21 @@ class ServedEager final : public Module {
     return inspection;
   }
 
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(WeightReader& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner cloner;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, cloner, /*may_grow=*/true));
-      return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner),
-                                             layout_.bytes(weights));
+      HeldWeights held;
+      ABSL_RETURN_IF_ERROR(held.HoldAll(weights, cloner));
+      return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner), std::move(held));
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights,
+                                                      Precision precision) const override {
+    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Blueprint>> {
+      TensorCloner cloner;
+      ABSL_ASSIGN_OR_RETURN(Slots slots, Slots::Create(weights, {}, cloner));
+      return PlanBuiltIn(recipe_, layout_, CloneState(prototype_, cloner), std::move(slots), precision);
     });
   }
 

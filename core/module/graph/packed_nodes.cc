@@ -13,21 +13,18 @@ namespace {
 
 namespace jit = torch::jit;
 
-struct LayerHolder final : torch::CustomClassHolder {
-  explicit LayerHolder(std::shared_ptr<const PackedLayer> layer) : layer(std::move(layer)) {}
+thread_local std::span<const std::shared_ptr<const PackedLayer>> layers_in_use;
 
-  std::shared_ptr<const PackedLayer> layer;
-};
-
-at::Tensor RunLayer(const c10::intrusive_ptr<LayerHolder>& holder, const at::Tensor& input,
+at::Tensor RunLayer(int64_t index, const at::Tensor& input,
                     const std::optional<at::Tensor>& residual) {
-  return holder->layer->Run(input, residual.value_or(at::Tensor()));
+  TORCH_CHECK(index >= 0 && index < std::ssize(layers_in_use), "there is no such packed layer");
+  return layers_in_use[index]->Run(input, residual.value_or(at::Tensor()));
 }
 
 c10::Symbol OwnSymbol(const char* name) {
   static torch::Library library = [] {
     torch::Library own(torch::Library::FRAGMENT, "torchd", std::nullopt, __FILE__, __LINE__);
-    own.class_<LayerHolder>("Layer");
+    
     own.def("layer", &RunLayer);
     own.def("max_pool", &MaxPool);
     own.def("attention", &Attention);
@@ -38,15 +35,20 @@ c10::Symbol OwnSymbol(const char* name) {
 
 }  // namespace
 
-void ReplaceWithLayer(jit::Node* node, std::shared_ptr<const PackedLayer> layer, jit::Value* input,
+UsingLayers::UsingLayers(std::span<const std::shared_ptr<const PackedLayer>> layers) {
+  layers_in_use = layers;
+}
+
+UsingLayers::~UsingLayers() { layers_in_use = {}; }
+
+void ReplaceWithLayer(jit::Node* node, size_t layer, jit::Value* input,
                       jit::Value* residual) {
   jit::Graph& graph = *node->owningGraph();
   const jit::WithInsertPoint here(node);
   const c10::Symbol symbol = OwnSymbol("layer");
-  jit::Value* const holder =
-      graph.insertConstant(c10::make_intrusive<LayerHolder>(std::move(layer)));
+  jit::Value* const index = graph.insertConstant(static_cast<int64_t>(layer));
   if (residual == nullptr) residual = graph.insertConstant(c10::IValue());
-  jit::Node* const packed = graph.insertNode(graph.create(symbol, {holder, input, residual}));
+  jit::Node* const packed = graph.insertNode(graph.create(symbol, {index, input, residual}));
   packed->copyMetadata(node);
   node->output()->replaceAllUsesWith(packed->output());
   node->destroy();

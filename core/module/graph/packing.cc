@@ -168,41 +168,41 @@ void AbsorbActivation(jit::Node* node, Epilogue& epilogue) {
   if (epilogue.activation != Activation::kNone) Absorb(user, node);
 }
 
-// Equal for layers that would be packed alike, as when one is applied many times.
-std::string IdentityOf(const FoundLayer& found, const Epilogue& epilogue) {
-  std::string identity =
-      absl::StrCat(epilogue.activation, " ", reinterpret_cast<uintptr_t>(epilogue.sum));
-  const auto add = [&](const at::Tensor& tensor) {
-    absl::StrAppend(&identity, ";");
-    if (!tensor.defined()) return;
-    absl::StrAppend(&identity, reinterpret_cast<uintptr_t>(tensor.const_data_ptr()), " ",
-                    absl::StrJoin(tensor.sizes(), ","), " ", absl::StrJoin(tensor.strides(), ","));
-  };
-  std::visit(
-      [&](const auto& layer) { std::ranges::for_each(std::array{layer.weight, layer.bias}, add); },
-      found.layer);
-  if (const auto* layer = std::get_if<ConvolutionLayer>(&found.layer)) {
-    const auto& [weight, bias, mean, variance, epsilon] = layer->norm;
-    std::ranges::for_each(std::array{weight, bias, mean, variance}, add);
-    for (const ConvolutionLayer::Pair& pair : {layer->stride, layer->padding, layer->dilation})
-      absl::StrAppend(&identity, " ", pair[0], " ", pair[1]);
-    absl::StrAppend(&identity, " ", layer->groups, " ", epsilon, " ", layer->may_lose_zeros);
-  }
-  return identity;
+LayerRecipe RecipeOf(const FoundLayer& found, const Epilogue& epilogue) {
+  if (const auto* linear = std::get_if<LinearLayer>(&found.layer))
+    return {LayerRecipe::Linear{*linear}, epilogue};
+  return {std::get<ConvolutionLayer>(found.layer), epilogue};
+}
+
+bool HasConvolution(jit::Graph& graph) {
+  return std::ranges::any_of(NodesIn(graph.block()),
+                             [](jit::Node* node) { return AsConvolution(node).has_value(); });
 }
 
 }  // namespace
 
-std::vector<std::shared_ptr<const PackedLayer>> PackLayers(std::span<const FrozenMethod> methods,
-                                                           Precision precision) {
+StorageSet ConstantsThatMatter(jit::Graph& graph) {
+  const bool may_round = HasConvolution(graph);
+  absl::flat_hash_set<const jit::Value*> known;  // if the constants' values are
+  const auto is_known = [&](const jit::Value* value) { return known.contains(value); };
+  StorageSet storages;
+  for (jit::Node* node : NodesIn(graph.block())) {
+    const bool folds = node->blocks().empty() && std::ranges::all_of(node->inputs(), is_known);
+    if (folds) known.insert(node->outputs().begin(), node->outputs().end());
+    if (!folds && !(may_round && MayMagnify(node))) continue;
+    for (jit::Value* input : node->inputs()) AddStorages(ConstantOrNone(input), storages);
+  }
+  return storages;
+}
+
+std::vector<LayerRecipe> ExtractLayers(std::span<const FrozenMethod> methods) {
   std::vector<FoundLayer> layers;
   StorageSet used_otherwise;
   for (const FrozenMethod& method : methods) {
-    const auto convolves = [](jit::Node* node) { return AsConvolution(node).has_value(); };
     const bool packs_convolutions =
-        std::ranges::any_of(NodesIn(method.graph()->block()), convolves) &&
-        MakeIndifferentToLayouts(method.graph());
-    const auto may_round = NodesThatMayRound(*method.graph());
+        HasConvolution(*method.graph()) && MakeIndifferentToLayouts(method.graph());
+    absl::flat_hash_set<const jit::Node*> may_round;
+    if (packs_convolutions) may_round = NodesThatMayRound(*method.graph());
     for (jit::Node* node : NodesIn(method.graph()->block())) {
       std::optional<FoundLayer> found = AsLinear(node);
       if (!found && packs_convolutions) found = AsConvolution(node);
@@ -216,20 +216,21 @@ std::vector<std::shared_ptr<const PackedLayer>> PackLayers(std::span<const Froze
     }
   }
 
-  std::vector<std::shared_ptr<const PackedLayer>> all;
-  absl::flat_hash_map<std::string, std::shared_ptr<const PackedLayer>> by_identity;
+  std::vector<LayerRecipe> all;
+  absl::flat_hash_map<std::string, size_t> by_identity;  // a layer may be applied many times
+  const auto address = [](const c10::Storage& storage) {
+    return absl::StrCat(reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl()));
+  };
   for (FoundLayer& found : layers) {
     if (used_otherwise.contains(found.weight().storage().unsafeGetStorageImpl())) continue;
     if (auto* layer = std::get_if<ConvolutionLayer>(&found.layer)) AbsorbNorm(found.node, *layer);
     Epilogue epilogue;
     jit::Value* const residual = AbsorbSum(found.node, epilogue);
     AbsorbActivation(found.node, epilogue);
-    std::shared_ptr<const PackedLayer>& packed = by_identity[IdentityOf(found, epilogue)];
-    if (packed == nullptr) {
-      packed = all.emplace_back(std::visit(
-          [&](const auto& layer) { return Pack(layer, epilogue, precision); }, found.layer));
-    }
-    ReplaceWithLayer(found.node, packed, found.node->input(found.input), residual);
+    LayerRecipe recipe = RecipeOf(found, epilogue);
+    const auto [index, is_new] = by_identity.emplace(recipe.Identity(address), all.size());
+    if (is_new) all.push_back(std::move(recipe));
+    ReplaceWithLayer(found.node, index->second, found.node->input(found.input), residual);
   }
   return all;
 }

@@ -1,4 +1,4 @@
-// Finds the layers in frozen graphs, and packs each together with the operators that follow it.
+// Finds the layers in frozen graphs, each together with the operators that follow it.
 #pragma once
 
 #include <memory>
@@ -7,13 +7,16 @@
 
 #include "core/kernels/layer.h"
 #include "core/module/graph/freeze.h"
+#include "core/module/weights/layer_recipe.h"
 
 namespace torchd {
 
-// Returns each packed layer once. A weight that the code also uses in another way, such as an
-// embedding that is tied to the output layer, is left alone, so that it is in memory only once.
-// May throw.
-std::vector<std::shared_ptr<const PackedLayer>> PackLayers(std::span<const FrozenMethod> methods,
-                                                           Precision precision);
+// Replaces the layers with nodes that refer to them by their index in the result. A weight that the
+// code also uses in another way, such as an embedding that is tied to the output layer, is left
+// alone, so that it is in memory only once. May throw.
+std::vector<LayerRecipe> ExtractLayers(std::span<const FrozenMethod> methods);
+
+// The constants whose values would change what Freeze or ExtractLayers makes of `graph`.
+StorageSet ConstantsThatMatter(torch::jit::Graph& graph);
 
 }  // namespace torchd

@@ -29,8 +29,7 @@ constexpr auto kKeepErrorsSmall = std::to_array<std::string_view>({
 bool Magnifies(const jit::Node* node) {
   constexpr double kMaxGain = 1000;
   const bool divides = node->kind() == c10::aten::div;
-  if (!divides && node->kind() != c10::aten::mul && node->kind() != c10::aten::mul_) return false;
-  return std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
+  return MayMagnify(node) && std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
     const c10::IValue value = ConstantOrNone(input);
     if (!value.isScalar() && (!value.isTensor() || value.toTensor().numel() == 0)) return false;
     const at::Tensor sizes =
@@ -42,6 +41,10 @@ bool Magnifies(const jit::Node* node) {
 }
 
 }  // namespace
+
+bool MayMagnify(const jit::Node* node) {
+  return node->kind() == c10::aten::div || node->kind() == c10::aten::mul || node->kind() == c10::aten::mul_;
+}
 
 absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {
   const std::vector<jit::Node*> nodes = NodesIn(graph.block());

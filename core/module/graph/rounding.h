@@ -10,4 +10,7 @@ namespace torchd {
 // and roots do not: they can tell an exact zero from 1e-7. REQUIRES: the graph is frozen.
 absl::flat_hash_set<const torch::jit::Node*> NodesThatMayRound(torch::jit::Graph& graph);
 
+// Whether NodesThatMayRound reads the values of the node's constants.
+bool MayMagnify(const torch::jit::Node* node);
+
 }  // namespace torchd

@@ -42,7 +42,7 @@ class ScriptModule {
   // writes.
   absl::StatusOr<ScriptModule> Clone() const;
 
-  // A deep clone that has `weights`, which are as for Module::Prepare. Only with `may_grow` can a
+  // A deep clone that has `weights`, which are as for StateLayout::Bind. Only with `may_grow` can a
   // first dimension be larger.
   absl::StatusOr<ScriptModule> CloneWith(const StateDict& weights, bool may_grow = false) const;
 

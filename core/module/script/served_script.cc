@@ -11,9 +11,6 @@
 #include "c10/core/GradMode.h"
 
 #include "core/base/text.h"
-#include "core/module/graph/freeze.h"
-#include "core/module/graph/packed_nodes.h"
-#include "core/module/graph/packing.h"
 #include "core/module/script/archive.h"
 #include "core/module/script/graph_review.h"
 #include "core/module/script/method.h"
@@ -22,101 +19,14 @@
 #include "core/module/script/script_state.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/scope.h"
+#include <map>
+#include "core/module/script/prepared_script.h"
 
 namespace torchd {
 namespace {
 
 using c10::IValue;
 
-using Methods = std::vector<ScriptMethod>;
-
-class ScriptReplica final : public Replica {
- public:
-  ScriptReplica(IValue root, const Methods& methods, c10::Device device,
-                const TensorCloner& tensors, const ObjectCloner& objects)
-      : Replica(device),
-        root_(std::move(root)),
-        methods_(methods),
-        tensors_(tensors),
-        objects_(objects) {}
-
-  bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
-
- private:
-  absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
-                              RowLengths /*lengths*/) override {
-    const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
-    if (found == methods_.end()) return NotFound("no method ", Quote(method));
-    return found->Call(root_, inputs);
-  }
-
-  const IValue root_;
-  const Methods& methods_;
-  const WriteDetector tensors_;
-  const ObjectWatcher objects_;
-};
-
-class PreparedScript final : public PreparedModule {
- public:
-  PreparedScript(IValue master, Methods methods, c10::Device device, size_t weight_bytes,
-                 size_t packed_layers = 0)
-      : PreparedModule(weight_bytes, packed_layers),
-        master_(std::move(master)),
-        methods_(std::move(methods)),
-        device_(device) {
-    DeepClone(master_);  // makes it safe to share
-  }
-
-  absl::StatusOr<std::unique_ptr<Replica>> Clone() const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Replica>> {
-      TensorCloner tensors;
-      ObjectCloner objects(tensors);
-      IValue root = objects.Clone(master_);
-      return std::make_unique<ScriptReplica>(std::move(root), methods_, device_, tensors, objects);
-    });
-  }
-
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Optimize(Precision precision) const override {
-    return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
-      const IValue module = DeepClone(master_);  // no other thread may use it
-      const c10::NoGradGuard no_grad;
-      std::vector<FrozenMethod> frozen(methods_.size());
-      for (size_t i = 0; i < methods_.size(); ++i) {
-        if (!methods_[i].is_self_contained())
-          return Unimplemented("it has hooks, or calls autograd");
-        ABSL_RETURN_IF_ERROR(frozen[i].Freeze(methods_[i].function(), module));
-      }
-      const std::vector<std::shared_ptr<const PackedLayer>> layers = PackLayers(frozen, precision);
-      if (layers.empty()) {
-        return Unimplemented(
-            "it has no F32 linear layer or convolution to pack, or none that can safely be");
-      }
-
-      Methods methods;
-      std::vector<IValue> states;
-      for (size_t i = 0; i < methods_.size(); ++i) {
-        states.push_back(frozen[i].TakeState(i));
-        UseOwnOperators(*frozen[i].graph());
-        methods.push_back(methods_[i].WithCode(frozen[i].graph()));
-      }
-      // The methods take this in place of `self`.
-      IValue state = c10::ivalue::Tuple::create(std::move(states));
-
-      StorageSet storages;
-      AddStorages(state, storages);
-      size_t bytes = 0;
-      for (const c10::StorageImpl* storage : storages) bytes += storage->nbytes();
-      for (const std::shared_ptr<const PackedLayer>& layer : layers) bytes += layer->bytes();
-      return std::make_unique<PreparedScript>(std::move(state), std::move(methods), device_, bytes,
-                                              layers.size());
-    });
-  }
-
- private:
-  const IValue master_;
-  const Methods methods_;
-  const c10::Device device_;
-};
 
 class ServedScript final : public Module {
  public:
@@ -153,9 +63,13 @@ class ServedScript final : public Module {
       Note(facts, signatures_.back());
     }
     reads.MarkFixedTensors(own_weights, layout_.spec());
+    std::map<std::string, std::string> classes;
+    for (const auto& [path, child] : prototype_.Children(ScriptModule::Depth::kRecursive))
+      classes[path] = child.type_name();
+    layout_.NoteLayers(classes);
   }
 
-  const StateSpec& state_spec() const override { return layout_.spec(); }
+  const StateLayout& layout() const override { return layout_; }
   const std::vector<Signature>& signatures() const override { return signatures_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   std::vector<Hazard> hazards() const override { return hazards_; }
@@ -171,14 +85,18 @@ class ServedScript final : public Module {
     });
   }
 
-  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(const StateDict& weights) const override {
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Prepare(WeightReader& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner tensors;
-      ABSL_RETURN_IF_ERROR(layout_.Bind(weights, tensors, /*may_grow=*/true));
-      IValue master = ObjectCloner(tensors).Clone(prototype_.value());
-      return std::make_unique<PreparedScript>(std::move(master), methods_, device_,
-                                              layout_.bytes(weights));
+      HeldWeights held;
+      ABSL_RETURN_IF_ERROR(held.HoldAll(weights, tensors));
+      return PrepareScript(ObjectCloner(tensors).Clone(prototype_.value()), methods_, device_, std::move(held));
     });
+  }
+
+  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights,
+                                                      Precision precision) const override {
+    return OptimizeScript(prototype_.value(), methods_, weights, precision);
   }
 
  private:
@@ -201,7 +119,7 @@ class ServedScript final : public Module {
   const ScriptModule prototype_;
   StateLayout layout_;
   const c10::Device device_;
-  Methods methods_;
+  std::vector<ScriptMethod> methods_;
   std::vector<Signature> signatures_;
   std::vector<std::string> warnings_;
   std::vector<Hazard> hazards_;

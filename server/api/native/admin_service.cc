@@ -19,12 +19,24 @@
 #include "server/folder/model_files.h"
 #include "server/metrics/memory.h"
 #include "torchd/v1/admin.grpc.pb.h"
+#include "core/store/compaction.h"
+#include <ranges>
 
 namespace torchd {
 namespace {
 
 using Context = grpc::CallbackServerContext;
 using Unary = grpc::ServerUnaryReactor;
+
+// How long ListVersions goes on working out the digests that partial pushes left out.
+constexpr absl::Duration kTimeForDigests = absl::Seconds(10);
+
+bool IsWorthIndexing(const Model& model, const v1::Change& upload) {
+  const absl::StatusOr<VersionRecord> record = model.Record(upload.version());
+  if (!record.ok() || record->checkpoint.empty()) return false;
+  return std::cmp_greater_equal(upload.received_bytes() + upload.reused_bytes(),
+                                record->checkpoint.back().size / 2);
+}
 
 absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& request,
                                      const ChangeOptions& options) {
@@ -42,6 +54,7 @@ absl::StatusOr<ChangeResult> Reroute(Model& model, const v1::SetRoutingRequest& 
 absl::Status DescribeVersions(Model& model, v1::ListVersionsResponse& reply) {
   const std::shared_ptr<const ModelStatus> status = model.status();
   *reply.mutable_model() = DescribeModel(model, *status);
+  std::vector<VersionRecord> records;
   for (const int64_t number : status->manifest.versions) {
     const absl::StatusOr<VersionRecord> record = model.Record(number);
     if (absl::IsNotFound(record.status()) || (!record.ok() && model.status() != status))
@@ -51,7 +64,15 @@ absl::Status DescribeVersions(Model& model, v1::ListVersionsResponse& reply) {
       ABSL_RETURN_IF_ERROR(record.status());
     }
     const VersionRecord unread{.number = number, .message = std::string(record.status().message())};
-    *reply.add_versions() = DescribeVersion(record.value_or(unread), *status);
+    records.push_back(record.value_or(unread));
+  }
+  const absl::Time enough = absl::Now() + kTimeForDigests;
+  for (VersionRecord& record : std::views::reverse(records))
+    record = model.files().WithSha256(std::move(record), status->manifest, absl::Now() < enough);
+  DiskUsage stored;
+  for (const VersionRecord& record : records) {
+    v1::VersionInfo& info = *reply.add_versions() = DescribeVersion(model, record, *status);
+    info.set_added_bytes(static_cast<int64_t>(stored.Add(record)));
   }
   reply.set_rollback_version(status->manifest.rollback_target());
   if (status->shadow != nullptr) *reply.mutable_shadow() = DescribeShadow(status->shadow->Report());
@@ -149,7 +170,7 @@ class AdminService final : public v1::Admin::CallbackService {
       for (const auto& file : chunks_.FilesOf(model, request->with_modules())) {
         reply->set_bits(file->bits);
         v1::ListChunksResponse::File& listed = *reply->add_files();
-        listed.set_sha256(file->sha256);
+        listed.set_sha256(file->id);
         listed.set_chunks(file->keys);
       }
       return absl::OkStatus();
@@ -185,7 +206,9 @@ class AdminService final : public v1::Admin::CallbackService {
           v1::Change& change = *reply->mutable_change();
           ABSL_RETURN_IF_ERROR(
               ReceiveStateDict(registry_, caller, options_.max_upload_bytes, *stream, change));
-          if (auto model = registry_.Find(change.model()); model.ok())
+          // After a small push, indexing would cost more than the push did.
+          if (auto model = registry_.Find(change.model());
+              model.ok() && IsWorthIndexing(**model, change))
             indexers_.TryStart([this, model = *std::move(model)] { chunks_.Refresh(*model); });
           return absl::OkStatus();
         });
@@ -200,7 +223,7 @@ class AdminService final : public v1::Admin::CallbackService {
                        v1::InspectModuleResponse* reply) override {
     const auto inspect = [=](Model& model, const Caller&) {
       const auto report = torchd::InspectModule(model, request->version());
-      if (report.ok()) *reply = DescribeModule(*report, *model.status());
+      if (report.ok()) *reply = DescribeModule(model, *report);
       return report.status();
     };
     return RunOnModel(calls_, {context, role::kRead, request->model()}, inspect);

@@ -105,16 +105,24 @@ absl::StatusOr<DescribingFiles> DescribingFilesOn(const ClientDisk& disk) {
 absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesRequest& request,
                               v1::ChooseFilesResponse& reply) {
   const std::string& named = request.file();
-  // A checkpoint with one of the usual names belongs to the folder that it is in.
-  if (named.empty() || std::ranges::count(kCheckpointNames, named) > 0) {
+  std::vector<std::string> adapter;
+  if (named.empty() || StandsForFolder(named)) {
+    adapter = AdapterNamesIn("", disk);
     ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesOn(disk));
     reply.mutable_folder_files()->insert(describing.begin(), describing.end());
   }
   ABSL_ASSIGN_OR_RETURN(const fs::path first, named.empty()
                                                   ? FindCheckpointIn("", request.folder(), disk)
                                                   : fs::path(named));
-  ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, first.parent_path(), first.filename()));
-  for (const NamedBytes& file : files) Choose(first.parent_path() / file.name, file.name, reply);
+  if (adapter.empty() || !IsAdapterFile(first.native())) {
+    ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, first.parent_path(), first.filename()));
+    for (const NamedBytes& file : files) Choose(first.parent_path() / file.name, file.name, reply);
+    if (!adapter.empty())
+      reply.add_notes(absl::StrCat("sent ", Quote(first.native()), " and the adapter beside it"));
+  } else if (std::ranges::count(kAdapterWeights, named) > 0) {
+    adapter.back() = named;
+  }
+  for (const std::string& name : adapter) Choose(name, name, reply);
   if (!named.empty()) return absl::OkStatus();
   if (const auto newer = NewerCheckpointsBeside(first, disk); !newer.empty()) {
     reply.add_notes(absl::StrCat("sent ", Quote(first.filename().native()),
@@ -155,8 +163,9 @@ absl::Status ChooseModel(const ClientDisk& disk, const v1::ChooseFilesRequest& r
     ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, "", weights));
     for (const NamedBytes& file : files) names.insert(file.name);
   }
+  std::ranges::for_each(AdapterNamesIn("", disk), add_if_present);
   for (const std::string& name : names) Choose(name, name, reply);
-  return absl::OkStatus();
+ return absl::OkStatus();
 }
 
 }  // namespace

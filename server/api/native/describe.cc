@@ -86,7 +86,8 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
   return info;
 }
 
-v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& status) {
+v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored, const ModelStatus& status) {
+  const VersionRecord record = model.files().WithSha256(stored, status.manifest, /*may_read=*/false);
   v1::VersionInfo info;
   info.set_version(record.number);
   info.set_state(Shifted<v1::VersionState>(status.RoleOf(record.number)));
@@ -97,7 +98,9 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   info.set_digest(record.digest());
   info.set_module_kind(record.module_kind);
   *info.mutable_module() = DescribeFile(record.module);
-  for (const StoredFile& file : record.checkpoint) *info.add_checkpoint() = DescribeFile(file);
+  for (const StoredFile& file : record.weight_files()) *info.add_checkpoint() = DescribeFile(file);
+  info.set_is_adapter(!record.adapter.empty());
+  info.set_base_version(record.base);
   info.mutable_metadata()->insert(record.metadata.begin(), record.metadata.end());
   info.mutable_notes()->Assign(record.fit.notes.begin(), record.fit.notes.end());
   for (const auto& [label, number] : status.manifest.labels) {
@@ -112,9 +115,9 @@ v1::VersionInfo DescribeVersion(const VersionRecord& record, const ModelStatus& 
   return info;
 }
 
-v1::InspectModuleResponse DescribeModule(const ModuleReport& report, const ModelStatus& status) {
+v1::InspectModuleResponse DescribeModule(const Model& model, const ModuleReport& report) {
   v1::InspectModuleResponse info;
-  *info.mutable_version() = DescribeVersion(report.record, status);
+  *info.mutable_version() = DescribeVersion(model, report.record, *model.status());
   for (const auto& [path, type] : report.inspection.parts) {
     v1::InspectModuleResponse::Part& part = *info.add_tree();
     part.set_path(Printable(path));

@@ -13,6 +13,7 @@
 #include "server/api/native/predict_stream.h"
 #include "server/api/services.h"
 #include "torchd/v1/inference.grpc.pb.h"
+#include <functional>
 
 namespace torchd {
 namespace {
@@ -86,7 +87,7 @@ class ArenaAllocator final
   Holder* AllocateMessages() override { return new Messages; }
 };
 
-absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& request,
+absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& request, bool may_read,
                                v1::GetModelResponse& reply) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
   const std::shared_ptr<const ModelStatus> status = model->status();
@@ -97,22 +98,20 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   const int64_t number = *resolved;
   if (number == 0) return absl::OkStatus();
   const std::shared_ptr<LiveVersion> live = status->Resident(number);
-  if (live == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(const VersionRecord record, model->Record(number));
-    *reply.mutable_version() = DescribeVersion(record, *status);
-    return absl::OkStatus();
-  }
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, live != nullptr ? live->version.record : model->Record(number));
+  record = model->files().WithSha256(std::move(record), status->manifest, may_read);
+  *reply.mutable_version() = DescribeVersion(*model, record, *status);
+  if (live == nullptr) return absl::OkStatus();
   const Version& version = live->version;
-  *reply.mutable_version() = DescribeVersion(version.record, *status);
   for (const Signature& signature : version.interface.signatures())
     *reply.add_methods() = DescribeMethod(signature);
-  reply.set_weight_bytes(static_cast<int64_t>(version.prepared->weight_bytes()));
-  reply.set_device(version.config.device);
+  reply.set_weight_bytes(static_cast<int64_t>(version.WeightBytes()));
+  reply.set_device(version.config->device);
   reply.set_optimization(version.optimization);
   for (std::string& warning : version.Warnings()) reply.add_warnings(std::move(warning));
   for (std::string& note : model->folder_notes.Get()) reply.add_warnings(std::move(note));
   for (std::string& kind : version.interface.kinds().Names()) reply.add_kinds(std::move(kind));
-  if (live->batching.AnyPossible()) reply.set_max_batch_size(version.config.batching.max_size);
+  if (live->batching->AnyPossible()) reply.set_max_batch_size(version.config->batching.max_size);
   return absl::OkStatus();
 }
 
@@ -136,8 +135,8 @@ class InferenceService final : public v1::Inference::CallbackService {
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
                                      const v1::GetModelRequest* request,
                                      v1::GetModelResponse* reply) override {
-    const auto describe = [this, request, reply] {
-      return DescribeForClient(registry_, *request, *reply);
+    const auto describe = [this, request, reply](bool may_read) {
+ return DescribeForClient(registry_, *request, may_read, *reply);
     };
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     if (const absl::Status allowed =
@@ -146,15 +145,17 @@ class InferenceService final : public v1::Inference::CallbackService {
       reactor->Finish(ToGrpc(allowed));
       return reactor;
     }
-    // Only a version that is not in memory needs the disk. Clients ask for the current one freely.
+    // Clients ask for the current version freely, so only a call that needs the disk waits.
     const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(request->model());
     if (model.ok()) {
       const std::shared_ptr<const ModelStatus> status = (*model)->status();
       const auto number = status->Resolve(request->version(), std::string(request->label()));
-      if (number.ok() && status->Resident(*number) == nullptr)
-        return RunBlocking(readers_, reactor, describe);
+      const std::shared_ptr<LiveVersion> live = status->Resident(number.value_or(0));
+      
+      if (number.ok() && (live == nullptr || live->version.record.digest().empty()))
+        return RunBlocking(readers_, reactor, std::bind_front(describe, /*may_read=*/true));
     }
-    reactor->Finish(ToGrpc(describe()));
+    reactor->Finish(ToGrpc(describe(/*may_read=*/false)));
     return reactor;
   }
 

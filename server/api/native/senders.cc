@@ -18,7 +18,7 @@ constexpr absl::Duration kCancelCheckInterval = absl::Milliseconds(200);
 template <typename Response>
 absl::Status Send(const Model& model, const Download& download, BlockingWriter<Response>& stream) {
   Response part;
-  *part.mutable_version() = DescribeVersion(download.record, *model.status());
+  *part.mutable_version() = DescribeVersion(model, download.record, *model.status());
   ABSL_RETURN_IF_ERROR(stream.Write(part));
   for (const ModelFile& file : download.files) {
     part.mutable_file()->set_name(file.name);

@@ -14,6 +14,10 @@
 #include "core/models/folder_description.h"
 #include "server/api/native/changes.h"
 #include "server/folder/model_files.h"
+#include "server/api/native/incoming_file.h"
+#include "core/transfer/downloads.h"
+#include <map>
+#include <optional>
 
 namespace torchd {
 namespace {
@@ -33,7 +37,7 @@ class Receiver {
  public:
   Receiver(Registry& registry, const Caller& caller, std::string model, uint64_t max_bytes)
       : caller_(caller),
-        store_(registry.store()),
+        registry_(registry),
         census_(registry.census()),
         model_(std::move(model)),
         max_bytes_(max_bytes) {
@@ -90,7 +94,7 @@ class Receiver {
   }
 
   absl::Status Begin(const v1::FileInfo& file) {
-    if (blob_ != nullptr && declared_.name().empty()) return OutOfOrder();
+    if (file_ && declared_.name().empty()) return OutOfOrder();
     ABSL_RETURN_IF_ERROR(End(""));
     if (file.size() < 0) return InvalidArgument("the file's size is negative");
     ABSL_RETURN_IF_ERROR(CheckRoomFor(file.size()));
@@ -102,17 +106,24 @@ class Receiver {
     if (std::ranges::count(files_, name, &ModelFile::name) > 0)
       return InvalidArgument("the upload has ", Quote(name), " twice");
     declared_ = file;
-    ABSL_ASSIGN_OR_RETURN(blob_, store_.Stage(std::move(name)));
+    ABSL_ASSIGN_OR_RETURN(auto blob, registry_.store().Stage(std::move(name)));
+    file_.emplace(std::move(blob));
     return absl::OkStatus();
   }
 
   absl::Status Append(std::string_view bytes) {
-    if (blob_ == nullptr) {
+    ABSL_RETURN_IF_ERROR(Admit(bytes.size()));
+    return file_->Append(bytes);
+  }
+
+  // Counts more bytes for the file that is coming in.
+  absl::Status Admit(uint64_t size) {
+    if (!file_) {
       ABSL_RETURN_IF_ERROR(files_.empty() ? Begin({}) : OutOfOrder());
     }
-    ABSL_RETURN_IF_ERROR(CheckRoomFor(bytes.size()));
-    total_ += bytes.size();
-    return blob_->Append(bytes);
+    ABSL_RETURN_IF_ERROR(CheckRoomFor(size));
+    total_ += size;
+    return absl::OkStatus();
   }
 
   // gRPC's threads, which also serve requests, have left the bytes in the pieces that they came in.
@@ -127,45 +138,40 @@ class Receiver {
   absl::Status Copy(const v1::StoredRange& range) {
     // The digest of a short range would give its bytes away.
     ABSL_RETURN_IF_ERROR(caller_.Check(role::kRead, model_));
-    const std::string& digest = range.sha256();
-    if (stored_digest_ != digest || stored_ == nullptr) {
-      absl::StatusOr<std::unique_ptr<ByteSource>> opened =
-          store_.OpenBlob(model_, {.sha256 = digest});
-      if (!opened.ok()) {
-        return NotFound("no stored file has the SHA-256 ", Quote(digest),
-                        "; send its bytes as `data`");
-      }
-      stored_ = *std::move(opened);
-      stored_digest_ = digest;
+    SharedBytes& stored = stored_[std::string(range.sha256())];
+    if (stored == nullptr) {
+      const auto model = registry_.Find(model_);
+      if (model.ok() && stored_.size() <= kMaxFiles) stored = OpenStoredFile(**model, range.sha256()).value_or(nullptr);
     }
-    if (const absl::Status within = CheckRange(*stored_, range.offset(), range.size());
-        !within.ok())
+    if (stored == nullptr) {
+      return NotFound("no stored file has the SHA-256 ", Quote(range.sha256()),
+                      "; send its bytes as `data`");
+    }
+    if (const absl::Status within = CheckRange(*stored, range.offset(), range.size()); !within.ok())
       return InvalidArgument("a `range` is wrong: ", within.message());
-    ABSL_RETURN_IF_ERROR(CheckRoomFor(range.size()));
+    ABSL_RETURN_IF_ERROR(Admit(range.size()));
     needs_digest_ = true;
-    return ForEachChunk(*Slice(stored_, range.offset(), range.size()),
-                        [this](std::string_view chunk) { return Append(chunk); });
+    return file_->AppendStored(Slice(stored, range.offset(), range.size()));
   }
 
   absl::Status End(std::string_view sha256) {
-    if (blob_ == nullptr) return absl::OkStatus();
+    if (!file_) return absl::OkStatus();
     if (sha256.empty()) sha256 = declared_.sha256();
     if (std::exchange(needs_digest_, false) && sha256.empty()) return OutOfOrder();
-    const StoredFile& file = blob_->Finish();
-    if (declared_.size() != 0 && std::cmp_not_equal(declared_.size(), file.size)) {
-      return InvalidArgument(Printable(file.name), ": the upload has ", file.size,
+    ABSL_ASSIGN_OR_RETURN(files_.emplace_back(), file_->Finish());
+    file_.reset();
+    const ModelFile& file = files_.back();
+    if (declared_.size() != 0 && std::cmp_not_equal(declared_.size(), file.bytes->size())) {
+      return InvalidArgument(Printable(file.name), ": the upload has ", file.bytes->size(),
                              " bytes; expected ", declared_.size());
     }
-    if (!sha256.empty() && !absl::EqualsIgnoreCase(sha256, file.sha256)) {
-      return DataLoss(Printable(file.name), ": the upload's SHA-256 is ", file.sha256,
-                      "; expected ", Quote(sha256));
-    }
-    ABSL_ASSIGN_OR_RETURN(files_.emplace_back(), AsModelFile(std::move(blob_)));
-    return absl::OkStatus();
+    if (sha256.empty() || absl::EqualsIgnoreCase(sha256, file.sha256)) return absl::OkStatus();
+    return DataLoss(Printable(file.name), ": the upload's SHA-256 is ", file.sha256, "; expected ",
+                    Quote(sha256));
   }
 
   const Caller& caller_;
-  Store& store_;
+  Registry& registry_;
   Census& census_;
   const std::string model_;
   const uint64_t max_bytes_;
@@ -174,14 +180,12 @@ class Receiver {
   std::vector<ModelFile> files_;
 
   // The file that is coming in.
-  std::unique_ptr<StagedBlob> blob_;
+  std::optional<IncomingFile> file_;
   v1::FileInfo declared_;
   bool needs_digest_ = false;
   std::string joined_;
 
-  // The stored file that the last range was of.
-  std::string stored_digest_;
-  SharedBytes stored_;
+  std::map<std::string, SharedBytes> stored_;  // the files that ranges have named
 };
 
 PushOptions PushOptionsOf(const Start& start) {
@@ -234,8 +238,13 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   push.description = *description;
   Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, receiver.ReadAll(stream));
-  std::ranges::stable_partition(files,
-                                [](const ModelFile& file) { return LooksLikeIndex(*file.bytes); });
+  if (start.folder_files().contains(kAdapterConfig) && std::ranges::count(files, kAdapterConfig, &ModelFile::name) == 0) {
+    return model->ForModel(InvalidArgument("the folder has an adapter, but its ", kAdapterConfig,
+                                           " is not among the uploaded files"));
+  }
+  std::ranges::stable_partition(files, [](const ModelFile& file) {
+    return !IsAdapterFile(file.name) && LooksLikeIndex(*file.bytes);
+  });
   return receiver.Report(
       start,
       model->Commit(changes::Push(files, push), ChangeOptionsOf(start, caller, stream.context())),

@@ -192,10 +192,10 @@ absl::Status InferCall::Adapt(const Version& version) {
   ABSL_ASSIGN_OR_RETURN(method_, version.interface.Find(request.method));
   const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
   // Triton ignores `timeout` unless the config allows it, so its clients may send any value.
-  if (is_declared && !version.config.declared.allows_timeouts) timeout_micros_ = 0;
+  if (is_declared && !version.config->declared.allows_timeouts) timeout_micros_ = 0;
   if (timeout_micros_ > 0) request.start_by = absl::Now() + absl::Microseconds(timeout_micros_);
   // Level 1 is the highest.
-  const int64_t usual = is_declared ? version.config.declared.default_priority_level : kUsualLevel;
+  const int64_t usual = is_declared ? version.config->declared.default_priority_level : kUsualLevel;
   if (priority_level_ > 0 && usual > 0)
     request.priority = static_cast<int32_t>(usual - std::min<int64_t>(priority_level_, INT32_MAX));
   ABSL_RETURN_IF_ERROR(AdaptInputs(version));
@@ -214,7 +214,7 @@ absl::Status InferCall::AdaptInputs(const Version& version) {
     const std::string name = OwnName(method_->inputs, tensor.name, true, is_declared);
     // The engine checks the shapes of numbers, but sees strings one by one.
     const DeclaredValue* declared =
-        is_declared ? FindDeclared(version.config.declared.inputs, name) : nullptr;
+        is_declared ? FindDeclared(version.config->declared.inputs, name) : nullptr;
     if (declared != nullptr && !declared->dtype && !FitsShape(tensor.shape, declared->shape)) {
       return InvalidArgument("input ", Quote(name), " has the shape ", Describe(tensor.shape),
                              "; expected ", Describe(declared->shape));
@@ -237,7 +237,7 @@ absl::Status InferCall::Accept(const Version& version, const PredictResponse& re
   const size_t copies = 2 * bytes_of(response.outputs);
   const size_t needed = copies - std::min(copies, bytes_of(request.inputs));
   ABSL_RETURN_IF_ERROR(Annotate(version.budget->TryReserve(needed).status(), "the reply"));
-  const DeclaredValues& config = version.config.declared;
+  const DeclaredValues& config = version.config->declared;
   const bool has_batches = config.max_batch_size > 0;
   ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> all, AsTensors(response.outputs, method_->outputs));
   for (Tensor& tensor : all) {

@@ -99,8 +99,8 @@ std::vector<Described> AsSpecified(const std::vector<ValueSpec>& specs, bool are
 Layout LayoutOf(const LiveVersion& live) {
   const Version& version = live.version;
   const Signature& signature = version.interface.signatures()[0];
-  const DeclaredValues& declared = version.config.declared;
-  const bool batches = live.batching.AnyPossible();
+  const DeclaredValues& declared = version.config->declared;
+  const bool batches = live.batching->AnyPossible();
   Varying varying;
   Layout layout;
   layout.inputs = AsSpecified(signature.inputs, true, batches, varying);
@@ -113,7 +113,7 @@ Layout LayoutOf(const LiveVersion& live) {
   if (std::ranges::all_of(layout.inputs, has_rows) &&
       std::ranges::all_of(layout.outputs, has_rows)) {
     layout.max_batch_size = !declared.inputs.empty() ? declared.max_batch_size
-                            : batches                ? version.config.batching.max_size
+                            : batches                ? version.config->batching.max_size
                                                      : 0;
   }
   return layout;
@@ -166,12 +166,12 @@ inference::ModelConfig ConfigOf(const LiveVersion& live) {
   for (const Described& value : layout.outputs) fill(value, *config.add_output());
   inference::ModelInstanceGroup& group = *config.add_instance_group();
   group.set_name(config.name());
-  group.set_count(static_cast<int32_t>(live.replicas.size()));
-  group.set_kind(version.config.device == "cpu" ? inference::ModelInstanceGroup::KIND_CPU
+  group.set_count(static_cast<int32_t>(live.replicas->size()));
+  group.set_kind(version.config->device == "cpu" ? inference::ModelInstanceGroup::KIND_CPU
                                                 : inference::ModelInstanceGroup::KIND_GPU);
-  if (layout.max_batch_size > 0 && live.batching.AnyPossible()) {
+  if (layout.max_batch_size > 0 && live.batching->AnyPossible()) {
     config.mutable_dynamic_batching()->set_max_queue_delay_microseconds(
-        absl::ToInt64Microseconds(version.config.batching.max_wait));
+        absl::ToInt64Microseconds(version.config->batching.max_wait));
   }
   return config;
 }

@@ -156,7 +156,9 @@ TEST_F(KernelTest, WinogradCoversPartialTilesAndSeveralRounds) {
   for (const auto& [inputs, outputs] : {std::pair(32, 48), {512, 32}}) {
     const ConvolutionLayer layer = RandomWinograd(inputs, outputs);
     const auto packed = Pack(layer, {}, Precision::kFp32);
-    ASSERT_GT(packed->bytes(), 4 * layer.weight.nbytes()) << "the layer does not use Winograd";
+    Footprint footprint;
+    packed->AddTo(footprint);
+    ASSERT_GT(footprint.bytes(), 4 * layer.weight.nbytes()) << "the layer does not use Winograd";
     for (const at::Tensor& x : {at::randn({1, inputs, 1, 1}), at::randn({2, inputs, 4, 8}),
                                 at::randn({3, inputs, 23, 25}), at::randn({0, inputs, 4, 4})})
       EXPECT_TRUE(Agrees(packed->Run(x, {}), ByAten(layer, x), 1e-4));

@@ -72,5 +72,12 @@ TEST(RetentionTest, NoSeriesOfChangesRemovesAVersionThatIsNeeded) {
   }
 }
 
+TEST(RetentionTest, ABaseExpiresOnlyWithItsLastAdapter) {
+  Manifest manifest = WithRetention({.max_versions = 2}, 6);
+  manifest.bases = {{2, 1}, {4, 3}};
+  manifest.labels["customer"] = 4;
+  EXPECT_THAT(FindExpired(manifest, Day, Day(7)).expired, ElementsAre(1, 2));
+}
+
 }  // namespace
 }  // namespace torchd::test

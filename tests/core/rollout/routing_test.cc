@@ -72,11 +72,8 @@ TEST(RoutingTest, AShadowGainsNoTrafficButALabelAndACanaryDo) {
   after.shadow = {1, 100};
   after.canary = {2, 1};
   after.labels["stable"] = 3;
-  EXPECT_FALSE(GainsTraffic(before, after, 1));
-  EXPECT_TRUE(GainsTraffic(before, after, 2));
-  EXPECT_TRUE(GainsTraffic(before, after, 3));
-  EXPECT_FALSE(GainsTraffic(before, after, 4));
-  EXPECT_FALSE(GainsTraffic(after, after, 3));
+  EXPECT_EQ(GainingTraffic(before, after), (std::set<int64_t>{2, 3}));
+  EXPECT_TRUE(GainingTraffic(after, after).empty());
 }
 
 TEST(RoutingTest, AVersionIsJudgedByTheLastOneAndByTheLastProvenOne) {

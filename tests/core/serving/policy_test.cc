@@ -102,9 +102,9 @@ TEST_F(PolicyTest, DeletingAModelFreesTheBaselineThatItsTrialLoaded) {
   Await("auto-rollback");
   ASSERT_THAT(server_.model->Commit(changes::Delete()), IsOk());
   const absl::Time deadline = absl::Now() + absl::Minutes(1);
-  while (!server_.registry.census().Take().empty() && absl::Now() < deadline)
+  while (!server_.registry.census().Take().versions.empty() && absl::Now() < deadline)
     server_.registry.Tend();
-  EXPECT_TRUE(server_.registry.census().Take().empty());
+  EXPECT_TRUE(server_.registry.census().Take().versions.empty());
 }
 
 TEST_F(PolicyTest, ACanaryStaysOnTrialHoweverLongItLasts) {

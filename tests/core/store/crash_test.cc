@@ -9,6 +9,7 @@
 #include "tests/support/faulty_files.h"
 #include "tests/support/scaler.h"
 #include "tests/support/testing.h"
+#include "ATen/ops/arange.h"
 
 namespace torchd::test {
 namespace {
@@ -20,20 +21,28 @@ struct Scenario {
   std::string name;
   std::function<absl::Status(ScalerServer&, const ChangeOptions&)> change;
   float new_scale;      // 0 for not serving
-  std::string removed;  // a file that its clean-up removes
+  std::string removed;  // how the name of a file that its clean-up removes starts
+  bool has_dead_bytes = false;
 };
 
 void PrintTo(const Scenario& scenario, std::ostream* out) { *out << scenario.name; }
 
 class Machine {
  public:
-  Machine() {
+  // With `has_dead_bytes`, both versions use a small part of a third version's file.
+  explicit Machine(bool has_dead_bytes) {
     EXPECT_THAT(
         server.Create(
             {.keep_warm = 0, .retention = {.max_versions = 2}, .stated = {.max_versions = true}}),
         IsOk());
-    EXPECT_THAT(server.Push(2), IsOk());
-    EXPECT_THAT(server.Push(kOldScale), IsOk());
+    Tree::Dict extra;
+    if (has_dead_bytes) {
+      extra = {{"kept", {at::arange(70'000)}}, {"dropped", {at::arange(80'000)}}};
+      EXPECT_THAT(server.PushWith(1, extra), IsOk());
+      extra.pop_back();
+    }
+    EXPECT_THAT(server.PushWith(2, extra), IsOk());
+    EXPECT_THAT(server.PushWith(kOldScale, extra), IsOk());
   }
 
   // What is served after a crash. Each stored version must be whole, and nothing else be left.
@@ -46,7 +55,9 @@ class Machine {
     const Manifest manifest = reopened.store->ReadManifest("m").value();
     for (const int64_t number : manifest.versions) {
       const VersionRecord record = reopened.store->ReadVersion("m", number).value();
-      for (const StoredFile& file : record.files()) named.insert(file.sha256);
+      named.merge(BlobsHolding(record.blobs(), manifest.moves));
+      for (const StoredFile* file : record.files())
+        EXPECT_EQ(Sha256Of(*reopened.model->files().stored().Open(*file).value()).value(), file->sha256);
     }
     std::set<std::string> stored;
     for (const auto& blob : std::filesystem::directory_iterator(disk.path() / "store/m/blobs"))
@@ -67,7 +78,7 @@ class CrashTest : public testing::TestWithParam<Scenario> {
   static bool Try(int call, DiskFault fault) {
     const Scenario& scenario = GetParam();
     const ChangeOptions options{.request_id = "once"};
-    Machine machine;
+    Machine machine(scenario.has_dead_bytes);
     machine.files->FailCall(call, fault);
     const absl::Status result = scenario.change(machine.server, options);
     SCOPED_TRACE(
@@ -88,11 +99,11 @@ class CrashTest : public testing::TestWithParam<Scenario> {
 };
 
 TEST_P(CrashTest, TheModelIsWhollyOldOrWhollyNewAndAcknowledgedMeansNew) {
-  Machine sound;
+  Machine sound(GetParam().has_dead_bytes);
   sound.files->FailCall(-1);
   ASSERT_THAT(GetParam().change(sound.server, {.request_id = "once"}), IsOk());
   const std::vector<std::string> calls = sound.files->calls();
-  ASSERT_THAT(calls, testing::Contains("remove " + GetParam().removed));
+  ASSERT_THAT(calls, testing::Contains(testing::StartsWith("remove " + GetParam().removed)));
   int tries = 0;
   int acknowledged = 0;
   for (int call = 0; call < std::ssize(calls); ++call) {
@@ -118,6 +129,11 @@ INSTANTIATE_TEST_SUITE_P(
                                return server.model->Rollback(options).status();
                              },
                              2, "manifest.spare.json"},
+                    Scenario{"Compact",
+                             [](ScalerServer& server, const ChangeOptions& /*options*/) {
+                               return server.model->housekeeper().Compact();
+                             },
+                             kOldScale, "", true},
                     Scenario{"Delete",
                              [](ScalerServer& server, const ChangeOptions& options) {
                                return server.model->Commit(changes::Delete(), options).status();

@@ -16,7 +16,8 @@ def _may_stand_for_folder(file: Path) -> bool:
         return False
     with file.open("rb") as opened:
         is_json = opened.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    return is_json or file.name.partition(".")[0] in ("model", "pytorch_model", "weights", "config")
+    stems = ("model", "pytorch_model", "weights", "config", "adapter_model")
+    return is_json or file.name.partition(".")[0] in stems
 
 
 def _is_offered(name: str) -> bool:

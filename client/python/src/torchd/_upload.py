@@ -22,6 +22,8 @@ from torchd.replies import Change
 
 STATE_DICT_FILE = "state_dict.safetensors"  # a pull knows by this name where a version came from
 _SMALLEST_DELTA = 128 << 10
+# A partial push is mostly new, and the daemon may read the whole model to list its chunks.
+_SMALLEST_PARTIAL_DELTA = 64 << 20
 _PASSED_ON = ("stage", "dry_run", "automatic", "partial", "key")
 _ALLOWANCES = ("allow_narrowing", "allow_non_finite")
 
@@ -119,7 +121,8 @@ class Upload:
         return self._send(rpc, Delta(None), deadline)
 
     def _stored_chunks(self, rpc: str, deadline: Deadline) -> Message | None:
-        if self._whole or self._total < _SMALLEST_DELTA:
+        smallest = _SMALLEST_PARTIAL_DELTA if self._start.partial else _SMALLEST_DELTA
+        if self._whole or self._total < smallest:
             return None
         with_modules = rpc == "UploadModel"
         request = message("ListChunksRequest", model=self._start.model, with_modules=with_modules)

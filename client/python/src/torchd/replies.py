@@ -93,6 +93,11 @@ class VersionInfo:
     on_trial: bool
     non_finite: int = 0
     """Of `errors`, the answers that had NaN or an infinity."""
+    is_adapter: bool = False
+    base_version: int | None = None
+    """The version that the adapter was put on, unless it came with its own weights."""
+    added_bytes: int = 0
+    """Only from `versions`: the stored bytes that no earlier version has."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +266,8 @@ class VersionMemory:
     held_by: tuple[str, ...]
     open_streams: int
     stream_bytes: int
+    added_bytes: int = 0
+    """The part of `weight_bytes` that no earlier version of the model has in memory."""
 
 
 @dataclass(frozen=True)
@@ -278,6 +285,8 @@ class Memory:
     unexplained_bytes: int
     versions: tuple[VersionMemory, ...]
     open_uploads: int
+    shared_bytes: int = 0
+    """What the weights would take in addition, if versions shared nothing."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+#include "core/adapter/merge.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/checkpoint/checkpoint.h"
+#include "core/format/derived_source.h"
+#include "core/tensor/convert.h"
+#include "core/tensor/errors.h"
+
+namespace torchd {
+namespace {
+
+// A merged weight is worked out in blocks of about this many elements, as it is read.
+constexpr int64_t kMergedBlock = int64_t{1} << 20U;
+
+// Rows of a matrix, in F64, so that the sum is rounded only once.
+absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, int64_t count) {
+  const int64_t width = matrix.type.shape[1];
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor values,
+                        ReadElements(matrix.type.dtype, *matrix.data, first * width, count * width));
+  return values.view({count, width}).to(at::kDouble);
+}
+
+absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRankUpdate& update,
+                                       int64_t first, int64_t count) {
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor rows, ReadRows(weight, first, count));
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor down, ReadRows(update.down, 0, update.down.type.shape[0]));
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor up, ReadRows(update.up, 0, update.up.type.shape[0]));
+  const at::Tensor left = (update.is_transposed ? down.t() : up).narrow(0, first, count);
+  const at::Tensor merged = rows.addmm(left, update.is_transposed ? up.t() : down, 1, update.scale);
+  return std::string(BytesOf(Dense(merged.to(ToScalarType(weight.type.dtype)))));
+}
+
+SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update) {
+  const int64_t rows = weight.type.shape[0];
+  const int64_t step = std::max<int64_t>(1, kMergedBlock / std::max<int64_t>(1, weight.type.shape[1]));
+  std::vector<SharedBytes> blocks;
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    blocks.push_back(Deferred(weight.data->size() / rows * count, [=] {
+      return CatchErrors([&] { return MergedRows(weight, update, first, count); });
+    }));
+  }
+  return Concatenate(std::move(blocks));
+}
+
+}  // namespace
+
+void ReplaceTensors(std::span<const StoredTensor> replaced, Contents& fitted) {
+  for (const StoredTensor& tensor : replaced) {
+    const auto old = std::ranges::find(fitted.tensors, tensor.name, &StoredTensor::name);
+    (old != fitted.tensors.end() ? *old : fitted.tensors.emplace_back()) = tensor;
+  }
+}
+
+absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitted) {
+  for (const LowRankUpdate& update : updates) {
+    const auto weight = std::ranges::find(fitted.tensors, update.weight, &StoredTensor::name);
+    Shape shape = {update.up.type.shape[0], update.down.type.shape[1]};
+    if (update.is_transposed) std::ranges::reverse(shape);
+    if (weight == fitted.tensors.end() || weight->type.shape != shape) {
+      return InvalidArgument("the adapter changes ", Quote(update.weight),
+                             ", which the base's checkpoint lacks or has resized");
+    }
+    weight->data = MergedBytes(*weight, update);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

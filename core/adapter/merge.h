@@ -1,0 +1,15 @@
+// Works an adapter into the weights of its base.
+#pragma once
+
+#include <span>
+
+#include "absl/status/status.h"
+#include "core/adapter/adapter.h"
+
+namespace torchd {
+
+// Both change `fitted`, which has the module's names and dtypes, and read no tensor.
+void ReplaceTensors(std::span<const StoredTensor> replaced, Contents& fitted);
+absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitted);
+
+}  // namespace torchd

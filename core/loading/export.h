@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/loading/version_files.h"
+
+namespace torchd {
+
+// A TorchScript file with a stored version's weights inside.
+absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record);
+
+}  // namespace torchd

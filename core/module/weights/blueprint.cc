@@ -1,0 +1,140 @@
+#include "core/module/weights/blueprint.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status.h"
+#include "core/module/module.h"
+#include "core/tensor/buffer_pool.h"
+#include "core/tensor/scope.h"
+#include <c10/core/GradMode.h>
+
+namespace torchd {
+namespace {
+
+// The memory that one layer's plain weights leave for the next layer's.
+constexpr size_t kRecycledBytes = size_t{256} << 20U;
+
+}  // namespace
+
+Blueprint::Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRecipe> layers,
+                     const std::vector<at::Tensor>& state, Precision precision, Assemble assemble)
+    : slots_(std::move(slots)),
+      layers_(std::move(layers)),
+      precision_(precision),
+      assemble_(std::move(assemble)) {
+  slots_.Seal();
+  for (const at::Tensor& tensor : state) {
+    if (!tensor.has_storage()) continue;
+    if (const std::optional<size_t> group = slots_.GroupOf(tensor.storage())) {
+      kept_groups_.insert(*group);
+    } else {
+      ShareStorage(constants_.emplace_back(tensor.storage()));  // makes it safe to share
+    }
+  }
+  for (const LayerRecipe& recipe : layers_) {
+    for (const at::Tensor& tensor : recipe.tensors())
+      is_reusable_ &= tensor.dim() < 2 || slots_.GroupOf(tensor.storage()).has_value();
+  }
+  places_ = std::make_shared<const PackedPlaces>(FindPlaces(layout));
+}
+
+PackedPlaces Blueprint::FindPlaces(const StateLayout& layout) const {
+  absl::flat_hash_map<std::string_view, LinearWeight> forms;
+  for (const TensorSpec& tensor : layout.spec().tensors) forms[tensor.name] = tensor.linear;
+  // The name of the linear layer's weight that `tensor` is all of; null if there is none.
+  const auto name_of = [&](const at::Tensor& tensor, size_t group) -> const std::string* {
+    const StateLayout::Entry& entry = layout.groups()[group].entries[0];
+    const LinearWeight form = forms[entry.name];
+    if (form == LinearWeight::kNone || tensor.dim() != 2) return nullptr;
+    const at::Tensor as_stored = form == LinearWeight::kInputsByOutputs ? tensor.t() : tensor;
+    return SameLayout(as_stored, entry.tensor) ? &entry.name : nullptr;
+  };
+
+  PackedPlaces places;
+  std::set<size_t> used_otherwise = kept_groups_;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    int64_t first_output = 0;
+    for (const at::Tensor& tensor : layers_[i].tensors()) {
+      const std::optional<size_t> group = slots_.GroupOf(tensor.storage());
+      if (const std::string* name = group ? name_of(tensor, *group) : nullptr) {
+        places[*name].push_back({i, first_output});
+      } else if (group) {
+        used_otherwise.insert(*group);
+      }
+      if (tensor.dim() == 2) first_output += tensor.size(0);
+    }
+  }
+  for (size_t group = 0; group < layout.groups().size(); ++group) {
+    if (used_otherwise.contains(group) || slots_.IsPinned(group))
+      places.erase(layout.groups()[group].entries[0].name);
+  }
+  return places;
+}
+
+std::string Blueprint::KeyOf(const LayerRecipe& recipe, const WeightReader& reader) const {
+  bool is_in_slots = true;
+  const std::string identity = recipe.Identity([&](const c10::Storage& storage) {
+    const std::optional<size_t> group = slots_.GroupOf(storage);
+    is_in_slots &= group.has_value();
+    return group ? reader.IdentityOf(*group) : "";
+  });
+  return is_in_slots ? absl::StrCat("layer ", Name(precision_), " ", identity) : "";
+}
+
+bool Blueprint::IsProvenFor(const WeightReader& reader) const {
+  return slots_.Suit(reader) && std::ranges::all_of(layers_, [&](const LayerRecipe& recipe) {
+           return recipe.IsExact(precision_) ||
+                  reader.memo().Find<PackedLayer>(KeyOf(recipe, reader)) != nullptr;
+         });
+}
+
+uint64_t Blueprint::BytesToAdd(const WeightReader& reader) const {
+  uint64_t bytes = 0;
+  for (const size_t group : kept_groups_) bytes += reader.BytesToLoad(group);
+  for (const LayerRecipe& recipe : layers_) {
+    if (reader.memo().Find<PackedLayer>(KeyOf(recipe, reader)) != nullptr) continue;
+    for (const at::Tensor& tensor : recipe.tensors()) bytes += tensor.nbytes();
+  }
+  return bytes;
+}
+
+absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRecipe& hollow, WeightReader& reader, BufferPool& recycled) const {
+  std::vector<std::shared_ptr<const HeldPart>> parts;  // must outlive their clones
+  LayerRecipe recipe = hollow;
+  recycled.set_serves_all(true);
+  for (at::Tensor* tensor : recipe.tensors()) {
+    const std::optional<size_t> group = slots_.GroupOf(tensor->storage());
+    if (!group) continue;
+    ABSL_ASSIGN_OR_RETURN(parts.emplace_back(), reader.LoadBriefly(*group));
+    *tensor = ViewLike(*tensor, ShareStorage(parts.back()->part.storage));
+  }
+  recipe.Join();
+  recycled.set_serves_all(false);
+  return recipe.Pack(precision_);
+}
+
+absl::StatusOr<std::unique_ptr<PreparedModule>> Blueprint::Fill(WeightReader& reader) const {
+  const NoScope no_scope;
+  const c10::NoGradGuard no_grad;
+  HeldWeights held{.constants = constants_, .places = places_};
+  TensorCloner cloner;
+  for (const size_t group : kept_groups_) {
+    ABSL_ASSIGN_OR_RETURN(StateLayout::Part part, held.Hold(reader, group));
+    cloner.Substitute(slots_.storages()[group], std::move(part.storage));
+  }
+
+  BufferPool recycled(kRecycledBytes);
+  for (const LayerRecipe& recipe : layers_) {
+    const std::string key = KeyOf(recipe, reader);
+    std::shared_ptr<const PackedLayer>& layer =
+        held.layers.emplace_back(reader.memo().Find<PackedLayer>(key));
+    if (layer != nullptr) continue;
+    ABSL_ASSIGN_OR_RETURN(layer, Pack(recipe, reader, recycled));
+    if (!key.empty()) reader.memo().Note(key, layer);
+  }
+  return assemble_(cloner, std::move(held));
+}
+
+}  // namespace torchd

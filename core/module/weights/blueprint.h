@@ -1,0 +1,62 @@
+// An optimised form of a module, without its weights.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/module/weights/held_weights.h"
+#include "core/module/weights/layer_recipe.h"
+#include "core/module/weights/slots.h"
+
+namespace torchd {
+
+class BufferPool;
+class PreparedModule;
+
+// Immutable and thread-safe. Methods may throw.
+// REQUIRES: the module outlives it.
+class Blueprint {
+ public:
+  // Clones the form's state with `cloner`, which turns slots into weights.
+  using Assemble = std::function<std::unique_ptr<PreparedModule>(TensorCloner&, HeldWeights)>;
+
+  // `state` is every tensor that `assemble` clones.
+  Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRecipe> layers,
+            const std::vector<at::Tensor>& state, Precision precision, Assemble assemble);
+
+  // False if a layer's weight was worked out from other tensors, as with weight norm. The blueprint
+  // then holds that weight, so it is not worth keeping.
+  bool is_reusable() const { return is_reusable_; }
+
+  // Whether Fill would give a form that is as right as those which it gave before: the weights suit
+  // the slots, and each layer is packed already or is exact.
+  bool IsProvenFor(const WeightReader& reader) const;
+
+    // An estimate of the memory that Fill would take.
+  uint64_t BytesToAdd(const WeightReader& reader) const;
+
+  // Reads and packs one layer at a time, and only the layers that no other version holds.
+  // REQUIRES: the blueprint was made for these weights, or IsProvenFor them.
+  absl::StatusOr<std::unique_ptr<PreparedModule>> Fill(WeightReader& reader) const;
+
+ private:
+  PackedPlaces FindPlaces(const StateLayout& layout) const;
+  // The layer's key in the memo; empty if the layer has a tensor that is in no slot.
+  std::string KeyOf(const LayerRecipe& recipe, const WeightReader& reader) const;
+  absl::StatusOr<std::unique_ptr<const PackedLayer>> Pack(const LayerRecipe& hollow, WeightReader& reader, BufferPool& recycled) const;
+
+  const Slots slots_;
+  const std::vector<LayerRecipe> layers_;
+  const Precision precision_;
+  const Assemble assemble_;
+  std::set<size_t> kept_groups_;  // those that the state refers to
+  std::vector<c10::Storage> constants_;
+  std::shared_ptr<const PackedPlaces> places_;
+  bool is_reusable_ = true;
+};
+
+}  // namespace torchd
