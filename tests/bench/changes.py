@@ -179,7 +179,7 @@ def creep(bench):
 
     def pull():
         settle(daemon)
-        return timed(daemon.ctl, "pull", "m", bench.folder / "pulled.safetensors")
+        return timed(daemon.ctl, "pull", "m", "-o", bench.folder / "pulled.safetensors")
 
     for count in (30, 100, 300, 1000):
         swaps = [swap() for _ in itertools.repeat(None, count - done)][-20:]

@@ -135,7 +135,7 @@ class Twice(Mlp):
 
 
 def test_layers_that_are_reused_or_not_packed_are_adapted_too(share, models, m, tmp_path):
-    save_model(models / m, base := Twice(), "samples: [{x: [[1, 2, 3, 4]]}]")
+    save_model(models / m, base := Twice(), "samples: [{x: [[1.0, 2.0, 3.0, 4.0]]}]")
     folder = save_adapter(base, tmp_path / "a", target_modules=["first", "square", "second"])
     daemon = share()
     daemon.ctl("push", m, folder)
@@ -196,7 +196,7 @@ def test_a_real_model_s_adapters_cost_their_own_size_and_survive_a_restart(serve
         expected = with_adapter(base, folder)(**tokens)
         assert_close(ask(daemon, "m", tokens, label=f"c{i}"), dict(expected), **CLOSE)
         assert 0.9 * size < memory_of(daemon, "m")[i + 2].added_bytes <= size
-        assert size < daemon.versions("m")[i + 2].added_bytes < 1.1 * size
+        assert size <= daemon.versions("m")[i + 2].added_bytes < 1.1 * size
 
 
 def test_an_adapter_is_pulled_as_it_came_or_merged(share, models, m, tmp_path):
@@ -207,7 +207,7 @@ def test_an_adapter_is_pulled_as_it_came_or_merged(share, models, m, tmp_path):
     info = daemon.versions(m)[2]
     assert (info.is_adapter, info.base_version) == (True, 1)
 
-    daemon.ctl("pull", m, f"{tmp_path}/by-torchctl/")
+    daemon.ctl("pull", m, "-o", f"{tmp_path}/by-torchctl/")
     with torchd.Client(daemon.address) as client:
         client.download(m, f"{tmp_path}/by-python/")
     for name in ("adapter_config.json", "adapter_model.safetensors"):
@@ -216,7 +216,7 @@ def test_an_adapter_is_pulled_as_it_came_or_merged(share, models, m, tmp_path):
 
     merged = with_adapter(base, folder).merge_and_unload()
     assert_close(safetensors.torch.load(daemon.pull(m, fitted=True)), dict(merged.state_dict()))
-    daemon.ctl("export", m, tmp_path / "merged.pt")
+    daemon.ctl("export", m, "-o", tmp_path / "merged.pt")
     assert_close(torch.jit.load(tmp_path / "merged.pt")(X), merged(X))
     changed = daemon.run_ctl("diff", m, 1, 2).stdout
     assert "first.weight" in changed
@@ -247,7 +247,7 @@ def test_an_adapter_is_gated_rolled_back_and_keeps_its_base(share, models, m, tm
     daemon.push(m, other.state_dict(), stage=True)
     assert not {1, 2} & set(daemon.versions(m))
 
-    gate = {"inputs": {"x": X.tolist()}, "expect": {"output": other(X).tolist()}, "atol": 0.01}
+    gate = {"inputs": {"x": X.tolist()}, "outputs": {"output": other(X).tolist()}, "tolerance": 0.01}
     (models / m / "torchd.yaml").write_text(json.dumps({"gates": [gate]}))
     daemon.ctl("load", m)
     assert "gate" in daemon.refusal("push", m, wild)

@@ -63,7 +63,7 @@ def test_a_change_costs_its_own_size_however_it_arrives(serve, models, state, tm
         lambda _: daemon.push("m", module.state_dict(), {"step": "a longer header"}),
         lambda _: client.push("m", module.state_dict()),
         lambda _: from_file("a.pt", lambda file: file.write_bytes(saved({"model": module.state_dict()}))),
-        lambda _: from_file("shards", lambda file: write_shards(file, module.state_dict(), SIZE // 3)),
+        lambda _: from_file("shards", lambda file: write_shards(file, module.state_dict(), SIZE // 2 + LAYER)),
         in_folder,
         lambda changed: client.push("m", changed, partial=True),
     ]

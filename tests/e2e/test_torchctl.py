@@ -164,7 +164,7 @@ def test_a_bad_value_is_explained(echo, value, phrase):
         ["canary", "echo", "2"],
         ["canary", "echo", "2", "101"],
         ["label", "echo", "stable"],
-        ["push", "echo", "file", "--base", "1"],
+        ["push", "echo", "file", "--base", "1", "--create"],
     ],
 )
 def test_wrong_usage_exits_with_2(echo, arguments):

@@ -175,14 +175,15 @@ def test_a_commit_whose_outcome_cannot_be_learnt_says_so(fleet, proxy, seed):
 def test_a_clean_up_never_takes_a_file_that_another_replica_is_committing(
     fleet, proxy, holder, held_at
 ):
-    """The held push brings the very bytes that retention removes meanwhile."""
+    """The held push shares, or is uploading, the very bytes that retention removes meanwhile."""
     a, b = fleet.add(holder, through=proxy), fleet.add()
-    b.push("m", large(1))
+    if held_at == "manifests":
+        b.push("m", large(1))
     holding = proxy.holding(lambda r: r.writes(held_at) or r.query.get(held_at) == "3")
     with ThreadPoolExecutor() as pool, holding as held:
         pushing = pool.submit(a.push, "m", large(1))
         assert held.wait(60)
-        for seed in (2, 3):
+        for seed in (2, 3) if held_at == "manifests" else (1, 2, 3):
             b.push("m", large(seed))
         assert 2 not in b.versions("m")
     assert pushing.result().version == 5

@@ -20,8 +20,7 @@ def check(fleet, version, module):
 
 
 def stored_bytes(fleet):
-    listed = fleet.s3.client.list_objects_v2(Bucket=fleet.url.split("/")[2], Prefix=f"{fleet.prefix}/files/")
-    return sum(each["Size"] for each in listed["Contents"])
+    return sum(fleet.s3.sizes(f"{fleet.prefix}/files/").values())
 
 
 def test_only_the_changed_bytes_cross_to_and_from_the_bucket(fleet, proxy, models, tmp_path):

@@ -114,9 +114,12 @@ class S3:
     def remove(self, key):
         self.client.delete_object(Bucket=BUCKET, Key=key)
 
-    def keys(self, prefix):
+    def sizes(self, prefix):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
-        return [each["Key"] for page in pages for each in page.get("Contents", [])]
+        return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", [])}
+
+    def keys(self, prefix):
+        return list(self.sizes(prefix))
 
     def uploads(self, prefix):
         listed = self.client.list_multipart_uploads(Bucket=BUCKET, Prefix=prefix)

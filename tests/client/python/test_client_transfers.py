@@ -66,7 +66,8 @@ def test_files_are_cut_as_the_daemon_cuts_them(large, connect, tensors, tmp_path
 @pytest.mark.parametrize("harm", ["removed", "damaged"])
 def test_everything_is_sent_if_a_stored_file_is_no_good(large, connect, tensors, state, harm):
     large.admin.ListChunks(admin_pb.ListChunksRequest(model="m"))  # it remembers the chunks
-    [stored] = state.rglob(f"*{large.versions('m')[2].digest}*")
+    table = tensors["table"][0].numpy().tobytes()
+    [stored] = [blob for blob in state.glob("store/m/blobs/*") if table in blob.read_bytes()]
     if harm == "removed":
         stored.unlink()
     else:

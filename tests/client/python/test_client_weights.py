@@ -295,7 +295,7 @@ def test_files_come_back_byte_for_byte(shared, m, connect, tmp_path):
     assert files_in(tmp_path / "out") == files_in(shards)
     assert (saved.version.version, saved.files[0].suffix, len(saved.files)) == (2, ".json", 3)
     assert seen[-1] == (sum(map(len, files_in(shards).values())),) * 2
-    with pytest.raises(torchd.InvalidArgumentError, match="in shards"):
+    with pytest.raises(torchd.InvalidArgumentError, match="has several files"):
         client.download(m, tmp_path / "one.safetensors")
     [file] = client.download(m, tmp_path / "one.safetensors", fitted=True).files
     torch.testing.assert_close(safetensors.torch.load_file(file), dict(Mlp(1).state_dict()))
