@@ -54,8 +54,8 @@ torchd_folder(module
           graph/row_mixing.cc script/archive.cc script/binding.cc script/class_edit.cc
           script/graph_review.cc script/method.cc script/object_clone.cc script/prepared_script.cc
           script/script_module.cc script/script_state.cc script/served_script.cc
-          script/state_reads.cc weights/blueprint.cc weights/held_weights.cc weights/layer_recipe.cc
-          weights/slots.cc weights/weight_reader.cc
+          script/state_reads.cc script/stray_weights.cc weights/blueprint.cc weights/held_weights.cc
+          weights/layer_recipe.cc weights/slots.cc weights/weight_reader.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_folder(models

@@ -142,7 +142,8 @@ class Commands {
                "Build a partial push or an adapter on this version, not the current one");
     push->add_flag("--create", given_.create,
                    "Send a model folder's module and config too; the model need not exist")
-        ->excludes(partial)->excludes("--base");
+        ->excludes(partial)
+        ->excludes("--base");
     push->add_option("--key", options.key,
                      "The nested dict that holds the weights, where several could")
         ->type_name("KEY");

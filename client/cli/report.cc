@@ -98,19 +98,20 @@ std::string ForPeople(const v1::ListModelsResponse& reply) {
 }
 
 std::string ForPeople(const v1::ListVersionsResponse& reply) {
-  std::vector<Row> rows = {
-      {"VERSION", "STATE", "CREATED", "FROM", "SIZE", "ADDS", "DIGEST", "BASE", "LABELS", "MESSAGE", "METADATA"}};
+  std::vector<Row> rows = {{"VERSION", "STATE", "CREATED", "FROM", "SIZE", "ADDS", "DIGEST", "BASE",
+                            "LABELS", "MESSAGE", "METADATA"}};
   for (const v1::VersionInfo& version : reply.versions()) {
     std::vector<std::string> metadata = MetadataOf(version);
     std::erase_if(metadata, [](const std::string& item) {
       return item == "format=pt" || item.starts_with("__r__=");
     });
-    rows.push_back({absl::StrCat(version.version()), StateOf(version, reply.model()),
-                    LocalTime(version.created()), version.origin(),
-                    HumanBytes(WeightsSize(version)), HumanBytes(version.added_bytes()), version.digest().substr(0, 12),
- version.base_version() != 0 ? absl::StrCat(version.base_version()) : "", absl::StrJoin(version.labels(), ","),
-                    Shortened(version.message(), kMetadataShown),
-                    Shortened(absl::StrJoin(metadata, " "), kMetadataShown)});
+    rows.push_back(
+        {absl::StrCat(version.version()), StateOf(version, reply.model()),
+         LocalTime(version.created()), version.origin(), HumanBytes(WeightsSize(version)),
+         HumanBytes(version.added_bytes()), version.digest().substr(0, 12),
+         version.base_version() != 0 ? absl::StrCat(version.base_version()) : "",
+         absl::StrJoin(version.labels(), ","), Shortened(version.message(), kMetadataShown),
+         Shortened(absl::StrJoin(metadata, " "), kMetadataShown)});
   }
   for (const int column : {9, 8, 7}) {
     if (std::all_of(rows.begin() + 1, rows.end(),
@@ -204,7 +205,7 @@ std::string ForPeople(const client::Pulled& pulled) {
   for (const v1::FileInfo& shard : pulled.shards) size += shard.size();
   return absl::StrFormat(
       "wrote version %d to %s%s (%s)\n", pulled.version.version(), pulled.file.name(),
-      pulled.shards.empty() ? "" : " and " + Counted(std::ssize(pulled.shards), "shard"),
+      pulled.shards.empty() ? "" : " and " + Counted(std::ssize(pulled.shards), "other file"),
       HumanBytes(size));
 }
 
@@ -226,7 +227,10 @@ std::string ForPeople(const v1::GetMemoryResponse& memory) {
   const auto add = [&](const std::string& part, int64_t bytes, const std::string& holders = "") {
     rows.push_back({part, (bytes < 0 ? "-" : "") + HumanBytes(std::abs(bytes)), holders});
   };
-  add("weights", memory.weight_bytes(), memory.shared_bytes() > 0 ? absl::StrCat("(sharing saves ", HumanBytes(memory.shared_bytes()), ")") : "");
+  add("weights", memory.weight_bytes(),
+      memory.shared_bytes() > 0
+          ? absl::StrCat("(sharing saves ", HumanBytes(memory.shared_bytes()), ")")
+          : "");
   int64_t streams = 0;
   for (const v1::GetMemoryResponse::Version& version : memory.versions()) {
     std::vector<std::string> holders(version.held_by().begin(), version.held_by().end());

@@ -26,8 +26,8 @@ absl::StatusOr<SharedBytes> OpenToSend(const fs::path& path, bool allow_sparse) 
 // Whether the file could be a shard index or a part of a model folder.
 bool MayStandForFolder(const std::string& name, const ByteSource& file) {
   const std::string stem = name.substr(0, name.find('.'));
-  return stem == "model" || stem == "pytorch_model" || stem == "weights" || stem == "config" || stem == "adapter_model" ||
-         LooksLikeIndex(file);
+  return stem == "model" || stem == "pytorch_model" || stem == "weights" || stem == "config" ||
+         stem == "adapter_model" || LooksLikeIndex(file);
 }
 
 // The daemon may see nothing that is hidden, or outside the folder.

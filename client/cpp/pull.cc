@@ -58,7 +58,8 @@ class Saver {
       if (!is_sharded) return path_;
       if (path_.has_extension() || fs::exists(path_, error)) {
         return InvalidArgument(
-            "version ", pulled_.version.version(), " has several files, and ", Quote(path_.native()),
+            "version ", pulled_.version.version(), " has several files, and ",
+            Quote(path_.native()),
             " is not a folder; end the path with '/', or ask for one file with --fitted");
       }
     }

@@ -7,6 +7,7 @@
 #include "client/cpp/call.h"
 #include "client/cpp/delta.h"
 #include "client/cpp/offer.h"
+#include "core/format/model_layout.h"
 
 namespace torchd::client {
 namespace {
@@ -62,7 +63,10 @@ class Client::Upload {
     for (const NamedBytes& file : files_) total_ += file.bytes->size();
     *start_.mutable_folder_files() = chosen.reply.folder_files();
 
-    bool whole = options_.whole || total_ < (options_.partial ? kSmallestPartialDelta : kSmallestDelta);
+    // An adapter has nothing in common with the checkpoints that the daemon lists.
+    const bool is_adapter = !files_.empty() && IsAdapterFile(files_[0].name);
+    bool whole = options_.whole || is_adapter ||
+                 total_ < (options_.partial ? kSmallestPartialDelta : kSmallestDelta);
     for (int retries = 0;;) {
       const Delta delta(whole ? v1::ListChunksResponse() : ListChunks(request.whole_model()));
       absl::StatusOr<v1::Change> change = Attempt(method, delta);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -9,11 +10,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/checkpoint/weights.h"
-#include <set>
 #include "core/checkpoint/pairing.h"
+#include "core/checkpoint/weights.h"
 
 namespace torchd {
 namespace {
@@ -38,9 +39,11 @@ absl::StatusOr<SortedTensors> SortTensors(const Contents& dict) {
     } else if (absl::ConsumeSuffix(&name, ".lora_B.weight")) {
       sorted.by_layer[std::string(name)].up = &tensor;
     } else if (absl::StrContains(name, ".lora_")) {
-      return InvalidArgument(Quote(tensor.name), " is not supported; expected the lora_A.weight and "
+      return InvalidArgument(Quote(tensor.name),
+                             " is not supported; expected the lora_A.weight and "
                              "lora_B.weight of linear layers, as save_pretrained() writes them");
-    } else if (!absl::StrContains(name, ".original_module.") && !absl::StrContains(name, ".modules_to_save.")) {
+    } else if (!absl::StrContains(name, ".original_module.") &&
+               !absl::StrContains(name, ".modules_to_save.")) {
       // Those two are spare copies, which PEFT saves with `bias="all"`.
       sorted.whole.push_back(tensor);
       sorted.whole.back().name = absl::StrReplaceAll(name, {{".base_layer.", "."}});
@@ -81,9 +84,20 @@ absl::StatusOr<LowRankUpdate> UpdateOf(const std::string& layer, const Factors& 
   if (factors.down == nullptr || factors.up == nullptr)
     return refuse("has no ", factors.down == nullptr ? "lora_A" : "lora_B");
   if (weight.linear == LinearWeight::kNone || ClassOf(weight.type.dtype) != DTypeClass::kFloat)
-    return refuse("is not a plain linear layer, and only those are supported; merge the adapter first");
+    return refuse(
+        "is not a plain linear layer, and only those are supported; merge the adapter first");
   if (!weight.filled_by.empty())
-    return refuse("shares its weight with ", QuoteList(weight.filled_by), ", which is not supported");
+    return refuse("shares its weight with ", QuoteList(weight.filled_by),
+                  ", which is not supported");
+
+  if (weight.linear == LinearWeight::kAlsoUsedElsewhere)
+    return refuse(
+        "has a weight that the module also uses outside the layer, which is not supported");
+  if (!config.Selects(layer)) {
+    return refuse(
+        "is left out by the config's target_modules, exclude_modules or layers_to_transform; "
+        "remove its tensors, or select it");
+  }
 
   const bool is_transposed = weight.linear == LinearWeight::kInputsByOutputs;
   const double rank = config.RankOf(layer);
@@ -95,10 +109,12 @@ absl::StatusOr<LowRankUpdate> UpdateOf(const std::string& layer, const Factors& 
   const int64_t outputs = weight.type.shape[is_transposed ? 1 : 0];
   const int64_t inputs = weight.type.shape[is_transposed ? 0 : 1];
   if (!has(*factors.down, 0, inputs) || !has(*factors.up, 1, outputs)) {
-    return refuse("has lora_A ", Describe(factors.down->type), " and lora_B ", Describe(factors.up->type),
-                  "; expected a rank of ", rank, ", ", inputs, " inputs and ", outputs, " outputs");
+    return refuse("has lora_A ", Describe(factors.down->type), " and lora_B ",
+                  Describe(factors.up->type), "; expected a rank of ", rank, ", ", inputs,
+                  " inputs and ", outputs, " outputs");
   }
-  return LowRankUpdate{weight.name, is_transposed, *factors.down, *factors.up, config.ScaleOf(layer)};
+  return LowRankUpdate{weight.name, is_transposed, *factors.down, *factors.up,
+                       config.ScaleOf(layer)};
 }
 
 // Checks and converts the tensors that the adapter replaces, as a partial checkpoint's are.
@@ -106,13 +122,14 @@ absl::Status AddReplaced(std::vector<StoredTensor> whole,
                          const std::map<std::string, const TensorSpec*>& targets,
                          const StateSpec& spec, FitOptions options, Adapter& adapter) {
   std::vector<const TensorSpec*> specs;
-  for (StoredTensor& tensor : whole) tensor.name = specs.emplace_back(targets.at(tensor.name))->name;
+  for (StoredTensor& tensor : whole)
+    tensor.name = specs.emplace_back(targets.at(tensor.name))->name;
   for (const TensorSpec* tensor : specs) {
     // In PEFT, the other name would keep the base's values.
     for (const std::string& twin : tensor->filled_by) {
       if (std::ranges::count(whole, twin, &StoredTensor::name) == 0) {
-        return InvalidArgument("the adapter replaces ", Quote(tensor->name), " and not ", Quote(twin),
-                               ", which the module ties to it; that is not supported");
+        return InvalidArgument("the adapter replaces ", Quote(tensor->name), " and not ",
+                               Quote(twin), ", which the module ties to it; that is not supported");
       }
     }
   }

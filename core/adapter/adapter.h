@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+
 #include "core/adapter/lora_config.h"
 #include "core/checkpoint/fit.h"
 #include "core/checkpoint/state_spec.h"
@@ -14,10 +15,10 @@ namespace torchd {
 
 // Adds `scale * up * down` to a linear layer's weight.
 struct LowRankUpdate {
-  std::string weight;  // the module's name for it
+  std::string weight;          // the module's name for it
   bool is_transposed = false;  // the module holds the weight as inputs by outputs
-  StoredTensor down;  // rank by inputs, in any floating-point dtype
-  StoredTensor up;    // outputs by rank
+  StoredTensor down;           // rank by inputs, in any floating-point dtype
+  StoredTensor up;             // outputs by rank
   double scale = 1;
 };
 

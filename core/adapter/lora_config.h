@@ -18,12 +18,15 @@ namespace torchd {
 
 class LoraConfig {
  public:
-  // Refuses any setting, known or not, that could change the adapter's answers and is not supported.
+  // Refuses any setting, known or not, that could change the adapter's answers and is not
+  // supported.
   static absl::StatusOr<LoraConfig> Parse(std::string_view json);
 
   // `layer` is a path within the base model, such as "encoder.layer.0.output.dense".
   double RankOf(std::string_view layer) const { return rank_.At(layer); }
   double ScaleOf(std::string_view layer) const;
+  // False if PEFT would leave the layer alone.
+  bool Selects(std::string_view layer) const;
 
  private:
   // A number for each layer: that of the first pattern that matches it, or else the default.
@@ -34,6 +37,10 @@ class LoraConfig {
     std::vector<std::pair<std::shared_ptr<const re2::RE2>, double>> patterns;
   };
 
+  // Each is null if the config says nothing that can be read.
+  std::shared_ptr<const re2::RE2> targets_;
+  std::shared_ptr<const re2::RE2> excluded_;
+  std::shared_ptr<const re2::RE2> indexes_;
   ByLayer rank_;
   ByLayer alpha_;
   bool is_rank_stabilized_ = false;

@@ -19,8 +19,8 @@ constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 // Rows of a matrix, in F64, so that the sum is rounded only once.
 absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, int64_t count) {
   const int64_t width = matrix.type.shape[1];
-  ABSL_ASSIGN_OR_RETURN(const at::Tensor values,
-                        ReadElements(matrix.type.dtype, *matrix.data, first * width, count * width));
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor values, ReadElements(matrix.type.dtype, *matrix.data,
+                                                              first * width, count * width));
   return values.view({count, width}).to(at::kDouble);
 }
 
@@ -36,7 +36,8 @@ absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRank
 
 SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update) {
   const int64_t rows = weight.type.shape[0];
-  const int64_t step = std::max<int64_t>(1, kMergedBlock / std::max<int64_t>(1, weight.type.shape[1]));
+  const int64_t step =
+      std::max<int64_t>(1, kMergedBlock / std::max<int64_t>(1, weight.type.shape[1]));
   std::vector<SharedBytes> blocks;
   for (int64_t first = 0; first < rows; first += step) {
     const int64_t count = std::min(step, rows - first);

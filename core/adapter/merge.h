@@ -4,6 +4,7 @@
 #include <span>
 
 #include "absl/status/status.h"
+
 #include "core/adapter/adapter.h"
 
 namespace torchd {

@@ -38,8 +38,7 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
   return spec;
 }
 
-absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
-                               Contents& fitted) {
+absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options, Contents& fitted) {
   std::vector<StoredTensor>& tensors = fitted.tensors;
   const auto find = [&](const std::string& name) {
     return std::ranges::find(tensors, name, &StoredTensor::name);
@@ -52,7 +51,9 @@ absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
       twin->name = name;
       continue;
     }
-    ABSL_ASSIGN_OR_RETURN(const bool are_equal, kept->data == twin->data ? true : HaveSameBytes(*kept->data, *twin->data));
+    ABSL_ASSIGN_OR_RETURN(const bool are_equal, kept->data == twin->data
+                                                    ? true
+                                                    : HaveSameBytes(*kept->data, *twin->data));
     if (!are_equal) {
       return InvalidArgument("the config ties ", Quote(other), " to ", Quote(name),
                              ", but they differ in the checkpoint");

@@ -12,7 +12,6 @@ absl::StatusOr<StateSpec> WithDeclaredTies(StateSpec spec, const FitOptions& opt
 
 // Renames tensors that were read under an alias to their names in `spec`, the module's own spec.
 // Fails if two aliases of a tensor have different values.
-absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options,
-                               Contents& fitted);
+absl::Status MergeDeclaredTies(const StateSpec& spec, const FitOptions& options, Contents& fitted);
 
 }  // namespace torchd

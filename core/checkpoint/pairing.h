@@ -1,4 +1,4 @@
-// Pairs a checkpoint's names with a module's. 
+// Pairs a checkpoint's names with a module's.
 #pragma once
 
 #include <string>

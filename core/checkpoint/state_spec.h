@@ -9,7 +9,7 @@
 namespace torchd {
 
 // How a layer that an adapter can change holds its weight.
-enum class LinearWeight : uint8_t { kNone, kOutputsByInputs, kInputsByOutputs };
+enum class LinearWeight : uint8_t { kNone, kOutputsByInputs, kInputsByOutputs, kAlsoUsedElsewhere };
 
 struct TensorSpec {
   std::string name;

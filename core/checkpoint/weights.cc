@@ -46,7 +46,7 @@ void AddTiedNames(const StateSpec& spec, Contents& fitted) {
 }
 
 absl::StatusOr<StateDict> ReadFitted(Contents fitted, const KindHierarchy* kinds) {
-for (StoredTensor& tensor : fitted.tensors) tensor.requires_grad = false;
+  for (StoredTensor& tensor : fitted.tensors) tensor.requires_grad = false;
   ABSL_ASSIGN_OR_RETURN(const NamedTensors tensors, ReadTensors(fitted, kinds));
   return StateDict(tensors.begin(), tensors.end());
 }

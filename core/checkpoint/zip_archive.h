@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -12,7 +13,6 @@
 #include "core/base/status.h"
 #include "core/format/derived_source.h"
 #include "core/format/expansion.h"
-#include <vector>
 
 struct zip;
 

@@ -86,9 +86,9 @@ RunResult Execution::RunModel(std::span<PredictCall* const> calls,
   if (calls.size() > 1) {
     for (const PredictCall* call : calls) owners.push_back(&call->live_->version);
   }
-  RunResult result = RunInScope(live.version, stream != nullptr ? stream->replica_ : replica_,
-                                first.signature_->method, requests,
-                                stream != nullptr ? State::kKeep : State::kReset, should_stop, owners);
+  RunResult result = RunInScope(
+      live.version, stream != nullptr ? stream->replica_ : replica_, first.signature_->method,
+      requests, stream != nullptr ? State::kKeep : State::kReset, should_stop, owners);
   if (result.was_abandoned && !watch.overrun.ok()) {
     result.outputs = watch.overrun;
     result.was_abandoned = false;
@@ -176,8 +176,8 @@ void Execution::RunAlone(PredictCall& call) {
     Count(call, nullptr);
     const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
     call.Finish(live->version.interface.Explain(result.outputs.status(), signature,
-                                                 call.request.inputs,
-                                                 recent != nullptr ? &recent->inputs : nullptr));
+                                                call.request.inputs,
+                                                recent != nullptr ? &recent->inputs : nullptr));
   }
   if (decides && probe_works && !result.wrote_to_itself) {
     Prober prober;
@@ -186,7 +186,8 @@ void Execution::RunAlone(PredictCall& call) {
 }
 
 std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) {
-  return call.live_->sampled_at[call.signature_ - call.live_->version.interface.signatures().data()];
+  return call.live_
+      ->sampled_at[call.signature_ - call.live_->version.interface.signatures().data()];
 }
 
 bool Execution::IsDueForSample(const PredictCall& call) const {

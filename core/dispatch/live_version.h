@@ -34,20 +34,27 @@ struct VersionTotals {
   std::atomic<int64_t> runs = 0;  // a batch is one run
 };
 
+// Only in torchd's own code is it known which of a layer's inputs come from which request.
+inline bool SharesBatches(const Version& a, const Version& b) {
+  return a.prepared == b.prepared && a.padding.is_free;
+}
+
 // A request holds its version by shared_ptr, and the last holder hands it to a background thread to
 // be freed. Thread-safe, except that only its own worker may touch each replica.
 struct LiveVersion {
   using Replicas = std::vector<std::unique_ptr<Replica>>;
 
   // Shares the replicas of `sibling`, which may be null, if it has the same prepared module.
-  LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic, size_t workers, const LiveVersion* sibling)
+  LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic, size_t workers,
+              const LiveVersion* sibling)
       : version(std::move(loaded)),
         traffic(std::move(traffic)),
         sampled_at(version.interface.signatures().size()) {
     const bool is_twin = sibling != nullptr && sibling->version.prepared == version.prepared;
     replicas = is_twin ? sibling->replicas : std::make_shared<Replicas>(workers);
-    // Only in torchd's own code is it known which of a layer's inputs come from which request.
-    batching = is_twin && version.padding.is_free ? sibling->batching : std::make_shared<BatchVerdicts>();
+    batching = is_twin && SharesBatches(version, sibling->version)
+                   ? sibling->batching
+                   : std::make_shared<BatchVerdicts>();
     if (version.config->batching.max_size < 2) batching->StopAll();
   }
 

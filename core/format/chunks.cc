@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+
 #include "core/format/checksum.h"
 
 namespace torchd {

@@ -1,18 +1,18 @@
 // The files that Python's libraries read from a model's folder, besides its weights.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 
 #include "core/base/status.h"
 #include "core/format/contents.h"
-#include <algorithm>
-#include <vector>
 
 namespace torchd {
 

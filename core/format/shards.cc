@@ -141,14 +141,16 @@ std::vector<std::string> NewerCheckpointsBeside(const fs::path& used, const Disk
   std::vector<std::string> names = disk.NamesIn(used.parent_path());
   const bool has_adapter = std::ranges::count(names, kAdapterConfig) > 0;
   std::erase_if(names, [&](const std::string& name) {
-    return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" || (has_adapter && IsAdapterFile(name)) ||
+    return !IsNamedLikeCheckpoint(name) || name.starts_with('.') || name == "model.pt" ||
+           (has_adapter && IsAdapterFile(name)) ||
            disk.Modified(used.parent_path() / name) <= written;
   });
   return names;
 }
 
 std::vector<std::string> AdapterNamesIn(const fs::path& folder, const Disk& disk) {
-  return AdapterNames([&](const std::string& name) { return disk.Modified(folder / name).has_value(); });
+  return AdapterNames(
+      [&](const std::string& name) { return disk.Modified(folder / name).has_value(); });
 }
 
 absl::StatusOr<std::string> WeightsNameIn(const fs::path& folder, const Disk& disk) {

@@ -85,10 +85,12 @@ absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder
                                              const Disk& disk = LocalDisk());
 
 // What AdapterNames gives for the folder.
-std::vector<std::string> AdapterNamesIn(const std::filesystem::path& folder, const Disk& disk = LocalDisk());
+std::vector<std::string> AdapterNamesIn(const std::filesystem::path& folder,
+                                        const Disk& disk = LocalDisk());
 
 // What CheckpointNameIn gives, or else the weights of the folder's adapter.
-absl::StatusOr<std::string> WeightsNameIn(const std::filesystem::path& folder, const Disk& disk = LocalDisk());
+absl::StatusOr<std::string> WeightsNameIn(const std::filesystem::path& folder,
+                                          const Disk& disk = LocalDisk());
 
 // A file with one of the usual names stands for its whole folder, with any adapter in it.
 bool StandsForFolder(std::string_view name);

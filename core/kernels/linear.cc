@@ -11,9 +11,9 @@
 #include "core/kernels/epilogue.h"
 #include "core/kernels/layer.h"
 #include "core/kernels/loan.h"
+#include "core/kernels/low_rank.h"
 #include "core/kernels/primitive.h"
 #include "core/kernels/vectors.h"
-#include "core/kernels/low_rank.h"
 
 namespace torchd {
 namespace {
@@ -116,7 +116,7 @@ class PackedLinear final : public PackedLayer {
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
-        const bool is_adapted = Adaptation::Changes(*this);
+    const bool is_adapted = Adaptation::Changes(*this);
     Activation fused = Activation::kNone;
     if (small_weights_ != nullptr && input.numel() * outputs_ <= kFewProducts) {
       MultiplySmall(input.contiguous(), output);

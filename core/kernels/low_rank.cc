@@ -51,8 +51,8 @@ Adaptation::Adaptation(std::span<const Request> requests) {
 Adaptation::~Adaptation() { adapted_requests = {}; }
 
 bool Adaptation::Changes(const PackedLayer& layer) {
-  return std::ranges::any_of(adapted_requests,
-                             [&](const Request& request) { return request.terms->contains(&layer); });
+  return std::ranges::any_of(
+      adapted_requests, [&](const Request& request) { return request.terms->contains(&layer); });
 }
 
 void Adaptation::AddTerms(const PackedLayer& layer, const at::Tensor& input,
@@ -62,7 +62,8 @@ void Adaptation::AddTerms(const PackedLayer& layer, const at::Tensor& input,
   for (const Request& request : adapted_requests) {
     const int64_t vectors = VectorsOf(request, input.numel() / input.size(-1));
     if (const auto found = request.terms->find(&layer); found != request.terms->end()) {
-      for (const LowRankTerm& term : found->second) AddTerm(term, vectors, in, out, output.size(-1));
+      for (const LowRankTerm& term : found->second)
+        AddTerm(term, vectors, in, out, output.size(-1));
     }
     in += vectors * input.size(-1);
     out += vectors * output.size(-1);

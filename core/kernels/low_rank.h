@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+
 #include "core/kernels/layer.h"
 
 namespace torchd {
@@ -31,8 +32,9 @@ class Adaptation {
     int64_t length = 0;  // of each row, before padding
   };
 
-  // REQUIRES: the thread has no other, and `requests` outlive it. If their terms differ, every layer
-  // gets the requests in order: as equally many vectors for each row, or one for each position.
+  // REQUIRES: the thread has no other, and `requests` outlive it. If their terms differ, every
+  // layer gets the requests in order: as equally many vectors for each row, or one for each
+  // position.
   explicit Adaptation(std::span<const Request> requests);
   Adaptation(const Adaptation&) = delete;
   Adaptation& operator=(const Adaptation&) = delete;

@@ -84,7 +84,8 @@ dnnl::stream& ThreadStream() {
 }
 
 std::shared_ptr<const PackedWeights::Form> Reordered(const dnnl::memory::desc& from,
-                                                     const void* data, const dnnl::memory::desc& to) {
+                                                     const void* data,
+                                                     const dnnl::memory::desc& to) {
   const NoScope no_scope;
   const at::Tensor bytes = NewTensor({static_cast<int64_t>(to.get_size())}, at::kByte);
   dnnl::memory source(from, CpuEngine(), const_cast<void*>(data));

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/declared_ties.h"
@@ -60,14 +61,17 @@ absl::StatusOr<BaseWeights> OpenBaseWeights(const VersionFiles& files, const Dra
   if (own.module != nullptr && !spec.fixed_reason.empty()) {
     ABSL_ASSIGN_OR_RETURN(weights, FixedWeights(own));
   } else {
-    ABSL_ASSIGN_OR_RETURN(weights.stored, own.module != nullptr ? files.OpenOwnWeights(draft, own)
-                                                                : files.OpenWeights(draft, version.module.get()));
-    ABSL_ASSIGN_OR_RETURN(weights.fitted, Fitted(weights.stored.spec, weights.stored.fit, weights.stored.dict));
+    ABSL_ASSIGN_OR_RETURN(weights.stored, own.module != nullptr
+                                              ? files.OpenOwnWeights(draft, own)
+                                              : files.OpenWeights(draft, version.module.get()));
+    ABSL_ASSIGN_OR_RETURN(weights.fitted,
+                          Fitted(weights.stored.spec, weights.stored.fit, weights.stored.dict));
     NoteIdentities(weights);
   }
   if (!checkpoint.empty()) {
-    ABSL_RETURN_IF_ERROR(Annotate(MergeDeclaredTies(spec, version.config->checkpoint, weights.fitted),
-                                  Printable(checkpoint[0].name)));
+    ABSL_RETURN_IF_ERROR(
+        Annotate(MergeDeclaredTies(spec, version.config->checkpoint, weights.fitted),
+                 Printable(checkpoint[0].name)));
   } else if (own.module != nullptr) {
     for (const StoredTensor& tensor : weights.fitted.tensors)
       weights.loaded[tensor.data] = own.own_weights.at(tensor.name);

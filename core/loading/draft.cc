@@ -1,18 +1,18 @@
 #include "core/loading/draft.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 #include <string_view>
 #include <utility>
 
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
-#include "core/models/descriptions.h"
-#include "core/loading/version_files.h"
-#include "core/store/extents.h"
 #include "core/format/model_layout.h"
-#include <set>
-#include <ranges>
+#include "core/loading/version_files.h"
+#include "core/models/descriptions.h"
+#include "core/store/extents.h"
 
 namespace torchd {
 namespace {
@@ -26,13 +26,32 @@ absl::Status CheckIfArchive(const ModelFile& file) {
   if (!file.bytes->ReadAt(0, start).ok() || start != "PK") return absl::OkStatus();
   // If the archive cannot even be opened, loading it will say why.
   const auto archive = ZipArchive::Open(file.bytes);
-  return archive.ok() ? Annotate((*archive)->CheckMembers(), Printable(file.name)) : absl::OkStatus();
+  return archive.ok() ? Annotate((*archive)->CheckMembers(), Printable(file.name))
+                      : absl::OkStatus();
 }
 
 void NoteTimeOf(std::span<const ModelFile> files, VersionRecord& record) {
   const std::optional<absl::Time> newest =
       std::ranges::max(files, {}, &ModelFile::modified).modified;
   record.weights_time = newest ? TimeAsText(*newest) : "";
+}
+
+// merge_and_unload() is often saved into the adapter's own folder. The adapter would then apply
+// twice.
+absl::Status CheckAdapterKeepsItsWeights(const VersionRecord& before,
+                                         std::span<const ModelFile> files) {
+  std::vector<ModelFile> adapter;
+  std::vector<ModelFile> weights;
+  for (const ModelFile& file : files)
+    (IsAdapterFile(file.name) ? adapter : weights).push_back(file);
+  if (before.adapter.empty() || weights.empty() || DigestOf(adapter) != DigestOf(before.adapter) ||
+      (!before.checkpoint.empty() && DigestOf(weights) == DigestOf(before.checkpoint)))
+    return absl::OkStatus();
+  return InvalidArgument(Quote(weights[0].name),
+                         " has changed and the adapter beside it has not, so it may have the "
+                         "adapter merged in; remove "
+                         "the adapter's files, and if it is meant for the new weights, put them "
+                         "back once those serve");
 }
 
 void DropCheckpoint(VersionRecord& record) {
@@ -62,7 +81,8 @@ std::string DigestOf(std::span<const ModelFile> files) {
 Drafter::Drafter(const VersionFiles& files, const Manifest& manifest, Draft& draft)
     : files_(files), draft_(draft) {
   sharing_.push_back(draft.record.number != 0 ? draft.record.number : manifest.current());
-  for (const int64_t number : manifest.versions | std::views::reverse | std::views::take(kNewestShared))
+  for (const int64_t number :
+       manifest.versions | std::views::reverse | std::views::take(kNewestShared))
     sharing_.push_back(number);
 }
 
@@ -98,6 +118,7 @@ absl::Status Drafter::ApplyModule(const VersionParts& parts) {
 absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
   if (files.empty()) return InvalidArgument("the checkpoint has no files");
   VersionRecord& record = draft_.record;
+  ABSL_RETURN_IF_ERROR(CheckAdapterKeepsItsWeights(record, files));
   const bool has_adapter = std::ranges::count(files, kAdapterConfig, &ModelFile::name) > 0;
   const auto is_adapter = [&](const ModelFile& file) {
     return has_adapter && IsAdapterFile(file.name);
@@ -121,8 +142,10 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
 absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
   ABSL_RETURN_IF_ERROR(Validate(config));
   ExtentIndex none;  // manifests name configs too, and only as whole blobs
-  ABSL_ASSIGN_OR_RETURN(draft_.record.config,
-                        files_.stored().Add({.name = "config.json", .bytes = StringSource(ToJson(config))}, none, draft_.blobs));
+  ABSL_ASSIGN_OR_RETURN(
+      draft_.record.config,
+      files_.stored().Add({.name = "config.json", .bytes = StringSource(ToJson(config))}, none,
+                          draft_.blobs));
   draft_.stated = config.stated;
   return absl::OkStatus();
 }
@@ -130,7 +153,8 @@ absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
 absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
   if (parts.checkpoint.empty()) return absl::OkStatus();
   draft_.description = parts.checkpoint_description;
-  DropCheckpoint(draft_.record);  // an adapter by itself is for the module's own weights
+  // An adapter by itself is for the module's own weights.
+  if (IsAdapterFile(parts.checkpoint[0].name)) DropCheckpoint(draft_.record);
   ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint));
   draft_.record.base = 0;
   return absl::OkStatus();

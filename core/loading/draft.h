@@ -12,8 +12,8 @@
 
 #include "core/base/status.h"
 #include "core/config/model_config.h"
-#include "core/store/store.h"
 #include "core/loading/stored_files.h"
+#include "core/store/store.h"
 
 namespace torchd {
 
@@ -41,8 +41,8 @@ struct VersionParts {
 
 // A version that may not be in the store yet. What is new in it has to be checked when it loads.
 struct Draft {
-  VersionRecord record;  // has no fit until its checkpoint has been fitted to its module
-  StagedBlobs blobs;  // the bytes that the store lacks
+  VersionRecord record;    // has no fit until its checkpoint has been fitted to its module
+  StagedBlobs blobs;       // the bytes that the store lacks
   bool is_stored = false;  // nothing is new, so the version must run exactly as its record says
   bool has_new_module = false;
   bool has_new_weights = false;
@@ -55,7 +55,8 @@ struct Draft {
   std::string advice;  // added to the error if the draft is refused as it loads
 };
 
-// Makes files part of a draft, and stages the bytes that the model's versions lack. Not thread-safe.
+// Makes files part of a draft, and stages the bytes that the model's versions lack. Not
+// thread-safe.
 class Drafter {
  public:
   // `manifest` has the versions whose bytes may be shared. REQUIRES: the arguments outlive this.

@@ -30,12 +30,14 @@ absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const Versi
   StateDict weights;
   {
     ABSL_ASSIGN_OR_RETURN(const LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
-    ABSL_ASSIGN_OR_RETURN(const StoredWeights base, record.checkpoint.empty()
-                                                        ? files.OpenOwnWeights(stored, loaded)
-                                                        : files.OpenWeights(stored, loaded.module.get()));
+    ABSL_ASSIGN_OR_RETURN(const StoredWeights base,
+                          record.checkpoint.empty()
+                              ? files.OpenOwnWeights(stored, loaded)
+                              : files.OpenWeights(stored, loaded.module.get()));
     ABSL_ASSIGN_OR_RETURN(Contents fitted, files.Merged(stored, base));
     if (!record.checkpoint.empty()) {
-      ABSL_RETURN_IF_ERROR(MergeDeclaredTies(loaded.module->state_spec(), config.checkpoint, fitted));
+      ABSL_RETURN_IF_ERROR(
+          MergeDeclaredTies(loaded.module->state_spec(), config.checkpoint, fitted));
     }
     ABSL_ASSIGN_OR_RETURN(weights, ReadFitted(std::move(fitted), &kinds));
   }

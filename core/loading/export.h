@@ -3,6 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+
 #include "core/loading/version_files.h"
 
 namespace torchd {

@@ -34,7 +34,12 @@ class Loader {
  public:
   Loader(const VersionFiles& files, const Draft& draft, const Version* sibling,
          const RecentProbes& recent, Prober& prober, Version& version)
-      : files_(files), draft_(draft), sibling_(sibling), recent_(recent), prober_(prober), version_(version) {}
+      : files_(files),
+        draft_(draft),
+        sibling_(sibling),
+        recent_(recent),
+        prober_(prober),
+        version_(version) {}
 
   absl::Status Load() {
     version_.model = files_.model();
@@ -71,7 +76,8 @@ class Loader {
     const ModelConfig& config = *version_.config;
     if (sibling_ != nullptr && sibling_->record.module.sha256 == record.module.sha256 &&
         sibling_->config->device == config.device &&
-        (!record.checkpoint.empty() || files_.KnowsOwnWeights(record) || (!record.adapter.empty() && HaveSameBase(sibling_->record, record)))) {
+        (!record.checkpoint.empty() || files_.KnowsOwnWeights(record) ||
+         (!record.adapter.empty() && HaveSameBase(sibling_->record, record)))) {
       version_.module = sibling_->module;
       if (sibling_->config->kinds == config.kinds) version_.memo = sibling_->memo;
     } else {
@@ -88,21 +94,25 @@ class Loader {
     if (draft_.record.adapter.empty()) return absl::OkStatus();
     FitOptions options = options_;
     options.allow_narrowing |= !draft_.has_new_adapter;  // its push may have allowed that
-    ABSL_ASSIGN_OR_RETURN(adapter_, files_.OpenAdapter(draft_, version_.module->state_spec(), options));
-    return draft_.has_new_adapter && !options.allow_non_finite ? CheckFinite(adapter_) : absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(adapter_,
+                          files_.OpenAdapter(draft_, version_.module->state_spec(), options));
+    return draft_.has_new_adapter && !options.allow_non_finite ? CheckFinite(adapter_)
+                                                               : absl::OkStatus();
   }
 
   // If the version differs from its sibling only in low-rank terms, it needs no weights of its own.
   bool SharePrepared() {
-    if (sibling_ == nullptr || sibling_->module != version_.module || sibling_->has_adapter_in_weights ||
-        draft_.has_new_weights || !HaveSameBase(sibling_->record, draft_.record) ||
-        !adapter_.replaced.empty() || !std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared)))
+    if (sibling_ == nullptr || sibling_->module != version_.module ||
+        sibling_->has_adapter_in_weights || draft_.has_new_weights ||
+        !HaveSameBase(sibling_->record, draft_.record) || !adapter_.replaced.empty() ||
+        !std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared)))
       return false;
     const std::string& precision = sibling_->record.precision;
     if (draft_.is_stored ? precision != draft_.record.precision
                          : precision.empty() && version_.config->precision != Precision::kFp32)
       return false;
-    version_.record.precision = precision.empty() && !draft_.is_stored ? Name(Precision::kFp32) : precision;
+    version_.record.precision =
+        precision.empty() && !draft_.is_stored ? Name(Precision::kFp32) : precision;
     version_.optimization = sibling_->optimization;
     version_.facts = sibling_->facts;
     version_.blueprint = sibling_->blueprint;
@@ -112,11 +122,14 @@ class Loader {
 
   // Leaves in `adapter_` the updates that were not merged into the weights.
   absl::Status LoadWeights() {
-    ABSL_ASSIGN_OR_RETURN(BaseWeights weights, OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
+    ABSL_ASSIGN_OR_RETURN(BaseWeights weights,
+                          OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
     ReplaceTensors(adapter_.replaced, weights.fitted);
     version_.has_adapter_in_weights = !adapter_.replaced.empty();
-    const bool shares_form = sibling_ != nullptr && sibling_->memo == version_.memo && sibling_->config == version_.config;
-    ABSL_RETURN_IF_ERROR(Prepare(weights, shares_form ? sibling_->blueprint : nullptr, draft_.has_new_weights));
+    const bool shares_form = sibling_ != nullptr && sibling_->memo == version_.memo &&
+                             sibling_->config == version_.config;
+    ABSL_RETURN_IF_ERROR(
+        Prepare(weights, shares_form ? sibling_->blueprint : nullptr, draft_.has_new_weights));
 
     std::vector<LowRankUpdate>& updates = adapter_.updates;
     while (true) {
@@ -134,15 +147,20 @@ class Loader {
   absl::Status Prepare(BaseWeights& weights, std::shared_ptr<const Blueprint> proven, bool vets) {
     const std::vector<StoredFile>& files = draft_.record.checkpoint;
     const auto in_file = [&](const absl::Status& status) {
-      return files.empty() || absl::IsResourceExhausted(status) ? status : Annotate(status, Printable(files[0].name));
+      return files.empty() || absl::IsResourceExhausted(status)
+                 ? status
+                 : Annotate(status, Printable(files[0].name));
     };
     if (draft_.has_new_weights || draft_.has_new_adapter) {
-      ABSL_RETURN_IF_ERROR(in_file(CheckFixedTensors(weights.fitted, weights.stored.spec, options_.optional)));
+      ABSL_RETURN_IF_ERROR(
+          in_file(CheckFixedTensors(weights.fitted, weights.stored.spec, options_.optional)));
     }
-    WeightReader reader(version_.module->layout(), weights.TakeSources(), version_.interface.kinds(), *version_.memo);
+    WeightReader reader(version_.module->layout(), weights.TakeSources(),
+                        version_.interface.kinds(), *version_.memo);
     const bool is_optimized = proven != nullptr && Refill(version_, std::move(proven), reader);
     if (!is_optimized) {
-      ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, version_.budget->Reserve(reader.BytesToLoad()));
+      ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                            version_.budget->Reserve(reader.BytesToLoad()));
       absl::StatusOr<std::unique_ptr<PreparedModule>> plain = version_.module->Prepare(reader);
       ABSL_RETURN_IF_ERROR(in_file(plain.status()));
       version_.prepared = *std::move(plain);
@@ -151,15 +169,19 @@ class Loader {
 
     auto facts = CatchErrors([&] { return reader.Finish(); });
     ABSL_RETURN_IF_ERROR(in_file(facts.status()));
-    version_.facts = std::make_shared<const std::vector<std::shared_ptr<const PartFacts>>>(*std::move(facts));
+    version_.facts =
+        std::make_shared<const std::vector<std::shared_ptr<const PartFacts>>>(*std::move(facts));
     if (vets) {
       NonFiniteTensors found;
-      for (const std::shared_ptr<const PartFacts>& part : *version_.facts) found.Add(part->non_finite);
-      ABSL_RETURN_IF_ERROR(in_file(VetWeights(weights.stored, std::move(found), options_, version_.record)));
+      for (const std::shared_ptr<const PartFacts>& part : *version_.facts)
+        found.Add(part->non_finite);
+      ABSL_RETURN_IF_ERROR(
+          in_file(VetWeights(weights.stored, std::move(found), options_, version_.record)));
     }
 
     if (draft_.is_stored)
-      return is_optimized ? absl::OkStatus() : OptimizeAsRecorded(version_, reader, recent_, prober_);
+      return is_optimized ? absl::OkStatus()
+                          : OptimizeAsRecorded(version_, reader, recent_, prober_);
     if (is_optimized) {
       version_.record.precision = Name(Precision::kFp32);
     } else {
@@ -189,8 +211,8 @@ class Loader {
 }  // namespace
 
 bool HaveSameBase(const VersionRecord& a, const VersionRecord& b) {
-  return a.module.sha256 == b.module.sha256 && a.config == b.config && a.checkpoint == b.checkpoint &&
-         a.fit.key == b.fit.key && a.fit.sources == b.fit.sources;
+  return a.module.sha256 == b.module.sha256 && a.config == b.config &&
+         a.checkpoint == b.checkpoint && a.fit.key == b.fit.key && a.fit.sources == b.fit.sources;
 }
 
 absl::Status LoadVersion(const VersionFiles& files, const Draft& draft, const Version* sibling,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
+
 #include "core/loading/version_files.h"
 #include "core/version/prober.h"
 #include "core/version/recent_probes.h"

@@ -64,7 +64,7 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
     if (!distance) return Internal("that form's outputs have other shapes");
     error = std::max(error, distance->relative());
     if (version.config->precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
-                                                     : !(error <= kMaxReducedError)) {
+                                                      : !(error <= kMaxReducedError)) {
       return Internal(absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
     }
   }
@@ -73,34 +73,42 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
 
 // A packed layer is usually as large as the plain one, but Winograd's weights are four times as
 // large, so the allocations are watched too.
-absl::StatusOr<std::unique_ptr<PreparedModule>> FillWithinBudget(const Blueprint& blueprint, WeightReader& weights, MemoryBudget& budget) {
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, budget.Reserve(blueprint.BytesToAdd(weights)));
+absl::StatusOr<std::unique_ptr<PreparedModule>> FillWithinBudget(const Blueprint& blueprint,
+                                                                 WeightReader& weights,
+                                                                 MemoryBudget& budget) {
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
+                        budget.Reserve(blueprint.BytesToAdd(weights)));
   budget.Refresh();
   const RunLimits limits{.max_bytes_in_process = budget.max_tensor_bytes()};
   const RunGuard guard(limits);
-  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized = CatchErrors([&] { return blueprint.Fill(weights); });
+  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized =
+      CatchErrors([&] { return blueprint.Fill(weights); });
   ABSL_RETURN_IF_ERROR(guard.verdict());
   return optimized;
 }
 
 std::string DescribePacking(const Version& version) {
   const size_t layers = version.prepared->packed_layers();
- return absl::StrCat(layers, layers == 1 ? " layer in " : " layers in ", Name(version.config->precision));
+  return absl::StrCat(layers, layers == 1 ? " layer in " : " layers in ",
+                      Name(version.config->precision));
 }
 
 // The faster form is kept only if it passes `gates` too.
-absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weights, const RecentProbes& recent,
-                                          Prober& prober, std::span<const Gate> gates) {
+absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weights,
+                                          const RecentProbes& recent, Prober& prober,
+                                          std::span<const Gate> gates) {
   const ModelConfig& config = *version.config;
   if (!config.optimize) return Unimplemented("the config turns it off");
   if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
   if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Blueprint> blueprint, version.module->Optimize(weights, config.precision));
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Blueprint> blueprint,
+                        version.module->Optimize(weights, config.precision));
   const std::vector<Expectation> expectations = Expectations(version, recent, prober);
   if (expectations.empty())
     return Unimplemented("it has no input to be checked on; give `samples` in its config");
   // Both forms are in memory until the new one has been checked.
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const PreparedModule> other, FillWithinBudget(*blueprint, weights, *version.budget));
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const PreparedModule> other,
+                        FillWithinBudget(*blueprint, weights, *version.budget));
   std::swap(version.prepared, other);
   const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
     ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
@@ -108,7 +116,8 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weight
   });
   if (error.ok()) {
     if (blueprint->is_reusable()) version.blueprint = std::move(blueprint);
-    return absl::StrFormat("%s, with an error of %.1e at warm-up", DescribePacking(version), *error);
+    return absl::StrFormat("%s, with an error of %.1e at warm-up", DescribePacking(version),
+                           *error);
   }
   std::swap(version.prepared, other);
   const auto repeats = [&](const Expectation& first) {
@@ -120,10 +129,10 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weight
 }
 
 // On failure the version stays unoptimised, and the status says why.
-absl::Status Optimize(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober,
-                      std::span<const Gate> gates = {}) {
+absl::Status Optimize(Version& version, WeightReader& weights, const RecentProbes& recent,
+                      Prober& prober, std::span<const Gate> gates = {}) {
   const absl::StatusOr<std::string> outcome =
-      CatchErrors([&] { return TryOptimizing(version, weights, recent, prober,  gates); });
+      CatchErrors([&] { return TryOptimizing(version, weights, recent, prober, gates); });
   version.optimization =
       outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
   if (!outcome.ok() &&
@@ -140,30 +149,35 @@ absl::Status Optimize(Version& version, WeightReader& weights, const RecentProbe
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {
   if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
   // After a failure, the plain module says what is wrong.
-  absl::StatusOr<std::unique_ptr<PreparedModule>> filled = FillWithinBudget(*proven, weights, *version.budget);
+  absl::StatusOr<std::unique_ptr<PreparedModule>> filled =
+      FillWithinBudget(*proven, weights, *version.budget);
   if (!filled.ok()) return false;
   version.prepared = *std::move(filled);
   version.blueprint = std::move(proven);
-  version.optimization = DescribePacking(version) + ", in a form that was checked on earlier weights";
+  version.optimization =
+      DescribePacking(version) + ", in a form that was checked on earlier weights";
   return true;
 }
 
-void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober) {
+void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+                       Prober& prober) {
   const bool is_optimized = Optimize(version, weights, recent, prober).ok();
   version.record.precision = Name(is_optimized ? version.config->precision : Precision::kFp32);
 }
 
-absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober) {
+absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,
+                                Prober& prober) {
   const std::string& recorded = version.record.precision;
   if (version.config->precision == Precision::kFp32) {
     Optimize(version, weights, recent, prober).IgnoreError();  // both forms give the same answers
   } else if (recorded.empty()) {
     // Format 1 does not say what the version passed its gates in.
-    Optimize(version, weights, recent, prober,  version.config->gates).IgnoreError();
+    Optimize(version, weights, recent, prober, version.config->gates).IgnoreError();
   } else if (recorded != Name(version.config->precision)) {
     version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
                                         "; the next version tries again");
-  } else if (const absl::Status optimized = Optimize(version, weights, recent, prober); !optimized.ok()) {
+  } else if (const absl::Status optimized = Optimize(version, weights, recent, prober);
+             !optimized.ok()) {
     return {absl::IsResourceExhausted(optimized) ? optimized.code()
                                                  : absl::StatusCode::kFailedPrecondition,
             absl::StrCat("it passed its checks in ", recorded,

@@ -5,17 +5,20 @@
 
 namespace torchd {
 
-// Gives the version a prepared module from `proven`, which has passed its checks with other weights,
-// without the plain module ever being in memory. Returns false if the form must be checked again.
+// Gives the version a prepared module from `proven`, which has passed its checks with other
+// weights, without the plain module ever being in memory. Returns false if the form must be checked
+// again.
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights);
 
 // The next two replace the version's prepared module with its optimised form, if that form gives
 // the same answers.
 
 // For a new version. Stores the resulting precision in the version's record.
-void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober);
+void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+                       Prober& prober);
 
 // For a stored version. Fails if it cannot run in the precision that its record has.
-absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober);
+absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,
+                                Prober& prober);
 
 }  // namespace torchd

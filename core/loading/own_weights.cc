@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+
 #include "core/base/status.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/checksum.h"
@@ -38,13 +39,16 @@ std::optional<OwnWeights> OwnWeights::Locate(const Contents& loaded, const Share
   const absl::StatusOr<std::vector<SharedBytes>> members = MembersOf(file);
   if (!members.ok()) return std::nullopt;
   absl::flat_hash_map<MemberKey, std::list<size_t>> unclaimed;
-  for (size_t i = 0; i < members->size(); ++i) unclaimed[SizeAndStartOf(*(*members)[i])].push_back(i);
+  for (size_t i = 0; i < members->size(); ++i)
+    unclaimed[SizeAndStartOf(*(*members)[i])].push_back(i);
   // Tensors that are equal but not tied each get their own member.
   const auto claim = [&](const ByteSource& bytes) -> std::optional<size_t> {
     std::list<size_t>& candidates = unclaimed[SizeAndStartOf(bytes)];
     auto candidate = candidates.begin();
-    for (int tries = 0; tries < kMaxComparisons && candidate != candidates.end(); ++tries, ++candidate) {
-      if (const size_t index = *candidate; HaveSameBytes(bytes, *(*members)[index]).value_or(false)) {
+    for (int tries = 0; tries < kMaxComparisons && candidate != candidates.end();
+         ++tries, ++candidate) {
+      if (const size_t index = *candidate;
+          HaveSameBytes(bytes, *(*members)[index]).value_or(false)) {
         candidates.erase(candidate);
         return index;
       }

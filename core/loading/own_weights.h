@@ -1,10 +1,12 @@
-// Finds a module's own weights in its file, so that they can be read and shared like a checkpoint's.
+// Finds a module's own weights in its file, so that they can be read and shared like a
+// checkpoint's.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
+
 #include "core/format/contents.h"
 
 namespace torchd {
@@ -20,7 +22,7 @@ class OwnWeights {
   absl::StatusOr<Contents> In(const SharedBytes& file) const;
 
  private:
-  Contents contents_;                            // with data only for the tensors that were not found
+  Contents contents_;  // with data only for the tensors that were not found
   std::vector<std::optional<size_t>> members_;  // by tensor, an index into UncompressedMembers
 };
 

@@ -11,7 +11,8 @@ std::function<bool(const LowRankUpdate&)> FitsBeside(const PreparedModule& prepa
   };
 }
 
-absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates, const Version& version) {
+absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates,
+                                       const Version& version) {
   Contents factors;
   uint64_t bytes = 0;
   for (const LowRankUpdate& update : updates) {
@@ -29,8 +30,9 @@ absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates, c
   const HeldWeights& held = version.prepared->weights();
   for (size_t i = 0; i < updates.size(); ++i) {
     for (const PackedPlace& place : held.places->at(updates[i].weight)) {
-      terms[held.layers[place.layer].get()].push_back({tensors[2 * i].second, tensors[(2 * i) + 1].second,
-                                                       static_cast<float>(updates[i].scale), place.first_output});
+      terms[held.layers[place.layer].get()].push_back(
+          {tensors[2 * i].second, tensors[(2 * i) + 1].second, static_cast<float>(updates[i].scale),
+           place.first_output});
     }
   }
   return terms;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
+
 #include "core/adapter/adapter.h"
 #include "core/version/version.h"
 
@@ -14,6 +15,7 @@ namespace torchd {
 std::function<bool(const LowRankUpdate&)> FitsBeside(const PreparedModule& prepared);
 
 // REQUIRES: each update fits beside the version's prepared module.
-absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates, const Version& version);
+absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates,
+                                       const Version& version);
 
 }  // namespace torchd

@@ -9,20 +9,20 @@
 #include "c10/core/Device.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
 
+#include "core/adapter/merge.h"
 #include "core/base/text.h"
+#include "core/base/units.h"
 #include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/open.h"
 #include "core/checkpoint/weights.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
+#include "core/format/model_layout.h"
 #include "core/format/sha256.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/descriptions.h"
 #include "core/tensor/errors.h"
-#include "core/adapter/merge.h"
-#include "core/format/model_layout.h"
-#include "core/base/units.h"
 
 namespace torchd {
 namespace {
@@ -125,7 +125,8 @@ VersionRecord VersionFiles::WithSha256(VersionRecord record, const Manifest& man
   if (const auto noted = manifest.digests.find(record.number); noted != manifest.digests.end()) {
     file.sha256 = noted->second;
   } else {
-    file.sha256 = may_read ? stored_.WorkOutSha256(file).value_or("") : stored_.KnownSha256(file).value_or("");
+    file.sha256 = may_read ? stored_.WorkOutSha256(file).value_or("")
+                           : stored_.KnownSha256(file).value_or("");
   }
   return record;
 }
@@ -184,7 +185,8 @@ bool VersionFiles::KnowsOwnWeights(const VersionRecord& record) const {
   return FindOwnWeights(record) != nullptr;
 }
 
-absl::StatusOr<StoredWeights> VersionFiles::OpenOwnWeights(const Draft& draft, const LoadedModule& loaded) const {
+absl::StatusOr<StoredWeights> VersionFiles::OpenOwnWeights(const Draft& draft,
+                                                           const LoadedModule& loaded) const {
   const StateSpec& spec = loaded.module->state_spec();
   if (!spec.fixed_reason.empty())
     return FailedPrecondition("the module has no state dict: ", spec.fixed_reason);
@@ -193,14 +195,16 @@ absl::StatusOr<StoredWeights> VersionFiles::OpenOwnWeights(const Draft& draft, c
   if (std::optional<OwnWeights> own = OwnWeights::Locate(dict, file)) {
     ABSL_ASSIGN_OR_RETURN(dict, own->In(file));
     const absl::MutexLock lock(mutex_);
-    own_weights_ = {draft.record.module.sha256, std::make_shared<const OwnWeights>(*std::move(own))};
+    own_weights_ = {draft.record.module.sha256,
+                    std::make_shared<const OwnWeights>(*std::move(own))};
   }
   return AsOwnWeights(spec, std::move(dict));
 }
 
 absl::StatusOr<Contents> VersionFiles::OpenAdapterDict(const Draft& draft) const {
   const std::vector<StoredFile>& files = draft.record.adapter;
-  const auto file = std::ranges::find_if(files, [](const StoredFile& each) { return each.name != kAdapterConfig; });
+  const auto file = std::ranges::find_if(
+      files, [](const StoredFile& each) { return each.name != kAdapterConfig; });
   if (file == files.end())
     return InvalidArgument("there is an ", kAdapterConfig, ", but no ", kAdapterWeights[0]);
   NamedBytes named{file->name};
@@ -214,20 +218,22 @@ absl::StatusOr<Adapter> VersionFiles::OpenAdapter(const Draft& draft, const Stat
   const auto file = std::ranges::find(draft.record.adapter, kAdapterConfig, &StoredFile::name);
   if (file == draft.record.adapter.end()) return DataLoss("the adapter has no ", kAdapterConfig);
   if (file->size > kMaxDescribingFileSize)
-    return InvalidArgument(kAdapterConfig, " is larger than the limit of ", HumanBytes(kMaxDescribingFileSize));
+    return InvalidArgument(kAdapterConfig, " is larger than the limit of ",
+                           HumanBytes(kMaxDescribingFileSize));
   ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, stored_.Open(*file, draft.blobs));
   ABSL_ASSIGN_OR_RETURN(const std::string json, ReadAll(*bytes));
   const absl::StatusOr<LoraConfig> config = LoraConfig::Parse(json);
   ABSL_RETURN_IF_ERROR(Annotate(config.status(), kAdapterConfig));
   if (!draft.has_new_weights) {
- ABSL_RETURN_IF_ERROR(CheckComputation(draft));
-}
+    ABSL_RETURN_IF_ERROR(CheckComputation(draft));
+  }
   ABSL_ASSIGN_OR_RETURN(const Contents dict, OpenAdapterDict(draft));
   ABSL_ASSIGN_OR_RETURN(const StateSpec tied, WithDeclaredTies(spec, options));
   return FitAdapter(*config, dict, tied, options);
 }
 
-absl::StatusOr<Contents> VersionFiles::Merged(const Draft& draft, const StoredWeights& stored) const {
+absl::StatusOr<Contents> VersionFiles::Merged(const Draft& draft,
+                                              const StoredWeights& stored) const {
   ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(stored.spec, stored.fit, stored.dict));
   if (draft.record.adapter.empty()) return fitted;
   ABSL_ASSIGN_OR_RETURN(const ModelConfig config, OpenConfig(draft));
@@ -243,7 +249,8 @@ absl::StatusOr<Contents> VersionFiles::Merged(const Draft& draft, const StoredWe
 absl::StatusOr<StoredWeights> VersionFiles::OpenWeights(const Draft& draft,
                                                         const Module* module) const {
   const VersionRecord& record = draft.record;
-  if (const auto own = FindOwnWeights(record); own && module != nullptr && record.checkpoint.empty()) {
+  if (const auto own = FindOwnWeights(record);
+      own && module != nullptr && record.checkpoint.empty()) {
     ABSL_ASSIGN_OR_RETURN(const SharedBytes file, stored_.Open(record.module, draft.blobs));
     ABSL_ASSIGN_OR_RETURN(Contents dict, own->In(file));
     return AsOwnWeights(module->state_spec(), std::move(dict));
@@ -258,7 +265,8 @@ absl::StatusOr<StoredWeights> VersionFiles::OpenWeights(const Draft& draft,
   ABSL_RETURN_IF_ERROR(CheckComputation(draft));
   std::vector<NamedBytes> files;
   for (const StoredFile& file : record.checkpoint) {
-    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes, stored_.Open(file, draft.blobs));
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(NamedBytes{file.name}).bytes,
+                          stored_.Open(file, draft.blobs));
   }
   ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint(files));
   StoredWeights weights;

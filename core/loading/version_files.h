@@ -10,13 +10,13 @@
 
 #include "absl/synchronization/mutex.h"
 
+#include "core/adapter/adapter.h"
 #include "core/base/status.h"
 #include "core/checkpoint/partial.h"
 #include "core/loading/draft.h"
+#include "core/loading/own_weights.h"
 #include "core/module/module.h"
 #include "core/tensor/memory_budget.h"
-#include "core/adapter/adapter.h"
-#include "core/loading/own_weights.h"
 
 namespace torchd {
 
@@ -53,8 +53,8 @@ class VersionFiles {
   absl::StatusOr<Draft> DraftFrom(int64_t number) const;
   void SetModuleOrigin(ModuleOrigin origin);
 
-  // `record`, with the SHA-256 of its checkpoint if a partial push left that out. It stays out if it
-  // is not known yet and not `may_read`, or if the file cannot be read.
+  // `record`, with the SHA-256 of its checkpoint if a partial push left that out. It stays out if
+  // it is not known yet and not `may_read`, or if the file cannot be read.
   VersionRecord WithSha256(VersionRecord record, const Manifest& manifest, bool may_read) const;
 
   // Checks the whole file first, for readers that cannot report damage.
@@ -66,18 +66,20 @@ class VersionFiles {
   // The same, for a module that will be read and not run.
   absl::StatusOr<LoadedModule> OpenModuleToRead(const Draft& draft) const;
 
-  // Leaves out any adapter, and reads no tensor yet. Fits the weights to the module, unless the draft has a fit already.
-  // `module` is the draft's, or null if that is not in memory.
+  // Leaves out any adapter, and reads no tensor yet. Fits the weights to the module, unless the
+  // draft has a fit already. `module` is the draft's, or null if that is not in memory.
   absl::StatusOr<StoredWeights> OpenWeights(const Draft& draft, const Module* module) const;
 
   // The same for a draft that has no checkpoint, and whose module has just been loaded.
-  absl::StatusOr<StoredWeights> OpenOwnWeights(const Draft& draft, const LoadedModule& loaded) const;
+  absl::StatusOr<StoredWeights> OpenOwnWeights(const Draft& draft,
+                                               const LoadedModule& loaded) const;
   // Whether OpenWeights can give the module's own weights without loading it.
   bool KnowsOwnWeights(const VersionRecord& record) const;
 
   // REQUIRES: the draft has an adapter.
   absl::StatusOr<Contents> OpenAdapterDict(const Draft& draft) const;
-  absl::StatusOr<Adapter> OpenAdapter(const Draft& draft, const StateSpec& spec, const FitOptions& options) const;
+  absl::StatusOr<Adapter> OpenAdapter(const Draft& draft, const StateSpec& spec,
+                                      const FitOptions& options) const;
 
   // The weights that the draft answers with: `stored`, with the module's names and dtypes, and with
   // any adapter merged in.
@@ -95,7 +97,8 @@ class VersionFiles {
   mutable absl::Mutex mutex_;
   ModuleOrigin origin_ ABSL_GUARDED_BY(mutex_);
   // Of the module that was last opened for its own weights, with its SHA-256.
-  mutable std::pair<std::string, std::shared_ptr<const OwnWeights>> own_weights_ ABSL_GUARDED_BY(mutex_);
+  mutable std::pair<std::string, std::shared_ptr<const OwnWeights>> own_weights_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 // The config's `checkpoint` options, with those that the draft's push adds.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
+
 #include "core/checkpoint/weights.h"
 #include "core/loading/version_files.h"
 #include "core/version/version.h"

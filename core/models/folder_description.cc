@@ -116,7 +116,6 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
 }  // namespace
 
 absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files) {
-  
   const bool has_steps = files.contains("modules.json");
   // sentence-transformers saves an adapter with the model's steps, and without its config.json.
   const bool has_config = files.contains("config.json");

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 
@@ -16,7 +17,6 @@
 #include "core/tensor/convert.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
-#include "absl/strings/strip.h"
 
 namespace torchd {
 namespace {
@@ -144,8 +144,8 @@ absl::Status StateLayout::Bind(const StateDict& weights, TensorCloner& cloner,
   return absl::OkStatus();
 }
 
-absl::StatusOr<StateLayout::Part> StateLayout::MakePart(const Group& group, const StateDict& weights,
-                                                        bool may_grow) {
+absl::StatusOr<StateLayout::Part> StateLayout::MakePart(const Group& group,
+                                                        const StateDict& weights, bool may_grow) {
   const NoScope no_scope;
   const auto is_left_out = [&](const Entry& entry) {
     return entry.optional && !weights.contains(entry.name);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,7 +12,6 @@
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/state_spec.h"
 #include "core/tensor/cloner.h"
-#include <map>
 #include "core/tensor/kind.h"
 
 namespace torchd {
@@ -44,7 +44,8 @@ class StateLayout {
   void MarkFixed(std::string reason) { spec_.fixed_reason = std::move(reason); }
 
   // Makes `cloner` give clones of the prototype these weights and their kinds, without a copy
-  // where the layouts agree. `weights` may omit a buffer, an optional tensor, or a tensor that a tied one fills. May throw.
+  // where the layouts agree. `weights` may omit a buffer, an optional tensor, or a tensor that a
+  // tied one fills. May throw.
   absl::Status Bind(const StateDict& weights, TensorCloner& cloner, bool may_grow = false) const;
 
   // The entries on one storage.

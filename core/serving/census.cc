@@ -12,7 +12,8 @@ class WeightCount {
   // Returns the bytes that had not been counted yet.
   int64_t Add(const Version& version) {
     const size_t before = footprint_.bytes();
-    if (prepared_.insert(version.prepared.get()).second) version.prepared->weights().AddTo(footprint_);
+    if (prepared_.insert(version.prepared.get()).second)
+      version.prepared->weights().AddTo(footprint_);
     version.AddTermsTo(footprint_);
     return static_cast<int64_t>(footprint_.bytes() - before);
   }
@@ -23,7 +24,6 @@ class WeightCount {
 };
 
 }  // namespace
-
 
 Census::Ticket Census::Add(const std::string& model, int64_t number) {
   const absl::MutexLock lock(mutex_);
@@ -57,7 +57,8 @@ MemoryInUse Census::Take() const {
       const LiveVersion* const live = entry->version;
       if (live == nullptr) {
         const int64_t so_far = std::max<int64_t>(entry->reading.bytes(), 0);
-        for (int64_t* bytes : {&sum.weight_bytes, &sum.added_bytes, &memory.weight_bytes}) *bytes += so_far;
+        for (int64_t* bytes : {&sum.weight_bytes, &sum.added_bytes, &memory.weight_bytes})
+          *bytes += so_far;
         continue;
       }
       sum.device = live->version.config->device;

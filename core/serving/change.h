@@ -35,7 +35,7 @@ struct Plan {
 
   Manifest manifest;
   std::optional<Draft> draft;      // the version that the change makes
-  StagedBlobs blobs;  // to store besides the draft's
+  StagedBlobs blobs;               // to store besides the draft's
   std::optional<int64_t> subject;  // the version to report, if not the new or the current one
   std::string reason;              // for the event, if no person asked for the change
   std::vector<std::string> notes;  // for the caller

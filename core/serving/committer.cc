@@ -337,7 +337,8 @@ absl::Status Committer::Write(Plan& plan, std::vector<Event> events, bool& took_
 void Committer::Sweep(const Plan& plan) const {
   // In a shared store, a member that died during a commit may have left files too.
   const bool may_have_left_files =
-      plan.manifest.policy.gates != plan.base.policy.gates || plan.manifest.moves != plan.base.moves ||
+      plan.manifest.policy.gates != plan.base.policy.gates ||
+      plan.manifest.moves != plan.base.moves ||
       !std::ranges::includes(plan.manifest.versions, plan.base.versions) ||
       (is_shared_ && plan.draft);
   if (!may_have_left_files) return;

@@ -52,7 +52,8 @@ class Committer {
   // Whether a version may have expired since the last change. Any change removes such versions.
   // After returning true, it returns false for a while. Does not block.
   bool IsDueForPruning();
-  // Whether this daemon is the one to tidy up after that generation. In a fleet, only its writer is.
+  // Whether this daemon is the one to tidy up after that generation. In a fleet, only its writer
+  // is.
   bool IsInChargeOf(int64_t generation) const { return !is_shared_ || generation == last_written_; }
 
   Pins& pins() const { return *pins_; }

@@ -12,8 +12,8 @@
 
 #include "core/base/status.h"
 #include "core/serving/committer.h"
-#include "core/serving/trial_judge.h"
 #include "core/serving/housekeeper.h"
+#include "core/serving/trial_judge.h"
 
 namespace torchd {
 

@@ -19,7 +19,8 @@ std::string ModelStatus::Trouble() const {
 std::shared_ptr<LiveVersion> ModelStatus::Resident(int64_t number) const {
   if (resident.empty()) return nullptr;
   if (resident[0]->number() == number) return resident[0];
-  const auto found = std::ranges::lower_bound(resident.begin() + 1, resident.end(), number, {}, &LiveVersion::number);
+  const auto found = std::ranges::lower_bound(resident.begin() + 1, resident.end(), number, {},
+                                              &LiveVersion::number);
   return found != resident.end() && (*found)->number() == number ? *found : nullptr;
 }
 

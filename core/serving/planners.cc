@@ -59,17 +59,23 @@ absl::Status CarryStagedConfig(Plan& plan) {
   return absl::OkStatus();
 }
 
+// A push builds only on the weights of its base, so the base must have the draft's module.
+absl::StatusOr<Draft> OpenBase(int64_t base, const Plan& plan) {
+  ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, base));
+  ABSL_ASSIGN_OR_RETURN(Draft stored, plan.files.DraftFrom(base));
+  if (stored.record.module.sha256 == plan.draft->record.module.sha256) return stored;
+  return FailedPrecondition("version ", base,
+                            " cannot be the base, as it has another module than the current one");
+}
+
 // Fills the gaps in the draft's partial checkpoint with the tensors of version `base`.
 absl::Status MergeOver(int64_t base, Plan& plan) {
   Draft& draft = *plan.draft;
-  ABSL_ASSIGN_OR_RETURN(const Draft stored, plan.files.DraftFrom(base));
-  if (stored.record.module.sha256 != draft.record.module.sha256) {
-    return FailedPrecondition("version ", base,
-                              " cannot be the base, as it has another module than the current one");
-  }
+  ABSL_ASSIGN_OR_RETURN(const Draft stored, OpenBase(base, plan));
   if (!draft.record.adapter.empty()) return InvalidArgument("an adapter cannot be a partial push");
   if (!stored.record.adapter.empty()) {
-    return FailedPrecondition("version ", base, " has an adapter, so a partial push cannot build on it; "
+    return FailedPrecondition("version ", base,
+                              " has an adapter, so a partial push cannot build on it; "
                               "--base names another version");
   }
   const Module* module = plan.serving->ModuleOf(draft.record);
@@ -133,16 +139,19 @@ namespace changes {
 Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
   const auto planner = [checkpoint, &push](Plan& plan) -> absl::Status {
     ABSL_RETURN_IF_ERROR(plan.RequireVersions());
-    const int64_t base = push.base != 0 ? push.base : BaseFor(plan.manifest, push.automatic);
-    ABSL_RETURN_IF_ERROR(CheckVersionExists(plan.manifest, base));
-    // A partial push takes only tensors from its base, and an adapter takes everything.
-    ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(push.fit.partial ? BaseFor(plan.manifest, push.automatic) : base));
+    const int64_t base = BaseFor(plan.manifest, push.automatic);
+    ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(base));
+    if (push.base != 0 && !push.fit.partial) {
+      ABSL_ASSIGN_OR_RETURN(Draft other, OpenBase(push.base, plan));
+      other.record.config = plan.draft->record.config;
+      plan.draft = std::move(other);
+    }
     plan.draft->asked = push.fit;
     plan.draft->description = push.description;
     ABSL_RETURN_IF_ERROR(CarryStagedConfig(plan));
     ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
     if (push.fit.partial) {
-      ABSL_RETURN_IF_ERROR(MergeOver(base, plan));
+      ABSL_RETURN_IF_ERROR(MergeOver(push.base != 0 ? push.base : base, plan));
     }
     return AddDraft(push, "push", plan);
   };

@@ -15,8 +15,8 @@ struct PushOptions {
   bool automatic = false;  // a trainer's push, which is only staged while the model is held
   bool stage = false;
   std::vector<std::string> labels;
-  FitOptions fit;           // only `key`, `ignore`, `partial` and the `allow_` members count
-  int64_t base = 0;         // the version under a partial push or an adapter; 0 for the current version
+  FitOptions fit;    // only `key`, `ignore`, `partial` and the `allow_` members count
+  int64_t base = 0;  // the version under a partial push or an adapter; 0 for the current version
   std::string description;  // from the checkpoint's folder; see CheckDescription
 };
 

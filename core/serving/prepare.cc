@@ -20,8 +20,10 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> PrepareDraft(const ResidentSet& res
                                                           Plan& plan, Prober& prober) {
   Draft& draft = *plan.draft;
   const Version* const current = plan.serving->current();
-  const auto use = plan.manifest.current() == draft.record.number ? ResidentSet::Use::kCurrent : ResidentSet::Use::kOther;
-  absl::StatusOr<std::shared_ptr<LiveVersion>> live = resident_set.Load(draft, plan.serving->resident, use, prober);
+  const auto use = plan.manifest.current() == draft.record.number ? ResidentSet::Use::kCurrent
+                                                                  : ResidentSet::Use::kOther;
+  absl::StatusOr<std::shared_ptr<LiveVersion>> live =
+      resident_set.Load(draft, plan.serving->resident, use, prober);
   if (!draft.advice.empty() && IsRefusal(live.status()))
     return FailedPrecondition(live.status().message(), "; ", draft.advice);
   ABSL_RETURN_IF_ERROR(live.status());

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
@@ -15,7 +16,6 @@
 #include "core/loading/warm_up.h"
 #include "core/rollout/routing.h"
 #include "core/version/batching.h"
-#include "absl/container/flat_hash_map.h"
 
 namespace torchd {
 namespace {
@@ -28,14 +28,26 @@ const LiveVersion* SiblingOf(const Draft& draft, const LiveVersions& others) {
   for (const std::shared_ptr<LiveVersion>& other : others) {
     const Version& version = other->version;
     if (version.record.module.sha256 != draft.record.module.sha256) continue;
-    if (!version.has_adapter_in_weights && HaveSameBase(version.record, draft.record)) return other.get();
+    if (!version.has_adapter_in_weights && HaveSameBase(version.record, draft.record))
+      return other.get();
     if (best == nullptr) best = other.get();
   }
   return best;
 }
 
-}  // namespace
+// Whether warming up could show or prepare anything that it has not for `sibling`, which has the
+// same module. A new version is run anyway, when it is checked.
+bool NeedsWarmUp(const Draft& draft, const Version& version, const Version& sibling) {
+  if (version.config != sibling.config) return true;
+  if (draft.is_stored) return draft.record.adapter.empty();  // so that many adapters load quickly
+  const bool knows_batching =
+      version.config->batching.max_size < 2 || SharesBatches(version, sibling);
+  return version.blueprint == nullptr || version.blueprint != sibling.blueprint ||
+         !knows_batching || version.record.allows_non_finite ||
+         version.config->checkpoint.allow_non_finite;
+}
 
+}  // namespace
 
 absl::StatusOr<Residents> ResidentSet::Gather(const Manifest& manifest, const LiveVersions& at_hand,
                                               Prober& prober) const {
@@ -66,7 +78,7 @@ absl::StatusOr<Residents> ResidentSet::Gather(const Manifest& manifest, const Li
 
 absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draft,
                                                                const LiveVersions& others, Use use,
- Prober& prober) const {
+                                                               Prober& prober) const {
   const std::string& model = files_.model();
   ABSL_RETURN_IF_ERROR(host_.crashes().CheckNotSetAside(model, draft.record));
   const Activity activity = host_.crashes().Loading(model, draft.record, draft.has_new_module);
@@ -76,6 +88,8 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draf
   const LiveVersion* const live_sibling = SiblingOf(draft, others);
   const Version* const sibling = live_sibling != nullptr ? &live_sibling->version : nullptr;
 
+  // Whoever can push a whole file has all of its bytes, so sharing by file gives nothing away.
+  const SharingGroups groups({"model " + model, "file " + draft.record.weights_id()});
   Version version{.budget = &host_.budget(),
                   .escaped = traffic_->escaped,
                   .max_check_time = host_.options().max_check_time};
@@ -84,20 +98,20 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draf
 
   const bool has_known_code = sibling != nullptr && sibling->module == version.module;
   std::vector<Probe> answered;
-  if (draft.is_stored && !draft.record.adapter.empty() && has_known_code && sibling->config == version.config) {
-    LearnFrom(*sibling, version);  // so that a thousand adapters load quickly
+  if (has_known_code && !NeedsWarmUp(draft, version, *sibling)) {
+    LearnFrom(*sibling, version);
   } else {
     answered = WarmUp(version, sibling, traffic_->recent, prober);
   }
-  if (!has_known_code ||
-      sibling->config->declared != version.config->declared) {
+  if (!has_known_code || sibling->config->declared != version.config->declared) {
     for (const std::string& warning : version.Warnings())
       ABSL_LOG(WARNING) << "model " << Quote(model) << " version " << draft.record.number << ": "
                         << warning;
   }
 
   std::move(give_up).Cancel();
-  std::shared_ptr<LiveVersion> live = host_.TakeIn(std::move(version), traffic_, ticket, live_sibling);
+  std::shared_ptr<LiveVersion> live =
+      host_.TakeIn(std::move(version), traffic_, ticket, live_sibling);
   // New code is cloned anyway, to show that it can be.
   if (use == Use::kCurrent || !has_known_code) {
     ABSL_RETURN_IF_ERROR(host_.CloneReplicas(*live));
@@ -107,8 +121,9 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draf
 }
 
 absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::LoadStored(int64_t number,
-                                                                     const LiveVersions& others, Use use,
- Prober& prober) const {
+                                                                     const LiveVersions& others,
+                                                                     Use use,
+                                                                     Prober& prober) const {
   const auto load = [&]() -> absl::StatusOr<std::shared_ptr<LiveVersion>> {
     ABSL_ASSIGN_OR_RETURN(Draft stored, files_.DraftFrom(number));
     stored.is_stored = true;

@@ -34,10 +34,10 @@ class ResidentSet {
   absl::StatusOr<Residents> Gather(const Manifest& manifest, const LiveVersions& at_hand,
                                    Prober& prober) const;
 
-  // Loads, optimises and warms up a version. It shares what it can with `others`, of which the first
-  // is the current version.
-  absl::StatusOr<std::shared_ptr<LiveVersion>> Load(const Draft& draft, const LiveVersions& others, Use use,
-                                                    Prober& prober) const;
+  // Loads, optimises and warms up a version. It shares what it can with `others`, of which the
+  // first is the current version.
+  absl::StatusOr<std::shared_ptr<LiveVersion>> Load(const Draft& draft, const LiveVersions& others,
+                                                    Use use, Prober& prober) const;
   absl::StatusOr<std::shared_ptr<LiveVersion>> LoadStored(int64_t number,
                                                           const LiveVersions& others, Use use,
                                                           Prober& prober) const;

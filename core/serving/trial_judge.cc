@@ -133,7 +133,8 @@ absl::StatusOr<LiveVersions> TrialJudge::BaselinesFor(const LiveVersion& live) {
     }
     if (baseline != nullptr) continue;
     Prober prober;
-    ABSL_ASSIGN_OR_RETURN(baseline, resident_set_.LoadStored(number, status->resident, ResidentSet::Use::kOther, prober));
+    ABSL_ASSIGN_OR_RETURN(baseline, resident_set_.LoadStored(number, status->resident,
+                                                             ResidentSet::Use::kOther, prober));
     const absl::MutexLock lock(mutex_);
     baselines_.push_back(baseline);
   }

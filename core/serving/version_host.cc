@@ -24,7 +24,8 @@ VersionHost::VersionHost(Options options, size_t workers, size_t spare_workers)
       }) {}
 
 std::shared_ptr<LiveVersion> VersionHost::TakeIn(Version version, std::shared_ptr<Traffic> traffic,
-                                                 Census::Ticket ticket, const LiveVersion* sibling) {
+                                                 Census::Ticket ticket,
+                                                 const LiveVersion* sibling) {
   const auto reap = [this, ticket](LiveVersion* unused) {
     reaper_.Post([this, ticket, unused] {
       census_.Remove(ticket);
@@ -34,7 +35,9 @@ std::shared_ptr<LiveVersion> VersionHost::TakeIn(Version version, std::shared_pt
       census_.NoteFreed();
     });
   };
-  std::shared_ptr<LiveVersion> live(new LiveVersion(std::move(version), std::move(traffic), workers_ + spare_workers_, sibling), reap);
+  std::shared_ptr<LiveVersion> live(
+      new LiveVersion(std::move(version), std::move(traffic), workers_ + spare_workers_, sibling),
+      reap);
   census_.Complete(ticket, *live);
   return live;
 }

@@ -34,7 +34,8 @@ uint64_t DiskUsage::Add(const VersionRecord& record) {
   uint64_t added = 0;
   for (const StoredFile* file : record.files()) {
     if (file->extents.empty()) added += Add(file->sha256, 0, file->size);
-    for (const Extent& extent : file->extents) added += Add(extent.blob, extent.offset, extent.size);
+    for (const Extent& extent : file->extents)
+      added += Add(extent.blob, extent.offset, extent.size);
   }
   return added;
 }
@@ -51,7 +52,8 @@ Moves DiskUsage::Locate(const Moves& moves) const {
   Moves located;
   for (const auto& [blob, ends] : ends_) {
     for (const auto& [start, end] : ends)
-      std::ranges::move(torchd::Locate(moves, blob, start, end - start), std::back_inserter(located[blob]));
+      std::ranges::move(torchd::Locate(moves, blob, start, end - start),
+                        std::back_inserter(located[blob]));
   }
   return located;
 }

@@ -33,8 +33,8 @@ class DiskUsage {
 // Copies what is still in use of some blobs into a new blob, so that they can be removed.
 class Compaction {
  public:
-  // Chooses the blobs that are mostly dead, and the smallest ones if there are very many. `used` are
-  // the bytes of all versions, and `whole` are blobs that must stay as they are. Blocks.
+  // Chooses the blobs that are mostly dead, and the smallest ones if there are very many. `used`
+  // are the bytes of all versions, and `whole` are blobs that must stay as they are. Blocks.
   static absl::StatusOr<Compaction> Copy(Store& store, std::string_view model, const Moves& moves,
                                          const DiskUsage& used, const std::set<std::string>& whole);
 

@@ -89,7 +89,8 @@ class ExtentSource final : public ByteSource {
     const absl::Status read = bytes_->ReadAt(0, out);
     // UNKNOWN is EIO, as from a bad sector. The other two mean that the bytes end early.
     if (absl::IsUnknown(read) || absl::IsDataLoss(read) || absl::IsOutOfRange(read))
-      return Reword(checks_->mismatch, absl::StrCat(checks_->mismatch.message(), ": ", read.message()));
+      return Reword(checks_->mismatch,
+                    absl::StrCat(checks_->mismatch.message(), ": ", read.message()));
     ABSL_RETURN_IF_ERROR(read);
     return ChecksumOf({out.data(), out.size()}) == extent_.checksum ? absl::OkStatus()
                                                                     : checks_->mismatch;
@@ -176,7 +177,8 @@ std::string PlaceOf(const ByteSource& source) {
     const Extent* extent = ExtentOf(origin);
     if (extent == nullptr || extent->blob.empty()) return "";
     const uint64_t start = extent->offset + origin.offset;
-    if (extent->blob != blob || start != end) absl::StrAppend(&place, end, " ", extent->blob, ":", start, "-");
+    if (extent->blob != blob || start != end)
+      absl::StrAppend(&place, end, " ", extent->blob, ":", start, "-");
     blob = extent->blob;
     end = start + origin.size;
   }

@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <set>
 #include <system_error>
 #include <utility>
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
-#include "absl/synchronization/mutex.h"
-#include <map>
 
 namespace torchd {
 namespace {

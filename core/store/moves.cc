@@ -34,9 +34,11 @@ void MoveToOwnBlob(const StoredFile& file, Moves& moves) {
   for (uint64_t at = 0; const Extent& extent : file.extents) {
     const uint64_t end = extent.offset + extent.size;
     std::vector<Move> laid;
-    for (Move& move : Locate(moves, extent.blob, 0, extent.offset)) AppendMove(std::move(move), laid);
+    for (Move& move : Locate(moves, extent.blob, 0, extent.offset))
+      AppendMove(std::move(move), laid);
     AppendMove({extent.offset, extent.size, file.sha256, at}, laid);
-    for (Move& move : Locate(moves, extent.blob, end, INT64_MAX - end)) AppendMove(std::move(move), laid);
+    for (Move& move : Locate(moves, extent.blob, end, INT64_MAX - end))
+      AppendMove(std::move(move), laid);
     moves[extent.blob] = std::move(laid);
     at += extent.size;
   }

@@ -1,16 +1,16 @@
 #include "core/store/records.h"
 
 #include <algorithm>
+#include <stdexcept>
 #include <type_traits>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
 #include "core/format/sha256.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
-#include <stdexcept>
 
 namespace torchd {
 
@@ -94,7 +94,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Move, offset, size, to, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, generation, next_version, versions, activations, warm,
                                    staged, withheld, labels, canary, shadow, activated, unproven,
                                    policy, loaded, deleted, held, pending, seen, taken, followed,
-                                   refused, refusal, recent_requests, folders, bases, digests, moves)
+                                   refused, refusal, recent_requests, folders, bases, digests,
+                                   moves)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, model, generation, time, action, version, current, detail,
                                    message, request_id)
 
@@ -134,7 +135,9 @@ bool IsIntact(const Json& json) {
 void Migrate(Json& json, const VersionRecord& defaults) {
   if (json.contains("precision")) return;
   const Json all = defaults;
-  for (const char* key : {"adapter", "base", "assets", "allows_non_finite", "precision", "exported_from"}) json[key] = all[key];
+  for (const char* key :
+       {"adapter", "base", "assets", "allows_non_finite", "precision", "exported_from"})
+    json[key] = all[key];
 }
 
 void Migrate(Json& json, Manifest& manifest) {
@@ -228,8 +231,7 @@ std::string DigestOf(std::vector<StoredFile> files) {
   if (files.size() == 1) return files[0].id();
   std::ranges::sort(files, {}, &StoredFile::name);
   std::string listing;
-  for (const StoredFile& file : files)
-    absl::StrAppend(&listing, file.id(), "  ", file.name, "\n");
+  for (const StoredFile& file : files) absl::StrAppend(&listing, file.id(), "  ", file.name, "\n");
   return Sha256Of(listing);
 }
 

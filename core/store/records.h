@@ -41,8 +41,8 @@ struct StoredFile {
   std::string name;
   std::string sha256;  // empty if a partial push composed the file; see Manifest::digests
   uint64_t size = 0;
-  // The file's bytes, in order. If there are none, the file is the blob `sha256`. They are stored as
-  // "blobs", a list of names, and "extents", each "INDEX_IN_BLOBS OFFSET SIZE HEX_CHECKSUM".
+  // The file's bytes, in order. If there are none, the file is the blob `sha256`. They are stored
+  // as "blobs", a list of names, and "extents", each "INDEX_IN_BLOBS OFFSET SIZE HEX_CHECKSUM".
   std::vector<Extent> extents;
 
   bool operator==(const StoredFile&) const = default;
@@ -77,7 +77,7 @@ struct VersionRecord {
   std::vector<StoredFile> adapter;
   int64_t base = 0;  // the version that the adapter was put on; 0 if it came with its own weights
   std::vector<StoredFile> assets;  // data files, such as a tokenizer's; nothing adds any yet
-  std::string weights_time;  // when the weights' files were last written, or else pushed
+  std::string weights_time;        // when the weights' files were last written, or else pushed
   // `key` is the nested dict that was read, `sources` maps the module's tensor names to the names
   // in that dict, and `notes` lists the allowances that were made.
   Fit fit;

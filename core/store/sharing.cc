@@ -26,7 +26,7 @@ bool ExtentIndex::Has(const Extent& extent) const {
 }
 
 std::optional<Extent> ExtentIndex::Find(std::string_view bytes, uint64_t checksum,
-                                                    size_t position) {
+                                        size_t position) {
   const auto found = by_size_and_checksum_.find({bytes.size(), checksum});
   if (found == by_size_and_checksum_.end()) return std::nullopt;
   File& file = *found->second[0].file;
@@ -53,7 +53,8 @@ absl::StatusOr<std::vector<Extent>> MatchPieces(const SharedBytes& file, ExtentI
       bytes.resize(size);
       ABSL_RETURN_IF_ERROR(file->ReadAt(offset, bytes));
       const uint64_t checksum = known != nullptr ? known->checksum : ChecksumOf(bytes);
-      pieces.push_back(index.Find(bytes, checksum, pieces.size()).value_or(Extent{"", offset, size, checksum}));
+      pieces.push_back(
+          index.Find(bytes, checksum, pieces.size()).value_or(Extent{"", offset, size, checksum}));
     }
     offset += size;
   }

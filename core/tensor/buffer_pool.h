@@ -27,7 +27,7 @@ class BufferPool {
 
   size_t idle_bytes() const { return idle_bytes_.load(std::memory_order_relaxed); }
 
-    // While this is on, the thread takes from the pool outside scopes too.
+  // While this is on, the thread takes from the pool outside scopes too.
   void set_serves_all(bool on) { serves_all_ = on; }
   bool serves_all() const { return serves_all_; }
 

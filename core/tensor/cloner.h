@@ -47,7 +47,7 @@ class TensorCloner {
   // `target` change too. Returns false if `target` aliases `source` or is another tensor's clone.
   bool CloneInto(const at::Tensor& source, const at::Tensor& target);
 
-    // The tensors that have been cloned.
+  // The tensors that have been cloned.
   std::vector<at::Tensor> sources() const;
 
   // Overwrites each source tensor with its clone, in place. REQUIRES: no other call follows.

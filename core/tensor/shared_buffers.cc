@@ -1,11 +1,13 @@
 #include "core/tensor/shared_buffers.h"
 
+#include <span>
 #include <string_view>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
-#include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
+#include "absl/strings/str_cat.h"
+
+#include "core/base/memo.h"
 #include "core/format/checksum.h"
 #include "core/tensor/cloner.h"
 
@@ -14,14 +16,12 @@ namespace {
 
 constexpr size_t kSmallestDeduplicated = size_t{16} << 10U;
 
-struct LiveBuffers {
-  absl::Mutex mutex;
-  absl::flat_hash_map<uint64_t, std::weak_ptr<const c10::Storage>> by_checksum
-      ABSL_GUARDED_BY(mutex);
-};
+thread_local std::span<const std::string> groups_of_thread;
 
-LiveBuffers& TheLiveBuffers() {
-  static absl::NoDestructor<LiveBuffers> buffers;
+// By checksum and group.
+
+Memo& LiveBuffers() {
+  static absl::NoDestructor<Memo> buffers;
   return *buffers;
 }
 
@@ -29,34 +29,31 @@ std::string_view BytesIn(const c10::Storage& storage) {
   return {static_cast<const char*>(storage.data()), storage.nbytes()};
 }
 
-void ForgetIfDead(uint64_t checksum) {
-  LiveBuffers& live = TheLiveBuffers();
-  const absl::MutexLock lock(live.mutex);
-  const auto found = live.by_checksum.find(checksum);
-  if (found != live.by_checksum.end() && found->second.expired()) live.by_checksum.erase(found);
+}  // namespace
+
+SharingGroups::SharingGroups(std::vector<std::string> names) : names_(std::move(names)) {
+  groups_of_thread = names_;
 }
 
-}  // namespace
+SharingGroups::~SharingGroups() { groups_of_thread = {}; }
 
 SharedBuffer Deduplicated(c10::Storage storage) {
   ShareStorage(storage);  // a storage's first lazy clone must not race with another
-  if (!storage.device().is_cpu() || storage.nbytes() < kSmallestDeduplicated)
-    return std::make_shared<const c10::Storage>(std::move(storage));
+  SharedBuffer buffer = std::make_shared<const c10::Storage>(std::move(storage));
+  if (!buffer->device().is_cpu() || buffer->nbytes() < kSmallestDeduplicated ||
+      groups_of_thread.empty())
+    return buffer;
 
-  const uint64_t checksum = ChecksumOf(BytesIn(storage));
-  SharedBuffer own(new c10::Storage(std::move(storage)), [checksum](const c10::Storage* unused) {
-    ForgetIfDead(checksum);
-    delete unused;
-  });
-  SharedBuffer earlier;
-  {
-    LiveBuffers& live = TheLiveBuffers();
-    const absl::MutexLock lock(live.mutex);
-    std::weak_ptr<const c10::Storage>& entry = live.by_checksum[checksum];
-    earlier = entry.lock();
-    if (earlier == nullptr) entry = own;
+  const uint64_t checksum = ChecksumOf(BytesIn(*buffer));
+  for (const std::string& group : groups_of_thread) {
+    SharedBuffer earlier = LiveBuffers().Find<c10::Storage>(absl::StrCat(checksum, " ", group));
+    if (earlier == nullptr || BytesIn(*earlier) != BytesIn(*buffer)) continue;
+    buffer = std::move(earlier);
+    break;
   }
-  return earlier != nullptr && BytesIn(*earlier) == BytesIn(*own) ? earlier : own;
+  for (const std::string& group : groups_of_thread)
+    LiveBuffers().Note(absl::StrCat(checksum, " ", group), buffer);
+  return buffer;
 }
 
 }  // namespace torchd

@@ -1,10 +1,12 @@
-// Keeps equal buffers of weights in memory once, across all versions and models.
+// Keeps equal buffers of weights in memory once.
 #pragma once
 
 #include <c10/core/Storage.h>
 
 #include <cstddef>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 
@@ -13,9 +15,22 @@ namespace torchd {
 // Nothing may write to the storage. Any thread may pass it to ShareStorage.
 using SharedBuffer = std::shared_ptr<const c10::Storage>;
 
-// A live buffer that has the same bytes as `storage`, or else `storage` itself. The caller has done
-// the work of making the bytes either way, so timing tells it next to nothing about other models.
-// Thread-safe. May throw. REQUIRES: no other thread uses `storage`.
+// While this object lives, its thread's new buffers join these groups. Only buffers that have a
+// group in common are shared, because the memory that is saved shows that they are equal.
+// REQUIRES: the thread has no other.
+class SharingGroups {
+ public:
+  explicit SharingGroups(std::vector<std::string> names);
+  SharingGroups(const SharingGroups&) = delete;
+  SharingGroups& operator=(const SharingGroups&) = delete;
+  ~SharingGroups();
+
+ private:
+  const std::vector<std::string> names_;
+};
+
+// A live buffer of the thread's groups that has the same bytes as `storage`, or else `storage`
+// itself. Thread-safe. May throw. REQUIRES: no other thread uses `storage`.
 SharedBuffer Deduplicated(c10::Storage storage);
 
 // Adds up buffers, and counts a shared buffer once.

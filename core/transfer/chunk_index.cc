@@ -75,8 +75,7 @@ absl::StatusOr<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::Index(const 
   };
   ABSL_ASSIGN_OR_RETURN(const auto bytes, model.files().stored().OpenToCopy(file));
   ABSL_ASSIGN_OR_RETURN(std::string keys, ChunkKeysOf(*bytes, bits, kMaxOfferedBytes));
-  auto indexed =
-      std::make_shared<const File>(File{model.name(), id, bits, std::move(keys)});
+  auto indexed = std::make_shared<const File>(File{model.name(), id, bits, std::move(keys)});
   const absl::MutexLock lock(mutex_);
   known_bytes_ += known_.emplace_back(indexed)->keys.size();
   for (; known_bytes_ > kMaxKnownBytes || known_.size() > kMaxKnownFiles; known_.pop_front())

@@ -1,11 +1,11 @@
 #include "core/transfer/downloads.h"
 
+#include <ranges>
 #include <utility>
 
 #include "core/checkpoint/weights.h"
 #include "core/format/safetensors_file.h"
 #include "core/loading/export.h"
-#include <ranges>
 
 namespace torchd {
 namespace {
@@ -14,7 +14,8 @@ absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& r
                                       const DownloadOptions& options) {
   const std::shared_ptr<const ModelStatus> status = model.status();
   const Draft draft{.record = record};
-  ABSL_ASSIGN_OR_RETURN(StoredWeights stored, model.files().OpenWeights(draft, status->ModuleOf(record)));
+  ABSL_ASSIGN_OR_RETURN(StoredWeights stored,
+                        model.files().OpenWeights(draft, status->ModuleOf(record)));
   ABSL_ASSIGN_OR_RETURN(Contents fitted, model.files().Merged(draft, stored));
   if (!record.adapter.empty()) {
     ABSL_ASSIGN_OR_RETURN(stored.dict, model.files().OpenAdapterDict(draft));

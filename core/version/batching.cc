@@ -66,7 +66,8 @@ std::string FormOf(const Version& version, const Values& inputs) {
   return form;
 }
 
-std::string BatchKey(const Version& version, const BatchVerdicts& verdicts, const std::string& form, const Values& inputs) {
+std::string BatchKey(const Version& version, const BatchVerdicts& verdicts, const std::string& form,
+                     const Values& inputs) {
   std::string key;
   key.reserve(form.size() + 48);
   AppendWord(key, &verdicts);

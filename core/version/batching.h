@@ -23,7 +23,8 @@ std::string FormOf(const Version& version, const Values& inputs);
 
 // Equal for requests that differ only in their rows and in what can be padded, and whose versions
 // have the same `verdicts`.
-std::string BatchKey(const Version& version, const BatchVerdicts& verdicts, const std::string& form, const Values& inputs);
+std::string BatchKey(const Version& version, const BatchVerdicts& verdicts, const std::string& form,
+                     const Values& inputs);
 
 // Each request's part of the outputs. Fails unless every output has one row for each row of input.
 absl::StatusOr<std::vector<Values>> SplitRows(const Padding& padding, const Values& outputs,

@@ -2,15 +2,15 @@
 
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "c10/core/InferenceMode.h"
 
 #include "core/base/text.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
-#include "core/version/padded.h"
-#include "absl/container/inlined_vector.h"
 #include "core/version/batching.h"
+#include "core/version/padded.h"
 
 namespace torchd {
 namespace {
@@ -43,11 +43,13 @@ absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replic
 }
 
 absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
-                                 std::span<const Values* const> requests, std::span<const Version* const> owners) {
+                                 std::span<const Values* const> requests,
+                                 std::span<const Version* const> owners) {
   absl::InlinedVector<Adaptation::Request, 1> adapted;
   if (owners.empty()) adapted.push_back({&version.terms});
   for (size_t i = 0; i < owners.size(); ++i)
-    adapted.push_back({&owners[i]->terms, RowsOf(*requests[i]), LengthOf(version.padding, *requests[i])});
+    adapted.push_back(
+        {&owners[i]->terms, RowsOf(*requests[i]), LengthOf(version.padding, *requests[i])});
   const Adaptation adaptation(adapted);
   if (requests.size() == 1) return RunAsDeclared(version.interface, replica, method, *requests[0]);
   return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests),
@@ -90,7 +92,7 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
     ABSL_ASSIGN_OR_RETURN(Values outputs, RunJoined(version, *replica, method, requests, owners));
- ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
+    ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
     return outputs;
   });
   if (!guard.verdict().ok()) result.outputs = guard.verdict();

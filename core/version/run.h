@@ -27,6 +27,7 @@ enum class State : uint8_t { kReset, kKeep };
 // prepared module, `owners` has the version of each.
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests, State state,
-                     std::function<bool()> is_abandoned, std::span<const Version* const> owners = {});
+                     std::function<bool()> is_abandoned,
+                     std::span<const Version* const> owners = {});
 
 }  // namespace torchd

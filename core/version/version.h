@@ -10,12 +10,12 @@
 
 #include "core/base/status.h"
 #include "core/config/model_config.h"
+#include "core/kernels/low_rank.h"
 #include "core/module/module.h"
 #include "core/store/records.h"
 #include "core/tensor/memory_budget.h"
 #include "core/tensor/scope.h"
 #include "core/version/interface.h"
-#include "core/kernels/low_rank.h"
 
 namespace torchd {
 
@@ -51,10 +51,12 @@ struct Version {
   std::shared_ptr<const Module> module;
   std::shared_ptr<Memo> memo;
   std::shared_ptr<const std::vector<std::shared_ptr<const PartFacts>>> facts;  // kept for `memo`
-  std::shared_ptr<const Blueprint> blueprint;  // null unless `prepared` came from it, and it is reusable
+  std::shared_ptr<const Blueprint>
+      blueprint;  // null unless `prepared` came from it, and it is reusable
   std::shared_ptr<const PreparedModule> prepared;
 
-  // An adapter is added beside the packed layers where it can be, and is otherwise worked into them.
+  // An adapter is added beside the packed layers where it can be, and is otherwise worked into
+  // them.
   LowRankTerms terms;
   bool has_adapter_in_weights = false;
 };

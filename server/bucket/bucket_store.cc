@@ -107,13 +107,7 @@ absl::StatusOr<Manifest> BucketStore::ReadManifest(std::string_view model) {
 }
 
 absl::StatusOr<VersionRecord> BucketStore::ReadRecord(std::string_view model, int64_t number) {
-  const std::shared_ptr<StoredModel> stored = Find(model);
-  const auto known = stored->last();
-  if (!known->versions.contains(number)) return NotFound("version ", number, " has been removed");
-  ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes,
-                        stored->Open(known->versions.at(number).record, outage()));
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(*bytes));
-  return ParseVersionRecord(text);
+  return Find(model)->ReadRecord(number, outage());
 }
 
 absl::StatusOr<std::shared_ptr<const Manifest>> BucketStore::KnownManifest(std::string_view model) {

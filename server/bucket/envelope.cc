@@ -15,7 +15,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Envelope::File, generation, size)
 std::set<std::string> Envelope::NeededBy(int64_t version) const {
   std::set<std::string> digests;
   if (const auto found = versions.find(version); found != versions.end()) {
-    digests = BlobsHolding({found->second.files.begin(), found->second.files.end()}, manifest.moves);
+    digests =
+        BlobsHolding({found->second.files.begin(), found->second.files.end()}, manifest.moves);
     digests.insert(found->second.record);
   }
   if (const auto applied = manifest.folders.configs.find(version);

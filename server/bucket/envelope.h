@@ -15,7 +15,7 @@ namespace torchd {
 
 struct Envelope {
   struct Contents {
-    std::string record;  // digests
+    std::string record;              // digests
     std::vector<std::string> files;  // the blobs that the record names; see Manifest::moves
   };
 

@@ -33,7 +33,8 @@ v1::Replica::Model DescribeServed(const Model& model) {
   served.set_generation(status->manifest.generation);
   if (const Version* current = status->current()) {
     served.set_version(current->record.number);
-    served.set_digest(model.files().WithSha256(current->record, status->manifest, /*may_read=*/false).digest());
+    served.set_digest(
+        model.files().WithSha256(current->record, status->manifest, /*may_read=*/false).digest());
   }
   if (status->lag) served.set_failed_generation(status->lag->generation);
   const std::string problem = status->lag ? status->lag->why : status->Trouble();

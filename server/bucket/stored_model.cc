@@ -59,6 +59,20 @@ std::shared_ptr<const StoredModel::Snapshot> StoredModel::last() const {
   return last_;
 }
 
+absl::StatusOr<VersionRecord> StoredModel::ReadRecord(int64_t number,
+                                                      const absl::Status& may_download) {
+  const std::shared_ptr<const Snapshot> known = last();
+  if (!known->versions.contains(number)) return NotFound("version ", number, " has been removed");
+  const std::string& digest = known->versions.at(number).record;
+  if (const absl::MutexLock lock(last_mutex_); records_.contains(digest))
+    return records_.at(digest);
+  ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, Open(digest, may_download));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(*bytes));
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record, ParseVersionRecord(text));
+  const absl::MutexLock lock(last_mutex_);
+  return records_[digest] = std::move(record);
+}
+
 void StoredModel::Remember(Snapshot snapshot) {
   std::set<std::string> wanted;
   for (const int64_t number : RoutedVersions(snapshot.manifest))
@@ -71,6 +85,7 @@ void StoredModel::Remember(Snapshot snapshot) {
   auto shared = std::make_shared<const Snapshot>(std::move(snapshot));
   const absl::MutexLock lock(last_mutex_);
   last_.swap(shared);
+  absl::erase_if(records_, [&](const auto& record) { return !wanted.contains(record.first); });
 }
 
 absl::StatusOr<std::shared_ptr<const StoredModel::Snapshot>> StoredModel::Refresh() {

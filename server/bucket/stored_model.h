@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 
 #include "core/base/status.h"
@@ -35,6 +36,9 @@ class StoredModel {
   // `may_download` is an error, returns that error.
   absl::StatusOr<SharedBytes> Open(const std::string& digest, const absl::Status& may_download);
 
+  // The same for a version's record, which is parsed only once.
+  absl::StatusOr<VersionRecord> ReadRecord(int64_t number, const absl::Status& may_download);
+
   absl::Status Apply(const Commit& commit);
   absl::Status Sweep();
 
@@ -55,6 +59,8 @@ class StoredModel {
   absl::Mutex envelope_mutex_;  // held during each envelope request, so `last_` only advances
   mutable absl::Mutex last_mutex_;
   std::shared_ptr<const Snapshot> last_ ABSL_GUARDED_BY(last_mutex_) = std::make_shared<Snapshot>();
+  absl::flat_hash_map<std::string, VersionRecord> records_
+      ABSL_GUARDED_BY(last_mutex_);  // by digest
 };
 
 // 32 random hex digits.

@@ -117,7 +117,8 @@ absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const s
 }
 
 absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint) {
-  for (const std::string& name : AdapterNames([&](const std::string& each) { return files.Has(each); })) {
+  for (const std::string& name :
+       AdapterNames([&](const std::string& each) { return files.Has(each); })) {
     ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(name));
   }
   return absl::OkStatus();

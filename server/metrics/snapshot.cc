@@ -31,7 +31,8 @@ void AddModel(Families& families, const Model& model) {
   const Manifest& manifest = status->manifest;
   Add(families, "torchd_stored_versions", "Versions in the store.", manifest.versions.size(),
       labels);
-  Add(families, "torchd_stored_bytes", "The stored versions' files, with shared bytes counted once.",
+  Add(families, "torchd_stored_bytes",
+      "The stored versions' files, with shared bytes counted once.",
       model.housekeeper().stored_bytes(), labels);
   Add(families, "torchd_stored_shared_bytes", "How much more the files would take without sharing.",
       model.housekeeper().shared_bytes(), labels);
@@ -62,7 +63,9 @@ void AddModel(Families& families, const Model& model) {
         std::max(0.0,
                  absl::ToDoubleSeconds(absl::Now() - TimeIn(live->version.record.weights_time))),
         labels);
-    with_version.push_back({"digest", model.files().WithSha256(live->version.record, manifest, /*may_read=*/false).digest()});
+    with_version.push_back(
+        {"digest",
+         model.files().WithSha256(live->version.record, manifest, /*may_read=*/false).digest()});
     Add(families, "torchd_model_info", "The current version, and the SHA-256 of its weights.", 1,
         with_version);
   }
@@ -95,7 +98,8 @@ void AddMemory(Families& families, const v1::GetMemoryResponse& memory) {
       memory.resident_bytes());
   for (const auto& [part, bytes] : PartsOf(memory))
     Add(families, "torchd_memory_bytes", "Resident memory, by part.", bytes, {{"part", part}});
-  Add(families, "torchd_weight_shared_bytes", "The memory that sharing weights saves.", memory.shared_bytes());
+  Add(families, "torchd_weight_shared_bytes", "The memory that sharing weights saves.",
+      memory.shared_bytes());
   Add(families, "torchd_open_uploads", "Uploads that are being received or checked.",
       memory.open_uploads());
   for (const v1::GetMemoryResponse::Version& version : memory.versions()) {
@@ -103,8 +107,9 @@ void AddMemory(Families& families, const v1::GetMemoryResponse& memory) {
                      {"version", absl::StrCat(version.version())}};
     Add(families, "torchd_weight_bytes", "The parameters and buffers of a version in memory.",
         version.weight_bytes(), labels);
-    Add(families, "torchd_weight_added_bytes", "The weights in memory that no earlier version of the model has.",
-        version.added_bytes(), labels);
+    Add(families, "torchd_weight_added_bytes",
+        "The weights in memory that no earlier version of the model has.", version.added_bytes(),
+        labels);
     labels.push_back({"holder", ""});
     for (const std::string& holder : version.held_by()) {
       labels.back().value = holder;

@@ -47,6 +47,11 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
     // Format 1 left truncate_dim out of the stored module, so this folder has not really changed.
     const bool is_upgrade = before.precision.empty() && contents.module_kind == kEager &&
                             absl::StrContains(contents.checkpoint_description, kSentenceWidthKey);
+    if (follows && before.checkpoint.empty() && !before.adapter.empty() && !contents.is_asked_for) {
+      return FailedPrecondition(
+          "the module has changed, and its own weights are the base of the adapter "
+          "from `source`; if they are still the right base, run `torchctl load`");
+    }
     takes_weights = takes_weights || before.checkpoint.empty() || (!follows && !is_upgrade);
     if (!takes_weights) KeepWeights(before, contents, draft);
   }

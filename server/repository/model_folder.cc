@@ -12,10 +12,10 @@
 #include "core/format/shards.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/folder_description.h"
+#include "core/store/extents.h"
 #include "server/folder/model_files.h"
 #include "server/folder/stamp.h"
 #include "server/triton/folder.h"
-#include "core/store/extents.h"
 
 namespace torchd {
 namespace {
@@ -126,7 +126,8 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
       Stamps unwatched;
       FilesOnDisk followed(followed_.folder, unwatched, open_file_);
       if (followed_.match.empty() || followed_.has_adapter) {
-        ABSL_RETURN_IF_ERROR(ReadAdapter(followed_.match.empty() ? files : followed, contents.checkpoint));
+        ABSL_RETURN_IF_ERROR(
+            ReadAdapter(followed_.match.empty() ? files : followed, contents.checkpoint));
       }
       if (files.Has("config.pbtxt"))
         contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
@@ -215,7 +216,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
     return Reword(checkpoint.status(), absl::StrCat(checkpoint.status().message(), advice));
   contents.checkpoint = *std::move(checkpoint);
   ABSL_RETURN_IF_ERROR(shards_.Check(folder, followed_path, contents.checkpoint,
- asked || (follows && followed_.is_marked)));
+                                     asked || (follows && followed_.is_marked)));
   contents.taken = shards_.last();
   return absl::OkStatus();
 }

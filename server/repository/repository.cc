@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/format/model_layout.h"
 #include "server/source/bucket_offers.h"
 #include "server/source/progress.h"
-#include "core/format/model_layout.h"
 
 namespace torchd {
 namespace {
@@ -47,7 +47,9 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
   const Offer& offer = (*listed)[skipped];
   ABSL_ASSIGN_OR_RETURN(const std::vector<ModelFile> fetched, offer.Fetch(store));
   // An adapter by itself goes on the folder's own weights.
-  std::erase_if(contents.checkpoint, [&](const ModelFile& file) { return !offer.files.empty() || IsAdapterFile(file.name); });
+  std::erase_if(contents.checkpoint, [&](const ModelFile& file) {
+    return !offer.files.empty() || IsAdapterFile(file.name);
+  });
   contents.checkpoint.insert(contents.checkpoint.end(), fetched.begin(), fetched.end());
   ABSL_ASSIGN_OR_RETURN(contents.checkpoint_description, offer.Describe());
   contents.followed_path = offer.followed.path;

@@ -45,8 +45,10 @@ std::string CheckpointAt(const std::string& path, const std::map<std::string, Ob
         index != objects.end() && index->second.modified > objects.at(folder + name).modified;
     return is_superseded ? index->first : folder + name;
   }
-  const auto adapter = AdapterNames([&](const std::string& name) { return objects.contains(folder + name); });
-  if (!adapter.empty()) return objects.contains(folder + adapter.back()) ? folder + adapter.back() : "";
+  const auto adapter =
+      AdapterNames([&](const std::string& name) { return objects.contains(folder + name); });
+  if (!adapter.empty())
+    return objects.contains(folder + adapter.back()) ? folder + adapter.back() : "";
   names = LikelyCheckpoints(names);
   return names.size() == 1 ? folder + names[0] : "";
 }
@@ -159,8 +161,7 @@ absl::StatusOr<std::vector<Object>> ListAround(const Bucket& bucket, const std::
   ABSL_ASSIGN_OR_RETURN(std::vector<Object> listing, bucket.List(prefix));
   // A file's marker and config.json, and an index's shards, are beside it.
   const auto has_neighbours = [&](const Object& file) {
-    const bool is_usual =
-        StandsForFolder(file.key.substr(FolderOf(file.key).size()));
+    const bool is_usual = StandsForFolder(file.key.substr(FolderOf(file.key).size()));
     return (has_marker || is_usual || file.key.ends_with(".json")) &&
            FolderOf(file.key) == FolderOf(prefix) &&
            fnmatch(path.c_str(), file.key.c_str(), FNM_PATHNAME) == 0;
@@ -211,8 +212,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
     ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(objects, offer));
     if (!is_whole || !AddAdapter(objects, /*is_folder=*/match != key, offer)) continue;
- std::string etags;
- for (const Object& file : offer.all_files()) absl::StrAppend(&etags, file.key, file.etag);
+    std::string etags;
+    for (const Object& file : offer.all_files()) absl::StrAppend(&etags, file.key, file.etag);
     offer.followed = {
         .pattern = Printable(source.path),
         .path = path,

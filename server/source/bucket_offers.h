@@ -26,7 +26,7 @@ struct Offer {
   Bucket bucket;
   std::string folder;                    // what the files' keys start with
   std::vector<Object> files;             // an index comes before its shards
-  std::vector<Object> adapter;  // if an adapter comes by itself, `files` is empty
+  std::vector<Object> adapter;           // if an adapter comes by itself, `files` is empty
   std::map<std::string, Object> beside;  // the folder's JSON files, by name
 };
 

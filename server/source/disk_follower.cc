@@ -100,14 +100,16 @@ void DiskFollower::FindMatches(std::string pattern) {
 
 // Fills in `found`'s stamp, and whether it is marked.
 DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string& marker,
- Look before, bool settled, Found& found) const {
+                                        Look before, bool settled, Found& found) const {
   const fs::path folder = file.parent_path();
   const absl::StatusOr<std::vector<NamedBytes>> files = OpenCheckpointFiles(file);
   std::vector<NamedBytes> parts = files.value_or(std::vector<NamedBytes>{{file.filename()}});
   std::vector<std::string> adapter = AdapterNamesIn(found.folder);
-  if (found.folder != folder_ / found.match && !StandsForFolder(file.filename().native())) adapter.clear();
+  if (found.folder != folder_ / found.match && !StandsForFolder(file.filename().native()))
+    adapter.clear();
   found.has_adapter = !adapter.empty();
-  for (const std::string& name : adapter) parts.push_back({(found.folder / name).lexically_relative(folder)});
+  for (const std::string& name : adapter)
+    parts.push_back({(found.folder / name).lexically_relative(folder)});
   const fs::path mark = folder / absl::StrReplaceAll(marker, {{"*", file.filename().native()}});
   found.is_marked = !marker.empty();
   for (const NamedBytes& part : parts) {

@@ -24,7 +24,7 @@ class DiskFollower {
     std::filesystem::path folder;  // where the config.json that describes it is
     std::string stamp;             // of all its files
     bool has_adapter = false;
-    bool is_marked = false;        // its marker was written after all its files
+    bool is_marked = false;  // its marker was written after all its files
 
     bool operator==(const Found&) const = default;
   };
@@ -51,7 +51,7 @@ class DiskFollower {
 
   void FindMatches(std::string pattern);
   Look LookAt(const std::filesystem::path& file, const std::string& marker, Look before,
-                     bool settled, Found& found) const;
+              bool settled, Found& found) const;
 
   std::filesystem::path folder_;
   std::vector<std::string> matches_;   // from the last search, the newest first

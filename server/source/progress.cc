@@ -102,7 +102,9 @@ bool NoteCheckpoint(const FolderContents& contents, const VersionFiles& files, M
   const absl::Time written =
       contents.checkpoint.empty() || IsCopyOfEarlierVersion(contents, files, manifest)
           ? absl::InfinitePast()
-          : (IsAdapterFile(contents.checkpoint.back().name) ? contents.checkpoint.back() : contents.checkpoint[0]).modified.value_or(now);
+          : (IsAdapterFile(contents.checkpoint.back().name) ? contents.checkpoint.back()
+                                                            : contents.checkpoint[0])
+                .modified.value_or(now);
   // While a new source has no checkpoint yet, the folder's own is taken if it is written anew.
   const bool is_stale = offered.path.empty()
                             ? offered.pattern == last.pattern || written < TimeIn(last.time)

@@ -34,7 +34,8 @@ def write_adapters(base, folder, count):
 def push_all(daemon, folders):
     with torchd.Client(daemon.address) as client:
         return [
-            timed(client.push, "m", folder, stage=True, labels=f"c{folder.name}") for folder in folders
+            timed(client.push, "m", folder, stage=True, labels=f"c{folder.name}")
+            for folder in folders
         ]
 
 
@@ -65,7 +66,12 @@ def adapters(bench):
     pushes = push_all(daemon, folders)
     for folder in folders:
         reply = daemon.call("m", work.requests[0], label=f"c{folder.name}").result()
-    assert_close(outputs_of(reply), dict(with_adapter(base, folder)(**work.requests[0])), rtol=1e-4, atol=1e-4)
+    assert_close(
+        outputs_of(reply),
+        dict(with_adapter(base, folder)(**work.requests[0])),
+        rtol=1e-4,
+        atol=1e-4,
+    )
     settle(daemon)
     grown = memory(daemon) - before
     daemon.stop()
@@ -75,7 +81,9 @@ def adapters(bench):
     with torchd.Client(other.address) as client:
         file, whole = bench.folder / "base.safetensors", []
         for _ in range(bench.rounds):
-            safetensors.torch.save_file({k: v + torch.rand(()) * 1e-4 for k, v in base.state_dict().items()}, file)
+            safetensors.torch.save_file(
+                {k: v + torch.rand(()) * 1e-4 for k, v in base.state_dict().items()}, file
+            )
             whole.append(timed(client.push, "m", file))
     other.stop()
 
@@ -85,10 +93,18 @@ def adapters(bench):
         ("1,000 adapters", "Figure", "Ratio"),
         [
             ("More memory, ÷ the adapters' files", f"{grown >> 20} MiB", f"{grown / own:.2f}"),
-            ("More disk, ÷ the adapters' files", f"{(disk - disk_of_base) >> 20} MiB", f"{(disk - disk_of_base) / own:.2f}"),
+            (
+                "More disk, ÷ the adapters' files",
+                f"{(disk - disk_of_base) >> 20} MiB",
+                f"{(disk - disk_of_base) / own:.2f}",
+            ),
             ("The 1,000th push, ÷ the 10th", f"{figure(1000 * late)} ms", f"{late / early:.2f}"),
             ("The 1,000th push, ÷ the base's", f"{figure(1000 * whole)} ms", f"{late / whole:.3f}"),
-            ("A restart, ÷ the base's", f"{figure(restart_with_all)} s", f"{restart_with_all / restart_of_base:.2f}"),
+            (
+                "A restart, ÷ the base's",
+                f"{figure(restart_with_all)} s",
+                f"{restart_with_all / restart_of_base:.2f}",
+            ),
         ],
     )
     measure_throughput(bench, work, folders[:100])
@@ -107,7 +123,10 @@ def measure_throughput(bench, work, folders):
         daemon = bench.start(work.save(bench.new_folder() / "m", config, built_in=True))
         push_all(daemon, folders)
         for title, is_spread in (("the base", False), ("100 adapters", True)):
-            requests = [predict_request("m", inputs, label=label * is_spread).SerializeToString() for label, inputs in pairs]
+            requests = [
+                predict_request("m", inputs, label=label * is_spread).SerializeToString()
+                for label, inputs in pairs
+            ]
             target = bench.target(daemon.address, PREDICT, requests, [daemon.process.pid])
             contenders[title + name] = partial(rate, target)
 

@@ -113,14 +113,19 @@ def measure_changes(bench, title, work, idle):
     }
     contenders = {
         "SHA-256": partial(baseline, sha256),
-        "copy, hash and sync": partial(baseline, partial(copy_hash_and_sync, target=bench.folder / "copy")),
+        "copy, hash and sync": partial(
+            baseline, partial(copy_hash_and_sync, target=bench.folder / "copy")
+        ),
     } | {name: partial(run, name, prepare) for name, prepare in ways.items()}
     baselines = {name: [name] for name in ("SHA-256", "copy, hash and sync", "wholly new")}
     bench.compare(f"{title}, {size >> 20:,} MiB: until it serves, s", contenders, baselines)
     print_table(
         ("÷ the weights", "More disk", "More memory", "Peak memory"),
         [
-            (name, *(f"{statistics.median(part) / size:.3f}" for part in zip(*rows[1:], strict=True)))
+            (
+                name,
+                *(f"{statistics.median(part) / size:.3f}" for part in zip(*rows[1:], strict=True)),
+            )
             for name, rows in costs.items()
         ],
     )
@@ -160,7 +165,9 @@ def fleet_changes(bench):
                 fleet.until_all_serve("m", members[0].info("m").current_version)
                 work.check(work.ask(members[-1]))
                 moved.append(proxy.file_bytes - before)
-        rows.append((title, f"{moved[0] >> 20:,} MiB", *(f"{each / moved[0]:.2%}" for each in moved[1:])))
+        rows.append(
+            (title, f"{moved[0] >> 20:,} MiB", *(f"{each / moved[0]:.2%}" for each in moved[1:]))
+        )
     heading = "To and from the bucket of three members", "Wholly new"
     print_table((*heading, "1%, --partial", "1%, the whole file", "1%, the whole state dict"), rows)
 

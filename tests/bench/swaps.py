@@ -134,7 +134,9 @@ class Swapper:
             os.nice(10)
             os.sched_setscheduler(0, policy, os.sched_param(0))
 
-        result = self.daemon.run_ctl("push", self.model, next(self.files), *self.flags, preexec_fn=yield_cores)
+        result = self.daemon.run_ctl(
+            "push", self.model, next(self.files), *self.flags, preexec_fn=yield_cores
+        )
         assert result.returncode == 0, result.stderr
 
     def during(self, measure):
@@ -158,7 +160,10 @@ def disturb(bench, title, path, work, swapped, swapped_work):
         work.check(work.ask(daemon))
         pairs[name] = bench.target_of(daemon, work.requests), Swapper(daemon, swapped, files)
     target, swapper = pairs["swaps"]
-    pairs["1% swaps"] = target, Swapper(swapper.daemon, swapped, small_changes(bench, swapped_work), "--partial")
+    pairs["1% swaps"] = (
+        target,
+        Swapper(swapper.daemon, swapped, small_changes(bench, swapped_work), "--partial"),
+    )
     rate = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2)) / 2
     times = {"idle": []} | {f"the slowest of the {name}": [] for name in pairs}
 

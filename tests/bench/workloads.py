@@ -121,7 +121,11 @@ def minilm():
 
 def bert(layers, width):
     """Random, and served by the built-in architecture."""
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": width // 64,
+    }
     module = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers, **sizes))
     return Workload(module.eval(), None, [{"input_ids": torch.randint(30_000, (1, 16))}])
 

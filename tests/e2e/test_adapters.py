@@ -112,7 +112,9 @@ def test_a_traced_gpt2_takes_transposed_layers(share, models, m, tmp_path, confi
     sizes = {"vocab_size": 20, "n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}
     base = transformers.GPT2Model(transformers.GPT2Config(**sizes)).eval()
     save_model(models / m, real_models.trace(LastState(base), {"input_ids": IDS}), config)
-    folder = save_adapter(base, tmp_path / "a", target_modules=["c_attn", "c_proj"], fan_in_fan_out=True)
+    folder = save_adapter(
+        base, tmp_path / "a", target_modules=["c_attn", "c_proj"], fan_in_fan_out=True
+    )
     daemon = share()
     daemon.ctl("push", m, folder)
     expected = with_adapter(base, folder)
@@ -175,7 +177,9 @@ def test_requests_for_different_adapters_share_a_batch(serve, models, tmp_path):
         until(lambda lengths=lengths: mix(lengths))
 
 
-def test_a_real_model_s_adapters_cost_their_own_size_and_survive_a_restart(serve, models, state, tmp_path):
+def test_a_real_model_s_adapters_cost_their_own_size_and_survive_a_restart(
+    serve, models, state, tmp_path
+):
     (models / "m").mkdir()
     for name in ("config.json", "model.safetensors"):
         shutil.copy(real_models.published_folder(real_models.MINILM) / name, models / "m")
@@ -201,7 +205,9 @@ def test_a_real_model_s_adapters_cost_their_own_size_and_survive_a_restart(serve
 
 def test_an_adapter_is_pulled_as_it_came_or_merged(share, models, m, tmp_path):
     save_model(models / m, base := Mlp())
-    folder = save_adapter(base, tmp_path / "a", target_modules=["first"], modules_to_save=["second"])
+    folder = save_adapter(
+        base, tmp_path / "a", target_modules=["first"], modules_to_save=["second"]
+    )
     daemon = share()
     daemon.ctl("push", m, folder / "adapter_model.safetensors")
     info = daemon.versions(m)[2]
@@ -229,9 +235,13 @@ def test_an_adapter_is_gated_rolled_back_and_keeps_its_base(share, models, m, tm
     mild = save_adapter(base, tmp_path / "mild", target_modules=["first"])
     daemon = share()
     daemon.ctl("push", m, mild, "--label", "customer")
-    daemon.ctl("push", m, wild := save_adapter(base, tmp_path / "wild", 1, 9, target_modules=["second"]))
+    daemon.ctl(
+        "push", m, wild := save_adapter(base, tmp_path / "wild", 1, 9, target_modules=["second"])
+    )
     check_mlp(daemon, m, with_adapter(base, wild))  # in place of the first adapter
-    assert "--base" in daemon.refusal("push", m, write(tmp_path / "part.safetensors", {"first.bias": torch.ones(8)}), "--partial")
+    assert "--base" in daemon.refusal(
+        "push", m, write(tmp_path / "part.safetensors", {"first.bias": torch.ones(8)}), "--partial"
+    )
     daemon.ctl("rollback", m)
     check_mlp(daemon, m, with_adapter(base, mild))
 
@@ -247,7 +257,11 @@ def test_an_adapter_is_gated_rolled_back_and_keeps_its_base(share, models, m, tm
     daemon.push(m, other.state_dict(), stage=True)
     assert not {1, 2} & set(daemon.versions(m))
 
-    gate = {"inputs": {"x": X.tolist()}, "outputs": {"output": other(X).tolist()}, "tolerance": 0.01}
+    gate = {
+        "inputs": {"x": X.tolist()},
+        "outputs": {"output": other(X).tolist()},
+        "tolerance": 0.01,
+    }
     (models / m / "torchd.yaml").write_text(json.dumps({"gates": [gate]}))
     daemon.ctl("load", m)
     assert "gate" in daemon.refusal("push", m, wild)
@@ -325,10 +339,18 @@ def test_an_adapter_that_does_not_fit_is_refused(share, models, m, tmp_path):
     assert "expected a rank of 8" in refusal({"r": 8})
     assert "lora_alpha is" in refusal({"lora_alpha": "8"})
     assert "'use_tomorrow'" in refusal({"use_tomorrow": True})
+    for narrower in (
+        {"target_modules": ["query"]},
+        {"exclude_modules": ".*value"},
+        {"layers_to_transform": 0},
+    ):
+        assert "is left out by" in refusal(narrower)
     assert "cannot be read" in refusal({"rank_pattern": {"(": 2}})
     assert "NaN" in refusal(weights=tensors | {first: tensors[first] * torch.nan})
     assert "has no lora_A" in refusal(weights={name: tensors[name] for name in list(tensors)[1:]})
-    assert "'classifier.bias'" in refusal(weights=tensors | {"base_model.model.classifier.bias": X[0]})
+    assert "'classifier.bias'" in refusal(
+        weights=tensors | {"base_model.model.classifier.bias": X[0]}
+    )
     peft.get_peft_model(bert(), peft.IA3Config()).save_pretrained(tmp_path / "ia3")
     assert "'IA3'" in daemon.refusal("push", m, tmp_path / "ia3")
 
@@ -349,3 +371,56 @@ def test_tied_weights_and_convolutions_are_refused(serve, models, tmp_path):
     assert "shares its weight" in daemon.refusal("push", "tied", on_head)
     on_conv = save_adapter(conv, tmp_path / "conv", target_modules=["0"])
     assert "not a plain linear layer" in daemon.refusal("push", "conv", on_conv)
+
+
+class Mirrored(Mlp):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.first(x) @ self.first.weight + self.second(self.first(x)).sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_weight_that_is_used_outside_its_layer_is_refused(share, models, m, tmp_path, traced):
+    base = Mirrored()
+    save_model(models / m, torch.jit.trace(base, X) if traced else base)
+    daemon = share()
+    on_first = save_adapter(base, tmp_path / "first", target_modules=["first"])
+    assert "outside the layer" in daemon.refusal("push", m, on_first)
+    daemon.ctl(
+        "push", m, on_second := save_adapter(base, tmp_path / "second", target_modules=["second"])
+    )
+    check_mlp(daemon, m, with_adapter(base, on_second))
+
+
+def test_a_traced_layer_that_is_called_twice_takes_an_adapter(share, models, m, tmp_path):
+    save_model(models / m, torch.jit.trace(base := Twice(), X))
+    daemon = share()
+    daemon.ctl("push", m, folder := save_adapter(base, tmp_path / "a", target_modules=["square"]))
+    check_mlp(daemon, m, with_adapter(base, folder))
+
+
+def test_an_adapter_takes_only_weights_from_its_base(share, models, m, tmp_path):
+    save_model(models / m, base := Mlp())
+    folder = save_adapter(base, tmp_path / "a", target_modules=["first"])
+    daemon = share()
+    (models / m / "torchd.yaml").write_text("batching: {max_size: 3}")
+    daemon.ctl("load", m)
+    daemon.ctl("push", m, folder, "--base", 1)
+    assert daemon.ctl("describe", m)["max_batch_size"] == 3
+    save_model(models / m, Mlp(1))
+    daemon.ctl("load", m)
+    assert "another module" in daemon.refusal("push", m, folder, "--base", 1)
+
+
+def test_an_adapter_s_base_does_not_change_under_it(serve, models):
+    base = save_bert(models / "merged")
+    save_adapter(base, models / "merged")
+    save_model(models / "exported", mlp := Mlp(), "source: run")
+    save_adapter(mlp, models / "exported/run/checkpoint-1", target_modules=["first"])
+    daemon = serve()
+    tuned = with_adapter(base, models / "merged").merge_and_unload()
+    tuned.save_pretrained(models / "merged")
+    save_model(models / "exported", Mlp(1))
+    until(lambda: "merged in" in daemon.info("merged").problem)
+    until(lambda: "base of the adapter" in daemon.info("exported").problem)
+    check_bert(daemon, "merged", tuned)
+    assert daemon.info("exported").current_version == 1

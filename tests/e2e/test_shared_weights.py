@@ -62,8 +62,12 @@ def test_a_change_costs_its_own_size_however_it_arrives(serve, models, state, tm
         lambda changed: daemon.push("m", changed, partial=True),
         lambda _: daemon.push("m", module.state_dict(), {"step": "a longer header"}),
         lambda _: client.push("m", module.state_dict()),
-        lambda _: from_file("a.pt", lambda file: file.write_bytes(saved({"model": module.state_dict()}))),
-        lambda _: from_file("shards", lambda file: write_shards(file, module.state_dict(), SIZE // 2 + LAYER)),
+        lambda _: from_file(
+            "a.pt", lambda file: file.write_bytes(saved({"model": module.state_dict()}))
+        ),
+        lambda _: from_file(
+            "shards", lambda file: write_shards(file, module.state_dict(), SIZE // 2 + LAYER)
+        ),
         in_folder,
         lambda changed: client.push("m", changed, partial=True),
     ]
@@ -76,7 +80,9 @@ def test_a_change_costs_its_own_size_however_it_arrives(serve, models, state, tm
             assert LAYER <= disk_of(state) - disk < 1.2 * LAYER, index
             assert LAYER <= daemon.versions("m")[index + 2].added_bytes < 1.2 * LAYER
             now = memory_of(daemon)
-            assert 0 < now.versions[-1].added_bytes == now.weight_bytes - memory < 1.2 * LAYER, index
+            assert 0 < now.versions[-1].added_bytes == now.weight_bytes - memory < 1.2 * LAYER, (
+                index
+            )
     assert now.shared_bytes > 6 * (now.weight_bytes / 2)
     assert daemon.metric("torchd_weight_shared_bytes") == now.shared_bytes
     until(lambda: daemon.metric("torchd_stored_shared_bytes", model="m") > 6 * SIZE)
@@ -164,6 +170,11 @@ def test_two_models_from_equal_files_share_memory_but_nothing_else(serve, models
 
     secret = Deep(1).state_dict()
     daemon.push("a", secret)
+    before = memory_of(daemon).weight_bytes
+    daemon.push(
+        "b", secret | {"layers.0.bias": torch.zeros(Deep.WIDTH)}, labels=["guess"], stage=True
+    )
+    assert memory_of(daemon).weight_bytes > before + SIZE, "a right guess at some tensors shows"
     daemon.push("b", secret)
     assert daemon.versions("b")[2].added_bytes > SIZE
     daemon.ctl("delete", "a")
@@ -183,6 +194,8 @@ class Scribbler(Deep):
 def test_a_model_that_writes_to_its_weights_harms_no_model_that_shares_them(serve, models):
     (module := Deep()).save(models / "m", "optimize: false")
     save_model(models / "scribbler", Scribbler())
+    for name in ("m", "scribbler"):
+        write(models / name / "model.safetensors", module.state_dict())
     daemon = serve()
     assert memory_of(daemon).weight_bytes < 1.1 * SIZE
     for _ in range(3):

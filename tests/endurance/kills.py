@@ -15,14 +15,27 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.checks import contents_of
-from tests.support.daemon import Daemon, with_any_ports
+from tests.support.daemon import Daemon, until, with_any_ports
+from tests.support.files import write
 from tests.support.modules import save_holder
 from tests.support.paths import BIN
 from tests.support.wire import admin_pb
 
 
 def weights(value):
-    return {f"part{i}": torch.full((1 << 17,), float(value)) for i in range(4)}
+    """Later parts change less often, so versions share blobs, and blobs get compacted."""
+    return {f"part{i}": torch.full((1 << 17,), float(int(value) >> i << i)) + i / 8 for i in range(4)}
+
+
+def has_only_needed_blobs(model):
+    moves = json.loads((model / "manifest.json").read_text())["moves"]
+    needed = set()
+    for record in (json.loads(file.read_text()) for file in (model / "versions").iterdir()):
+        for file in (record["module"], record["config"], *record["checkpoint"]):
+            for blob in file.get("blobs", [file["sha256"]]):
+                needed |= {move["to"] for move in moves.get(blob, [{"to": blob}])}
+    with contextlib.suppress(FileNotFoundError):  # a compaction is under way
+        return set(contents_of(model / "blobs").values()) == needed
 
 
 class Operator:
@@ -61,12 +74,7 @@ def check(daemon, state, operator):
         assert_close(pulled, weights(info.metadata.get("value", 0)))
     assert "recover" not in daemon.log()
 
-    records = [json.loads(file.read_text()) for file in (state / "store/m/versions").iterdir()]
-    files = [
-        file for each in records for file in (each["module"], each["config"], *each["checkpoint"])
-    ]
-    assert set(contents_of(state / "store/m/blobs").values()) == {file["sha256"] for file in files}
-    assert not list((state / "staging").iterdir())
+    until(lambda: has_only_needed_blobs(state / "store/m") and not any(state.glob("staging/*")))
     outcome = (
         "between changes"
         if operator.asked == operator.acknowledged
@@ -81,6 +89,7 @@ def check(daemon, state, operator):
 def kills(folder, rounds, seed=0):
     moments, operator, outcomes = random.Random(seed), Operator(seed), Counter()
     model = save_holder(folder / "m", weights(0), "retention: {max_versions: 3}")
+    write(model / "model.safetensors", weights(0))
     arguments = model, "--state-dir", folder / "state"
     start_time = 0.3
     for number in range(rounds):

@@ -9,11 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import torchd
-from tests.support.credentials import token_of, write_access
 from tests.support.adapters import save_adapter, with_adapter
-from tests.support.files import write
+from tests.support.credentials import token_of, write_access
 from tests.support.daemon import Daemon, until
-from tests.support.files import saved, write_shards
+from tests.support.files import saved, write, write_shards
 from tests.support.modules import Mlp, save_model
 from tests.support.s3 import BUCKET, Request, environment, error
 

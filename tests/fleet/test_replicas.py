@@ -170,7 +170,9 @@ def test_a_trial_outlasts_an_outage(fleet, proxy, models):
     save_model(models / "m", module, CONFIG + "keep_warm: 0")
     a = fleet.add(models, through=proxy)
     for fault in (FINE, NAN):
-        a.push("m", module.state_dict() | {"fault": torch.tensor(fault), "pad": torch.randn(200_000)})
+        a.push(
+            "m", module.state_dict() | {"fault": torch.tensor(fault), "pad": torch.randn(200_000)}
+        )
     proxy.handle = lambda _: error(503, "SlowDown")
     until(lambda: a.metric("torchd_store_up") == 0)
     until(lambda: send(a, BAD) or "its trial has to wait" in a.log())

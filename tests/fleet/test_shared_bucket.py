@@ -50,7 +50,9 @@ def test_a_bucket_is_compacted_while_its_members_serve(fleet, models):
     members[0].push("m", (module := Deep(1)).state_dict())
     for index in range(1, Deep.DEPTH):
         weight = nn.init.orthogonal_(module.layers[index].weight)
-        last = members[index % 2].push("m", {f"layers.{index}.weight": weight}, partial=True).version
+        last = (
+            members[index % 2].push("m", {f"layers.{index}.weight": weight}, partial=True).version
+        )
     until(lambda: stored_bytes(fleet) < 2.6 * SIZE)
     fleet.add()
     check(fleet, last, module)

@@ -94,7 +94,11 @@ def change(daemon, scratch, largest_file):
 def write_state(scratch, target):
     daemon = Daemon(scratch / "models", "--state-dir", scratch / "state")
     try:
-        change(daemon, scratch, lambda: max(f.stat().st_size for f in scratch.glob("state/store/*/blobs/*")))
+        change(
+            daemon,
+            scratch,
+            lambda: max(f.stat().st_size for f in scratch.glob("state/store/*/blobs/*")),
+        )
     finally:
         daemon.stop()
     shutil.copytree(scratch / "state/store", target / "store")
@@ -103,7 +107,9 @@ def write_state(scratch, target):
 def write_bucket(scratch, target):
     with S3(scratch / "s3") as s3:
         with Fleet(s3) as fleet:
-            change(fleet.add(scratch / "models"), scratch, lambda: max(s3.sizes(fleet.prefix).values()))
+            change(
+                fleet.add(scratch / "models"), scratch, lambda: max(s3.sizes(fleet.prefix).values())
+            )
         for key in s3.keys(fleet.prefix):
             file = target / Path(key).relative_to(fleet.prefix)
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -7,11 +7,11 @@
 
 #include "absl/synchronization/notification.h"
 
+#include "core/checkpoint/tree.h"
 #include "core/serving/planners.h"
 #include "core/serving/registry.h"
 #include "core/store/file_system.h"
 #include "tests/support/fake_clock.h"
-#include "core/checkpoint/tree.h"
 
 namespace torchd::test {
 

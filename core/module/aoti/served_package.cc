@@ -113,7 +113,7 @@ std::vector<at::Tensor> CloneAll(std::vector<at::Tensor> tensors, TensorCloner& 
 class PreparedPackage final : public PreparedModule {
  public:
   PreparedPackage(const Program& program, std::vector<at::Tensor> master, HeldWeights weights)
- : PreparedModule(std::move(weights)), program_(program), master_(std::move(master)) {
+      : PreparedModule(std::move(weights)), program_(program), master_(std::move(master)) {
     // A storage's first lazy clone must not race with another.
     TensorCloner first;
     CloneAll(master_, first);
@@ -187,7 +187,7 @@ class ServedPackage final : public Module {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<PreparedModule>> {
       TensorCloner cloner;
       HeldWeights held;
-ABSL_RETURN_IF_ERROR(held.HoldAll(weights, cloner));
+      ABSL_RETURN_IF_ERROR(held.HoldAll(weights, cloner));
       return std::make_unique<PreparedPackage>(program_, CloneAll(constants_, cloner),
                                                std::move(held));
     });

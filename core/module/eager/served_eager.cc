@@ -1,10 +1,12 @@
 #include "core/module/eager/served_eager.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "c10/core/InferenceMode.h"
 
 #include "core/base/text.h"
@@ -13,8 +15,6 @@
 #include "core/module/eager/snapshot.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/scope.h"
-#include <map>
-#include "absl/container/flat_hash_map.h"
 
 namespace torchd {
 namespace {
@@ -87,14 +87,15 @@ class PreparedEager final : public PreparedModule {
     });
   }
 
-   private:
+ private:
   const Recipe& recipe_;
   const EagerSnapshot master_;
   const std::vector<size_t> packed_;
 };
 
 // Packs the fused layers of a built-in module. `slotted` is the module's prototype, on `slots`.
-absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe, const StateLayout& layout,
+absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe,
+                                                       const StateLayout& layout,
                                                        EagerSnapshot slotted, Slots slots,
                                                        Precision precision) {
   const std::shared_ptr<torch::nn::Module> module = BuildHollow(recipe.builder());
@@ -160,7 +161,8 @@ class ServedEager final : public Module {
       TensorCloner cloner;
       HeldWeights held;
       ABSL_RETURN_IF_ERROR(held.HoldAll(weights, cloner));
-      return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner), std::move(held));
+      return std::make_unique<PreparedEager>(recipe_, CloneState(prototype_, cloner),
+                                             std::move(held));
     });
   }
 
@@ -169,7 +171,8 @@ class ServedEager final : public Module {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Blueprint>> {
       TensorCloner cloner;
       ABSL_ASSIGN_OR_RETURN(Slots slots, Slots::Create(weights, {}, cloner));
-      return PlanBuiltIn(recipe_, layout_, CloneState(prototype_, cloner), std::move(slots), precision);
+      return PlanBuiltIn(recipe_, layout_, CloneState(prototype_, cloner), std::move(slots),
+                         precision);
     });
   }
 

@@ -24,7 +24,7 @@ at::Tensor RunLayer(int64_t index, const at::Tensor& input,
 c10::Symbol OwnSymbol(const char* name) {
   static torch::Library library = [] {
     torch::Library own(torch::Library::FRAGMENT, "torchd", std::nullopt, __FILE__, __LINE__);
-    
+
     own.def("layer", &RunLayer);
     own.def("max_pool", &MaxPool);
     own.def("attention", &Attention);
@@ -41,8 +41,7 @@ UsingLayers::UsingLayers(std::span<const std::shared_ptr<const PackedLayer>> lay
 
 UsingLayers::~UsingLayers() { layers_in_use = {}; }
 
-void ReplaceWithLayer(jit::Node* node, size_t layer, jit::Value* input,
-                      jit::Value* residual) {
+void ReplaceWithLayer(jit::Node* node, size_t layer, jit::Value* input, jit::Value* residual) {
   jit::Graph& graph = *node->owningGraph();
   const jit::WithInsertPoint here(node);
   const c10::Symbol symbol = OwnSymbol("layer");

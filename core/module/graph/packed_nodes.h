@@ -2,15 +2,16 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "torch/csrc/jit/ir/ir.h"
 
 #include "core/kernels/layer.h"
-#include <span>
 
 namespace torchd {
 
-// Puts the layer with this index in the place of `node`, which is destroyed. `residual` may be null.
+// Puts the layer with this index in the place of `node`, which is destroyed. `residual` may be
+// null.
 void ReplaceWithLayer(torch::jit::Node* node, size_t layer, torch::jit::Value* input,
                       torch::jit::Value* residual);
 

@@ -30,20 +30,22 @@ bool Magnifies(const jit::Node* node) {
   constexpr double kMaxGain = 1000;
   const bool divides = node->kind() == c10::aten::div;
   return MayMagnify(node) && std::ranges::any_of(node->inputs(), [&](const jit::Value* input) {
-    const c10::IValue value = ConstantOrNone(input);
-    if (!value.isScalar() && (!value.isTensor() || value.toTensor().numel() == 0)) return false;
-    const at::Tensor sizes =
-        (value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toScalar()))
-            .to(at::kDouble)
-            .abs();
-    return (divides ? sizes.reciprocal() : sizes).max().item<double>() > kMaxGain;
-  });
+           const c10::IValue value = ConstantOrNone(input);
+           if (!value.isScalar() && (!value.isTensor() || value.toTensor().numel() == 0))
+             return false;
+           const at::Tensor sizes =
+               (value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toScalar()))
+                   .to(at::kDouble)
+                   .abs();
+           return (divides ? sizes.reciprocal() : sizes).max().item<double>() > kMaxGain;
+         });
 }
 
 }  // namespace
 
 bool MayMagnify(const jit::Node* node) {
-  return node->kind() == c10::aten::div || node->kind() == c10::aten::mul || node->kind() == c10::aten::mul_;
+  return node->kind() == c10::aten::div || node->kind() == c10::aten::mul ||
+         node->kind() == c10::aten::mul_;
 }
 
 absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {

@@ -24,8 +24,8 @@ class ScriptReplica final : public Replica {
       : Replica(device),
         root_(std::move(root)),
         methods_(methods),
- weights_(weights),
- tensors_(tensors),
+        weights_(weights),
+        tensors_(tensors),
         objects_(objects) {}
 
   bool Modified() const override { return objects_.Changed() || tensors_.Written(); }
@@ -61,7 +61,8 @@ class PreparedScript final : public PreparedModule {
       TensorCloner tensors;
       ObjectCloner objects(tensors);
       IValue root = objects.Clone(master_);
-      return std::make_unique<ScriptReplica>(std::move(root), methods_, weights(), device_, tensors, objects);
+      return std::make_unique<ScriptReplica>(std::move(root), methods_, weights(), device_, tensors,
+                                             objects);
     });
   }
 
@@ -90,7 +91,8 @@ absl::StatusOr<FrozenScript> FreezeOnSlots(const IValue& prototype, const Method
 // The hollow slots that kept code from being folded, such as the two tensors of a weight norm.
 std::set<size_t> SlotsToPin(const FrozenScript& frozen) {
   StorageSet needed;
-  for (const FrozenMethod& method : frozen.methods) needed.merge(ConstantsThatMatter(*method.graph()));
+  for (const FrozenMethod& method : frozen.methods)
+    needed.merge(ConstantsThatMatter(*method.graph()));
   std::set<size_t> groups;
   for (size_t group = 0; const c10::Storage& slot : frozen.slots.storages()) {
     if (needed.contains(slot.unsafeGetStorageImpl())) groups.insert(group);
@@ -100,7 +102,8 @@ std::set<size_t> SlotsToPin(const FrozenScript& frozen) {
 }
 
 absl::StatusOr<std::unique_ptr<Blueprint>> PlanScript(FrozenScript frozen, const Methods& methods,
-                                                      const StateLayout& layout, Precision precision) {
+                                                      const StateLayout& layout,
+                                                      Precision precision) {
   std::vector<LayerRecipe> layers = ExtractLayers(frozen.methods);
   if (layers.empty()) {
     return Unimplemented(
@@ -137,13 +140,15 @@ std::unique_ptr<PreparedModule> PrepareScript(IValue master, Methods methods, c1
 
 absl::StatusOr<std::unique_ptr<Blueprint>> OptimizeScript(const IValue& prototype,
                                                           const Methods& methods,
-                                                          WeightReader& weights, Precision precision) {
+                                                          WeightReader& weights,
+                                                          Precision precision) {
   if (!std::ranges::all_of(methods, &ScriptMethod::is_self_contained))
     return Unimplemented("it has hooks, or calls autograd");
   const c10::NoGradGuard no_grad;
   const auto plan = [&](std::set<size_t> pinned) {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Blueprint>> {
-      ABSL_ASSIGN_OR_RETURN(FrozenScript frozen, FreezeOnSlots(prototype, methods, weights, pinned));
+      ABSL_ASSIGN_OR_RETURN(FrozenScript frozen,
+                            FreezeOnSlots(prototype, methods, weights, pinned));
       const size_t count = pinned.size();
       pinned.merge(SlotsToPin(frozen));
       if (pinned.size() > count) {

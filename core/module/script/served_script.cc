@@ -1,6 +1,8 @@
 #include "core/module/script/served_script.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -15,18 +17,17 @@
 #include "core/module/script/graph_review.h"
 #include "core/module/script/method.h"
 #include "core/module/script/object_clone.h"
+#include "core/module/script/prepared_script.h"
 #include "core/module/script/script_module.h"
 #include "core/module/script/script_state.h"
+#include "core/module/script/stray_weights.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/scope.h"
-#include <map>
-#include "core/module/script/prepared_script.h"
 
 namespace torchd {
 namespace {
 
 using c10::IValue;
-
 
 class ServedScript final : public Module {
  public:
@@ -37,6 +38,7 @@ class ServedScript final : public Module {
         device_(device) {
     const c10::ClassType& type = *archive.root->type();
     StateReads reads(archive.root);
+    std::set<std::string> stray_weights;
     GraphFacts of_hooks;
     for (const auto& hooks : {type.getForwardPreHooks(), type.getForwardHooks()}) {
       for (torch::jit::Function* hook : hooks) {
@@ -47,6 +49,7 @@ class ServedScript final : public Module {
     }
     for (const ScriptModule::Method& method : prototype_.Methods()) {
       torch::jit::Function& function = type.getMethod(method.name());
+      AddStrayWeights(function, stray_weights);
       GraphFacts facts = ReviewGraph(function, reads);
       if (facts.mixes_rows.empty()) facts.mixes_rows = of_hooks.mixes_rows;
       // Some training-only layers, such as stochastic depth, show in a trace only as random
@@ -67,6 +70,10 @@ class ServedScript final : public Module {
     for (const auto& [path, child] : prototype_.Children(ScriptModule::Depth::kRecursive))
       classes[path] = child.type_name();
     layout_.NoteLayers(classes);
+    for (TensorSpec& tensor : layout_.spec().tensors) {
+      if (tensor.linear != LinearWeight::kNone && stray_weights.contains(tensor.name))
+        tensor.linear = LinearWeight::kAlsoUsedElsewhere;
+    }
   }
 
   const StateLayout& layout() const override { return layout_; }
@@ -90,7 +97,8 @@ class ServedScript final : public Module {
       TensorCloner tensors;
       HeldWeights held;
       ABSL_RETURN_IF_ERROR(held.HoldAll(weights, tensors));
-      return PrepareScript(ObjectCloner(tensors).Clone(prototype_.value()), methods_, device_, std::move(held));
+      return PrepareScript(ObjectCloner(tensors).Clone(prototype_.value()), methods_, device_,
+                           std::move(held));
     });
   }
 

@@ -1,14 +1,16 @@
 #include "core/module/weights/blueprint.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+
 #include "core/base/status.h"
 #include "core/module/module.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/scope.h"
-#include <c10/core/GradMode.h>
 
 namespace torchd {
 namespace {
@@ -100,7 +102,9 @@ uint64_t Blueprint::BytesToAdd(const WeightReader& reader) const {
   return bytes;
 }
 
-absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRecipe& hollow, WeightReader& reader, BufferPool& recycled) const {
+absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRecipe& hollow,
+                                                                   WeightReader& reader,
+                                                                   BufferPool& recycled) const {
   std::vector<std::shared_ptr<const HeldPart>> parts;  // must outlive their clones
   LayerRecipe recipe = hollow;
   recycled.set_serves_all(true);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+
 #include "core/module/weights/held_weights.h"
 #include "core/module/weights/layer_recipe.h"
 #include "core/module/weights/slots.h"
@@ -36,7 +37,7 @@ class Blueprint {
   // the slots, and each layer is packed already or is exact.
   bool IsProvenFor(const WeightReader& reader) const;
 
-    // An estimate of the memory that Fill would take.
+  // An estimate of the memory that Fill would take.
   uint64_t BytesToAdd(const WeightReader& reader) const;
 
   // Reads and packs one layer at a time, and only the layers that no other version holds.
@@ -47,7 +48,9 @@ class Blueprint {
   PackedPlaces FindPlaces(const StateLayout& layout) const;
   // The layer's key in the memo; empty if the layer has a tensor that is in no slot.
   std::string KeyOf(const LayerRecipe& recipe, const WeightReader& reader) const;
-  absl::StatusOr<std::unique_ptr<const PackedLayer>> Pack(const LayerRecipe& hollow, WeightReader& reader, BufferPool& recycled) const;
+  absl::StatusOr<std::unique_ptr<const PackedLayer>> Pack(const LayerRecipe& hollow,
+                                                          WeightReader& reader,
+                                                          BufferPool& recycled) const;
 
   const Slots slots_;
   const std::vector<LayerRecipe> layers_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+
 #include "core/kernels/layer.h"
 #include "core/module/weights/weight_reader.h"
 

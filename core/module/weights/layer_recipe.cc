@@ -3,10 +3,10 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include <bit>
 
 namespace torchd {
 
@@ -39,7 +39,8 @@ bool LayerRecipe::CanPack() const {
 bool LayerRecipe::IsExact(Precision precision) const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
   return precision == Precision::kFp32 &&
-         (convolution == nullptr || (!convolution->may_lose_zeros && !convolution->norm.mean.defined()));
+         (convolution == nullptr ||
+          (!convolution->may_lose_zeros && !convolution->norm.mean.defined()));
 }
 
 std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Storage&)> name) const {
@@ -50,11 +51,12 @@ std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Stora
                     absl::StrJoin(tensor.sizes(), ","), " ", absl::StrJoin(tensor.strides(), ","));
   }
   if (const auto* convolution = std::get_if<ConvolutionLayer>(&layer)) {
-    const auto& [weight, bias, stride, padding, dilation, groups, norm, may_lose_zeros] = *convolution;
+    const auto& [weight, bias, stride, padding, dilation, groups, norm, may_lose_zeros] =
+        *convolution;
     for (const ConvolutionLayer::Pair& pair : {stride, padding, dilation})
       absl::StrAppend(&identity, " ", pair[0], " ", pair[1]);
-    absl::StrAppend(&identity, " ", groups, " ", std::bit_cast<uint64_t>(norm.epsilon), " ", may_lose_zeros, bias.defined(),
-                    norm.weight.defined(), norm.bias.defined());
+    absl::StrAppend(&identity, " ", groups, " ", std::bit_cast<uint64_t>(norm.epsilon), " ",
+                    may_lose_zeros, bias.defined(), norm.weight.defined(), norm.bias.defined());
   }
   return identity;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+
 #include "core/kernels/layer.h"
 
 namespace torchd {

@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+
 #include "core/module/weights/weight_reader.h"
 
 namespace torchd {
@@ -25,7 +26,7 @@ class Slots {
   const std::vector<c10::Storage>& storages() const { return storages_; }
   std::optional<size_t> GroupOf(const c10::Storage& storage) const;
 
-    bool IsPinned(size_t group) const { return pinned_.contains(group); }
+  bool IsPinned(size_t group) const { return pinned_.contains(group); }
 
   // Makes the pinned slots hollow too.
   void Seal() const;

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+
 #include "core/base/status.h"
 #include "core/tensor/convert.h"
 
@@ -30,10 +31,12 @@ WeightReader::WeightReader(const StateLayout& layout, std::vector<WeightSource> 
       absl::StrAppend(&group.identity, ";");
       const auto found = by_name.find(entry.name);
       if (found == by_name.end()) continue;
-      const auto& [stored, identity, loaded] = group.sources.emplace_back(std::move(*found->second));
+      const auto& [stored, identity, loaded] =
+          group.sources.emplace_back(std::move(*found->second));
       absl::StrAppend(&group.identity, identity.empty() ? NewIdentity() : identity);
       group.has_own_sizes &= stored.type == *TypeOf(entry.tensor);
-      if (!loaded.defined()) group.bytes_to_read = std::max(group.bytes_to_read, stored.data->size());
+      if (!loaded.defined())
+        group.bytes_to_read = std::max(group.bytes_to_read, stored.data->size());
     }
     group.has_own_sizes &= own.has_data || !group.sources.empty();
     group.facts = memo_.Find<PartFacts>("facts " + group.identity);
@@ -62,7 +65,8 @@ absl::StatusOr<StateLayout::Part> WeightReader::Read(size_t index) {
     if (!source.loaded.defined()) unread.tensors.push_back(source.stored);
   }
   ABSL_ASSIGN_OR_RETURN(StateDict tensors, ReadFitted(std::move(unread), &kinds_));
-  for (const WeightSource& source : group.sources) tensors.emplace(source.stored.name, source.loaded);
+  for (const WeightSource& source : group.sources)
+    tensors.emplace(source.stored.name, source.loaded);
   ABSL_ASSIGN_OR_RETURN(StateLayout::Part part,
                         StateLayout::MakePart(layout_.groups()[index], tensors,
                                               /*may_grow=*/!layout_.spec().is_compiled));

@@ -8,9 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+
+#include "core/base/memo.h"
 #include "core/checkpoint/weights.h"
 #include "core/module/state_layout.h"
-#include "core/module/weights/memo.h"
 #include "core/tensor/shared_buffers.h"
 
 namespace torchd {

@@ -1,11 +1,13 @@
 #include <functional>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
 
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/serving/planners.h"
+#include "core/store/compaction.h"
 #include "core/transfer/chunk_index.h"
 #include "server/api/grpc/blocking.h"
 #include "server/api/grpc/caller.h"
@@ -19,8 +21,6 @@
 #include "server/folder/model_files.h"
 #include "server/metrics/memory.h"
 #include "torchd/v1/admin.grpc.pb.h"
-#include "core/store/compaction.h"
-#include <ranges>
 
 namespace torchd {
 namespace {

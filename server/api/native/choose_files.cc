@@ -115,7 +115,8 @@ absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesReque
                                                   ? FindCheckpointIn("", request.folder(), disk)
                                                   : fs::path(named));
   if (adapter.empty() || !IsAdapterFile(first.native())) {
-    ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, first.parent_path(), first.filename()));
+    ABSL_ASSIGN_OR_RETURN(const auto files,
+                          WithShards(disk, first.parent_path(), first.filename()));
     for (const NamedBytes& file : files) Choose(first.parent_path() / file.name, file.name, reply);
     if (!adapter.empty())
       reply.add_notes(absl::StrCat("sent ", Quote(first.native()), " and the adapter beside it"));
@@ -165,7 +166,7 @@ absl::Status ChooseModel(const ClientDisk& disk, const v1::ChooseFilesRequest& r
   }
   std::ranges::for_each(AdapterNamesIn("", disk), add_if_present);
   for (const std::string& name : names) Choose(name, name, reply);
- return absl::OkStatus();
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -86,8 +86,10 @@ v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status) {
   return info;
 }
 
-v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored, const ModelStatus& status) {
-  const VersionRecord record = model.files().WithSha256(stored, status.manifest, /*may_read=*/false);
+v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored,
+                                const ModelStatus& status) {
+  const VersionRecord record =
+      model.files().WithSha256(stored, status.manifest, /*may_read=*/false);
   v1::VersionInfo info;
   info.set_version(record.number);
   info.set_state(Shifted<v1::VersionState>(status.RoleOf(record.number)));

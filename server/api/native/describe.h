@@ -10,7 +10,8 @@
 namespace torchd {
 
 v1::ModelInfo DescribeModel(const Model& model, const ModelStatus& status);
-v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored, const ModelStatus& status);
+v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored,
+                                const ModelStatus& status);
 v1::InspectModuleResponse DescribeModule(const Model& model, const ModuleReport& report);
 v1::MethodInfo DescribeMethod(const Signature& signature);
 v1::Change DescribeChange(std::string_view model, const ChangeResult& result);

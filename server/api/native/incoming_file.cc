@@ -13,7 +13,8 @@ absl::Status IncomingFile::Append(std::string_view bytes) {
 }
 
 absl::Status IncomingFile::AppendStored(const SharedBytes& range) {
-  const bool is_nearly_all_new = !hash_ && copied_ + range->size() <= kChunkSize + (blob_->size() / 16);
+  const bool is_nearly_all_new =
+      !hash_ && copied_ + range->size() <= kChunkSize + (blob_->size() / 16);
   if (is_nearly_all_new || ranges_.size() == kMaxKeptRanges) {
     copied_ += range->size();
     return ForEachChunk(*range, [this](std::string_view chunk) { return Append(chunk); });

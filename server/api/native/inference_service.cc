@@ -1,4 +1,5 @@
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "google/protobuf/arena.h"
@@ -13,7 +14,6 @@
 #include "server/api/native/predict_stream.h"
 #include "server/api/services.h"
 #include "torchd/v1/inference.grpc.pb.h"
-#include <functional>
 
 namespace torchd {
 namespace {
@@ -87,8 +87,8 @@ class ArenaAllocator final
   Holder* AllocateMessages() override { return new Messages; }
 };
 
-absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& request, bool may_read,
-                               v1::GetModelResponse& reply) {
+absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& request,
+                               bool may_read, v1::GetModelResponse& reply) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
   const std::shared_ptr<const ModelStatus> status = model->status();
   *reply.mutable_model() = DescribeModel(*model, *status);
@@ -98,7 +98,8 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   const int64_t number = *resolved;
   if (number == 0) return absl::OkStatus();
   const std::shared_ptr<LiveVersion> live = status->Resident(number);
-  ABSL_ASSIGN_OR_RETURN(VersionRecord record, live != nullptr ? live->version.record : model->Record(number));
+  ABSL_ASSIGN_OR_RETURN(VersionRecord record,
+                        live != nullptr ? live->version.record : model->Record(number));
   record = model->files().WithSha256(std::move(record), status->manifest, may_read);
   *reply.mutable_version() = DescribeVersion(*model, record, *status);
   if (live == nullptr) return absl::OkStatus();
@@ -136,7 +137,7 @@ class InferenceService final : public v1::Inference::CallbackService {
                                      const v1::GetModelRequest* request,
                                      v1::GetModelResponse* reply) override {
     const auto describe = [this, request, reply](bool may_read) {
- return DescribeForClient(registry_, *request, may_read, *reply);
+      return DescribeForClient(registry_, *request, may_read, *reply);
     };
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     if (const absl::Status allowed =
@@ -151,7 +152,7 @@ class InferenceService final : public v1::Inference::CallbackService {
       const std::shared_ptr<const ModelStatus> status = (*model)->status();
       const auto number = status->Resolve(request->version(), std::string(request->label()));
       const std::shared_ptr<LiveVersion> live = status->Resident(number.value_or(0));
-      
+
       if (number.ok() && (live == nullptr || live->version.record.digest().empty()))
         return RunBlocking(readers_, reactor, std::bind_front(describe, /*may_read=*/true));
     }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -12,12 +14,10 @@
 #include "core/base/text.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
-#include "server/api/native/changes.h"
-#include "server/folder/model_files.h"
-#include "server/api/native/incoming_file.h"
 #include "core/transfer/downloads.h"
-#include <map>
-#include <optional>
+#include "server/api/native/changes.h"
+#include "server/api/native/incoming_file.h"
+#include "server/folder/model_files.h"
 
 namespace torchd {
 namespace {
@@ -141,7 +141,8 @@ class Receiver {
     SharedBytes& stored = stored_[std::string(range.sha256())];
     if (stored == nullptr) {
       const auto model = registry_.Find(model_);
-      if (model.ok() && stored_.size() <= kMaxFiles) stored = OpenStoredFile(**model, range.sha256()).value_or(nullptr);
+      if (model.ok() && stored_.size() <= kMaxFiles)
+        stored = OpenStoredFile(**model, range.sha256()).value_or(nullptr);
     }
     if (stored == nullptr) {
       return NotFound("no stored file has the SHA-256 ", Quote(range.sha256()),
@@ -238,7 +239,8 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
   push.description = *description;
   Receiver receiver(registry, caller, model->name(), max_bytes);
   ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, receiver.ReadAll(stream));
-  if (start.folder_files().contains(kAdapterConfig) && std::ranges::count(files, kAdapterConfig, &ModelFile::name) == 0) {
+  if (start.folder_files().contains(kAdapterConfig) &&
+      std::ranges::count(files, kAdapterConfig, &ModelFile::name) == 0) {
     return model->ForModel(InvalidArgument("the folder has an adapter, but its ", kAdapterConfig,
                                            " is not among the uploaded files"));
   }

@@ -168,7 +168,7 @@ inference::ModelConfig ConfigOf(const LiveVersion& live) {
   group.set_name(config.name());
   group.set_count(static_cast<int32_t>(live.replicas->size()));
   group.set_kind(version.config->device == "cpu" ? inference::ModelInstanceGroup::KIND_CPU
-                                                : inference::ModelInstanceGroup::KIND_GPU);
+                                                 : inference::ModelInstanceGroup::KIND_GPU);
   if (layout.max_batch_size > 0 && live.batching->AnyPossible()) {
     config.mutable_dynamic_batching()->set_max_queue_delay_microseconds(
         absl::ToInt64Microseconds(version.config->batching.max_wait));

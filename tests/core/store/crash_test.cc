@@ -3,13 +3,13 @@
 #include <optional>
 #include <ostream>
 
+#include "ATen/ops/arange.h"
 #include "absl/strings/str_cat.h"
 
 #include "core/format/sha256.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/scaler.h"
 #include "tests/support/testing.h"
-#include "ATen/ops/arange.h"
 
 namespace torchd::test {
 namespace {
@@ -57,7 +57,8 @@ class Machine {
       const VersionRecord record = reopened.store->ReadVersion("m", number).value();
       named.merge(BlobsHolding(record.blobs(), manifest.moves));
       for (const StoredFile* file : record.files())
-        EXPECT_EQ(Sha256Of(*reopened.model->files().stored().Open(*file).value()).value(), file->sha256);
+        EXPECT_EQ(Sha256Of(*reopened.model->files().stored().Open(*file).value()).value(),
+                  file->sha256);
     }
     std::set<std::string> stored;
     for (const auto& blob : std::filesystem::directory_iterator(disk.path() / "store/m/blobs"))

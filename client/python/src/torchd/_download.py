@@ -93,8 +93,8 @@ class _Disk:
             return self._path
         if not self._is_folder and (self._path.suffix or self._path.is_file()):
             raise InvalidArgumentError(
-                f"version {version.version} has several files, and {str(self._path)!r} is not a folder; "
-                "end the path with '/', or ask for one file with fitted=True"
+                f"version {version.version} has several files, and {str(self._path)!r} is not a "
+                "folder; end the path with '/', or ask for one file with fitted=True"
             )
         parts = name.replace("\\", "/").split("/")
         if not name.isprintable() or "" in parts or ".." in parts or Path(name).drive:

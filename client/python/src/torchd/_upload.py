@@ -122,7 +122,9 @@ class Upload:
 
     def _stored_chunks(self, rpc: str, deadline: Deadline) -> Message | None:
         smallest = _SMALLEST_PARTIAL_DELTA if self._start.partial else _SMALLEST_DELTA
-        if self._whole or self._total < smallest:
+        # An adapter has nothing in common with the checkpoints that the daemon lists.
+        is_adapter = self._sources[0].name == "adapter_config.json"
+        if self._whole or is_adapter or self._total < smallest:
             return None
         with_modules = rpc == "UploadModel"
         request = message("ListChunksRequest", model=self._start.model, with_modules=with_modules)

@@ -1,4 +1,4 @@
-// Lets the versions of one module find what another version has made already.
+// Lets one thread find what another has made and still holds.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace torchd {
 
-// Keeps nothing alive: an item can be found for as long as some version holds it. Thread-safe.
+// Keeps nothing alive: an item can be found for as long as something else holds it. Thread-safe.
 // REQUIRES: a key is used for one type of item.
 class Memo {
  public:
