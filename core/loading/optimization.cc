@@ -1,6 +1,7 @@
 #include "core/loading/optimization.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -10,6 +11,7 @@
 #include "core/base/text.h"
 #include "core/loading/gates.h"
 #include "core/tensor/errors.h"
+#include "core/tensor/prefault.h"
 #include "core/tensor/run_guard.h"
 #include "core/version/answers.h"
 #include "core/version/probes.h"
@@ -75,14 +77,20 @@ absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectati
 // large, so the allocations are watched too.
 absl::StatusOr<std::unique_ptr<PreparedModule>> FillWithinBudget(const Blueprint& blueprint,
                                                                  WeightReader& weights,
-                                                                 MemoryBudget& budget) {
+                                                                 const Version& version) {
+  MemoryBudget& budget = *version.budget;
+  const std::vector<uint64_t> sizes = blueprint.SizesToAdd(weights);
   ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
-                        budget.Reserve(blueprint.BytesToAdd(weights)));
+                        budget.Reserve(std::reduce(sizes.begin(), sizes.end())));
+  uint64_t mapped = 0;  // in a lower precision the sizes are too high, and pages would go to waste
+  for (const uint64_t size : sizes)
+    mapped += size >= kMappedSize && version.config->precision == Precision::kFp32 ? size : 0;
   budget.Refresh();
   const RunLimits limits{.max_bytes_in_process = budget.max_tensor_bytes()};
   const RunGuard guard(limits);
-  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized =
-      CatchErrors([&] { return blueprint.Fill(weights); });
+  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized;
+  RunWithPrefaulting(mapped,
+                     [&] { optimized = CatchErrors([&] { return blueprint.Fill(weights); }); });
   ABSL_RETURN_IF_ERROR(guard.verdict());
   return optimized;
 }
@@ -108,7 +116,7 @@ absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weight
     return Unimplemented("it has no input to be checked on; give `samples` in its config");
   // Both forms are in memory until the new one has been checked.
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const PreparedModule> other,
-                        FillWithinBudget(*blueprint, weights, *version.budget));
+                        FillWithinBudget(*blueprint, weights, version));
   std::swap(version.prepared, other);
   const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
     ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
@@ -150,7 +158,7 @@ bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightRea
   if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
   // After a failure, the plain module says what is wrong.
   absl::StatusOr<std::unique_ptr<PreparedModule>> filled =
-      FillWithinBudget(*proven, weights, *version.budget);
+      FillWithinBudget(*proven, weights, version);
   if (!filled.ok()) return false;
   version.prepared = *std::move(filled);
   version.blueprint = std::move(proven);

@@ -15,6 +15,7 @@
 #include "core/format/sha256.h"
 #include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
+#include "core/tensor/background_pool.h"
 
 namespace torchd {
 namespace {
@@ -23,6 +24,7 @@ using Path = std::filesystem::path;
 using enum FileSystem::Mode;
 
 constexpr std::string_view kStagedPrefix = "torchd-staged-";
+constexpr uint64_t kSlowToRemove = uint64_t{32} << 20U;
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kNextManifest = "manifest.json.new";
 
@@ -208,7 +210,7 @@ class LocalStore final : public Store {
       if (!names.ok()) return StoreError(names.status());
       for (const std::string& name : *names) {
         if (!kept.contains(name)) {
-          ABSL_RETURN_IF_ERROR(StoreError(files_->Remove(folder / name)));
+          ABSL_RETURN_IF_ERROR(StoreError(RemoveQuickly(folder / name)));
         }
       }
     }
@@ -321,6 +323,14 @@ class LocalStore final : public Store {
     }
   }
 
+  // The kernel frees a file when it is last closed, which takes half a second for each GB.
+  absl::Status RemoveQuickly(const Path& path) {
+    std::unique_ptr<ByteSource> file = files_->OpenForReading(path).value_or(nullptr);
+    ABSL_RETURN_IF_ERROR(files_->Remove(path));
+    if (file != nullptr && file->size() >= kSlowToRemove) closer_.Post([file = std::move(file)] {});
+    return absl::OkStatus();
+  }
+
   absl::Status RemoveIfThere(const Path& path) {
     const absl::Status removed = files_->Remove(path);
     return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
@@ -359,6 +369,7 @@ class LocalStore final : public Store {
   std::atomic<uint64_t> staged_count_ = 0;
   absl::Mutex mutex_;
   std::map<std::string, Parsed, std::less<>> parsed_ ABSL_GUARDED_BY(mutex_);
+  BackgroundPool closer_{"torchd-closer", 1};
 };
 
 }  // namespace

@@ -5,13 +5,19 @@
 #include "absl/strings/match.h"
 
 #include "core/base/text.h"
+#include "core/tensor/side_by_side.h"
 
 namespace torchd {
 
 absl::Status StagedBlob::Append(std::string_view bytes) {
-  if (is_hashing_) hash_.Update(bytes);
   file_.size += bytes.size();
-  return Write(bytes);
+  if (!is_hashing_ || bytes.size() < kChunkSize / 2) {
+    if (is_hashing_) hash_.Update(bytes);
+    return Write(bytes);
+  }
+  absl::Status written;
+  RunSideBySide([&] { written = Write(bytes); }, [&] { hash_.Update(bytes); });
+  return written;
 }
 
 const StoredFile& StagedBlob::Finish() {

@@ -7,12 +7,10 @@
 #include <new>
 
 #include "core/tensor/counters.h"
+#include "core/tensor/prefault.h"
 
 namespace torchd {
 namespace {
-
-// Blocks this large are mmapped, so they can use huge pages and go back to the system when freed.
-constexpr size_t kMappedSize = size_t{2} << 20U;
 
 std::atomic<size_t> mapped_bytes = 0;
 
@@ -25,9 +23,8 @@ Block* Block::Allocate(size_t capacity) {
   const size_t total = sizeof(Block) + capacity;
   void* memory = nullptr;
   if (capacity >= kMappedSize) {
-    memory = mmap(nullptr, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return nullptr;
-    madvise(memory, total, MADV_HUGEPAGE);
+    memory = MapBuffer(total);
+    if (memory == nullptr) return nullptr;
     mapped_bytes += total;
   } else if (posix_memalign(&memory, alignof(Block), total) != 0) {
     return nullptr;

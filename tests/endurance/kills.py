@@ -24,7 +24,9 @@ from tests.support.wire import admin_pb
 
 def weights(value):
     """Later parts change less often, so versions share blobs, and blobs get compacted."""
-    return {f"part{i}": torch.full((1 << 17,), float(int(value) >> i << i)) + i / 8 for i in range(4)}
+    return {
+        f"part{i}": torch.full((1 << 17,), float(int(value) >> i << i)) + i / 8 for i in range(4)
+    }
 
 
 def has_only_needed_blobs(model):

@@ -92,14 +92,15 @@ bool Blueprint::IsProvenFor(const WeightReader& reader) const {
          });
 }
 
-uint64_t Blueprint::BytesToAdd(const WeightReader& reader) const {
-  uint64_t bytes = 0;
-  for (const size_t group : kept_groups_) bytes += reader.BytesToLoad(group);
+std::vector<uint64_t> Blueprint::SizesToAdd(const WeightReader& reader) const {
+  std::vector<uint64_t> sizes;
+  sizes.reserve(kept_groups_.size() + layers_.size());
+  for (const size_t group : kept_groups_) sizes.push_back(reader.BytesToLoad(group));
   for (const LayerRecipe& recipe : layers_) {
     if (reader.memo().Find<PackedLayer>(KeyOf(recipe, reader)) != nullptr) continue;
-    for (const at::Tensor& tensor : recipe.tensors()) bytes += tensor.nbytes();
+    for (const at::Tensor& tensor : recipe.tensors()) sizes.push_back(tensor.nbytes());
   }
-  return bytes;
+  return sizes;
 }
 
 absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRecipe& hollow,

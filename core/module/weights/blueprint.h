@@ -37,8 +37,8 @@ class Blueprint {
   // the slots, and each layer is packed already or is exact.
   bool IsProvenFor(const WeightReader& reader) const;
 
-  // An estimate of the memory that Fill would take.
-  uint64_t BytesToAdd(const WeightReader& reader) const;
+  // The sizes of the tensors that Fill would read, which estimate the memory that it would take.
+  std::vector<uint64_t> SizesToAdd(const WeightReader& reader) const;
 
   // Reads and packs one layer at a time, and only the layers that no other version holds.
   // REQUIRES: the blueprint was made for these weights, or IsProvenFor them.
