@@ -46,6 +46,7 @@ std::vector<SharedBytes> TensorsIn(const SharedBytes& file) {
   const NamedBytes named{"", file};
   Contents contents = OpenCheckpoint({&named, 1}).value_or(Contents());
   std::vector<SharedBytes> tensors;
+  tensors.reserve(contents.tensors.size());
   for (StoredTensor& tensor : contents.tensors) tensors.push_back(std::move(tensor.data));
   return tensors;
 }

@@ -157,7 +157,9 @@ def check_whole(daemon, files):
     assert daemon.info("deleted") is None
 
     weights = module_of(files("digits", 2)).state_dict()
-    assert daemon.push("digits", daemon.pull("digits", 2), request_id="first-push").replayed
+    assert daemon.push(
+        "digits", daemon.pull("digits", 2), request_id="first-push", labels=["stable"]
+    ).replayed
     assert daemon.admin.Rollback(admin_pb.RollbackRequest(model="digits")).change.version == 1
     assert daemon.push("digits", weights).version == 5
     assert daemon.ctl("load", "unloaded")["version"] == 1
