@@ -25,8 +25,9 @@ namespace fs = std::filesystem;
 // Records the stamp of each file that is asked for, and any file that is still being written.
 class FilesOnDisk final : public ModelFiles {
  public:
-  FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps, fs::path& open_file)
-      : folder_(std::move(folder)), stamps_(stamps), open_file_(open_file) {}
+  FilesOnDisk(fs::path folder, std::map<fs::path, std::string>& stamps, fs::path& open_file,
+              KnownSurveys& surveys)
+      : folder_(std::move(folder)), stamps_(stamps), open_file_(open_file), surveys_(surveys) {}
 
   bool Has(const std::string& name) override {
     std::error_code error;
@@ -41,8 +42,9 @@ class FilesOnDisk final : public ModelFiles {
                          " is still open for writing, so it may be truncated or half filled");
     }
     ModelFile file{.name = name, .modified = LocalDisk().Modified(path)};
+    const std::string stamp = StampOf(path);
     ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, OpenFile(path));
-    ABSL_ASSIGN_OR_RETURN(Survey survey, SurveyOf(bytes));
+    ABSL_ASSIGN_OR_RETURN(Survey survey, surveys_.Of(path, stamp, bytes));
     file.sha256 = std::move(survey.sha256);
     file.bytes = CheckedAgainst(std::move(survey.extents), bytes,
                                 Unavailable(Quote(name), " changed while it was being read"));
@@ -57,6 +59,7 @@ class FilesOnDisk final : public ModelFiles {
   const fs::path folder_;
   std::map<fs::path, std::string>& stamps_;
   fs::path& open_file_;
+  KnownSurveys& surveys_;
 };
 
 constexpr size_t kMaxPassedOver = 8;
@@ -111,10 +114,11 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
   shards_.StopWaiting();
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
+  surveys_.StartRound(/*forget_all=*/asked);
   const fs::path& path = location_.path;
   FolderContents contents{.is_asked_for = asked};
   if (location_.is_folder) {
-    FilesOnDisk files(path, read_, open_file_);
+    FilesOnDisk files(path, read_, open_file_, surveys_);
     source_ = {};
     if (const std::optional<std::set<int64_t>> numbers = TritonVersionsIn(path, files)) {
       ABSL_RETURN_IF_ERROR(ReadTritonFolder(files, location_.name, *numbers, contents));
@@ -124,7 +128,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
       ABSL_RETURN_IF_ERROR(ReadWeights(asked, contents));
       // An adapter from the source takes the place of the folder's own.
       Stamps unwatched;
-      FilesOnDisk followed(followed_.folder, unwatched, open_file_);
+      FilesOnDisk followed(followed_.folder, unwatched, open_file_, surveys_);
       if (followed_.match.empty() || followed_.has_adapter) {
         ABSL_RETURN_IF_ERROR(
             ReadAdapter(followed_.match.empty() ? files : followed, contents.checkpoint));
@@ -133,8 +137,9 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
         contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
     }
   } else {
-    ABSL_ASSIGN_OR_RETURN(contents.module,
-                          FilesOnDisk(path.parent_path(), read_, open_file_).Open(path.filename()));
+    ABSL_ASSIGN_OR_RETURN(
+        contents.module,
+        FilesOnDisk(path.parent_path(), read_, open_file_, surveys_).Open(path.filename()));
     contents.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
   }
   if (Restamp() != read_) return Unavailable("its files changed while they were being read");
@@ -176,7 +181,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   const bool follows = !followed_.match.empty() && !followed_.is_adapter_only();
   const std::string followed_path = follows ? followed_.match : "";
   const fs::path folder = follows ? followed_.file.parent_path() : location_.path;
-  FilesOnDisk files(folder, follows ? unwatched : read_, open_file_);
+  FilesOnDisk files(folder, follows ? unwatched : read_, open_file_, surveys_);
   std::string name = followed_.file.filename();
   if (follows) {
     ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, ReadDescribingFiles(followed_.folder));

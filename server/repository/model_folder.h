@@ -9,6 +9,7 @@
 #include "server/folder/contents.h"
 #include "server/folder/shard_guard.h"
 #include "server/repository/discovery.h"
+#include "server/repository/known_surveys.h"
 #include "server/source/disk_follower.h"
 
 namespace torchd {
@@ -55,6 +56,7 @@ class ModelFolder {
   std::filesystem::path weights_;    // the file that Read chose among a folder's checkpoints
   SourceConfig standing_;
   SourceConfig source_;
+  KnownSurveys surveys_;
   DiskFollower follower_;
   DiskFollower::Found followed_;             // what Read last took
   std::optional<DiskFollower::Found> next_;  // what Poll found for the next Read

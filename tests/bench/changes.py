@@ -71,14 +71,20 @@ class Changes:
 
     def in_folder(self):
         self.work.change_one_percent()
-        save_weights(self.work, self.file).rename(self.folder / "model.safetensors")
-        return partial(self.daemon.ctl, "load", "m")
+        save_weights(self.work, self.file)
+        before = self.daemon.info("m").current_version
+
+        def change():
+            self.file.rename(self.folder / "model.safetensors")
+            until(lambda: self.daemon.info("m").current_version > before)
+
+        return change
 
 
 def measure_changes(bench, title, work, idle):
     folder, state = bench.new_folder() / "m", bench.new_folder()
     work.save(folder, f"{FEW_VERSIONS}keep_warm: 0")
-    daemon = bench.start(folder, "--poll-interval", "0", state=state)
+    daemon = bench.start(folder, "--poll-interval", "10ms", state=state)
     changes, size = Changes(work, daemon, folder, bench.folder), work.size()
     costs = {}
 

@@ -3,7 +3,7 @@
 import bisect
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -48,14 +48,19 @@ def _end_of_chunk(block: bytes, start: int, places: list[int], bits: int) -> int
     return end if entry < 0 else entry
 
 
-def chunks_of(source: Source, bits: int) -> Iterator[memoryview]:
+def chunks_of(
+    source: Source, bits: int, guess: Callable[[memoryview], int] = lambda _: 0
+) -> Iterator[memoryview]:
+    """`guess` sees the bytes ahead, and gives the next chunk's size if it knows it, or else 0."""
     largest, offset = 8 << bits, 0
     while offset < source.size:
         block = source.read(offset, max(8 * largest, _SMALLEST_READ))
-        places, start = _places_to_cut(block, bits), 0
+        view, places, start = memoryview(block), None, 0
         needed = 1 if offset + len(block) == source.size else largest
         while len(block) - start >= needed:
-            end = _end_of_chunk(block, start, places, bits)
-            yield memoryview(block)[start:end]
+            if (end := start + guess(view[start:])) == start:
+                places = _places_to_cut(block, bits) if places is None else places
+                end = _end_of_chunk(block, start, places, bits)
+            yield view[start:end]
             start = end
         offset += start

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchd._chunks import KEY_SIZE, KEY_START_SIZE, chunks_of, key_of, key_start_of
 from torchd._schema import Message
@@ -15,10 +16,8 @@ _DATA_SIZE = 1 << 20
 _MAX_RANGE = 16 << 20
 
 
-class _Chunk(NamedTuple):
-    key: bytes
-    sha256: str
-    offset: int
+def _size_in(key: bytes) -> int:
+    return int.from_bytes(key[:4], "little")
 
 
 @dataclasses.dataclass
@@ -31,26 +30,31 @@ class _Range:
 class Delta:
     def __init__(self, stored: Message | None) -> None:
         """`stored` is a ListChunksResponse. Without one, everything goes as bytes."""
-        self._chunks: list[_Chunk] = []  # of each file in turn
-        self._places: dict[bytes, int] = {}
-        self._key_starts: set[bytes] = set()
-        if stored is None or stored.bits not in _KNOWN_BITS:
-            return
-        self._bits: int = stored.bits
-        for file in stored.files:
-            keys, sha256, offset = file.chunks, file.sha256, 0
-            for start in range(0, len(keys) - KEY_SIZE + 1, KEY_SIZE):
-                key = keys[start : start + KEY_SIZE]
-                self._places.setdefault(key, len(self._chunks))
-                self._chunks.append(_Chunk(key, sha256, offset))
-                self._key_starts.add(key[:KEY_START_SIZE])
-                offset += int.from_bytes(key[:4], "little")
+        # For each chunk of each file in turn. Objects for them would keep the collector busy.
+        self._keys: list[bytes] = []
+        self._digests: list[str] = []
+        self._offsets: list[int] = []
+        if stored is not None and stored.bits in _KNOWN_BITS:
+            self._bits: int = stored.bits
+            for file in stored.files:
+                data = file.chunks
+                keys = [
+                    data[i : i + KEY_SIZE] for i in range(0, len(data) - KEY_SIZE + 1, KEY_SIZE)
+                ]
+                self._keys += keys
+                self._digests += [file.sha256] * len(keys)
+                self._offsets += list(itertools.accumulate(map(_size_in, keys), initial=0))[:-1]
+        # The first place of each key.
+        self._places = dict(
+            zip(reversed(self._keys), reversed(range(len(self._keys))), strict=True)
+        )
+        self._key_starts = {key[:KEY_START_SIZE] for key in self._places}
 
     def parts_of(self, source: Source) -> Iterator[tuple[dict[str, Any], int]]:
         """The fields of each message for one file, and how many of its bytes that covers."""
         yield {"file": {"name": source.name, "size": source.size}}, 0
         digest = hashlib.sha256()
-        for piece in self._cut(source, digest) if self._chunks else self._whole(source, digest):
+        for piece in self._cut(source, digest) if self._keys else self._whole(source, digest):
             if isinstance(piece, bytes):
                 yield {"data": piece}, len(piece)
             else:
@@ -68,9 +72,20 @@ class Delta:
         data = bytearray()
         run: _Range | None = None
         place = 0  # of the chunk that would continue the run
-        for chunk in chunks_of(source, self._bits):
+        guessed = b""
+
+        def guess(ahead: memoryview) -> int:
+            """A run usually goes on, and checking that is quicker than cutting."""
+            nonlocal guessed
+            expected = self._keys[place] if run and place < len(self._keys) else b""
+            guessed = (
+                expected if expected and key_of(ahead[: _size_in(expected)]) == expected else b""
+            )
+            return _size_in(guessed)
+
+        for chunk in chunks_of(source, self._bits, guess):
             digest.update(chunk)
-            key = key_of(chunk) if key_start_of(chunk) in self._key_starts else b""
+            key = guessed or (key_of(chunk) if key_start_of(chunk) in self._key_starts else b"")
             if run and (run.size >= _MAX_RANGE or not self._continues(place, key)):
                 yield run
                 run = None
@@ -82,13 +97,11 @@ class Delta:
                 continue
             if run is None:
                 place = self._places[key]
-                run = _Range(self._chunks[place].sha256, self._chunks[place].offset)
+                run = _Range(self._digests[place], self._offsets[place])
             run.size += len(chunk)
             place += 1
         if run or data:
             yield run or bytes(data)
 
     def _continues(self, place: int, key: bytes) -> bool:
-        if place == len(self._chunks):
-            return False
-        return self._chunks[place].key == key and self._chunks[place].offset > 0
+        return place < len(self._keys) and self._keys[place] == key and self._offsets[place] > 0
