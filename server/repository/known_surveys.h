@@ -29,7 +29,7 @@ class KnownSurveys {
     const Key key(path, stamp);
     latest_.insert(earlier_.extract(key));
     if (latest_.contains(key)) return latest_[key];
-    ABSL_ASSIGN_OR_RETURN(const Survey survey, SurveyOf(bytes));
+    ABSL_ASSIGN_OR_RETURN(Survey survey, SurveyOf(bytes));
     if (StampOf(path) == stamp) latest_[key] = survey;
     return survey;
   }
