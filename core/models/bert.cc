@@ -65,6 +65,7 @@ class Bert final : public nn::Module, public BuiltIn, public SkipsPadding {
       pooler_ = AddGroup(base_, "pooler", "BertPooler")
                     .register_module("dense", nn::Linear(width, width));
       pool_ = &fused.emplace_back(std::vector{pooler_}, Activation::kTanh);
+      fused.back().stays_in_fp32 = true;
     }
     if (head_ != Head::kNone)
       classifier_ = register_module("classifier", nn::Linear(width, LabelCount(config)));

@@ -424,3 +424,16 @@ def test_an_adapter_s_base_does_not_change_under_it(serve, models):
     until(lambda: "base of the adapter" in daemon.info("exported").problem)
     check_bert(daemon, "merged", tuned)
     assert daemon.info("exported").current_version == 1
+
+
+def test_an_int8_base_keeps_its_pooler_in_fp32_with_or_without_an_adapter(
+    share, models, m, tmp_path
+):
+    base = save_bert(models / m, config="precision: int8")
+    folder = save_adapter(base, tmp_path / "a", target_modules=["pooler.dense"])
+    daemon = share()
+    for expected in (base, with_adapter(base, folder)):
+        answer = daemon.predict(m, input_ids=IDS)
+        assert_close(answer["pooler_output"], expected.pooler(answer["last_hidden_state"]), **CLOSE)
+        assert "8 layers in int8" in daemon.ctl("describe", m)["optimization"]
+        daemon.ctl("push", m, folder)

@@ -37,6 +37,9 @@ class FusedLayer {
   void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
   bool is_packed() const { return packed_ != nullptr; }
 
+  // For a layer so small that a lower precision would cost accuracy and save no time.
+  bool stays_in_fp32 = false;
+
  private:
   std::vector<torch::nn::Linear> parts_;
   torch::nn::Conv2d convolution_ = nullptr;

@@ -108,6 +108,7 @@ absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe,
   std::vector<LayerRecipe> layers;
   std::vector<size_t> packed;
   for (size_t i = 0; i < built_in->fused.size(); ++i) {
+    if (built_in->fused[i].stays_in_fp32 && precision != Precision::kFp32) continue;
     LayerRecipe layer = built_in->fused[i].Recipe();
     std::vector<at::Tensor*> taken;
     for (at::Tensor* tensor : layer.tensors())
