@@ -79,6 +79,14 @@ TEST(ThreadsTest, PacedWorkUsesIdleTimeUntilItGetsNone) {
     EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
   }
   EXPECT_EQ(sched_getscheduler(0), SCHED_OTHER);
+
+  // Tasks that are each too short to be judged, such as hashing one chunk of an upload.
+  bool starts_idle = false;
+  for (const absl::Time end = absl::Now() + absl::Seconds(60); !starts_idle && absl::Now() < end;) {
+    const Paced paced;
+    starts_idle = sched_getscheduler(0) == SCHED_IDLE;
+  }
+  EXPECT_TRUE(starts_idle);
 }
 
 TEST(ThreadsTest, CoresAreLentToASlowModelButNotAfterOneSlowRun) {
