@@ -1,7 +1,6 @@
 """Encodes a file as new bytes and ranges of the daemon's stored files."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -53,21 +52,15 @@ class Delta:
     def parts_of(self, source: Source) -> Iterator[tuple[dict[str, Any], int]]:
         """The fields of each message for one file, and how many of its bytes that covers."""
         yield {"file": {"name": source.name, "size": source.size}}, 0
-        digest = hashlib.sha256()
-        for piece in self._cut(source, digest) if self._keys else self._whole(source, digest):
+        whole = (source.read(at, _DATA_SIZE) for at in range(0, source.size, _DATA_SIZE))
+        for piece in self._cut(source) if self._keys else whole:
             if isinstance(piece, bytes):
                 yield {"data": piece}, len(piece)
             else:
                 yield {"range": dataclasses.asdict(piece)}, piece.size
-        yield {"sha256": digest.hexdigest()}, 0
+        yield {"sha256": source.sha256()}, 0
 
-    def _whole(self, source: Source, digest: Any) -> Iterator[bytes]:
-        for offset in range(0, source.size, _DATA_SIZE):
-            data = source.read(offset, _DATA_SIZE)
-            digest.update(data)
-            yield data
-
-    def _cut(self, source: Source, digest: Any) -> Iterator[bytes | _Range]:
+    def _cut(self, source: Source) -> Iterator[bytes | _Range]:
         # At most one of these two is pending.
         data = bytearray()
         run: _Range | None = None
@@ -84,7 +77,6 @@ class Delta:
             return _size_in(guessed)
 
         for chunk in chunks_of(source, self._bits, guess):
-            digest.update(chunk)
             key = guessed or (key_of(chunk) if key_start_of(chunk) in self._key_starts else b"")
             if run and (run.size >= _MAX_RANGE or not self._continues(place, key)):
                 yield run

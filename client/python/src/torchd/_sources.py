@@ -1,10 +1,13 @@
 """The bytes that an upload reads: a file on disk, or one in memory."""
 
+import concurrent.futures
 import contextlib
+import hashlib
 import os
 import stat
 import struct
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -34,8 +37,18 @@ def _has_unwritten_extent(file: int, size: int, sync: bool) -> bool:
 
 
 class MemorySource:
-    def __init__(self, name: str, data: Bytes) -> None:
-        self.name, self.size, self._data = name, data.size, data
+    def __init__(self, name: str, write: Callable[[Callable[[Bytes], object]], Bytes]) -> None:
+        """`write` makes the file, and reports each part in turn, which another thread hashes."""
+        digest, hasher = hashlib.sha256(), concurrent.futures.ThreadPoolExecutor(1)
+        try:
+            self._data = write(lambda part: hasher.submit(digest.update, part.data))
+            self._digest = hasher.submit(digest.hexdigest)
+        finally:
+            hasher.shutdown(wait=False)
+        self.name, self.size = name, self._data.size
+
+    def sha256(self) -> str:
+        return self._digest.result()
 
     def read(self, offset: int, size: int) -> bytes:
         return bytes(self._data[offset : offset + size].data)
@@ -53,6 +66,7 @@ class FileSource:
         self.name, self._path, self._file = name, path, path.open("rb")
         self._first_stamp = self._stamp()
         self.size = self._first_stamp[0]
+        self._digest, self._hashed = hashlib.sha256(), 0
         if not allow_sparse and self._has_holes():
             self.close()
             raise FailedPreconditionError(
@@ -79,11 +93,17 @@ class FileSource:
         data = self._file.read(size)
         if self._stamp() != self._first_stamp:
             raise DataLossError(f"{str(self._path)!r} was written to while it was being sent")
+        self._digest.update(memoryview(data)[self._hashed - offset :])
+        self._hashed = max(self._hashed, offset + len(data))
         return data
+
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
 
     def close(self) -> None:
         self._file.close()
 
 
-# Either one's `read` gives fewer bytes than were asked for only at the end.
+# Either one's `read` gives fewer bytes than were asked for only at the end. Reads may go
+# back but may not skip ahead, and `sha256` comes after every byte has been read.
 Source: TypeAlias = MemorySource | FileSource

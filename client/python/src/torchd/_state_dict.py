@@ -3,7 +3,7 @@
 import collections
 import json
 import struct
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,15 @@ def _check_entry(name: object, value: object) -> None:
 
 
 def to_safetensors(
-    state: Mapping[str, Any], metadata: Mapping[str, object], kinds: Mapping[str, str]
+    state: Mapping[str, Any],
+    metadata: Mapping[str, object],
+    kinds: Mapping[str, str],
+    on_written: Callable[[_tensors.Bytes], object] = lambda _: None,
 ) -> _tensors.Bytes:
-    """A copy of the tensors as one file. Tied tensors are stored once."""
+    """A copy of the tensors as one file. Tied tensors are stored once.
+
+    `on_written` gets each part of the file, in order.
+    """
     if unknown := kinds.keys() - state.keys():
         raise InvalidArgumentError(f"kinds names {sorted(unknown)}, which the state dict lacks")
     annotations: dict[str, Any] = {"kinds": dict(kinds), "ties": {}, "complex": []}
@@ -103,9 +109,12 @@ def to_safetensors(
     padding = -len(header) % 16  # in memory only, for complex128
     file = np.empty(padding + len(header) + end, np.uint8)[padding:]
     file[: len(header)] = np.frombuffer(header, np.uint8)
+    on_written(file[: len(header)])
     for name, entry in entries.items():
         start, end = entry["data_offsets"]
-        _tensors.copy_into(file[len(header) + start : len(header) + end], tensors[name])
+        part = file[len(header) + start : len(header) + end]
+        _tensors.copy_into(part, tensors[name])
+        on_written(part)
     return file
 
 

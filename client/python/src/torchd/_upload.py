@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -83,7 +84,7 @@ class Upload:
         # The daemon ignores only the tensors that it has no use for, so they are all sent.
         ignore = self._start.ignore
         kept = {k: v for k, v in state.items() if is_storable(v) or not _matches(k, ignore)}
-        return MemorySource(STATE_DICT_FILE, to_safetensors(kept, metadata or {}, kinds))
+        return MemorySource(STATE_DICT_FILE, partial(to_safetensors, kept, metadata or {}, kinds))
 
     def send_weights(self, weights: Path | MemorySource) -> Change:
         if isinstance(weights, Path):
