@@ -6,6 +6,7 @@
 
 #include "client/cpp/call.h"
 #include "core/base/status.h"
+#include "core/format/model_layout.h"
 #include "core/format/output_file.h"
 #include "core/format/sha256.h"
 
@@ -42,6 +43,7 @@ class Saver {
   absl::StatusOr<Pulled> Commit() {
     if (files_.empty() || std::ranges::count(files_, "", &v1::FileInfo::sha256) > 0)
       return DataLoss("the download's SHA-256 is not the server's; try again");
+    ABSL_RETURN_IF_ERROR(CheckNoOtherAdapter());
     // An index comes first, and must appear last.
     for (const std::unique_ptr<OutputFile>& output : std::views::reverse(outputs_))
       ABSL_RETURN_IF_ERROR(output->Commit());
@@ -51,6 +53,18 @@ class Saver {
   }
 
  private:
+  // An adapter that stayed in the folder would be applied to the new weights.
+  absl::Status CheckNoOtherAdapter() const {
+    const fs::path adapter = path_ / kAdapterConfig;
+    std::error_code error;
+    if (!fs::exists(adapter, error) ||
+        std::ranges::count(files_, Printable(adapter.native()), &v1::FileInfo::name) > 0)
+      return absl::OkStatus();
+    return FailedPrecondition(Quote(path_.native()),
+                              " has an adapter, which would be applied to these weights; choose "
+                              "another folder, or remove the adapter's files");
+  }
+
   absl::StatusOr<fs::path> PlaceOf(std::string name) const {
     const bool is_sharded = as_pushed_ && pulled_.version.checkpoint_size() > 1;
     std::error_code error;

@@ -73,7 +73,8 @@ absl::StatusOr<std::map<std::string, const TensorSpec*>> FindTargets(const Sorte
   if (names.empty()) return targets;
   return InvalidArgument("the adapter changes ", QuoteList(NamesOf(names)),
                          ", which the module does not have; it may be for another base model, or "
-                         "for one with another head");
+                         "for one with another head. If only the names differ, map them with "
+                         "checkpoint.rename in the model's config");
 }
 
 absl::StatusOr<LowRankUpdate> UpdateOf(const std::string& layer, const Factors& factors,
@@ -111,7 +112,9 @@ absl::StatusOr<LowRankUpdate> UpdateOf(const std::string& layer, const Factors& 
   if (!has(*factors.down, 0, inputs) || !has(*factors.up, 1, outputs)) {
     return refuse("has lora_A ", Describe(factors.down->type), " and lora_B ",
                   Describe(factors.up->type), "; expected a rank of ", rank, ", ", inputs,
-                  " inputs and ", outputs, " outputs");
+                  " inputs and ", outputs,
+                  " outputs, as in the module itself. A layer that a checkpoint has resized takes "
+                  "no adapter");
   }
   return LowRankUpdate{weight.name, is_transposed, *factors.down, *factors.up,
                        config.ScaleOf(layer)};

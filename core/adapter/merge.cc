@@ -16,6 +16,9 @@ namespace {
 // A merged weight is worked out in blocks of about this many elements, as it is read.
 constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 
+// The first rows of each weight are enough to tell whether an adapter has been merged.
+constexpr int64_t kComparedRows = 16;
+
 // Rows of a matrix, in F64, so that the sum is rounded only once.
 absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, int64_t count) {
   const int64_t width = matrix.type.shape[1];
@@ -24,14 +27,27 @@ absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, i
   return values.view({count, width}).to(at::kDouble);
 }
 
-absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRankUpdate& update,
-                                       int64_t first, int64_t count) {
-  ABSL_ASSIGN_OR_RETURN(const at::Tensor rows, ReadRows(weight, first, count));
+// What `update` adds to these rows of its weight.
+absl::StatusOr<at::Tensor> AddedRows(const LowRankUpdate& update, int64_t first, int64_t count) {
   ABSL_ASSIGN_OR_RETURN(const at::Tensor down, ReadRows(update.down, 0, update.down.type.shape[0]));
   ABSL_ASSIGN_OR_RETURN(const at::Tensor up, ReadRows(update.up, 0, update.up.type.shape[0]));
   const at::Tensor left = (update.is_transposed ? down.t() : up).narrow(0, first, count);
-  const at::Tensor merged = rows.addmm(left, update.is_transposed ? up.t() : down, 1, update.scale);
-  return std::string(BytesOf(Dense(merged.to(ToScalarType(weight.type.dtype)))));
+  return left.mm(update.is_transposed ? up.t() : down).mul_(update.scale);
+}
+
+absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRankUpdate& update,
+                                       int64_t first, int64_t count) {
+  ABSL_ASSIGN_OR_RETURN(const at::Tensor rows, ReadRows(weight, first, count));
+  ABSL_ASSIGN_OR_RETURN(at::Tensor merged, AddedRows(update, first, count));
+  return std::string(BytesOf(Dense(merged.add_(rows).to(ToScalarType(weight.type.dtype)))));
+}
+
+// The weight that `update` changes; null if `fitted` has none of the right shape.
+auto* FindWeight(const LowRankUpdate& update, auto& fitted) {
+  const auto weight = std::ranges::find(fitted.tensors, update.weight, &StoredTensor::name);
+  Shape shape = {update.up.type.shape[0], update.down.type.shape[1]};
+  if (update.is_transposed) std::ranges::reverse(shape);
+  return weight != fitted.tensors.end() && weight->type.shape == shape ? &*weight : nullptr;
 }
 
 SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update) {
@@ -59,16 +75,33 @@ void ReplaceTensors(std::span<const StoredTensor> replaced, Contents& fitted) {
 
 absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitted) {
   for (const LowRankUpdate& update : updates) {
-    const auto weight = std::ranges::find(fitted.tensors, update.weight, &StoredTensor::name);
-    Shape shape = {update.up.type.shape[0], update.down.type.shape[1]};
-    if (update.is_transposed) std::ranges::reverse(shape);
-    if (weight == fitted.tensors.end() || weight->type.shape != shape) {
+    StoredTensor* const weight = FindWeight(update, fitted);
+    if (weight == nullptr) {
       return InvalidArgument("the adapter changes ", Quote(update.weight),
                              ", which the base's checkpoint lacks or has resized");
     }
     weight->data = MergedBytes(*weight, update);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& earlier,
+                                 const Contents& fitted) {
+  double added = 0;
+  double unexplained = 0;
+  for (const LowRankUpdate& update : updates) {
+    const StoredTensor* const before = FindWeight(update, earlier);
+    const StoredTensor* const after = FindWeight(update, fitted);
+    if (before == nullptr || after == nullptr) continue;
+    const int64_t count = std::min(kComparedRows, after->type.shape[0]);
+    ABSL_ASSIGN_OR_RETURN(const at::Tensor old_rows, ReadRows(*before, 0, count));
+    ABSL_ASSIGN_OR_RETURN(const at::Tensor new_rows, ReadRows(*after, 0, count));
+    ABSL_ASSIGN_OR_RETURN(const at::Tensor change, AddedRows(update, 0, count));
+    added += change.square().sum().item<double>();
+    unexplained += new_rows.sub(old_rows).sub(change).square().sum().item<double>();
+  }
+  // Merging in BF16 rounds away much of a small update.
+  return unexplained < added / 2;
 }
 
 }  // namespace torchd

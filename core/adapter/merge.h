@@ -13,4 +13,8 @@ namespace torchd {
 void ReplaceTensors(std::span<const StoredTensor> replaced, Contents& fitted);
 absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitted);
 
+// Whether the weights in `fitted` are those in `earlier` with the updates added. May throw.
+absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& earlier,
+                                 const Contents& fitted);
+
 }  // namespace torchd

@@ -127,7 +127,9 @@ absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_vi
   if (files.size() == 1) return folder / files[0];
   return NotFound(Quote(label),
                   " has no model.safetensors, pytorch_model.bin or shard index; name the ",
-                  "checkpoint's file", files.empty() ? "" : ", such as one of " + QuoteList(files));
+                  "checkpoint's file",
+                  files.empty() ? ", or the folder that has an adapter's own files"
+                                : ", such as one of " + QuoteList(files));
 }
 
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const fs::path& path) {

@@ -53,6 +53,11 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
   // Beside a model.pt or model.pt2, a config.json only describes the model that was exported.
   const auto* name =
       std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
+  if (name == kModuleFiles.end() && files.Has(kAdapterConfig)) {
+    return FailedPrecondition(
+        place,
+        " has an adapter but no base model; serve the base's folder, and push the adapter to it");
+  }
   if (name == kModuleFiles.end()) {
     return FailedPrecondition(
         "there is no model.pt, model.pt2 or config.json in ", place,

@@ -360,6 +360,8 @@ def test_an_adapter_that_does_not_fit_is_refused(share, models, m, tmp_path):
         daemon.push(m, base.state_dict(), folder_files={"adapter_config.json": b"{}"})
     (good / "adapter_model.safetensors").unlink()
     assert "adapter_model.safetensors" in daemon.run_ctl("push", m, good).stderr
+    save_adapter(base, tmp_path / "saved/named")
+    assert "an adapter's own files" in daemon.run_ctl("push", m, tmp_path / "saved").stderr
     assert list(daemon.versions(m)) == [1]
 
 
@@ -424,6 +426,57 @@ def test_an_adapter_s_base_does_not_change_under_it(serve, models):
     until(lambda: "base of the adapter" in daemon.info("exported").problem)
     check_bert(daemon, "merged", tuned)
     assert daemon.info("exported").current_version == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_merged_weights_that_come_with_their_adapter_are_refused(share, models, m, tmp_path, dtype):
+    base = save_bert(models / m)
+    folder = save_adapter(base, tmp_path / "a", size=0.01)
+    with_adapter(base, folder).merge_and_unload().to(dtype).save_pretrained(folder)
+    daemon = share()
+    assert "merged in" in daemon.refusal("push", m, folder)
+
+    # The same adapter is welcome beside its base, and then beside other weights.
+    for weights in (base, bert()):
+        weights.save_pretrained(folder)
+        daemon.ctl("push", m, folder)
+        check_bert(daemon, m, with_adapter(weights, folder))
+
+
+def test_a_new_model_s_merged_weights_are_known_by_its_module_s_own(serve, models):
+    save_model(models / "m", base := Mlp())
+    save_adapter(base, models / "m", target_modules=["first"])
+    merged = with_adapter(base, models / "m").merge_and_unload()
+    safetensors.torch.save_file(merged.state_dict(), models / "m/model.safetensors")
+    save_adapter(base, models / "alone", target_modules=["first"])
+    save_model(models / "other", Mlp())
+    daemon = serve(ready=False)
+    daemon.wait_for_log("merged in")
+    daemon.wait_for_log("an adapter but no base model")
+
+
+def test_weights_are_not_pulled_beside_an_old_adapter(share, models, m, tmp_path):
+    base = save_bert(models / m)
+    daemon, out = share(), tmp_path / "out"
+    daemon.ctl("push", m, save_adapter(base, tmp_path / "a"))
+    for _ in range(2):
+        daemon.ctl("pull", m, "-o", f"{out}/")
+    assert "has an adapter" in daemon.refusal("pull", m, "--fitted", "-o", out)
+    with torchd.Client(daemon.address) as client:
+        client.download(m, out)
+        with pytest.raises(torchd.FailedPreconditionError, match="has an adapter"):
+            client.download(m, out, version=1)
+    assert {file.name[:7] for file in out.iterdir()} == {"adapter"}
+
+
+def test_a_bf16_module_takes_an_adapter(share, models, m, tmp_path):
+    save_model(models / m, base := Mlp().bfloat16())
+    folder = save_adapter(base, tmp_path / "a", target_modules=["first", "second"])
+    daemon, x = share(), X.bfloat16()
+    daemon.ctl("push", m, folder)
+    expected = with_adapter(base, folder)(x)
+    assert_close(ask(daemon, m, {"x": x})["output"], expected, rtol=0.02, atol=0.02)
+    assert (expected - base(x)).abs().max() > 0.2
 
 
 def test_an_int8_base_keeps_its_pooler_in_fp32_with_or_without_an_adapter(

@@ -12,7 +12,7 @@ import numpy as np
 
 from torchd import _tensors
 from torchd._connection import Replies
-from torchd._errors import DataLossError, InvalidArgumentError
+from torchd._errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from torchd._options import PathLike, Progress
 from torchd._parsing import parse
 from torchd._schema import Message
@@ -123,6 +123,12 @@ class _Disk:
         self._output.write(data)
 
     def commit(self) -> tuple[Path, ...]:
+        adapter = self._path / "adapter_config.json"
+        if adapter.exists() and adapter not in self._outputs:
+            raise FailedPreconditionError(
+                f"{str(self._path)!r} has an adapter, which would be applied to these weights; "
+                "choose another folder, or remove the adapter's files"
+            )
         for output in self._outputs.values():
             output.flush()
             os.fsync(output.fileno())
