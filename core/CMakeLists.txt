@@ -90,8 +90,8 @@ torchd_folder(dispatch
 
 torchd_folder(serving
   SOURCES census.cc committer.cc events.cc housekeeper.cc model.cc model_status.cc planners.cc
-          prepare.cc registry.cc resident_set.cc retries.cc router.cc trial_judge.cc turn.cc
-          version_diff.cc version_host.cc
+          prepare.cc registry.cc resident_set.cc restorer.cc retries.cc router.cc trial_judge.cc
+          turn.cc version_diff.cc version_host.cc
   DEPS torchd_dispatch torchd_loading absl::random_random)
 
 torchd_folder(transfer

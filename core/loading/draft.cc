@@ -36,24 +36,6 @@ void NoteTimeOf(std::span<const ModelFile> files, VersionRecord& record) {
   record.weights_time = newest ? TimeAsText(*newest) : "";
 }
 
-// merge_and_unload() is often saved into the adapter's own folder. The adapter would then apply
-// twice.
-absl::Status CheckAdapterKeepsItsWeights(const VersionRecord& before,
-                                         std::span<const ModelFile> files) {
-  std::vector<ModelFile> adapter;
-  std::vector<ModelFile> weights;
-  for (const ModelFile& file : files)
-    (IsAdapterFile(file.name) ? adapter : weights).push_back(file);
-  if (before.adapter.empty() || weights.empty() || DigestOf(adapter) != DigestOf(before.adapter) ||
-      (!before.checkpoint.empty() && DigestOf(weights) == DigestOf(before.checkpoint)))
-    return absl::OkStatus();
-  return InvalidArgument(Quote(weights[0].name),
-                         " has changed and the adapter beside it has not, so it may have the "
-                         "adapter merged in; remove "
-                         "the adapter's files, and if it is meant for the new weights, put them "
-                         "back once those serve");
-}
-
 void DropCheckpoint(VersionRecord& record) {
   record.checkpoint.clear();
   record.adapter.clear();
@@ -76,6 +58,15 @@ std::string DigestOf(std::span<const ModelFile> files) {
   std::vector<StoredFile> stored;
   for (const ModelFile& file : files) stored.push_back({Printable(file.name), file.sha256});
   return stored.empty() ? "" : DigestOf(std::move(stored));
+}
+
+std::vector<StagedBlob*> Draft::BlobsToStore() const {
+  const std::set<std::string> named = record.blobs();
+  std::vector<StagedBlob*> needed;
+  for (const std::shared_ptr<StagedBlob>& blob : blobs) {
+    if (named.contains(blob->Finish().sha256)) needed.push_back(blob.get());
+  }
+  return needed;
 }
 
 Drafter::Drafter(const VersionFiles& files, const Manifest& manifest, Draft& draft)
@@ -118,7 +109,7 @@ absl::Status Drafter::ApplyModule(const VersionParts& parts) {
 absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
   if (files.empty()) return InvalidArgument("the checkpoint has no files");
   VersionRecord& record = draft_.record;
-  ABSL_RETURN_IF_ERROR(CheckAdapterKeepsItsWeights(record, files));
+
   const bool has_adapter = std::ranges::count(files, kAdapterConfig, &ModelFile::name) > 0;
   const auto is_adapter = [&](const ModelFile& file) {
     return has_adapter && IsAdapterFile(file.name);

@@ -53,6 +53,9 @@ struct Draft {
   // The earlier version whose weights the draft reuses, if that version had another module.
   std::optional<VersionRecord> weights_from;
   std::string advice;  // added to the error if the draft is refused as it loads
+
+  // Those of `blobs` that the record names.
+  std::vector<StagedBlob*> BlobsToStore() const;
 };
 
 // Makes files part of a draft, and stages the bytes that the model's versions lack. Not

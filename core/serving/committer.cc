@@ -16,7 +16,6 @@
 #include "core/rollout/routing.h"
 #include "core/serving/prepare.h"
 #include "core/serving/retries.h"
-#include "core/store/moves.h"
 
 namespace torchd {
 namespace {
@@ -27,11 +26,6 @@ constexpr size_t kMaxMessageSize = 4096;
 constexpr int kMaxTries = 10;
 constexpr absl::Duration kRaceBackOff = absl::Milliseconds(50);
 constexpr absl::Duration kPruningRetryDelay = absl::Seconds(30);
-
-// Another change was committed first, so the plan has to be made again.
-constexpr StatusTag kLostRace("torchd/lost-race");
-
-absl::Status LostRace(std::string_view how) { return kLostRace.AddTo(absl::AbortedError(how)); }
 
 SwapResult MetricFor(const absl::StatusOr<ChangeResult>& result) {
   if (result.ok()) return result->staged ? SwapResult::kStaged : SwapResult::kSuccess;
@@ -56,18 +50,6 @@ bool HasProvedItself(const Plan& plan) {
          serving.resident[0]->trial.IsConvincing();
 }
 
-// Has every stored file that equals one of `fresh`'s read from that file's own blob.
-void PreferBlobsOf(const VersionRecord& fresh, const VersionFiles& files, Manifest& manifest) {
-  const std::set<std::string> blobs = fresh.blobs();
-  for (const int64_t number : manifest.versions) {
-    const VersionRecord record = files.ReadRecord(number).value_or(VersionRecord());
-    for (const StoredFile* file : record.files()) {
-      if (blobs.contains(file->sha256)) MoveToOwnBlob(*file, manifest.moves);
-    }
-  }
-  for (const std::string& blob : blobs) manifest.moves.erase(blob);
-}
-
 }  // namespace
 
 Committer::Committer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
@@ -81,7 +63,9 @@ Committer::Committer(const VersionFiles& files, const ResidentSet& resident_set,
       store_(files.store()),
       clock_(*traffic.clock),
       is_shared_(store_.kind() == StoreKind::kShared),
-      is_transient_(store_.kind() == StoreKind::kTransient) {}
+      is_transient_(store_.kind() == StoreKind::kTransient),
+      restorer_(files, resident_set, router, traffic, census, events, turn_,
+                [this] { prune_at_ = 0; }) {}
 
 absl::StatusOr<ChangeResult> Committer::Commit(const Change& change, const ChangeOptions& options) {
   if (options.request_id.size() > kMaxRequestIdSize || options.message.size() > kMaxMessageSize) {
@@ -115,7 +99,7 @@ absl::StatusOr<ChangeResult> Committer::CommitInTurn(const Change& change,
                                                      const ChangeOptions& options) {
   // If restoring fails, the change may be what mends the model. An urgent change does not wait to
   // load the version that it is about to leave.
-  if (!change.is_urgent) RestoreOnce().IgnoreError();
+  if (!change.is_urgent) restorer_.Restore().IgnoreError();
 
   const LogFields fields{.model = model(), .request_id = options.request_id};
   const LogScope log_scope(fields);
@@ -133,7 +117,7 @@ absl::StatusOr<ChangeResult> Committer::CommitInTurn(const Change& change,
     result = Try(change, options, attempt);
   }
 
-  if (attempt.sets_problem) PublishProblem(result.status());
+  if (attempt.sets_problem) restorer_.PublishProblem(result.status());
   const bool changed_nothing =
       result.ok() &&
       (result->replayed ||
@@ -153,15 +137,15 @@ absl::StatusOr<ChangeResult> Committer::Try(const Change& change, const ChangeOp
     is_unsettled_ = false;
   }
   ABSL_ASSIGN_OR_RETURN(const Manifest stored, files_.ReadManifest());
-  if (is_shared_ && restored_) {
+  if (is_shared_ && restorer_.has_run()) {
     // The change may be the cure for any other failure to catch up.
-    if (absl::IsAborted(CatchUpTo(stored, change.is_urgent)))
+    if (absl::IsAborted(restorer_.CatchUpTo(stored, change.is_urgent)))
       return LostRace("another member has changed it first");
   }
   const std::shared_ptr<const ModelStatus> serving = router_.status();
   Plan plan{.files = files_,
             .serving = serving,
-            .base = is_shared_ || !restored_ ? stored : serving->manifest,
+            .base = is_shared_ || !restorer_.has_run() ? stored : serving->manifest,
             .manifest = stored};
 
   ABSL_ASSIGN_OR_RETURN(std::optional<ChangeResult> first,
@@ -232,11 +216,11 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   if (!took_effect) return written;
 
   // Publish: from here on, requests are routed by it.
-  ModelStatus next = StatusOf(manifest, std::move(residents));
+  ModelStatus next = restorer_.StatusOf(manifest, std::move(residents));
   if (next.state == ModelState::kServing && plan.serving->state == ModelState::kServing)
     next.problem = plan.serving->problem;
   router_.Publish(std::move(next));
-  restored_ = absl::OkStatus();
+  restorer_.NoteInStep();
   prune_at_ = absl::ToUnixMillis(prune_at);
   if (has_changed) last_written_ = manifest.generation;
   if (written.ok()) Sweep(plan);
@@ -317,10 +301,8 @@ absl::Status Committer::Write(Plan& plan, std::vector<Event> events, bool& took_
   for (const std::shared_ptr<StagedBlob>& blob : plan.blobs) commit.blobs.push_back(blob.get());
   if (plan.draft) {
     if (!plan.reconfigures) commit.new_version = &plan.draft->record;
-    const std::set<std::string> named = plan.draft->record.blobs();
-    for (const std::shared_ptr<StagedBlob>& blob : plan.draft->blobs) {
-      if (!named.contains(blob->Finish().sha256)) continue;
-      commit.blobs.push_back(blob.get());
+    for (StagedBlob* blob : plan.draft->BlobsToStore()) {
+      commit.blobs.push_back(blob);
       plan.manifest.moves.erase(blob->Finish().sha256);  // all of it is back
     }
   }
@@ -348,154 +330,19 @@ void Committer::Sweep(const Plan& plan) const {
 
 absl::Status Committer::Restore() {
   const TurnLock lock(turn_);
-  return RestoreOnce();
-}
-
-absl::Status Committer::RestoreOnce() {
-  if (restored_) return *restored_;
-  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
-  absl::StatusOr<ModelStatus> next =
-      stored.ok() ? LoadStored(*stored, /*is_urgent=*/false) : stored.status();
-  if (kLostRace.IsOn(next.status())) return RestoreOnce();
-  restored_ = next.status();
-  if (!next.ok()) {
-    ModelStatus failed{.state = router_.status()->state, .manifest = stored.value_or(Manifest())};
-    if (is_shared_) failed.lag = {failed.manifest.generation, std::string(restored_->message())};
-    router_.Publish(std::move(failed));
-    PublishProblem(*restored_);
-    return *restored_;
-  }
-  if (next->state == ModelState::kServing) {
-    ABSL_LOG(INFO) << "model " << Quote(model()) << ": serving version " << stored->current()
-                   << " (store)";
-    prune_at_ = 0;
-  }
-  router_.Publish(*std::move(next));
-  return absl::OkStatus();
+  return restorer_.Restore();
 }
 
 absl::Status Committer::CatchUp() {
   if (!is_shared_ && router_.status()->state != ModelState::kLoading) return absl::OkStatus();
   const TurnLock lock(turn_);
-  if (!restored_ || !is_shared_) return ForModel(model(), RestoreOnce());
-  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
-  if (!stored.ok()) PublishLag(router_.status()->manifest.generation + 1, stored.status());
-  return ForModel(model(), stored.ok() ? CatchUpTo(*stored, /*is_urgent=*/false) : stored.status());
-}
-
-absl::Status Committer::CatchUpTo(const Manifest& stored, bool is_urgent) {
-  const std::shared_ptr<const ModelStatus> before = router_.status();
-  if (stored == before->manifest && !before->lag) return absl::OkStatus();
-  const absl::Time start = absl::Now();
-  absl::StatusOr<ModelStatus> next = LoadStored(stored, is_urgent);
-  if (kLostRace.IsOn(next.status())) return next.status();
-
-  const bool was_serving = before->state == ModelState::kServing;
-  if (was_serving && next.ok() && next->current() != nullptr &&
-      !before->Resident(stored.current())) {
-    // A version that was only superseded while it loaded does serve. Otherwise a slow member would
-    // never keep up with a fast trainer.
-    const Manifest latest = store_.ReadManifest(model()).value_or(stored);
-    if (std::ranges::count(latest.versions, stored.current()) > 0 &&
-        std::ranges::count(latest.activations, stored.current()) == 0)
-      return LostRace("the version was rolled back while it loaded");
-  }
-  if (was_serving && (!next.ok() || next->current() != before->current())) {
-    traffic_.observer->OnSwap(next.ok() ? SwapResult::kSuccess : SwapResult::kFailed,
-                              absl::Now() - start);
-  }
-  if (!next.ok()) {
-    if (!was_serving) {
-      restored_ = next.status();
-      router_.Publish({.state = ModelState::kFailed,
-                       .problem = std::string(next.status().message()),
-                       .manifest = stored,
-                       .lag = before->lag});
-    }
-    PublishLag(stored.generation, next.status());
-    return next.status();
-  }
-
-  const bool serves = next->state == ModelState::kServing;
-  if (stored.generation == 0 ||
-      (was_serving && serves && stored.followed == before->manifest.followed))
-    next->problem = before->problem;
-  router_.Publish(*std::move(next));
-  restored_ = absl::OkStatus();
-  if (stored.policy.retention.max_age_ms != 0) prune_at_ = 0;
-  if (before->state == ModelState::kFailed && serves)
-    ABSL_LOG(INFO) << "model " << Quote(model()) << ": serving version " << stored.current();
-  for (Event& event : store_.ReadEvents(model(), SIZE_MAX).value_or(std::vector<Event>())) {
-    if (event.generation > before->manifest.generation && event.generation <= stored.generation)
-      events_.Add(std::move(event));
-  }
-  return absl::OkStatus();
-}
-
-// The status that serves `stored`. Its versions passed their checks when they were committed.
-absl::StatusOr<ModelStatus> Committer::LoadStored(const Manifest& stored, bool is_urgent) {
-  if (!stored.loaded || stored.current() == 0) return StatusOf(stored, {});
-  const std::shared_ptr<const ModelStatus> before = router_.status();
-  LiveVersions at_hand = before->resident;
-  for (const int64_t number : ResidentVersions(stored)) {
-    const std::shared_ptr<LiveVersion> live = before->Resident(number);
-    if (live == nullptr) continue;
-    // The version's config may have been replaced, or the whole store restored from a backup.
-    const VersionRecord& loaded = live->version.record;
-    const absl::StatusOr<VersionRecord> record = files_.ReadRecord(number);
-    if (!record.ok() && number == stored.current()) return record.status();
-    if (!record.ok() || PartsOf(*record) != PartsOf(loaded) || record->created != loaded.created)
-      std::erase(at_hand, live);
-  }
-  absl::StatusOr<Residents> residents;
-  const auto gather = [&](const Turn::Question& is_in_vain) {
-    Prober prober(is_in_vain);
-    residents = resident_set_.Gather(stored, at_hand, prober);
-  };
-  if (is_urgent) {
-    gather([] { return true; });  // no long warm-up for a version that is about to be left
-  } else if (!turn_.YieldDuring(gather)) {
-    return LostRace("another change came first");
-  }
-  census_.NoteFreed();
-  ABSL_RETURN_IF_ERROR(residents.status());
-  return StatusOf(stored, *std::move(residents));
+  return ForModel(model(), restorer_.CatchUp());
 }
 
 bool Committer::Repair(const VersionParts& parts) {
   if (router_.status()->state != ModelState::kFailed) return false;
   const TurnLock lock(turn_);
-  if (router_.status()->state != ModelState::kFailed || !restored_ || !absl::IsDataLoss(*restored_))
-    return false;
-  const absl::StatusOr<Manifest> stored = store_.ReadManifest(model());
-  Draft draft;
-  if (!stored.ok() || !Drafter(files_, Manifest(), draft).ApplyAllParts(parts).ok()) return false;
-  torchd::Commit commit{.manifest = *stored};
-  ++commit.manifest.generation;
-  for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) commit.blobs.push_back(blob.get());
-  PreferBlobsOf(draft.record, files_, commit.manifest);
-  if (!store_.Apply(model(), commit).ok()) return false;
-  // Removes the new files that no version names. If this fails, the next start-up tries again.
-  store_.Sweep(model()).IgnoreError();
-  restored_.reset();
-  return true;
-}
-
-ModelStatus Committer::StatusOf(const Manifest& manifest, Residents residents) const {
-  const std::shared_ptr<const ModelStatus> before = router_.status();
-  ModelStatus next{.state = manifest.deleted              ? ModelState::kAbsent
-                            : !manifest.loaded            ? ModelState::kUnloaded
-                            : !residents.versions.empty() ? ModelState::kServing
-                                                          : before->state,
-                   .manifest = manifest,
-                   .resident = std::move(residents.versions)};
-  for (const auto& [number, failure] : residents.failures) {
-    const Lag lag{manifest.generation, std::string(failure.message())};
-    if (!before->lag || before->lag->why != lag.why)
-      ABSL_LOG(WARNING) << ForModel(model(), failure).message();
-    if (is_shared_ && RoutedVersions(manifest).contains(number)) next.lag = lag;
-  }
-  return next;
+  return restorer_.Repair(parts);
 }
 
 void Committer::ReportProblem(const std::string& problem) {
@@ -503,25 +350,7 @@ void Committer::ReportProblem(const std::string& problem) {
   // If a deleted model's folder cannot bring it back, the model has to be listed to say so.
   if (const auto now = router_.status(); now->state == ModelState::kAbsent)
     router_.Publish({.state = ModelState::kFailed, .manifest = now->manifest});
-  PublishProblem(FailedPrecondition(problem));
-}
-
-void Committer::PublishProblem(const absl::Status& problem) {
-  ModelStatus next = *router_.status();
-  next.problem = problem.message();
-  const bool is_new_model =
-      next.state == ModelState::kLoading ||
-      (next.state == ModelState::kAbsent && (!next.manifest.deleted || is_transient_));
-  if (!problem.ok() && is_new_model) next.state = ModelState::kFailed;
-  router_.Publish(std::move(next));
-}
-
-void Committer::PublishLag(int64_t generation, const absl::Status& failure) {
-  ModelStatus next = *router_.status();
-  const Lag lag{generation, std::string(failure.message())};
-  if (std::exchange(next.lag, lag) != lag)
-    ABSL_LOG(WARNING) << ForModel(model(), failure).message();
-  router_.Publish(std::move(next));
+  restorer_.PublishProblem(FailedPrecondition(problem));
 }
 
 bool Committer::IsDueForPruning() {

@@ -17,13 +17,14 @@
 #include "core/serving/events.h"
 #include "core/serving/pins.h"
 #include "core/serving/resident_set.h"
+#include "core/serving/restorer.h"
 #include "core/serving/router.h"
 #include "core/serving/turn.h"
 
 namespace torchd {
 
-// This is the only class that writes a model's manifest, and the only one that behaves differently
-// for each kind of store.
+// Only this class and its Restorer write a model's manifest, or behave differently for each kind of
+// store.
 //
 // Thread-safe. The methods block, run one at a time, and belong on a background thread. Their
 // errors name the model.
@@ -81,18 +82,6 @@ class Committer {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   void Sweep(const Plan& plan) const;
 
-  // Serving a manifest that is stored already: a swap without the commit.
-  absl::Status RestoreOnce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-  absl::Status CatchUpTo(const Manifest& stored, bool is_urgent)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-  absl::StatusOr<ModelStatus> LoadStored(const Manifest& stored, bool is_urgent)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-
-  ModelStatus StatusOf(const Manifest& manifest, Residents residents) const;
-  void PublishProblem(const absl::Status& problem) ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-  void PublishLag(int64_t generation, const absl::Status& failure)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
-
   const std::string& model() const { return files_.model(); }
 
   const VersionFiles& files_;
@@ -111,7 +100,7 @@ class Committer {
 
   std::atomic<int64_t> last_written_ = 0;  // a generation
   Turn turn_;
-  std::optional<absl::Status> restored_ ABSL_GUARDED_BY(turn_);  // the result of Restore
+  Restorer restorer_ ABSL_GUARDED_BY(turn_);
   bool is_unsettled_ ABSL_GUARDED_BY(turn_) = false;  // the last write may not be on disk
 };
 

@@ -3,12 +3,22 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
+#include "core/base/status.h"
+
 namespace torchd {
+
+// Another change was committed first, so the plan has to be made again.
+inline constexpr StatusTag kLostRace("torchd/lost-race");
+
+inline absl::Status LostRace(std::string_view how) {
+  return kLostRace.AddTo(absl::AbortedError(how));
+}
 
 // The lock that makes a model's changes run one at a time. Unlike a mutex, it can be taken away
 // from a change that hangs while it loads, so that nothing blocks a rollback. Thread-safe.
@@ -25,6 +35,8 @@ class ABSL_LOCKABLE Turn {
     return Wait(is_abandoned, is_urgent);
   }
   void End() ABSL_UNLOCK_FUNCTION() { Free(); }
+  // For the thread-safety analysis, where the turn is held under another name.
+  void AssertHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {}
 
   // Runs `work`, during which an urgent caller may take the turn; `work` can ask whether one has.
   // So `work` must touch nothing that the turn guards. Returns false if the turn was taken, which

@@ -7,8 +7,13 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <future>
 #include <system_error>
 #include <utility>
+
+#include "absl/base/no_destructor.h"
+
+#include "core/tensor/background_pool.h"
 
 namespace torchd {
 namespace {
@@ -41,7 +46,21 @@ class Descriptor final : public WritableFile, public FileLock {
     return absl::OkStatus();
   }
 
+  void StartSync() override {
+    static absl::NoDestructor<BackgroundPool> syncers("torchd-sync", 4);
+    const int copy = started_sync_.valid() ? -1 : fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return;
+    std::packaged_task<absl::Status()> sync(
+        [file = std::make_unique<Descriptor>(copy, path_)] { return file->Sync(); });
+    started_sync_ = sync.get_future();
+    syncers->Post(std::move(sync));
+  }
+
   absl::Status Sync() override {
+    // The kernel reports a failed write to only one fsync.
+    if (started_sync_.valid()) {
+      ABSL_RETURN_IF_ERROR(started_sync_.get());
+    }
     return fsync(descriptor_) == 0 ? absl::OkStatus() : FileError("sync", path_);
   }
 
@@ -55,6 +74,7 @@ class Descriptor final : public WritableFile, public FileLock {
   const Path path_;
   off_t written_ = 0;
   off_t flushed_ = 0;
+  std::future<absl::Status> started_sync_;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@
 #include "core/format/sha256.h"
 #include "core/store/disk_reserve.h"
 #include "core/store/event_log.h"
+#include "core/store/parse_cache.h"
 #include "core/tensor/background_pool.h"
 
 namespace torchd {
@@ -70,6 +71,8 @@ class LocalBlob final : public StagedBlob {
     if (!source.ok()) return StoreError(source.status());
     return source;
   }
+
+  void StartSync() override { writer_->StartSync(); }
 
   // Overwrites any blob with the same digest, which repairs a damaged copy.
   absl::Status PlaceIn(const Path& folder) {
@@ -129,7 +132,7 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) override {
-    const auto parse = [&](std::string_view text) { return ParseUnlessKnown(model, text); };
+    const auto parse = [&](std::string_view text) { return ParsedFor(model).manifest.Parse(text); };
     auto manifest = Read(FolderOf(model) / kManifest, parse);
     if (!absl::IsDataLoss(manifest.status())) return manifest;
     if (auto spare = Read(FolderOf(model) / kSpareManifest, parse); spare.ok()) return spare;
@@ -141,7 +144,10 @@ class LocalStore final : public Store {
   }
 
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override {
-    return Read(FolderOf(model) / "versions" / RecordName(number), ParseVersionRecord);
+    const auto parse = [&](std::string_view text) { return ParsedFor(model).records.Parse(text); };
+    ABSL_ASSIGN_OR_RETURN(const auto record,
+                          Read(FolderOf(model) / "versions" / RecordName(number), parse));
+    return *record;
   }
 
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
@@ -184,7 +190,7 @@ class LocalStore final : public Store {
       return absl::UnknownError(
           absl::StrCat("the change may or may not be on disk: ", status.message()));
     }
-    NoteParsed(model, text, commit.manifest);
+    ParsedFor(model).manifest.Note(text, commit.manifest);
     WriteSpare(folder, text);
     if (const absl::Status logged = AppendToEventLog(*files_, folder, commit.events);
         !logged.ok()) {
@@ -228,30 +234,14 @@ class LocalStore final : public Store {
 
   // What has been parsed for a model, so that a change need not parse more as versions add up.
   struct Parsed {
-    std::string manifest_text;
-    std::shared_ptr<const Manifest> manifest;
-    std::map<int64_t, std::set<std::string>> blobs;  // by version
+    ParseCache<Manifest, ParseManifest, 1> manifest;
+    ParseCache<VersionRecord, ParseVersionRecord, 5> records;  // as many as a push looks at
+    std::map<int64_t, std::set<std::string>> blobs;            // by version; guarded by `mutex_`
   };
 
-  std::shared_ptr<const Manifest> NoteParsed(std::string_view model, std::string_view text,
-                                             Manifest manifest) {
+  Parsed& ParsedFor(std::string_view model) {
     const absl::MutexLock lock(mutex_);
-    Parsed& parsed = parsed_[std::string(model)];
-    parsed.manifest_text = text;
-    return parsed.manifest = std::make_shared<const Manifest>(std::move(manifest));
-  }
-
-  absl::StatusOr<std::shared_ptr<const Manifest>> ParseUnlessKnown(std::string_view model,
-                                                                   std::string_view text) {
-    {
-      const absl::MutexLock lock(mutex_);
-      const auto known = parsed_.find(model);
-      if (known != parsed_.end() && known->second.manifest != nullptr &&
-          known->second.manifest_text == text)
-        return known->second.manifest;
-    }
-    ABSL_ASSIGN_OR_RETURN(Manifest manifest, ParseManifest(text));
-    return NoteParsed(model, text, std::move(manifest));
+    return parsed_[std::string(model)];
   }
 
   absl::StatusOr<std::set<std::string>> BlobsOfVersions(std::string_view model,

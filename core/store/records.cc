@@ -184,7 +184,11 @@ absl::StatusOr<Record> Parse(std::string_view text) {
 }  // namespace
 
 std::string StoredFile::id() const {
-  return sha256.empty() && !extents.empty() ? Sha256Of(Dump(Json(*this), -1)) : sha256;
+  if (!sha256.empty() || extents.empty()) return sha256;
+  std::string places;
+  for (const Extent& extent : extents)
+    absl::StrAppend(&places, extent.blob, " ", extent.offset, " ", extent.size, "\n");
+  return Sha256Of(places);
 }
 
 std::set<std::string> StoredFile::blobs() const {

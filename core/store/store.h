@@ -34,6 +34,8 @@ class StagedBlob {
     return std::move(hash_);
   }
 
+  // A hint that the blob is about to be committed, so it may go to the disk meanwhile.
+  virtual void StartSync() {}
   uint64_t size() const { return file_.size; }
 
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open() const = 0;

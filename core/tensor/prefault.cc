@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/tensor/side_by_side.h"
@@ -12,6 +13,8 @@ namespace {
 
 // MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 refuse it, which is harmless.
 constexpr int kPopulate = 23;
+// The background thread stays this far ahead, so that the two threads do not fault the same pages.
+constexpr size_t kLead = 4 * kMappedSize;
 
 struct Region {
   char* start = nullptr;
@@ -50,11 +53,11 @@ void RunWithPrefaulting(size_t bytes, absl::FunctionRef<void()> work) {
     region_of_thread = nullptr;
     has_ended = true;
   };
-  // From the end, so that the two threads do not fault the same pages.
   const auto populate = [&] {
-    for (size_t end = region.size; !has_ended && end >= region.used + kMappedSize;
-         end -= kMappedSize) {
-      if (madvise(region.start + end - kMappedSize, kMappedSize, kPopulate) != 0) return;
+    for (size_t start = 0; !has_ended; start += kMappedSize) {
+      start = std::max(start, (region.used + kLead) / kMappedSize * kMappedSize);
+      if (start >= region.size || madvise(region.start + start, kMappedSize, kPopulate) != 0)
+        return;
     }
   };
   RunSideBySide(use, populate);

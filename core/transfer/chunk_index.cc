@@ -37,6 +37,8 @@ std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const M
     for (const StoredFile& file : files) size += file.size;
     if (bits == 0) bits = ChunkBitsFor(size);
     for (const StoredFile& file : files) {
+      // What a partial push made is nearly the same as its base, and not worth reading whole.
+      if (file.sha256.empty() && number != numbers[0]) continue;
       if (!digests.insert(file.id()).second) continue;
       const absl::StatusOr<std::shared_ptr<const File>> indexed = Index(model, file, bits);
       if (!indexed.ok()) continue;
