@@ -21,14 +21,6 @@ from tests.support.paths import EXAMPLE
 from tests.support.s3 import S3, Proxy
 
 
-def models_of(times):
-    """Makers of models of about `times` 512 MiB."""
-    return {
-        "linear layers": partial(workloads.linear_stack, 128, round(128 * times**0.5) * 8),
-        "BERT": partial(workloads.bert, *((15, 768) if times == 1 else (25, 2048))),
-    }
-
-
 def sha256(file):
     with file.open("rb", buffering=0) as opened:
         hashlib.file_digest(opened, "sha256")
@@ -147,21 +139,16 @@ def idle_memory(bench):
     return resident
 
 
-def changes(bench, times=1):
-    for title, make in models_of(times).items():
+def changes(bench):
+    for title, make in workloads.large_models(bench.scale).items():
         measure_changes(bench, title, make(), idle_memory(bench))
-
-
-def large_changes(bench):
-    """Needs 20 GiB of memory, and 50 GiB of disk."""
-    changes(bench, times=10)
 
 
 def fleet_changes(bench):
     s3, rows = bench.enter_context(S3(bench.new_folder())), []
-    for title, make in models_of(1).items():
+    for title, make in workloads.large_models(bench.scale).items():
         work = make()
-        folder = work.save(bench.new_folder() / "m", FEW_VERSIONS)
+        folder = work.save(bench.new_folder() / "m", f"{FEW_VERSIONS}keep_warm: 0")
         with Proxy(s3) as proxy, Fleet(s3) as fleet:
             members = [fleet.add(folder, through=proxy), *(fleet.add(through=proxy) for _ in "bc")]
             ways, moved = Changes(work, members[0], folder, bench.folder), []
@@ -179,10 +166,15 @@ def fleet_changes(bench):
 
 
 def creep(bench):
-    """Each swap replaces one random weight and one random bias."""
-    work = workloads.linear_stack(128, 1024)
+    for title, make in workloads.large_models(bench.scale).items():
+        measure_creep(bench, title, make())
+
+
+def measure_creep(bench, title, work):
+    """Each swap replaces random weights and one random bias."""
     folder, state = work.save(bench.new_folder() / "m"), bench.new_folder()
     daemon, rows, done = bench.start(folder, state=state), [], 0
+    work.check(work.ask(daemon))
     biases = [name for name in work.module.state_dict() if name.endswith("bias")]
 
     def swap():
@@ -194,7 +186,7 @@ def creep(bench):
         settle(daemon)
         return timed(daemon.ctl, "pull", "m", "-o", bench.folder / "pulled.safetensors")
 
-    for count in (30, 100, 300, 1000):
+    for count in (30, 300, 1000):
         swaps = [swap() for _ in itertools.repeat(None, count - done)][-20:]
         done, pulls, restarts = count, [pull() for _ in range(3)], []
         for _ in range(3):
@@ -205,4 +197,7 @@ def creep(bench):
         work.check(work.ask(daemon))
         times = (figure(1000 * statistics.median(each)) for each in (swaps, pulls, restarts))
         rows.append((f"{count:,}", *times, f"{sum(files_in(state).values()) / work.size():.2f}"))
-    print_table(("After swaps", "Swap, ms", "Pull, ms", "Restart, ms", "Disk ÷ the weights"), rows)
+    heading = f"{title}, after swaps", "Swap, ms", "Pull, ms", "Restart, ms", "Disk ÷ the weights"
+    print_table(heading, rows)
+    daemon.stop()
+    bench.remove(folder, state)

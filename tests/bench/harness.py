@@ -87,6 +87,7 @@ class Bench(contextlib.ExitStack):
     seconds: float
     with_peers: bool = True
     charts: dict = field(default_factory=dict)  # each contender's results, by the chart's title
+    scale: int = 1  # of the models that are swapped, in units of 512 MiB
 
     def __post_init__(self):
         super().__init__()

@@ -29,7 +29,6 @@ BENCHMARKS = {
         swaps.footprint,
         swaps.delta,
         changes.changes,
-        changes.large_changes,
         changes.fleet_changes,
         changes.creep,
         adapters.adapters,
@@ -46,6 +45,13 @@ def main():
     parser.add_argument("names", nargs="*", choices=list(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="of each turn")
+    parser.add_argument(
+        "--scale",
+        type=int,
+        default=1,
+        help="makes the models of changes, fleet_changes, creep and interference this many times "
+        "512 MiB; 10 needs 20 GiB of memory (50 for the fleet) and 50 GiB of disk",
+    )
     parser.add_argument("--no-peers", action="store_true", help="nor ONNX Runtime")
     parser.add_argument("--plot", type=Path, default=BIN.parent / "bench.png", metavar="FILE")
     arguments = parser.parse_args()
@@ -59,7 +65,9 @@ def main():
     charts, failed = {}, []
     for name in arguments.names or BENCHMARKS:
         print(f"\n## {name}\n", flush=True)
-        bench = Bench(arguments.rounds, arguments.seconds, not arguments.no_peers, charts)
+        bench = Bench(
+            arguments.rounds, arguments.seconds, not arguments.no_peers, charts, arguments.scale
+        )
         try:
             with bench:
                 BENCHMARKS[name](bench)

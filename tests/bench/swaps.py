@@ -5,6 +5,8 @@ import hashlib
 import itertools
 import os
 import random
+import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -108,36 +110,34 @@ def push(bench):
     bench.compare("512 MiB until it serves, s", contenders, baselines, chart=True)
 
 
-def different_weights(bench, work):
-    """More files than the store keeps."""
-    folder = bench.new_folder()
-    return [save_weights(retrain(work), folder / f"{i}.safetensors") for i in range(4)]
-
-
-def small_changes(bench, work):
-    """More files than the store keeps, each with new values for the same 1% of the weights."""
-    folder, changed = bench.new_folder(), work.change_one_percent()
-    for i in range(8):
-        safetensors.torch.save_file({k: v.mul_(1.001) for k, v in changed.items()}, folder / str(i))
-    return sorted(folder.iterdir())
+def write_swaps(work, folder):
+    """Wholly new weights, and new values for 1% of them. Each has more files than are kept."""
+    whole = [save_weights(retrain(work), folder / f"{i}.safetensors") for i in range(4)]
+    changed, small = work.change_one_percent(), [folder / f"part-{i}" for i in range(8)]
+    for file in small:
+        safetensors.torch.save_file({k: v.mul_(1.001) for k, v in changed.items()}, file)
+    return whole, small
 
 
 class Swapper:
-    """Pushes files back to back. Its client yields the cores, as if remote."""
+    """Pushes files back to back, from a client that yields the cores as if it were remote.
 
-    def __init__(self, daemon, model, files, *flags):
+    The client stays alive, since starting any process beside the daemon doubles its p99.
+    """
+
+    def __init__(self, bench, daemon, model, files, *flags):
         self.daemon, self.model, self.files = daemon, model, itertools.cycle(files)
-        self.flags = flags
-
-    def swap(self, policy=os.SCHED_IDLE):
-        def yield_cores():
-            os.nice(10)
-            os.sched_setscheduler(0, policy, os.sched_param(0))
-
-        result = self.daemon.run_ctl(
-            "push", self.model, next(self.files), *self.flags, preexec_fn=yield_cores
+        pusher = sys.executable, Path(__file__).with_name("pusher.py"), daemon.address, model
+        command = "chrt", "--idle", "0", *pusher, *flags
+        pipe = subprocess.PIPE
+        self.client = bench.enter_context(
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
         )
-        assert result.returncode == 0, result.stderr
+        self.swap()
+
+    def swap(self):
+        print(next(self.files), file=self.client.stdin, flush=True)
+        assert self.client.stdout.readline(), "the push failed"
 
     def during(self, measure):
         """What `measure` gives, and the time of each swap that began meanwhile."""
@@ -149,57 +149,73 @@ class Swapper:
         return result.result(), times
 
 
-def disturb(bench, title, path, work, swapped, swapped_work):
+def disturb(bench, title, path, work, swapped, whole, small):
     """`work` is served as "m". Root's daemon is measured with and without its privilege."""
     commands = {"swaps": ()}
-    if os.geteuid() == 0:
+    if os.geteuid() == 0 and bench.scale == 1:
         commands["swaps, without CAP_SYS_NICE"] = "setpriv", "--bounding-set", "-sys_nice"
-    files, pairs = different_weights(bench, swapped_work), {}
-    for name, wrapper in commands.items():
-        daemon = bench.start(path, command=(*wrapper, BIN / "torchd"))
+    pairs, states = {}, bench.new_folder()
+    for i, (name, wrapper) in enumerate(commands.items()):
+        daemon = bench.start(path, state=states / str(i), command=(*wrapper, BIN / "torchd"))
         work.check(work.ask(daemon))
-        pairs[name] = bench.target_of(daemon, work.requests), Swapper(daemon, swapped, files)
+        pairs[name] = bench.target_of(daemon, work.requests), Swapper(bench, daemon, swapped, whole)
     target, swapper = pairs["swaps"]
-    pairs["1% swaps"] = (
-        target,
-        Swapper(swapper.daemon, swapped, small_changes(bench, swapped_work), "--partial"),
-    )
+    pairs["1% swaps"] = target, Swapper(bench, swapper.daemon, swapped, small, "--partial")
+    time.sleep(3 * bench.scale)
     rate = max(target.load(bench.seconds, in_flight=32).rate for _ in range(2)) / 2
     times = {"idle": []} | {f"the slowest of the {name}": [] for name in pairs}
 
     def without_swaps(seconds):
         times["idle"].append(timed(swapper.swap))
-        time.sleep(1)
+        time.sleep(2 * bench.scale)
         return target.load(3 * seconds, rate=rate).p99
 
     def with_swaps(name, seconds):
-        outcome, taken = pairs[name][1].during(partial(pairs[name][0].load, 3 * seconds, rate=rate))
+        seconds *= 3 if name == "1% swaps" else 3 * bench.scale  # to cover a whole swap
+        outcome, taken = pairs[name][1].during(partial(pairs[name][0].load, seconds, rate=rate))
         times[f"the slowest of the {name}"].append(max(taken))
-        time.sleep(1)
+        time.sleep(2)
         return outcome.p99
 
     contenders = {"no swaps": without_swaps} | {name: partial(with_swaps, name) for name in pairs}
     bench.compare(f"{title}, {rate:.0f} a second: p99, ms", contenders, {"no swaps": ["no swaps"]})
     bench.report("One swap, s", {name: t[1:] for name, t in times.items()}, {"idle": ["idle"]})
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        swap = pool.submit(lambda: (time.sleep(0.5), timed(swapper.swap, os.SCHED_BATCH))[1])
-        while not swap.done():
-            target.load(5, in_flight=32)
-    print(f"\nAt full load, one swap took {figure(swap.result())} s.")
+    if bench.scale == 1:
+        print(f"\nAt full load, one swap took {figure(swap_at_full_load(target, swapper))} s.")
     for daemon in {each.daemon for _, each in pairs.values()}:
         daemon.stop()
+    bench.remove(states, path, whole[0].parent)
+
+
+def swap_at_full_load(target, swapper):
+    def swap():
+        os.nice(10)  # for this thread and its children
+        time.sleep(0.5)
+        return timed(swapper.daemon.ctl, "push", swapper.model, next(swapper.files))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        seconds = pool.submit(swap)
+        while not seconds.done():
+            target.load(5, in_flight=32)
+    return seconds.result()
 
 
 def interference(bench):
-    models = bench.new_folder()
-    light, large = one_millisecond(bench), workloads.linear_stack(128, 1024)
-    light.save(models / "m")
-    large.save(models / "large", FEW_VERSIONS)
-    disturb(bench, "A 1 ms model beside swaps of 512 MiB", models, light, "large", large)
+    light = one_millisecond(bench)
+    for name, make in workloads.large_models(bench.scale).items():
+        models, large = bench.new_folder(), make()
+        light.save(models / "m")
+        large.save(models / "large", f"{FEW_VERSIONS}keep_warm: {int(bench.scale == 1)}")
+        title = f"A 1 ms model beside swaps of {name}, {large.size() >> 20:,} MiB"
+        files = write_swaps(large, bench.new_folder())
+        del large
+        disturb(bench, title, models, light, "large", *files)
 
-    work = workloads.minilm()
-    folder = work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}")
-    disturb(bench, "MiniLM during its own swaps", folder, work, "m", workloads.minilm())
+    if bench.scale == 1:
+        work = workloads.minilm()
+        folder = work.save(bench.new_folder() / "m", FEW_VERSIONS + "batching: {}")
+        files = write_swaps(workloads.minilm(), bench.new_folder())
+        disturb(bench, "MiniLM during its own swaps", folder, work, "m", *files)
 
 
 def settled_memory(daemon):

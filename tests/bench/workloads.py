@@ -136,6 +136,16 @@ def linear_stack(layers, width):
     return Workload(module, real_models.trace(module, requests[0]), requests)
 
 
+def large_models(scale):
+    """Makers of models of about `scale` times 512 MiB."""
+    width = 64 * round(12 * scale**0.425)
+    layers = (scale * 2**29 // 4 - 30_522 * width) // (12 * width**2)
+    return {
+        "linear layers": functools.partial(linear_stack, 128, round(128 * scale**0.5) * 8),
+        "BERT": functools.partial(bert, layers, width),
+    }
+
+
 class Stack(nn.Module):
     def __init__(self, layers, width):
         super().__init__()
