@@ -4,26 +4,28 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
-#include <ctime>
+#include <chrono>
+#include <cstdint>
+#include <fstream>
 #include <map>
+#include <optional>
 #include <thread>
-#include <utility>
 
 #include "absl/base/no_destructor.h"
-#include "absl/log/absl_check.h"
+#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 
 namespace torchd {
 namespace {
 
-// A background thread gets a tenth of a busy core, so one that gets a quarter has found spare time.
 constexpr absl::Duration kPacingStep = absl::Milliseconds(20);
-constexpr double kSpareShare = 0.25;
+// On a busy core, a background thread runs for a tenth of the time that it wants to. So threads
+// that run for a fifth have found spare time.
+constexpr double kSpareShare = 0.2;
 // How long such a finding holds: long enough to outlast a burst of requests.
-constexpr absl::Duration kSparePeriod = absl::Milliseconds(200);
+constexpr std::chrono::milliseconds kSparePeriod{200};
 
 bool SetIdle(pid_t thread, bool is_idle) {
   const sched_param none{};
@@ -37,10 +39,18 @@ bool CanLeaveIdle() {
   return can;
 }
 
-absl::Duration TimeOn(clockid_t clock) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return absl::DurationFromTimespec(time);
+// How long threads have run, and have waited for a core. A wait counts once it has ended.
+struct Usage {
+  int64_t ran_ns = 0;
+  int64_t waited_ns = 0;
+};
+
+// Zeros if the kernel does not say, so that no spare time is ever found.
+Usage UsageOf(pid_t thread) {
+  Usage usage;
+  std::ifstream(absl::StrCat("/proc/self/task/", thread, "/schedstat")) >> usage.ran_ns >>
+      usage.waited_ns;
+  return usage;
 }
 
 class Pacer {
@@ -55,69 +65,64 @@ class Pacer {
 
   Pacer() { std::thread(&Pacer::Watch, this).detach(); }
 
-  void Add(pid_t thread, clockid_t clock) {
+  void Add(pid_t thread) {
     SetIdle(thread, false);  // a thread starts with the policy of the one that started it
     {
       const absl::MutexLock lock(mutex_);
-      threads_[thread] = {.clock = clock, .used = TimeOn(clock)};
+      threads_[thread];
     }
-    if (has_spare_time_) SetIdle(thread, true);
+    // Without the yield, the thread would keep its core until the next tick.
+    if (has_spare_time_ && SetIdle(thread, true)) sched_yield();
   }
 
   void Remove(pid_t thread) {
     SetIdle(thread, false);  // an idle thread could keep the lock for a long time
     const absl::MutexLock lock(mutex_);
-    used_by_ended_ += threads_.extract(thread).mapped().TakeUsed();
+    threads_.erase(thread);
     SetIdle(thread, false);
   }
 
  private:
-  struct Usage {
-    // The processor time since the last call.
-    absl::Duration TakeUsed() {
-      const absl::Duration before = std::exchange(used, TimeOn(clock));
-      return used - before;
-    }
-
-    clockid_t clock = 0;
-    absl::Duration used;
-  };
-
   bool HasThreads() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !threads_.empty(); }
 
   [[noreturn]] void Watch() {
     pthread_setname_np(pthread_self(), "torchd-pacer");
-    absl::Duration spare_until;
-    while (true) {
-      const absl::Duration start = TimeOn(CLOCK_MONOTONIC);
-      absl::SleepFor(kPacingStep);
+    auto spare_until = std::chrono::steady_clock::now();
+    for (Usage lately;; absl::SleepFor(kPacingStep)) {
       const absl::MutexLock lock(mutex_);
-      // Many short tasks count as one thread.
-      absl::Duration most = std::exchange(used_by_ended_, absl::ZeroDuration());
-      for (auto& [thread, usage] : threads_) most = std::max(most, usage.TakeUsed());
-      const absl::Duration now = TimeOn(CLOCK_MONOTONIC);
-      if (most >= kSpareShare * (now - start)) spare_until = now + kSparePeriod;
+      if (!has_spare_time_) mutex_.Await(absl::Condition(this, &Pacer::HasThreads));
+      AddUsage(lately);
+      const auto now = std::chrono::steady_clock::now();
+      if (const absl::Duration wanted = absl::Nanoseconds(lately.ran_ns + lately.waited_ns);
+          wanted >= kPacingStep / 2) {
+        if (absl::Nanoseconds(lately.ran_ns) >= kSpareShare * wanted)
+          spare_until = now + kSparePeriod;
+        lately = {};
+      }
       has_spare_time_ = now < spare_until;
       for (const auto& [thread, usage] : threads_) SetIdle(thread, has_spare_time_);
-      if (has_spare_time_) continue;
-      mutex_.Await(absl::Condition(this, &Pacer::HasThreads));
-      used_by_ended_ = absl::ZeroDuration();
+    }
+  }
+
+  // Adds what the threads have used since the last call.
+  void AddUsage(Usage& sum) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (auto& [thread, before] : threads_) {
+      const Usage now = UsageOf(thread);
+      sum.ran_ns += now.ran_ns - before.value_or(now).ran_ns;
+      sum.waited_ns += now.waited_ns - before.value_or(now).waited_ns;
+      before = now;
     }
   }
 
   std::atomic<bool> has_spare_time_ = false;
   absl::Mutex mutex_;
-  std::map<pid_t, Usage> threads_ ABSL_GUARDED_BY(mutex_);
-  absl::Duration used_by_ended_ ABSL_GUARDED_BY(mutex_);  // in this step
+  std::map<pid_t, std::optional<Usage>> threads_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
 Paced::Paced() : thread_(gettid()) {
-  if (Pacer::Get() == nullptr) return;
-  clockid_t clock = 0;
-  ABSL_CHECK(pthread_getcpuclockid(pthread_self(), &clock) == 0);
-  Pacer::Get()->Add(thread_, clock);
+  if (Pacer::Get() != nullptr) Pacer::Get()->Add(thread_);
 }
 
 Paced::~Paced() {

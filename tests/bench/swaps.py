@@ -122,7 +122,7 @@ def write_swaps(work, folder):
 class Swapper:
     """Pushes files back to back, from a client that yields the cores as if it were remote.
 
-    The client stays alive, since starting any process beside the daemon doubles its p99.
+    The client stays alive, since merely starting processes beside the daemon raises its p99.
     """
 
     def __init__(self, bench, daemon, model, files, *flags):
@@ -177,7 +177,16 @@ def disturb(bench, title, path, work, swapped, whole, small):
         time.sleep(2)
         return outcome.p99
 
-    contenders = {"no swaps": without_swaps} | {name: partial(with_swaps, name) for name in pairs}
+    def beside_a_loop(seconds):
+        """The least that any work on these cores can cost."""
+        with subprocess.Popen(("chrt", "--idle", "0", "sh", "-c", "while :; do :; done")) as loop:
+            try:
+                return target.load(3 * seconds, rate=rate).p99
+            finally:
+                loop.kill()
+
+    contenders = {"no swaps": without_swaps, "only a loop at idle priority": beside_a_loop}
+    contenders |= {name: partial(with_swaps, name) for name in pairs}
     bench.compare(f"{title}, {rate:.0f} a second: p99, ms", contenders, {"no swaps": ["no swaps"]})
     bench.report("One swap, s", {name: t[1:] for name, t in times.items()}, {"idle": ["idle"]})
     if bench.scale == 1:

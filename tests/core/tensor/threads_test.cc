@@ -77,16 +77,18 @@ TEST(ThreadsTest, PacedWorkUsesIdleTimeUntilItGetsNone) {
     EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
     EXPECT_TRUE(comes_to(SCHED_OTHER, absl::Milliseconds(10)));
     EXPECT_TRUE(comes_to(SCHED_IDLE, absl::ZeroDuration()));
+    // Such as a helper that hashes one chunk of an upload, which is too short to be judged.
+    bool starts_idle = false;
+    for (int tries = 0; tries < 20 && !starts_idle && comes_to(SCHED_IDLE, absl::ZeroDuration());
+         ++tries) {
+      std::thread([&] {
+        const Paced helper;
+        starts_idle = sched_getscheduler(0) == SCHED_IDLE;
+      }).join();
+    }
+    EXPECT_TRUE(starts_idle);
   }
   EXPECT_EQ(sched_getscheduler(0), SCHED_OTHER);
-
-  // Tasks that are each too short to be judged, such as hashing one chunk of an upload.
-  bool starts_idle = false;
-  for (const absl::Time end = absl::Now() + absl::Seconds(60); !starts_idle && absl::Now() < end;) {
-    const Paced paced;
-    starts_idle = sched_getscheduler(0) == SCHED_IDLE;
-  }
-  EXPECT_TRUE(starts_idle);
 }
 
 TEST(ThreadsTest, CoresAreLentToASlowModelButNotAfterOneSlowRun) {
