@@ -262,6 +262,18 @@ def test_a_program_can_exit_without_closing_its_client(serve, models):
         assert "FailedPreconditionError: the call cannot be made" in ended.stderr
 
 
+def test_an_exit_handler_can_push(share, models, m):
+    save_holder(models / m, {"table": torch.zeros(4)})
+    daemon = share()
+    program = (
+        "import atexit, sys, numpy, torchd; table = numpy.ones(4, numpy.float32)\n"
+        "atexit.register(torchd.Client(sys.argv[1]).push, sys.argv[2], {'table': table})"
+    )
+    command = [sys.executable, "-c", program, daemon.address, m]
+    subprocess.run(command, cwd=ROOT / "client/python/src", check=True, timeout=60)
+    assert daemon.pull(m) == safetensors.torch.save({"table": torch.ones(4)})
+
+
 def test_training_on_does_not_change_a_background_push(client, daemon, caplog):
     model, trained_on = Mlp(1), threading.Event()
     first = client.push_in_background("mlp", model, progress=lambda *_: trained_on.wait(60))

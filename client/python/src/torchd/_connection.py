@@ -58,7 +58,7 @@ def _serialize(request: Message) -> Any:
     return request.SerializeToString()
 
 
-def _check_threads() -> None:
+def check_threads() -> None:
     """gRPC needs threads for a call that streams, and hangs the exit if it cannot start one."""
     try:
         threading.Thread(daemon=True).start()
@@ -95,7 +95,7 @@ class Connection:
     def _method(self, shape: str, name: str) -> Any:
         self.check_open()
         if shape != "unary_unary":
-            _check_threads()
+            check_threads()
         if name not in self._methods:
             path, reply = _schema.method(name)
             self._methods[name] = getattr(self._channel, shape)(path, _serialize, reply.FromString)

@@ -1,12 +1,13 @@
 """The bytes that an upload reads: a file on disk, or one in memory."""
 
-import concurrent.futures
 import contextlib
 import hashlib
 import os
+import queue
 import stat
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -39,16 +40,25 @@ def _has_unwritten_extent(file: int, size: int, sync: bool) -> bool:
 class MemorySource:
     def __init__(self, name: str, write: Callable[[Callable[[Bytes], object]], Bytes]) -> None:
         """`write` makes the file, and reports each part in turn, which another thread hashes."""
-        digest, hasher = hashlib.sha256(), concurrent.futures.ThreadPoolExecutor(1)
+        parts: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
+        self._digest = hashlib.sha256()
+
+        def hash_parts() -> None:
+            while (part := parts.get()) is not None:
+                self._digest.update(part)
+
+        # An executor would take no work from an atexit handler.
+        self._hasher = threading.Thread(target=hash_parts, daemon=True)
+        self._hasher.start()
         try:
-            self._data = write(lambda part: hasher.submit(digest.update, part.data))
-            self._digest = hasher.submit(digest.hexdigest)
+            self._data = write(lambda part: parts.put(part.data))
         finally:
-            hasher.shutdown(wait=False)
+            parts.put(None)
         self.name, self.size = name, self._data.size
 
     def sha256(self) -> str:
-        return self._digest.result()
+        self._hasher.join()
+        return self._digest.hexdigest()
 
     def read(self, offset: int, size: int) -> bytes:
         return bytes(self._data[offset : offset + size].data)

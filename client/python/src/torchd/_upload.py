@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from torchd._changes import common_fields, number_of, with_retries
-from torchd._connection import Connection, Deadline
+from torchd._connection import Connection, Deadline, check_threads
 from torchd._delta import Delta
 from torchd._errors import DataLossError, Error, InvalidArgumentError, NotFoundError
 from torchd._folders import choose_files
@@ -84,6 +84,7 @@ class Upload:
         # The daemon ignores only the tensors that it has no use for, so they are all sent.
         ignore = self._start.ignore
         kept = {k: v for k, v in state.items() if is_storable(v) or not _matches(k, ignore)}
+        check_threads()
         return MemorySource(STATE_DICT_FILE, partial(to_safetensors, kept, metadata or {}, kinds))
 
     def send_weights(self, weights: Path | MemorySource) -> Change:
