@@ -74,9 +74,9 @@ torchd_folder(version
   DEPS torchd_config)
 
 torchd_folder(loading
-  SOURCES base_weights.cc crashes.cc draft.cc export.cc gates.cc loader.cc module_kinds.cc
-          optimization.cc own_weights.cc stored_files.cc terms.cc version_files.cc vetting.cc
-          warm_up.cc
+  SOURCES base_weights.cc crashes.cc draft.cc export.cc gates.cc loader.cc merged_twice.cc
+          module_kinds.cc optimization.cc own_weights.cc stored_files.cc terms.cc version_files.cc
+          vetting.cc warm_up.cc
   DEPS torchd_adapter torchd_models torchd_version)
 
 torchd_folder(rollout

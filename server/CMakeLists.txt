@@ -14,8 +14,8 @@ torchd_folder(triton
   DEPS server_folder torchd_datatypes)
 
 torchd_folder(bucket
-  SOURCES blob_cache.cc bucket.cc bucket_store.cc envelope.cc fleet.cc manifest_watcher.cc roster.cc
-          s3.cc stored_model.cc transfers.cc
+  SOURCES blob_cache.cc bucket.cc bucket_store.cc compacted_blobs.cc envelope.cc fleet.cc
+          manifest_watcher.cc roster.cc s3.cc stored_model.cc transfers.cc
   DEPS torchd_serving torchd_proto)
 target_link_libraries(server_bucket PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core AWS::aws-crt-cpp)
 

@@ -9,6 +9,7 @@
 #include "core/format/model_layout.h"
 #include "core/format/output_file.h"
 #include "core/format/sha256.h"
+#include "core/format/shards.h"
 
 namespace torchd::client {
 namespace {
@@ -53,16 +54,24 @@ class Saver {
   }
 
  private:
-  // An adapter that stayed in the folder would be applied to the new weights.
+  // An adapter that stayed in the folder would be applied to the new weights, or in place of the
+  // new adapter.
   absl::Status CheckNoOtherAdapter() const {
-    const fs::path adapter = path_ / kAdapterConfig;
     std::error_code error;
-    if (!fs::exists(adapter, error) ||
-        std::ranges::count(files_, Printable(adapter.native()), &v1::FileInfo::name) > 0)
-      return absl::OkStatus();
-    return FailedPrecondition(Quote(path_.native()),
-                              " has an adapter, which would be applied to these weights; choose "
-                              "another folder, or remove the adapter's files");
+    const bool is_folder = fs::is_directory(path_, error);
+    if (!is_folder && !StandsForFolder(path_.filename().native())) return absl::OkStatus();
+    const fs::path folder = is_folder ? path_ : path_.parent_path();
+    for (const char* name : {kAdapterConfig, kAdapterWeights[0]}) {
+      const std::string old = Printable((folder / name).native());
+      if (fs::exists(folder / name, error) &&
+          std::ranges::count(files_, old, &v1::FileInfo::name) == 0) {
+        return FailedPrecondition(
+            "the folder has an adapter, which would change this version's answers; choose another "
+            "folder, or remove ",
+            Quote(old), " and the adapter's other files");
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<fs::path> PlaceOf(std::string name) const {

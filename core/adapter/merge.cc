@@ -1,6 +1,7 @@
 #include "core/adapter/merge.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "core/base/status.h"
@@ -18,6 +19,8 @@ constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 
 // The first rows of each weight are enough to tell whether an adapter has been merged.
 constexpr int64_t kComparedRows = 16;
+// The squared relative error of an update that was worked out in half precision.
+constexpr double kProductError = 1e-4;
 
 // Rows of a matrix, in F64, so that the sum is rounded only once.
 absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, int64_t count) {
@@ -40,6 +43,12 @@ absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRank
   ABSL_ASSIGN_OR_RETURN(const at::Tensor rows, ReadRows(weight, first, count));
   ABSL_ASSIGN_OR_RETURN(at::Tensor merged, AddedRows(update, first, count));
   return std::string(BytesOf(Dense(merged.add_(rows).to(ToScalarType(weight.type.dtype)))));
+}
+
+// The precision that `values` were saved in, whatever dtype they have now.
+double EpsilonOf(const at::Tensor& values) {
+  if (values.to(at::kBFloat16).to(at::kDouble).equal(values)) return 0x1p-8;
+  return values.to(at::kHalf).to(at::kDouble).equal(values) ? 0x1p-11 : 0x1p-24;
 }
 
 // The weight that `update` changes; null if `fitted` has none of the right shape.
@@ -89,6 +98,7 @@ absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const C
                                  const Contents& fitted) {
   double added = 0;
   double unexplained = 0;
+  double rounding = 0;
   for (const LowRankUpdate& update : updates) {
     const StoredTensor* const before = FindWeight(update, earlier);
     const StoredTensor* const after = FindWeight(update, fitted);
@@ -97,11 +107,12 @@ absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const C
     ABSL_ASSIGN_OR_RETURN(const at::Tensor old_rows, ReadRows(*before, 0, count));
     ABSL_ASSIGN_OR_RETURN(const at::Tensor new_rows, ReadRows(*after, 0, count));
     ABSL_ASSIGN_OR_RETURN(const at::Tensor change, AddedRows(update, 0, count));
+    rounding += std::pow(2 * EpsilonOf(new_rows), 2) * new_rows.square().sum().item<double>();
     added += change.square().sum().item<double>();
     unexplained += new_rows.sub(old_rows).sub(change).square().sum().item<double>();
   }
-  // Merging in BF16 rounds away much of a small update.
-  return unexplained < added / 2;
+  // A second round of training can point the same way as the first, so only rounding may differ.
+  return unexplained < std::min(added / 2, rounding + (kProductError * added));
 }
 
 }  // namespace torchd

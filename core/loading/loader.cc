@@ -9,6 +9,7 @@
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
 #include "core/loading/base_weights.h"
+#include "core/loading/merged_twice.h"
 #include "core/loading/optimization.h"
 #include "core/loading/terms.h"
 #include "core/loading/vetting.h"
@@ -125,7 +126,8 @@ class Loader {
     ABSL_ASSIGN_OR_RETURN(BaseWeights weights,
                           OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
     if (draft_.has_new_weights && draft_.has_new_adapter) {
-      ABSL_RETURN_IF_ERROR(CheckNotMergedIn(weights.fitted));
+      ABSL_RETURN_IF_ERROR(
+          CheckNotMergedIn(files_, draft_, *version_.module, adapter_.updates, weights.fitted));
     }
     ReplaceTensors(adapter_.replaced, weights.fitted);
     version_.has_adapter_in_weights = !adapter_.replaced.empty();
@@ -143,28 +145,6 @@ class Loader {
       version_.has_adapter_in_weights = true;
       ABSL_RETURN_IF_ERROR(Prepare(weights, version_.blueprint, /*vets=*/false));
     }
-  }
-
-  // The result of merge_and_unload() is often saved into the adapter's own folder. The adapter
-  // would then apply twice.
-  absl::Status CheckNotMergedIn(const Contents& fitted) const {
-    const Version& before = sibling_ != nullptr ? *sibling_ : version_;
-    Draft earlier{.record = before.record, .blobs = draft_.blobs};
-    if (sibling_ == nullptr) earlier.record.checkpoint.clear();  // leaves the module's own weights
-    if (earlier.record.checkpoint.empty() && before.module->state_spec().needs_checkpoint)
-      return absl::OkStatus();
-    const absl::StatusOr<bool> is_merged = CatchErrors([&]() -> absl::StatusOr<bool> {
-      ABSL_ASSIGN_OR_RETURN(const StoredWeights old,
-                            files_.OpenWeights(earlier, before.module.get()));
-      ABSL_ASSIGN_OR_RETURN(const Contents base, Fitted(old.spec, old.fit, old.dict));
-      return AreMergedIn(adapter_.updates, base, fitted);
-    });
-    // If the earlier weights are damaged, the new ones may be what mends the model.
-    if (!is_merged.value_or(false)) return absl::OkStatus();
-    return InvalidArgument(
-        Quote(draft_.record.checkpoint[0].name),
-        " has the adapter beside it merged in, so the adapter would apply twice; "
-        "remove either the checkpoint or the adapter's files");
   }
 
   // Sets the version's prepared module. `proven`, which may be null, is a form that has passed its

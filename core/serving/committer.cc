@@ -164,9 +164,13 @@ absl::StatusOr<ChangeResult> Committer::Try(const Change& change, const ChangeOp
 
   const absl::Status planned = change.plan(plan);
   attempt.sets_problem = plan.sets_problem;
-  ABSL_RETURN_IF_ERROR(planned);
-  absl::StatusOr<ChangeResult> result = Swap(change, options, plan);
-  if (is_shared_ && absl::IsAborted(result.status())) return kLostRace.AddTo(result.status());
+  absl::StatusOr<ChangeResult> result = planned.ok() ? Swap(change, options, plan) : planned;
+  if (!is_shared_) return result;
+  if (planned.ok() && absl::IsAborted(result.status())) return kLostRace.AddTo(result.status());
+  // The winner may have removed a version that the plan was built on.
+  if (absl::IsNotFound(result.status()) &&
+      store_.ReadManifest(model()).value_or(stored).generation != stored.generation)
+    return LostRace("another member has changed it first");
   return result;
 }
 
@@ -240,6 +244,7 @@ absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeO
     }
     if (record.weights_time.empty()) record.weights_time = record.created;
     if (record.base != 0) plan.manifest.bases[record.number] = record.base;
+    if (!options.dry_run) std::ranges::for_each(plan.draft->BlobsToStore(), &StagedBlob::StartSync);
   }
   // A version that a rollback has to load has not met the recent requests, and could hang on one.
   const auto needs_loading = [&](int64_t number) { return !plan.serving->Resident(number); };

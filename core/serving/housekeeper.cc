@@ -47,9 +47,10 @@ absl::StatusOr<Housekeeper::Use> Housekeeper::Measure(const Manifest& manifest) 
   Use all;
   uint64_t each_apart = 0;
   for (const int64_t number : manifest.versions) {
-    if (!by_version_.contains(number)) {
+    std::string tag = files_.store().RecordTag(files_.model(), number);
+    if (!by_version_.contains(number) || by_version_[number].tag != tag) {
       ABSL_ASSIGN_OR_RETURN(const VersionRecord record, files_.ReadRecord(number));
-      Use& use = by_version_[number];
+      Use& use = by_version_[number] = {.tag = std::move(tag)};
       use.size = use.bytes.Add(record);
       for (const StoredFile* file : record.files()) {
         if (file->extents.empty()) use.whole.insert(file->sha256);

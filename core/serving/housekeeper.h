@@ -42,6 +42,7 @@ class Housekeeper {
     DiskUsage bytes;
     std::set<std::string> whole;  // the blobs that are files
     uint64_t size = 0;
+    std::string tag;  // see Store::RecordTag
   };
 
   // What the manifest's versions use, together.

@@ -19,7 +19,7 @@ namespace {
 absl::StatusOr<std::shared_ptr<LiveVersion>> PrepareDraft(const ResidentSet& resident_set,
                                                           Plan& plan, Prober& prober) {
   Draft& draft = *plan.draft;
-  for (StagedBlob* blob : draft.BlobsToStore()) blob->StartSync();
+
   const Version* const current = plan.serving->current();
   const auto use = plan.manifest.current() == draft.record.number ? ResidentSet::Use::kCurrent
                                                                   : ResidentSet::Use::kOther;

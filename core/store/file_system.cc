@@ -52,8 +52,8 @@ class Descriptor final : public WritableFile, public FileLock {
     if (copy < 0) return;
     std::packaged_task<absl::Status()> sync(
         [file = std::make_unique<Descriptor>(copy, path_)] { return file->Sync(); });
-    started_sync_ = sync.get_future();
-    syncers->Post(std::move(sync));
+    std::future<absl::Status> result = sync.get_future();
+    if (syncers->TryStart(std::move(sync))) started_sync_ = std::move(result);
   }
 
   absl::Status Sync() override {

@@ -18,7 +18,7 @@ class WritableFile {
   virtual ~WritableFile() = default;
 
   virtual absl::Status Append(std::string_view bytes) = 0;
-  // Starts the work of Sync in the background. Sync must still be called.
+  // May start the work of Sync in the background. Sync must still be called.
   virtual void StartSync() {}
   virtual absl::Status Sync() = 0;
 };

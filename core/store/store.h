@@ -87,6 +87,9 @@ class Store {
   // The record as it was committed.
   virtual absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) = 0;
 
+  // Changes if the number comes to name another record, as when a bucket is restored from a backup
+  // under a running daemon. Does not block.
+  virtual std::string RecordTag(std::string_view /*model*/, int64_t /*number*/) { return ""; }
   // The record after WithAppliedConfig.
   absl::StatusOr<VersionRecord> ReadVersion(std::string_view model, int64_t number);
   virtual absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,

@@ -20,6 +20,12 @@ absl::StatusOr<SharedBytes> BlobCache::Get(const std::string& digest,
   return bytes;
 }
 
+SharedBytes BlobCache::Find(const std::string& digest) {
+  const absl::MutexLock lock(mutex_);
+  const auto copy = copies_.find(digest);
+  return copy != copies_.end() ? copy->second.lock() : nullptr;
+}
+
 void BlobCache::Add(const std::string& digest, const SharedBytes& bytes) {
   const absl::MutexLock lock(mutex_);
   copies_[digest] = bytes;

@@ -21,6 +21,8 @@ class BlobCache {
   absl::StatusOr<SharedBytes> Get(const std::string& digest,
                                   absl::FunctionRef<absl::StatusOr<SharedBytes>()> fetch);
 
+  // Null if there is no copy.
+  SharedBytes Find(const std::string& digest);
   void Add(const std::string& digest, const SharedBytes& bytes);
   void Want(const std::set<std::string>& digests);
 

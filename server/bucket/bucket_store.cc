@@ -110,6 +110,11 @@ absl::StatusOr<VersionRecord> BucketStore::ReadRecord(std::string_view model, in
   return Find(model)->ReadRecord(number, outage());
 }
 
+std::string BucketStore::RecordTag(std::string_view model, int64_t number) {
+  const auto known = Find(model)->last();
+  return known->versions.contains(number) ? known->versions.at(number).record : "";
+}
+
 absl::StatusOr<std::shared_ptr<const Manifest>> BucketStore::KnownManifest(std::string_view model) {
   const auto known = Find(model)->last();
   return std::shared_ptr<const Manifest>(known, &known->manifest);

@@ -35,6 +35,7 @@ class BucketStore final : public Store {
   absl::StatusOr<Manifest> ReadManifest(std::string_view model) override;
   absl::StatusOr<std::shared_ptr<const Manifest>> KnownManifest(std::string_view model) override;
   absl::StatusOr<VersionRecord> ReadRecord(std::string_view model, int64_t number) override;
+  std::string RecordTag(std::string_view model, int64_t number) override;
   absl::StatusOr<std::unique_ptr<ByteSource>> OpenBlob(std::string_view model,
                                                        const std::string& blob) override;
   absl::StatusOr<uint64_t> SizeOfBlob(std::string_view model, const std::string& blob) override;

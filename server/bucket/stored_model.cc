@@ -15,6 +15,7 @@
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"
 #include "core/store/scratch_blob.h"
+#include "server/bucket/compacted_blobs.h"
 
 namespace torchd {
 namespace {
@@ -34,6 +35,19 @@ std::optional<int64_t> GenerationIn(std::string_view key) {
       !absl::SimpleAtoi(name.substr(dot + 1), &generation))
     return std::nullopt;
   return generation;
+}
+
+// A local file with the bytes that `write` appends. `origin` names them in an error.
+absl::StatusOr<SharedBytes> CheckedCopy(const std::string& digest, std::string_view origin,
+                                        absl::FunctionRef<absl::Status(StagedBlob&)> write) {
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<StagedBlob> copy, StageInScratch(digest));
+  ABSL_RETURN_IF_ERROR(write(*copy));
+  if (copy->Finish().sha256 != digest)
+    return DataLoss(Quote(origin), " is damaged: its SHA-256 has changed");
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, copy->Open());
+  if (bytes->size() > kSmallFile) return bytes;
+  ABSL_ASSIGN_OR_RETURN(std::string small, ReadAll(*bytes));  // so that it takes no descriptor
+  return StringSource(std::move(small));
 }
 
 absl::Status LostRace() { return absl::AbortedError("another member has changed it first"); }
@@ -81,10 +95,16 @@ void StoredModel::Remember(Snapshot snapshot) {
     if (file.size <= kSmallFile) wanted.insert(digest);
   }
   for (const auto& [number, contents] : snapshot.versions) wanted.insert(contents.record);
+  std::map<std::string, SharedBytes> at_hand = CompactedBlobsAtHand(*last(), snapshot, cache_);
   cache_.Want(wanted);
   auto shared = std::make_shared<const Snapshot>(std::move(snapshot));
   const absl::MutexLock lock(last_mutex_);
   last_.swap(shared);
+  at_hand.merge(compacted_);
+  compacted_.clear();
+  for (const auto& [digest, bytes] : at_hand) {
+    if (wanted.contains(digest)) compacted_[digest] = bytes;
+  }
   absl::erase_if(records_, [&](const auto& record) { return !wanted.contains(record.first); });
 }
 
@@ -109,6 +129,7 @@ absl::StatusOr<std::shared_ptr<const StoredModel::Snapshot>> StoredModel::Refres
 absl::StatusOr<SharedBytes> StoredModel::Open(const std::string& digest,
                                               const absl::Status& may_download) {
   return cache_.Get(digest, [&]() -> absl::StatusOr<SharedBytes> {
+    if (absl::StatusOr<SharedBytes> rebuilt = Rebuild(digest); rebuilt.ok()) return rebuilt;
     ABSL_RETURN_IF_ERROR(may_download);
     absl::StatusOr<SharedBytes> bytes = Download(digest);
     if (!absl::IsNotFound(bytes.status()) && !absl::IsDataLoss(bytes.status())) return bytes;
@@ -125,15 +146,24 @@ absl::StatusOr<SharedBytes> StoredModel::Download(const std::string& digest) {
   const auto file = known->files.find(digest);
   if (file == known->files.end()) return NotFound("its files have been removed");
   const Object object{.key = KeyOf(digest, file->second.generation), .size = file->second.size};
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<StagedBlob> copy, StageInScratch(digest));
-  ABSL_RETURN_IF_ERROR(
-      bucket_.Download(object, [&](std::string_view part) { return copy->Append(part); }));
-  if (copy->Finish().sha256 != digest)
-    return DataLoss(Quote(bucket_.UrlOf(object.key)), " is damaged: its SHA-256 has changed");
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> bytes, copy->Open());
-  if (object.size > kSmallFile) return bytes;
-  ABSL_ASSIGN_OR_RETURN(std::string small, ReadAll(*bytes));  // so that it takes no descriptor
-  return StringSource(std::move(small));
+  return CheckedCopy(digest, bucket_.UrlOf(object.key), [&](StagedBlob& copy) {
+    return bucket_.Download(object, [&](std::string_view part) { return copy.Append(part); });
+  });
+}
+
+SharedBytes StoredModel::TakeCompacted(const std::string& digest) {
+  const absl::MutexLock lock(last_mutex_);
+  auto entry = compacted_.extract(digest);
+  return entry.empty() ? nullptr : std::move(entry.mapped());
+}
+
+// Makes a copy, so that the old blobs' unused bytes can be freed.
+absl::StatusOr<SharedBytes> StoredModel::Rebuild(const std::string& digest) {
+  const SharedBytes pieces = TakeCompacted(digest);
+  if (pieces == nullptr) return NotFound("its bytes are not at hand");
+  return CheckedCopy(digest, digest, [&](StagedBlob& copy) {
+    return ForEachChunk(*pieces, [&](std::string_view part) { return copy.Append(part); });
+  });
 }
 
 absl::Status StoredModel::Apply(const Commit& commit) {
@@ -169,7 +199,10 @@ absl::Status StoredModel::Apply(const Commit& commit) {
   if (applied.ok()) applied = SwapEnvelope(*base, std::move(next));
   if (absl::IsAborted(applied) && !new_files.empty()) Sweep().IgnoreError();
   if (applied.ok()) {
-    for (const auto& [digest, bytes] : new_files) cache_.Add(digest, bytes);
+    for (const auto& [digest, bytes] : new_files) {
+      cache_.Add(digest, bytes);
+      TakeCompacted(digest);
+    }
   }
   return applied;
 }

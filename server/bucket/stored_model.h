@@ -47,6 +47,8 @@ class StoredModel {
 
   std::string KeyOf(const std::string& digest, int64_t generation) const;
   absl::StatusOr<SharedBytes> Download(const std::string& digest);
+  absl::StatusOr<SharedBytes> Rebuild(const std::string& digest);
+  SharedBytes TakeCompacted(const std::string& digest);
   absl::Status CheckNoHistory() const;
   absl::Status UploadFiles(const Copies& new_files, Snapshot& next) const;
   absl::Status SwapEnvelope(const Snapshot& base, Snapshot next);
@@ -61,6 +63,8 @@ class StoredModel {
   std::shared_ptr<const Snapshot> last_ ABSL_GUARDED_BY(last_mutex_) = std::make_shared<Snapshot>();
   absl::flat_hash_map<std::string, VersionRecord> records_
       ABSL_GUARDED_BY(last_mutex_);  // by digest
+  // Wanted blobs that can be rebuilt from local copies; see CompactedBlobsAtHand.
+  std::map<std::string, SharedBytes> compacted_ ABSL_GUARDED_BY(last_mutex_);
 };
 
 // 32 random hex digits.

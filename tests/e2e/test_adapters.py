@@ -435,12 +435,23 @@ def test_merged_weights_that_come_with_their_adapter_are_refused(share, models, 
     with_adapter(base, folder).merge_and_unload().to(dtype).save_pretrained(folder)
     daemon = share()
     assert "merged in" in daemon.refusal("push", m, folder)
+    daemon.push(m, safetensors.torch.load_file(folder / "model.safetensors"))
+    assert "merged in" in daemon.refusal("push", m, folder)
 
     # The same adapter is welcome beside its base, and then beside other weights.
     for weights in (base, bert()):
         weights.save_pretrained(folder)
         daemon.ctl("push", m, folder)
         check_bert(daemon, m, with_adapter(weights, folder))
+
+
+def test_a_second_round_that_is_like_the_first_is_not_taken_for_it(share, models, m, tmp_path):
+    base = save_bert(models / m)
+    merged = with_adapter(base, save_adapter(base, tmp_path / "a", size=0.01)).merge_and_unload()
+    merged.save_pretrained(folder := save_adapter(merged, tmp_path / "b", size=0.011))
+    daemon = share()
+    daemon.ctl("push", m, folder)
+    check_bert(daemon, m, with_adapter(merged, folder))
 
 
 def test_a_new_model_s_merged_weights_are_known_by_its_module_s_own(serve, models):
@@ -466,6 +477,16 @@ def test_weights_are_not_pulled_beside_an_old_adapter(share, models, m, tmp_path
         client.download(m, out)
         with pytest.raises(torchd.FailedPreconditionError, match="has an adapter"):
             client.download(m, out, version=1)
+        with pytest.raises(torchd.FailedPreconditionError, match="has an adapter"):
+            client.download(m, out / "model.safetensors", fitted=True)
+        assert "has an adapter" in daemon.refusal("pull", m, "--fitted", "-o", out / "weights.pt")
+        # The old adapter_model.safetensors would win over the new adapter_model.bin.
+        daemon.ctl(
+            "push", m, save_adapter(base, tmp_path / "b", save={"safe_serialization": False})
+        )
+        assert "has an adapter" in daemon.refusal("pull", m, "-o", out)
+        with pytest.raises(torchd.FailedPreconditionError, match="has an adapter"):
+            client.download(m, out)
     assert {file.name[:7] for file in out.iterdir()} == {"adapter"}
 
 

@@ -1,5 +1,8 @@
 """A fleet sends, stores and fetches only what a version adds."""
 
+import concurrent.futures
+import hashlib
+
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -58,3 +61,65 @@ def test_a_bucket_is_compacted_while_its_members_serve(fleet, models):
     check(fleet, last, module)
     assert len({member.pull("m") for member in fleet.running()}) == 1
     until(lambda: not fleet.stray_files("m"))
+
+
+def change(member, module, *indexes):
+    names = {f"layers.{index}.weight" for index in indexes}
+    weights = {name: nn.init.orthogonal_(module.get_parameter(name)) for name in names}
+    return member.push("m", weights, partial=True).version
+
+
+def has_compacted(fleet):
+    return fleet.envelope("m")["manifest"]["moves"]
+
+
+def test_a_member_does_not_fetch_its_own_bytes_again_after_a_compaction(fleet, proxy, models):
+    Deep().save(models / "m", "retention: {max_versions: 2}")
+    writer, _ = fleet.add(models), fleet.add(through=proxy)
+    check(fleet, writer.push("m", (module := Deep(1)).state_dict()).version, module)
+    before = proxy.file_bytes
+    check(fleet, change(writer, module, *range(12)), module)
+    check(fleet, change(writer, module, 0), module)
+    until(lambda: has_compacted(fleet))
+    check(fleet, change(writer, module, 1), module)
+    assert proxy.file_bytes - before < 15 * LAYER
+
+
+def test_a_number_that_is_reused_after_a_restore_keeps_its_own_bytes(fleet, models):
+    Deep().save(models / "m")
+    member, s3 = fleet.add(models, poll="1h"), fleet.s3
+    member.push("m", (module := Deep(1)).state_dict())
+    keys = (key for part in ("files", "manifests") for key in s3.keys(f"{fleet.prefix}/{part}/"))
+    backup = {key: s3.get(key) for key in keys}
+
+    def change_and_tidy(*indexes):
+        """Working out the digest is the last of the tidying."""
+        version = change(member, module, *indexes)
+        digest = hashlib.sha256(member.pull("m")).hexdigest()
+        until(
+            lambda: member.metric(
+                "torchd_model_info", model="m", version=str(version), digest=digest
+            )
+        )
+
+    change_and_tidy(0)
+    for key, content in backup.items():
+        s3.put(key, content)
+    assert change(member, module, *range(4, 12)) == 3
+    third = member.pull("m", 3)
+    change_and_tidy(*range(4, 11))
+    assert fleet.add().pull("m", 3) == third
+
+
+def test_a_push_is_redone_if_the_winners_remove_its_base(fleet, proxy, models):
+    Deep().save(models / "m", "retention: {max_versions: 2}")
+    slow, quick = fleet.add(models, through=proxy, poll="1h"), fleet.add()
+    quick.push("m", Deep(1).state_dict())
+    module = Deep(3)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with proxy.holding(lambda asked: asked.method == "GET" and "/files/" in asked.path) as held:
+            pushed = pool.submit(change, slow, module, 0)
+            held.wait(60)
+            for seed in (2, 3):
+                quick.push("m", Deep(seed).state_dict())
+        check(fleet, pushed.result(), module)

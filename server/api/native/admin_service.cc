@@ -67,8 +67,15 @@ absl::Status DescribeVersions(Model& model, v1::ListVersionsResponse& reply) {
     records.push_back(record.value_or(unread));
   }
   const absl::Time enough = absl::Now() + kTimeForDigests;
-  for (VersionRecord& record : std::views::reverse(records))
-    record = model.files().WithSha256(std::move(record), status->manifest, absl::Now() < enough);
+  SharedBytes
+      last_read;  // stays open, so that the next file need not download the blobs that they share
+  for (VersionRecord& record : std::views::reverse(records)) {
+    record = model.files().WithSha256(std::move(record), status->manifest, /*may_read=*/false);
+    if (record.checkpoint.empty() || !record.digest().empty() || absl::Now() >= enough) continue;
+    last_read = model.files().stored().Open(record.checkpoint[0]).value_or(nullptr);
+    if (last_read != nullptr)
+      record = model.files().WithSha256(std::move(record), status->manifest, /*may_read=*/true);
+  }
   DiskUsage stored;
   for (const VersionRecord& record : records) {
     v1::VersionInfo& info = *reply.add_versions() = DescribeVersion(model, record, *status);

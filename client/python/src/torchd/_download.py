@@ -20,6 +20,8 @@ from torchd._state_dict import StateDict, from_safetensors
 from torchd._upload import STATE_DICT_FILE
 from torchd.replies import Download, VersionInfo
 
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "weights.pt")  # of a folder's weights
+
 
 def _receive(
     call: Replies, sink: "_Memory | _Disk", as_pushed: bool, progress: Progress | None
@@ -122,13 +124,20 @@ class _Disk:
     def write(self, data: bytes) -> None:
         self._output.write(data)
 
+    def _check_no_other_adapter(self) -> None:
+        is_folder = self._path.is_dir()
+        if not is_folder and self._path.name not in _USUAL_NAMES:
+            return
+        for name in ("adapter_config.json", "adapter_model.safetensors"):
+            old = (self._path if is_folder else self._path.parent) / name
+            if old.exists() and old not in self._outputs:
+                raise FailedPreconditionError(
+                    "the folder has an adapter, which would change this version's answers; choose "
+                    f"another folder, or remove {str(old)!r} and the adapter's other files"
+                )
+
     def commit(self) -> tuple[Path, ...]:
-        adapter = self._path / "adapter_config.json"
-        if adapter.exists() and adapter not in self._outputs:
-            raise FailedPreconditionError(
-                f"{str(self._path)!r} has an adapter, which would be applied to these weights; "
-                "choose another folder, or remove the adapter's files"
-            )
+        self._check_no_other_adapter()
         for output in self._outputs.values():
             output.flush()
             os.fsync(output.fileno())
