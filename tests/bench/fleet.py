@@ -1,6 +1,5 @@
 """How soon a change reaches every member, and what a fleet asks of its bucket."""
 
-import itertools
 import random
 import time
 from collections import Counter
@@ -22,10 +21,9 @@ def converge(bench):
     for megabytes in (1, 128):
         weights = {"w": torch.randn(megabytes * 2**18)}
         folder = save_holder(bench.new_folder() / "m", weights)
-        steps = itertools.count()
 
-        def push(daemon, weights=weights, steps=steps):
-            data = safetensors.torch.save(weights, {"step": str(next(steps))})
+        def push(daemon, weights=weights):
+            data = safetensors.torch.save({"w": weights["w"].normal_()})
             return partial(daemon.push, "m", data)
 
         def rollback(daemon, members):
