@@ -50,38 +50,46 @@ void BackgroundPool::Add(Task task) {
 void BackgroundPool::Work() {
   pthread_setname_np(pthread_self(), name_.c_str());
   BecomeBackgroundThread();
-  std::thread predecessor;
-  for (bool finished_one = false;; finished_one = true) {
+  for (bool has_run_task = false;;) {
     Task task;
+    std::thread retired;
     {
       const absl::MutexLock lock(mutex_);
-      if (finished_one) --unfinished_;
-      for (bool was_idle = false; tasks_.empty() && !stopping_;) {
+      if (std::exchange(has_run_task, false)) --unfinished_;
+      for (bool was_idle = false; tasks_.empty() && !stopping_ && !retired_.joinable();) {
         if (threads_.size() == 1) {
           changed_.Wait(&mutex_);
           was_idle = false;
         } else if (was_idle) {
-          predecessor = Retire();
-          break;
+          return Retire();
         } else {
           was_idle = changed_.WaitWithTimeout(&mutex_, kMaxIdleTime);
         }
       }
-      if (tasks_.empty()) break;
-      task = std::move(tasks_.front());
-      tasks_.pop_front();
+      if (!tasks_.empty()) {
+        task = std::move(tasks_.front());
+        tasks_.pop_front();
+      } else if (stopping_) {
+        return;
+      } else {
+        retired = std::move(retired_);
+      }
+    }
+    if (retired.joinable()) {
+      retired.join();
+      continue;
     }
     const Paced paced;
     std::move(task)();
+    has_run_task = true;
   }
-  if (predecessor.joinable()) predecessor.join();
 }
 
-std::thread BackgroundPool::Retire() {
+void BackgroundPool::Retire() {
   const auto own = std::ranges::find(threads_, std::this_thread::get_id(), &std::thread::get_id);
-  std::thread predecessor = std::exchange(retired_, std::move(*own));
+  retired_ = std::move(*own);
   threads_.erase(own);
-  return predecessor;
+  changed_.Signal();
 }
 
 }  // namespace torchd

@@ -33,9 +33,8 @@ class BackgroundPool {
  private:
   void Add(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();
-  // Removes the calling thread from the pool. Returns the thread that retired before it, which the
-  // caller must join.
-  std::thread Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Removes the calling thread from the pool, for the next idle thread to join.
+  void Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   const size_t max_threads_;
