@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kMaxEarlierWeights = 4;
 constexpr size_t kMaxVersionsLookedAt = 32;
 
-// Drafts that have the same module as `draft`, and each other weights.
+// One draft for each earlier set of weights, all with the module of `draft`.
 std::vector<Draft> EarlierWeights(const VersionFiles& files, const Draft& draft,
                                   const Module& module) {
   const Manifest manifest = files.ReadManifest().value_or(Manifest());
