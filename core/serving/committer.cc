@@ -52,20 +52,13 @@ bool HasProvedItself(const Plan& plan) {
 
 }  // namespace
 
-Committer::Committer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
-                     Traffic& traffic, Census& census, EventFeed& events)
-    : files_(files),
-      resident_set_(resident_set),
-      router_(router),
-      traffic_(traffic),
-      census_(census),
-      events_(events),
-      store_(files.store()),
-      clock_(*traffic.clock),
+Committer::Committer(const ModelParts& parts)
+    : parts_(parts),
+      store_(parts.files.store()),
+      clock_(*parts.traffic.clock),
       is_shared_(store_.kind() == StoreKind::kShared),
       is_transient_(store_.kind() == StoreKind::kTransient),
-      restorer_(files, resident_set, router, traffic, census, events, turn_,
-                [this] { prune_at_ = 0; }) {}
+      restorer_(parts, turn_, [this] { prune_at_ = 0; }) {}
 
 absl::StatusOr<ChangeResult> Committer::Commit(const Change& change, const ChangeOptions& options) {
   if (options.request_id.size() > kMaxRequestIdSize || options.message.size() > kMaxMessageSize) {
@@ -75,18 +68,18 @@ absl::StatusOr<ChangeResult> Committer::Commit(const Change& change, const Chang
   absl::StatusOr<ChangeResult> result = absl::CancelledError("the call ended before its turn came");
   const auto report_failure = [&] {
     if (result.ok() || options.dry_run) return;
-    events_.Add({.model = model(),
-                 .time = TimeAsText(clock_.TimeNow()),
-                 .action = "refused",
-                 .current = router_.status()->manifest.current(),
-                 .detail = absl::StrCat(result.status().message(), " (", change.action, ")"),
-                 .request_id = options.request_id,
-                 .author = options.author});
+    parts_.events.Add({.model = model(),
+                       .time = TimeAsText(clock_.TimeNow()),
+                       .action = "refused",
+                       .current = parts_.router.status()->manifest.current(),
+                       .detail = absl::StrCat(result.status().message(), " (", change.action, ")"),
+                       .request_id = options.request_id,
+                       .author = options.author});
   };
   if (turn_.TakeUnless(options.abandoned, change.is_urgent)) {
     result = CommitInTurn(change, options);
     report_failure();
-    census_.NoteFreed();
+    parts_.census.NoteFreed();
     turn_.End();
   } else {
     report_failure();
@@ -121,29 +114,29 @@ absl::StatusOr<ChangeResult> Committer::CommitInTurn(const Change& change,
   const bool changed_nothing =
       result.ok() &&
       (result->replayed ||
-       (!result->staged && router_.status()->manifest.current() == result->previous));
+       (!result->staged && parts_.router.status()->manifest.current() == result->previous));
   if (change.is_swap && attempt.was_serving && !changed_nothing && !options.dry_run)
-    traffic_.observer->OnSwap(MetricFor(result), absl::Now() - start);
+    parts_.traffic.observer->OnSwap(MetricFor(result), absl::Now() - start);
   return result;
 }
 
 absl::StatusOr<ChangeResult> Committer::Try(const Change& change, const ChangeOptions& options,
                                             Attempt& attempt) {
-  attempt = {.was_serving = router_.status()->state == ModelState::kServing};
+  attempt = {.was_serving = parts_.router.status()->state == ModelState::kServing};
 
   // Plan from the store and not from memory, as the last write's outcome may have been unknown.
   if (is_unsettled_) {
     ABSL_RETURN_IF_ERROR(store_.Settle(model()));
     is_unsettled_ = false;
   }
-  ABSL_ASSIGN_OR_RETURN(const Manifest stored, files_.ReadManifest());
+  ABSL_ASSIGN_OR_RETURN(const Manifest stored, parts_.files.ReadManifest());
   if (is_shared_ && restorer_.has_run()) {
     // The change may be the cure for any other failure to catch up.
     if (absl::IsAborted(restorer_.CatchUpTo(stored, change.is_urgent)))
       return LostRace("another member has changed it first");
   }
-  const std::shared_ptr<const ModelStatus> serving = router_.status();
-  Plan plan{.files = files_,
+  const std::shared_ptr<const ModelStatus> serving = parts_.router.status();
+  Plan plan{.files = parts_.files,
             .serving = serving,
             .base = is_shared_ || !restorer_.has_run() ? stored : serving->manifest,
             .manifest = stored};
@@ -208,8 +201,9 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   }
   if (options.dry_run) {
     if (plan.draft && result.previous != 0) {
-      ABSL_ASSIGN_OR_RETURN(const Draft current, files_.DraftFrom(result.previous));
-      ABSL_ASSIGN_OR_RETURN(result.diff, DiffDrafts(files_, *plan.serving, current, *plan.draft));
+      ABSL_ASSIGN_OR_RETURN(const Draft current, parts_.files.DraftFrom(result.previous));
+      ABSL_ASSIGN_OR_RETURN(result.diff,
+                            DiffDrafts(parts_.files, *plan.serving, current, *plan.draft));
     }
     return result;
   }
@@ -223,12 +217,12 @@ absl::StatusOr<ChangeResult> Committer::Swap(const Change& change, const ChangeO
   ModelStatus next = restorer_.StatusOf(manifest, std::move(residents));
   if (next.state == ModelState::kServing && plan.serving->state == ModelState::kServing)
     next.problem = plan.serving->problem;
-  router_.Publish(std::move(next));
+  parts_.router.Publish(std::move(next));
   restorer_.NoteInStep();
   prune_at_ = absl::ToUnixMillis(prune_at);
   if (has_changed) last_written_ = manifest.generation;
   if (written.ok()) Sweep(plan);
-  for (Event& event : events) events_.Add(std::move(event));
+  for (Event& event : events) parts_.events.Add(std::move(event));
   ABSL_RETURN_IF_ERROR(Annotate(written, "it has taken effect for now"));
   return result;
 }
@@ -249,16 +243,16 @@ absl::StatusOr<Residents> Committer::Prepare(const Change& change, const ChangeO
   // A version that a rollback has to load has not met the recent requests, and could hang on one.
   const auto needs_loading = [&](int64_t number) { return !plan.serving->Resident(number); };
   if (plan.is_rollback && std::ranges::any_of(RoutedVersions(plan.manifest), needs_loading))
-    traffic_.recent.Clear();
+    parts_.traffic.recent.Clear();
 
   if (change.is_urgent) {
     Prober prober;
-    return PrepareVersions(resident_set_, plan, prober);
+    return PrepareVersions(parts_.resident_set, plan, prober);
   }
   absl::StatusOr<Residents> residents;
   const auto prepare = [&](const Turn::Question& is_overtaken) {
     Prober prober([&] { return is_overtaken() || (options.abandoned && options.abandoned()); });
-    residents = PrepareVersions(resident_set_, plan, prober);
+    residents = PrepareVersions(parts_.resident_set, plan, prober);
     if (prober.has_given_up())
       residents = absl::CancelledError("the call ended while the version was being checked");
   };
@@ -274,7 +268,7 @@ absl::Time Committer::RemoveExpired(Manifest& manifest, bool dry_run) const {
   const auto created = [&](int64_t number) {
     for (const int64_t other : manifest.versions) {
       if (other < number) continue;
-      const absl::StatusOr<VersionRecord> record = files_.ReadRecord(other);
+      const absl::StatusOr<VersionRecord> record = parts_.files.ReadRecord(other);
       if (record.ok()) return TimeIn(record->created);
       if (!absl::IsDataLoss(record.status())) break;
     }
@@ -297,7 +291,7 @@ void Committer::NoteDigests(const ModelStatus& serving, Manifest& manifest) cons
   if (current == nullptr || !current->record.digest().empty() ||
       !std::ranges::binary_search(manifest.versions, current->record.number))
     return;
-  if (auto known = files_.stored().KnownSha256(current->record.checkpoint[0]))
+  if (auto known = parts_.files.stored().KnownSha256(current->record.checkpoint[0]))
     manifest.digests.emplace(current->record.number, *std::move(known));
 }
 
@@ -339,13 +333,13 @@ absl::Status Committer::Restore() {
 }
 
 absl::Status Committer::CatchUp() {
-  if (!is_shared_ && router_.status()->state != ModelState::kLoading) return absl::OkStatus();
+  if (!is_shared_ && parts_.router.status()->state != ModelState::kLoading) return absl::OkStatus();
   const TurnLock lock(turn_);
   return ForModel(model(), restorer_.CatchUp());
 }
 
 bool Committer::Repair(const VersionParts& parts) {
-  if (router_.status()->state != ModelState::kFailed) return false;
+  if (parts_.router.status()->state != ModelState::kFailed) return false;
   const TurnLock lock(turn_);
   return restorer_.Repair(parts);
 }
@@ -353,8 +347,8 @@ bool Committer::Repair(const VersionParts& parts) {
 void Committer::ReportProblem(const std::string& problem) {
   const TurnLock lock(turn_);
   // If a deleted model's folder cannot bring it back, the model has to be listed to say so.
-  if (const auto now = router_.status(); now->state == ModelState::kAbsent)
-    router_.Publish({.state = ModelState::kFailed, .manifest = now->manifest});
+  if (const auto now = parts_.router.status(); now->state == ModelState::kAbsent)
+    parts_.router.Publish({.state = ModelState::kFailed, .manifest = now->manifest});
   restorer_.PublishProblem(FailedPrecondition(problem));
 }
 

@@ -14,11 +14,9 @@
 
 #include "core/base/status.h"
 #include "core/serving/change.h"
-#include "core/serving/events.h"
+#include "core/serving/model_parts.h"
 #include "core/serving/pins.h"
-#include "core/serving/resident_set.h"
 #include "core/serving/restorer.h"
-#include "core/serving/router.h"
 #include "core/serving/turn.h"
 
 namespace torchd {
@@ -30,8 +28,7 @@ namespace torchd {
 // errors name the model.
 class Committer {
  public:
-  Committer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
-            Traffic& traffic, Census& census, EventFeed& events);
+  explicit Committer(const ModelParts& parts);
 
   // A change that fails leaves everything as it was, unless the error is UNKNOWN: then the store
   // could not tell whether the write succeeded.
@@ -82,14 +79,9 @@ class Committer {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   void Sweep(const Plan& plan) const;
 
-  const std::string& model() const { return files_.model(); }
+  const std::string& model() const { return parts_.files.model(); }
 
-  const VersionFiles& files_;
-  const ResidentSet& resident_set_;
-  Router& router_;
-  Traffic& traffic_;
-  Census& census_;
-  EventFeed& events_;
+  const ModelParts parts_;
   Store& store_;
   absl::Clock& clock_;
   const bool is_shared_;     // other daemons commit to the store too

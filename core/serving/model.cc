@@ -35,7 +35,7 @@ Model::Model(std::shared_ptr<Traffic> traffic, Store& store, VersionHost& host, 
       files_(traffic_->model, store, host.budget()),
       router_(*traffic_, state),
       resident_set_(files_, host, traffic_),
-      committer_(files_, resident_set_, router_, *traffic_, host.census(), events),
+      committer_({files_, resident_set_, router_, *traffic_, host.census(), events}),
       judge_(resident_set_, router_, committer_),
       housekeeper_(files_, router_, committer_) {}
 

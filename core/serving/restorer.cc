@@ -29,31 +29,25 @@ void PreferBlobsOf(const VersionRecord& fresh, const VersionFiles& files, Manife
 
 }  // namespace
 
-Restorer::Restorer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
-                   Traffic& traffic, Census& census, EventFeed& events, Turn& turn,
-                   std::function<void()> check_expiry)
-    : files_(files),
-      resident_set_(resident_set),
-      router_(router),
-      traffic_(traffic),
-      census_(census),
-      events_(events),
+Restorer::Restorer(const ModelParts& parts, Turn& turn, std::function<void()> check_expiry)
+    : parts_(parts),
       turn_(turn),
       check_expiry_(std::move(check_expiry)),
-      store_(files.store()),
+      store_(parts.files.store()),
       is_shared_(store_.kind() == StoreKind::kShared) {}
 
 absl::Status Restorer::Restore() {
   if (restored_) return *restored_;
-  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
+  const absl::StatusOr<Manifest> stored = parts_.files.ReadManifest();
   absl::StatusOr<ModelStatus> next =
       stored.ok() ? LoadStored(*stored, /*is_urgent=*/false) : stored.status();
   if (kLostRace.IsOn(next.status())) return Restore();
   restored_ = next.status();
   if (!next.ok()) {
-    ModelStatus failed{.state = router_.status()->state, .manifest = stored.value_or(Manifest())};
+    ModelStatus failed{.state = parts_.router.status()->state,
+                       .manifest = stored.value_or(Manifest())};
     if (is_shared_) failed.lag = {failed.manifest.generation, std::string(restored_->message())};
-    router_.Publish(std::move(failed));
+    parts_.router.Publish(std::move(failed));
     PublishProblem(*restored_);
     return *restored_;
   }
@@ -62,19 +56,19 @@ absl::Status Restorer::Restore() {
                    << " (store)";
     check_expiry_();
   }
-  router_.Publish(*std::move(next));
+  parts_.router.Publish(*std::move(next));
   return absl::OkStatus();
 }
 
 absl::Status Restorer::CatchUp() {
   if (!restored_ || !is_shared_) return Restore();
-  const absl::StatusOr<Manifest> stored = files_.ReadManifest();
-  if (!stored.ok()) PublishLag(router_.status()->manifest.generation + 1, stored.status());
+  const absl::StatusOr<Manifest> stored = parts_.files.ReadManifest();
+  if (!stored.ok()) PublishLag(parts_.router.status()->manifest.generation + 1, stored.status());
   return stored.ok() ? CatchUpTo(*stored, /*is_urgent=*/false) : stored.status();
 }
 
 absl::Status Restorer::CatchUpTo(const Manifest& stored, bool is_urgent) {
-  const std::shared_ptr<const ModelStatus> before = router_.status();
+  const std::shared_ptr<const ModelStatus> before = parts_.router.status();
   if (stored == before->manifest && !before->lag) return absl::OkStatus();
   const absl::Time start = absl::Now();
   absl::StatusOr<ModelStatus> next = LoadStored(stored, is_urgent);
@@ -91,16 +85,16 @@ absl::Status Restorer::CatchUpTo(const Manifest& stored, bool is_urgent) {
       return LostRace("the version was rolled back while it loaded");
   }
   if (was_serving && (!next.ok() || next->current() != before->current())) {
-    traffic_.observer->OnSwap(next.ok() ? SwapResult::kSuccess : SwapResult::kFailed,
-                              absl::Now() - start);
+    parts_.traffic.observer->OnSwap(next.ok() ? SwapResult::kSuccess : SwapResult::kFailed,
+                                    absl::Now() - start);
   }
   if (!next.ok()) {
     if (!was_serving) {
       restored_ = next.status();
-      router_.Publish({.state = ModelState::kFailed,
-                       .problem = std::string(next.status().message()),
-                       .manifest = stored,
-                       .lag = before->lag});
+      parts_.router.Publish({.state = ModelState::kFailed,
+                             .problem = std::string(next.status().message()),
+                             .manifest = stored,
+                             .lag = before->lag});
     }
     PublishLag(stored.generation, next.status());
     return next.status();
@@ -110,14 +104,14 @@ absl::Status Restorer::CatchUpTo(const Manifest& stored, bool is_urgent) {
   if (stored.generation == 0 ||
       (was_serving && serves && stored.followed == before->manifest.followed))
     next->problem = before->problem;
-  router_.Publish(*std::move(next));
+  parts_.router.Publish(*std::move(next));
   restored_ = absl::OkStatus();
   if (stored.policy.retention.max_age_ms != 0) check_expiry_();
   if (before->state == ModelState::kFailed && serves)
     ABSL_LOG(INFO) << "model " << Quote(model()) << ": serving version " << stored.current();
   for (Event& event : store_.ReadEvents(model(), SIZE_MAX).value_or(std::vector<Event>())) {
     if (event.generation > before->manifest.generation && event.generation <= stored.generation)
-      events_.Add(std::move(event));
+      parts_.events.Add(std::move(event));
   }
   return absl::OkStatus();
 }
@@ -125,14 +119,14 @@ absl::Status Restorer::CatchUpTo(const Manifest& stored, bool is_urgent) {
 // The status that serves `stored`. Its versions passed their checks when they were committed.
 absl::StatusOr<ModelStatus> Restorer::LoadStored(const Manifest& stored, bool is_urgent) {
   if (!stored.loaded || stored.current() == 0) return StatusOf(stored, {});
-  const std::shared_ptr<const ModelStatus> before = router_.status();
+  const std::shared_ptr<const ModelStatus> before = parts_.router.status();
   LiveVersions at_hand = before->resident;
   for (const int64_t number : ResidentVersions(stored)) {
     const std::shared_ptr<LiveVersion> live = before->Resident(number);
     if (live == nullptr) continue;
     // The version's config may have been replaced, or the whole store restored from a backup.
     const VersionRecord& loaded = live->version.record;
-    const absl::StatusOr<VersionRecord> record = files_.ReadRecord(number);
+    const absl::StatusOr<VersionRecord> record = parts_.files.ReadRecord(number);
     if (!record.ok() && number == stored.current()) return record.status();
     if (!record.ok() || PartsOf(*record) != PartsOf(loaded) || record->created != loaded.created)
       std::erase(at_hand, live);
@@ -140,7 +134,7 @@ absl::StatusOr<ModelStatus> Restorer::LoadStored(const Manifest& stored, bool is
   absl::StatusOr<Residents> residents;
   const auto gather = [&](const Turn::Question& is_in_vain) {
     Prober prober(is_in_vain);
-    residents = resident_set_.Gather(stored, at_hand, prober);
+    residents = parts_.resident_set.Gather(stored, at_hand, prober);
   };
   turn_.AssertHeld();
   if (is_urgent) {
@@ -148,21 +142,23 @@ absl::StatusOr<ModelStatus> Restorer::LoadStored(const Manifest& stored, bool is
   } else if (!turn_.YieldDuring(gather)) {
     return LostRace("another change came first");
   }
-  census_.NoteFreed();
+  parts_.census.NoteFreed();
   ABSL_RETURN_IF_ERROR(residents.status());
   return StatusOf(stored, *std::move(residents));
 }
 
 bool Restorer::Repair(const VersionParts& parts) {
-  if (router_.status()->state != ModelState::kFailed || !restored_ || !absl::IsDataLoss(*restored_))
+  if (parts_.router.status()->state != ModelState::kFailed || !restored_ ||
+      !absl::IsDataLoss(*restored_))
     return false;
   const absl::StatusOr<Manifest> stored = store_.ReadManifest(model());
   Draft draft;
-  if (!stored.ok() || !Drafter(files_, Manifest(), draft).ApplyAllParts(parts).ok()) return false;
+  if (!stored.ok() || !Drafter(parts_.files, Manifest(), draft).ApplyAllParts(parts).ok())
+    return false;
   Commit commit{.manifest = *stored};
   ++commit.manifest.generation;
   for (const std::shared_ptr<StagedBlob>& blob : draft.blobs) commit.blobs.push_back(blob.get());
-  PreferBlobsOf(draft.record, files_, commit.manifest);
+  PreferBlobsOf(draft.record, parts_.files, commit.manifest);
   if (!store_.Apply(model(), commit).ok()) return false;
   // Removes the new files that no version names. If this fails, the next start-up tries again.
   store_.Sweep(model()).IgnoreError();
@@ -171,7 +167,7 @@ bool Restorer::Repair(const VersionParts& parts) {
 }
 
 ModelStatus Restorer::StatusOf(const Manifest& manifest, Residents residents) const {
-  const std::shared_ptr<const ModelStatus> before = router_.status();
+  const std::shared_ptr<const ModelStatus> before = parts_.router.status();
   ModelStatus next{.state = manifest.deleted              ? ModelState::kAbsent
                             : !manifest.loaded            ? ModelState::kUnloaded
                             : !residents.versions.empty() ? ModelState::kServing
@@ -188,21 +184,21 @@ ModelStatus Restorer::StatusOf(const Manifest& manifest, Residents residents) co
 }
 
 void Restorer::PublishProblem(const absl::Status& problem) {
-  ModelStatus next = *router_.status();
+  ModelStatus next = *parts_.router.status();
   next.problem = problem.message();
   const bool is_new_model = next.state == ModelState::kLoading ||
                             (next.state == ModelState::kAbsent &&
                              (!next.manifest.deleted || store_.kind() == StoreKind::kTransient));
   if (!problem.ok() && is_new_model) next.state = ModelState::kFailed;
-  router_.Publish(std::move(next));
+  parts_.router.Publish(std::move(next));
 }
 
 void Restorer::PublishLag(int64_t generation, const absl::Status& failure) {
-  ModelStatus next = *router_.status();
+  ModelStatus next = *parts_.router.status();
   const Lag lag{generation, std::string(failure.message())};
   if (std::exchange(next.lag, lag) != lag)
     ABSL_LOG(WARNING) << ForModel(model(), failure).message();
-  router_.Publish(std::move(next));
+  parts_.router.Publish(std::move(next));
 }
 
 }  // namespace torchd

@@ -14,9 +14,7 @@
 
 #include "core/base/status.h"
 #include "core/serving/change.h"
-#include "core/serving/events.h"
-#include "core/serving/resident_set.h"
-#include "core/serving/router.h"
+#include "core/serving/model_parts.h"
 #include "core/serving/turn.h"
 
 namespace torchd {
@@ -26,9 +24,7 @@ namespace torchd {
 class Restorer {
  public:
   // `check_expiry` is called when the versions that now serve may include an expired one.
-  Restorer(const VersionFiles& files, const ResidentSet& resident_set, Router& router,
-           Traffic& traffic, Census& census, EventFeed& events, Turn& turn,
-           std::function<void()> check_expiry);
+  Restorer(const ModelParts& parts, Turn& turn, std::function<void()> check_expiry);
 
   // As the Committer's methods of the same names.
   absl::Status Restore();
@@ -50,14 +46,9 @@ class Restorer {
   absl::StatusOr<ModelStatus> LoadStored(const Manifest& stored, bool is_urgent);
   void PublishLag(int64_t generation, const absl::Status& failure);
 
-  const std::string& model() const { return files_.model(); }
+  const std::string& model() const { return parts_.files.model(); }
 
-  const VersionFiles& files_;
-  const ResidentSet& resident_set_;
-  Router& router_;
-  Traffic& traffic_;
-  Census& census_;
-  EventFeed& events_;
+  const ModelParts parts_;
   Turn& turn_;
   const std::function<void()> check_expiry_;
   Store& store_;
