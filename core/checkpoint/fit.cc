@@ -133,6 +133,12 @@ absl::StatusOr<Fit> PlanFit(const StateSpec& spec, const std::vector<StoredTenso
     if (lora != extra.end()) return AdapterRefusal(Quote(*lora));
   }
 
+  if (match.is_ambiguous) {
+    return InvalidArgument(
+        "the checkpoint fits the module both with and without checkpoint.rename, in different "
+        "ways; remove the rules that turn one of the module's names into another");
+  }
+
   Fit fit{.notes = match.notes};
   std::vector<std::string> wrong_types;
   std::map<std::string, std::vector<std::string>> changes;

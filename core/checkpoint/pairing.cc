@@ -117,6 +117,12 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
            (!options.partial || match.ignored.empty());
   };
   Match best = pairing.Pair({module_names}, {checkpoint_names}, false);
+  if (is_final(best) && !options.rename.empty()) {
+    const Match renamed =
+        pairing.Pair({module_names}, Renamed({checkpoint_names}, options.rename), false);
+    best.is_ambiguous =
+        is_final(renamed) && renamed.ignored.empty() && renamed.sources != best.sources;
+  }
   if (is_final(best)) return best;
 
   const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);

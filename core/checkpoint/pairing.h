@@ -17,6 +17,7 @@ struct Match {
   std::vector<const TensorSpec*> missing;
   std::vector<std::string> unknown, tied, kept, absent, ignored, notes;
   bool may_be_in_code = false;  // an unknown tensor may be compiled into the code
+  bool is_ambiguous = false;    // the names match as they are, and in another way once renamed
 
   size_t mismatches() const { return missing.size() + unknown.size(); }
 };

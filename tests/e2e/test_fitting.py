@@ -38,6 +38,13 @@ def test_rename_rules_apply_only_where_they_complete_the_match(share, models, m,
     assert_close(daemon.predict(m, x=x)["output"], Mlp(2)(x))
 
 
+def test_rename_rules_that_exchange_the_module_s_names_are_refused(share, models, m):
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    save_model(models / m, module, "checkpoint: {rename: {'0.*': '1.*', '1.*': '0.*'}}")
+    with refused("INVALID_ARGUMENT", "both with and without checkpoint.rename"):
+        share().push(m, module.state_dict())
+
+
 def test_narrowing_needs_asking_for_and_must_not_overflow(serve, models, state, x):
     save_model(models / "half", Mlp().half())
     save_model(models / "always", Mlp().bfloat16(), "checkpoint: {allow_narrowing: true}")
