@@ -8,7 +8,7 @@ torchd_folder(base
        $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 torchd_folder(format
-  SOURCES annotations.cc array_file.cc array_json.cc byte_source.cc checksum.cc chunks.cc
+  SOURCES annotations.cc array_file.cc array_json.cc arriving_file.cc byte_source.cc checksum.cc chunks.cc
           derived_source.cc dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc
           output_file.cc pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc
           sha256.cc shards.cc strided.cc torch_save.cc
@@ -74,7 +74,7 @@ torchd_folder(version
   DEPS torchd_config)
 
 torchd_folder(loading
-  SOURCES base_weights.cc crashes.cc draft.cc export.cc gates.cc loader.cc merged_twice.cc
+  SOURCES base_weights.cc crashes.cc draft.cc early_weights.cc export.cc gates.cc head_start.cc loader.cc
           module_kinds.cc optimization.cc own_weights.cc stored_files.cc terms.cc version_files.cc
           vetting.cc warm_up.cc
   DEPS torchd_adapter torchd_models torchd_version)

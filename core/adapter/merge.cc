@@ -17,10 +17,10 @@ namespace {
 // A merged weight is worked out in blocks of about this many elements, as it is read.
 constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 
-// The first rows of each weight are enough to tell whether an adapter has been merged.
-constexpr int64_t kComparedRows = 16;
-// The squared relative error of an update that was worked out in half precision.
-constexpr double kProductError = 1e-4;
+// An estimate is taken to lie within this many standard errors of the truth.
+constexpr double kStandardErrors = 4;
+// Training leaves an update slightly aligned with its base, so more rows cannot narrow the margin.
+constexpr double kLeastMargin = 0.2;
 
 // Rows of a matrix, in F64, so that the sum is rounded only once.
 absl::StatusOr<at::Tensor> ReadRows(const StoredTensor& matrix, int64_t first, int64_t count) {
@@ -45,10 +45,8 @@ absl::StatusOr<std::string> MergedRows(const StoredTensor& weight, const LowRank
   return std::string(BytesOf(Dense(merged.add_(rows).to(ToScalarType(weight.type.dtype)))));
 }
 
-// The precision that `values` were saved in, whatever dtype they have now.
-double EpsilonOf(const at::Tensor& values) {
-  if (values.to(at::kBFloat16).to(at::kDouble).equal(values)) return 0x1p-8;
-  return values.to(at::kHalf).to(at::kDouble).equal(values) ? 0x1p-11 : 0x1p-24;
+int64_t RowsInBlock(const StoredTensor& weight) {
+  return std::max<int64_t>(1, kMergedBlock / std::max<int64_t>(1, weight.type.shape[1]));
 }
 
 // The weight that `update` changes; null if `fitted` has none of the right shape.
@@ -61,8 +59,7 @@ auto* FindWeight(const LowRankUpdate& update, auto& fitted) {
 
 SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update) {
   const int64_t rows = weight.type.shape[0];
-  const int64_t step =
-      std::max<int64_t>(1, kMergedBlock / std::max<int64_t>(1, weight.type.shape[1]));
+  const int64_t step = RowsInBlock(weight);
   std::vector<SharedBytes> blocks;
   for (int64_t first = 0; first < rows; first += step) {
     const int64_t count = std::min(step, rows - first);
@@ -72,6 +69,30 @@ SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update)
   }
   return Concatenate(std::move(blocks));
 }
+
+// Regresses weights on an update. The slope is 1 if they include the update, and otherwise 0.
+class Regression {
+ public:
+  void Add(const at::Tensor& weights, const at::Tensor& update) {
+    const double squares = update.square().sum().item<double>();
+    squares_ += squares;
+    products_ += weights.mul(update).sum().item<double>();
+    variance_ += weights.square().mean().item<double>() * squares;
+  }
+
+  bool is_empty() const { return squares_ == 0; }
+  bool is_settled() const { return margin() < kLeastMargin / 2; }
+  bool Allows(double slope) const {
+    return std::abs((products_ / squares_) - slope) < std::max(margin(), kLeastMargin);
+  }
+
+ private:
+  double margin() const { return kStandardErrors * std::sqrt(variance_) / squares_; }
+
+  double squares_ = 0;
+  double products_ = 0;
+  double variance_ = 0;  // of `products_`, for weights that have nothing to do with the update
+};
 
 }  // namespace
 
@@ -94,25 +115,24 @@ absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitt
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& earlier,
-                                 const Contents& fitted) {
-  double added = 0;
-  double unexplained = 0;
-  double rounding = 0;
+absl::StatusOr<Merged> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& fitted) {
+  Regression regression;
   for (const LowRankUpdate& update : updates) {
-    const StoredTensor* const before = FindWeight(update, earlier);
-    const StoredTensor* const after = FindWeight(update, fitted);
-    if (before == nullptr || after == nullptr) continue;
-    const int64_t count = std::min(kComparedRows, after->type.shape[0]);
-    ABSL_ASSIGN_OR_RETURN(const at::Tensor old_rows, ReadRows(*before, 0, count));
-    ABSL_ASSIGN_OR_RETURN(const at::Tensor new_rows, ReadRows(*after, 0, count));
-    ABSL_ASSIGN_OR_RETURN(const at::Tensor change, AddedRows(update, 0, count));
-    rounding += std::pow(2 * EpsilonOf(new_rows), 2) * new_rows.square().sum().item<double>();
-    added += change.square().sum().item<double>();
-    unexplained += new_rows.sub(old_rows).sub(change).square().sum().item<double>();
+    const StoredTensor* const weight = FindWeight(update, fitted);
+    if (weight == nullptr) continue;
+    const int64_t rows = weight->type.shape[0];
+    const int64_t step = RowsInBlock(*weight);
+    for (int64_t first = 0; first < rows && !regression.is_settled(); first += step) {
+      const int64_t count = std::min(step, rows - first);
+      ABSL_ASSIGN_OR_RETURN(const at::Tensor values, ReadRows(*weight, first, count));
+      ABSL_ASSIGN_OR_RETURN(const at::Tensor added, AddedRows(update, first, count));
+      // Whether weights may have NaN or infinities is for another check to say.
+      regression.Add(values.nan_to_num(0, 0, 0), added.nan_to_num(0, 0, 0));
+    }
   }
-  // A second round of training can point the same way as the first, so only rounding may differ.
-  return unexplained < std::min(added / 2, rounding + (kProductError * added));
+  if (regression.is_empty()) return Merged::kNo;  // an untrained adapter adds nothing
+  if (regression.Allows(0) == regression.Allows(1)) return Merged::kUnknown;
+  return regression.Allows(1) ? Merged::kYes : Merged::kNo;
 }
 
 }  // namespace torchd

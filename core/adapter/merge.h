@@ -1,6 +1,7 @@
 // Works an adapter into the weights of its base.
 #pragma once
 
+#include <cstdint>
 #include <span>
 
 #include "absl/status/status.h"
@@ -13,8 +14,12 @@ namespace torchd {
 void ReplaceTensors(std::span<const StoredTensor> replaced, Contents& fitted);
 absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitted);
 
-// Whether the weights in `fitted` are those in `earlier` with the updates added. May throw.
-absl::StatusOr<bool> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& earlier,
-                                 const Contents& fitted);
+enum class Merged : uint8_t { kNo, kYes, kUnknown };
+
+// Whether the weights in `fitted` already include the updates. This needs no copy of the base: a
+// base is nearly orthogonal to its update, so any part of the update that the weights contain was
+// merged into them. An update that is no larger than a few of the weights' elements is lost in the
+// noise, and gives kUnknown. May throw.
+absl::StatusOr<Merged> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& fitted);
 
 }  // namespace torchd

@@ -30,6 +30,12 @@ class Memo {
     purge_at_ = 2 * items_.size();
   }
 
+  // Lets the item under `key`, if there is one, be found under `alias` too, unless that is taken.
+  void Alias(const std::string& key, const std::string& alias) {
+    if (const auto item = Find<void>(key); item != nullptr && Find<void>(alias) == nullptr)
+      Note(alias, item);
+  }
+
  private:
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::weak_ptr<const void>> items_ ABSL_GUARDED_BY(mutex_);

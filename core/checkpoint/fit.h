@@ -25,6 +25,8 @@ struct FitOptions {
   // Patterns for the module's tensors whose first dimension may grow.
   std::vector<std::string> resizable;
   bool allow_narrowing = false;
+  // The user vouches that weights never include an adapter that comes with them.
+  bool adapter_is_unmerged = false;
   // The nested dict that holds the weights, such as "ema". Ignored for a flat checkpoint.
   std::string key;
 

@@ -123,6 +123,7 @@ template <> inline constexpr auto kOf<FitOptions> = std::tuple{
     Field("rename", &FitOptions::rename),
     Field("resizable", &FitOptions::resizable),
     Field("allow_narrowing", &FitOptions::allow_narrowing),
+    Field("adapter_is_unmerged", &FitOptions::adapter_is_unmerged, kUnlessDefault),
     Field("key", &FitOptions::key)};
 
 template <> inline constexpr auto kOf<Gate> = std::tuple{

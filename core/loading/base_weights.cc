@@ -6,7 +6,9 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/checkpoint/choice.h"
 #include "core/checkpoint/declared_ties.h"
+#include "core/checkpoint/open.h"
 #include "core/checkpoint/weights.h"
 #include "core/store/extents.h"
 
@@ -76,6 +78,20 @@ absl::StatusOr<BaseWeights> OpenBaseWeights(const VersionFiles& files, const Dra
     for (const StoredTensor& tensor : weights.fitted.tensors)
       weights.loaded[tensor.data] = own.own_weights.at(tensor.name);
   }
+  return weights;
+}
+
+absl::StatusOr<BaseWeights> OpenOneFile(const NamedBytes& file, const StateSpec& spec,
+                                        FitOptions options) {
+  options.partial = true;
+  BaseWeights weights;
+  StoredWeights& stored = weights.stored;
+  ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint({&file, 1}));
+  ABSL_ASSIGN_OR_RETURN(stored.spec, WithDeclaredTies(spec, options));
+  ABSL_ASSIGN_OR_RETURN(stored.fit, FitCheckpoint(stored.spec, contents, options));
+  ABSL_ASSIGN_OR_RETURN(stored.dict, DictAt(contents, stored.fit.key));
+  ABSL_ASSIGN_OR_RETURN(weights.fitted, Fitted(stored.spec, stored.fit, stored.dict));
+  NoteIdentities(weights);
   return weights;
 }
 

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 
+#include "core/format/shards.h"
 #include "core/loading/version_files.h"
 #include "core/version/version.h"
 
@@ -28,5 +29,9 @@ struct BaseWeights {
 // REQUIRES: `version` has its module and config.
 absl::StatusOr<BaseWeights> OpenBaseWeights(const VersionFiles& files, const Draft& draft,
                                             const Version& version, LoadedModule own);
+
+// The tensors of one file of a checkpoint, which may be a shard. Reads none of them.
+absl::StatusOr<BaseWeights> OpenOneFile(const NamedBytes& file, const StateSpec& spec,
+                                        FitOptions options);
 
 }  // namespace torchd

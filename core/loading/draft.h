@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -17,6 +18,7 @@
 
 namespace torchd {
 
+class HeadStart;
 class VersionFiles;
 
 // REQUIRES: nothing more will be appended to `blob`.
@@ -31,12 +33,21 @@ struct VersionParts {
   ModelFile module;
   // An index comes before its shards. An adapter's files come last, and may be the only ones.
   std::vector<ModelFile> checkpoint;
+  bool adapter_came_alone = false;  // from a source, and not from the folder that has the weights
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
   // What the config.json beside the module, and beside the checkpoint, says about the model (see
   // CheckDescription). Empty if there is none.
   std::string module_description;
   std::string checkpoint_description;
+};
+
+// The result of PEFT's merge_and_unload() is often saved beside the adapter, which must then not be
+// applied again.
+enum class MergeCheck : uint8_t {
+  kNone,            // someone chose to put the adapter on these weights
+  kRefuseIfMerged,  // a config chose that, and may be out of date
+  kRefuseIfUnsure,  // the files merely lie together
 };
 
 // A version that may not be in the store yet. What is new in it has to be checked when it loads.
@@ -47,12 +58,14 @@ struct Draft {
   bool has_new_module = false;
   bool has_new_weights = false;
   bool has_new_adapter = false;
+  MergeCheck merge_check = MergeCheck::kNone;
   StatedRules stated;       // the policy rules that its new config states
   FitOptions asked;         // the options that the push adds to the config's `checkpoint` options
   std::string description;  // from the folder of its new weights; see CheckDescription
   // The earlier version whose weights the draft reuses, if that version had another module.
   std::optional<VersionRecord> weights_from;
-  std::string advice;  // added to the error if the draft is refused as it loads
+  std::shared_ptr<HeadStart> head_start;  // of the upload that its checkpoint is; may be null
+  std::string advice;                     // added to the error if the draft is refused as it loads
 
   // Those of `blobs` that the record names.
   std::vector<StagedBlob*> BlobsToStore() const;

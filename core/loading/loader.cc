@@ -9,7 +9,6 @@
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
 #include "core/loading/base_weights.h"
-#include "core/loading/merged_twice.h"
 #include "core/loading/optimization.h"
 #include "core/loading/terms.h"
 #include "core/loading/vetting.h"
@@ -52,8 +51,14 @@ class Loader {
     ABSL_ASSIGN_OR_RETURN(version_.interface, InterfaceOf(version_, draft_));
     version_.padding = PaddingOf(*version_.config, *version_.module);
     ABSL_RETURN_IF_ERROR(OpenAdapter());
-    if (!SharePrepared()) {
-      ABSL_RETURN_IF_ERROR(LoadWeights());
+    const bool is_prepared = SharePrepared();
+    if (!is_prepared || draft_.merge_check != MergeCheck::kNone) {
+      ABSL_ASSIGN_OR_RETURN(BaseWeights weights,
+                            OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
+      ABSL_RETURN_IF_ERROR(VetAdapterBase(draft_, adapter_.updates, weights.fitted, options_));
+      if (!is_prepared) {
+        ABSL_RETURN_IF_ERROR(LoadWeights(weights));
+      }
     }
     if (draft_.has_new_adapter) NoteAdapter();
     ABSL_ASSIGN_OR_RETURN(version_.terms, ReadTerms(adapter_.updates, version_));
@@ -122,13 +127,7 @@ class Loader {
   }
 
   // Leaves in `adapter_` the updates that were not merged into the weights.
-  absl::Status LoadWeights() {
-    ABSL_ASSIGN_OR_RETURN(BaseWeights weights,
-                          OpenBaseWeights(files_, draft_, version_, std::move(loaded_)));
-    if (draft_.has_new_weights && draft_.has_new_adapter) {
-      ABSL_RETURN_IF_ERROR(
-          CheckNotMergedIn(files_, draft_, *version_.module, adapter_.updates, weights.fitted));
-    }
+  absl::Status LoadWeights(BaseWeights& weights) {
     ReplaceTensors(adapter_.replaced, weights.fitted);
     version_.has_adapter_in_weights = !adapter_.replaced.empty();
     const bool shares_form = sibling_ != nullptr && sibling_->memo == version_.memo &&

@@ -43,6 +43,8 @@ class VersionFiles {
   Store& store() const { return store_; }
   const StoredFiles& stored() const { return stored_; }
   MemoryBudget& budget() const { return budget_; }
+  // The name under which the model's versions share equal buffers; see SharingGroups.
+  std::string sharing_group() const { return "model " + model_; }
 
   // The stored manifest. For one of format 1, the policy is read from the current version's config.
   absl::StatusOr<Manifest> ReadManifest() const;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/adapter/merge.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -76,6 +78,24 @@ absl::Status VetWeights(const StoredWeights& stored, NonFiniteTensors found,
     if (kinds.contains(source)) record.kinds[name] = kinds[source];
   }
   return absl::OkStatus();
+}
+
+absl::Status VetAdapterBase(const Draft& draft, std::span<const LowRankUpdate> updates,
+                            const Contents& fitted, const FitOptions& options) {
+  if (draft.merge_check == MergeCheck::kNone || options.adapter_is_unmerged)
+    return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const Merged merged,
+                        CatchErrors([&] { return AreMergedIn(updates, fitted); }));
+  if (merged == Merged::kNo ||
+      (merged == Merged::kUnknown && draft.merge_check == MergeCheck::kRefuseIfMerged))
+    return absl::OkStatus();
+  const VersionRecord& record = draft.record;
+  return InvalidArgument(
+      Quote(record.checkpoint.empty() ? record.module.name : record.checkpoint[0].name),
+      merged == Merged::kYes ? " appears to have the adapter merged in"
+                             : " may have the adapter merged in; torchd cannot tell",
+      ". If it has, remove the adapter, which would apply twice. If it has not, set "
+      "checkpoint.adapter_is_unmerged in the model's config");
 }
 
 }  // namespace torchd

@@ -1,6 +1,8 @@
 // The checks that new modules and new weights must pass before they run.
 #pragma once
 
+#include <span>
+
 #include "absl/status/status.h"
 
 #include "core/checkpoint/weights.h"
@@ -16,5 +18,9 @@ absl::Status VetModule(const Version& version, const FitOptions& asked, const Ve
 // Refuses non-finite values, and notes in `record` what the weights hold.
 absl::Status VetWeights(const StoredWeights& stored, NonFiniteTensors found,
                         const FitOptions& options, VersionRecord& record);
+
+// Carries out the draft's `merge_check`. `fitted` are the weights that `updates` are to go on.
+absl::Status VetAdapterBase(const Draft& draft, std::span<const LowRankUpdate> updates,
+                            const Contents& fitted, const FitOptions& options);
 
 }  // namespace torchd

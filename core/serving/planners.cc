@@ -152,6 +152,8 @@ Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
     ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
     if (push.fit.partial) {
       ABSL_RETURN_IF_ERROR(MergeOver(push.base != 0 ? push.base : base, plan));
+    } else if (plan.draft->has_new_weights) {
+      plan.draft->head_start = push.head_start;
     }
     return AddDraft(push, "push", plan);
   };

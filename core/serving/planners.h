@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,7 +18,8 @@ struct PushOptions {
   std::vector<std::string> labels;
   FitOptions fit;    // only `key`, `ignore`, `partial` and the `allow_` members count
   int64_t base = 0;  // the version under a partial push or an adapter; 0 for the current version
-  std::string description;  // from the checkpoint's folder; see CheckDescription
+  std::string description;                // from the checkpoint's folder; see CheckDescription
+  std::shared_ptr<HeadStart> head_start;  // may be null
 };
 
 namespace changes {

@@ -84,6 +84,7 @@ class Registry {
   Store& store() const { return store_; }
   Census& census() { return host_.census(); }
   MemoryBudget& budget() { return host_.budget(); }
+  HeadStarts& head_starts() { return host_.head_starts(); }
   const Census& census() const { return host_.census(); }
 
  private:

@@ -12,9 +12,11 @@
 
 #include "core/base/text.h"
 #include "core/loading/gates.h"
+#include "core/loading/head_start.h"
 #include "core/loading/loader.h"
 #include "core/loading/warm_up.h"
 #include "core/rollout/routing.h"
+#include "core/tensor/errors.h"
 #include "core/version/batching.h"
 
 namespace torchd {
@@ -33,6 +35,14 @@ const LiveVersion* SiblingOf(const Draft& draft, const LiveVersions& others) {
     if (best == nullptr) best = other.get();
   }
   return best;
+}
+
+// The loader finds what was done during the upload for as long as the result is held.
+std::shared_ptr<const EarlyWeights> TakeHeadStart(const Draft& draft, SharingGroups& groups) {
+  const std::shared_ptr<const EarlyWeights> early =
+      draft.head_start != nullptr ? draft.head_start->Stop() : nullptr;
+  const auto hand_over = [&]() -> absl::StatusOr<bool> { return early->HandOver(draft, groups); };
+  return early != nullptr && CatchErrors(hand_over).value_or(false) ? early : nullptr;
 }
 
 // Whether warming up could show or prepare anything that it has not for `sibling`, which has the
@@ -89,11 +99,13 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draf
   const Version* const sibling = live_sibling != nullptr ? &live_sibling->version : nullptr;
 
   // Whoever can push a whole file has all of its bytes, so sharing by file gives nothing away.
-  const SharingGroups groups({"model " + model, "file " + draft.record.weights_id()});
+  SharingGroups groups({files_.sharing_group(), "file " + draft.record.weights_id()});
+  std::shared_ptr<const EarlyWeights> early = TakeHeadStart(draft, groups);
   Version version{.budget = &host_.budget(),
                   .escaped = traffic_->escaped,
                   .max_check_time = host_.options().max_check_time};
   ABSL_RETURN_IF_ERROR(LoadVersion(files_, draft, sibling, traffic_->recent, prober, version));
+  early = nullptr;
   version.max_run_time = version.config->max_run_time.value_or(host_.options().max_run_time);
 
   const bool has_known_code = sibling != nullptr && sibling->module == version.module;

@@ -17,6 +17,7 @@ VersionHost::VersionHost(Options options, size_t workers, size_t spare_workers)
       spare_workers_(spare_workers),
       crashes_(options_.crash_folder),
       budget_(options_.memory, [this] {
+        head_starts_.FreeMemory();
         absl::Notification reaped;
         reaper_.Post([&] { reaped.Notify(); });
         reaped.WaitForNotification();

@@ -9,6 +9,7 @@
 
 #include "core/base/status.h"
 #include "core/loading/crashes.h"
+#include "core/loading/head_start.h"
 #include "core/serving/census.h"
 #include "core/tensor/background_pool.h"
 
@@ -38,6 +39,7 @@ class VersionHost {
 
   const Options& options() const { return options_; }
   MemoryBudget& budget() { return budget_; }
+  HeadStarts& head_starts() { return head_starts_; }
   const Crashes& crashes() const { return crashes_; }
   Census& census() { return census_; }
   const Census& census() const { return census_; }
@@ -49,6 +51,7 @@ class VersionHost {
   const Crashes crashes_;
   MemoryBudget budget_;
   Census census_;
+  HeadStarts head_starts_;
   BackgroundPool reaper_{"torchd-reaper", 1};
 };
 

@@ -11,7 +11,10 @@ namespace torchd {
 inline constexpr size_t kMappedSize = size_t{2} << 20U;
 
 // Runs `work`, whose mapped buffers are expected to add up to `bytes`. They are cut from one
-// mapping, which a background thread fills with pages meanwhile. REQUIRES: `work` does not throw.
+// mapping, so that nearly all of their pages can be huge.
+void RunInOneMapping(size_t bytes, absl::FunctionRef<void()> work);
+// The same, while a background thread fills the mapping with pages.
+// REQUIRES: `work` does not throw.
 void RunWithPrefaulting(size_t bytes, absl::FunctionRef<void()> work);
 
 // Page-aligned memory to release with munmap; null when the system has none left.

@@ -4,7 +4,9 @@
 #include <c10/core/Storage.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,8 +27,23 @@ class SharingGroups {
   SharingGroups& operator=(const SharingGroups&) = delete;
   ~SharingGroups();
 
+  struct Member {
+    uint64_t checksum;
+    std::weak_ptr<const c10::Storage> buffer;
+  };
+  // The buffers that have joined through this object.
+  const std::vector<Member>& members() const { return members_; }
+
+  // Adds the members of other groups. If these groups already have a copy of any, adds none and
+  // returns false.
+  bool Admit(std::span<const Member> others);
+
  private:
+  friend SharedBuffer Deduplicated(c10::Storage storage);
+  void Add(uint64_t checksum, const SharedBuffer& buffer);
+
   const std::vector<std::string> names_;
+  std::vector<Member> members_;
 };
 
 // A live buffer of the thread's groups that has the same bytes as `storage`, or else `storage`

@@ -133,6 +133,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
         ABSL_RETURN_IF_ERROR(
             ReadAdapter(followed_.match.empty() ? files : followed, contents.checkpoint));
       }
+      contents.adapter_came_alone = followed_.is_adapter_only();
       if (files.Has("config.pbtxt"))
         contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");
     }

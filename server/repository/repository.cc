@@ -51,6 +51,7 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
     return !offer.files.empty() || IsAdapterFile(file.name);
   });
   contents.checkpoint.insert(contents.checkpoint.end(), fetched.begin(), fetched.end());
+  contents.adapter_came_alone = offer.files.empty();
   ABSL_ASSIGN_OR_RETURN(contents.checkpoint_description, offer.Describe());
   contents.followed_path = offer.followed.path;
   contents.from_bucket = offer.followed;

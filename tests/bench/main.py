@@ -25,6 +25,7 @@ BENCHMARKS = {
         serving.flood,
         serving.overload,
         swaps.push,
+        swaps.tail,
         swaps.interference,
         swaps.footprint,
         swaps.delta,

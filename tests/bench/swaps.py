@@ -110,6 +110,41 @@ def push(bench):
     bench.compare("512 MiB until it serves, s", contenders, baselines, chart=True)
 
 
+def tail(bench):
+    """A client on another machine leaves the cores free while it sends."""
+    part, rate = admin_pb.UploadStateDictRequest, 2.5e9 / 8
+
+    def after_last_byte(daemon, work, is_sized, _):
+        data, sent = safetensors.torch.save(retrain(work).module.state_dict()), []
+
+        def parts():
+            yield part(start=part.Start(model="m"))
+            yield part(file={"name": "model.safetensors", "size": len(data) * is_sized})
+            start = time.perf_counter()
+            for at in range(0, len(data), MIB):
+                time.sleep(max(0, start + at / rate - time.perf_counter()))
+                yield part(data=data[at : at + MIB])
+            sent.append(time.perf_counter())
+
+        time.sleep(1.5)
+        daemon.admin.UploadStateDict(parts())
+        seconds = time.perf_counter() - sent[0]
+        work.check(work.ask(daemon))
+        return seconds
+
+    for title, make in workloads.large_models(bench.scale).items():
+        work = make()
+        daemon = bench.start(work.save(bench.new_folder() / "m", f"{FEW_VERSIONS}keep_warm: 0"))
+        # The daemon cannot read a file early unless it is told the file's size.
+        contenders = {
+            name: partial(after_last_byte, daemon, work, is_sized)
+            for name, is_sized in {"packed as it arrives": True, "packed afterwards": False}.items()
+        }
+        heading = f"{title} at 2.5 Gbit/s: from the last byte until it serves, s"
+        bench.compare(heading, contenders, {"afterwards": ["packed afterwards"]})
+        daemon.stop()
+
+
 def write_swaps(work, folder):
     """Wholly new weights, and new values for 1% of them. Each has more files than are kept."""
     whole = [save_weights(retrain(work), folder / f"{i}.safetensors") for i in range(4)]

@@ -13,12 +13,6 @@
 #include "core/tensor/scope.h"
 
 namespace torchd {
-namespace {
-
-// The memory that one layer's plain weights leave for the next layer's.
-constexpr size_t kRecycledBytes = size_t{256} << 20U;
-
-}  // namespace
 
 Blueprint::Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRecipe> layers,
                      const std::vector<at::Tensor>& state, Precision precision, Assemble assemble)
@@ -109,6 +103,7 @@ absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRe
   std::vector<std::shared_ptr<const HeldPart>> parts;  // must outlive their clones
   LayerRecipe recipe = hollow;
   recycled.set_serves_all(true);
+
   for (at::Tensor* tensor : recipe.tensors()) {
     const std::optional<size_t> group = slots_.GroupOf(tensor->storage());
     if (!group) continue;
@@ -131,15 +126,39 @@ absl::StatusOr<std::unique_ptr<PreparedModule>> Blueprint::Fill(WeightReader& re
   }
 
   BufferPool recycled(kRecycledBytes);
-  for (const LayerRecipe& recipe : layers_) {
-    const std::string key = KeyOf(recipe, reader);
-    std::shared_ptr<const PackedLayer>& layer =
-        held.layers.emplace_back(reader.memo().Find<PackedLayer>(key));
-    if (layer != nullptr) continue;
-    ABSL_ASSIGN_OR_RETURN(layer, Pack(recipe, reader, recycled));
-    if (!key.empty()) reader.memo().Note(key, layer);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(held.layers.emplace_back(), FindOrPack(i, reader, recycled));
   }
   return assemble_(cloner, std::move(held));
+}
+
+bool Blueprint::is_exact() const {
+  return std::ranges::all_of(
+      layers_, [this](const LayerRecipe& recipe) { return recipe.IsExact(precision_); });
+}
+
+std::vector<size_t> Blueprint::GroupsOf(size_t layer) const {
+  std::vector<size_t> groups;
+  for (const at::Tensor& tensor : layers_[layer].tensors()) {
+    if (const std::optional<size_t> group = slots_.GroupOf(tensor.storage()))
+      groups.push_back(*group);
+  }
+  return groups;
+}
+
+absl::StatusOr<std::shared_ptr<const PackedLayer>> Blueprint::FindOrPack(
+    size_t layer, WeightReader& reader, BufferPool& recycled) const {
+  const std::string key = KeyOf(layers_[layer], reader);
+  std::shared_ptr<const PackedLayer> packed = reader.memo().Find<PackedLayer>(key);
+  if (packed != nullptr) return packed;
+  ABSL_ASSIGN_OR_RETURN(packed, Pack(layers_[layer], reader, recycled));
+  if (!key.empty()) reader.memo().Note(key, packed);
+  return packed;
+}
+
+void Blueprint::HandOver(const WeightReader& from, const WeightReader& to) const {
+  for (const LayerRecipe& recipe : layers_)
+    from.memo().Alias(KeyOf(recipe, from), KeyOf(recipe, to));
 }
 
 }  // namespace torchd

@@ -22,6 +22,9 @@ class PreparedModule;
 // REQUIRES: the module outlives it.
 class Blueprint {
  public:
+  // The memory that one layer's plain weights leave for the next layer's.
+  static constexpr size_t kRecycledBytes = size_t{256} << 20U;
+
   // Clones the form's state with `cloner`, which turns slots into weights.
   using Assemble = std::function<std::unique_ptr<PreparedModule>(TensorCloner&, HeldWeights)>;
 
@@ -43,6 +46,19 @@ class Blueprint {
   // Reads and packs one layer at a time, and only the layers that no other version holds.
   // REQUIRES: the blueprint was made for these weights, or IsProvenFor them.
   absl::StatusOr<std::unique_ptr<PreparedModule>> Fill(WeightReader& reader) const;
+
+  // The rest lets a caller do the work of Fill in advance, in any order.
+
+  // Whether each layer is exact, so that it needs no check with new weights.
+  bool is_exact() const;
+  const std::set<size_t>& kept_groups() const { return kept_groups_; }
+  size_t layer_count() const { return layers_.size(); }
+  std::vector<size_t> GroupsOf(size_t layer) const;
+  // Fill finds the result for as long as something holds it. `recycled` is the thread's pool.
+  absl::StatusOr<std::shared_ptr<const PackedLayer>> FindOrPack(size_t layer, WeightReader& reader,
+                                                                BufferPool& recycled) const;
+  // As WeightReader::HandOver, for the layers that were packed from `from`.
+  void HandOver(const WeightReader& from, const WeightReader& to) const;
 
  private:
   PackedPlaces FindPlaces(const StateLayout& layout) const;

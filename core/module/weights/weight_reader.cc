@@ -107,4 +107,11 @@ absl::StatusOr<std::vector<std::shared_ptr<const PartFacts>>> WeightReader::Fini
   return facts;
 }
 
+void WeightReader::HandOver(const WeightReader& other) const {
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    for (const char* kind : {"facts ", "part "})
+      memo_.Alias(kind + groups_[i].identity, kind + other.groups_[i].identity);
+  }
+}
+
 }  // namespace torchd

@@ -63,6 +63,10 @@ class WeightReader {
   // The facts about every group. Reads, and so checks, the groups that no version has had.
   absl::StatusOr<std::vector<std::shared_ptr<const PartFacts>>> Finish();
 
+  // Lets readers with the identities of `other` find what this reader has read.
+  // REQUIRES: `other` has the same layout, memo and values.
+  void HandOver(const WeightReader& other) const;
+
  private:
   struct Group {
     std::vector<WeightSource> sources;

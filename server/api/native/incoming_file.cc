@@ -9,7 +9,20 @@ constexpr size_t kMaxKeptRanges = 65'536;  // any more are copied
 
 absl::Status IncomingFile::Append(std::string_view bytes) {
   if (hash_) hash_->Update(bytes);
-  return blob_->Append(bytes);
+  ABSL_RETURN_IF_ERROR(blob_->Append(bytes));
+  if (blob_->size() - shown_ >= kChunkSize) ShowProgress();
+  return absl::OkStatus();
+}
+
+void IncomingFile::ShowProgress() {
+  if (arriving_ == nullptr) return;
+  shown_ = blob_->size();
+  if (auto written = blob_->Open(); written.ok()) arriving_->Grow(*std::move(written));
+}
+
+void IncomingFile::StopShowingProgress() {
+  ShowProgress();
+  if (arriving_ != nullptr) std::exchange(arriving_, nullptr)->Close();
 }
 
 absl::Status IncomingFile::AppendStored(const SharedBytes& range) {
@@ -19,6 +32,7 @@ absl::Status IncomingFile::AppendStored(const SharedBytes& range) {
     copied_ += range->size();
     return ForEachChunk(*range, [this](std::string_view chunk) { return Append(chunk); });
   }
+  StopShowingProgress();
   if (!hash_) hash_ = blob_->TakeHash();
   ranges_.emplace_back(blob_->size(), range);
   return ForEachChunk(*range, [this](std::string_view chunk) {
@@ -28,6 +42,7 @@ absl::Status IncomingFile::AppendStored(const SharedBytes& range) {
 }
 
 absl::StatusOr<ModelFile> IncomingFile::Finish() {
+  StopShowingProgress();
   if (!hash_) return AsModelFile(std::move(blob_));
   ABSL_ASSIGN_OR_RETURN(const SharedBytes written, blob_->Open());
   std::vector<SharedBytes> parts;

@@ -35,12 +35,15 @@ absl::Status OutOfOrder() {
 // Stages the files of one upload, from its parts after `start`.
 class Receiver {
  public:
-  Receiver(Registry& registry, const Caller& caller, std::string model, uint64_t max_bytes)
+  // `head_start` may be null.
+  Receiver(Registry& registry, const Caller& caller, std::string model, uint64_t max_bytes,
+           HeadStart* head_start)
       : caller_(caller),
         registry_(registry),
         census_(registry.census()),
         model_(std::move(model)),
-        max_bytes_(max_bytes) {
+        max_bytes_(max_bytes),
+        head_start_(head_start) {
     ++census_.open_uploads;
   }
   Receiver(const Receiver&) = delete;
@@ -106,8 +109,9 @@ class Receiver {
     if (std::ranges::count(files_, name, &ModelFile::name) > 0)
       return InvalidArgument("the upload has ", Quote(name), " twice");
     declared_ = file;
-    ABSL_ASSIGN_OR_RETURN(auto blob, registry_.store().Stage(std::move(name)));
-    file_.emplace(std::move(blob));
+    ABSL_ASSIGN_OR_RETURN(auto blob, registry_.store().Stage(name));
+    const bool is_read_early = head_start_ != nullptr && !IsAdapterFile(name);
+    file_.emplace(std::move(blob), is_read_early ? head_start_->Begin(name, file.size()) : nullptr);
     return absl::OkStatus();
   }
 
@@ -176,6 +180,7 @@ class Receiver {
   Census& census_;
   const std::string model_;
   const uint64_t max_bytes_;
+  HeadStart* const head_start_;
   uint64_t total_ = 0;
   uint64_t received_ = 0;
   std::vector<ModelFile> files_;
@@ -237,7 +242,9 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
                         "modules.json, so it is not saved to its end"));
   }
   push.description = *description;
-  Receiver receiver(registry, caller, model->name(), max_bytes);
+  if (const auto status = model->status(); status->current() != nullptr && !push.fit.partial)
+    push.head_start = registry.head_starts().TryStart(model->files(), *status->current(), push.fit);
+  Receiver receiver(registry, caller, model->name(), max_bytes, push.head_start.get());
   ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, receiver.ReadAll(stream));
   if (start.folder_files().contains(kAdapterConfig) &&
       std::ranges::count(files, kAdapterConfig, &ModelFile::name) == 0) {
@@ -262,7 +269,7 @@ absl::Status ReceiveModel(Registry& registry, Repository& repository, const Call
   const std::string name(start.model());
   ABSL_RETURN_IF_ERROR(CheckModelName(name));
   ABSL_RETURN_IF_ERROR(registry.store().CheckChangeable());
-  Receiver receiver(registry, caller, name, max_bytes);
+  Receiver receiver(registry, caller, name, max_bytes, /*head_start=*/nullptr);
   ABSL_ASSIGN_OR_RETURN(const std::vector<ModelFile> files, receiver.ReadAll(stream));
   ABSL_ASSIGN_OR_RETURN(const FolderContents source, ReadUploadedModel(files));
   return receiver.Report(start,
