@@ -1,5 +1,8 @@
 #include "core/adapter/merge.h"
 
+#include <ATen/ops/linalg_qr.h>
+#include <ATen/ops/zeros_like.h>
+
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -19,7 +22,8 @@ constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 
 // An estimate is taken to lie within this many standard errors of the truth.
 constexpr double kStandardErrors = 4;
-// Training leaves an update slightly aligned with its base, so more rows cannot narrow the margin.
+// Training leaves an update slightly aligned with its base, so more layers cannot narrow the
+// margin.
 constexpr double kLeastMargin = 0.2;
 
 // Rows of a matrix, in F64, so that the sum is rounded only once.
@@ -70,24 +74,58 @@ SharedBytes MergedBytes(const StoredTensor& weight, const LowRankUpdate& update)
   return Concatenate(std::move(blocks));
 }
 
-// Regresses weights on an update. The slope is 1 if they include the update, and otherwise 0.
+// A weight and its update, in orthonormal bases of the update's rows and columns. Both are r by r.
+struct Projection {
+  at::Tensor weight;
+  at::Tensor update;
+  double mean_square = 0;  // of the whole weight's elements
+};
+
+absl::StatusOr<Projection> Project(const StoredTensor& weight, const LowRankUpdate& update) {
+  // Whether tensors may have NaN or infinities is for another check to say.
+  ABSL_ASSIGN_OR_RETURN(at::Tensor up, ReadRows(update.up, 0, update.up.type.shape[0]));
+  ABSL_ASSIGN_OR_RETURN(at::Tensor down, ReadRows(update.down, 0, update.down.type.shape[0]));
+  up = up.nan_to_num(0, 0, 0);
+  down = down.t().nan_to_num(0, 0, 0);
+  const auto [left, left_factor] = at::linalg_qr(update.is_transposed ? down : up);
+  const auto [right, right_factor] = at::linalg_qr(update.is_transposed ? up : down);
+  Projection projection{.update = left_factor.mm(right_factor.t()).mul_(update.scale)};
+  projection.weight = at::zeros_like(projection.update);
+  const int64_t rows = weight.type.shape[0];
+  const int64_t step = RowsInBlock(weight);
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    ABSL_ASSIGN_OR_RETURN(at::Tensor values, ReadRows(weight, first, count));
+    values = values.nan_to_num(0, 0, 0);
+    projection.weight.add_(left.narrow(0, first, count).t().mm(values.mm(right)));
+    projection.mean_square +=
+        values.square().sum().item<double>() / static_cast<double>(rows * weight.type.shape[1]);
+  }
+  return projection;
+}
+
+// Regresses weights on their updates. The slope is the share of the updates that they contain.
 class Regression {
  public:
-  void Add(const at::Tensor& weights, const at::Tensor& update) {
-    const double squares = update.square().sum().item<double>();
+  void Add(const Projection& layer) {
+    const auto squares = layer.update.square().sum().item<double>();
+    if (squares == 0) return;
+    const auto products = layer.weight.mul(layer.update).sum().item<double>();
+    // An update that began in the weight's strongest directions, as with PiSSA, meets more noise.
+    const auto residual =
+        layer.weight.sub(layer.update, products / squares).square().mean().item<double>();
     squares_ += squares;
-    products_ += weights.mul(update).sum().item<double>();
-    variance_ += weights.square().mean().item<double>() * squares;
+    products_ += products;
+    variance_ += std::max(layer.mean_square, residual) * squares;
   }
 
   bool is_empty() const { return squares_ == 0; }
-  bool is_settled() const { return margin() < kLeastMargin / 2; }
-  bool Allows(double slope) const {
-    return std::abs((products_ / squares_) - slope) < std::max(margin(), kLeastMargin);
-  }
+  bool is_settled() const { return !is_empty() && error() < kLeastMargin / 2; }
+  double slope() const { return products_ / squares_; }
+  double margin() const { return std::max(error(), kLeastMargin); }
 
  private:
-  double margin() const { return kStandardErrors * std::sqrt(variance_) / squares_; }
+  double error() const { return kStandardErrors * std::sqrt(variance_) / squares_; }
 
   double squares_ = 0;
   double products_ = 0;
@@ -119,20 +157,15 @@ absl::StatusOr<Merged> AreMergedIn(std::span<const LowRankUpdate> updates, const
   Regression regression;
   for (const LowRankUpdate& update : updates) {
     const StoredTensor* const weight = FindWeight(update, fitted);
-    if (weight == nullptr) continue;
-    const int64_t rows = weight->type.shape[0];
-    const int64_t step = RowsInBlock(*weight);
-    for (int64_t first = 0; first < rows && !regression.is_settled(); first += step) {
-      const int64_t count = std::min(step, rows - first);
-      ABSL_ASSIGN_OR_RETURN(const at::Tensor values, ReadRows(*weight, first, count));
-      ABSL_ASSIGN_OR_RETURN(const at::Tensor added, AddedRows(update, first, count));
-      // Whether weights may have NaN or infinities is for another check to say.
-      regression.Add(values.nan_to_num(0, 0, 0), added.nan_to_num(0, 0, 0));
-    }
+    if (weight == nullptr || regression.is_settled()) continue;
+    ABSL_ASSIGN_OR_RETURN(const Projection layer, Project(*weight, update));
+    regression.Add(layer);
   }
   if (regression.is_empty()) return Merged::kNo;  // an untrained adapter adds nothing
-  if (regression.Allows(0) == regression.Allows(1)) return Merged::kUnknown;
-  return regression.Allows(1) ? Merged::kYes : Merged::kNo;
+  const double slope = regression.slope();
+  const double margin = regression.margin();
+  if (slope > margin) return Merged::kYes;
+  return slope > -margin && slope < 1 - margin ? Merged::kNo : Merged::kUnknown;
 }
 
 }  // namespace torchd

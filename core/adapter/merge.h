@@ -16,10 +16,10 @@ absl::Status MergeUpdates(std::span<const LowRankUpdate> updates, Contents& fitt
 
 enum class Merged : uint8_t { kNo, kYes, kUnknown };
 
-// Whether the weights in `fitted` already include the updates. This needs no copy of the base: a
-// base is nearly orthogonal to its update, so any part of the update that the weights contain was
-// merged into them. An update that is no larger than a few of the weights' elements is lost in the
-// noise, and gives kUnknown. May throw.
+// Whether the weights in `fitted` already include the updates, or part of them. This needs no copy
+// of the base: a base is nearly orthogonal to its update, so any part of the update that the
+// weights contain was merged into them. An update that is no larger than a few of the weights'
+// elements is lost in the noise, and gives kUnknown. May throw.
 absl::StatusOr<Merged> AreMergedIn(std::span<const LowRankUpdate> updates, const Contents& fitted);
 
 }  // namespace torchd

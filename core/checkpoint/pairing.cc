@@ -116,14 +116,16 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
     return match.mismatches() == 0 && !match.sources.empty() &&
            (!options.partial || match.ignored.empty());
   };
+  const auto settle = [&](Match match, const Spelling& wanted, const Spelling& offered,
+                          bool modernise) {
+    if (options.rename.empty() || !offered.renamed.empty()) return match;
+    const Match other = pairing.Pair(wanted, Renamed(offered, options.rename), modernise);
+    match.is_ambiguous = is_final(other) && other.ignored.size() <= match.ignored.size() &&
+                         other.sources != match.sources;
+    return match;
+  };
   Match best = pairing.Pair({module_names}, {checkpoint_names}, false);
-  if (is_final(best) && !options.rename.empty()) {
-    const Match renamed =
-        pairing.Pair({module_names}, Renamed({checkpoint_names}, options.rename), false);
-    best.is_ambiguous =
-        is_final(renamed) && renamed.ignored.empty() && renamed.sources != best.sources;
-  }
-  if (is_final(best)) return best;
+  if (is_final(best)) return settle(std::move(best), {module_names}, {checkpoint_names}, false);
 
   const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);
   std::vector<Spelling> all_offered = Spellings(checkpoint_names, /*any_common_prefix=*/false);
@@ -135,7 +137,7 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
     for (const Spelling& wanted : all_wanted) {
       for (const Spelling& offered : all_offered) {
         Match match = pairing.Pair(wanted, offered, modernise);
-        if (is_final(match)) return match;
+        if (is_final(match)) return settle(std::move(match), wanted, offered, modernise);
         if (rank(match) < rank(best)) best = std::move(match);
       }
     }

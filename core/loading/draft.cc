@@ -145,16 +145,18 @@ absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
 absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
   if (parts.checkpoint.empty()) return absl::OkStatus();
   draft_.description = parts.checkpoint_description;
-  const std::string earlier_adapter = DigestOf(draft_.record.adapter);
+
   // An adapter by itself is for the module's own weights.
   if (IsAdapterFile(parts.checkpoint[0].name)) DropCheckpoint(draft_.record);
   ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint));
   draft_.record.base = 0;
   if (draft_.has_new_adapter) {
-    // If the adapter is the same as before, then the weights have changed under it.
-    const bool is_chosen =
-        parts.adapter_came_alone && DigestOf(draft_.record.adapter) != earlier_adapter;
-    draft_.merge_check = is_chosen ? MergeCheck::kRefuseIfMerged : MergeCheck::kRefuseIfUnsure;
+    // Merged weights are saved after their adapter.
+    const ModelFile& weights =
+        IsAdapterFile(parts.checkpoint[0].name) ? parts.module : parts.checkpoint[0];
+    const bool is_later =
+        parts.adapter_came_alone && weights.modified < parts.checkpoint.back().modified;
+    draft_.merge_check = is_later ? MergeCheck::kRefuseIfMerged : MergeCheck::kRefuseIfUnsure;
   }
   return absl::OkStatus();
 }

@@ -46,8 +46,8 @@ struct VersionParts {
 // applied again.
 enum class MergeCheck : uint8_t {
   kNone,            // someone chose to put the adapter on these weights
-  kRefuseIfMerged,  // a config chose that, and may be out of date
-  kRefuseIfUnsure,  // the files merely lie together
+  kRefuseIfMerged,  // a trainer saved the adapter after the weights, which a config makes its base
+  kRefuseIfUnsure,  // the weights may have been saved from the adapter
 };
 
 // A version that may not be in the store yet. What is new in it has to be checked when it loads.

@@ -6,6 +6,15 @@
 #include "core/tensor/errors.h"
 
 namespace torchd {
+namespace {
+
+constexpr absl::Duration kLongestPause = absl::Seconds(5);
+
+}  // namespace
+
+bool HeadStart::HasStalled() const {
+  return absl::Now() - absl::FromUnixNanos(progress_at_) > kLongestPause;
+}
 
 std::shared_ptr<ArrivingFile> HeadStart::Begin(std::string name, uint64_t size) {
   const absl::MutexLock lock(mutex_);
@@ -65,6 +74,15 @@ void HeadStarts::FreeMemory() {
   const std::shared_ptr<HeadStart> running = running_.lock();
   lock.Release();
   if (running != nullptr) running->Stop();
+}
+
+void HeadStarts::DropIfStalled() {
+  absl::ReleasableMutexLock lock(mutex_);
+  const std::shared_ptr<HeadStart> running = running_.lock();
+  const bool has_stalled = running != nullptr && running->HasStalled();
+  if (has_stalled) running_.reset();
+  lock.Release();
+  if (has_stalled) running->Stop();
 }
 
 }  // namespace torchd

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 
 #include "core/format/arriving_file.h"
 #include "core/loading/early_weights.h"
@@ -31,6 +32,11 @@ class HeadStart {
   // small, or if the work has stopped.
   std::shared_ptr<ArrivingFile> Begin(std::string name, uint64_t size);
 
+  // To be called for each message of the upload, and after the last one.
+  void NoteProgress() { progress_at_ = absl::GetCurrentTimeNanos(); }
+  void NoteReceived() { progress_at_ = INT64_MAX; }
+  bool HasStalled() const;
+
   // Stops after the current layer, and returns what has been done. Null if that has been taken
   // already, or was freed because memory was short.
   std::shared_ptr<EarlyWeights> Stop();
@@ -40,6 +46,7 @@ class HeadStart {
 
   BackgroundPool& pool_;
   std::atomic<bool> is_stopping_ = false;
+  std::atomic<int64_t> progress_at_ = absl::GetCurrentTimeNanos();
   absl::Mutex mutex_;
   std::shared_ptr<EarlyWeights> weights_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<ArrivingFile> last_file_ ABSL_GUARDED_BY(mutex_);
@@ -57,6 +64,8 @@ class HeadStarts {
 
   // Frees what the upload's head start holds. The upload goes on without it.
   void FreeMemory();
+  // Does the same if the upload has stalled, and lets another upload have a head start.
+  void DropIfStalled();
 
  private:
   absl::Mutex mutex_;

@@ -97,6 +97,7 @@ std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
 }
 
 void Registry::Tend() {
+  host_.head_starts().DropIfStalled();
   host_.budget().Refresh();
   const int64_t room = host_.budget().room_for_requests();
   dispatcher_.Tend(room);

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import safetensors.torch
@@ -183,9 +184,36 @@ def test_a_source_s_adapter_is_not_put_on_its_own_merged_weights(serve, models, 
     until(lambda: daemon.info("early").current_version)
     check_bert(daemon, "early", with_adapter(base, small))
 
-    (tuned := with_adapter(base, small).merge_and_unload()).save_pretrained(models / "early")
+    tuned = with_adapter(base, small).merge_and_unload()
+    copy.deepcopy(tuned).half().save_pretrained(models / "early")  # config.json changes too
     until(lambda: "cannot tell" in daemon.info("early").problem)
     check_bert(daemon, "early", tuned)
+    shutil.copytree(models / "early", tmp_path / "fresh")
+    (tmp_path / "fresh").rename(models / "fresh")
+    daemon.wait_for_log("fresh.*cannot tell")
+
+
+def test_an_adapter_that_cancels_part_of_its_base_is_not_taken_for_unmerged(
+    share, models, m, tmp_path
+):
+    """A converted PiSSA adapter lies in its base's strongest directions, as this one does."""
+    base = Deep()
+    for layer in base.layers:
+        layer.weight.data += torch.randn(Deep.WIDTH, 3) @ torch.randn(3, Deep.WIDTH) / 20
+    base.save(models / m)
+    folder = save_adapter(base, tmp_path / "a", target_modules=["3"], r=3, lora_alpha=3)
+    u, s, v = torch.linalg.svd(base.layers[3].weight.data)
+    write(
+        folder / "adapter_model.safetensors",
+        {
+            "base_model.model.layers.3.lora_A.weight": v[:3],
+            "base_model.model.layers.3.lora_B.weight": u[:, :3]
+            * s[0]
+            * torch.tensor([-1, 0.01, 0.01]),
+        },
+    )
+    write(folder / "model.safetensors", with_adapter(base, folder).merge_and_unload().state_dict())
+    assert "adapter merged in" in share().refusal("push", m, folder)
 
 
 def test_a_module_that_was_exported_from_merged_weights_refuses_their_adapter(serve, models):

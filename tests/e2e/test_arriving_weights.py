@@ -175,17 +175,22 @@ def test_two_models_that_are_sent_one_file_share_it(serve, models):
     until(lambda: memory_of(daemon).weight_bytes < 1.1 * SIZE)
 
 
-def test_stalled_uploads_hold_one_copy_between_them_until_they_end(serve, models, state):
+def test_uploads_hold_one_copy_between_them_and_none_once_they_stall(serve, models, state):
     Wide().save(models / "m")
-    daemon = serve()
-    first = Upload(daemon).send(Wide(1).state_dict(), share=0.55)
+    daemon, modules = serve(), [Wide(1), Wide(2)]
+    uploads = [Upload(daemon).send(module.state_dict()) for module in modules]
+    until_held(daemon, SIZE)
+    until(lambda: sum(file.stat().st_size for file in state.glob("staging/*")) > 2 * SIZE)
+    assert memory_of(daemon).other_tensor_bytes < 1.2 * SIZE
+    until_freed(daemon)
+    for upload, module in zip(uploads, modules, strict=True):
+        upload.finish()
+        check(daemon, module)
+
+    upload = Upload(daemon).send(Wide(3).state_dict(), share=0.55)
     until_held(daemon, SIZE / 2)
-    second = Upload(daemon).send((module := Wide(2)).state_dict())
-    until(lambda: sum(file.stat().st_size for file in state.glob("staging/*")) > 1.5 * SIZE)
-    assert memory_of(daemon).other_tensor_bytes < 0.7 * SIZE
-    second.finish()
-    check(daemon, module)
-    first.cancel()
+    upload.cancel()
+    until(lambda: memory_of(daemon).open_uploads == 0)
     until_freed(daemon)
 
 
@@ -196,12 +201,11 @@ def test_an_upload_gives_its_memory_up_to_a_change_that_needs_it(serve, models, 
     limit = (daemon.status("RssAnon") + 3 * SIZE) * 20 // 19
     daemon.stop()
     daemon = serve("--max-memory", f"{limit >> 20}MiB", "--allow-module-upload")
-    upload = Upload(daemon).send((module := Wide(1)).state_dict())
-    until_held(daemon, SIZE)
-
     # This needs more room than the upload leaves.
     larger = type("Larger", (Wide,), {"DEPTH": int(2.4 * Wide.DEPTH)})()
     larger.save(tmp_path / "larger", "optimize: false")
+    upload = Upload(daemon).send((module := Wide(1)).state_dict())
+    until_held(daemon, SIZE)
     daemon.ctl("push", "larger", tmp_path / "larger", "--create")
     until_freed(daemon)
     daemon.ctl("delete", "larger")

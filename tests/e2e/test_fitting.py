@@ -41,8 +41,11 @@ def test_rename_rules_apply_only_where_they_complete_the_match(share, models, m,
 def test_rename_rules_that_exchange_the_module_s_names_are_refused(share, models, m):
     module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
     save_model(models / m, module, "checkpoint: {rename: {'0.*': '1.*', '1.*': '0.*'}}")
-    with refused("INVALID_ARGUMENT", "both with and without checkpoint.rename"):
-        share().push(m, module.state_dict())
+    daemon, own = share(), module.state_dict()
+    wrapped = {f"module.{name}": tensor for name, tensor in own.items()}
+    for checkpoint in (own, wrapped, own | {"position_ids": torch.arange(3)}):
+        with refused("INVALID_ARGUMENT", "both with and without checkpoint.rename"):
+            daemon.push(m, checkpoint)
 
 
 def test_narrowing_needs_asking_for_and_must_not_overflow(serve, models, state, x):

@@ -60,6 +60,7 @@ class Receiver {
     for (Part part; stream.Read(part);) {
       const int64_t before = std::exchange(held, static_cast<int64_t>(part.data().size()));
       census_.upload_bytes += held - before;
+      if (head_start_ != nullptr) head_start_->NoteProgress();
       if (part.has_file()) {
         ABSL_RETURN_IF_ERROR(Begin(part.file()));
       } else if (part.has_data()) {
@@ -73,6 +74,7 @@ class Receiver {
       }
     }
     if (stream.context().IsCancelled()) return absl::CancelledError("the upload was cancelled");
+    if (head_start_ != nullptr) head_start_->NoteReceived();
     if (files_.empty()) {
       ABSL_RETURN_IF_ERROR(Append(""));
     }
