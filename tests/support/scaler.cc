@@ -90,6 +90,19 @@ absl::Status ScalerServer::PushWith(float scale, Tree::Dict extra) const {
   return model->Commit(changes::Push({&file, 1}, {.fit = {.ignore = {"*"}}})).status();
 }
 
+absl::Status ScalerServer::Upload(float scale) {
+  const auto padding = static_cast<int64_t>(HeadStart::kSmallestFile / 2);
+  const ModelFile file = CheckpointOf(scale, {{"unused", {at::full({padding}, scale)}}});
+  PushOptions push{.fit = {.ignore = {"*"}}};
+  push.head_start =
+      registry.head_starts().TryStart(model->files(), *model->status()->current(), push.fit);
+  const uint64_t size = file.bytes->size();
+  if (const auto arriving = push.head_start ? push.head_start->Begin(file.name, size) : nullptr) {
+    for (uint64_t end = 0; end < size; end += kChunkSize) arriving->Grow(Slice(file.bytes, 0, end));
+  }
+  return model->Commit(changes::Push({&file, 1}, push)).status();
+}
+
 float ScalerServer::Answer(float x) {
   ScalerCall call(x);
   registry.Predict(call);

@@ -46,6 +46,8 @@ class ScalerServer {
                     const PushOptions& push = {}) const;
   // Pushes `extra` too, which the module does not use.
   absl::Status PushWith(float scale, Tree::Dict extra) const;
+  // Pushes a file that is large enough for a head start, and lets it arrive in pieces.
+  absl::Status Upload(float scale);
   float Answer(float x);
 
   // 0 if it is not serving.

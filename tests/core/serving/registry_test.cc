@@ -128,6 +128,17 @@ TEST_F(RegistryTest, EveryCallRespondsOnceThroughSwapsAndUnloads) {
   is_done = true;
 }
 
+TEST_F(RegistryTest, AnUploadIsServedWheneverItsHeadStartIsTakenAway) {
+  for (int scale = 2; scale < 12; ++scale) {
+    const std::jthread other_change([&] {
+      absl::SleepFor(absl::Milliseconds(scale * scale));  // so that the rounds race differently
+      server_->registry.head_starts().FreeMemory();
+    });
+    ASSERT_THAT(server_->Upload(static_cast<float>(scale)), IsOk());
+    EXPECT_EQ(server_->Answer(1), scale * scale);
+  }
+}
+
 TEST_F(RegistryTest, ARequestPastItsDeadlineIsNotRun) {
   ScalerCall call(1);
   call.request.deadline = absl::UnixEpoch();
