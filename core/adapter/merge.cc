@@ -22,8 +22,8 @@ constexpr int64_t kMergedBlock = int64_t{1} << 20U;
 
 // An estimate is taken to lie within this many standard errors of the truth.
 constexpr double kStandardErrors = 4;
-// Training leaves an update slightly aligned with its base, so more layers cannot narrow the
-// margin.
+// Training leaves an update slightly aligned with its base, so the margin is never less than
+// this share of the update.
 constexpr double kLeastMargin = 0.2;
 
 // Rows of a matrix, in F64, so that the sum is rounded only once.

@@ -116,6 +116,7 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
     return match.mismatches() == 0 && !match.sources.empty() &&
            (!options.partial || match.ignored.empty());
   };
+  // Marks a match as ambiguous if the rename rules, which it did not use, give another full match.
   const auto settle = [&](Match match, const Spelling& wanted, const Spelling& offered,
                           bool modernise) {
     if (options.rename.empty() || !offered.renamed.empty()) return match;

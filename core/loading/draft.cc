@@ -151,7 +151,8 @@ absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
   ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint));
   draft_.record.base = 0;
   if (draft_.has_new_adapter) {
-    // Merged weights are saved after their adapter.
+    // Merging comes after training, so weights that are older than the adapter cannot include it.
+    // Copying can reorder the times of one folder's files, so only a source's adapter is trusted.
     const ModelFile& weights =
         IsAdapterFile(parts.checkpoint[0].name) ? parts.module : parts.checkpoint[0];
     const bool is_later =

@@ -10,6 +10,9 @@ namespace {
 
 constexpr absl::Duration kLongestPause = absl::Seconds(5);
 
+// If the work itself runs short of memory, it must not wait for itself to stop.
+thread_local bool is_working_thread = false;
+
 }  // namespace
 
 bool HeadStart::HasStalled() const {
@@ -31,6 +34,7 @@ std::shared_ptr<ArrivingFile> HeadStart::Begin(std::string name, uint64_t size) 
 }
 
 void HeadStart::Work(const NamedBytes& file) {
+  is_working_thread = true;
   // An upload that mostly names stored bytes closes the file before this much has arrived.
   std::array<char, 1> byte{};
   if (!file.bytes->ReadAt(kSmallestFile - 1, byte).ok()) return;
@@ -70,6 +74,7 @@ std::shared_ptr<HeadStart> HeadStarts::TryStart(const VersionFiles& files, const
 }
 
 void HeadStarts::FreeMemory() {
+  if (is_working_thread) return;
   absl::ReleasableMutexLock lock(mutex_);
   const std::shared_ptr<HeadStart> running = running_.lock();
   lock.Release();
