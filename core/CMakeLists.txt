@@ -47,7 +47,7 @@ target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trap
 
 torchd_folder(module
   SOURCES libraries.cc module.cc module_state.cc signature.cc state_layout.cc value.cc
-          aoti/call_spec.cc aoti/input_rules.cc aoti/kernel_guards.cc aoti/package.cc aoti/runner.cc
+          call_spec.cc aoti/input_rules.cc aoti/kernel_guards.cc aoti/package.cc aoti/runner.cc
           aoti/served_package.cc aoti/size_expression.cc aoti/size_guards.cc aoti/size_one.cc
           aoti/wrapper_source.cc eager/clone.cc eager/fused.cc eager/hollow.cc eager/options.cc
           eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/freeze.cc
@@ -57,6 +57,9 @@ torchd_folder(module
           script/script_module.cc script/script_state.cc script/served_script.cc
           script/state_reads.cc script/stray_weights.cc weights/blueprint.cc weights/held_weights.cc
           weights/layer_recipe.cc weights/slots.cc weights/weight_reader.cc
+          program/archive.cc program/expression.cc program/inputs.cc program/numbers.cc
+          program/operator_calls.cc program/own_operators.cc program/schema.cc
+          program/served_program.cc program/translation.cc
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_folder(models

@@ -168,7 +168,7 @@ class Commands {
     AddRepeated(pull, "--tensor", given_.pull.tensors, "PATTERN",
                 "One safetensors file with only these; '*' matches anything");
     AboutVersion("inspect", "Show a module's tree, tensors, methods and graphs");
-    AboutVersion("export", "Write a TorchScript file with a version's weights inside")
+    AboutVersion("export", "Write the module's file with a version's weights inside")
         ->add_option("-o,--output", given_.path, "A folder stands for its model.pt")
         ->required()
         ->type_name("FILE_OR_FOLDER");

@@ -45,8 +45,8 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
       return MatchesAny(options.resizable, name);
     };
     if (!listed(wanted.name) && std::ranges::none_of(wanted.same_as, listed))
-      return refuse(spec.is_compiled ? "" : " (checkpoint.resizable lets a table grow)");
-    if (spec.is_compiled) return refuse(" (a package's sizes are built into its code)");
+      return refuse(spec.has_fixed_sizes ? "" : " (checkpoint.resizable lets a table grow)");
+    if (spec.has_fixed_sizes) return refuse(" (a model.pt2 has its sizes built into its code)");
     changes.push_back(absl::StrCat("grew from ", wanted.type.shape[0], " to ", shape[0], " rows"));
   }
   if (from == to) return changes;

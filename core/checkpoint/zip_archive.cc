@@ -142,6 +142,17 @@ absl::StatusOr<SharedBytes> ZipArchive::Member(const std::string& name) {
   });
 }
 
+std::vector<std::string> ZipArchive::MemberNames() {
+  const absl::MutexLock lock(mutex_);
+  std::vector<std::string> names;
+  zip_stat_t entry;
+  for (uint64_t index = 0; zip_stat_index(zip_, index, 0, &entry) == 0; ++index) {
+    const std::string_view path = entry.name;
+    if (!path.ends_with('/')) names.emplace_back(path.substr(path.find('/') + 1));
+  }
+  return names;
+}
+
 std::vector<SharedBytes> ZipArchive::UncompressedMembers() {
   const absl::MutexLock lock(mutex_);
   std::vector<SharedBytes> members;

@@ -28,6 +28,9 @@ class ZipArchive : public std::enable_shared_from_this<ZipArchive> {
   // `name` is relative to the archive's top folder. An uncompressed member is read in place.
   absl::StatusOr<SharedBytes> Member(const std::string& name) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // The names that Member takes.
+  std::vector<std::string> MemberNames() ABSL_LOCKS_EXCLUDED(mutex_);
+
   // The members that are not compressed or empty, each read in place.
   std::vector<SharedBytes> UncompressedMembers() ABSL_LOCKS_EXCLUDED(mutex_);
 

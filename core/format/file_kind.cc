@@ -28,7 +28,10 @@ FileKind GuessZip(const ByteSource& source) {
   std::memcpy(&directory_size, &tail[end + kSizeField], sizeof(directory_size));
   tail.erase(0, tail.find("PK\x01\x02", end - std::min(end, directory_size + kZip64Records)));
   if (absl::StrContains(tail, "/archive_format")) return FileKind::kTorchExport;
+  if (absl::StrContains(tail, "serialized_exported_program.json")) return FileKind::kOldTorchExport;
   if (absl::StrContains(tail, "/constants.pkl")) return FileKind::kTorchScript;
+  if (absl::StrContains(tail, "/model.json") && absl::StrContains(tail, "/code/"))
+    return FileKind::kOldTorchScript;
   if (absl::StrContains(tail, "/data.pkl") || absl::StrContains(tail, "/.data/serialization_id")) {
     return FileKind::kTorchSave;
   }
@@ -86,6 +89,10 @@ std::string_view Describe(FileKind kind) {
              "its version 3 (loading and saving it again in a current R torch converts it)";
     case FileKind::kTorchExport:
       return "a torch.export archive";
+    case FileKind::kOldTorchExport:
+      return "a torch.export archive from before PyTorch 2.8";
+    case FileKind::kOldTorchScript:
+      return "a TorchScript module from PyTorch 1.2 or earlier, which today's PyTorch cannot load";
     case FileKind::kOtherZip:
       return "a zip archive that PyTorch did not write";
     case FileKind::kCutOffZip:

@@ -13,12 +13,14 @@ enum class FileKind : uint8_t {
   kEmpty,
   kSafetensors,
   kTorchScript,
+  kOldTorchScript,
   kTorchSave,
   kOldTorchSave,
   kOtherPickle,
   kRds,
   kCompressed,
   kTorchExport,
+  kOldTorchExport,
   kOtherZip,
   kCutOffZip,
   kLfsPointer,
@@ -26,6 +28,10 @@ enum class FileKind : uint8_t {
   kJson,
   kText,
 };
+
+// For messages that tell users how to save a module.
+inline constexpr std::string_view kHowToExport =
+    "torch.export.save(torch.export.export(model.eval(), example), \"model.pt2\")";
 
 // A guess from the first and last bytes; it does not validate.
 FileKind GuessFileKind(const ByteSource& source);

@@ -7,14 +7,15 @@
 #include "core/checkpoint/declared_ties.h"
 #include "core/checkpoint/weights.h"
 #include "core/loading/module_kinds.h"
+#include "core/module/program/served_program.h"
 #include "core/module/script/served_script.h"
 
 namespace torchd {
 
 absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record) {
-  if (record.module_kind != kTorchScript) {
-    return FailedPrecondition("only TorchScript can be exported, and version ", record.number,
-                              " is ", Quote(record.module_kind),
+  if (record.module_kind != kTorchScript && record.module_kind != kProgram) {
+    return FailedPrecondition("only a program or TorchScript can be exported, and version ",
+                              record.number, " is ", Quote(record.module_kind),
                               "; `torchctl pull` downloads its weights");
   }
   const Draft stored{.record = record};
@@ -23,13 +24,15 @@ absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const Versi
   uint64_t bytes = 3 * UnpackedSize(*file);
   for (const StoredFile& part : record.checkpoint) bytes += 3 * part.size;
   ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room, files.budget().Reserve(bytes));
-  if (record.weight_files().empty()) return ExportScriptModule(*file, nullptr);
+  const auto save = record.module_kind == kProgram ? ExportProgram : ExportScriptModule;
+  if (record.weight_files().empty()) return save(*file, nullptr);
 
   ABSL_ASSIGN_OR_RETURN(const ModelConfig config, files.OpenConfig(stored));
   ABSL_ASSIGN_OR_RETURN(const KindHierarchy kinds, KindHierarchy::Create(config.kinds));
   StateDict weights;
   {
-    ABSL_ASSIGN_OR_RETURN(const LoadedModule loaded, LoadScriptModule(*file, c10::kCPU));
+    ABSL_ASSIGN_OR_RETURN(const LoadedModule loaded,
+                          LoadModule(record.module_kind, *file, c10::kCPU));
     ABSL_ASSIGN_OR_RETURN(const StoredWeights base,
                           record.checkpoint.empty()
                               ? files.OpenOwnWeights(stored, loaded)
@@ -41,7 +44,7 @@ absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const Versi
     }
     ABSL_ASSIGN_OR_RETURN(weights, ReadFitted(std::move(fitted), &kinds));
   }
-  return ExportScriptModule(*file, &weights);
+  return save(*file, &weights);
 }
 
 }  // namespace torchd

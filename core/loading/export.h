@@ -8,7 +8,7 @@
 
 namespace torchd {
 
-// A TorchScript file with a stored version's weights inside.
+// A stored version's program or TorchScript file, with its weights inside.
 absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record);
 
 }  // namespace torchd

@@ -46,7 +46,10 @@ std::vector<Expectation> Expectations(const Version& version, const RecentProbes
   for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
   if (!all.empty()) return all;
   for (const Gate& gate : version.config->gates) add(SampleProbe(version, gate.inputs));
-  if (all.empty()) add(MadeUpProbe(version));
+  if (all.empty()) {
+    add(ExampleProbe(version));
+    add(MadeUpProbe(version));  // an example is often all zeros
+  }
   if (all.empty()) add(ZerosProbe(version));
   if (all.empty() || version.config->precision != Precision::kFp32) return all;
   for (const auto& [method, probe] : recent.Get()) {

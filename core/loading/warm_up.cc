@@ -140,6 +140,11 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
   if (!version.config->gates.empty()) return answered;
 
   WarnOfOtherDTypes(version);
+  if (absl::StatusOr<Probe> example = ExampleProbe(version); example.ok()) {
+    warm_on(std::move(example), Origin::kSample);
+    return answered;
+  }
+
   // After a real request, one run on zeros is enough: it only shows what the outputs are like.
   if (const absl::StatusOr<Probe> zeros = ZerosProbe(version); zeros.ok())
     WarmOn(*zeros, Origin::kZeros, requests.contains(version.config->method) ? 1 : runs, version,
@@ -167,7 +172,13 @@ absl::Status CheckAnswers(const Version& version, const Version* current,
         probe.ok() ? Compare(version, current, *probe, true, prober) : probe.status();
     if (!answered.ok()) return Refusal(absl::StrCat("sample ", i + 1, " of its config"), answered);
   }
-  if (!version.config->samples.empty() || current == nullptr) return absl::OkStatus();
+  if (!version.config->samples.empty()) return absl::OkStatus();
+  const bool has_new_code = current == nullptr || current->module != version.module;
+  if (const absl::StatusOr<Probe> example = ExampleProbe(version); has_new_code && example.ok()) {
+    const absl::Status answered = Compare(version, current, *example, true, prober);
+    if (!answered.ok()) return Refusal("the example that it was exported with", answered);
+  }
+  if (current == nullptr) return absl::OkStatus();
   RecentProbes::ByMethod requests;
   if (!ChangesItsValuesOnPurpose(version, *current)) requests = recent.Get();
   for (const auto& [method, probe] : requests) {

@@ -10,9 +10,9 @@
 namespace torchd {
 
 // Runs the config's samples. Without samples, runs the gates' inputs and the recent requests, and
-// without gates also zeros that are shaped like the module's own examples. From these runs the
-// version learns its signature's examples, and whether its answers are random. `sibling` may be
-// null. Returns the probes that were answered, apart from the zeros.
+// without gates also the module's own example, or else zeros of the shapes that it knows. From
+// these runs the version learns its signature's examples, and whether its answers are random.
+// `sibling` may be null. Returns the probes that were answered, apart from the zeros.
 std::vector<Probe> WarmUp(Version& version, const Version* sibling, const RecentProbes& recent,
                           Prober& prober);
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/format/dtype.h"
+#include "core/module/value.h"
 
 namespace torchd {
 
@@ -32,8 +34,12 @@ struct ValueSpec {
   std::optional<Shape> usual_shape;
 
   bool is_in_list = false;  // a '*' in `name` is a list index
-  std::string call_path;    // only for a package: "ARGS[0]", "KWARGS[mask]" or "RESULT[logits]"
+  std::string
+      call_path;  // for a package or a program: "ARGS[0]", "KWARGS[mask]" or "RESULT[logits]"
 };
+
+// Refuses inputs that the code was not made for, although each one fits its spec. Thread-safe.
+using InputCheck = std::function<absl::Status(const Values&)>;
 
 struct Signature {
   std::string method;
@@ -41,6 +47,8 @@ struct Signature {
   std::vector<ValueSpec> outputs;
   std::string unsupported_reason;  // why the method cannot be called; empty if it can
   std::string mixes_rows_by;       // an operator that lets one row's answer depend on the others
+  InputCheck check;                // may be null
+  PlainValues example;             // a request that the module's file holds; empty if it has none
 };
 
 // In `pattern`, -1 is any size.

@@ -62,7 +62,7 @@ struct VersionRecord {
   std::string created;
   std::string origin;  // "folder", "push", "create", "load", or "source" (from a bucket)
   std::string message;
-  std::string module_kind;  // "torchscript", "aotinductor" or "eager"
+  std::string module_kind;  // see core/loading/module_kinds.h
   // An eager module is a config.json. Its folder's modules.json, and the configs named there, are
   // stored inside it as `sentence_transformers_modules`, and any `truncate_dim` as
   // `sentence_transformers_truncate_dim`.

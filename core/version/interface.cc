@@ -181,7 +181,13 @@ absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const 
 absl::Status Interface::Accept(const Signature& signature, Values& inputs) const {
   ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs, kinds_));
   for (NamedValue& input : inputs) input.name = Renamed(signature, module_inputs_, input.name);
-  return CheckDistinct("input", inputs);
+  ABSL_RETURN_IF_ERROR(CheckDistinct("input", inputs));
+  if (!signature.check) return absl::OkStatus();
+  // A run checks too, but a batch could pass where one of its requests would not.
+  const DeclaredBinding* const binding = BindingOf(signature.method);
+  return binding == nullptr
+             ? signature.check(inputs)
+             : CatchErrors([&] { return signature.check(binding->ToModule(inputs)); });
 }
 
 absl::Status Interface::Check(const Signature& signature, Values inputs) const {

@@ -42,6 +42,14 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
   return Probe{signature.method, std::move(renamed)};
 }
 
+absl::StatusOr<Probe> ExampleProbe(const Version& version) {
+  const Signature& signature = version.interface.signatures()[0];
+  Probe probe{signature.method, signature.example};
+  if (!probe.inputs.empty() && version.config->declared.inputs.empty() && Takes(version, probe))
+    return probe;
+  return NotFound("the module has no example");
+}
+
 absl::StatusOr<Probe> ZerosProbe(const Version& version) {
   PlainValues zeros;
   for (const ValueSpec& spec : version.interface.signatures()[0].inputs) {

@@ -11,6 +11,9 @@ namespace torchd {
 // From inputs as a client would send them to the default method.
 absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
 
+// The example in the module's own file. Fails if there is none, or if the config rules it out.
+absl::StatusOr<Probe> ExampleProbe(const Version& version);
+
 // Zeros for the default method. Each input has its example's type, or else its smallest declared
 // shape.
 absl::StatusOr<Probe> ZerosProbe(const Version& version);

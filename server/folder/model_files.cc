@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/base/text.h"
+#include "core/format/file_kind.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/loading/module_kinds.h"
@@ -61,13 +62,14 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
   if (name == kModuleFiles.end()) {
     return FailedPrecondition(
         "there is no model.pt, model.pt2 or config.json in ", place,
-        "; each model needs a folder of its own with one of them, such as the model.pt that ",
-        "torch.jit.trace(model.eval(), example).save(path) writes");
+        "; each model needs a folder of its own with one of them, such as the file that ",
+        kHowToExport, " writes");
   }
   if (files.Has("model.pt") && files.Has("model.pt2"))
     return InvalidArgument("it has both model.pt and model.pt2; keep one");
   ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
-  source.module_kind = std::array{kTorchScript, kAotInductor, kEager}[name - kModuleFiles.begin()];
+  source.module_kind =
+      *name == std::string_view("config.json") ? kEager : KindOfArchive(*name, source.module.bytes);
   ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
   const absl::StatusOr<std::string> description = DescriptionOf(describing);
   source.checkpoint_description = description.value_or("");

@@ -141,7 +141,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
     ABSL_ASSIGN_OR_RETURN(
         contents.module,
         FilesOnDisk(path.parent_path(), read_, open_file_, surveys_).Open(path.filename()));
-    contents.module_kind = path.extension() == ".pt2" ? kAotInductor : kTorchScript;
+    contents.module_kind = KindOfArchive(contents.module.name, contents.module.bytes);
   }
   if (Restamp() != read_) return Unavailable("its files changed while they were being read");
   return contents;

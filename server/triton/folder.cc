@@ -43,9 +43,10 @@ NumberedModule ReadNumbered(ModelFiles& files, int64_t number, const std::string
   std::string name = inside(module_file.empty() ? "model.pt" : module_file);
   if (module_file.empty() && !files.Has(name) && files.Has(inside("model.pt2")))
     name = inside("model.pt2");
-  NumberedModule folder{number, std::string(name.ends_with(".pt2") ? kAotInductor : kTorchScript)};
+  NumberedModule folder{number, std::string(kTorchScript)};
   if (files.Has(name)) {
     folder.module = files.Open(name);
+    if (folder.module.ok()) folder.module_kind = KindOfArchive(name, folder.module->bytes);
     return folder;
   }
   std::string other;

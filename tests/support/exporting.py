@@ -11,7 +11,7 @@ from tests.support.modules import save_model
 from tests.support.paths import BIN
 from tests.support.toolchain import compiler
 
-MODULE_KINDS = ["torchscript", "eager", "aotinductor"]
+MODULE_KINDS = ["program", "torchscript", "eager", "aotinductor"]
 EAGER_LIBRARY = BIN / "libtest_modules.so"
 _packages = {}
 
@@ -45,6 +45,14 @@ def compile_package(
     return file.getvalue()
 
 
+def program_bytes(module, arguments=(), keywords=None, dynamic_shapes=None, decompose=False, **how):
+    """What plain torch.export.save writes."""
+    program = torch.export.export(module, arguments, keywords, dynamic_shapes=dynamic_shapes, **how)
+    file = io.BytesIO()
+    torch.export.save(program.run_decompositions() if decompose else program, file)
+    return file.getvalue()
+
+
 def save_folder(folder, files):
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
@@ -62,7 +70,10 @@ def save_as(kind, folder, cls, config=""):
     """`cls` takes rows of four, and has a twin in tests/support/plugins/modules.cc."""
     if kind == "torchscript":
         return save_model(folder, cls(), config)
-    if kind == "eager":
+    if kind == "program":
+        rows = {"x": {0: torch.export.Dim("rows")}}
+        files = {"model.pt2": program_bytes(cls().eval(), (torch.ones(2, 4),), None, rows)}
+    elif kind == "eager":
         files = {
             "config.json": {"architecture": cls.__name__},
             "model.safetensors": cls().state_dict(),

@@ -19,7 +19,6 @@
 
 #include "core/base/json.h"
 #include "core/base/text.h"
-#include "core/format/file_kind.h"
 #include "core/format/sha256.h"
 #include "core/module/aoti/size_guards.h"
 #include "core/module/read_adapter.h"
@@ -55,11 +54,6 @@ absl::StatusOr<fs::path> FindLibrary(const std::vector<std::string>& records) {
       libraries.push_back(record);
   }
   if (libraries.size() == 1) return libraries[0];
-  if (libraries.empty()) {
-    return InvalidArgument(
-        "the program was exported but not compiled; with program = torch.export.load(path), run ",
-        kHowToCompile);
-  }
   return InvalidArgument("the package holds ", libraries.size(),
                          " models; package each on its own");
 }
@@ -110,12 +104,6 @@ absl::Status Extract(PyTorchStreamReader& reader, const fs::path& from, const fs
 
 absl::StatusOr<std::unique_ptr<Package>> Package::Unpack(const ByteSource& file,
                                                          c10::Device device) {
-  if (const FileKind kind = GuessFileKind(file); kind != FileKind::kTorchExport) {
-    return InvalidArgument("the file is ", Describe(kind), ", not an AOTInductor package; ",
-                           kind == FileKind::kTorchScript
-                               ? "its name must end in .pt"
-                               : absl::StrCat(kHowToCompile, " writes one"));
-  }
   ABSL_RETURN_IF_ERROR(CheckExpansion(file));
   PyTorchStreamReader reader(std::make_shared<ReadAdapter>(file));
   ABSL_ASSIGN_OR_RETURN(const fs::path record, FindLibrary(reader.getAllRecords()));

@@ -13,12 +13,12 @@
 #include "re2/re2.h"
 
 #include "core/base/text.h"
-#include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/kernel_guards.h"
 #include "core/module/aoti/runner.h"
 #include "core/module/aoti/size_guards.h"
 #include "core/module/aoti/size_one.h"
 #include "core/module/aoti/wrapper_source.h"
+#include "core/module/call_spec.h"
 #include "core/module/libraries.h"
 #include "core/module/state_layout.h"
 #include "core/tensor/errors.h"
@@ -159,7 +159,7 @@ class ServedPackage final : public Module {
       layout_.MarkFixed("it was compiled with freezing, which folds them into other constants");
     // If one small parameter was not inlined, none was. Buffers prove nothing: writes keep them.
     StateSpec& spec = layout_.spec();
-    spec.is_compiled = true;
+    spec.is_compiled = spec.has_fixed_sizes = true;
     spec.may_inline =
         !program_.facts.folds && std::ranges::none_of(spec.tensors, [](const TensorSpec& tensor) {
           return tensor.is_parameter && IsInlinable(tensor.type.shape);

@@ -90,8 +90,9 @@ absl::Status FrozenMethod::ReadAttributes(const c10::IValue& module) {
   const jit::WithInsertPoint at_start(graph_->nodes().front());
   std::vector<jit::Node*> replaced;
   for (jit::Node* node : NodesIn(graph_->block())) {
-    if (node->kind() == c10::prim::Enter &&
-        absl::StrContains(node->input(0)->type()->repr_str(), "autocast"))
+    if ((node->kind() == c10::prim::Enter &&
+         absl::StrContains(node->input(0)->type()->repr_str(), "autocast")) ||
+        node->kind() == c10::Symbol::fromQualString("torchd::autocast"))
       return Unimplemented("it uses autocast");
     if (node->kind() != c10::prim::GetAttr || !modules.contains(node->input())) continue;
     const c10::IValue value =
@@ -135,13 +136,7 @@ absl::Status FrozenMethod::CheckOnlyReads() const {
 
 // LibTorch's own pass would also remove a hidden write, as nothing seems to read its result.
 void FrozenMethod::RemoveDeadCode() {
-  if (!has_hidden_writes_) return jit::EliminateDeadCode(graph_);
-  const std::vector<jit::Node*> nodes = NodesIn(graph_->block());
-  for (jit::Node* node : std::views::reverse(nodes)) {
-    if ((node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr) &&
-        !node->hasUses())
-      node->destroy();
-  }
+  has_hidden_writes_ ? RemoveUnusedConstants(*graph_) : jit::EliminateDeadCode(graph_);
 }
 
 c10::IValue FrozenMethod::TakeState(size_t index) {

@@ -20,7 +20,7 @@ constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
     "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat",
     "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv2d",
-    "conv_transpose2d", "copy_", "dim", "dropout", "dropout_", "dstack", "einsum", "empty_like",
+    "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_", "dstack", "einsum", "empty_like",
     "feature_dropout", "fill_", "flatten", "Float", "format", "full_like", "gelu", "gelu_",
     "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_", "hstack",
     "index", "index_put_", "Int", "IntImplicit", "is_floating_point", "item", "layer_norm",

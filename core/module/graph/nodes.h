@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -24,6 +25,16 @@ inline std::vector<torch::jit::Node*> NodesIn(torch::jit::Block* block) {
     }
   }
   return nodes;
+}
+
+// Removes the constants and attributes that nothing reads, and no other dead code.
+inline void RemoveUnusedConstants(torch::jit::Graph& graph) {
+  const std::vector<torch::jit::Node*> nodes = NodesIn(graph.block());
+  for (torch::jit::Node* node : std::views::reverse(nodes)) {
+    if ((node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr) &&
+        !node->hasUses())
+      node->destroy();
+  }
 }
 
 inline bool WritesToAnArgument(const torch::jit::Node* node) {

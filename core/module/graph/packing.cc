@@ -61,7 +61,7 @@ std::optional<FoundLayer> AsLinear(jit::Node* node) {
     return FoundLayer{node, 0, layer};
   const bool adds = node->kind() == aten::addmm && count == 5 && IsConstantOne(node->input(3)) &&
                     IsConstantOne(node->input(4)) && ReadConstant(node->input(0), layer.bias);
-  const bool multiplies = node->kind() == aten::matmul && count == 2;
+  const bool multiplies = (node->kind() == aten::matmul || node->kind() == aten::mm) && count == 2;
   const size_t input = adds ? 1 : 0;
   if (!(adds || multiplies) || !ReadConstant(node->input(input + 1), layer.weight) ||
       !layer.weight.defined() || layer.weight.dim() != 2)
@@ -70,9 +70,10 @@ std::optional<FoundLayer> AsLinear(jit::Node* node) {
   return CanPack(layer) ? std::optional(FoundLayer{node, input, layer}) : std::nullopt;
 }
 
-// A trace records every convolution as _convolution, including transposed ones.
+// A trace records every convolution as _convolution, including transposed ones, and a decomposed
+// program as convolution.
 std::optional<FoundLayer> AsConvolution(jit::Node* node) {
-  const bool is_traced = node->kind() == aten::_convolution;
+  const bool is_traced = node->kind() == aten::_convolution || node->kind() == aten::convolution;
   if (!is_traced && node->kind() != aten::conv2d) return std::nullopt;
   if (is_traced && jit::constant_as<bool>(node->input(6)) != false) return std::nullopt;
   ConvolutionLayer layer;

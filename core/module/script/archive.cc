@@ -87,7 +87,7 @@ absl::Status Explain(const absl::Status& failure, const ByteSource& file) {
   return InvalidArgument("the file is ", Describe(kind), ", not a TorchScript module; ",
                          kind == FileKind::kTorchExport
                              ? "its name must end in .pt2"
-                             : "torch.jit.trace(model.eval(), example).save(path) writes one");
+                             : absl::StrCat("export the model instead: ", kHowToExport));
 }
 
 }  // namespace

@@ -65,6 +65,10 @@ Signature ScriptMethod::Describe(const std::vector<IValue>& examples) const {
 }
 
 absl::StatusOr<Values> ScriptMethod::Call(const IValue& self, const Values& inputs) const {
+  if (check_) {
+    ABSL_RETURN_IF_ERROR(check_(inputs));
+  }
+  const c10::impl::ForceDispatchKeyGuard restores_autocast;
   // The guard also covers the method's hooks and forks.
   std::optional<torch::jit::GraphOptimizerEnabledGuard> optimizes;
   if (needs_.as_written) optimizes.emplace(false);

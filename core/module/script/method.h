@@ -42,6 +42,9 @@ class ScriptMethod {
   // A copy of this method that runs `graph`, with no further optimisation. May throw.
   ScriptMethod WithCode(const std::shared_ptr<torch::jit::Graph>& graph) const;
 
+  // Each call first passes its inputs to `check`, unless that is null.
+  void set_check(InputCheck check) { check_ = std::move(check); }
+
   // `examples` are as for SignatureOf.
   Signature Describe(const std::vector<c10::IValue>& examples) const;
 
@@ -56,6 +59,7 @@ class ScriptMethod {
 
   torch::jit::Function* function_;
   Needs needs_;
+  InputCheck check_;
   std::shared_ptr<Unfused> unfused_;
   std::shared_ptr<const torch::jit::Code> own_code_;
   // Only the root module's hooks: a child's hooks are compiled into its parent's code.

@@ -31,14 +31,14 @@ using c10::IValue;
 
 class ServedScript final : public Module {
  public:
-  ServedScript(ScriptModule prototype, const ScriptArchive& archive, bool was_training,
-               c10::Device device, StateDict& own_weights)
+  ServedScript(ScriptModule prototype, const ScriptSource& source, c10::Device device,
+               StateDict& own_weights)
       : prototype_(std::move(prototype)),
-        layout_(LayOutScriptState(*archive.root, own_weights)),
+        parts_(source.parts),
+        layout_(LayOutScriptState(*source.root, own_weights)),
         device_(device) {
-    const c10::ClassType& type = *archive.root->type();
-    StateReads reads(archive.root);
-    std::set<std::string> stray_weights;
+    const c10::ClassType& type = *source.root->type();
+    StateReads reads(source.root);
     GraphFacts of_hooks;
     for (const auto& hooks : {type.getForwardPreHooks(), type.getForwardHooks()}) {
       for (torch::jit::Function* hook : hooks) {
@@ -49,29 +49,34 @@ class ServedScript final : public Module {
     }
     for (const ScriptModule::Method& method : prototype_.Methods()) {
       torch::jit::Function& function = type.getMethod(method.name());
-      AddStrayWeights(function, stray_weights);
+
       GraphFacts facts = ReviewGraph(function, reads);
       if (facts.mixes_rows.empty()) facts.mixes_rows = of_hooks.mixes_rows;
       // Some training-only layers, such as stochastic depth, show in a trace only as random
       // numbers.
-      if (was_training && !archive.traced_inputs.empty() && facts.fixed_training.empty())
+      if (source.was_training && !source.traced_inputs.empty() && facts.fixed_training.empty())
         std::swap(facts.fixed_training, facts.draws);
       methods_.push_back({type,
                           function,
                           {.autograd = facts.differentiates,
                            .forks = facts.forks,
-                           .as_written = facts.has_hidden_writes || of_hooks.has_hidden_writes}});
-      signatures_.push_back(methods_.back().Describe(
-          method.name() == "forward" ? archive.traced_inputs : std::vector<IValue>()));
+                           .as_written = source.as_written || facts.has_hidden_writes ||
+                                         of_hooks.has_hidden_writes}});
+      signatures_.push_back(source.signature
+                                ? *source.signature
+                                : methods_.back().Describe(method.name() == "forward"
+                                                               ? source.traced_inputs
+                                                               : std::vector<IValue>()));
+      methods_.back().set_check(signatures_.back().check);
       Note(facts, signatures_.back());
     }
     reads.MarkFixedTensors(own_weights, layout_.spec());
     std::map<std::string, std::string> classes;
-    for (const auto& [path, child] : prototype_.Children(ScriptModule::Depth::kRecursive))
-      classes[path] = child.type_name();
+    for (const auto& [path, class_name] : parts_) classes[path] = class_name;
+    layout_.spec().has_fixed_sizes = source.has_fixed_sizes;
     layout_.NoteLayers(classes);
     for (TensorSpec& tensor : layout_.spec().tensors) {
-      if (tensor.linear != LinearWeight::kNone && stray_weights.contains(tensor.name))
+      if (tensor.linear != LinearWeight::kNone && source.stray_weights.contains(tensor.name))
         tensor.linear = LinearWeight::kAlsoUsedElsewhere;
     }
   }
@@ -83,9 +88,7 @@ class ServedScript final : public Module {
 
   absl::StatusOr<Inspection> Inspect() const override {
     return CatchErrors([&]() -> absl::StatusOr<Inspection> {
-      Inspection inspection{.parts = {{"", prototype_.type_name()}}};
-      for (const auto& [path, child] : prototype_.Children(ScriptModule::Depth::kRecursive))
-        inspection.parts.push_back({path, child.type_name()});
+      Inspection inspection{parts_};
       for (const ScriptModule::Method& method : prototype_.Methods())
         inspection.methods.push_back({method.name(), method.schema(), method.Graph()});
       return inspection;
@@ -116,7 +119,7 @@ class ServedScript final : public Module {
       warnings_.push_back(absl::StrCat(
           name, " runs ", facts.fixed_training, " in train mode, so its answers are ",
           absl::StrContains(facts.fixed_training, "norm") ? "not eval mode's" : "random",
-          "; call eval() before you trace it"));
+          "; call eval() before you trace or export it"));
       hazards_.push_back({Hazard::Kind::kTrainMode, warnings_.back()});
     }
     if (!facts.draws.empty())
@@ -125,6 +128,7 @@ class ServedScript final : public Module {
   }
 
   const ScriptModule prototype_;
+  const std::vector<Inspection::Part> parts_;
   StateLayout layout_;
   const c10::Device device_;
   std::vector<ScriptMethod> methods_;
@@ -135,18 +139,30 @@ class ServedScript final : public Module {
 
 }  // namespace
 
+absl::StatusOr<LoadedModule> ServeScript(const ScriptSource& source, c10::Device device) {
+  ABSL_ASSIGN_OR_RETURN(ScriptModule prototype, ScriptModule::FromValue(source.root));
+  DeepClone(source.root);  // makes it safe to share
+  LoadedModule loaded;
+  loaded.module =
+      std::make_shared<ServedScript>(std::move(prototype), source, device, loaded.own_weights);
+  return loaded;
+}
+
 absl::StatusOr<LoadedModule> LoadScriptModule(const ByteSource& file, c10::Device device) {
   const NoScope no_scope;
   ABSL_ASSIGN_OR_RETURN(const ScriptArchive archive, ReadScriptArchive(file, device));
-  ABSL_ASSIGN_OR_RETURN(ScriptModule prototype, ScriptModule::FromValue(archive.root));
-  const bool was_training = prototype.is_training();
-  prototype.Eval();
-  return CatchErrors([&]() -> absl::StatusOr<LoadedModule> {
-    DeepClone(archive.root);  // makes it safe to share
-    LoadedModule loaded;
-    loaded.module = std::make_shared<ServedScript>(std::move(prototype), archive, was_training,
-                                                   device, loaded.own_weights);
-    return loaded;
+  ABSL_ASSIGN_OR_RETURN(const ScriptModule module, ScriptModule::FromValue(archive.root));
+  ScriptSource source{.root = archive.root,
+                      .parts = {{"", module.type_name()}},
+                      .traced_inputs = archive.traced_inputs,
+                      .was_training = module.is_training()};
+  module.Eval();
+  for (const auto& [path, child] : module.Children(ScriptModule::Depth::kRecursive))
+    source.parts.push_back({path, child.type_name()});
+  return CatchErrors([&] {
+    for (const ScriptModule::Method& method : module.Methods())
+      AddStrayWeights(archive.root->type()->getMethod(method.name()), source.stray_weights);
+    return ServeScript(source, device);
   });
 }
 

@@ -69,7 +69,7 @@ absl::StatusOr<StateLayout::Part> WeightReader::Read(size_t index) {
     tensors.emplace(source.stored.name, source.loaded);
   ABSL_ASSIGN_OR_RETURN(StateLayout::Part part,
                         StateLayout::MakePart(layout_.groups()[index], tensors,
-                                              /*may_grow=*/!layout_.spec().is_compiled));
+                                              /*may_grow=*/!layout_.spec().has_fixed_sizes));
   if (group.facts == nullptr) {
     for (auto& [name, tensor] : tensors) tensor = Dense(tensor.detach());
     group.facts = std::make_shared<const PartFacts>(FindNonFinite(tensors));

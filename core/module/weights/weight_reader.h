@@ -38,7 +38,7 @@ struct PartFacts {
 class WeightReader {
  public:
   // `sources` may omit a buffer (the module's own value is used), an optional tensor, or a tensor
-  // that a tied one fills. Unless the module is compiled, a first dimension may be larger.
+  // that a tied one fills. Unless the module has fixed sizes, a first dimension may be larger.
   // REQUIRES: `memo` is used with no other layout or kinds. The references outlive this.
   WeightReader(const StateLayout& layout, std::vector<WeightSource> sources,
                const KindHierarchy& kinds, Memo& memo);
