@@ -16,6 +16,8 @@ dependencies:
   - openssl=3
   - libzip=1
   - zlib=1
+  - bzip2=1
+  - liblzma-devel=5
   - libdeflate=1
   - xxhash=0.8
   - cxx-compiler=2.0

@@ -11,8 +11,9 @@ torchd_folder(format
   SOURCES annotations.cc array_file.cc array_json.cc arriving_file.cc byte_source.cc checksum.cc chunks.cc
           derived_source.cc dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc
           output_file.cc pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc
-          sha256.cc shards.cc strided.cc torch_save.cc
-  DEPS torchd_base libdeflate::libdeflate_shared OpenSSL::Crypto simdjson::simdjson)
+          sha256.cc shards.cc strided.cc torch_save.cc decompress.cc distributed_index.cc rds.cc
+  DEPS torchd_base BZip2::BZip2 libdeflate::libdeflate_shared LibLZMA::LibLZMA OpenSSL::Crypto
+       simdjson::simdjson ZLIB::ZLIB)
 target_include_directories(torchd_format SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 torchd_folder(tensor
@@ -24,7 +25,8 @@ torchd_folder(tensor
 
 torchd_folder(checkpoint
   SOURCES checkpoint.cc choice.cc declared_ties.cc diff.cc fit.cc name_matching.cc open.cc
-          pairing.cc partial.cc tree.cc weights.cc zip_archive.cc
+          pairing.cc partial.cc tree.cc weights.cc zip_archive.cc distributed.cc fragments.cc
+          r_checkpoint.cc weight_norm.cc
   DEPS torchd_tensor libzip::zip)
 
 torchd_folder(adapter
@@ -63,8 +65,10 @@ torchd_folder(module
   DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
 
 torchd_folder(models
-  SOURCES bert.cc bert_encoder.cc catalog.cc descriptions.cc folder_description.cc resnet.cc
-          resnet_variant.cc sentence_pooling.cc
+  SOURCES transformer/embeddings.cc transformer/families.cc transformer/image_families.cc
+          transformer/stack.cc transformer/text_families.cc transformer/transformer.cc
+          catalog.cc descriptions.cc folder_description.cc parts.cc sentence_steps.cc settings.cc
+          transformers_resnet.cc resnet.cc resnet_variant.cc
   DEPS torchd_module)
 
 torchd_folder(config

@@ -92,7 +92,8 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   request.set_priority(given.priority);
   request.set_request_id(given.change.request_id);
   request.set_method(given.method);
-  if (!method.problem().empty()) return client.Predict(request);  // for the server's reason
+  // If the method cannot be called, the server says why.
+  if (model.methods().empty() || !method.problem().empty()) return client.Predict(request);
   for (const std::string& input : given.inputs) {
     const size_t equals = input.find('=');
     ABSL_ASSIGN_OR_RETURN(const PlainValues values,

@@ -30,8 +30,9 @@ bool MayStandForFolder(const std::string& name, const ByteSource& file) {
          stem == "adapter_model" || LooksLikeIndex(file);
 }
 
-// The daemon may see nothing that is hidden, or outside the folder.
+// The daemon may see nothing that is outside the folder, or hidden, but for one kind of index.
 bool IsOffered(const std::string& name) {
+  if (name == kDistributedIndex) return true;
   return CheckRelativeName(name).ok() && std::ranges::none_of(fs::path(name), [](const auto& part) {
            return part != "." && part.native().starts_with('.');
          });

@@ -45,6 +45,22 @@ absl::StatusOr<nlohmann::json> ParseJson(std::string_view text) {
   }
 }
 
+absl::StatusOr<nlohmann::json> ParsePythonJson(std::string_view text) {
+  std::string strict;
+  bool is_in_string = false;
+  while (!text.empty()) {
+    size_t length = is_in_string && text[0] == '\\' ? 2 : 1;
+    is_in_string ^= text[0] == '"';
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!is_in_string && text.starts_with(word)) length = word.size();
+    }
+    const std::string_view quote = !is_in_string && length > 1 ? "\"" : "";
+    absl::StrAppend(&strict, quote, text.substr(0, length), quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return ParseJson(strict);
+}
+
 std::string CauseOf(const std::exception& error) {
   std::string_view cause = error.what();
   if (cause.starts_with("[json.")) cause.remove_prefix(cause.find(' ') + 1);

@@ -13,6 +13,9 @@ namespace torchd {
 // Parses untrusted JSON. Nesting is limited, because copying and printing a value recurse.
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text);
 
+// Also takes the bare NaN, Infinity and -Infinity that Python writes. Each becomes a string.
+absl::StatusOr<nlohmann::json> ParsePythonJson(std::string_view text);
+
 // The message of an exception from the JSON library, without its "[json.exception...]" prefix.
 std::string CauseOf(const std::exception& error);
 

@@ -12,7 +12,9 @@
 #include "absl/strings/str_join.h"
 
 #include "core/base/text.h"
+#include "core/checkpoint/name_matching.h"
 #include "core/checkpoint/pairing.h"
+#include "core/checkpoint/weight_norm.h"
 #include "core/format/array_json.h"
 #include "core/format/r_layout.h"
 
@@ -111,22 +113,70 @@ void Flatten(const Contents& contents, const Outline& node, const std::string& p
   });
 }
 
+// Keeps the tensors whose names start with `key` and a dot, without that. False if there are none.
+bool KeepUnder(const std::string& key, Contents& flat) {
+  const std::string prefix = key + ".";
+  std::erase_if(flat.tensors,
+                [&](const StoredTensor& tensor) { return !tensor.name.starts_with(prefix); });
+  for (StoredTensor& tensor : flat.tensors) tensor.name.erase(0, prefix.size());
+  return !flat.tensors.empty();
+}
+
 bool Descend(const Contents& contents, const Outline& node, const std::string& path,
              const std::string& key, Contents& flat) {
   bool found = path == key && node.As<TensorIndex>() == nullptr;
   if (found) Flatten(contents, node, "", flat);
+  const bool is_whole = found;
   node.ForEachMember([&](const std::string& name, const Outline& member) {
     if (const std::string inner = PathTo(path, name); !found && key.starts_with(inner))
       found = Descend(contents, member, inner, key, flat);
   });
-  if (found) AddMetadata(node, path == key ? nullptr : &contents.tensors, flat);
+  bool is_prefix = false;
+  if (!found && node.As<Outline::Dict>() != nullptr &&
+      (path.empty() || key.starts_with(path + "."))) {
+    Flatten(contents, node, path, flat);
+    found = is_prefix = KeepUnder(key, flat);
+  }
+  if (found) AddMetadata(node, is_whole || is_prefix ? nullptr : &contents.tensors, flat);
   return found;
 }
 
-absl::StatusOr<Fit> FitAt(const StateSpec& spec, const Contents& contents, const std::string& key,
-                          const FitOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, key));
+// The prefixes under which the dict has many of the module's tensors.
+std::vector<std::string> CopiesIn(const StateSpec& spec, const Contents& dict) {
+  const Spelling bare =
+      Spellings(NamesOf(spec.tensors, &TensorSpec::name), /*any_common_prefix=*/false).back();
+  return PrefixesBefore(bare.names, NamesOf(dict.tensors, &StoredTensor::name));
+}
+
+// Folds the weight norms that the module does not have, if the dict does not fit as it is.
+absl::StatusOr<Fit> FitDict(const StateSpec& spec, Contents dict, const FitOptions& options) {
   absl::StatusOr<Fit> fit = PlanFit(spec, dict.tensors, options);
+  const auto unless_kept = [&](const std::string& weight, DType dtype) {
+    const auto is_length = [&](const TensorSpec& tensor) {
+      return tensor.name.ends_with("_g") || tensor.name.ends_with(".original0")
+                 ? ("." + ModernName(weight + "_g")).ends_with("." + ModernName(tensor.name))
+                 : false;
+    };
+    return std::ranges::any_of(spec.tensors, is_length) ? std::nullopt : std::optional(dtype);
+  };
+  if (fit.ok() || !FoldWeightNorms(dict, unless_kept)) return fit;
+  absl::StatusOr<Fit> folded = PlanFit(spec, dict.tensors, options);
+  if (!folded.ok()) return fit;
+  folded->notes.emplace_back("folded weight norm into plain weights");
+  return folded;
+}
+
+// With `is_chosen`, passes over the dict's other copies of the weights, such as an average.
+absl::StatusOr<Fit> FitAt(const StateSpec& spec, const Contents& contents, const std::string& key,
+                          FitOptions options, bool is_chosen) {
+  ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, key));
+  const std::vector<std::string> copies =
+      is_chosen ? CopiesIn(spec, dict) : std::vector<std::string>();
+  for (const std::string& prefix : copies) {
+    if (!prefix.empty() && std::ranges::count(copies, "") > 0)
+      options.ignore.push_back(prefix.substr(0, prefix.find('.')) + ".*");
+  }
+  absl::StatusOr<Fit> fit = FitDict(spec, dict, options);
   if (!fit.ok()) return key.empty() ? fit : Annotate(fit.status(), "under " + Quote(key));
   // Only a partial checkpoint needs this check: a full one would report the tensor as missing.
   for (const std::string& name : contents.unread_tensors) {
@@ -147,12 +197,26 @@ struct Attempt {
 };
 
 Attempt TryAt(const StateSpec& spec, const Contents& contents, const std::string& key,
-              const FitOptions& options) {
+              const FitOptions& options, bool is_chosen = false) {
   const Contents dict = DictAt(contents, key).value_or(Contents());
   const Match match = BestMatch(spec, dict.tensors, options);
-  Attempt attempt{key, FitAt(spec, contents, key, options), match.mismatches()};
+  Attempt attempt{key, FitAt(spec, contents, key, options, is_chosen), match.mismatches()};
   for (const auto& [name, source] : match.sources) attempt.reads.insert(source->data.get());
   return attempt;
+}
+
+// The keys within a dict that does not fit as a whole, which would fit if the user chose them.
+std::vector<Attempt> PartsThatFit(const StateSpec& spec, const Contents& contents,
+                                  const std::string& key, const FitOptions& options) {
+  std::vector<Attempt> parts;
+  if (options.partial) return parts;
+  for (const std::string& prefix : CopiesIn(spec, DictAt(contents, key).value_or(Contents()))) {
+    Attempt part = TryAt(spec, contents,
+                         prefix.empty() ? key : PathTo(key, prefix.substr(0, prefix.size() - 1)),
+                         options, /*is_chosen=*/true);
+    if (part.fit.ok()) parts.push_back(std::move(part));
+  }
+  return parts;
 }
 
 // Refuses to guess between dicts. A dict with most of the right names counts as a rival even if it
@@ -161,24 +225,36 @@ absl::StatusOr<Fit> FitOnlyCandidate(const StateSpec& spec, const Contents& cont
                                      const std::vector<std::string>& keys,
                                      const FitOptions& options) {
   std::vector<Attempt> attempts;  // the smallest dict first
-  for (const std::string& key : std::views::reverse(keys))
-    attempts.push_back(TryAt(spec, contents, key, options));
-  const Attempt& best = *std::ranges::min_element(attempts, {}, [](const Attempt& attempt) {
+  std::vector<Attempt> parts;
+  for (const std::string& key : std::views::reverse(keys)) {
+    if (attempts.emplace_back(TryAt(spec, contents, key, options)).fit.ok()) continue;
+    std::ranges::move(PartsThatFit(spec, contents, key, options), std::back_inserter(parts));
+  }
+  const Attempt best = *std::ranges::min_element(attempts, {}, [](const Attempt& attempt) {
     return std::tuple(!attempt.fit.ok(), -std::ssize(attempt.reads), attempt.mismatches);
   });
-  if (!best.fit.ok()) return best.fit;
-  std::vector<std::string> rivals = {best.key};
-  std::set<const ByteSource*> accounted_for = best.reads;
+  // A key that fits is a better name for some tensors than a key that does not.
+  std::ranges::move(parts, std::back_inserter(attempts));
+  if (best.fit.ok()) attempts.insert(attempts.begin(), best);
+  std::ranges::stable_partition(attempts, [](const Attempt& attempt) { return attempt.fit.ok(); });
+  if (!attempts[0].fit.ok()) return best.fit;
+  std::vector<std::string> rivals;
+  std::set<const ByteSource*> accounted_for;
   for (const Attempt& other : attempts) {
-    if (std::ranges::includes(accounted_for, other.reads) ||
-        (!other.fit.ok() && 2 * other.reads.size() <= best.reads.size()))
+    if (!rivals.empty() &&
+        (std::ranges::includes(accounted_for, other.reads) ||
+         (!other.fit.ok() && 2 * other.reads.size() <= attempts[0].reads.size())))
       continue;
-    rivals.push_back(other.key);
+    rivals.push_back(other.key.empty() ? "." : other.key);  // as --key names the root
     accounted_for.insert(other.reads.begin(), other.reads.end());
   }
-  if (rivals.size() == 1) return best.fit;
+  if (rivals.size() == 1 && best.fit.ok()) return best.fit;
+  if (rivals.size() == 1) {
+    return Reword(best.fit.status(),
+                  absl::StrCat(best.fit.status().message(), "\n  --key ", Quote(rivals[0]),
+                               ", or checkpoint.key, takes only the tensors that are there"));
+  }
   std::ranges::sort(rivals);
-  std::ranges::replace(rivals, "", ".");  // as --key names the root
   return InvalidArgument("several of its dicts could be the weights: ", QuoteList(rivals),
                          "; pick one with --key, or with checkpoint.key in the model's config");
 }
@@ -192,9 +268,14 @@ absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
   }
   std::vector<std::string> keys = CandidateKeys(contents);
   const bool is_flat = keys == std::vector<std::string>{""};
-  if (!options.key.empty() && (!is_flat || options.key_is_required))
-    return FitAt(spec, contents, options.key == "." ? "" : options.key, options);
-  if (is_flat) return FitAt(spec, contents, "", options);
+  const std::string chosen = options.key == "." ? "" : options.key;
+  if (!options.key.empty() &&
+      (!is_flat || options.key_is_required || DictAt(contents, chosen).ok()))
+    return FitAt(spec, contents, chosen, options, /*is_chosen=*/true);
+  if (is_flat) {
+    absl::StatusOr<Fit> fit = FitAt(spec, contents, "", options, /*is_chosen=*/false);
+    return fit.ok() ? fit : FitOnlyCandidate(spec, contents, keys, options);
+  }
   if (contents.tensors.empty() || contents.outline->As<TensorIndex>() != nullptr) {
     return InvalidArgument(
         contents.tensors.empty() ? "it holds no dict of tensors" : "it holds a lone tensor",
@@ -210,6 +291,9 @@ absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
 absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
                                   const FitOptions& options) {
   absl::StatusOr<Fit> fit = Choose(spec, contents, options);
+  if (!fit.ok() && !contents.fragment.empty() && absl::IsInvalidArgument(fit.status()))
+    return Reword(fit.status(),
+                  absl::StrCat(contents.fragment, "; as it is, ", fit.status().message()));
   if (contents.notes.empty()) return fit;
   if (!fit.ok()) {
     return Reword(fit.status(), absl::StrCat(fit.status().message(), "\n  ",
@@ -220,7 +304,9 @@ absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& content
 }
 
 absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key) {
-  if (!contents.outline && key.empty()) return contents;
+  if (!contents.outline) {
+    if (Contents flat = contents; key.empty() || KeepUnder(key, flat)) return flat;
+  }
   Contents flat{.metadata = contents.metadata};
   if (contents.outline && Descend(contents, *contents.outline, "", key, flat)) {
     // transformers refuses a file that has metadata without this.
@@ -231,6 +317,19 @@ absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key
   std::erase(keys, "");
   return InvalidArgument("it has no dict under ", Quote(key), DidYouMean(key, keys),
                          "; its nested dicts of tensors are: ", QuoteList(keys));
+}
+
+absl::StatusOr<Contents> DictFor(const StateSpec& spec, const Contents& contents, const Fit& fit) {
+  ABSL_ASSIGN_OR_RETURN(Contents dict, DictAt(contents, fit.key));
+  FoldWeightNorms(dict, [&](const std::string& weight, DType /*given*/) -> std::optional<DType> {
+    for (const TensorSpec& tensor : spec.tensors) {
+      if (const auto source = fit.sources.find(tensor.name);
+          source != fit.sources.end() && source->second == weight)
+        return tensor.type.dtype;
+    }
+    return std::nullopt;
+  });
+  return dict;
 }
 
 }  // namespace torchd

@@ -13,8 +13,11 @@ namespace torchd {
 absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
                                   const FitOptions& options);
 
-// The tensors under `key` as a flat dict. The scalars around them become metadata, as
-// docs/reference/checkpoints.md says.
+// The tensors under `key` as a flat dict. The key may end in a prefix of their names, such as
+// "ema". The scalars around them become metadata, as docs/reference/checkpoints.md says.
 absl::StatusOr<Contents> DictAt(const Contents& contents, const std::string& key);
+
+// DictAt for the fit's key, with the weight norms folded that the fit needs folded.
+absl::StatusOr<Contents> DictFor(const StateSpec& spec, const Contents& contents, const Fit& fit);
 
 }  // namespace torchd

@@ -9,6 +9,7 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/checkpoint/name_matching.h"
 #include "core/checkpoint/pairing.h"
 #include "core/format/model_layout.h"
 
@@ -58,17 +59,6 @@ absl::StatusOr<std::vector<std::string>> Reconcile(const StateSpec& spec, const 
   return changes;
 }
 
-// A prefix whose removal turns an unknown name into a missing name; empty if there is none.
-std::string StrayPrefix(const std::vector<std::string>& unknown, std::vector<std::string> missing) {
-  std::ranges::sort(missing);
-  for (const std::string& name : unknown) {
-    const size_t end = name.find('.') + 1;
-    if (end > 0 && std::ranges::binary_search(missing, name.substr(end)))
-      return name.substr(0, end);
-  }
-  return "";
-}
-
 absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std::string> problems) {
   const size_t total = problems.size() + match.mismatches();
   // Each kind of mismatch gets its share of the list.
@@ -83,7 +73,7 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
   for (const std::string& name :
        std::span(match.unknown).first(std::min(match.unknown.size(), share))) {
     problems.push_back(
-        absl::StrCat(Quote(name), " is not in the module", DidYouMean(name, missing_names)));
+        absl::StrCat(Quote(name), " is not in the module", DidYouMeanTensor(name, missing_names)));
   }
   if (total > problems.size())
     problems.push_back(absl::StrCat("and ", total - problems.size(), " more"));
@@ -91,10 +81,6 @@ absl::Status Refusal(const StateSpec& spec, const Match& match, std::vector<std:
     problems.emplace_back(
         "list a buffer that is not meant to be saved under checkpoint.optional in the model's "
         "config");
-  }
-  if (const std::string prefix = StrayPrefix(match.unknown, missing_names); !prefix.empty()) {
-    problems.push_back(absl::StrCat("checkpoint.rename: {", Quote(prefix + "*"),
-                                    ": '*'} in the model's config would strip that prefix"));
   }
   if (match.may_be_in_code) {
     problems.emplace_back(

@@ -27,7 +27,8 @@ struct FitOptions {
   bool allow_narrowing = false;
   // The user vouches that weights never include an adapter that comes with them.
   bool adapter_is_unmerged = false;
-  // The nested dict that holds the weights, such as "ema". Ignored for a flat checkpoint.
+  // The nested dict that holds the weights, such as "ema". Ignored for a flat checkpoint
+  // that has no names with that prefix.
   std::string key;
 
   // The remaining options apply to a single checkpoint, and are not part of a config.

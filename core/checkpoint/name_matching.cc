@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 
 #include "core/base/text.h"
 
@@ -16,6 +18,8 @@ namespace torchd {
 namespace {
 
 constexpr int kMaxWrappers = 3;
+constexpr size_t kMaxPrefixes = 4;
+constexpr size_t kMaxPrefixSize = 256;
 
 bool AllDistinct(const std::vector<std::string>& names) {
   return absl::flat_hash_set<std::string_view>(names.begin(), names.end()).size() == names.size();
@@ -30,6 +34,14 @@ Spelling WithoutSegment(Spelling spelling, std::string_view segment) {
     name = dotted.substr(1);
   }
   if (found) spelling.dropped.emplace_back(segment);
+  return spelling;
+}
+
+Spelling Stripped(Spelling spelling, const std::string& prefix) {
+  for (std::string& name : spelling.names) {
+    if (name.starts_with(prefix)) name.erase(0, prefix.size());
+  }
+  spelling.dropped.push_back(prefix);
   return spelling;
 }
 
@@ -64,12 +76,59 @@ std::vector<Spelling> Spellings(const std::vector<std::string>& names, bool any_
     offer(WithoutSegment(spelling, "module."));
     const std::string wrapper = LeadingWrapper(spelling.names, any_common_prefix);
     if (wrapper.empty()) break;
-    for (std::string& name : spelling.names) {
-      if (name.starts_with(wrapper)) name.erase(0, wrapper.size());
-    }
-    spelling.dropped.push_back(wrapper);
+    spelling = Stripped(std::move(spelling), wrapper);
   }
   return spellings;
+}
+
+std::vector<std::string> PrefixesBefore(const std::vector<std::string>& wanted,
+                                        const std::vector<std::string>& names) {
+  const absl::flat_hash_set<std::string_view> known(wanted.begin(), wanted.end());
+  std::map<std::string_view, size_t> counts;
+  size_t most = 0;
+  for (const std::string_view name : names) {
+    size_t end = 0;
+    do {
+      if (known.contains(name.substr(end))) most = std::max(most, ++counts[name.substr(0, end)]);
+      end = name.find('.', end) + 1;
+    } while (end != 0 && end < kMaxPrefixSize);
+  }
+  std::vector<std::string> prefixes;
+  for (const auto& [prefix, count] : counts) {
+    if (2 * count > most) prefixes.emplace_back(prefix);
+  }
+  std::ranges::stable_sort(prefixes, std::greater(),
+                           [&](const std::string& prefix) { return counts[prefix]; });
+  prefixes.resize(std::min(prefixes.size(), kMaxPrefixes));
+  return prefixes;
+}
+
+std::optional<Spelling> WithoutPrefix(Spelling spelling, const std::string& prefix) {
+  spelling = Stripped(std::move(spelling), prefix);
+  return AllDistinct(spelling.names) ? std::optional(std::move(spelling)) : std::nullopt;
+}
+
+std::string DidYouMeanTensor(const std::string& name, const std::vector<std::string>& candidates) {
+  const auto words_of = [](const std::string& text) -> std::vector<std::string> {
+    return absl::StrSplit(absl::AsciiStrToLower(text), absl::ByAnyChar("._"));
+  };
+  const auto is_slip = [](const std::string& word, const std::string& meant) {
+    const auto is_plain = [](const std::string& each) {
+      return each.size() > 3 && std::ranges::all_of(each, absl::ascii_isalpha);
+    };
+    return is_plain(word) && is_plain(meant) && word[0] == meant[0] &&
+           !DidYouMean(word, {&meant, 1}).empty();
+  };
+  const std::vector<std::string> words = words_of(name);
+  for (const std::string& candidate : candidates) {
+    const std::vector<std::string> meant = words_of(candidate);
+    if (meant.size() != words.size()) continue;
+    const auto [word, other] = std::ranges::mismatch(words, meant);
+    if (word == words.end() ||
+        (is_slip(*word, *other) && std::equal(word + 1, words.end(), other + 1)))
+      return absl::StrCat(" (did you mean ", Quote(candidate), "?)");
+  }
+  return "";
 }
 
 Spelling Renamed(Spelling spelling, const std::map<std::string, std::string>& rules) {

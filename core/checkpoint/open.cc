@@ -5,8 +5,12 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
 
 #include "core/base/text.h"
+#include "core/checkpoint/distributed.h"
+#include "core/checkpoint/fragments.h"
+#include "core/checkpoint/r_checkpoint.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/format/expansion.h"
 #include "core/format/file_kind.h"
@@ -22,6 +26,8 @@ constexpr size_t kMaxTensors = 250'000;  // in one file
 absl::StatusOr<Contents> ReadByKind(const SharedBytes& file) {
   const FileKind kind = GuessFileKind(*file);
   if (kind == FileKind::kOldTorchSave) return ReadOldTorchSave(file);
+  if (kind == FileKind::kRds || kind == FileKind::kCompressed)
+    return CatchErrors([&] { return ReadOldRCheckpoint(file); });
   if (kind != FileKind::kTorchSave) return ReadSafetensors(file);
   ABSL_ASSIGN_OR_RETURN(const auto archive, ZipArchive::Open(file));
   return CatchErrors([&] {
@@ -96,15 +102,67 @@ absl::StatusOr<Contents> OpenShards(const NamedBytes& index_file,
   return whole;
 }
 
+// Null if there is none.
+const NamedBytes* FindIndex(std::span<const NamedBytes> files) {
+  const auto index = std::ranges::find_if(
+      files, [](const NamedBytes& file) { return LooksLikeIndex(*file.bytes); });
+  return index != files.end() ? &*index : nullptr;
+}
+
+// Removes and returns the files of a sentence model's steps. They follow the first file, are in
+// subfolders, and are not shards.
+absl::StatusOr<std::vector<NamedBytes>> TakeStepFiles(std::vector<NamedBytes>& files) {
+  const auto is_inside = [](const NamedBytes& file) { return absl::StrContains(file.name, '/'); };
+  if (files.empty() || std::none_of(files.begin() + 1, files.end(), is_inside))
+    return std::vector<NamedBytes>();
+  ShardIndex index;
+  if (const NamedBytes* found = FindIndex(files)) {
+    ABSL_ASSIGN_OR_RETURN(index, ReadShardIndex(*found->bytes));
+  }
+  const auto first =
+      std::stable_partition(files.begin() + 1, files.end(), [&](const NamedBytes& file) {
+        return !is_inside(file) || index.tensors.contains(file.name) || LooksLikeIndex(*file.bytes);
+      });
+  std::vector<NamedBytes> steps(first, files.end());
+  files.erase(first, files.end());
+  return steps;
+}
+
+absl::StatusOr<Contents> OpenMain(std::span<const NamedBytes> files) {
+  const NamedBytes* const index = FindIndex(files);
+  if (index != nullptr && GuessFileKind(*index->bytes) == FileKind::kDistributedIndex)
+    return CatchErrors([&] { return OpenDistributed(*index->bytes, files, OpenOne); });
+  if (index != nullptr) return OpenShards(*index, files);
+  if (files.size() != 1) {
+    return InvalidArgument("a checkpoint is one file, or shards with their index; none of these ",
+                           files.size(), " files is an index");
+  }
+  if (files[0].name.ends_with(".distcp")) {
+    return InvalidArgument(Quote(files[0].name),
+                           " is one part of a torch.distributed.checkpoint; give its folder");
+  }
+  ABSL_ASSIGN_OR_RETURN(Contents contents, OpenOne(files[0]));
+  contents.fragment = DescribeFragment(files[0].name, contents);
+  return contents;
+}
+
 }  // namespace
 
 absl::StatusOr<Contents> OpenCheckpoint(std::span<const NamedBytes> files) {
-  const auto index = std::ranges::find_if(
-      files, [](const NamedBytes& file) { return LooksLikeIndex(*file.bytes); });
-  if (index != files.end()) return OpenShards(*index, files);
-  if (files.size() == 1) return OpenOne(files[0]);
-  return InvalidArgument("a checkpoint is one file, or shards with their index; none of these ",
-                         files.size(), " files is an index");
+  std::vector<NamedBytes> main(files.begin(), files.end());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<NamedBytes> steps, TakeStepFiles(main));
+  ABSL_ASSIGN_OR_RETURN(Contents contents, OpenMain(main));
+  for (const NamedBytes& file : steps) {
+    ABSL_ASSIGN_OR_RETURN(Contents step, OpenOne(file));
+    for (StoredTensor& tensor : step.tensors) {
+      tensor.name.insert(0, file.name.substr(0, file.name.rfind('/')) + ".");
+      if (auto* dict =
+              contents.outline ? std::get_if<Outline::Dict>(&contents.outline->value) : nullptr)
+        dict->push_back({tensor.name, {TensorIndex{contents.tensors.size()}}});
+      contents.tensors.push_back(std::move(tensor));
+    }
+  }
+  return contents;
 }
 
 }  // namespace torchd

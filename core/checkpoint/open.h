@@ -9,7 +9,9 @@
 
 namespace torchd {
 
-// `files` are one file, or an index and its shards in any order. Errors name the file.
+// `files` are one file, or an index and its shards in any order. The weights of a sentence model's
+// steps may follow, and their tensors are named after their folders, as in "2_Dense.linear.bias".
+// Errors name the file.
 absl::StatusOr<Contents> OpenCheckpoint(std::span<const NamedBytes> files);
 
 }  // namespace torchd

@@ -22,6 +22,35 @@ bool IsBookkeeping(std::string_view name) {
          name == "n_averaged" || name == kRObject;
 }
 
+// Averaging or casting a whole state dict makes floats of its integers too.
+bool IsSpoiledCounter(const TensorSpec& own, const StoredTensor& given) {
+  return !own.is_parameter && IsBookkeeping(own.name) &&
+         ClassOf(own.type.dtype) != DTypeClass::kFloat &&
+         ClassOf(given.type.dtype) == DTypeClass::kFloat;
+}
+
+// Appends what the rules make of each of `spellings`.
+void AddRenamed(const std::map<std::string, std::string>& rules, std::vector<Spelling>& spellings) {
+  for (size_t i = 0, count = rules.empty() ? 0 : spellings.size(); i < count; ++i) {
+    Spelling renamed = Renamed(spellings[i], rules);
+    if (renamed.names != spellings[i].names) spellings.push_back(std::move(renamed));
+  }
+}
+
+// The checkpoint's names without any prefix that leaves many of `wanted`.
+std::vector<Spelling> Unwrapped(const Spelling& wanted, const std::vector<Spelling>& spellings) {
+  std::vector<Spelling> unwrapped;
+  for (const Spelling& spelling : spellings) {
+    for (const std::string& prefix : PrefixesBefore(wanted.names, spelling.names)) {
+      const std::optional<Spelling> bare =
+          prefix.empty() ? std::nullopt : WithoutPrefix(spelling, prefix);
+      if (bare && std::ranges::count(unwrapped, bare->names, &Spelling::names) == 0)
+        unwrapped.push_back(*bare);
+    }
+  }
+  return unwrapped;
+}
+
 class Pairing {
  public:
   Pairing(const StateSpec& spec, const Entries& entries, const FitOptions& options)
@@ -32,16 +61,16 @@ class Pairing {
   // Matches one spelling of the module's names with one spelling of the checkpoint's.
   Match Pair(const Spelling& wanted, const Spelling& offered, bool modernise) const {
     const auto key = [&](const std::string& name) { return modernise ? ModernName(name) : name; };
-    absl::flat_hash_map<std::string, std::string_view> module_names;
+    absl::flat_hash_map<std::string, const TensorSpec*> module_names;
     for (size_t i = 0; i < spec_.tensors.size(); ++i)
-      module_names.emplace(key(wanted.names[i]), spec_.tensors[i].name);
+      module_names.emplace(key(wanted.names[i]), &spec_.tensors[i]);
     Match match;
     std::vector<size_t> unused;
     absl::flat_hash_set<const ByteSource*> used;
     for (size_t i = 0; i < entries_.size(); ++i) {
       const auto found = module_names.find(key(offered.names[i]));
-      if (found == module_names.end() ||
-          !match.sources.emplace(found->second, &entries_[i]).second) {
+      if (found == module_names.end() || IsSpoiledCounter(*found->second, entries_[i]) ||
+          !match.sources.emplace(found->second->name, &entries_[i]).second) {
         unused.push_back(i);
       } else if (entries_[i].data != nullptr) {
         used.insert(entries_[i].data.get());
@@ -62,7 +91,9 @@ class Pairing {
     };
     note("read the checkpoint's names without ", offered.dropped);
     note("read the module's names without ", wanted.dropped);
-    note("renamed by the config's rules: ", offered.renamed);
+    note(options_.rename.empty() ? "took other names for the module's tensors: "
+                                 : "renamed by the config's rules: ",
+         offered.renamed);
     if (modernise)
       match.notes.emplace_back("matched old LayerNorm or weight-norm names to today's");
     return match;
@@ -130,20 +161,33 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
 
   const std::vector<Spelling> all_wanted = Spellings(module_names, /*any_common_prefix=*/true);
   std::vector<Spelling> all_offered = Spellings(checkpoint_names, /*any_common_prefix=*/false);
-  for (size_t i = 0, count = all_offered.size(); i < count; ++i) {
-    Spelling renamed = Renamed(all_offered[i], options.rename);
-    if (!renamed.renamed.empty()) all_offered.push_back(std::move(renamed));
-  }
-  for (const bool modernise : {false, true}) {
-    for (const Spelling& wanted : all_wanted) {
-      for (const Spelling& offered : all_offered) {
-        Match match = pairing.Pair(wanted, offered, modernise);
-        if (is_final(match)) return settle(std::move(match), wanted, offered, modernise);
-        if (rank(match) < rank(best)) best = std::move(match);
+  AddRenamed(options.rename, all_offered);
+  AddRenamed(spec.aliases, all_offered);
+  std::optional<Match> full;
+  const auto try_each = [&](const Spelling& wanted, const std::vector<Spelling>& spellings,
+                            bool modernise) {
+    for (auto offered = spellings.begin(); !full && offered != spellings.end(); ++offered) {
+      Match match = pairing.Pair(wanted, *offered, modernise);
+      if (is_final(match)) {
+        full = settle(std::move(match), wanted, *offered, modernise);
+      } else if (rank(match) < rank(best)) {
+        best = std::move(match);
       }
     }
+  };
+  for (const bool modernise : {false, true}) {
+    for (const Spelling& wanted : all_wanted) try_each(wanted, all_offered, modernise);
   }
-  return best;
+  // Any prefix may be a wrapper's, but not on both sides: "encoder." would match "decoder.". Nor in
+  // a partial checkpoint, where a few names under some prefix prove nothing.
+  for (const Spelling& wanted : Spellings(module_names, /*any_common_prefix=*/false)) {
+    if (full || options.partial) break;
+    std::vector<Spelling> unwrapped = Unwrapped(wanted, all_offered);
+    AddRenamed(options.rename, unwrapped);
+    AddRenamed(spec.aliases, unwrapped);
+    for (const bool modernise : {false, true}) try_each(wanted, unwrapped, modernise);
+  }
+  return full ? *std::move(full) : best;
 }
 
 }  // namespace torchd

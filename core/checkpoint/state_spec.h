@@ -1,6 +1,7 @@
 // What a module's state dict holds, which checkpoints are fitted against.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -31,10 +32,11 @@ struct StateSpec {
   std::string fixed_reason;         // why no checkpoint can replace the weights; empty if one can
   bool needs_checkpoint = false;    // the module has no values of its own for its parameters
   std::vector<std::string> unused;  // patterns for tensors that its checkpoints are known to add
-  bool has_fixed_sizes = false;     // its tensors' sizes are in its code, so none may grow
-  bool is_compiled = false;         // so it omits unused tensors, and aliases of tied ones
-  bool may_inline = false;          // tensors that pass IsInlinable may be compiled in
-  bool has_nan_in_code = false;     // freezing made constants of weights that have NaN
+  std::map<std::string, std::string> aliases;  // rename rules for names that it is known by
+  bool has_fixed_sizes = false;  // its tensors' sizes are in its code, so none may grow
+  bool is_compiled = false;      // so it omits unused tensors, and aliases of tied ones
+  bool may_inline = false;       // tensors that pass IsInlinable may be compiled in
+  bool has_nan_in_code = false;  // freezing made constants of weights that have NaN
 };
 
 inline bool IsInlinable(const Shape& shape) {

@@ -12,7 +12,7 @@
 namespace torchd {
 
 // The tensors that `fit` selects from `dict`, in the dict's order, with the module's names and
-// dtypes. `dict` is the result of DictAt for `fit.key`.
+// dtypes. `dict` is the result of DictFor.
 absl::StatusOr<Contents> Fitted(const StateSpec& spec, const Fit& fit, const Contents& dict);
 
 // Adds each tied tensor of `fitted` under the module's other names for it.

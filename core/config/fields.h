@@ -74,7 +74,7 @@ template <> inline constexpr auto kOf<ModelConfig> = std::tuple{
     Field("inputs", &ModelConfig::inputs),
     Field("outputs", &ModelConfig::outputs),
     Field("samples", &ModelConfig::samples, "sample input"),
-    Field("batching", &ModelConfig::batching, kSwitch),
+    Field("batching", &ModelConfig::batching, kSwitch, &StatedRules::batching),
     Field("max_queue", &ModelConfig::max_queue, kFromOne),
     Field("keep_warm", &ModelConfig::keep_warm, kFromZero),
     Field("checkpoint", &ModelConfig::checkpoint),

@@ -34,6 +34,8 @@ struct OutputConfig {
   std::vector<int64_t> trim;
 };
 
+inline constexpr int64_t kDefaultBatchSize = 8;
+
 struct BatchingConfig {
   int64_t max_size = 0;  // in rows; below 2, nothing is batched
   absl::Duration max_wait = absl::ZeroDuration();
@@ -55,6 +57,7 @@ struct StatedRules {
   bool source = false;
   bool max_versions = false;
   bool max_age = false;
+  bool batching = false;  // not a rule, but its default depends on the module
 };
 
 struct DeclaredValue {

@@ -12,6 +12,7 @@
 #include "core/dispatch/traffic.h"
 #include "core/rollout/trial.h"
 #include "core/version/batch_verdicts.h"
+#include "core/version/batching.h"
 #include "core/version/version.h"
 
 namespace torchd {
@@ -54,7 +55,7 @@ struct LiveVersion {
     replicas = is_twin ? sibling->replicas : std::make_shared<Replicas>(workers);
     batching = is_twin && SharesBatches(version, sibling->version)
                    ? sibling->batching
-                   : std::make_shared<BatchVerdicts>();
+                   : std::make_shared<BatchVerdicts>(HasIndependentRows(version));
     if (version.config->batching.max_size < 2) batching->StopAll();
   }
 

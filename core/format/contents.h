@@ -32,6 +32,7 @@ struct Contents {
   Metadata metadata;                        // the user's
   std::optional<Outline> outline;           // absent for a flat dict of tensors
   std::vector<std::string> notes;           // describes whatever the reader skipped
+  std::string fragment;                     // see DescribeFragment
   std::vector<std::string> unread_tensors;  // the sparse and quantized tensors that it skipped
 };
 

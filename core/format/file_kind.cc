@@ -52,6 +52,8 @@ FileKind GuessFileKind(const ByteSource& source) {
   if (head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5) {
     const bool has_magic =
         absl::StrContains(head.substr(0, 32), "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20");
+    if (absl::StrContains(head.substr(0, 64), "torch.distributed.checkpoint.metadata"))
+      return FileKind::kDistributedIndex;
     return has_magic ? FileKind::kOldTorchSave : FileKind::kOtherPickle;
   }
   if (head.starts_with("L119547037146038801333356")) return FileKind::kOldTorchSave;  // protocol 1
@@ -81,12 +83,12 @@ std::string_view Describe(FileKind kind) {
       return "a torch.save file (a pickled state dict or model)";
     case FileKind::kOtherPickle:
       return "a Python pickle that torch.save did not write";
+    case FileKind::kDistributedIndex:
+      return "the index of a torch.distributed.checkpoint folder";
     case FileKind::kRds:
-      return "an RDS file, as R's torch_save wrote before its version 3 (loading and saving it "
-             "again in a current R torch converts it)";
+      return "an RDS file";
     case FileKind::kCompressed:
-      return "either a compressed file (unpack it) or an RDS file, as R's torch_save wrote before "
-             "its version 3 (loading and saving it again in a current R torch converts it)";
+      return "a compressed file";
     case FileKind::kTorchExport:
       return "a torch.export archive";
     case FileKind::kOldTorchExport:

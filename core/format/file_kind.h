@@ -16,6 +16,7 @@ enum class FileKind : uint8_t {
   kOldTorchScript,
   kTorchSave,
   kOldTorchSave,
+  kDistributedIndex,
   kOtherPickle,
   kRds,
   kCompressed,

@@ -32,6 +32,12 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(
   };
   for (const char* name : kDescribingFiles) ABSL_RETURN_IF_ERROR(add(name));
   if (!files.contains("modules.json")) return files;
+  const std::string encoder = SentenceFoldersIn(files["modules.json"]).encoder;
+  for (const std::string name : kDescribingFiles) {
+    if (!encoder.empty() && name.starts_with("sentence_")) {
+      ABSL_RETURN_IF_ERROR(add(encoder + name));
+    }
+  }
   // A malformed modules.json is passed over here; DescriptionOf reports it.
   for (const nlohmann::json& step : ParseJson(files["modules.json"]).value_or(nlohmann::json())) {
     if (!step.contains("path") || !step["path"].is_string()) continue;
@@ -43,9 +49,33 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(
   return files;
 }
 
+SentenceFolders SentenceFoldersIn(std::string_view modules) {
+  SentenceFolders folders;
+  for (const nlohmann::json& step : ParseJson(modules).value_or(nlohmann::json())) {
+    if (!step.contains("path") || !step["path"].is_string() || !step.contains("type")) continue;
+    const std::string folder =
+        (std::filesystem::path(step["path"].get<std::string>()) / "").lexically_normal();
+    if (folder.empty() || folder == "." || !CheckRelativeName(folder + "config.json").ok())
+      continue;
+    if (step["type"].dump().ends_with(".Transformer\"")) folders.encoder = folder;
+    if (step["type"].dump().ends_with(".Dense\"")) folders.with_weights.push_back(folder);
+  }
+  return folders;
+}
+
+std::vector<std::string> StepWeightNames(std::string_view modules,
+                                         absl::FunctionRef<bool(const std::string& name)> has) {
+  std::vector<std::string> names;
+  for (const std::string& folder : SentenceFoldersIn(modules).with_weights) {
+    const bool is_pickled = !has(folder + "model.safetensors") && has(folder + "pytorch_model.bin");
+    names.push_back(folder + (is_pickled ? "pytorch_model.bin" : "model.safetensors"));
+  }
+  return names;
+}
+
 absl::StatusOr<std::string> WeightsNamedIn(std::string_view config) {
   constexpr const char* kKey = "transformers_weights";
-  const nlohmann::json json = ParseJson(config).value_or(nlohmann::json());
+  const nlohmann::json json = ParsePythonJson(config).value_or(nlohmann::json());
   if (!json.contains(kKey) || !json[kKey].is_string()) return "";
   const auto name = json[kKey].get<std::string>();
   ABSL_RETURN_IF_ERROR(Annotate(CheckRelativeName(name), absl::StrCat("config.json: ", kKey)));

@@ -55,6 +55,20 @@ absl::StatusOr<DescribingFiles> ReadDescribingFiles(
 // Empty if the path is not a folder.
 absl::StatusOr<DescribingFiles> ReadDescribingFiles(const std::filesystem::path& folder);
 
+// The subfolders that a sentence-transformers model has weights in. Each ends in '/'.
+struct SentenceFolders {
+  std::string encoder;  // empty if the encoder is in the model's own folder
+  std::vector<std::string> with_weights;
+};
+
+// From the text of a modules.json. Passes over whatever is malformed.
+SentenceFolders SentenceFoldersIn(std::string_view modules);
+
+// The weights' file for each step after the encoder. If one is missing, gives its usual name, so
+// that opening it says so.
+std::vector<std::string> StepWeightNames(std::string_view modules,
+                                         absl::FunctionRef<bool(const std::string& name)> has);
+
 // The file that a config.json names as `transformers_weights`; empty if it names none.
 absl::StatusOr<std::string> WeightsNamedIn(std::string_view config);
 

@@ -372,6 +372,19 @@ class Machine {
 
 }  // namespace
 
+const PickleNode* PickleNode::Attribute(std::string_view name) const {
+  if (state == nullptr) return nullptr;
+  // A class with slots has a pair of dicts.
+  const bool is_pair = state->type == Type::kList && state->items.size() == 2;
+  for (const PickleNode* dict : is_pair ? std::span(state->items) : std::span(&state, 1)) {
+    for (size_t i = 0;
+         dict->type == Type::kDict && i + 1 < std::min<size_t>(dict->items.size(), 64); i += 2) {
+      if (dict->items[i]->text == name) return dict->items[i + 1];
+    }
+  }
+  return nullptr;
+}
+
 absl::StatusOr<Pickle> ReadPickle(const ByteSource& source, uint64_t offset) {
   Pickle pickle;
   Cursor input(source, offset);

@@ -32,6 +32,9 @@ struct PickleNode {
     return callee != nullptr && callee->type == Type::kGlobal ? callee->text : std::string_view();
   }
 
+  // The value that an object's `state` gives an attribute; null if it gives none.
+  const PickleNode* Attribute(std::string_view name) const;
+
   Type type = Type::kNone;
   int64_t integer = 0;  // also holds a bool
   double real = 0;

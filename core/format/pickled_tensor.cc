@@ -48,15 +48,6 @@ int64_t IntegerIn(const PickleNode& node) {
   return node.integer;
 }
 
-Shape ShapeIn(const PickleNode& node) {
-  const PickleNode& tuple = node.Callee() == "torch.Size" ? At(ItemsOf(node.arguments), 0) : node;
-  if (tuple.type != Type::kList || tuple.items.size() > kMaxRank)
-    throw std::invalid_argument("its sizes or strides are not a short list");
-  Shape shape;
-  for (const PickleNode* size : tuple.items) shape.push_back(IntegerIn(*size));
-  return shape;
-}
-
 // The arguments are storage, offset, sizes, strides; from version 2 also requires_grad, hooks; in
 // version 3 a dtype; and last, perhaps, a dict of flags.
 std::optional<PickledTensor> Rebuild(Nodes arguments, int version) {
@@ -86,8 +77,35 @@ std::optional<PickledTensor> Rebuild(Nodes arguments, int version) {
   return tensor;
 }
 
+std::optional<PickledTensor> Unwrap(std::string_view callee, Nodes arguments, int depth);
+
+// A placement is an object of its class, such as Partial.
+bool HasPartialPlacement(const PickleNode* spec) {
+  const PickleNode* const placements = spec != nullptr ? spec->Attribute("placements") : nullptr;
+  return placements == nullptr ||
+         std::ranges::any_of(placements->items, [](const PickleNode* placement) {
+           return !placement->Callee().ends_with("Shard") &&
+                  !placement->Callee().ends_with("Replicate");
+         });
+}
+
+// The arguments are a function, the class, the function's own arguments, and the attributes.
+std::optional<PickledTensor> WholeDTensor(Nodes arguments, int depth) {
+  const PickleNode object{.state = &At(arguments, 3)};
+  const PickleNode* const local = object.Attribute("_local_tensor");
+  if (local == nullptr || HasPartialPlacement(object.Attribute("_spec"))) return std::nullopt;
+  std::optional<PickledTensor> tensor =
+      Unwrap(local->Callee(), ItemsOf(local->arguments), depth + 1);
+  return tensor && tensor->view.sizes == ShapeIn(At(ItemsOf(&At(arguments, 2)), 2)) ? tensor
+                                                                                    : std::nullopt;
+}
+
 std::optional<PickledTensor> Unwrap(std::string_view callee, Nodes arguments, int depth) {
   if (depth > 8) throw std::invalid_argument("it wraps itself");
+  if (callee == "torch._tensor._rebuild_from_type_v2" &&
+      At(arguments, 1).text.starts_with("torch.distributed."))
+    return At(arguments, 1).text.ends_with(".DTensor") ? WholeDTensor(arguments, depth)
+                                                       : std::nullopt;
   if (callee == "torch._utils._rebuild_tensor") return Rebuild(arguments, 1);
   if (callee == "torch._utils._rebuild_tensor_v2") return Rebuild(arguments, 2);
   if (callee == "torch._utils._rebuild_tensor_v3") return Rebuild(arguments, 3);
@@ -106,6 +124,24 @@ std::optional<PickledTensor> Unwrap(std::string_view callee, Nodes arguments, in
 }
 
 }  // namespace
+
+Shape ShapeIn(const PickleNode& node) {
+  const PickleNode& tuple = node.Callee() == "torch.Size" ? At(ItemsOf(node.arguments), 0) : node;
+  if (tuple.type != Type::kList || tuple.items.size() > kMaxRank)
+    throw std::invalid_argument("its sizes or strides are not a short list");
+  Shape shape;
+  for (const PickleNode* size : tuple.items) shape.push_back(IntegerIn(*size));
+  return shape;
+}
+
+bool IsDistributedTensor(const PickleNode& node) {
+  const Nodes arguments = node.Callee().starts_with("torch._tensor._rebuild_from_type")
+                              ? ItemsOf(node.arguments)
+                              : Nodes();
+  return (arguments.size() > 1 ? std::string_view(arguments[1]->text) : node.Callee())
+             .starts_with("torch.distributed.") &&
+         (arguments.size() > 1 || node.Callee().ends_with("Tensor"));
+}
 
 TensorType PickledTensor::type() const {
   TensorType type{view.dtype, view.sizes};

@@ -29,7 +29,14 @@ struct PickledTensor {
 // Nullopt if the node is not a storage of a known type.
 std::optional<PickledStorage> StorageIn(const PickleNode& node);
 
-// Nullopt if the node is not a dense tensor. Fails for a malformed dense tensor.
+// Whether the node is a DTensor or a ShardedTensor.
+bool IsDistributedTensor(const PickleNode& node);
+
+// A torch.Size, or a tuple of ints. May throw.
+Shape ShapeIn(const PickleNode& node);
+
+// Nullopt if the node is not a dense tensor. A DTensor is one if the node has all its values. Fails
+// for a malformed dense tensor.
 absl::StatusOr<std::optional<PickledTensor>> TensorIn(const PickleNode& node);
 
 }  // namespace torchd

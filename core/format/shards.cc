@@ -44,6 +44,12 @@ class RealDisk final : public Disk {
   absl::StatusOr<SharedBytes> Open(const fs::path& path) const override { return OpenFile(path); }
 };
 
+// Empty if the file cannot be read.
+std::string DescribingText(const Disk& disk, const fs::path& path) {
+  const auto file = disk.Open(path);
+  return file.ok() && (*file)->size() <= kMaxDescribingFileSize ? ReadAll(**file).value_or("") : "";
+}
+
 absl::StatusOr<std::vector<NamedBytes>> OpenOn(const Disk& disk, const fs::path& file) {
   return OpenWithShards(file.filename(), [&](const std::string& name) {
     return disk.Open(file.parent_path() / name);
@@ -57,17 +63,30 @@ const Disk& LocalDisk() {
   return *disk;
 }
 
-bool LooksLikeIndex(const ByteSource& file) { return GuessFileKind(file) == FileKind::kJson; }
+bool LooksLikeIndex(const ByteSource& file) {
+  const FileKind kind = GuessFileKind(file);
+  return kind == FileKind::kJson || kind == FileKind::kDistributedIndex;
+}
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const ByteSource& file) {
   absl::Status no_index = InvalidArgument(
       R"(the file is JSON text, but not a checkpoint's index, whose "weight_map" gives each )"
       "tensor's file");
   if (file.size() > kMaxIndexSize) return no_index;
+  ShardIndex index;
+  if (GuessFileKind(file) == FileKind::kDistributedIndex) {
+    ABSL_ASSIGN_OR_RETURN(const auto values, ReadDistributedIndex(file));
+    for (const auto& [name, value] : values) {
+      for (const DistributedValue::Chunk& chunk : value.chunks) {
+        ABSL_RETURN_IF_ERROR(CheckRelativeName(chunk.file));
+        index.tensors.try_emplace(chunk.file);
+      }
+    }
+    return index;
+  }
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(file));
   ABSL_ASSIGN_OR_RETURN(const Json json, ParseJson(text));
   if (!json.contains("weight_map") || !json["weight_map"].is_object()) return no_index;
-  ShardIndex index;
   for (const auto& [tensor, shard] : json["weight_map"].items()) {
     if (!shard.is_string()) return no_index;
     ABSL_RETURN_IF_ERROR(CheckRelativeName(shard.get<std::string>()));
@@ -125,6 +144,18 @@ absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_vi
   if (!name.empty()) return folder / name;
   std::vector<std::string> files = LikelyCheckpoints(disk.NamesIn(folder));
   if (files.size() == 1) return folder / files[0];
+  const auto has = [&](const char* pattern) {
+    return std::ranges::any_of(disk.NamesIn(folder), [&](const std::string& each) {
+      return MatchesPattern(pattern, each);
+    });
+  };
+  if (has("zero_to_fp32.py") || has("*zero_pp_rank_*"))
+    return NotFound(Quote(label),
+                    " has the partitions of DeepSpeed's ZeRO; `python zero_to_fp32.py "
+                    "CHECKPOINT_FOLDER OUT_FOLDER` joins them");
+  if (has("*.distcp"))
+    return NotFound(Quote(label), " is a torch.distributed.checkpoint without its ",
+                    kDistributedIndex, ", which is hidden and is written last");
   return NotFound(Quote(label),
                   " has no model.safetensors, pytorch_model.bin or shard index; name the ",
                   "checkpoint's file",
@@ -166,22 +197,33 @@ bool StandsForFolder(std::string_view name) {
 }
 
 absl::StatusOr<std::string> WeightsNamedByConfig(const fs::path& folder, const Disk& disk) {
-  const auto config = disk.Open(folder / "config.json");
-  if (!config.ok() || (*config)->size() > kMaxDescribingFileSize) return "";
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadAll(**config));
-  return WeightsNamedIn(text);
+  return WeightsNamedIn(DescribingText(disk, folder / "config.json"));
+}
+
+std::vector<std::string> StepWeightsIn(const fs::path& folder, const Disk& disk) {
+  return StepWeightNames(
+      DescribingText(disk, folder / "modules.json"),
+      [&](const std::string& name) { return disk.Modified(folder / name).has_value(); });
 }
 
 absl::StatusOr<std::string> CheckpointNameIn(const fs::path& folder, const Disk& disk) {
   ABSL_ASSIGN_OR_RETURN(std::string named, WeightsNamedByConfig(folder, disk));
   if (!named.empty()) return named;
-  const auto* found = std::ranges::find_if(
-      kCheckpointNames, [&](const char* name) { return disk.Modified(folder / name).has_value(); });
-  if (found == kCheckpointNames.end()) return "";
-  const std::string index = absl::StrCat(*found, ".index.json");
-  const bool superseded = disk.Modified(folder / index) > disk.Modified(folder / *found) &&
+  const std::string encoder =
+      SentenceFoldersIn(DescribingText(disk, folder / "modules.json")).encoder;
+  const auto* found = std::ranges::find_if(kCheckpointNames, [&](const char* name) {
+    return disk.Modified(folder / encoder / name).has_value();
+  });
+  if (found == kCheckpointNames.end()) {
+    const auto index = disk.Open(folder / kDistributedIndex);
+    return index.ok() && GuessFileKind(**index) == FileKind::kDistributedIndex ? kDistributedIndex
+                                                                               : "";
+  }
+  const std::string name = encoder + *found;
+  const std::string index = name + ".index.json";
+  const bool superseded = disk.Modified(folder / index) > disk.Modified(folder / name) &&
                           OpenOn(disk, folder / index).ok();
-  return superseded ? index : *found;
+  return superseded ? index : name;
 }
 
 }  // namespace torchd

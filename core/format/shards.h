@@ -14,12 +14,14 @@
 
 #include "core/base/status.h"
 #include "core/format/derived_source.h"
+#include "core/format/distributed_index.h"
 #include "core/format/safetensors.h"
 
 namespace torchd {
 
-// The file names of a module: TorchScript, AOTInductor, eager.
-inline constexpr std::array kModuleFiles = {"model.pt", "model.pt2", "config.json"};
+// The file names of a module: TorchScript, a program or a package, and an eager module. A sentence
+// model with its encoder in a subfolder may have only the last.
+inline constexpr std::array kModuleFiles = {"model.pt", "model.pt2", "config.json", "modules.json"};
 
 // The file names of a checkpoint, in order of preference.
 inline constexpr std::array kCheckpointNames = {"model.safetensors", "model.safetensors.index.json",
@@ -50,7 +52,8 @@ class Disk {
 
 const Disk& LocalDisk();
 
-// Whether the file is JSON. The only JSON that can be a checkpoint is a shard index.
+// Whether the file is a distributed checkpoint's index, or JSON. The only JSON that can be a
+// checkpoint is a shard index.
 bool LooksLikeIndex(const ByteSource& file);
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const ByteSource& file);
@@ -79,10 +82,15 @@ std::vector<std::string> LikelyCheckpoints(const std::vector<std::string>& names
 absl::StatusOr<std::vector<NamedBytes>> OpenCheckpointFiles(const std::filesystem::path& path);
 
 // The file that the folder's config.json names as `transformers_weights`, or else the first of
-// kCheckpointNames that exists; empty if there is none. A newer shard index wins over a single
-// file, because a saver that switches to shards leaves the old file behind.
+// kCheckpointNames that exists, in a sentence model's folder for its encoder; empty if there is
+// none. A newer shard index wins over a single file, because a saver that switches to shards leaves
+// the old file behind.
 absl::StatusOr<std::string> CheckpointNameIn(const std::filesystem::path& folder,
                                              const Disk& disk = LocalDisk());
+
+// What StepWeightNames gives for the folder.
+std::vector<std::string> StepWeightsIn(const std::filesystem::path& folder,
+                                       const Disk& disk = LocalDisk());
 
 // What AdapterNames gives for the folder.
 std::vector<std::string> AdapterNamesIn(const std::filesystem::path& folder,

@@ -61,6 +61,12 @@ class Walker {
       if (!paths.empty()) contents_.notes.push_back(absl::StrCat(what, ": ", QuoteList(paths)));
     };
     note("passed over a pickled whole model, whose state_dict() could be read", models_);
+    note(
+        "passed over each DTensor or ShardedTensor of which the file has only one rank's part "
+        "(save "
+        "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), or use "
+        "torch.distributed.checkpoint.save)",
+        shards_);
     note("passed over what is not plain data", skipped_);
     note(absl::StrCat("passed over what is nested ", kMaxNesting, " deep, or in itself"), deep_);
     return std::move(contents_);
@@ -92,8 +98,9 @@ class Walker {
     Visited tensor = VisitTensor(node, path);
     if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("tensor ", Quote(path)));
     if (tensor->has_value()) return tensor;
-    (IsWholeModel(node) ? models_ : skipped_).push_back(path);
-    if (node.Callee().starts_with("torch._")) contents_.unread_tensors.push_back(path);
+    (IsWholeModel(node) ? models_ : IsDistributedTensor(node) ? shards_ : skipped_).push_back(path);
+    if (node.Callee().starts_with("torch._") || IsDistributedTensor(node))
+      contents_.unread_tensors.push_back(path);
     return tensor;
   }
 
@@ -151,6 +158,7 @@ class Walker {
   std::map<std::pair<std::string, StridedView>, SharedBytes> views_;
   std::vector<const PickleNode*> parents_;
   std::vector<std::string> models_;
+  std::vector<std::string> shards_;
   std::vector<std::string> skipped_;
   std::vector<std::string> deep_;
   uint64_t bytes_ = 0;
@@ -193,7 +201,10 @@ absl::StatusOr<Contents> ReadTorchSave(
   ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, record("data.pkl"));
   ABSL_ASSIGN_OR_RETURN(const Pickle pickle, ReadPickle(*bytes));
   const auto find_storage = [&](const std::string& key) { return record("data/" + key); };
-  return Walker(find_storage).Read(*pickle.root);
+  // In C++, torch::save writes a tensor as the only attribute of an object.
+  const PickleNode& root = *pickle.root;
+  return Walker(find_storage)
+      .Read(root.Callee() == "__torch__.Module" && root.state != nullptr ? *root.state : root);
 }
 
 absl::StatusOr<Contents> ReadOldTorchSave(const SharedBytes& file) {

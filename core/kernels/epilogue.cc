@@ -38,6 +38,8 @@ at::Tensor Epilogue::Apply(at::Tensor output, const at::Tensor& residual) const 
       return at::gelu(output, "tanh");
     case Activation::kSilu:
       return at::silu_(output);
+    case Activation::kQuickGelu:
+      return output.mul(kQuickGeluFactor).sigmoid_().mul_(output);
     case Activation::kTanh:
       return output.tanh_();
     default:

@@ -12,7 +12,10 @@
 
 namespace torchd {
 
-enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
+// CLIP's quick GELU is x * sigmoid(kQuickGeluFactor * x).
+inline constexpr float kQuickGeluFactor = 1.702F;
+
+enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh, kQuickGelu };
 
 // The steps after a layer's multiplication: add the residual, if any, then apply the activation.
 struct Epilogue {

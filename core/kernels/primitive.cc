@@ -124,6 +124,8 @@ dnnl::primitive_attr AttributesWith(Activation activation) {
   if (activation == Activation::kGelu) after.append_eltwise(eltwise_gelu_erf, 0, 0);
   if (activation == Activation::kGeluTanh) after.append_eltwise(eltwise_gelu_tanh, 0, 0);
   if (activation == Activation::kSilu) after.append_eltwise(eltwise_swish, 1, 0);
+  if (activation == Activation::kQuickGelu)
+    after.append_eltwise(eltwise_swish, kQuickGeluFactor, 0);
   if (activation == Activation::kTanh) after.append_eltwise(eltwise_tanh, 0, 0);
   dnnl::primitive_attr attributes;
   attributes.set_post_ops(after);

@@ -89,7 +89,7 @@ absl::StatusOr<BaseWeights> OpenOneFile(const NamedBytes& file, const StateSpec&
   ABSL_ASSIGN_OR_RETURN(const Contents contents, OpenCheckpoint({&file, 1}));
   ABSL_ASSIGN_OR_RETURN(stored.spec, WithDeclaredTies(spec, options));
   ABSL_ASSIGN_OR_RETURN(stored.fit, FitCheckpoint(stored.spec, contents, options));
-  ABSL_ASSIGN_OR_RETURN(stored.dict, DictAt(contents, stored.fit.key));
+  ABSL_ASSIGN_OR_RETURN(stored.dict, DictFor(stored.spec, contents, stored.fit));
   ABSL_ASSIGN_OR_RETURN(weights.fitted, Fitted(stored.spec, stored.fit, stored.dict));
   NoteIdentities(weights);
   return weights;

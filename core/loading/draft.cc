@@ -10,7 +10,10 @@
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
 #include "core/format/model_layout.h"
+#include "core/format/sha256.h"
+#include "core/loading/module_kinds.h"
 #include "core/loading/version_files.h"
+#include "core/models/catalog.h"
 #include "core/models/descriptions.h"
 #include "core/store/extents.h"
 
@@ -106,7 +109,15 @@ absl::Status Drafter::ApplyModule(const VersionParts& parts) {
   return absl::OkStatus();
 }
 
-absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
+std::string Drafter::EagerConfig() const {
+  if (draft_.record.module_kind != kEager) return "";
+  const absl::StatusOr<SharedBytes> file = files_.Open(draft_, draft_.record.module);
+  return file.ok() ? ReadAll(**file).value_or("") : "";
+}
+
+absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
+                                      const std::string& description) {
+  draft_.description = description;
   if (files.empty()) return InvalidArgument("the checkpoint has no files");
   VersionRecord& record = draft_.record;
 
@@ -115,9 +126,22 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
     return has_adapter && IsAdapterFile(file.name);
   };
   if (!std::ranges::all_of(files, is_adapter)) {
+    const std::string config = description.empty() || draft_.asked.partial
+                                   ? ""
+                                   : BuiltInModuleFor(description, EagerConfig());
+    if (!config.empty()) {
+      ABSL_ASSIGN_OR_RETURN(
+          record.module,
+          Add({.name = "config.json", .sha256 = Sha256Of(config), .bytes = StringSource(config)}));
+      draft_.has_new_module = true;
+    }
     DropCheckpoint(record);
     draft_.has_new_weights = true;
     if (has_adapter) draft_.merge_check = MergeCheck::kRefuseIfUnsure;
+  } else if (HasWeightedSteps(description)) {
+    return InvalidArgument(
+        "the adapter was saved with a Dense step, which may have been trained too; merge the "
+        "adapter, and push the whole model");
   } else if (record.base == 0 && !draft_.has_new_module) {
     record.base = record.number;
   }
@@ -131,8 +155,11 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files) {
   return absl::OkStatus();
 }
 
-absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
+absl::Status Drafter::ApplyConfig(ModelConfig config) {
   ABSL_RETURN_IF_ERROR(Validate(config));
+  if (!config.stated.batching &&
+      !FactsOfBuiltIn(EagerConfig()).value_or(BuiltInFacts()).computation.empty())
+    config.batching.max_size = kDefaultBatchSize;
   ExtentIndex none;  // manifests name configs too, and only as whole blobs
   ABSL_ASSIGN_OR_RETURN(
       draft_.record.config,
@@ -144,11 +171,10 @@ absl::Status Drafter::ApplyConfig(const ModelConfig& config) {
 
 absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
   if (parts.checkpoint.empty()) return absl::OkStatus();
-  draft_.description = parts.checkpoint_description;
 
   // An adapter by itself is for the module's own weights.
   if (IsAdapterFile(parts.checkpoint[0].name)) DropCheckpoint(draft_.record);
-  ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint));
+  ABSL_RETURN_IF_ERROR(ApplyCheckpoint(parts.checkpoint, parts.checkpoint_description));
   draft_.record.base = 0;
   if (draft_.has_new_adapter) {
     // Merging comes after training, so weights that are older than the adapter cannot include it.

@@ -81,8 +81,11 @@ class Drafter {
   // A new module drops the draft's checkpoint, so apply a module first.
   absl::Status ApplyModule(const VersionParts& parts);
   // An adapter that comes alone is put on the draft's weights, in place of any other adapter.
-  absl::Status ApplyCheckpoint(std::span<const ModelFile> files);
-  absl::Status ApplyConfig(const ModelConfig& config);
+  // `description` is that of the files' folder. Whole weights for a built-in module bring it along
+  // as their module, if they need another one.
+  absl::Status ApplyCheckpoint(std::span<const ModelFile> files, const std::string& description);
+  // A built-in module batches unless the config says otherwise, so apply the module first.
+  absl::Status ApplyConfig(ModelConfig config);
   // Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.
   absl::Status ApplyWeights(const VersionParts& parts);
   absl::Status ApplyAllParts(const VersionParts& parts);
@@ -92,6 +95,8 @@ class Drafter {
 
  private:
   absl::StatusOr<StoredFile> Add(const ModelFile& file);
+  // The module's config.json; empty if it is not an eager module, or cannot be read.
+  std::string EagerConfig() const;
 
   const VersionFiles& files_;
   Draft& draft_;

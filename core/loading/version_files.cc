@@ -277,7 +277,7 @@ absl::StatusOr<StoredWeights> VersionFiles::OpenWeights(const Draft& draft,
     ABSL_RETURN_IF_ERROR(Annotate(fit.status(), Printable(files[0].name)));
     weights.fit = *std::move(fit);
   }
-  ABSL_ASSIGN_OR_RETURN(weights.dict, DictAt(contents, weights.fit.key));
+  ABSL_ASSIGN_OR_RETURN(weights.dict, DictFor(weights.spec, contents, weights.fit));
   return weights;
 }
 

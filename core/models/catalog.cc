@@ -6,8 +6,9 @@
 #include "absl/strings/str_join.h"
 
 #include "core/base/text.h"
-#include "core/models/bert.h"
 #include "core/models/resnet.h"
+#include "core/models/transformer/transformer.h"
+#include "core/models/transformers_resnet.h"
 #include "core/module/eager/fused.h"
 #include "core/module/eager/hollow.h"
 #include "core/module/eager/registered.h"
@@ -18,8 +19,7 @@ namespace torchd {
 namespace {
 
 constexpr std::string_view kExportInstead =
-    "export the model instead, with torch.jit.trace(model.eval(), example).save(\"model.pt\") or "
-    "as an AOTInductor model.pt2";
+    "export the model instead, with `torchd-export MODEL_FOLDER NEW_FOLDER`";
 
 // May throw.
 absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
@@ -32,12 +32,13 @@ absl::StatusOr<const Architecture*> FindArchitecture(const Options& config) {
   const std::string name = ArchitectureName(config);
   if (name.empty()) return InvalidArgument(R"(it names no "architecture")");
   if (const Architecture* registered = FindRegisteredArchitecture(name)) return registered;
-  if (const Architecture* bert = FindBert(name)) return bert;
+  if (const Architecture* transformer = FindTransformer(config)) return transformer;
+  if (const Architecture* resnet = FindTransformersResNet(name)) return resnet;
   if (const Architecture* resnet = FindResNet(name)) return resnet;
   const std::vector<std::string> names = RegisteredArchitectureNames();
   return InvalidArgument("the architecture ", Quote(name), " is unknown", DidYouMean(name, names),
-                         "; BERT and timm's ResNets are built in, and --library has added ",
-                         QuoteList(names), "; ", kExportInstead);
+                         names.empty() ? "" : ", and --library has added " + QuoteList(names), "; ",
+                         kExportInstead);
 }
 
 }  // namespace
@@ -51,8 +52,7 @@ std::string ArchitectureName(const Options& config) {
   if (config.Has("architecture")) return config.Get<std::string>("architecture");
   const auto names = config.Get<std::vector<std::string>>("architectures", {});
   if (!names.empty()) return names[0];
-  std::string type = config.Get<std::string>("model_type", "");
-  return type == "bert" ? "BertModel" : type;
+  return config.Get<std::string>("model_type", "");
 }
 
 absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device) {
@@ -64,15 +64,18 @@ absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Devi
   });
 }
 
-absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config) {
-  using Computation = std::map<std::string, std::string>;
+absl::StatusOr<BuiltInFacts> FactsOfBuiltIn(std::string_view config) {
   ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(config));
-  return CatchErrors([&]() -> absl::StatusOr<Computation> {
+  return CatchErrors([&]() -> absl::StatusOr<BuiltInFacts> {
     ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, FindArchitecture(options));
     const std::shared_ptr<torch::nn::Module> module =
         BuildHollow([&] { return architecture->build(options); });
     const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
-    return built_in != nullptr ? built_in->computation : Computation();
+    if (built_in == nullptr) return BuiltInFacts();
+    BuiltInFacts facts{built_in->computation};
+    for (const auto& parameter : module->named_parameters())
+      facts.shapes[parameter.key()] = parameter.value().sizes().vec();
+    return facts;
   });
 }
 

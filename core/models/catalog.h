@@ -14,6 +14,10 @@ namespace torchd {
 // The key under which DescriptionOf lists the folder's settings that torchd does not support.
 inline constexpr const char* kUnsupportedKey = "torchd_unsupported";
 
+// The entry of BuiltIn::computation that names the family. Families differ in their inputs'
+// meaning.
+inline constexpr const char* kFamilyKey = "model_type";
+
 // Throws an error that names the unsupported option, and says how to serve the model anyway.
 [[noreturn]] void RefuseOption(const Options& options, const std::string& key);
 
@@ -23,8 +27,13 @@ std::string ArchitectureName(const Options& config);
 // Builds the architecture that a config.json names, in eval mode.
 absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Device device);
 
-// BuiltIn::computation for a config.json. Empty if the architecture is not built in. Fails as
-// loading would.
-absl::StatusOr<std::map<std::string, std::string>> BuiltInComputation(std::string_view config);
+struct BuiltInFacts {
+  std::map<std::string, std::string> computation;  // empty if the architecture is not built in
+  std::map<std::string, Shape> shapes;             // of its tensors
+  bool operator==(const BuiltInFacts&) const = default;
+};
+
+// What a config.json describes. Fails as loading would.
+absl::StatusOr<BuiltInFacts> FactsOfBuiltIn(std::string_view config);
 
 }  // namespace torchd

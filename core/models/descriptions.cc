@@ -10,9 +10,10 @@
 
 #include "core/base/json.h"
 #include "core/base/text.h"
+#include "core/format/model_layout.h"
 #include "core/format/nested.h"
 #include "core/models/catalog.h"
-#include "core/models/sentence_pooling.h"
+#include "core/models/sentence_steps.h"
 #include "core/tensor/errors.h"
 
 namespace torchd {
@@ -88,7 +89,7 @@ void AddSentenceSettings(Json config, SettingTexts& settings) {
   }
   settings["the list of steps"] = absl::StrJoin(steps, " + ");
   config[kSentenceModulesKey] = poolings;
-  if (const auto pooling = SentencePooling::From(*Options::Parse(config.dump())))
+  if (const auto pooling = SentenceSteps::From(*Options::Parse(config.dump())))
     settings.merge(pooling->Computation());
 }
 
@@ -118,25 +119,25 @@ bool NamesAnArchitecture(const Json& config) {
 absl::StatusOr<std::string> DifferencesOf(std::string_view description,
                                           const DescribedModule& module) {
   if (description == module.config) return "";
-  const absl::StatusOr<Json> config = ParseJson(description);
+  const absl::StatusOr<Json> config = ParsePythonJson(description);
   if (module.config.empty())
     return DifferencesBetween(SettingsIn(description), module.exported_from);
   if (config.ok() && !NamesAnArchitecture(*config))
     return DifferencesBetween(SettingsIn(description), SettingsIn(module.config));
-  ABSL_ASSIGN_OR_RETURN(SettingTexts served, BuiltInComputation(module.config));
-  const absl::StatusOr<SettingTexts> offered = BuiltInComputation(description);
+  ABSL_ASSIGN_OR_RETURN(BuiltInFacts served, FactsOfBuiltIn(module.config));
+  const absl::StatusOr<BuiltInFacts> offered = FactsOfBuiltIn(description);
   ABSL_RETURN_IF_ERROR(Annotate(offered.status(), "the config.json beside the weights"));
-  if (served.empty() || offered->empty())
+  if (served.computation.empty() || offered->computation.empty())
     return DifferencesBetween(SettingsIn(description), SettingsIn(module.config));
-  served.emplace("pooling_mode", "none");
-  return DifferencesBetween(*offered, std::move(served));
+  served.computation.emplace("pooling_mode", "none");
+  return DifferencesBetween(offered->computation, std::move(served.computation));
 }
 
 }  // namespace
 
 SettingTexts SettingsIn(std::string_view description) {
   SettingTexts settings;
-  const Json config = ParseJson(description).value_or(Json());
+  const Json config = ParsePythonJson(description).value_or(Json());
   if (NamesAnArchitecture(config)) AddSettingsUnder("", config, settings);
   if (!config.contains(kSentenceModulesKey)) return settings;
   // An unsupported pooling is compared only by its step's name.
@@ -145,6 +146,35 @@ SettingTexts SettingsIn(std::string_view description) {
     return absl::OkStatus();
   }).IgnoreError();
   return settings;
+}
+
+std::string BuiltInModuleFor(std::string_view description, const std::string& served_config) {
+  if (description == served_config) return "";
+  const BuiltInFacts served = FactsOfBuiltIn(served_config).value_or(BuiltInFacts());
+  BuiltInFacts offered = FactsOfBuiltIn(description).value_or(BuiltInFacts());
+  if (served.computation.empty() ||
+      offered.computation[kFamilyKey] != served.computation.at(kFamilyKey))
+    return "";
+  std::string config(description);
+  // A bare encoder is pooled as before.
+  if (served.computation.contains("pooling_mode") &&
+      !offered.computation.contains("pooling_mode") &&
+      !offered.computation.contains("architectures")) {
+    Json merged = *ParsePythonJson(description);
+    for (const Json own = *ParsePythonJson(served_config);
+         const char* key : {kSentenceModulesKey, kSentenceWidthKey}) {
+      if (own.contains(key)) merged[key] = own[key];
+    }
+    config = merged.dump(2) + "\n";
+    offered = FactsOfBuiltIn(config).value_or(served);
+  }
+  return offered == served ? "" : config;
+}
+
+bool HasWeightedSteps(std::string_view description) {
+  const Json config = ParsePythonJson(description).value_or(Json());
+  return config.contains(kSentenceModulesKey) &&
+         !SentenceFoldersIn(config[kSentenceModulesKey].dump()).with_weights.empty();
 }
 
 absl::Status CheckDescription(std::string_view description, const DescribedModule& module) {
@@ -159,7 +189,7 @@ absl::Status CheckDescription(std::string_view description, const DescribedModul
 
 absl::Status CheckSameEncoder(const DescribedModule& module, const DescribedModule& before) {
   std::string differences;
-  if (Json config = ParseJson(module.config).value_or(Json()); config.is_object()) {
+  if (Json config = ParsePythonJson(module.config).value_or(Json()); config.is_object()) {
     config.erase(kSentenceModulesKey);
     config.erase(kSentenceWidthKey);
     ABSL_ASSIGN_OR_RETURN(differences, DifferencesOf(config.dump(), before));

@@ -9,7 +9,7 @@
 #include "core/base/json.h"
 #include "core/base/text.h"
 #include "core/models/catalog.h"
-#include "core/models/sentence_pooling.h"
+#include "core/models/sentence_steps.h"
 
 namespace torchd {
 namespace {
@@ -22,7 +22,7 @@ absl::StatusOr<Json> ParseFile(const DescribingFiles& files, const std::string& 
   const auto file = files.find(name);
   if (file == files.end() || (file->second.empty() && name.ends_with("/config.json")))
     return Json(type);
-  absl::StatusOr<Json> json = ParseJson(file->second);
+  absl::StatusOr<Json> json = ParsePythonJson(file->second);
   ABSL_RETURN_IF_ERROR(Annotate(json.status(), Printable(name)));
   if (json->type() == type) return json;
   return InvalidArgument(Printable(name), ": it must hold a JSON ", Json(type).type_name());
@@ -76,8 +76,8 @@ void AddUnsupportedInEncoder(const std::string& file, const Json& settings,
   expect({"modality_config", "text", "method_output_name"}, "last_hidden_state");
 }
 
-absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
-                                std::vector<std::string>& unsupported) {
+absl::Status MergeSentenceFiles(const DescribingFiles& files, const std::string& encoder_folder,
+                                Json& config, std::vector<std::string>& unsupported) {
   ABSL_ASSIGN_OR_RETURN(Json steps, ParseFile(files, "modules.json", Json::value_t::array));
   bool pools = false;
   for (Json& step : steps) {
@@ -92,8 +92,7 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
     pools |= type.ends_with(".Pooling\"");
     if (folder.empty()) continue;
     const std::string name = folder / "config.json";
-    if (type.ends_with(".Transformer\"") && folder.lexically_normal() != ".")
-      unsupported.push_back(absl::StrCat("its encoder in ", Quote(folder.native())));
+    if (type.ends_with(".Transformer\"")) continue;
     if (files.contains(name) && !files.at(name).empty()) {
       ABSL_ASSIGN_OR_RETURN(step["config"], ParseFile(files, name));
     } else if (type.ends_with(".Pooling\"")) {
@@ -104,7 +103,7 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
   if (!pools) return absl::OkStatus();
   for (const std::string name : kDescribingFiles) {
     if (!name.starts_with("sentence_")) continue;
-    ABSL_ASSIGN_OR_RETURN(const Json encoder, ParseFile(files, name));
+    ABSL_ASSIGN_OR_RETURN(const Json encoder, ParseFile(files, encoder_folder + name));
     AddUnsupportedInEncoder(name, encoder, unsupported);
   }
   ABSL_ASSIGN_OR_RETURN(const Json model, ParseFile(files, "config_sentence_transformers.json"));
@@ -118,16 +117,18 @@ absl::Status MergeSentenceFiles(const DescribingFiles& files, Json& config,
 absl::StatusOr<std::string> DescriptionOf(const DescribingFiles& files) {
   const bool has_steps = files.contains("modules.json");
   // sentence-transformers saves an adapter with the model's steps, and without its config.json.
-  const bool has_config = files.contains("config.json");
+  const std::string encoder = has_steps ? SentenceFoldersIn(files.at("modules.json")).encoder : "";
+  const bool has_config = files.contains(encoder + "config.json");
   if (!has_config && !(has_steps && files.contains(kAdapterConfig))) return "";
-  absl::StatusOr<Json> config = has_config ? ParseFile(files, "config.json") : Json::object();
+  absl::StatusOr<Json> config =
+      has_config ? ParseFile(files, encoder + "config.json") : Json::object();
   // An invalid config.json is reported later, and only if it is needed.
   if (!config.ok() && !has_steps) return files.at("config.json");
   ABSL_RETURN_IF_ERROR(config.status());
   std::vector<std::string> unsupported;
   AddUnsupportedInConfig(*config, unsupported);
   if (has_steps) {
-    ABSL_RETURN_IF_ERROR(MergeSentenceFiles(files, *config, unsupported));
+    ABSL_RETURN_IF_ERROR(MergeSentenceFiles(files, encoder, *config, unsupported));
   }
   if (!unsupported.empty()) (*config)[kUnsupportedKey] = unsupported;
   return has_steps || !unsupported.empty() ? config->dump(2) + "\n" : files.at("config.json");

@@ -240,7 +240,9 @@ class ResNet final : public nn::Module, public BuiltIn {
 
   explicit ResNet(const Options& config) : nn::Module("ResNet"), settings_(config) {
     const ResNetVariant variant = *ParseResNetName(ArchitectureName(config));
-    computation = {{"architecture", ArchitectureName(config)}, {"global_pool", settings_.pool}};
+    computation = {{kFamilyKey, "timm"},
+                   {"architecture", ArchitectureName(config)},
+                   {"global_pool", settings_.pool}};
     Builder builder(variant, settings_.input_size[0], fused);
     std::vector<Step> steps = {builder.Stem(*this)};
     for (size_t stage = 0; stage < variant.blocks.size(); ++stage) {
@@ -267,6 +269,7 @@ class ResNet final : public nn::Module, public BuiltIn {
     x.shape = Shape{-1, size[0], -1, -1};
     x.example = TensorType{DType::kF32, {1, size[0], size[1], size[2]}};
     description.outputs[0].shape = Shape{-1, outputs_};
+    description.has_independent_rows = true;
     if (settings_.classes == 0) description.unused_tensors = {"fc.*"};
   }
 

@@ -36,7 +36,7 @@ absl::StatusOr<std::vector<at::Tensor>> NewState(Entries prototype, const std::s
   if (!fixed_reason.empty()) layout.MarkFixed(fixed_reason);
   ABSL_ASSIGN_OR_RETURN(const StateSpec spec, WithDeclaredTies(layout.spec(), options.fit));
   ABSL_ASSIGN_OR_RETURN(const Fit fit, FitCheckpoint(spec, contents, options.fit));
-  ABSL_ASSIGN_OR_RETURN(const Contents dict, DictAt(contents, fit.key));
+  ABSL_ASSIGN_OR_RETURN(const Contents dict, DictFor(spec, contents, fit));
   loaded = {dict.metadata, fit.notes};
   ABSL_ASSIGN_OR_RETURN(Contents fitted, Fitted(spec, fit, dict));
   ABSL_RETURN_IF_ERROR(MergeDeclaredTies(layout.spec(), options.fit, fitted));

@@ -45,10 +45,11 @@ struct Signature {
   std::string method;
   std::vector<ValueSpec> inputs;
   std::vector<ValueSpec> outputs;
-  std::string unsupported_reason;  // why the method cannot be called; empty if it can
-  std::string mixes_rows_by;       // an operator that lets one row's answer depend on the others
-  InputCheck check;                // may be null
-  PlainValues example;             // a request that the module's file holds; empty if it has none
+  std::string unsupported_reason;     // why the method cannot be called; empty if it can
+  std::string mixes_rows_by;          // an operator that lets one row's answer depend on the others
+  bool has_independent_rows = false;  // known from how the module is built
+  InputCheck check;                   // may be null
+  PlainValues example;  // a request that the module's file holds; empty if it has none
 };
 
 // In `pattern`, -1 is any size.

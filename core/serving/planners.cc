@@ -86,7 +86,7 @@ absl::Status MergeOver(int64_t base, Plan& plan) {
   ABSL_ASSIGN_OR_RETURN(file.bytes, WriteSafetensors(std::move(merged.dict)));
   Drafter drafter = plan.drafter();
   drafter.ShareWith(base);
-  ABSL_RETURN_IF_ERROR(drafter.ApplyCheckpoint({&file, 1}));
+  ABSL_RETURN_IF_ERROR(drafter.ApplyCheckpoint({&file, 1}, draft.description));
   draft.record.infinite_tensors = stored.record.infinite_tensors;
   draft.record.fit = std::move(merged.fit);
   draft.record.fit.notes.push_back(absl::StrCat("updated ", update.fit.sources.size(), " of the ",
@@ -147,12 +147,12 @@ Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
       plan.draft = std::move(other);
     }
     plan.draft->asked = push.fit;
-    plan.draft->description = push.description;
+
     ABSL_RETURN_IF_ERROR(CarryStagedConfig(plan));
-    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, push.description));
     if (push.fit.partial) {
       ABSL_RETURN_IF_ERROR(MergeOver(push.base != 0 ? push.base : base, plan));
-    } else if (plan.draft->has_new_weights) {
+    } else if (plan.draft->has_new_weights && !plan.draft->has_new_module) {
       plan.draft->head_start = push.head_start;
     }
     return AddDraft(push, "push", plan);

@@ -50,8 +50,8 @@ std::shared_ptr<const EarlyWeights> TakeHeadStart(const Draft& draft, SharingGro
 bool NeedsWarmUp(const Draft& draft, const Version& version, const Version& sibling) {
   if (version.config != sibling.config) return true;
   if (draft.is_stored) return draft.record.adapter.empty();  // so that many adapters load quickly
-  const bool knows_batching =
-      version.config->batching.max_size < 2 || SharesBatches(version, sibling);
+  const bool knows_batching = version.config->batching.max_size < 2 ||
+                              HasIndependentRows(version) || SharesBatches(version, sibling);
   return version.blueprint == nullptr || version.blueprint != sibling.blueprint ||
          !knows_batching || version.record.allows_non_finite ||
          version.config->checkpoint.allow_non_finite;

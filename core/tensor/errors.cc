@@ -35,9 +35,10 @@ bool StartsBacktrace(std::string_view line) {
 
 std::string Cause(std::string_view what) {
   // The interpreter puts the cause after its tracebacks; compile errors put it first.
-  const size_t marker = what.rfind("<--- HERE");
-  const bool cause_is_last =
-      absl::StrContains(what, "Traceback of TorchScript") && marker != std::string_view::npos;
+  // A translated program has no source to point at.
+  const size_t traceback = what.rfind("Traceback of TorchScript");
+  const bool cause_is_last = traceback != std::string_view::npos;
+  const size_t marker = absl::StrContains(what, "<--- HERE") ? what.rfind("<--- HERE") : traceback;
   const std::vector<std::string_view> lines =
       absl::StrSplit(cause_is_last ? what.substr(marker) : what, '\n', absl::SkipWhitespace());
   auto first = lines.begin();

@@ -6,6 +6,7 @@
 #include "core/checkpoint/weights.h"
 #include "core/format/safetensors_file.h"
 #include "core/loading/export.h"
+#include "core/loading/module_kinds.h"
 
 namespace torchd {
 namespace {
@@ -76,7 +77,9 @@ absl::StatusOr<Download> ExportModule(const Model& model, int64_t number) {
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
   absl::StatusOr<std::string> bytes = ExportVersion(model.files(), download.record);
   ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
-  download.files.push_back({.name = "model.pt", .bytes = StringSource(*std::move(bytes))});
+  download.files.push_back(
+      {.name = download.record.module_kind == kProgram ? "model.pt2" : "model.pt",
+       .bytes = StringSource(*std::move(bytes))});
   return download;
 }
 

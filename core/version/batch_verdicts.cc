@@ -14,13 +14,14 @@ constexpr size_t kMaxFormSize = 16384;
 bool BatchVerdicts::Allows(const std::string& form) const {
   const absl::ReaderMutexLock lock(mutex_);
   const auto found = verdicts_.find(form);
-  return !stopped_ && found != verdicts_.end() && found->second == Verdict::kAllowed;
+  return !stopped_ &&
+         (found != verdicts_.end() ? found->second == Verdict::kAllowed : allows_unknown_);
 }
 
 bool BatchVerdicts::Claim(const std::string& form) {
   const absl::MutexLock lock(mutex_);
-  return !stopped_ && verdicts_.size() < kMaxForms && form.size() <= kMaxFormSize &&
-         verdicts_.try_emplace(form, Verdict::kClaimed).second;
+  return !stopped_ && !allows_unknown_ && verdicts_.size() < kMaxForms &&
+         form.size() <= kMaxFormSize && verdicts_.try_emplace(form, Verdict::kClaimed).second;
 }
 
 void BatchVerdicts::Allow(const std::string& form) {
@@ -36,13 +37,14 @@ void BatchVerdicts::Release(const std::string& form) {
 
 bool BatchVerdicts::Stop(const std::string& form) {
   const absl::MutexLock lock(mutex_);
-  return std::exchange(verdicts_.at(form), Verdict::kStopped) != Verdict::kStopped;
+  return std::exchange(verdicts_[form], Verdict::kStopped) != Verdict::kStopped;
 }
 
 bool BatchVerdicts::AnyPossible() const {
   const absl::ReaderMutexLock lock(mutex_);
   const auto open = [](const auto& item) { return item.second != Verdict::kStopped; };
-  return !stopped_ && (verdicts_.empty() || std::ranges::any_of(verdicts_, open));
+  return !stopped_ &&
+         (verdicts_.empty() || allows_unknown_ || std::ranges::any_of(verdicts_, open));
 }
 
 }  // namespace torchd

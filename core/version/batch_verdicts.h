@@ -14,6 +14,9 @@ namespace torchd {
 // which is final. Thread-safe.
 class BatchVerdicts {
  public:
+  // With `allows_unknown`, a form needs no check.
+  explicit BatchVerdicts(bool allows_unknown) : allows_unknown_(allows_unknown) {}
+
   bool Allows(const std::string& form) const;
 
   // True for the one caller who should check an unknown form, and then Allow, Release or Stop it.
@@ -34,6 +37,7 @@ class BatchVerdicts {
  private:
   enum class Verdict : uint8_t { kClaimed, kAllowed, kStopped };
 
+  const bool allows_unknown_;
   std::atomic<bool> stopped_ = false;
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<std::string, Verdict> verdicts_ ABSL_GUARDED_BY(mutex_);

@@ -48,6 +48,12 @@ int64_t RowsOf(const Values& values) {
   return rows;
 }
 
+bool HasIndependentRows(const Version& version) {
+  const bool has_own_padding = version.padding.is_free || version.padding.inputs.empty();
+  return version.interface.signatures()[0].has_independent_rows && has_own_padding &&
+         version.config->declared.inputs.empty();
+}
+
 std::string FormOf(const Version& version, const Values& inputs) {
   std::string form;
   AppendWord(form, LengthOf(version.padding, inputs) > 0);

@@ -16,6 +16,9 @@ namespace torchd {
 // The first dimension that all the tensors share; 0 if there is none.
 int64_t RowsOf(const Values& values);
 
+// Whether the version is known to answer a batch correctly, with no need for a check.
+bool HasIndependentRows(const Version& version);
+
 // A request's form: the inputs' names, kinds, dtypes and ranks, and the scalars that can choose a
 // path through the model. Batching is checked for each form, because with another rank, for
 // example, the first dimension may be features and not rows.

@@ -26,8 +26,6 @@ namespace {
 
 using fields::Form;
 
-constexpr int64_t kDefaultBatchSize = 8;
-
 // The value of one key.
 struct Given {
   YAML::Node node;

@@ -50,11 +50,16 @@ absl::StatusOr<DescribingFiles> DescribingFilesIn(ModelFiles& files) {
   });
 }
 
+// Empty if there is none that can be read.
+std::string ModulesJsonIn(ModelFiles& files) {
+  return DescribingFilesIn(files).value_or(DescribingFiles())["modules.json"];
+}
+
 absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderContents& source) {
   // Beside a model.pt or model.pt2, a config.json only describes the model that was exported.
   const auto* name =
       std::ranges::find_if(kModuleFiles, [&](const char* known) { return files.Has(known); });
-  if (name == kModuleFiles.end() && files.Has(kAdapterConfig)) {
+  if (name >= kModuleFiles.end() - 1 && files.Has(kAdapterConfig)) {
     return FailedPrecondition(
         place,
         " has an adapter but no base model; serve the base's folder, and push the adapter to it");
@@ -68,8 +73,9 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
   if (files.Has("model.pt") && files.Has("model.pt2"))
     return InvalidArgument("it has both model.pt and model.pt2; keep one");
   ABSL_ASSIGN_OR_RETURN(source.module, files.Open(*name));
-  source.module_kind =
-      *name == std::string_view("config.json") ? kEager : KindOfArchive(*name, source.module.bytes);
+  source.module_kind = std::string_view(*name).ends_with(".json")
+                           ? kEager
+                           : KindOfArchive(*name, source.module.bytes);
   ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
   const absl::StatusOr<std::string> description = DescriptionOf(describing);
   source.checkpoint_description = description.value_or("");
@@ -80,8 +86,10 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
     return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(description.status());
-  if (*description != describing.at("config.json"))
-    source.module = {*name, Sha256Of(*description), StringSource(*description)};
+  if (description->empty())
+    return FailedPrecondition(place, " has a modules.json, but no config.json for its encoder");
+  if (*description != describing.at(*name))
+    source.module = {"config.json", Sha256Of(*description), StringSource(*description)};
   return absl::OkStatus();
 }
 
@@ -123,6 +131,14 @@ absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const s
   return checkpoint;
 }
 
+absl::Status ReadStepWeights(ModelFiles& files, std::vector<ModelFile>& checkpoint) {
+  for (const std::string& name : StepWeightNames(
+           ModulesJsonIn(files), [&](const std::string& each) { return files.Has(each); })) {
+    ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(name));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint) {
   for (const std::string& name :
        AdapterNames([&](const std::string& each) { return files.Has(each); })) {
@@ -138,11 +154,14 @@ absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& u
   ABSL_RETURN_IF_ERROR(CheckSentConfig(source.config, /*may_name_bucket=*/true));
   source.follows = source.config.source;
   ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(source.checkpoint_description));
+  const std::string encoder = SentenceFoldersIn(ModulesJsonIn(files)).encoder;
   for (const char* usual : kCheckpointNames) {
-    if (name.empty() && files.Has(usual)) name = usual;
+    if (name.empty() && files.Has(encoder + usual)) name = encoder + usual;
   }
+  if (name.empty() && files.Has(kDistributedIndex)) name = kDistributedIndex;
   if (!name.empty()) {
     ABSL_ASSIGN_OR_RETURN(source.checkpoint, ReadCheckpoint(files, name));
+    ABSL_RETURN_IF_ERROR(ReadStepWeights(files, source.checkpoint));
   }
   ABSL_RETURN_IF_ERROR(ReadAdapter(files, source.checkpoint));
   return source;

@@ -41,6 +41,9 @@ absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
 // The file `name`, followed by its shards if the file is an index.
 absl::StatusOr<std::vector<ModelFile>> ReadCheckpoint(ModelFiles& files, const std::string& name);
 
+// Appends the weights of a sentence model's steps after its encoder.
+absl::Status ReadStepWeights(ModelFiles& files, std::vector<ModelFile>& checkpoint);
+
 // Appends the files of the adapter, if there is one.
 absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint);
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/format/model_layout.h"
 #include "core/format/shards.h"
 #include "core/store/file_system.h"
 #include "server/triton/folder.h"
@@ -22,13 +23,14 @@ bool LooksLikeModelFile(const std::string& name) {
   return IsConfigName(name) || name == "model.onnx" || name == "config.pbtxt" ||
          VersionNumberIn(name) || name.ends_with(".pt") || name.ends_with(".pth") ||
          name.ends_with(".pt2") || name.ends_with(".safetensors") || name == "pytorch_model.bin" ||
-         name == "config.json";
+         name == "config.json" || name == "modules.json";
 }
 
 // A model folder may have subfolders that are not models: 1_Pooling, onnx, a trainer's checkpoints.
 bool IsModelFolder(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
   return has("model.pt") || has("model.pt2") || has("config.pbtxt") ||
+         (has("modules.json") && !has(kAdapterConfig)) ||
          (has("config.json") && (has("modules.json") || std::ranges::any_of(names, IsConfigName) ||
                                  std::ranges::any_of(kCheckpointNames, has)));
 }

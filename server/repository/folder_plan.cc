@@ -6,7 +6,7 @@
 
 #include "core/base/text.h"
 #include "core/loading/module_kinds.h"
-#include "core/models/sentence_pooling.h"
+#include "core/models/sentence_steps.h"
 #include "core/rollout/routing.h"
 #include "server/source/progress.h"
 #include "server/triton/numbered_versions.h"

@@ -224,7 +224,9 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   ABSL_RETURN_IF_ERROR(shards_.Check(folder, followed_path, contents.checkpoint,
                                      asked || (follows && followed_.is_marked)));
   contents.taken = shards_.last();
-  return absl::OkStatus();
+  if (!follows) return ReadStepWeights(files, contents.checkpoint);
+  FilesOnDisk whole(followed_.folder, unwatched, open_file_, surveys_);
+  return ReadStepWeights(whole, contents.checkpoint);
 }
 
 std::vector<std::string> ModelFolder::PassedOver(const Followed& last) const {

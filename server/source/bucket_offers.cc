@@ -45,6 +45,7 @@ std::string CheckpointAt(const std::string& path, const std::map<std::string, Ob
         index != objects.end() && index->second.modified > objects.at(folder + name).modified;
     return is_superseded ? index->first : folder + name;
   }
+  if (objects.contains(folder + kDistributedIndex)) return folder + kDistributedIndex;
   const auto adapter =
       AdapterNames([&](const std::string& name) { return objects.contains(folder + name); });
   if (!adapter.empty())
@@ -212,6 +213,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     if (!marker.empty() && !objects.contains(offer.folder + marker)) continue;
     ABSL_ASSIGN_OR_RETURN(const bool is_whole, AddShards(objects, offer));
     if (!is_whole || !AddAdapter(objects, /*is_folder=*/match != key, offer)) continue;
+    ABSL_ASSIGN_OR_RETURN(const bool has_steps, AddStepWeights(objects, offer));
+    if (!has_steps) continue;
     std::string etags;
     for (const Object& file : offer.all_files()) absl::StrAppend(&etags, file.key, file.etag);
     offer.followed = {
@@ -259,7 +262,9 @@ absl::StatusOr<std::string> Offers::KeyOf(const Bucket& bucket, const Objects& o
 
 absl::StatusOr<bool> Offers::AddShards(const Objects& objects, Offer& offer) {
   const Object index = offer.files[0];
-  if (!index.key.ends_with(".json") || index.size > kLargestIndex) return true;
+  if ((!index.key.ends_with(".json") && !index.key.ends_with(kDistributedIndex)) ||
+      index.size > kLargestIndex)
+    return true;
   const std::string id = index.key + index.etag;
   if (!shards_.contains(id)) {
     const absl::StatusOr<Bucket::Content> content = offer.bucket.Get(index.key);
@@ -279,8 +284,30 @@ absl::StatusOr<bool> Offers::AddShards(const Objects& objects, Offer& offer) {
   return true;
 }
 
+absl::StatusOr<bool> Offers::AddStepWeights(const Objects& objects, Offer& offer) {
+  const auto modules = offer.beside.find("modules.json");
+  if (offer.files.empty() || modules == offer.beside.end() ||
+      modules->second.size > kMaxDescribingFileSize)
+    return true;
+  const std::string id = modules->second.key + modules->second.etag;
+  if (!shards_.contains(id)) {
+    absl::StatusOr<Bucket::Content> content = offer.bucket.Get(modules->second.key);
+    if (absl::IsNotFound(content.status())) return false;
+    ABSL_RETURN_IF_ERROR(content.status());
+    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
+    shards_[id] = {std::move(content->bytes)};
+  }
+  const auto has = [&](const std::string& name) { return objects.contains(offer.folder + name); };
+  for (const std::string& name : StepWeightNames(shards_[id][0], has)) {
+    if (!has(name)) return false;
+    offer.steps.push_back(objects.at(offer.folder + name));
+  }
+  return true;
+}
+
 std::vector<Object> Offer::all_files() const {
   std::vector<Object> all = files;
+  all.insert(all.end(), steps.begin(), steps.end());
   all.insert(all.end(), adapter.begin(), adapter.end());
   return all;
 }

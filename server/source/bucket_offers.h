@@ -24,9 +24,10 @@ struct Offer {
 
   Followed followed;
   Bucket bucket;
-  std::string folder;                    // what the files' keys start with
-  std::vector<Object> files;             // an index comes before its shards
-  std::vector<Object> adapter;           // if an adapter comes by itself, `files` is empty
+  std::string folder;           // what the files' keys start with
+  std::vector<Object> files;    // an index comes before its shards
+  std::vector<Object> steps;    // the weights of a sentence model's steps after its encoder
+  std::vector<Object> adapter;  // if an adapter comes by itself, `files` is empty
   std::map<std::string, Object> beside;  // the folder's JSON files, by name
 };
 
@@ -57,6 +58,8 @@ class Offers {
 
   // Adds the shards of the offer's index. False if some are missing.
   absl::StatusOr<bool> AddShards(const Objects& objects, Offer& offer);
+  // Likewise for the weights of a sentence model's steps.
+  absl::StatusOr<bool> AddStepWeights(const Objects& objects, Offer& offer);
 
   const std::shared_ptr<S3> s3_;
   size_t listed_ = 0;

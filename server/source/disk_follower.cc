@@ -108,8 +108,10 @@ DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string&
   if (found.folder != folder_ / found.match && !StandsForFolder(file.filename().native()))
     adapter.clear();
   found.has_adapter = !adapter.empty();
-  for (const std::string& name : adapter)
-    parts.push_back({(found.folder / name).lexically_relative(folder)});
+  for (const auto& names : {StepWeightsIn(found.folder), adapter}) {
+    for (const std::string& name : names)
+      parts.push_back({(found.folder / name).lexically_relative(folder)});
+  }
   const fs::path mark = folder / absl::StrReplaceAll(marker, {{"*", file.filename().native()}});
   found.is_marked = !marker.empty();
   for (const NamedBytes& part : parts) {

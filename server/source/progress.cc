@@ -151,8 +151,8 @@ absl::Status TakeCheckpoint(Model& model, const Followed& offered,
     if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
 
     ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(BaseFor(manifest, /*automatic=*/true)));
-    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint));
-    ABSL_ASSIGN_OR_RETURN(plan.draft->description, description);
+    ABSL_RETURN_IF_ERROR(description.status());
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, *description));
     plan.draft->record.origin = "source";
     plan.draft->record.number = AddVersion(manifest, Arrival::kAutomatic);
     plan.reason = "took " + Quote(offered.path);

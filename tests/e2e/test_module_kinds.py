@@ -190,7 +190,7 @@ def test_inspect_shows_the_tree_and_tensors_of_any_version(start, m, kind):
         assert tensors == {name: (list(t.shape), name != "total") for name, t in state.items()}
         [method] = found["methods"]
         assert method["schema"].startswith("forward(")
-        assert ("aten::tanh" in method["graph"]) == (kind == "torchscript")
+        assert ("aten::tanh" in method["graph"]) == (kind in ("program", "torchscript"))
 
 
 def test_a_device_that_libtorch_lacks_is_refused_and_the_model_serves_on(start, m, models, x):

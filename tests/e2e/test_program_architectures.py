@@ -1,4 +1,4 @@
-"""Programs from plain torch.export.save answer as Python does, at other sizes than the example's."""
+"""Plain torch.export.save's programs answer as Python does, at other sizes than the example's."""
 
 import pytest
 import torch

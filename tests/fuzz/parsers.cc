@@ -4,6 +4,8 @@
 
 #include "absl/log/absl_check.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_split.h"
+#include "caffe2/serialize/inline_container.h"
 
 #include "core/base/text.h"
 #include "core/base/units.h"
@@ -13,9 +15,11 @@
 #include "core/format/array_json.h"
 #include "core/format/safetensors_file.h"
 #include "core/format/torch_save.h"
-#include "core/module/aoti/call_spec.h"
 #include "core/module/aoti/size_expression.h"
 #include "core/module/aoti/wrapper_source.h"
+#include "core/module/call_spec.h"
+#include "core/module/program/expression.h"
+#include "core/module/program/served_program.h"
 #include "core/store/records.h"
 #include "core/tensor/errors.h"
 #include "server/access/address.h"
@@ -170,6 +174,42 @@ absl::Status PackageSizes(std::string_view input) {
   return absl::OkStatus();
 }
 
+// A program's JSON, then a zero byte and the listing of its weights. This makes an archive of them,
+// so that no checksum rejects a mutation.
+absl::Status Program(std::string_view input) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(input, absl::MaxSplits('\0', 1));
+  const std::map<std::string, std::string> members = {
+      {"archive_format", "pt2"},
+      {"models/model.json", parts.first},
+      {"data/weights/model_weights_config.json", parts.second},
+      {"data/weights/weight_0", std::string(96, '\1')},
+      {"data/weights/weight_1", std::string(96, '\1')},
+      {"data/constants/model_constants_config.json", R"({"config": {}})"}};
+  std::string file;
+  caffe2::serialize::PyTorchStreamWriter writer([&](const void* bytes, size_t size) {
+    file.append(static_cast<const char*>(bytes), size);
+    return size;
+  });
+  for (const auto& [name, bytes] : members) writer.writeRecord(name, bytes.data(), bytes.size());
+  writer.writeEndOfFile();
+  return LoadProgram(*BytesOf(file), c10::kCPU).status();
+}
+
+absl::Status ProgramGuard(std::string_view input) {
+  return CatchErrors([&] {
+    const Expression guard = Expression::Parse(input, [](const Expression::Reference& reference) {
+      return Expression::Variable{reference.dimension.value_or(0) % 2, "x"};
+    });
+    for (const int64_t value : {int64_t{7}, int64_t{0}, std::numeric_limits<int64_t>::min()}) {
+      CatchErrors([&] {
+        guard.Evaluate(std::array<c10::Scalar, 2>{value, -1});
+        return absl::OkStatus();
+      }).IgnoreError();
+    }
+    return absl::OkStatus();
+  });
+}
+
 absl::Status CallSpec(std::string_view input) {
   return CatchErrors([&] {
     return ResultsOf(input).ok() ? ArgumentsOf(input).status() : absl::InvalidArgumentError("");
@@ -190,6 +230,8 @@ const std::map<std::string, Parser>& Parsers() {
       {"package_source", PackageSource},
       {"pbtxt", Pbtxt},
       {"pickle", Pickled},
+      {"program", Program},
+      {"program_guard", ProgramGuard},
       {"record", StoreRecord},
       {"rest", RestBody},
       {"safetensors", SafetensorsJson},

@@ -4,14 +4,17 @@ import gzip
 import io
 import json
 import re
+import tempfile
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
-from tests.support.exporting import compile_package
+from tests.support.exporting import compile_package, program_bytes
 from tests.support.modules import Mlp
 from tests.support.paths import EXAMPLE, ROOT, SAMPLES
 from tests.support.triton import MLP_CONFIG
@@ -52,11 +55,18 @@ def checkpoints():
         for metadata in (None, {"__torchd__": json.dumps(notes)}, {"__r__": json.dumps(r_layout)})
     ]
     samples = [file for file in SAMPLES.rglob("*") if file.is_file() and file.stat().st_size < 8192]
+    samples += (ROOT / "tests/e2e/r_files").glob("*.rds")
+    with tempfile.TemporaryDirectory() as folder:
+        dcp.save({"model": views, "step": 3}, checkpoint_id=folder, no_dist=True)
+        distributed = Path(folder, ".metadata").read_bytes()
     return {
         "checkpoint": zipped + old + safe + [file.read_bytes() for file in samples],
         "pickle": [member(archive, "data.pkl") for archive in zipped],
         "safetensors": [file[8:-96] for file in safe],
-        "index": ['{"metadata": {"total_size": 9}, "weight_map": {"a": "1.bin", "b": "d/2.bin"}}'],
+        "index": [
+            '{"metadata": {"total_size": 9}, "weight_map": {"a": "1.bin", "b": "d/2.bin"}}',
+            distributed,
+        ],
     }
 
 
@@ -118,8 +128,45 @@ def packages():
     }
 
 
+class Varied(torch.nn.Module):
+    """Each of its tensors has the 96 bytes that parsers.cc supplies."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(6, 4))
+        self.register_buffer("total", torch.zeros(24))
+
+    def forward(self, x, scale):
+        self.total += 1
+        with torch.autocast("cpu"):
+            y = x @ self.weight.T
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,))
+        return {"y": y.view(x.shape[0] * 2, -1) * scale, "parts": x[x > 0].sum().expand(4).split(2)}
+
+
+def programs():
+    rows = ({0: torch.export.Dim.AUTO}, None)
+    files = [program_bytes(Varied(), (torch.ones(3, 4), 2), None, rows, d) for d in (False, True)]
+    without_traces = [
+        re.sub(rb'"stack_trace": "(\\.|[^"])*", ', b"", member(f, "model.json")) for f in files
+    ]
+    return {
+        "program": [
+            program + b"\0" + member(file, "weights_config.json")
+            for program, file in zip(without_traces, files, strict=True)
+        ],
+        "program_guard": [
+            "(-1) + (L['x'].size()[1] // 5) % 3 != 1 and not max(L['k'], 2, 3) / 2.5 <= 2 ** 3",
+            "math.floor(torch.sym_float(L['d'].a[0].size()[0])) if L['k'] << 2 else abs(-1)",
+            "Add(Mul(Integer(2), Symbol('s77', positive=True, integer=True)), Integer(1))",
+        ],
+    }
+
+
 def seeds():
     return {
         name: [seed.encode() if isinstance(seed, str) else seed for seed in each]
-        for name, each in (checkpoints() | requests() | settings() | packages()).items()
+        for name, each in (
+            checkpoints() | requests() | settings() | packages() | programs()
+        ).items()
     }

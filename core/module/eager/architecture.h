@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,7 +24,10 @@ struct Description {
   std::vector<std::string>
       optional_tensors;  // a checkpoint may lack these; a parameter is then empty
   std::vector<std::string> unused_tensors;  // a checkpoint may add these
+  // Other names that a checkpoint may have for its tensors, written as for checkpoint.rename.
+  std::map<std::string, std::string> aliases;
   std::vector<std::string> warnings;
+  bool has_independent_rows = false;  // so batches need not be checked
 };
 
 // The functions are called from many threads, and may throw.

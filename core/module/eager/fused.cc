@@ -23,6 +23,12 @@ at::Tensor FusedLayer::operator()(const at::Tensor& input, const at::Tensor& res
   return epilogue_.Apply(norm_ ? norm_.ptr()->forward(output) : output, residual);
 }
 
+bool FusedLayer::has_weights() const {
+  return is_packed() || std::ranges::all_of(parts_, [](const nn::Linear& part) {
+           return part->weight.numel() > 0 && (!part->bias.defined() || part->bias.numel() > 0);
+         });
+}
+
 LayerRecipe FusedLayer::Recipe() const {
   if (!parts_.empty()) {
     LayerRecipe::Linear linear;

@@ -36,6 +36,8 @@ class FusedLayer {
 
   void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
   bool is_packed() const { return packed_ != nullptr; }
+  // False if a checkpoint left out a linear layer's optional tensors.
+  bool has_weights() const;
 
   // For a layer so small that a lower precision would cost accuracy and save no time.
   bool stays_in_fp32 = false;

@@ -53,7 +53,7 @@ struct Options::Node {
 };
 
 absl::StatusOr<Options> Options::Parse(std::string_view json) {
-  ABSL_ASSIGN_OR_RETURN(Json parsed, ParseJson(json));
+  ABSL_ASSIGN_OR_RETURN(Json parsed, ParsePythonJson(json));
   if (!parsed.is_object()) return InvalidArgument("it must hold a JSON object");
   return Options(std::make_shared<Node>(std::move(parsed), ""));
 }

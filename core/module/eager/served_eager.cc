@@ -136,10 +136,14 @@ class ServedEager final : public Module {
       : recipe_(std::move(recipe)),
         prototype_(std::move(prototype)),
         layout_(prototype_.state, nullptr),
-        signatures_{{"forward", std::move(description.inputs), std::move(description.outputs)}},
+        signatures_{{.method = "forward",
+                     .inputs = std::move(description.inputs),
+                     .outputs = std::move(description.outputs),
+                     .has_independent_rows = description.has_independent_rows}},
         warnings_(std::move(description.warnings)),
         padding_(std::move(padding)) {
     layout_.spec().unused = std::move(description.unused_tensors);
+    layout_.spec().aliases = std::move(description.aliases);
     std::map<std::string, std::string> classes;
     for (const EagerSnapshot::Part& part : prototype_.parts) classes[part.path] = part.type;
     layout_.NoteLayers(classes);

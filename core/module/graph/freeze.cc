@@ -45,6 +45,18 @@ void RemoveInactiveDropouts(jit::Graph& graph) {
   }
 }
 
+// LibTorch's passes remove a write that nothing reads later in the same run, though the next run of
+// a stream would read it. They keep a write to what is returned.
+void ReturnWrittenConstants(jit::Graph& graph) {
+  std::vector<jit::Value*> written;
+  const Aliases aliases(graph);
+  for (jit::Node* node : graph.nodes()) {
+    if (node->kind() == c10::prim::Constant && aliases.IsWritten(node->output()))
+      written.push_back(node->output());
+  }
+  for (jit::Value* value : written) graph.registerOutput(value);
+}
+
 StorageSet StoragesOfConstant(jit::Node* node) {
   StorageSet storages;
   if (node->kind() == c10::prim::Constant) AddStorages(ConstantOrNone(node->output()), storages);
@@ -67,6 +79,8 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   jit::Inline(*graph_);
   for (jit::Node* node : NodesIn(graph_->block())) in_code_.merge(StoragesOfConstant(node));
   ABSL_RETURN_IF_ERROR(ReadAttributes(module));
+  const size_t results = graph_->outputs().size();
+  ReturnWrittenConstants(*graph_);
   // Resolve branches first, as dead ones may write: batch norm counts its batches in train mode.
   jit::ConstantPropagationImmutableTypes(graph_);
   RemoveInactiveDropouts(*graph_);
@@ -78,6 +92,7 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
     RemoveInactiveDropouts(*graph_);
   }
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());
+  while (graph_->outputs().size() > results) graph_->eraseOutput(results);
   RemoveDeadCode();
   return graph_->inputs()[0]->hasUses()
              ? Unimplemented("it forks, or chooses its submodules as it runs")

@@ -110,7 +110,9 @@ std::vector<jit::Value*> Bind(jit::Graph& graph, const c10::FunctionSchema& call
   size_t used = 0;
   for (const c10::Argument& formal : called.arguments()) {
     try {
-      if (const auto given = arguments.find(formal.name()); given != arguments.end()) {
+      auto given = arguments.find(formal.name());
+      if (given == arguments.end()) given = arguments.find(absl::StrCat(inputs.size()));
+      if (given != arguments.end()) {
         inputs.push_back(Coerce(graph, given->second, formal.type()));
         ++used;
       } else if (const std::optional<c10::IValue>& fallback = formal.default_value()) {
@@ -125,6 +127,13 @@ std::vector<jit::Value*> Bind(jit::Graph& graph, const c10::FunctionSchema& call
   }
   if (used < arguments.size()) schema::Refuse("an unknown argument of " + called.name());
   return inputs;
+}
+
+// A "hacked twin" is the same operator, for a list of tensors that has no None.
+bool IsCallOf(const jit::Node* node, const c10::FunctionSchema& called) {
+  const c10::FunctionSchema* const chosen = node->maybeSchema();
+  return chosen != nullptr && (chosen->operator_name() == called.operator_name() ||
+                               chosen->overload_name().ends_with("hacked_twin"));
 }
 
 }  // namespace
@@ -144,12 +153,16 @@ std::vector<jit::Value*> InsertOperatorCall(jit::Graph& graph, std::string_view 
   jit::Node* const node =
       graph.insertNode(graph.create(c10::Symbol::fromQualString(called.name()), inputs, 0));
   for (const c10::Argument& result : called.returns()) node->addOutput()->setType(result.type());
-  // A node has no overload's name. LibTorch takes the first overload that its inputs' types fit.
-  const c10::FunctionSchema* const chosen = node->maybeSchema();
-  if (chosen == nullptr || (chosen->operator_name() != called.operator_name() &&
-                            !chosen->overload_name().ends_with("hacked_twin")))
-    schema::Refuse(absl::StrCat("the operator ", Quote(target), " with these arguments",
-                                chosen ? chosen->overload_name() : ""));
+  // A node has no overload's name. LibTorch takes the first overload that its inputs' types fit,
+  // and a None fits too many unless it has the argument's own type.
+  for (size_t i = 0; i < inputs.size() && !IsCallOf(node, called); ++i) {
+    const jit::WithInsertPoint before(node);
+    if (inputs[i]->mustBeNone())
+      node->replaceInput(
+          i, graph.insertConstant(c10::IValue())->setType(called.arguments()[i].type()));
+  }
+  if (!IsCallOf(node, called))
+    schema::Refuse(absl::StrCat("the operator ", Quote(target), " with these arguments"));
   return node->outputs().vec();
 }
 

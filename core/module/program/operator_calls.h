@@ -17,8 +17,9 @@ struct CallArgument {
   std::vector<CallArgument> members;
 };
 
-// `target` is like "aten.add.Tensor". Adds the call at the graph's insertion point, and returns its
-// results. Throws if there is no such operator, or if the arguments do not fit it.
+// `target` is like "aten.add.Tensor". An argument's key is its name or its position. Adds the call
+// at the graph's insertion point, and returns its results. Throws if there is no such operator, or
+// if the arguments do not fit it.
 std::vector<torch::jit::Value*> InsertOperatorCall(
     torch::jit::Graph& graph, std::string_view target,
     const std::map<std::string, CallArgument>& arguments);

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "ATen/ops/empty.h"
 #include "torch/csrc/jit/api/compilation_unit.h"
 
 #include "core/base/json.h"
@@ -101,6 +102,10 @@ class ProgramBuilder {
     for (const schema::Json& spec : schema::ListIn(module_.at("signature").at("input_specs"))) {
       const auto [role, entry] = schema::Tagged(spec);
       if (role == "user_input" || role == "constant_input") continue;
+      if (role == "token") {
+        scope_[schema::TextIn(entry.at("arg").at("name"))] = graph_->insertConstant(at::empty({0}));
+        continue;
+      }
       if (role != "parameter" && role != "buffer" && role != "tensor_constant")
         schema::Refuse("an input of the kind " + Quote(role));
       const std::string& name = schema::TextIn(entry.at(role + "_name"));
@@ -153,7 +158,7 @@ class ProgramBuilder {
         const schema::Json& name =
             entry.at(role == "buffer_mutation" ? "buffer_name" : "parameter_name");
         graph_->insert(c10::aten::copy_, {state_.at(name), value});
-      } else if (role != "user_input_mutation") {
+      } else if (role != "user_input_mutation" && role != "token") {
         schema::Refuse("an output of the kind " + Quote(role));
       }
     }

@@ -113,7 +113,10 @@ void Translation::InsertNode(const schema::Json& node, Scope& scope) {
   const schema::Json::array_t& inputs = schema::ListIn(node.at("inputs"));
   const schema::Json::array_t& outputs = schema::ListIn(node.at("outputs"));
   Values results;
-  if (absl::ConsumePrefix(&target, "torch.ops.higher_order.")) {
+  if (target == "torch.ops.higher_order.with_effects") {
+    results = InsertWithEffects(node.at("inputs"), scope);
+    results.resize(outputs.size(), results[0]);
+  } else if (absl::ConsumePrefix(&target, "torch.ops.higher_order.")) {
     results = InsertHigherOrder(target, node.at("inputs"), scope);
   } else if (absl::ConsumePrefix(&target, "torch.ops.")) {
     std::map<std::string, CallArgument> arguments;
@@ -164,6 +167,24 @@ Translation::Values Translation::InsertHigherOrder(std::string_view name,
   }
   if (name == "wrap_with_autocast") return InsertWithAutocast(settings, *functions.at(0), passed);
   return InsertCall(*functions.at(0), passed);
+}
+
+// The inputs are a token, an operator and its arguments. The token only keeps such calls in order,
+// and comes back as the first result.
+Translation::Values Translation::InsertWithEffects(const schema::Json& inputs, const Scope& scope) {
+  Values results;
+  Flatten(Read(inputs.at(0).at("arg"), scope), results);
+  RequireSound(results.size() == 1, "a call has no token");
+  std::map<std::string, CallArgument> arguments;
+  for (size_t i = 2; i < inputs.size(); ++i) {
+    const std::string& name = schema::TextIn(inputs.at(i).at("name"));
+    arguments[name.empty() ? absl::StrCat(i - 2) : name] = Read(inputs[i].at("arg"), scope);
+  }
+  const std::string& target = schema::TextIn(inputs.at(1).at("arg").at("as_operator"));
+  for (jit::Value* value :
+       InsertOperatorCall(graph_, absl::StripPrefix(target, "torch.ops."), arguments))
+    results.push_back(value);
+  return results;
 }
 
 Translation::Values Translation::InsertCall(const schema::Json& function, const Values& arguments) {

@@ -41,6 +41,7 @@ class Translation {
 
   void InsertNode(const schema::Json& node, Scope& scope);
   Values InsertHigherOrder(std::string_view name, const schema::Json& inputs, const Scope& scope);
+  Values InsertWithEffects(const schema::Json& inputs, const Scope& scope);
   Values InsertCall(const schema::Json& function, const Values& arguments);
   Values InsertBranches(torch::jit::Value* condition, const schema::Json& if_true,
                         const schema::Json& if_false, const Values& arguments);

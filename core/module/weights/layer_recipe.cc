@@ -70,7 +70,7 @@ void LayerRecipe::Join() {
     weights.push_back(weight);
     biases.push_back(bias);
   }
-  *parts = {{at::cat(weights), at::cat(biases)}};
+  *parts = {{at::cat(weights), biases[0].defined() ? at::cat(biases) : at::Tensor()}};
 }
 
 std::unique_ptr<const PackedLayer> LayerRecipe::Pack(Precision precision) const {

@@ -12,7 +12,8 @@
 namespace torchd {
 
 struct LayerRecipe {
-  // Linear layers that take the same input, and whose outputs are concatenated.
+  // Linear layers that take the same input, and whose outputs are concatenated. All or none
+  // have a bias.
   using Linear = std::vector<LinearLayer>;
 
   // The tensors that are defined.

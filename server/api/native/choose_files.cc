@@ -106,8 +106,10 @@ absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesReque
                               v1::ChooseFilesResponse& reply) {
   const std::string& named = request.file();
   std::vector<std::string> adapter;
+  std::vector<std::string> steps;
   if (named.empty() || StandsForFolder(named)) {
     adapter = AdapterNamesIn("", disk);
+    steps = StepWeightsIn("", disk);
     ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesOn(disk));
     reply.mutable_folder_files()->insert(describing.begin(), describing.end());
   }
@@ -118,6 +120,7 @@ absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesReque
     ABSL_ASSIGN_OR_RETURN(const auto files,
                           WithShards(disk, first.parent_path(), first.filename()));
     for (const NamedBytes& file : files) Choose(first.parent_path() / file.name, file.name, reply);
+    for (const std::string& name : steps) Choose(name, name, reply);
     if (!adapter.empty())
       reply.add_notes(absl::StrCat("sent ", Quote(first.native()), " and the adapter beside it"));
   } else if (std::ranges::count(kAdapterWeights, named) > 0) {
@@ -164,6 +167,7 @@ absl::Status ChooseModel(const ClientDisk& disk, const v1::ChooseFilesRequest& r
     ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, "", weights));
     for (const NamedBytes& file : files) names.insert(file.name);
   }
+  std::ranges::for_each(StepWeightsIn("", disk), add_if_present);
   std::ranges::for_each(AdapterNamesIn("", disk), add_if_present);
   for (const std::string& name : names) Choose(name, name, reply);
   return absl::OkStatus();

@@ -82,8 +82,8 @@ TEST(FieldsTest, EveryKeyIsReadFromYamlJsonAndTheMessage) {
   for (const auto& read : {FromYaml(text), FromJsonField(text), FromProto(proto)}) {
     ASSERT_THAT(read, IsOk());
     EXPECT_EQ(ToJson(*read), ToJson(expected));
-    const auto& [gates, auto_rollback, source, max_versions, max_age] = read->stated;
-    EXPECT_TRUE(gates && auto_rollback && source && max_versions && max_age);
+    const auto& [gates, auto_rollback, source, max_versions, max_age, batching] = read->stated;
+    EXPECT_TRUE(gates && auto_rollback && source && max_versions && max_age && batching);
   }
 }
 

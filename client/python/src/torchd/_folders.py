@@ -9,6 +9,8 @@ from torchd._connection import Connection, Deadline
 from torchd._errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from torchd._schema import Message, message
 
+_DISTRIBUTED_INDEX = ".metadata"  # of a torch.distributed.checkpoint folder
+
 
 def _may_stand_for_folder(file: Path) -> bool:
     """Whether the file could be a shard index or a part of a model folder."""
@@ -17,13 +19,15 @@ def _may_stand_for_folder(file: Path) -> bool:
     with file.open("rb") as opened:
         is_json = opened.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
     stems = ("model", "pytorch_model", "weights", "config", "adapter_model")
-    return is_json or file.name.partition(".")[0] in stems
+    return is_json or file.name == _DISTRIBUTED_INDEX or file.name.partition(".")[0] in stems
 
 
 def _is_offered(name: str) -> bool:
-    """The daemon may see nothing that is hidden, or outside the folder."""
+    """The daemon may see nothing that is outside the folder, or hidden, but for one index."""
     parts = Path(name).parts
-    return not Path(name).anchor and all(part[0] != "." for part in parts)
+    return name == _DISTRIBUTED_INDEX or (
+        not Path(name).anchor and all(part[0] != "." for part in parts)
+    )
 
 
 def _as_text(name: str) -> str:

@@ -22,6 +22,8 @@ class Exported:
     """The inputs' shapes in each comparison with the module."""
     largest_error: float
     """Over all the comparisons, as a fraction of the output's largest value."""
+    limits: tuple[str, ...] = ()
+    """The bounds on the sizes that may vary, such as "input_ids.size(1) <= 512"."""
 
 
 def export(
@@ -29,7 +31,7 @@ def export(
     example_inputs: Any,
     folder: PathLike,
     *,
-    format: Literal["torchscript", "aotinductor"] = "torchscript",
+    format: Literal["program", "torchscript", "aotinductor"] = "program",
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     check_inputs: Sequence[Any] = (),
     tolerance: float | None = None,
@@ -47,10 +49,11 @@ def export(
     module at several such sizes, with other weights, and on each of `check_inputs`. An output may
     be off by `tolerance` times its largest value: by default 1e-4, or 3e-2 with half precision.
 
-    `config` has more keys for torchd.yaml. A folder that is not empty needs `overwrite`.
+    A module that is TorchScript already stays so. `config` has more keys for torchd.yaml. A folder
+    that is not empty needs `overwrite`.
     """
-    if format not in ("torchscript", "aotinductor"):
-        raise InvalidArgumentError(f'format is {format!r}; expected "torchscript" or "aotinductor"')
+    if format not in (known := ("program", "torchscript", "aotinductor")):
+        raise InvalidArgumentError(f"format is {format!r}; expected one of {known}")
     if inductor_configs and format != "aotinductor":
         raise InvalidArgumentError('inductor_configs needs format="aotinductor"')
     if not has_torch():
@@ -68,8 +71,11 @@ def export(
         flat = adapter.Flattened(module, example_inputs)
         extra = [flat.inputs_like_example(inputs) for inputs in check_inputs]
         axes = sizes.discover(flat) if dynamic is None else sizes.declared(flat, dynamic)
-        if format == "torchscript":
+        is_script = isinstance(flat.module, torch.jit.ScriptModule)
+        if format == "torchscript" or (format == "program" and is_script):
             saved = capture.torchscript(flat, axes, staging)
+        elif format == "program":
+            saved = capture.program(flat, axes, staging, dynamic is None)
         else:
             settings = inductor_configs or {}
             saved = capture.package(flat, axes, staging, settings, dynamic is None)
@@ -84,4 +90,6 @@ def export(
             checked, error = verify.compare(flat, saved, extra, tolerance)
         shapes = sizes.shapes_of(flat.example, saved.axes)
         model_folder.fill(staging, flat, saved, shapes, config or {})
-    return Exported(target, shapes, tuple(flat.outputs), checked, error)
+    return Exported(
+        target, shapes, tuple(flat.outputs), checked, error, sizes.limits_of(saved.axes)
+    )

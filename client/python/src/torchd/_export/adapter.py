@@ -1,6 +1,6 @@
 """Wraps any module so that it takes a list of tensors and gives a dict of them.
 
-Both formats then have the same names for inputs and outputs, which neither would keep by itself.
+All formats then have the same names for inputs and outputs, which none would keep by itself.
 """
 
 import contextlib
@@ -268,7 +268,7 @@ class Flattened:
             tensors = signature.bind(*args, **kwargs).args[1:]
             return self.call(self.module, dict(zip(self.example, tensors, strict=True)))
 
-        vars(forward)["__signature__"] = signature  # both formats name their inputs by it
+        vars(forward)["__signature__"] = signature  # all formats name their inputs by it
         members = {"forward": forward, "__module__": "torchd"}
         adapter: torch.nn.Module = type(type(self.module).__name__, (torch.nn.Module,), members)()
         if owner:

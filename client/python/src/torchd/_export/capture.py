@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import json
+import math
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,13 +28,10 @@ class Saved:
     tensors: list[str]  # the module's names for the weights that the file has
     other_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # not fixed in the code
     prefix: str = ""  # what the file puts before the names in `tensors`
-    size_guards: Sequence[guards.Guard] = ()
+    allows: Callable[[Tensors], bool] = lambda inputs: True  # by the guards on their sizes
     kept: Sequence[str] = ()  # plain tensors that a package holds
-    unread: Sequence[str] = ()  # `tensors` that a trace never reads
-
-    def allows(self, inputs: Tensors) -> bool:
-        shapes = dict(zip(self.arguments, (each.shape for each in inputs.values()), strict=True))
-        return guards.all_hold(self.size_guards, shapes)
+    unread: Sequence[str] = ()  # `tensors` that the code never reads
+    is_whole: bool = False  # the file has exactly the module's state dict
 
 
 def _example_of(flat: Flattened, axes: list[Axis]) -> Tensors:
@@ -98,7 +98,7 @@ def _owner_in_package(flat: Flattened) -> str:
     return "model" if any(name[0].isdigit() for name in names) else ""
 
 
-def _program(flat: Flattened, axes: list[Axis], dims: list[Any]) -> Any:
+def _program(flat: Flattened, axes: list[Axis], dims: list[Any], owner: str) -> Any:
     shapes: dict[str, dict[int, Any]] = {name: {} for name in flat.example}
     for axis, dim in zip(axes, dims, strict=True):
         for name, dimension in axis.places:
@@ -106,52 +106,124 @@ def _program(flat: Flattened, axes: list[Axis], dims: list[Any]) -> Any:
     named = dict(zip(flat.identifiers, shapes.values(), strict=True))
     with keeping_buffers(flat.module), flat.without_caches():
         example = _example_of(flat, axes)
-        adapter = flat.as_module(_owner_in_package(flat))
+        adapter = flat.as_module(owner)
         return torch.export.export(adapter, (), example, dynamic_shapes=named)
 
 
-def _with_ranges(flat: Flattened, axes: list[Axis]) -> list[Axis]:
-    """The axes that torch.export lets vary, with the bounds that it finds for them."""
-    program = _program(flat, axes, [torch.export.Dim.AUTO] * len(axes))
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    inputs = dict(zip(flat.example, program.graph_signature.user_inputs, strict=True))
+def _free_program(flat: Flattened, axes: list[Axis], owner: str = "") -> Any:
+    return _program(flat, axes, [torch.export.Dim.AUTO] * len(axes), owner)
+
+
+def _with_ranges(exported: Any, flat: Flattened, axes: list[Axis], may_fix: bool) -> list[Axis]:
+    """The axes that vary in a program from `_free_program`, with its bounds for them."""
+    values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    inputs = dict(zip(flat.example, exported.graph_signature.user_inputs, strict=True))
     found = []
     for axis in axes:
         name, dimension = axis.places[0]
         size = values[inputs[name]].shape[dimension]
-        if isinstance(size, int) or size.node.expr not in program.range_constraints:
+        if isinstance(size, int) or size.node.expr not in exported.range_constraints:
             continue
-        bounds = program.range_constraints[size.node.expr]
-        # The daemon tries for itself whether a batch of 1 works.
-        least = 1 if bounds.lower <= 2 and axis.is_batch else max(int(bounds.lower), 2)
+        bounds = exported.range_constraints[size.node.expr]
+        least = 1 if bounds.lower <= 2 else int(bounds.lower)  # export gives 2 for any free size
         most = int(bounds.upper) if bounds.upper < 2**62 else None
         found.append(dataclasses.replace(axis, least=least, most=most))
+    if len(found) < len(axes) and not may_fix:
+        raise ValueError("it fixes or constrains a size that `dynamic` names")
     return found
 
 
-def _safe_program(
+def _unread_in(exported: Any) -> list[str]:
+    used = {node.name for node in exported.graph.nodes if node.users}
+    read = {spec.target for spec in exported.graph_signature.input_specs if spec.arg.name in used}
+    state = exported.state_dict
+    storages = {state[name].untyped_storage().data_ptr() for name in read & state.keys()}
+    return [name for name in state if state[name].untyped_storage().data_ptr() not in storages]
+
+
+def _guards_in(path: Path, names: list[str]) -> Callable[[Tensors], bool]:
+    """A program's guards are Python expressions, in which `L` has the inputs."""
+    with zipfile.ZipFile(path) as archive:
+        member = next(name for name in archive.namelist() if name.endswith("/models/model.json"))
+        codes = [
+            compile(text, "guard", "eval")
+            for text in json.loads(archive.read(member))["guards_code"]
+        ]
+
+    def allows(inputs: Tensors) -> bool:
+        scope = {"L": dict(zip(names, inputs.values(), strict=True)), "math": math, "torch": torch}
+        with contextlib.suppress(ZeroDivisionError):
+            return all(eval(code, scope) for code in codes)
+        return False
+
+    return allows
+
+
+def program(flat: Flattened, axes: list[Axis], folder: Path, may_fix: bool) -> Saved:
+    """With `may_fix`, sizes that torch.export cannot leave free stay as in the example."""
+    path = folder / "model.pt2"
+    try:
+        exported = _free_program(flat, axes)
+        ranged = _with_ranges(exported, flat, axes, may_fix)
+        for part in exported.graph_module.modules():
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)  # which has this machine's paths
+        torch.export.save(exported, path)
+    except Exception as error:
+        if may_fix and (batch_only := [axis for axis in axes if axis.is_batch]) != axes:
+            return program(flat, batch_only, folder, may_fix)
+        raise ExportError(
+            f"torch.export cannot capture the module: {error}\nIf it branches on values, use "
+            'torch.cond or export torch.jit.script(module). Otherwise try format="torchscript"'
+        ) from error
+
+    def load(weights: Tensors) -> Callable[[Tensors], Tensors]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            loaded = torch.export.load(path)
+        for name, tensor in loaded.state_dict.items():
+            tensor.data = weights.get(name, tensor).detach().clone()
+        run = loaded.module()
+        return lambda inputs: run(**dict(zip(flat.identifiers, inputs.values(), strict=True)))
+
+    return Saved(
+        load,
+        ranged,
+        flat.identifiers,
+        list(exported.state_dict),
+        allows=_guards_in(path, flat.identifiers),
+        unread=_unread_in(exported),
+        is_whole=exported.state_dict.keys() == flat.module.state_dict().keys(),
+    )
+
+
+def _program_to_compile(
     flat: Flattened, axes: list[Axis], may_fix: bool
 ) -> tuple[Any, list[Axis], list[guards.Guard]]:
     """Tries named sizes first, as torch then assumes less. Either kind can leave guards."""
     batch_only = [axis for axis in axes if axis.is_batch]
     try:
-        ranged = _with_ranges(flat, axes) if axes else []
-        if len(ranged) < len(axes) and not may_fix:
-            raise ValueError("it fixes or constrains a size that `dynamic` names")
+        owner = _owner_in_package(flat)
+        ranged = _with_ranges(_free_program(flat, axes, owner), flat, axes, may_fix) if axes else []
+        # The daemon tries for itself whether a package can take a batch of 1.
+        ranged = [
+            axis if axis.is_batch else dataclasses.replace(axis, least=max(axis.least, 2))
+            for axis in ranged
+        ]
         dims = [
             torch.export.Dim(f"size{index}", min=axis.least, max=axis.most)
             for index, axis in enumerate(ranged)
         ]
         try:
-            program = _program(flat, ranged, dims)
+            exported = _program(flat, ranged, dims, owner)
         except Exception:
             if may_fix and batch_only != axes:
                 raise
-            program = _program(flat, ranged, [torch.export.Dim.AUTO] * len(ranged))
-        return program, ranged, guards.guards_of(program, flat.identifiers)
+            exported = _free_program(flat, ranged, owner)
+        return exported, ranged, guards.guards_of(exported, flat.identifiers)
     except Exception as error:
         if may_fix and batch_only != axes:
-            return _safe_program(flat, batch_only, may_fix)
+            return _program_to_compile(flat, batch_only, may_fix)
         raise ExportError(f"torch.export cannot capture the module: {error}") from error
 
 
@@ -160,7 +232,7 @@ def package(
 ) -> Saved:
     """With `may_fix`, sizes that the compiler cannot leave free stay as in the example."""
     path = str(folder / "model.pt2")
-    program, axes, size_guards = _safe_program(flat, axes, may_fix)
+    exported, axes, size_guards = _program_to_compile(flat, axes, may_fix)
     inductor: Any = importlib.import_module("torch._inductor")
     try:
         metadata = {**settings.get("aot_inductor.metadata", {}), **guards.as_metadata(size_guards)}
@@ -170,7 +242,9 @@ def package(
             "aot_inductor.metadata": metadata,
         }
         with keeping_buffers(flat.module):
-            inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+            inductor.aoti_compile_and_package(
+                exported, package_path=path, inductor_configs=settings
+            )
         tensors = inductor.aoti_load_package(path).get_constant_fqns()
     except Exception as error:
         raise ExportError(f"AOTInductor cannot compile the module: {error}") from error
@@ -186,6 +260,11 @@ def package(
 
     # The others are literals in the code.
     kept = [
-        name for name in program.graph_signature.lifted_tensor_constants if "lifted" not in name
+        name for name in exported.graph_signature.lifted_tensor_constants if "lifted" not in name
     ]
-    return Saved(load, axes, flat.identifiers, tensors, {}, prefix, size_guards, kept)
+
+    def allows(inputs: Tensors) -> bool:
+        shapes = (each.shape for each in inputs.values())
+        return guards.all_hold(size_guards, dict(zip(flat.identifiers, shapes, strict=True)))
+
+    return Saved(load, axes, flat.identifiers, tensors, {}, prefix, allows, kept)

@@ -18,6 +18,7 @@ from torchd._config import check_keys
 from torchd._errors import ExportError, InvalidArgumentError
 from torchd._export.adapter import Flattened
 from torchd._export.capture import Saved
+from torchd._export.renames import renames_of
 from torchd._options import as_list
 from torchd._state_dict import to_safetensors
 
@@ -49,8 +50,9 @@ def staged(folder: Path, overwrite: bool, config: Mapping[str, Any]) -> Iterator
         if not exists:
             staging.rename(folder)
             return
-        written = sorted(file.name for file in staging.iterdir())
+        written = sorted(str(f.relative_to(staging)) for f in staging.rglob("*") if f.is_file())
         for name in written:
+            (folder / name).parent.mkdir(exist_ok=True)
             os.replace(staging / name, folder / name)
         for file in [file for pattern in _OWN_FILES for file in folder.glob(pattern)]:
             if file.name not in written:
@@ -94,7 +96,7 @@ def _checkpoint_rules(flat: Flattened, saved: Saved, unused: Sequence[str]) -> d
                 )
         else:
             optional.append(name)
-    rules = {"optional": optional, "tied": tied}
+    rules = {"optional": optional, "tied": tied, "rename": renames_of(flat.module)}
     return {key: value for key, value in rules.items() if value}
 
 
@@ -152,5 +154,5 @@ def fill(
     (folder / "torchd.yaml").write_text("".join(_yaml(_merged(ours, theirs))), "utf-8")
     _write_description(flat.module, folder)
     # With this file, a pull gives exactly the state dict, whatever the module's file holds.
-    if saved.tensors and (state := flat.module.state_dict()):
+    if saved.tensors and not saved.is_whole and (state := flat.module.state_dict()):
         to_safetensors(state, {"format": "pt"}, {}).tofile(folder / "model.safetensors")

@@ -114,3 +114,12 @@ def shapes_of(inputs: Tensors, axes: Iterable[Axis] = ()) -> dict[str, tuple[int
         name: tuple(-1 if (name, i) in places else size for i, size in enumerate(tensor.shape))
         for name, tensor in inputs.items()
     }
+
+
+def limits_of(axes: Iterable[Axis]) -> tuple[str, ...]:
+    limits = []
+    for axis in axes:
+        size = "{}.size({})".format(*axis.places[0])
+        limits += [f"{size} >= {axis.least}"] if axis.least > 1 else []
+        limits += [f"{size} <= {axis.most}"] if axis.most else []
+    return tuple(limits)

@@ -1,4 +1,4 @@
-// transformers' BERT, with its names for tensors, inputs and outputs.
+// transformers' ResNet, with its names for tensors, inputs and outputs.
 #pragma once
 
 #include <string_view>
@@ -8,6 +8,6 @@
 namespace torchd {
 
 // Null if `name` is another architecture.
-const Architecture* FindBert(std::string_view name);
+const Architecture* FindTransformersResNet(std::string_view name);
 
 }  // namespace torchd

@@ -1,0 +1,119 @@
+"""The torchd-export command."""
+
+import argparse
+import importlib
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torchd._errors import Error, ExportError
+from torchd._export import Exported, export
+from torchd._tensors import has_torch
+
+# The tokenizer, the preprocessing, and sentence-transformers' steps.
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
+_NOT_COPIED = ("*.index.json", "trainer_state.json", "sample-*.json")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torchd-export",
+        description="Exports a transformers, sentence-transformers or timm model for torchd.",
+    )
+    parser.add_argument("source", metavar="HUB_ID_OR_FOLDER")
+    parser.add_argument("out", metavar="OUT_FOLDER", type=Path)
+    parser.add_argument(
+        "--class",
+        dest="class_name",
+        metavar="NAME",
+        help="a class of transformers, such as AutoModel; by default the one in config.json",
+    )
+    parser.add_argument(
+        "--encoder", action="store_true", help="export only the encoder of an encoder-decoder model"
+    )
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the model",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="allow a folder that is not empty")
+    return parser
+
+
+def _small_files_of(source: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    hub: Any = importlib.import_module("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(source, allow_patterns=list(_SMALL_FILES)))
+    except Exception as error:
+        raise ExportError(
+            f"{source!r} is no folder, and the hub does not give it: {error}"
+        ) from error
+
+
+def _copy_small_files(source: Path, target: Path, with_steps: bool) -> None:
+    """Keeps any file that the export has written."""
+    steps = [step for step in source.glob("[0-9]*_*") if with_steps and step.is_dir()]
+    for folder in (source, *steps):
+        for file in (file for pattern in _SMALL_FILES for file in folder.glob(pattern)):
+            copy = target / file.relative_to(source)
+            is_step_list = file.name in ("modules.json", "config_sentence_transformers.json")
+            if (
+                copy.exists()
+                or any(map(file.match, _NOT_COPIED))
+                or (is_step_list and not with_steps)
+            ):
+                continue
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def _export(given: argparse.Namespace) -> Exported:
+    if not has_torch():
+        raise ExportError("it needs torch, which is not installed")
+    from torchd._export import hub_models, model_folder
+
+    if Path(given.source).resolve() == given.out.resolve():
+        raise ExportError("OUT_FOLDER is the model's own folder; name another")
+    with model_folder.staged(given.out, given.overwrite, {}) as staging:
+        folder = _small_files_of(given.source)
+        loaded = hub_models.load(
+            given.source, folder, given.class_name, given.encoder, given.trust_remote_code
+        )
+        config = {"checkpoint": {key: rules for key, rules in loaded.checkpoint.items() if rules}}
+        options: dict[str, Any] = {
+            "config": config if config["checkpoint"] else {},
+            "overwrite": True,
+        }
+        try:
+            exported = export(
+                loaded.module, loaded.example, staging, dynamic=loaded.dynamic, **options
+            )
+        except Error as error:
+            rows = {name: {0: sizes[0]} for name, sizes in loaded.dynamic.items()}
+            if rows == loaded.dynamic:
+                raise
+            print(f"Only the batch size can vary, because {str(error).splitlines()[0]}")
+            exported = export(loaded.module, loaded.example, staging, dynamic=rows, **options)
+        _copy_small_files(folder, staging, with_steps="sentence_embedding" in exported.outputs)
+    return exported
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+    try:
+        exported = _export(given)
+    except (Error, ImportError, OSError, ValueError) as error:
+        print(
+            f"torchd-export: {str(error).replace('overwrite=True', '--overwrite')}", file=sys.stderr
+        )
+        return 1
+    inputs = ", ".join(f"{name} {list(shape)}" for name, shape in exported.inputs.items())
+    print(f"Wrote {given.out}\n  inputs:  {inputs}\n  outputs: {', '.join(exported.outputs)}")
+    if exported.limits:
+        print(f"  limits:  {', '.join(exported.limits)}")
+    print(f"  checked: {len(exported.checked)} inputs, largest error {exported.largest_error:.1e}")
+    return 0

@@ -1,0 +1,95 @@
+"""sentence-transformers folders with more than pooling, through each way that they can arrive."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import torchd
+from tests.support.architectures import TEXT, tiny, tokens
+from tests.support.daemon import until
+from tests.support.real_models import library
+
+INPUTS = tokens(3, 7)
+
+
+def save_sentence_model(folder, seed=0, width=6, pooling="mean", pickled=False):
+    parts = library("sentence_transformers.sentence_transformer.modules")
+    tiny("BertModel", seed, **TEXT).save_pretrained(encoder := folder.parent / f".{folder.name}")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(encoder)
+    steps = [parts.Transformer(str(encoder)), parts.Pooling(32, pooling), parts.Dense(32, 12)]
+    steps += [parts.Normalize(), parts.Dense(12, width, False, torch.nn.GELU(), use_residual=True)]
+    model = library("sentence_transformers").SentenceTransformer(modules=steps, device="cpu").eval()
+    model.save(str(folder), create_model_card=False, safe_serialization=not pickled)
+    return model
+
+
+def check(daemon, name, model):
+    expected = model(dict(INPUTS))["sentence_embedding"]
+    assert_close(
+        daemon.predict(name, **INPUTS)["sentence_embedding"], expected, rtol=1e-4, atol=1e-4
+    )
+
+
+def move_encoder(folder):
+    """As sentence-transformers saved a model before its version 2."""
+    (folder / "0_Transformer").mkdir()
+    for name in ("config.json", "model.safetensors", "sentence_bert_config.json"):
+        shutil.move(folder / name, folder / "0_Transformer")
+    steps = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(
+        json.dumps([steps[0] | {"path": "0_Transformer"}, *steps[1:]])
+    )
+
+
+@pytest.mark.parametrize("form", ["plain", "pickled", "encoder in a subfolder"])
+def test_dense_steps_are_served_pushed_and_uploaded(serve, models, tmp_path, form):
+    def save(folder, seed, **options):
+        model = save_sentence_model(folder, seed, pickled=form == "pickled", **options)
+        if "subfolder" in form:
+            move_encoder(folder)
+        return model
+
+    first = save(models / "m", 0)
+    daemon = serve("--allow-module-upload")
+    check(daemon, "m", first)
+    second = save(tmp_path / "second", 1, width=12, pooling="cls")
+    daemon.ctl("push", "m", tmp_path / "second")
+    check(daemon, "m", second)
+    daemon.ctl("push", "new", tmp_path / "second", "--create")
+    check(daemon, "new", second)
+    third = save(tmp_path / "third", 2, width=12, pooling="cls")
+    with torchd.Client(daemon.address) as client:
+        client.push("m", tmp_path / "third")
+        check(daemon, "m", third)
+        client.push("m", second.state_dict())
+        check(daemon, "m", second)
+    daemon.ctl("pull", "new", "--output", tmp_path / "pulled")
+    daemon.stop()
+    daemon = serve()
+    check(daemon, "m", second)
+
+
+def test_a_followed_trainer_brings_its_dense_steps(share, models, m, tmp_path):
+    save_sentence_model(models / m)
+    (models / m / "torchd.yaml").write_text("source: runs")
+    daemon = share()
+    tuned = save_sentence_model(tmp_path / "step-1", 1)
+    (models / m / "runs").mkdir()
+    (tmp_path / "step-1").rename(models / m / "runs/step-1")
+    until(lambda: daemon.info(m).current_version == 2)
+    check(daemon, m, tuned)
+
+
+def test_weights_without_the_dense_steps_are_refused(share, models, m, tmp_path):
+    model = save_sentence_model(models / m)
+    daemon = share()
+    tiny("BertModel", 1, **TEXT).save_pretrained(tmp_path / "encoder")
+    assert "'2_Dense.linear.weight' is missing" in daemon.refusal("push", m, tmp_path / "encoder")
+    model.add_adapter(library("peft").LoraConfig())
+    model.save(str(tmp_path / "adapter"), create_model_card=False)
+    assert "saved with a Dense step" in daemon.refusal("push", m, tmp_path / "adapter")
