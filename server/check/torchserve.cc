@@ -141,7 +141,7 @@ std::string HowToExport(const Archive& archive) {
   return absl::StrCat(
       archive.weights.empty() ? "it names no model file"
       : are_weights ? Quote(archive.weights) + " has weights, but no code that runs without Python"
-                    : Quote(archive.weights) + " is neither TorchScript nor an AOTInductor package",
+                    : Quote(archive.weights) + " is not a module that torchd can run",
       "\nunzip the archive, build the model in Python as ",
       Quote(archive.model_code.empty() ? archive.handler : archive.model_code),
       " does, load its weights, and export it once:\n  torchd.export(model, example_inputs, ",

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.bench import adapters, changes, fleet, library, plot, scale, serving, swaps
+from tests.bench import adapters, changes, fleet, library, models, plot, scale, serving, swaps
 from tests.bench.harness import CORES, Bench
 from tests.support.paths import BIN
 
@@ -22,6 +22,7 @@ BENCHMARKS = {
         serving.minilm,
         serving.latency,
         serving.precision,
+        models.models,
         serving.flood,
         serving.overload,
         swaps.push,

@@ -117,9 +117,9 @@ def script_loop(bench, work):
     return bench.best_of("TorchScript in-process", settings)
 
 
-def rates(targets):
+def rates(targets, in_flight=32):
     def rate(target, seconds):
-        return target.load(seconds, in_flight=32).rate
+        return target.load(seconds, in_flight=in_flight).rate
 
     return {name: partial(rate, target) for name, target in targets.items()}
 

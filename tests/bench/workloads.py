@@ -105,15 +105,19 @@ def resnet():
     return Workload(module, real_models.trace(module, requests[0]), requests, real_models.RESNET)
 
 
-def minilm():
+def sentences(model_name):
     """Each length from 8 to 128 tokens, in a shuffled order."""
-    tokens = transformers.AutoTokenizer.from_pretrained(real_models.MINILM)(PROSE)["input_ids"]
+    tokens = transformers.AutoTokenizer.from_pretrained(model_name)(PROSE)["input_ids"]
     requests = []
     for length in random.Random(0).sample(range(8, 129), 121):
         ids = torch.tensor([[*tokens[: length - 1], tokens[-1]]])
         assert ids.shape[1] == length
         requests.append({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    module = real_models.minilm()
+    return requests
+
+
+def minilm():
+    module, requests = real_models.minilm(), sentences(real_models.MINILM)
     padded = ("input_ids", "attention_mask", "last_hidden_state")
     script = real_models.trace(module, requests[0])
     return Workload(module, script, requests, real_models.MINILM, padded)

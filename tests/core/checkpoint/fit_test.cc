@@ -36,8 +36,9 @@ TEST(FitTest, AWrapperAroundTheModuleIsSeenThrough) {
             (Sources{{"net.a.w", "module.a.w"}, {"net.b.w", "module.b.w"}}));
 }
 
-TEST(FitTest, AnUnknownPrefixOnTheCheckpointIsNotGuessedAway) {
-  EXPECT_THAT(Plan({"w"}, {"teacher.w"}), IsInvalid("'teacher.w' is not in the module"));
+TEST(FitTest, AnyPrefixIsStrippedIfThatGivesAFullMatch) {
+  EXPECT_EQ(Plan({"w"}, {"teacher.w"}).value().sources, (Sources{{"w", "teacher.w"}}));
+  EXPECT_THAT(Plan({"w"}, {"student.w", "teacher.w"}), IsInvalid("is not in the module"));
   EXPECT_THAT(Plan({"student.w"}, {"teacher.w"}), IsInvalid("is missing"));
 }
 
