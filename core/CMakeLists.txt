@@ -27,11 +27,11 @@ torchd_folder(checkpoint
   SOURCES checkpoint.cc choice.cc declared_ties.cc diff.cc fit.cc name_matching.cc open.cc
           pairing.cc partial.cc tree.cc weights.cc zip_archive.cc distributed.cc fragments.cc
           r_checkpoint.cc weight_norm.cc
-  DEPS torchd_tensor libzip::zip)
+  DEPS torchd_tensor libzip::zip re2::re2)
 
 torchd_folder(adapter
   SOURCES adapter.cc lora_config.cc merge.cc
-  DEPS torchd_checkpoint re2::re2)
+  DEPS torchd_checkpoint)
 
 torchd_folder(store
   SOURCES compaction.cc disk_reserve.cc event_log.cc extents.cc file_system.cc local_store.cc
@@ -62,7 +62,7 @@ torchd_folder(module
           program/archive.cc program/expression.cc program/inputs.cc program/numbers.cc
           program/operator_calls.cc program/own_operators.cc program/schema.cc
           program/served_program.cc program/translation.cc
-  DEPS torchd_checkpoint torchd_kernels re2::re2 ${CMAKE_DL_LIBS})
+  DEPS torchd_checkpoint torchd_kernels ${CMAKE_DL_LIBS})
 
 torchd_folder(models
   SOURCES transformer/embeddings.cc transformer/families.cc transformer/image_families.cc

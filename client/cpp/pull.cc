@@ -16,6 +16,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The folder whose weights a download to `path` becomes. Nullopt for a file of another name.
+std::optional<fs::path> ModelFolderAt(const fs::path& path) {
+  std::error_code error;
+  if (fs::is_directory(path, error)) return path;
+  return StandsForFolder(path.filename().native()) ? std::optional(path.parent_path())
+                                                   : std::nullopt;
+}
+
 // Writes the files of one download, and renames them into place only when all are complete.
 class Saver {
  public:
@@ -58,9 +66,9 @@ class Saver {
   // new adapter.
   absl::Status CheckNoOtherAdapter() const {
     std::error_code error;
-    const bool is_folder = fs::is_directory(path_, error);
-    if (!is_folder && !StandsForFolder(path_.filename().native())) return absl::OkStatus();
-    const fs::path folder = is_folder ? path_ : path_.parent_path();
+    const std::optional<fs::path> found = ModelFolderAt(path_);
+    if (!found) return absl::OkStatus();
+    const fs::path& folder = *found;
     for (const char* name : {kAdapterConfig, kAdapterWeights[0]}) {
       const std::string old = Printable((folder / name).native());
       if (fs::exists(folder / name, error) &&
@@ -135,6 +143,10 @@ absl::StatusOr<Pulled> Client::Pull(const std::string& model, const fs::path& pa
   auto request = RequestFor<v1::DownloadStateDictRequest>(model, options.version);
   request.set_fitted(options.fitted);
   request.mutable_tensors()->Assign(options.tensors.begin(), options.tensors.end());
+  if (const std::optional<fs::path> folder = ModelFolderAt(path)) {
+    const DescribingFiles beside = ReadDescribingFiles(*folder).value_or(DescribingFiles());
+    request.mutable_files_beside()->insert(beside.begin(), beside.end());
+  }
   Call call(*this);
   return Save(call, *connection_->admin->DownloadStateDict(call.context(), request),
               Saver(path, !options.fitted && options.tensors.empty(), options.progress));

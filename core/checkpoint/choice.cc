@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "re2/re2.h"
 
 #include "core/base/text.h"
 #include "core/checkpoint/name_matching.h"
@@ -161,8 +163,7 @@ absl::StatusOr<Fit> FitDict(const StateSpec& spec, Contents dict, const FitOptio
   };
   if (fit.ok() || !FoldWeightNorms(dict, unless_kept)) return fit;
   absl::StatusOr<Fit> folded = PlanFit(spec, dict.tensors, options);
-  if (!folded.ok()) return fit;
-  folded->notes.emplace_back("folded weight norm into plain weights");
+  if (folded.ok()) folded->notes.emplace_back("folded weight norm into plain weights");
   return folded;
 }
 
@@ -286,6 +287,35 @@ absl::StatusOr<Fit> Choose(const StateSpec& spec, const Contents& contents,
   return FitOnlyCandidate(spec, contents, keys, options);
 }
 
+// Where a name says that it is of averaged weights: "ema.shadow_params.0" gives "ema". Else empty.
+std::string AverageIn(const std::string& name) {
+  static const LazyRE2 pattern = {R"((?i)^((?:.*?[._])??(?:ema|shadow))[._])"};
+  std::string place;
+  RE2::PartialMatch(name, *pattern, &place);
+  return place;
+}
+
+// Names an average that no key selects, such as a list of tensors or one with mangled names.
+std::string NoteOnUnusableAverage(const StateSpec& spec, const Contents& contents,
+                                  const absl::StatusOr<Fit>& fit) {
+  if (fit.ok() ? !fit->sources.empty() &&
+                     !AverageIn(PathTo(fit->key, fit->sources.begin()->second)).empty()
+               : absl::StrContains(fit.status().message(), "pick one"))
+    return "";
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!AverageIn(tensor.name).empty()) return "";
+  }
+  for (const StoredTensor& tensor : contents.tensors) {
+    if (const std::string place = AverageIn(tensor.name);
+        !place.empty() && !tensor.type.shape.empty()) {
+      return absl::StrCat("it has averaged weights under ", Quote(place),
+                          " that lack the module's names; to serve those, copy them into the model "
+                          "and save its state_dict()");
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& contents,
@@ -294,12 +324,17 @@ absl::StatusOr<Fit> FitCheckpoint(const StateSpec& spec, const Contents& content
   if (!fit.ok() && !contents.fragment.empty() && absl::IsInvalidArgument(fit.status()))
     return Reword(fit.status(),
                   absl::StrCat(contents.fragment, "; as it is, ", fit.status().message()));
-  if (contents.notes.empty()) return fit;
-  if (!fit.ok()) {
-    return Reword(fit.status(), absl::StrCat(fit.status().message(), "\n  ",
-                                             absl::StrJoin(contents.notes, "\n  ")));
+  std::vector<std::string> notes = contents.notes;
+  if (options.key.empty() && options.ignore.empty() && options.rename.empty()) {
+    if (std::string note = NoteOnUnusableAverage(spec, contents, fit); !note.empty())
+      notes.push_back(std::move(note));
   }
-  fit->notes.insert(fit->notes.end(), contents.notes.begin(), contents.notes.end());
+  if (notes.empty()) return fit;
+  if (!fit.ok()) {
+    return Reword(fit.status(),
+                  absl::StrCat(fit.status().message(), "\n  ", absl::StrJoin(notes, "\n  ")));
+  }
+  fit->notes.insert(fit->notes.end(), notes.begin(), notes.end());
   return fit;
 }
 

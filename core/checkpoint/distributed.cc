@@ -12,6 +12,7 @@
 #include "core/checkpoint/checkpoint.h"
 #include "core/format/distributed_index.h"
 #include "core/format/expansion.h"
+#include "core/format/file_kind.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/scope.h"
@@ -125,6 +126,11 @@ absl::StatusOr<Contents> OpenDistributed(
         if (saved.ok() && saved->outline && saved->tensors.empty())
           AddAtPath(value.path, *saved->outline, *whole.outline);
         return absl::OkStatus();
+      }
+      if (GuessFileKind(*file) == FileKind::kSafetensors) {
+        return InvalidArgument(
+            "torchd does not read a distributed checkpoint whose parts are safetensors; ",
+            kHowToJoinDistributed);
       }
       if (!saved.ok() || !saved->outline || saved->tensors.size() != 1)
         return InvalidArgument("its part in ", Quote(chunk.file),

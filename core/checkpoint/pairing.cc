@@ -186,6 +186,12 @@ Match BestMatch(const StateSpec& spec, const Entries& entries, const FitOptions&
     AddRenamed(options.rename, unwrapped);
     AddRenamed(spec.aliases, unwrapped);
     for (const bool modernise : {false, true}) try_each(wanted, unwrapped, modernise);
+    // With a broad `ignore`, the raw and the averaged weights may both match.
+    const auto is_rival = [&](const Spelling& offered) {
+      const Match other = pairing.Pair(wanted, offered, /*modernise=*/true);
+      return is_final(other) && other.sources != full->sources;
+    };
+    if (full && std::ranges::any_of(unwrapped, is_rival)) return best;
   }
   return full ? *std::move(full) : best;
 }

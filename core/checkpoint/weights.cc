@@ -115,7 +115,8 @@ absl::Status CheckFixedTensors(const Contents& fitted, const StateSpec& spec,
   if (changed.empty()) return absl::OkStatus();
   return InvalidArgument(
       "the checkpoint changes ", QuoteList(changed),
-      ", which the module's code never reads; the code has constants or buffers that may have been "
+      ", which the module's code never reads or has a copy of; the code has constants or buffers "
+      "that may have been "
       "worked out from the old values, so save the module again with the new weights, or if those "
       "tensors are unused, list them under checkpoint.optional in the model's config");
 }

@@ -153,6 +153,9 @@ absl::StatusOr<fs::path> FindCheckpointIn(const fs::path& folder, std::string_vi
     return NotFound(Quote(label),
                     " has the partitions of DeepSpeed's ZeRO; `python zero_to_fp32.py "
                     "CHECKPOINT_FOLDER OUT_FOLDER` joins them");
+  if (has("pytorch_model_fsdp_0"))
+    return NotFound(Quote(label),
+                    " has its weights in the subfolder 'pytorch_model_fsdp_0'; give that");
   if (has("*.distcp"))
     return NotFound(Quote(label), " is a torch.distributed.checkpoint without its ",
                     kDistributedIndex, ", which is hidden and is written last");

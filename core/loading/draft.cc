@@ -130,6 +130,10 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
                                    ? ""
                                    : BuiltInModuleFor(description, EagerConfig());
     if (!config.empty()) {
+      const std::string differences = DifferencesFrom({.config = EagerConfig()}, config);
+      draft_.notes.push_back("took the folder's config, which differs in " +
+                             (differences.empty() ? "its sizes or steps" : differences));
+
       ABSL_ASSIGN_OR_RETURN(
           record.module,
           Add({.name = "config.json", .sha256 = Sha256Of(config), .bytes = StringSource(config)}));

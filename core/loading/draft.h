@@ -65,6 +65,7 @@ struct Draft {
   // The earlier version whose weights the draft reuses, if that version had another module.
   std::optional<VersionRecord> weights_from;
   std::shared_ptr<HeadStart> head_start;  // of the upload that its checkpoint is; may be null
+  std::vector<std::string> notes;         // for whoever made the change
   std::string advice;                     // added to the error if the draft is refused as it loads
 
   // Those of `blobs` that the record names.

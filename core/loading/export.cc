@@ -13,13 +13,14 @@
 namespace torchd {
 
 absl::StatusOr<std::string> ExportVersion(const VersionFiles& files, const VersionRecord& record) {
-  if (record.module_kind != kTorchScript && record.module_kind != kProgram) {
-    return FailedPrecondition("only a program or TorchScript can be exported, and version ",
-                              record.number, " is ", Quote(record.module_kind),
-                              "; `torchctl pull` downloads its weights");
+  if (record.module_kind == kAotInductor) {
+    return FailedPrecondition(
+        "version ", record.number,
+        " is a package, which cannot be exported; `torchctl pull` downloads its weights");
   }
   const Draft stored{.record = record};
   ABSL_ASSIGN_OR_RETURN(const auto file, files.Open(stored, record.module));
+  if (record.module_kind == kEager) return ReadAll(*file);
   // The module, its new weights, and the file that is written, which grows by doubling.
   uint64_t bytes = 3 * UnpackedSize(*file);
   for (const StoredFile& part : record.checkpoint) bytes += 3 * part.size;

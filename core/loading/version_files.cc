@@ -159,21 +159,23 @@ absl::StatusOr<LoadedModule> VersionFiles::OpenModuleToRead(const Draft& draft) 
   return OpenModule(draft, draft.record.module_kind == kAotInductor ? config.device : "cpu");
 }
 
+absl::StatusOr<DescribedModule> VersionFiles::Described(const Draft& draft,
+                                                        const VersionRecord& record) const {
+  if (record.module_kind != kEager) return DescribedModule{.exported_from = record.exported_from};
+  ABSL_ASSIGN_OR_RETURN(const auto file, Open(draft, record.module));
+  ABSL_ASSIGN_OR_RETURN(std::string config, ReadAll(*file));
+  return DescribedModule{.config = std::move(config)};
+}
+
 absl::Status VersionFiles::CheckComputation(const Draft& draft) const {
   if (draft.description.empty() && !draft.weights_from) return absl::OkStatus();
-  const auto described = [&](const VersionRecord& record) -> absl::StatusOr<DescribedModule> {
-    if (record.module_kind != kEager) return DescribedModule{.exported_from = record.exported_from};
-    ABSL_ASSIGN_OR_RETURN(const auto file, Open(draft, record.module));
-    ABSL_ASSIGN_OR_RETURN(std::string config, ReadAll(*file));
-    return DescribedModule{.config = std::move(config)};
-  };
-  ABSL_ASSIGN_OR_RETURN(const DescribedModule own, described(draft.record));
+  ABSL_ASSIGN_OR_RETURN(const DescribedModule own, Described(draft, draft.record));
   if (!draft.description.empty()) {
     ABSL_RETURN_IF_ERROR(CheckDescription(draft.description, own));
   }
   if (!draft.weights_from) return absl::OkStatus();
   // If the earlier module is damaged, the new module may be what mends the model.
-  return CheckSameEncoder(own, described(*draft.weights_from).value_or(own));
+  return CheckSameEncoder(own, Described(draft, *draft.weights_from).value_or(own));
 }
 
 std::shared_ptr<const OwnWeights> VersionFiles::FindOwnWeights(const VersionRecord& record) const {

@@ -15,6 +15,7 @@
 #include "core/checkpoint/partial.h"
 #include "core/loading/draft.h"
 #include "core/loading/own_weights.h"
+#include "core/models/descriptions.h"
 #include "core/module/module.h"
 #include "core/tensor/memory_budget.h"
 
@@ -86,6 +87,9 @@ class VersionFiles {
   // The weights that the draft answers with: `stored`, with the module's names and dtypes, and with
   // any adapter merged in.
   absl::StatusOr<Contents> Merged(const Draft& draft, const StoredWeights& stored) const;
+
+  // The settings of `record`'s module, which is stored or is among the draft's blobs.
+  absl::StatusOr<DescribedModule> Described(const Draft& draft, const VersionRecord& record) const;
 
  private:
   // Refuses weights that were trained for a different architecture or settings than the module's.

@@ -30,8 +30,9 @@ constexpr size_t kMaxSettings = 512;
 constexpr auto kHarmless = std::to_array<const char*>({
     "_*", "*drop*", "*dtype", "*init*", "*label*", "*loss*", "*_version", "architectures",
     "attn_implementation", "auto_map", "bos_token_id", "chunk_size_feed_forward", "do_sample",
-    "early_stopping", "finetuning_task", "forced_*", "gradient_checkpointing", "length_penalty",
-    "mask_*", "max_length", "min_length", "no_repeat_ngram_size", "num_beams", "output_attentions",
+    "early_stopping", "finetuning_task", "forced_*", "gradient_checkpointing",
+    "is_encoder_decoder", "length_penalty", "mask_*", "max_length", "min_length",
+    "no_repeat_ngram_size", "num_beams", "output_attentions",
     "output_hidden_states", "pretrained_cfg", "problem_type", "return_dict",
     "sentence_transformers_*", "task_specific_params", "tie_word_embeddings", "tokenizer_class",
     "top_p", "torchscript", "transformers_weights", "use_cache", "vocab_size"});
@@ -152,14 +153,15 @@ std::string BuiltInModuleFor(std::string_view description, const std::string& se
   if (description == served_config) return "";
   const BuiltInFacts served = FactsOfBuiltIn(served_config).value_or(BuiltInFacts());
   BuiltInFacts offered = FactsOfBuiltIn(description).value_or(BuiltInFacts());
-  if (served.computation.empty() ||
-      offered.computation[kFamilyKey] != served.computation.at(kFamilyKey))
-    return "";
+  // Another task has other inputs or outputs, which would break the model's clients.
+  const auto kind_of = [](BuiltInFacts facts) {
+    return std::pair(facts.computation[kFamilyKey], facts.computation["architectures"]);
+  };
+  if (served.computation.empty() || kind_of(offered) != kind_of(served)) return "";
   std::string config(description);
   // A bare encoder is pooled as before.
   if (served.computation.contains("pooling_mode") &&
-      !offered.computation.contains("pooling_mode") &&
-      !offered.computation.contains("architectures")) {
+      !offered.computation.contains("pooling_mode")) {
     Json merged = *ParsePythonJson(description);
     for (const Json own = *ParsePythonJson(served_config);
          const char* key : {kSentenceModulesKey, kSentenceWidthKey}) {
@@ -175,6 +177,10 @@ bool HasWeightedSteps(std::string_view description) {
   const Json config = ParsePythonJson(description).value_or(Json());
   return config.contains(kSentenceModulesKey) &&
          !SentenceFoldersIn(config[kSentenceModulesKey].dump()).with_weights.empty();
+}
+
+std::string DifferencesFrom(const DescribedModule& module, std::string_view description) {
+  return DifferencesOf(description, module).value_or("");
 }
 
 absl::Status CheckDescription(std::string_view description, const DescribedModule& module) {

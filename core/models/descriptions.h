@@ -22,11 +22,14 @@ struct DescribedModule {
 };
 
 // The config that a version needs as its module for the weights that `description` is about. Empty
-// if `served_config` will do, or if the two are not of one built-in family.
+// if `served_config` will do, or if the two are not of one built-in family and task.
 std::string BuiltInModuleFor(std::string_view description, const std::string& served_config);
 
 // Whether it is of a sentence model that has weights besides its encoder's.
 bool HasWeightedSteps(std::string_view description);
+
+// Names the settings in which `description` differs. Empty if none does, or if it is not valid.
+std::string DifferencesFrom(const DescribedModule& module, std::string_view description);
 
 // Fails if `description` differs from the module, and names the settings that differ.
 absl::Status CheckDescription(std::string_view description, const DescribedModule& module);

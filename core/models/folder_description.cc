@@ -10,6 +10,8 @@
 #include "core/base/text.h"
 #include "core/models/catalog.h"
 #include "core/models/sentence_steps.h"
+#include "core/models/transformer/families.h"
+#include "core/tensor/errors.h"
 
 namespace torchd {
 namespace {
@@ -45,6 +47,16 @@ void AddUnsupportedInConfig(const Json& config, std::vector<std::string>& unsupp
   for (const Json& offset :
        {At(config, {"label_offset"}), At(config, {"pretrained_cfg", "label_offset"})}) {
     if (!offset.is_null() && offset != 0) unsupported.emplace_back("label_offset in config.json");
+  }
+  // transformers' Auto classes go by model_type, whatever `architectures` says.
+  if (const Json type = At(config, {"model_type"});
+      type.is_string() && !IsBuiltInModelType(type.get<std::string>())) {
+    const absl::StatusOr<bool> is_misnamed = CatchErrors([&]() -> absl::StatusOr<bool> {
+      ABSL_ASSIGN_OR_RETURN(const Options options, Options::Parse(config.dump()));
+      return FindTransformerClass(options).has_value();
+    });
+    if (is_misnamed.value_or(false))
+      unsupported.push_back("the model_type " + Quote(type.get<std::string>()));
   }
   // timm saves global_pool at the top level, but reads it only from model_args.
   if (const Json pool = At(config, {"global_pool"});

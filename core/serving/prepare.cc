@@ -37,6 +37,7 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> PrepareDraft(const ResidentSet& res
   const VersionRecord& record = draft.record = version.record;
   if (manifest.folders.configs.contains(record.number))
     manifest.folders.configs[record.number].precision = record.precision;
+  plan.notes.insert(plan.notes.end(), draft.notes.begin(), draft.notes.end());
   plan.notes.insert(plan.notes.end(), record.fit.notes.begin(), record.fit.notes.end());
   return live;
 }

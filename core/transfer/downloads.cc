@@ -7,6 +7,8 @@
 #include "core/format/safetensors_file.h"
 #include "core/loading/export.h"
 #include "core/loading/module_kinds.h"
+#include "core/models/descriptions.h"
+#include "core/models/folder_description.h"
 
 namespace torchd {
 namespace {
@@ -37,12 +39,26 @@ absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& r
   return WriteSafetensors(*std::move(chosen), {.plain_dtypes = options.fitted});
 }
 
+// The folder would take the weights without complaint, and answer wrongly with them.
+absl::Status CheckFolderSuits(const Model& model, const VersionRecord& record,
+                              const DescribingFiles& folder) {
+  const std::string description = DescriptionOf(folder).value_or("");
+  if (description.empty()) return absl::OkStatus();
+  const std::string differences = DifferencesFrom(
+      model.files().Described({.record = record}, record).value_or(DescribedModule()), description);
+  if (differences.empty()) return absl::OkStatus();
+  return FailedPrecondition(
+      "the folder describes another model than version ", record.number, ": it differs in ",
+      differences, "; choose another folder, to which `torchctl export` can add the module");
+}
+
 }  // namespace
 
 absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
                                        const DownloadOptions& options) {
   Download download;
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
+  ABSL_RETURN_IF_ERROR(CheckFolderSuits(model, download.record, options.files_beside));
   if (options.fitted || !options.tensors.empty() || download.record.weight_files().empty()) {
     absl::StatusOr<SharedBytes> bytes = Rewritten(model, download.record, options);
     ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
@@ -77,9 +93,11 @@ absl::StatusOr<Download> ExportModule(const Model& model, int64_t number) {
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
   absl::StatusOr<std::string> bytes = ExportVersion(model.files(), download.record);
   ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
-  download.files.push_back(
-      {.name = download.record.module_kind == kProgram ? "model.pt2" : "model.pt",
-       .bytes = StringSource(*std::move(bytes))});
+  const std::string& kind = download.record.module_kind;
+  download.files.push_back({.name = kind == kEager     ? "config.json"
+                                    : kind == kProgram ? "model.pt2"
+                                                       : "model.pt",
+                            .bytes = StringSource(*std::move(bytes))});
   return download;
 }
 

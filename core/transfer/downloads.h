@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/base/status.h"
+#include "core/format/model_layout.h"
 #include "core/serving/model.h"
 
 namespace torchd {
@@ -21,6 +22,8 @@ struct DownloadOptions {
   bool fitted = false;  // one safetensors file, with the module's names and dtypes
   // Patterns; if any, one safetensors file with the matching tensors.
   std::vector<std::string> tensors;
+  // Of the folder that the weights are for. The download is refused if they are of another model.
+  DescribingFiles files_beside;
 };
 
 // Without options, gives the checkpoint's original files.

@@ -34,8 +34,8 @@ requirements:
     - libzip 1.*
     - zlib 1.*
     - libdeflate 1.*
-    - bzip2
-    - liblzma-devel
+    - bzip2 1.*
+    - liblzma-devel 5.*
     - xxhash 0.8.*
     # The programs link to these too, and a package gets a run-time pin only if it is listed.
     - aws-crt-cpp

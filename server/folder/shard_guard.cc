@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 
 #include "core/base/text.h"
+#include "core/format/shards.h"
 #include "server/folder/stamp.h"
 
 namespace torchd {
@@ -36,6 +37,7 @@ bool ShardGuard::IsSamePlace(const std::filesystem::path& folder,
 absl::Status ShardGuard::Check(const std::filesystem::path& folder,
                                const std::string& followed_path, std::span<const ModelFile> files,
                                bool trust) {
+  const bool has_index = LooksLikeIndex(*files[0].bytes);
   std::vector<std::string> left_behind;
   bool has_changed = false;
   absl::Time first_write = absl::InfiniteFuture();
@@ -44,7 +46,7 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
     const auto old = last_.digests.find(Printable(file.name));
     const bool is_same = old != last_.digests.end() && old->second == file.sha256;
     has_changed |= !is_same;
-    if (&file == files.data()) continue;
+    if (has_index && &file == files.data()) continue;
     const absl::Time written = ChangedAt(folder / file.name);
     if (first_write == absl::InfiniteFuture()) last_write = written;
     first_write = std::min(first_write, written);
@@ -55,8 +57,9 @@ absl::Status ShardGuard::Check(const std::filesystem::path& folder,
   if (!trust && IsSamePlace(folder, followed_path) && has_changed && files.size() > 1 &&
       !last_.digests.empty()) {
     if (!left_behind.empty()) {
-      return Unavailable(left_behind.size() + 1 < files.size() ? "some shards have changed"
-                                                               : "the index has changed",
+      return Unavailable(!has_index || left_behind.size() + 1 < files.size()
+                             ? "some shards have changed"
+                             : "the index has changed",
                          ", but not yet ", QuoteList(left_behind),
                          "; if that is all, touch those shards or run `torchctl load`");
     }

@@ -1,5 +1,6 @@
 // Detects a sharded checkpoint that is half overwritten. While a trainer replaces the shards one by
-// one, every file is present and valid, but the set mixes two checkpoints.
+// one, every file is present and valid, but the set mixes two checkpoints. A sentence
+// model's encoder and Dense steps count as shards.
 #pragma once
 
 #include <filesystem>

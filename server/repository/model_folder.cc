@@ -112,6 +112,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
   open_file_.clear();
   weights_.clear();
   shards_.StopWaiting();
+  shards_aside_.StopWaiting();
   if (asked || Restamp() != read_) follower_.Forget();
   read_.clear();
   surveys_.StartRound(/*forget_all=*/asked);
@@ -155,7 +156,8 @@ bool ModelFolder::Poll() {
   const Stamps before = std::exchange(polled_, Restamp());
   next_.reset();
   if (polled_ != read_) return polled_ == before;
-  if (absl::Now() >= shards_.settles_at() || (!open_file_.empty() && !IsOpenForWriting(open_file_)))
+  if (absl::Now() >= std::min(shards_.settles_at(), shards_aside_.settles_at()) ||
+      (!open_file_.empty() && !IsOpenForWriting(open_file_)))
     return true;
   if (source_.path.empty()) return false;
   if (DiskFollower::Found newest = follower_.Newest(source_, /*settled=*/true); newest != followed_)
@@ -221,12 +223,20 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   if (!checkpoint.ok())
     return Reword(checkpoint.status(), absl::StrCat(checkpoint.status().message(), advice));
   contents.checkpoint = *std::move(checkpoint);
-  ABSL_RETURN_IF_ERROR(shards_.Check(folder, followed_path, contents.checkpoint,
-                                     asked || (follows && followed_.is_marked)));
+  std::vector<ModelFile> together = contents.checkpoint;  // named from `folder`
+  const fs::path top = follows ? followed_.folder : folder;
+  FilesOnDisk whole(top, follows ? unwatched : read_, open_file_, surveys_);
+  ABSL_RETURN_IF_ERROR(ReadStepWeights(whole, contents.checkpoint));
+  for (ModelFile step : std::span(contents.checkpoint).subspan(together.size())) {
+    step.name = (top / step.name).lexically_relative(folder);
+    together.push_back(std::move(step));
+  }
+  const bool is_aside = !follows && !source_.path.empty() && !shards_.last().followed_path.empty();
+  ABSL_RETURN_IF_ERROR(
+      (is_aside ? shards_aside_ : shards_)
+          .Check(folder, followed_path, together, asked || (follows && followed_.is_marked)));
   contents.taken = shards_.last();
-  if (!follows) return ReadStepWeights(files, contents.checkpoint);
-  FilesOnDisk whole(followed_.folder, unwatched, open_file_, surveys_);
-  return ReadStepWeights(whole, contents.checkpoint);
+  return absl::OkStatus();
 }
 
 std::vector<std::string> ModelFolder::PassedOver(const Followed& last) const {

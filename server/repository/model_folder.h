@@ -51,6 +51,9 @@ class ModelFolder {
   Stamps read_;
   Stamps polled_;
   ShardGuard shards_;
+  // For the folder's own weights, which are read whenever the source's are being written.
+  // `shards_` must remember the source's through that.
+  ShardGuard shards_aside_;
 
   std::filesystem::path open_file_;  // a file that a writer had open at the last Read
   std::filesystem::path weights_;    // the file that Read chose among a folder's checkpoints

@@ -108,9 +108,9 @@ std::vector<std::string> CandidatesIn(const std::map<std::string, Object>& objec
 // two.
 bool MayBeHalfReplaced(const Offer& offer, absl::Time marked, const Followed& last) {
   const Followed& now = offer.followed;
-  if (offer.files.size() < 3 || now.stamp == last.stamp) return false;
-  const auto [oldest, newest] =
-      std::ranges::minmax(std::span(offer.files).subspan(1), {}, &Object::modified);
+  const std::vector<Object> shards = offer.shards();
+  if (shards.size() < 2 || now.stamp == last.stamp) return false;
+  const auto [oldest, newest] = std::ranges::minmax(shards, {}, &Object::modified);
   if (marked > newest.modified) return false;
   if (now.path == last.path && oldest.modified <= TimeIn(last.time)) return true;
   if (oldest.modified < marked && marked < newest.modified) return true;
@@ -125,7 +125,7 @@ bool IsBeingReplaced(const Offer& offer) {
   // A source's reader need not have the right to list uploads.
   const auto began =
       offer.bucket.UploadsUnderWay(offer.folder).value_or(std::map<std::string, absl::Time>());
-  return std::ranges::any_of(offer.files, [&](const Object& file) {
+  return std::ranges::any_of(offer.all_files(), [&](const Object& file) {
     return began.contains(file.key) && began.at(file.key) >= file.modified;
   });
 }
@@ -229,8 +229,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
       // A marker that vouched for the last set of files says nothing about this set.
       if (path != last.path || offer.followed.marker != last.marker) marked = mark.modified;
     }
-    const bool is_new_set =
-        offer.files.size() > 2 && offer.followed.stamp != last.stamp && !IsEarlier(path, last.path);
+    const bool is_new_set = offer.shards().size() > 1 && offer.followed.stamp != last.stamp &&
+                            !IsEarlier(path, last.path);
     if (MayBeHalfReplaced(offer, marked, last) || (is_new_set && IsBeingReplaced(offer))) {
       is_any_unsettled_ = true;
       continue;
@@ -247,15 +247,15 @@ absl::StatusOr<std::string> Offers::KeyOf(const Bucket& bucket, const Objects& o
   if (config == objects.end() || config->second.size > kMaxDescribingFileSize)
     return CheckpointAt(match, objects);
   const std::string id = config->first + config->second.etag;
-  if (!shards_.contains(id)) {
+  if (!known_.contains(id)) {
     const absl::StatusOr<Bucket::Content> content = bucket.Get(config->first);
     if (absl::IsNotFound(content.status())) return "";
     ABSL_RETURN_IF_ERROR(content.status());
     ABSL_ASSIGN_OR_RETURN(std::string name, WeightsNamedIn(content->bytes));
-    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
-    shards_[id] = {std::move(name)};
+    if (known_.size() == kMaxKnownIndexes) known_.clear();
+    known_[id] = {std::move(name)};
   }
-  const std::string& named = shards_[id][0];
+  const std::string& named = known_[id][0];
   if (named.empty()) return CheckpointAt(match, objects);
   return objects.contains(folder + named) ? folder + named : "";
 }
@@ -266,17 +266,17 @@ absl::StatusOr<bool> Offers::AddShards(const Objects& objects, Offer& offer) {
       index.size > kLargestIndex)
     return true;
   const std::string id = index.key + index.etag;
-  if (!shards_.contains(id)) {
+  if (!known_.contains(id)) {
     const absl::StatusOr<Bucket::Content> content = offer.bucket.Get(index.key);
     if (absl::IsNotFound(content.status())) return false;
     ABSL_RETURN_IF_ERROR(content.status());
-    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
-    std::vector<std::string>& names = shards_[id];
+    if (known_.size() == kMaxKnownIndexes) known_.clear();
+    std::vector<std::string>& names = known_[id];
     // If the file is not an index, loading it will report that.
     const ShardIndex parsed = ReadShardIndex(*StringSource(content->bytes)).value_or(ShardIndex());
     for (const auto& [name, tensors] : parsed.tensors) names.push_back(name);
   }
-  for (const std::string& name : shards_[id]) {
+  for (const std::string& name : known_[id]) {
     const auto shard = objects.find(offer.folder + name);
     if (shard == objects.end()) return false;
     offer.files.push_back(shard->second);
@@ -290,19 +290,25 @@ absl::StatusOr<bool> Offers::AddStepWeights(const Objects& objects, Offer& offer
       modules->second.size > kMaxDescribingFileSize)
     return true;
   const std::string id = modules->second.key + modules->second.etag;
-  if (!shards_.contains(id)) {
+  if (!known_.contains(id)) {
     absl::StatusOr<Bucket::Content> content = offer.bucket.Get(modules->second.key);
     if (absl::IsNotFound(content.status())) return false;
     ABSL_RETURN_IF_ERROR(content.status());
-    if (shards_.size() == kMaxKnownIndexes) shards_.clear();
-    shards_[id] = {std::move(content->bytes)};
+    if (known_.size() == kMaxKnownIndexes) known_.clear();
+    known_[id] = {std::move(content->bytes)};
   }
   const auto has = [&](const std::string& name) { return objects.contains(offer.folder + name); };
-  for (const std::string& name : StepWeightNames(shards_[id][0], has)) {
+  for (const std::string& name : StepWeightNames(known_[id][0], has)) {
     if (!has(name)) return false;
     offer.steps.push_back(objects.at(offer.folder + name));
   }
   return true;
+}
+
+std::vector<Object> Offer::shards() const {
+  std::vector<Object> all(files.begin() + (files.size() > 1 ? 1 : 0), files.end());
+  all.insert(all.end(), steps.begin(), steps.end());
+  return all;
 }
 
 std::vector<Object> Offer::all_files() const {

@@ -15,6 +15,7 @@ namespace torchd {
 
 struct Offer {
   std::vector<Object> all_files() const;
+  std::vector<Object> shards() const;  // the files with weights, apart from an adapter
 
   // What DescriptionOf gives for the offer's folder.
   absl::StatusOr<std::string> Describe() const;
@@ -65,8 +66,8 @@ class Offers {
   size_t listed_ = 0;
   bool is_any_unsettled_ = false;
   std::vector<std::string> passed_over_;
-  // The files that an index or a config.json names, by its key and ETag.
-  std::map<std::string, std::vector<std::string>> shards_;
+  // The files that an index or a config.json names, or the text of a modules.json, by key and ETag.
+  std::map<std::string, std::vector<std::string>> known_;
 };
 
 }  // namespace torchd

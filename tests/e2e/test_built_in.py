@@ -158,12 +158,12 @@ def test_every_pooling_mode_as_sentence_transformers_saves_it(serve, models, tmp
     steps = [modules.Transformer(str(tmp_path / "bert")), modules.Pooling(16, modes)]
     encoder = library("sentence_transformers").SentenceTransformer(modules=steps).eval()
     encoder.save(str(models / "m"), create_model_card=False)
-    encoder.append(modules.Dense(96, 4))
-    encoder.save(str(models / "dense"), create_model_card=False)
+    encoder.append(modules.LayerNorm(96))
+    encoder.save(str(models / "normed"), create_model_card=False)
     daemon = serve("--ready-when", "any")
     expected = steps[1](steps[0](dict(inputs)))["sentence_embedding"]
     assert_close(daemon.predict("m", **inputs)["sentence_embedding"], expected, **CLOSE)
-    assert "Dense" in until(lambda: daemon.info("dense").problem)
+    assert "LayerNorm" in until(lambda: daemon.info("normed").problem)
 
     (models / "m/1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     until(lambda: daemon.info("m").current_version == 2)
@@ -178,23 +178,26 @@ def test_bad_inputs_are_named(share, models, m, inputs):
         ({"input_ids": ids * 0 + 50}, "'input_ids' holds 50; expected 0 to 49"),
         ({"input_ids": ids.float()}, "'input_ids' is F32[3,5]; expected I64 or I32"),
         ({"input_ids": ids[0]}, "'input_ids' is I64[5]"),
-        ({"input_ids": ids.repeat(1, 3)}, "expected at most 12 tokens"),
+        ({k: v.repeat(1, 3) for k, v in inputs.items()}, "expected at most 12 tokens"),
         ({"attention_mask": ids[:, :1]}, "'attention_mask' is I64[3,1]; expected the shape"),
         ({"token_type_ids": ids * 0 - 1}, "'token_type_ids' holds -1"),
     ]:
         with refused("INVALID_ARGUMENT", phrase):
             daemon.predict(m, **{**inputs, **change})
+    with refused("INVALID_ARGUMENT", "'position_ids' restarts or jumps"):
+        daemon.predict(m, input_ids=ids, position_ids=torch.tensor([[0, 1, 0, 1, 2]]))
 
 
 def test_what_is_not_built_in_is_refused_by_name(serve, models):
     bert = {"architectures": ["BertModel"], **TINY}
-    export = "torch.jit.trace"
+    export = "`torchd-export MODEL_FOLDER NEW_FOLDER`"
     cases = [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is unknown", export),
         ({"architecture": "senet154"}, "'senet154' is unknown", export),
         ({**bert, "position_embedding_type": "relative_key"}, "'position_embedding_type'", export),
         ({**bert, "is_decoder": True}, "'is_decoder' is true", export),
         ({**bert, "hidden_act": "mish"}, "'hidden_act' is \"mish\"", export),
+        ({**bert, "model_type": "data2vec-text"}, "the model_type 'data2vec-text'", export),
         ({**bert, "auto_map": {"AutoModel": "mine.Bert"}}, "'auto_map'", export),
         (
             {"architecture": "resnet18", "model_args": {"output_stride": 8}},

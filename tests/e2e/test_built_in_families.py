@@ -230,11 +230,19 @@ def test_a_pushed_folder_brings_its_config(serve, models, tmp_path):
     tiny("BertForSequenceClassification", **a.TEXT).save_pretrained(tmp_path / "bert")
     daemon = serve()
     assert "model_type (bert, not roberta)" in daemon.refusal("push", "m", tmp_path / "bert")
-    daemon.ctl("push", "m", tmp_path / "other")
+    tiny("RobertaForMaskedLM", **a.TEXT).save_pretrained(tmp_path / "masked")
+    assert "'classifier.dense.weight' is missing" in daemon.refusal(
+        "push", "m", tmp_path / "masked"
+    )
+    assert "heads (2, not 4)" in daemon.ctl("push", "m", tmp_path / "other")["notes"][0]
+    assert "heads (4, not 2)" in daemon.refusal("pull", "m", "-o", models / "m")
+    for command in ("pull", "export"):
+        daemon.ctl(command, "m", "-o", f"{models}/copy/")
     daemon.stop()
     daemon = serve()
     assert daemon.ctl("describe", "m")["methods"][0]["outputs"][0]["shape"] == [-1, 7]
     assert_close(daemon.predict("m", **inputs), dict(other(**inputs)), **CLOSE)
+    assert_close(daemon.predict("copy", **inputs), dict(other(**inputs)), **CLOSE)
     daemon.ctl("rollback", "m")
     assert_close(daemon.predict("m", **inputs), dict(first(**inputs)), **CLOSE)
 

@@ -7,11 +7,11 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.e2e.test_sentence_models import save_sentence_model
 from tests.support import architectures as a
 from tests.support.architectures import noise, tiny, tiny_timm, tokens
 from tests.support.checks import refused
 from tests.support.real_models import library
+from tests.support.sentence_models import save_sentence_model
 from torchd._export.command import main
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -45,6 +45,28 @@ def test_a_transformers_model_takes_saved_folders_and_state_dicts(
     assert_close(daemon.predict(m, **inputs), dict(saved(**inputs)), **CLOSE)
     daemon.push(m, live.state_dict())
     assert_close(daemon.predict(m, **inputs), dict(live(**inputs)), **CLOSE)
+
+
+def test_a_mixture_of_experts_needs_no_python_operator(share, models, m, tmp_path):
+    model = tiny("MixtralForCausalLM", **a.DECODER, num_local_experts=3)
+    model.save_pretrained(tmp_path / "source")
+    export(tmp_path / "source", models / m)
+    assert_close(share().predict(m, **tokens(3, 5)), dict(model(**tokens(3, 5))), **CLOSE)
+
+
+@pytest.mark.parametrize("how", [["--encoder"], ["--class", "T5EncoderModel"]])
+def test_an_encoder_takes_the_whole_model_s_checkpoint(share, models, m, tmp_path, how):
+    sizes = {"vocab_size": 60, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1}
+    for seed in range(2):
+        model = tiny("T5ForConditionalGeneration", seed, **sizes)
+        model.save_pretrained(tmp_path / f"{seed}")
+    (models / m).mkdir()
+    (models / m / "tokenizer.json").write_text("of an earlier model")
+    export(tmp_path / "0", models / m, *how, "--overwrite")
+    assert not (models / m / "tokenizer.json").exists()
+    daemon = share()
+    daemon.ctl("push", m, tmp_path / "1")
+    assert_close(daemon.predict(m, **tokens(3, 5)), dict(model.encoder(**tokens(3, 5))), **CLOSE)
 
 
 def test_a_sentence_model_keeps_its_steps_and_tokenizer(share, models, m, tmp_path, capsys):
@@ -92,7 +114,7 @@ def test_mistakes_are_named_and_leave_nothing(tmp_path, capsys):
     assert "has no config.json" in error(source, out)
     tiny("BertModel", **a.TEXT).save_pretrained(source)
     assert "own folder" in error(source, source)
-    assert "no class 'Bart'" in error(source, out, "--class", "Bart")
+    assert "no model 'Bart'" in error(source, out, "--class", "Bart")
     head = ["--class", "AutoModelForSequenceClassification"]
     assert "lacks ['classifier.bias', 'classifier.weight']" in error(source, out, *head)
     assert "--overwrite" in error(source, tmp_path)

@@ -11,7 +11,7 @@ from tests.support import real_models
 from tests.support.checks import contents_of, refused
 from tests.support.files import exactly, metadata_of, saved, write_shards
 from tests.support.load import under_load
-from tests.support.modules import Mlp, Tied, save_model
+from tests.support.modules import Mlp, Tied, save_holder, save_model
 
 
 def test_an_extra_tensor_is_ignored_only_when_declared(shared, m, x):
@@ -69,12 +69,10 @@ def test_narrowing_needs_asking_for_and_must_not_overflow(serve, models, state, 
     assert exactly(fitted) == exactly({name: tensor.bfloat16() for name, tensor in large.items()})
 
 
-def test_a_float_is_never_taken_for_an_integer(serve, models):
-    module = nn.Sequential(nn.BatchNorm1d(4)).eval()
-    save_model(models / "bn", module)
-    state = module.state_dict() | {"0.num_batches_tracked": torch.zeros(())}
+def test_a_float_is_not_taken_for_an_integer_that_may_be_read(serve, models):
+    save_holder(models / "m", {"offset": torch.tensor(3)})
     with refused("INVALID_ARGUMENT", "is F32[]; expected I64[]"):
-        serve().push("bn", state, allow_narrowing=True)
+        serve().push("m", {"offset": torch.zeros(())}, allow_narrowing=True)
 
 
 def test_one_push_can_allow_nan(shared, m):
@@ -121,8 +119,8 @@ def test_the_built_in_bert_takes_a_grown_vocabulary(serve, models, tmp_path):
     (models / "bert/torchd.yaml").write_text("checkpoint: {resizable: '*.word_embeddings.weight'}")
     daemon = serve()
     bert.resize_token_embeddings(24)
-    bert.save_pretrained(tmp_path / "grown")
-    assert "grew from 20 to 24 rows" in daemon.ctl("push", "bert", tmp_path / "grown")["notes"][-1]
+    torch.save(bert.state_dict(), grown := tmp_path / "grown.pt")
+    assert "grew from 20 to 24 rows" in daemon.ctl("push", "bert", grown)["notes"][-1]
     ids = torch.tensor([[1, 23, 5]])
     answer = daemon.predict("bert", input_ids=ids)["last_hidden_state"]
     assert_close(answer, bert(ids).last_hidden_state, rtol=1e-4, atol=1e-4)

@@ -294,17 +294,15 @@ def rewritten(package, change):
     return result.getvalue()
 
 
-def test_a_package_that_cannot_be_served_says_why(serve, models, package, x):
+def test_a_package_that_cannot_be_served_says_why(serve, models, package):
     def replaced(suffix, old, new):
         return rewritten(
             package, lambda name, data: data.replace(old, new) if name.endswith(suffix) else data
         )
 
-    exported, script = io.BytesIO(), io.BytesIO()
-    torch.export.save(torch.export.export(Mlp(), (x,)), exported)
+    script = io.BytesIO()
     torch.jit.save(torch.jit.script(Mlp()), script)
     cases = [
-        (exported.getvalue(), "exported but not compiled", "aoti_compile_and_package"),
         (script.getvalue(), "a TorchScript module", "must end in .pt"),
         (package[:-100], "truncated"),
         (replaced(".json", b'"cpu"', b'"cuda"'), "compiled for 'cuda'", "is cpu"),

@@ -186,11 +186,17 @@ def writes(self, x, count):
     return y, x, *y.split(3, dim=1)
 
 
+def detaches(self, x, count):
+    y = self.first(x)
+    normed = nn.functional.instance_norm(y[None])  # with no statistics, and so not in train mode
+    return y, y.detach().unsqueeze_(0), x @ self.first.weight.detach().t_(), normed
+
+
 # PyTorch itself cannot decompose `modes`.
 @pytest.mark.parametrize(
     ("function", "decompose"),
     [
-        *itertools.product([numbers, literals, values, branches, writes], [False, True]),
+        *itertools.product([numbers, literals, values, branches, writes, detaches], [False, True]),
         (modes, False),
     ],
 )
@@ -261,6 +267,20 @@ def test_export_gives_a_program_with_the_pushed_weights(start, m, tmp_path, x, c
     assert_close(daemon.predict(m, x=x)["output"], cls(1)(x))
     daemon.ctl("export", m, "--output", tmp_path / "out.pt2")
     assert_close(torch.export.load(tmp_path / "out.pt2").module()(x), cls(1)(x))
+
+
+def test_a_weight_that_the_program_has_a_copy_of_cannot_change(start, m, x):
+    class Listed(Mlp):
+        def __init__(self, seed):
+            super().__init__(seed)
+            self.views = [self.first.weight.detach().t()]
+
+        def forward(self, x):
+            return self.first(x) + x @ self.views[0]
+
+    daemon = start(Listed(0), (x,), config="checkpoint: {optional: ['second.*']}")
+    with refused("INVALID_ARGUMENT", "changes 'first.weight', which", "has a copy of"):
+        daemon.push(m, Listed(1).state_dict())
 
 
 def test_a_table_cannot_grow(start, m, x):

@@ -29,7 +29,9 @@ def text(folder):
 def pictures(folder):
     first, second = load_sample_images().images
     images = [np.array(image) for image in (first, second, second[100:400, 50:300])]
-    return dict(transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt"))
+    return dict(
+        transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+    )
 
 
 def sound(folder):

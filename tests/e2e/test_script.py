@@ -127,12 +127,10 @@ def test_export_writes_any_versions_weights_for_torch_to_load(share, models, m, 
         assert (exported.training, extra) == (False, {"labels.txt": b"cat\ndog"})
 
 
-def test_only_torchscript_is_exported(serve, models, tmp_path):
+def test_an_eager_module_is_exported_as_its_config(serve, models, tmp_path):
     save_as("eager", models / "m", Mlp)
-    result = serve("--library", EAGER_LIBRARY).run_ctl("export", "m", "-o", tmp_path / "out.pt")
-    assert result.returncode == 1
-    assert "only TorchScript can be exported" in result.stderr
-    assert not (tmp_path / "out.pt").exists()
+    serve("--library", EAGER_LIBRARY).ctl("export", "m", "-o", f"{tmp_path}/out/")
+    assert (tmp_path / "out/config.json").read_text() == (models / "m/config.json").read_text()
 
 
 class Pair(nn.Module):

@@ -4,35 +4,12 @@ import json
 import shutil
 
 import pytest
-import torch
-import transformers
-from torch.testing import assert_close
 
 import torchd
-from tests.support.architectures import TEXT, tiny, tokens
+from tests.support.architectures import TEXT, tiny
 from tests.support.daemon import until
 from tests.support.real_models import library
-
-INPUTS = tokens(3, 7)
-
-
-def save_sentence_model(folder, seed=0, width=6, pooling="mean", pickled=False):
-    parts = library("sentence_transformers.sentence_transformer.modules")
-    tiny("BertModel", seed, **TEXT).save_pretrained(encoder := folder.parent / f".{folder.name}")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(encoder)
-    steps = [parts.Transformer(str(encoder)), parts.Pooling(32, pooling), parts.Dense(32, 12)]
-    steps += [parts.Normalize(), parts.Dense(12, width, False, torch.nn.GELU(), use_residual=True)]
-    model = library("sentence_transformers").SentenceTransformer(modules=steps, device="cpu").eval()
-    model.save(str(folder), create_model_card=False, safe_serialization=not pickled)
-    return model
-
-
-def check(daemon, name, model):
-    expected = model(dict(INPUTS))["sentence_embedding"]
-    assert_close(
-        daemon.predict(name, **INPUTS)["sentence_embedding"], expected, rtol=1e-4, atol=1e-4
-    )
+from tests.support.sentence_models import check_embedding, save_sentence_model
 
 
 def move_encoder(folder):
@@ -56,22 +33,22 @@ def test_dense_steps_are_served_pushed_and_uploaded(serve, models, tmp_path, for
 
     first = save(models / "m", 0)
     daemon = serve("--allow-module-upload")
-    check(daemon, "m", first)
+    check_embedding(daemon, "m", first)
     second = save(tmp_path / "second", 1, width=12, pooling="cls")
     daemon.ctl("push", "m", tmp_path / "second")
-    check(daemon, "m", second)
+    check_embedding(daemon, "m", second)
     daemon.ctl("push", "new", tmp_path / "second", "--create")
-    check(daemon, "new", second)
+    check_embedding(daemon, "new", second)
     third = save(tmp_path / "third", 2, width=12, pooling="cls")
     with torchd.Client(daemon.address) as client:
         client.push("m", tmp_path / "third")
-        check(daemon, "m", third)
+        check_embedding(daemon, "m", third)
         client.push("m", second.state_dict())
-        check(daemon, "m", second)
+        check_embedding(daemon, "m", second)
     daemon.ctl("pull", "new", "--output", tmp_path / "pulled")
     daemon.stop()
     daemon = serve()
-    check(daemon, "m", second)
+    check_embedding(daemon, "m", second)
 
 
 def test_a_followed_trainer_brings_its_dense_steps(share, models, m, tmp_path):
@@ -82,7 +59,7 @@ def test_a_followed_trainer_brings_its_dense_steps(share, models, m, tmp_path):
     (models / m / "runs").mkdir()
     (tmp_path / "step-1").rename(models / m / "runs/step-1")
     until(lambda: daemon.info(m).current_version == 2)
-    check(daemon, m, tuned)
+    check_embedding(daemon, m, tuned)
 
 
 def test_weights_without_the_dense_steps_are_refused(share, models, m, tmp_path):
@@ -93,3 +70,22 @@ def test_weights_without_the_dense_steps_are_refused(share, models, m, tmp_path)
     model.add_adapter(library("peft").LoraConfig())
     model.save(str(tmp_path / "adapter"), create_model_card=False)
     assert "saved with a Dense step" in daemon.refusal("push", m, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("first", ["model.safetensors", "2_Dense/model.safetensors"])
+@pytest.mark.parametrize("place", ["", "runs/step-1"])
+def test_a_folder_that_is_half_saved_again_is_not_served(share, models, m, tmp_path, place, first):
+    old, new = save_sentence_model(models / m), save_sentence_model(tmp_path / "new", 1)
+    if place:
+        shutil.copytree(models / m, tmp_path / "old")
+        shutil.copytree(tmp_path / "old", models / m / place)
+        (models / m / "torchd.yaml").write_text("source: runs")
+    daemon = share()
+    shutil.copy(tmp_path / "new" / first, models / m / place / first)
+    until(lambda: "some shards have changed, but not yet" in daemon.info(m).problem)
+    check_embedding(daemon, m, old)
+    shutil.copytree(
+        tmp_path / "new", models / m / place, dirs_exist_ok=True, copy_function=shutil.copy
+    )
+    until(lambda: daemon.info(m).current_version == 2)
+    check_embedding(daemon, m, new)

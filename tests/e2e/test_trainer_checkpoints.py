@@ -107,6 +107,20 @@ def test_averaged_weights_beside_raw_ones_are_named(shared, m, saved, x, content
         assert_close(shared.predict(m, x=x)["output"], Mlp(seed)(x))
 
 
+def test_a_broad_ignore_does_not_choose_between_raw_and_averaged(shared, m, saved):
+    file = saved(under("net.", Mlp(1)) | under("ema.", Mlp(2)))
+    assert "could be the weights: 'ema', 'net'" in shared.refusal("push", m, file, "--ignore", "*")
+
+
+def test_an_average_without_the_module_s_names_is_named(shared, m, saved):
+    shadow = [parameter.detach() for parameter in Mlp(2).parameters()]
+    file = saved({"model": Mlp(1).state_dict(), "ema": {"shadow_params": shadow}})
+    assert "averaged weights under 'ema'" in shared.ctl("push", m, file)["notes"][-1]
+    mangled = {"model_ema." + k.replace(".", ""): v for k, v in Mlp(2).state_dict().items()}
+    file = saved(under("model.", Mlp(1)) | mangled)
+    assert "averaged weights under 'model_ema'" in shared.refusal("push", m, file)
+
+
 def test_a_config_picks_the_average_of_a_flat_file_for_good(serve, models, x):
     save_model(models / "m", Mlp(), "checkpoint: {key: ema}")
     (daemon := serve()).push("m", under("", Mlp(1)) | under("ema.", Mlp(2)))

@@ -48,28 +48,39 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def check(daemon, name, model):
+    got = daemon.predict(name, input_ids=IDS)["last_hidden_state"]
+    assert_close(got, model(IDS).last_hidden_state, **CLOSE)
+
+
 @pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"num_attention_heads": 4}, "num_attention_heads (4, not 2)"),
-        ({"hidden_act": "relu"}, "hidden_act (relu, not gelu)"),
-        ({"layer_norm_eps": 0.1}, "layer_norm_eps (0.1, not 1e-12)"),
-        ({"is_decoder": True}, "'is_decoder'"),
-    ],
+    "changes", [{"num_attention_heads": 4}, {"hidden_act": "relu"}, {"layer_norm_eps": 0.1}]
 )
-def test_a_folder_of_another_computation_is_refused(share, models, m, tmp_path, changes, named):
+def test_a_folder_of_another_computation_brings_its_config(share, models, m, tmp_path, changes):
     save_bert(models / m)
     (models / m / "torchd.yaml").write_text("source: runs/step-*/model.safetensors")
-    save_bert(tmp_path / "other", **changes)
+    other = save_bert(tmp_path / "other", **changes)
     daemon = share()
-    for path in (tmp_path / "other", tmp_path / "other/model.safetensors"):
-        assert named in daemon.refusal("push", m, path)
-        with torchd.Client(daemon.address) as client, pytest.raises(torchd.Error) as caught:
-            client.push(m, path)
-        assert named in str(caught.value)
+    with torchd.Client(daemon.address) as client:
+        for push in (lambda path: daemon.ctl("push", m, path), lambda path: client.push(m, path)):
+            for path in (tmp_path / "other", tmp_path / "other/model.safetensors"):
+                push(path)
+                check(daemon, m, other)
+                daemon.ctl("activate", m, 1)
+    before = max(daemon.versions(m))
     (models / m / "runs").mkdir()
     (tmp_path / "other").rename(models / m / "runs/step-1")
-    until(lambda: named in daemon.info(m).problem)
+    until(lambda: daemon.info(m).current_version > before)
+    check(daemon, m, other)
+
+
+def test_a_config_that_cannot_be_brought_along_is_refused(share, models, m, tmp_path):
+    save_bert(models / m)
+    save_bert(tmp_path / "decoder", is_decoder=True)
+    save_bert(tmp_path / "heads", num_attention_heads=4)
+    daemon = share()
+    assert "'is_decoder'" in daemon.refusal("push", m, tmp_path / "decoder")
+    assert "heads (4, not 2)" in daemon.refusal("push", m, tmp_path / "heads", "--partial")
     assert list(daemon.versions(m)) == [1]
 
 
@@ -93,23 +104,24 @@ def test_nothing_is_said_of_harmless_differences(share, models, m, tmp_path):
     assert_close(got, model(IDS).last_hidden_state, **CLOSE)
 
 
-def test_a_folder_with_other_sentence_steps_is_refused(share, models, m, tmp_path):
+def test_a_folder_brings_its_sentence_steps(share, models, m, tmp_path):
     save_sentence_model(models / m)
     daemon = share()
-    for named, options in {
-        "pooling_mode (cls, not mean)": {"mode": "cls"},
-        "Normalize step (present, not absent)": {"steps": ["Normalize"]},
-        "truncate_dim (4, not none)": {"truncate_dim": 4},
-        "Dense": {"steps": ["Dense"]},
-    }.items():
-        save_sentence_model(tmp_path / named[:4], **options)
-        assert named in daemon.refusal("push", m, tmp_path / named[:4])
-    save_sentence_model(tmp_path / "same")
+    for i, options in enumerate(
+        [{"mode": "cls"}, {"steps": ["Normalize"]}, {"truncate_dim": 4}, {"steps": ["Dense"]}]
+    ):
+        model = save_sentence_model(tmp_path / f"{i}", **options)
+        daemon.ctl("push", m, tmp_path / f"{i}")
+        ids = model.tokenizer(["a b a"], return_tensors="pt")["input_ids"]
+        got = daemon.predict(m, input_ids=ids)["sentence_embedding"]
+        assert_close(got, model.encode(["a b a"], convert_to_tensor=True), **CLOSE)
     save_sentence_model(tmp_path / "half", mode="cls")
     (tmp_path / "half/modules.json").unlink()
     assert "no modules.json" in daemon.refusal("push", m, tmp_path / "half")
-    save_bert(tmp_path / "encoder")
-    assert [daemon.ctl("push", m, tmp_path / n)["version"] for n in ("same", "encoder")] == [2, 3]
+    daemon.ctl("activate", m, 1)
+    pooled = save_bert(tmp_path / "encoder", num_attention_heads=4)(IDS).last_hidden_state.mean(1)
+    daemon.ctl("push", m, tmp_path / "encoder")
+    assert_close(daemon.predict(m, input_ids=IDS)["sentence_embedding"], pooled, **CLOSE)
 
 
 class Encoder(torch.nn.Module):
@@ -119,6 +131,10 @@ class Encoder(torch.nn.Module):
 
     def forward(self, input_ids):
         return tuple(self.model(input_ids).values())
+
+
+def export_trace(model, folder, **options):
+    torchd.export(Encoder(model), {"input_ids": IDS}, folder, format="torchscript", **options)
 
 
 @pytest.mark.parametrize("config_comes", ["with it", "later", "from export"])
@@ -144,7 +160,7 @@ def test_a_config_that_comes_after_a_trace_does_not_describe_it(
     share, models, m, tmp_path, follows
 ):
     folder, config = models / m, {"source": "runs"} if follows else {}
-    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder, config=config)
+    export_trace(save_bert(tmp_path / "two"), folder, config=config)
     (folder / "model.safetensors").unlink()
     daemon = share(poll="0")
     model = save_bert(tmp_path / "four", num_attention_heads=4)
@@ -161,7 +177,7 @@ def test_a_config_that_comes_after_a_trace_does_not_describe_it(
 
 def test_copying_the_same_trace_again_does_not_let_other_weights_in(serve, models, tmp_path):
     folder = models / "m"
-    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder)
+    export_trace(save_bert(tmp_path / "two"), folder)
     serve().stop()
     save_bert(folder, num_attention_heads=4)
     os.utime(folder / "model.pt", (time.time() + 1,) * 2)
@@ -173,7 +189,7 @@ def test_copying_the_same_trace_again_does_not_let_other_weights_in(serve, model
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_new_trace_may_come_before_its_config(serve, models, tmp_path, restarts):
     folder = models / "m"
-    torchd.export(Encoder(save_bert(tmp_path / "two")), {"input_ids": IDS}, folder)
+    export_trace(save_bert(tmp_path / "two"), folder)
     (folder / "model.safetensors").unlink()
     daemon = serve(poll="0")
     model = save_bert(tmp_path / "four", num_attention_heads=4)

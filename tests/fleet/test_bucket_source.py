@@ -6,6 +6,7 @@ import time
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import torchd
@@ -15,6 +16,7 @@ from tests.support.daemon import Daemon, until
 from tests.support.files import saved, write, write_shards
 from tests.support.modules import Mlp, save_model
 from tests.support.s3 import BUCKET, Request, environment, error
+from tests.support.sentence_models import check_embedding, save_sentence_model
 
 
 class Trainer:
@@ -372,6 +374,23 @@ def test_no_file_is_chosen_while_the_config_that_names_the_weights_is_out_of_rea
     proxy.seen.clear()
     looks(proxy)
     assert not any(path.endswith("step-1/config.json") for _, path, _ in proxy.seen)
+
+
+def test_dense_steps_and_distributed_checkpoints_come_from_a_bucket(
+    fleet, trainer, models, tmp_path, x
+):
+    save_sentence_model(models / "text")
+    (models / "text/torchd.yaml").write_text(f"source: {trainer.url}/text")
+    save_model(models / "mlp", Mlp(), f"source: {trainer.url}/mlp")
+    tuned = save_sentence_model(tmp_path / "runs/text/step-1", 1, width=12, pooling="cls")
+    dcp.save(Mlp(1).state_dict(), checkpoint_id=tmp_path / "runs/mlp/step-1", no_dist=True)
+    for file in sorted((tmp_path / "runs").glob("*/step-1/**/*")):
+        if file.is_file():
+            trainer.put(str(file.relative_to(tmp_path / "runs")), file.read_bytes())
+    member = fleet.add(models)
+    until(lambda: member.ctl("describe", "text")["methods"][0]["outputs"][-1]["shape"][1] == 12)
+    check_embedding(member, "text", tuned)
+    assert_close(member.predict("mlp", x=x)["output"], Mlp(1)(x))
 
 
 def test_a_folder_that_is_named_like_a_checkpoint_is_not_one(fleet, trainer, models, x):

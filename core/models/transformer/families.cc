@@ -68,6 +68,11 @@ std::optional<TransformerClass> FindTransformerClass(const Options& config) {
   return std::nullopt;
 }
 
+bool IsBuiltInModelType(std::string_view type) {
+  return std::ranges::count(kFamilies, type.starts_with("clip_") ? "clip" : type,
+                            &Family::model_type) > 0;
+}
+
 TransformerSpec SpecOf(const TransformerClass& which, const ModelSettings& settings,
                        EncoderUse use) {
   const Family& family = *std::ranges::find(kFamilies, which.family, &Family::name);

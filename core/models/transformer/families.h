@@ -20,6 +20,8 @@ struct TransformerClass {
 // Nullopt if the config's class is not built in. May throw.
 std::optional<TransformerClass> FindTransformerClass(const Options& config);
 
+bool IsBuiltInModelType(std::string_view type);
+
 // What a sentence model needs of its encoder, whatever class that has.
 enum class EncoderUse : uint8_t { kWhole, kWithoutHead, kWithoutHeadOrPrefix };
 

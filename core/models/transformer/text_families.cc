@@ -87,7 +87,11 @@ HeadSpec RobertaClassifier(const FamilyRequest& request, const TowerSpec& tower)
 // that older configs have.
 double RopeBase(const Options& config, const std::optional<Options>& parameters,
                 const std::string& old_key, double fallback) {
-  if (config.Has("rope_scaling")) RefuseOption(config, "rope_scaling");
+  if (config.Has("rope_scaling")) {
+    const auto scaling = config.Get<Options>("rope_scaling");
+    if (scaling.Get<std::string>("rope_type", "") != "default" || scaling.Keys().size() > 1)
+      RefuseOption(config, "rope_scaling");
+  }
   if (std::ranges::count(config.Keys(), old_key) > 0 && !config.Has(old_key))
     RefuseOption(config, old_key);
   double base = config.Get(old_key, fallback);

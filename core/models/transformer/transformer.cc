@@ -208,6 +208,11 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
     Encoded encoded{.ids = given, .is_real = embedded.mask};
     if (!lengths.empty()) encoded.ids = given.where(Unpadded(given, lengths), -1);
     if (!encoded.is_real.defined()) encoded.is_real = encoded.ids.ge(0);
+    // transformers 5 would read them as several texts in one row, and its earlier releases as one.
+    if (const at::Tensor positions = TensorNamed(inputs, "position_ids");
+        positions.defined() && !embedded.mask.defined() &&
+        (positions.expand_as(given).diff().ne(1) & encoded.is_real.slice(1, 1)).any().item<bool>())
+      throw BadInputError("input 'position_ids' restarts or jumps, so 'attention_mask' is needed");
     // A client's own padding can be skipped too, unless an output shows what became of it.
     const auto ignores_padding = [](const HeadSpec& head) {
       return head.pool == Pool::kFirst || head.pool == Pool::kMean;

@@ -31,8 +31,8 @@ constexpr auto kSameOperators = std::to_array<std::pair<std::string_view, std::s
 });
 
 // These matter only to autograd, or to a compiler.
-constexpr auto kIdentityOperators = std::to_array<std::string_view>(
-    {"aten.detach.default", "aten.detach_.default", "aten.requires_grad_.default"});
+constexpr auto kIdentityOperators =
+    std::to_array<std::string_view>({"aten.detach_.default", "aten.requires_grad_.default"});
 constexpr auto kIgnoredOperators =
     std::to_array<std::string_view>({"aten._assert_tensor_metadata.default"});
 

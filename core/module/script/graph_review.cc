@@ -138,6 +138,7 @@ bool IsFixedInTrainMode(jit::Node* node, const c10::FunctionSchema& schema) {
   if (const c10::IValue rate = constant("dropout_p"); rate.isDouble()) return rate.toDouble() > 0;
   // A norm that keeps no statistics uses the batch's in eval mode too.
   if (schema.argumentIndexWithName("running_mean")) return UpdatesRunningStatistics(node);
+  if (schema.overload_name() == "no_stats") return false;
   if (!IsTrue(constant("train")) && !IsTrue(constant("training"))) return false;
   // A recurrent layer drops values only between its layers.
   if (const c10::IValue layers = constant("num_layers"); layers.isInt() && layers.toInt() == 1)

@@ -1,6 +1,7 @@
 #include "core/module/script/state_reads.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/container/flat_hash_map.h"
 
@@ -20,6 +21,16 @@ constexpr int64_t kFewValues = 16;
 // A trace stores each Python number as a zero-dimensional double or integer tensor.
 bool IsPythonNumber(const at::Tensor& tensor) {
   return tensor.dim() == 0 && (tensor.scalar_type() == at::kDouble || !tensor.is_floating_point());
+}
+
+// Whether `constant` is a copy of the weight or of a view of it, as when a list held the weight
+// too.
+bool IsCopyOf(const at::Tensor& weight, const at::Tensor& constant) {
+  const size_t size = weight.storage().nbytes();
+  return weight.is_cpu() && constant.is_cpu() && weight.is_floating_point() && weight.numel() > 1 &&
+         size == constant.storage().nbytes() &&
+         std::memcmp(weight.storage().data(), constant.storage().data(), size) == 0 &&
+         !weight.min().equal(weight.max());  // all ones or zeros may be chance
 }
 
 }  // namespace
@@ -62,11 +73,12 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
     state.insert(by_name[entry.name] = storage_of(entry.tensor));
   StorageSet read;
   bool has_numbers = has_floats_;
-  bool has_tensors = false;
+  std::vector<at::Tensor> constants;
   for (const at::Tensor& tensor : tensors_) {
     read.insert(storage_of(tensor));
-    if (!state.contains(storage_of(tensor)))
-      (IsPythonNumber(tensor) ? has_numbers : has_tensors) = true;
+    if (state.contains(storage_of(tensor))) continue;
+    has_numbers |= IsPythonNumber(tensor);
+    if (!IsPythonNumber(tensor)) constants.push_back(tensor);
   }
   const bool reads_buffers = std::ranges::any_of(spec.tensors, [&](const TensorSpec& tensor) {
     return !tensor.is_parameter && read.contains(by_name[tensor.name]);
@@ -76,10 +88,14 @@ void StateReads::MarkFixedTensors(const StateDict& own_weights, StateSpec& spec)
     // The step counters of PyTorch's batch norm and AveragedModel.
     const bool is_counter =
         tensor.name.ends_with("num_batches_tracked") || tensor.name.ends_with("n_averaged");
-    if (own == own_weights.end() || read.contains(by_name[tensor.name]) || is_counter) continue;
+    if (own == own_weights.end() || is_counter) continue;
     const at::Tensor& values = own->second;
-    tensor.may_be_in_constants =
-        has_tensors || (has_numbers && values.is_floating_point() && values.numel() <= kFewValues);
+    const auto is_copy = [&](const at::Tensor& constant) {
+      return tensor.is_parameter && values.has_storage() && IsCopyOf(values, constant);
+    };
+    if (read.contains(by_name[tensor.name]) && std::ranges::none_of(constants, is_copy)) continue;
+    tensor.may_be_in_constants = !constants.empty() || (has_numbers && values.is_floating_point() &&
+                                                        values.numel() <= kFewValues);
     if (tensor.may_be_in_constants || reads_buffers) tensor.fixed_digest = DigestOfValues(values);
   }
   spec.has_nan_in_code =

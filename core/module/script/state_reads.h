@@ -22,7 +22,8 @@ class StateReads {
   void Add(torch::jit::Graph& graph);
 
   // Sets the `fixed_digest` of each tensor that no graph reads, if the graphs have a constant that
-  // may derive from it. `own_weights` are the values that the module was saved with.
+  // may derive from it, and of each weight that they have a copy of. `own_weights` are the values
+  // that the module was saved with.
   void MarkFixedTensors(const StateDict& own_weights, StateSpec& spec) const;
 
  private:

@@ -63,7 +63,8 @@ absl::Status SendStateDict(Registry& registry, const v1::DownloadStateDictReques
                            BlockingWriter<v1::DownloadStateDictResponse>& stream) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
   const DownloadOptions options{request.fitted(),
-                                {request.tensors().begin(), request.tensors().end()}};
+                                {request.tensors().begin(), request.tensors().end()},
+                                {request.files_beside().begin(), request.files_beside().end()}};
   ABSL_ASSIGN_OR_RETURN(const Download download, OpenStateDict(*model, request.version(), options));
   return Send(*model, download, stream);
 }

@@ -14,7 +14,7 @@ from tests.support.exporting import inductor_settings
 from tests.support.modules import Accumulator, Mlp
 from tests.support.real_models import SENTIMENT, resnet
 
-FORMATS = ["torchscript", "aotinductor"]
+FORMATS = ["program", "torchscript", "aotinductor"]
 
 
 def export(module, inputs, folder, format, **options):
@@ -95,7 +95,7 @@ def test_the_folder_takes_and_gives_the_modules_own_state_dict(share, models, m,
     model.unused.eval()
     before = copy.deepcopy(model.state_dict())
     config = {"inputs": {"features.age": {"kind": "years"}}, "kinds": {"years": None}}
-    if format == "torchscript":  # for all the daemon can tell, `offset` derives from these
+    if format != "aotinductor":  # for all the daemon can tell, `offset` derives from these
         config["checkpoint"] = {"optional": ["unused.weight", "unused.bias"]}
     exported = export(
         model, arguments(1, 5), models / m, format, config=config, check_inputs=[arguments(9, 30)]
@@ -156,6 +156,20 @@ def test_a_resnet_takes_other_image_sizes(share, models, m, connect):
     torch.testing.assert_close(answer["output"], model(images), atol=1e-4, rtol=1e-4)
 
 
+def test_a_recurrent_layer_takes_any_length(models):
+    class Sequence(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(x)[0]
+
+    assert torchd.export(Sequence(), torch.randn(2, 5, 4), models / "m").inputs == {
+        "x": (-1, -1, 4)
+    }
+
+
 def test_half_precision_compiled_and_stateful_modules(serve, models, connect, x):
     torchd.export(Mlp().bfloat16(), x.bfloat16(), models / "half")
     torchd.export(torch.compile(Mlp()), x, models / "compiled", config={"batching": {}})
@@ -196,7 +210,7 @@ class Noisy(Mlp):
         return super().forward(x + torch.randn_like(x))
 
 
-def test_a_capture_that_answers_differently_is_not_written(models, x):
+def test_a_trace_that_answers_differently_is_not_written(models, x):
     for module, phrase in [
         (BranchesOnSize(), r"\{'x': \(4, 4\)\}.*differs from the module in 'output'"),
         (BranchesOnValues(), "differs from the module"),
@@ -204,14 +218,27 @@ def test_a_capture_that_answers_differently_is_not_written(models, x):
         (Noisy(), "the same inputs differently"),
     ]:
         with pytest.raises(torchd.ExportError, match=phrase):
-            torchd.export(module, x, models / "m")
+            export(module, x, models / "m", "torchscript")
     with pytest.raises(torchd.ExportError, match="differs from the module"):
-        torchd.export(SkipsAFullMask(), (x, torch.ones(2, 4, dtype=torch.bool)), models / "m")
-    with pytest.raises(torchd.ExportError, match="torch.export cannot capture"):
-        export(BranchesOnValues(), x, models / "m", "aotinductor")
-    with pytest.raises(torchd.ExportError, match="fixes or constrains"):
-        export(LoopsOverRows(), x, models / "m", "aotinductor", dynamic={"x": {0: "rows"}})
+        export(SkipsAFullMask(), (x, torch.ones(2, 4).bool()), models / "m", "torchscript")
     assert list(models.iterdir()) == []
+
+
+@pytest.mark.parametrize("format", ["program", "aotinductor"])
+def test_what_torch_export_cannot_capture_is_not_written(models, x, format):
+    with pytest.raises(torchd.ExportError, match="torch.export cannot capture"):
+        export(BranchesOnValues(), x, models / "m", format)
+    with pytest.raises(torchd.ExportError, match="fixes or constrains"):
+        export(LoopsOverRows(), x, models / "m", format, dynamic={"x": {0: "rows"}})
+    assert list(models.iterdir()) == []
+
+
+def test_a_program_takes_only_the_sizes_of_its_example_s_branch(share, models, m, connect, x):
+    assert torchd.export(BranchesOnSize(), x, models / m).limits == ("x.size(0) <= 3",)
+    client = connect(share())
+    torch.testing.assert_close(client.predict(m, x=x[:1])["output"], Mlp()(x[:1]))
+    with pytest.raises(torchd.InvalidArgumentError, match="at most 3"):
+        client.predict(m, x=x.repeat(2, 1))
 
 
 def test_the_remedies_that_the_error_names_work(serve, models, connect, x):
@@ -241,9 +268,17 @@ def test_a_capture_that_a_push_would_not_reach_is_not_written(models, x):
     for read in (Tensor.item, float, lambda gain: gain.data, lambda gain: float(gain.numpy())):
         model = Gain(read)
         with pytest.raises(torchd.ExportError, match="with other weights.*differs"):
-            torchd.export(model, x, models / "m")
+            export(model, x, models / "m", "torchscript")
         torch.testing.assert_close(model.state_dict(), Gain(read).state_dict(), rtol=0, atol=0)
     assert list(models.iterdir()) == []
+
+
+def test_a_push_reaches_a_weight_that_a_program_reads_as_a_number(share, models, m, connect, x):
+    torchd.export(model := Gain(Tensor.item), x, models / m)
+    client = connect(share())
+    model.gain.fill_(2)
+    client.push(m, model)
+    torch.testing.assert_close(client.predict(m, x=x)["output"], model(x))
 
 
 class Caching(Mlp):
@@ -277,7 +312,7 @@ def test_a_masked_logit_hides_no_difference(models, x):
             return super().forward(x) + torch.tensor([0, 0, -1e9])
 
     with pytest.raises(torchd.ExportError, match="differs from the module"):
-        torchd.export(Masked(), x, models / "m")
+        export(Masked(), x, models / "m", "torchscript")
 
 
 def test_a_size_that_the_trace_fixes_stays_as_in_the_example(share, models, m, connect):
@@ -288,8 +323,11 @@ def test_a_size_that_the_trace_fixes_stays_as_in_the_example(share, models, m, c
     model, example = LoopsOverSteps(), torch.randn(2, 5, 4)
     for options in ({"dynamic": {"x": {1: "steps"}}}, {"check_inputs": [torch.randn(2, 6, 4)]}):
         with pytest.raises(torchd.ExportError, match=r"\(2, 6, 4\).*differs from the module"):
-            torchd.export(model, example, models / m, **options)
-    assert torchd.export(model, example, models / m).inputs == {"x": (-1, 5, 4)}
+            export(model, example, models / m, "torchscript", **options)
+    for format in ("torchscript", "program"):
+        assert export(model, example, models / m, format, overwrite=True).inputs == {
+            "x": (-1, 5, 4)
+        }
     client, rows = connect(share()), torch.randn(7, 5, 4)
     torch.testing.assert_close(client.predict(m, x=rows)["output"], model(rows))
     with pytest.raises(torchd.InvalidArgumentError, match="expected F32"):
@@ -337,7 +375,7 @@ def test_a_folder_is_replaced_only_on_request_and_on_success(share, models, m, c
     with pytest.raises(torchd.ExportError):
         torchd.export(Noisy(), x, folder, overwrite=True)
     assert contents_of(folder) == before
-    (folder / "model.pt2").write_text("from an export in the other format")
+    (folder / "model.pt").write_text("from an export in the other format")
     torchd.export(Mlp(1), x, folder, overwrite=True)
     assert contents_of(folder).keys() == before.keys()
     torch.testing.assert_close(connect(share()).predict(m, x=x)["output"], Mlp(1)(x))

@@ -87,6 +87,8 @@ def test_the_wheel_works_with_the_oldest_protobuf(dist, tmp_path, use):
     listed = run(sys.executable, "-m", "pip", "--python", python, "list", "--format=freeze")
     names = {line.split("==")[0] for line in listed.split()} - {"typing_extensions"}  # grpcio's
     assert names == {"torchd", "grpcio", "numpy", "protobuf"}
+    command = [python.with_name("torchd-export"), "acme/model", tmp_path / "out"]
+    assert "needs torch" in subprocess.run(command, capture_output=True, text=True).stderr
     use(python)
 
 

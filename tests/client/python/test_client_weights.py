@@ -365,7 +365,7 @@ def test_create_sends_a_folder_or_a_module(serve, connect, tmp_path, x):
         client.create("c", folder / "data")
 
 
-def test_a_hugging_face_folder_is_created_whole_but_pushed_as_weights(serve, connect, tmp_path):
+def test_a_hugging_face_folder_is_created_and_pushed_whole(serve, connect, tmp_path):
     folder = shutil.copytree(published_folder(MINILM), tmp_path / "minilm")
     client = connect(serve("--allow-module-upload"))
     client.create("m", folder)
@@ -379,5 +379,6 @@ def test_a_hugging_face_folder_is_created_whole_but_pushed_as_weights(serve, con
     assert not any("config.json" in note for note in client.push("plain", folder).notes)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 6}))
-    with pytest.raises(torchd.InvalidArgumentError, match=r"num_attention_heads \(6, not 12\)"):
-        client.push("plain", folder)
+    assert "num_attention_heads (6, not 12)" in client.push("plain", folder).notes[0]
+    with pytest.raises(torchd.FailedPreconditionError, match=r"heads \(6, not 12\)"):
+        client.download("plain", folder, 1)

@@ -245,6 +245,7 @@ class Client(AbstractContextManager["Client"]):
             version=number_of(self._connection, model, version, deadline),
             fitted=fitted,
             tensors=as_list(tensors),
+            files_beside=_download.files_beside(path),
         )
         call = self._connection.listen("Admin.DownloadStateDict", request, deadline)
         return _download.save(call, path, not fitted and not request.tensors, progress)
@@ -258,7 +259,7 @@ class Client(AbstractContextManager["Client"]):
         progress: Progress | None = None,
         timeout: float | None = None,
     ) -> replies.Download:
-        """Writes a version's TorchScript module, with its weights inside, for `torch.jit.load`."""
+        """Writes a version's program or TorchScript with its weights inside, or its config.json."""
         deadline = self._connection.deadline(timeout)
         number = number_of(self._connection, model, version, deadline)
         request = message("ExportModuleRequest", model=model, version=number)

@@ -83,6 +83,24 @@ def load(call: Replies, framework: _tensors.Framework, progress: Progress | None
     return state
 
 
+def _model_folder_at(path: Path) -> Path | None:
+    """The folder whose weights a download to `path` becomes."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name in _USUAL_NAMES else None
+
+
+def files_beside(path: PathLike) -> dict[str, bytes]:
+    """What describes the model of the folder that `path` is, or is the weights of."""
+    if (folder := _model_folder_at(Path(path))) is None:
+        return {}
+    patterns = ["config.json", "modules.json", "config_sentence_transformers.json"]
+    if (folder / "modules.json").exists():
+        patterns.append("*/config.json")
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
 class _Disk:
     def __init__(self, path: PathLike, as_pushed: bool) -> None:
         self._path, self._as_pushed = Path(path), as_pushed
@@ -125,11 +143,10 @@ class _Disk:
         self._output.write(data)
 
     def _check_no_other_adapter(self) -> None:
-        is_folder = self._path.is_dir()
-        if not is_folder and self._path.name not in _USUAL_NAMES:
+        if (folder := _model_folder_at(self._path)) is None:
             return
         for name in ("adapter_config.json", "adapter_model.safetensors"):
-            old = (self._path if is_folder else self._path.parent) / name
+            old = folder / name
             if old.exists() and old not in self._outputs:
                 raise FailedPreconditionError(
                     "the folder has an adapter, which would change this version's answers; choose "

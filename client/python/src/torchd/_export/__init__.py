@@ -31,7 +31,7 @@ def export(
     example_inputs: Any,
     folder: PathLike,
     *,
-    format: Literal["program", "torchscript", "aotinductor"] = "program",
+    format: Literal["program", "torchscript", "aotinductor"] | None = None,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     check_inputs: Sequence[Any] = (),
     tolerance: float | None = None,
@@ -49,10 +49,12 @@ def export(
     module at several such sizes, with other weights, and on each of `check_inputs`. An output may
     be off by `tolerance` times its largest value: by default 1e-4, or 3e-2 with half precision.
 
-    A module that is TorchScript already stays so. `config` has more keys for torchd.yaml. A folder
-    that is not empty needs `overwrite`.
+    The default `format` is a program, or TorchScript for a module with a recurrent layer or a
+    scripted part. `config` has more keys for torchd.yaml. A folder that is not empty needs
+    `overwrite`.
     """
-    if format not in (known := ("program", "torchscript", "aotinductor")):
+    known = ("program", "torchscript", "aotinductor")
+    if format is not None and format not in known:
         raise InvalidArgumentError(f"format is {format!r}; expected one of {known}")
     if inductor_configs and format != "aotinductor":
         raise InvalidArgumentError('inductor_configs needs format="aotinductor"')
@@ -71,10 +73,13 @@ def export(
         flat = adapter.Flattened(module, example_inputs)
         extra = [flat.inputs_like_example(inputs) for inputs in check_inputs]
         axes = sizes.discover(flat) if dynamic is None else sizes.declared(flat, dynamic)
-        is_script = isinstance(flat.module, torch.jit.ScriptModule)
-        if format == "torchscript" or (format == "program" and is_script):
+        # torch.export fixes a recurrent layer's length, and cannot read TorchScript.
+        needs_trace = (torch.nn.RNNBase, torch.jit.ScriptModule)
+        if format is None and any(isinstance(part, needs_trace) for part in flat.module.modules()):
+            format = "torchscript"
+        if format == "torchscript":
             saved = capture.torchscript(flat, axes, staging)
-        elif format == "program":
+        elif format != "aotinductor":
             saved = capture.program(flat, axes, staging, dynamic is None)
         else:
             settings = inductor_configs or {}

@@ -159,6 +159,22 @@ def _guards_in(path: Path, names: list[str]) -> Callable[[Tensors], bool]:
     return allows
 
 
+def _load_program(path: Path) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.export.load(path)
+
+
+def _warn_of_custom_operators(exported: Any) -> None:
+    targets = (node.target for part in exported.graph_module.modules() for node in part.graph.nodes)
+    names = {target.name() for target in targets if isinstance(target, torch._ops.OpOverload)}
+    if custom := sorted(name for name in names if not name.startswith(("aten::", "prims::"))):
+        warnings.warn(
+            f"the program calls {', '.join(custom)}, which torchd needs a C++ --library for",
+            stacklevel=4,
+        )
+
+
 def program(flat: Flattened, axes: list[Axis], folder: Path, may_fix: bool) -> Saved:
     """With `may_fix`, sizes that torch.export cannot leave free stay as in the example."""
     path = folder / "model.pt2"
@@ -169,6 +185,7 @@ def program(flat: Flattened, axes: list[Axis], folder: Path, may_fix: bool) -> S
             for node in part.graph.nodes:
                 node.meta.pop("stack_trace", None)  # which has this machine's paths
         torch.export.save(exported, path)
+        _load_program(path)  # PyTorch cannot read back all that it writes
     except Exception as error:
         if may_fix and (batch_only := [axis for axis in axes if axis.is_batch]) != axes:
             return program(flat, batch_only, folder, may_fix)
@@ -176,11 +193,10 @@ def program(flat: Flattened, axes: list[Axis], folder: Path, may_fix: bool) -> S
             f"torch.export cannot capture the module: {error}\nIf it branches on values, use "
             'torch.cond or export torch.jit.script(module). Otherwise try format="torchscript"'
         ) from error
+    _warn_of_custom_operators(exported)
 
     def load(weights: Tensors) -> Callable[[Tensors], Tensors]:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            loaded = torch.export.load(path)
+        loaded = _load_program(path)
         for name, tensor in loaded.state_dict.items():
             tensor.data = weights.get(name, tensor).detach().clone()
         run = loaded.module()

@@ -1,20 +1,35 @@
 """The torchd-export command."""
 
 import argparse
+import contextlib
+import functools
 import importlib
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchd._errors import Error, ExportError
 from torchd._export import Exported, export
 from torchd._tensors import has_torch
 
+if TYPE_CHECKING:
+    from torchd._export.hub_models import Loaded
+
 # The tokenizer, the preprocessing, and sentence-transformers' steps.
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
 _NOT_COPIED = ("*.index.json", "trainer_state.json", "sample-*.json")
+# Those of an earlier model in the same folder would be taken for the new model's.
+_REPLACED = (
+    "modules.json",
+    "*sentence_*.json",
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "*processor*.json",
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,6 +86,27 @@ def _copy_small_files(source: Path, target: Path, with_steps: bool) -> None:
             shutil.copyfile(file, copy)
 
 
+def _with_most_free_sizes(loaded: "Loaded", folder: Path) -> Exported:
+    rules = {key: rules for key, rules in loaded.checkpoint.items() if rules}
+    rows = {name: {0: sizes[0]} for name, sizes in loaded.dynamic.items()}
+    attempt = functools.partial(
+        export,
+        loaded.module,
+        loaded.example,
+        folder,
+        config={"checkpoint": rules} if rules else {},
+        overwrite=True,
+    )
+    try:
+        return attempt(dynamic=loaded.dynamic)
+    except ExportError as error:
+        with contextlib.suppress(Error):
+            exported = attempt(dynamic=rows)
+            print(f"Only the batch size can vary, because {str(error).splitlines()[0]}")
+            return exported
+        raise
+
+
 def _export(given: argparse.Namespace) -> Exported:
     if not has_torch():
         raise ExportError("it needs torch, which is not installed")
@@ -78,26 +114,12 @@ def _export(given: argparse.Namespace) -> Exported:
 
     if Path(given.source).resolve() == given.out.resolve():
         raise ExportError("OUT_FOLDER is the model's own folder; name another")
-    with model_folder.staged(given.out, given.overwrite, {}) as staging:
+    with model_folder.staged(given.out, given.overwrite, {}, _REPLACED) as staging:
         folder = _small_files_of(given.source)
         loaded = hub_models.load(
             given.source, folder, given.class_name, given.encoder, given.trust_remote_code
         )
-        config = {"checkpoint": {key: rules for key, rules in loaded.checkpoint.items() if rules}}
-        options: dict[str, Any] = {
-            "config": config if config["checkpoint"] else {},
-            "overwrite": True,
-        }
-        try:
-            exported = export(
-                loaded.module, loaded.example, staging, dynamic=loaded.dynamic, **options
-            )
-        except Error as error:
-            rows = {name: {0: sizes[0]} for name, sizes in loaded.dynamic.items()}
-            if rows == loaded.dynamic:
-                raise
-            print(f"Only the batch size can vary, because {str(error).splitlines()[0]}")
-            exported = export(loaded.module, loaded.example, staging, dynamic=rows, **options)
+        exported = _with_most_free_sizes(loaded, staging)
         _copy_small_files(folder, staging, with_steps="sentence_embedding" in exported.outputs)
     return exported
 
@@ -106,7 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
     try:
         exported = _export(given)
-    except (Error, ImportError, OSError, ValueError) as error:
+    except Exception as error:  # the libraries raise many kinds for a bad folder
         print(
             f"torchd-export: {str(error).replace('overwrite=True', '--overwrite')}", file=sys.stderr
         )

@@ -38,6 +38,12 @@ def _timm(source: str) -> Loaded:
     return Loaded(model, {"x": torch.rand(2, *size)}, {"x": {0: "batch"}}, {})
 
 
+def _avoid_python_operators(model: Any) -> None:
+    """By default, a mixture of experts calls an operator that transformers defines in Python."""
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        model.set_experts_implementation("batched_mm")
+
+
 class _SentenceModel(torch.nn.Module):
     """Names its tensors as its folder does: the encoder's as they are, and a step's by its path."""
 
@@ -66,6 +72,7 @@ def _sentence_model(source: str, folder: Path, steps: list[Any], trusts: bool) -
         raise ExportError("its pooling leaves out the prompt, whose length torchd cannot know")
     encoder = model.eval()[0].auto_model
     encoder.config.use_cache = False
+    _avoid_python_operators(encoder)
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None  # which no step reads, and which many folders lack
     module = _SentenceModel(model, encoder, [step["path"] for step in steps])
@@ -80,7 +87,8 @@ def _drop_missing(model: Any, example: dict[str, Any], missing: list[str]) -> No
     """Removes the weights that the checkpoint lacks, which transformers has filled at random."""
     if any("pooler." in name for name in missing) and hasattr(model, "pooler"):
         model.pooler = None
-    parameters = {name: p for name, p in model.named_parameters() if name in missing}
+    state = model.state_dict(keep_vars=True)
+    parameters = {name: x for name, x in state.items() if name in missing and x.is_floating_point()}
     with torch.no_grad():
         for parameter in parameters.values():
             parameter.fill_(math.nan)
@@ -103,11 +111,14 @@ def _transformers_model(
     name = class_name or (config.architectures or ["AutoModel"])[0]
     if not class_name and (code := getattr(config, "auto_map", None)):
         name = next((auto for auto, own in code.items() if str(own).endswith(f".{name}")), name)
-    if not hasattr(transformers, name):
-        raise InvalidArgumentError(f"transformers has no class {name!r}; name one with --class")
+    cls = getattr(transformers, name, None)
+    is_model = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
+    if not is_model and not (cls and name.startswith("AutoModel")):
+        raise InvalidArgumentError(f"transformers has no model {name!r}; name one with --class")
     whole, report = getattr(transformers, name).from_pretrained(
         source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trusts
     )
+    _avoid_python_operators(whole)
     model = whole.get_encoder() if encoder_only else whole
     example, dynamic = example_and_free_sizes(model, whole.config, folder)
     inputs: dict[str, Any] = dict(example)
@@ -118,6 +129,10 @@ def _transformers_model(
     missing = [key.removeprefix(prefix) for key in report["missing_keys"] if key.startswith(prefix)]
     _drop_missing(model, inputs, missing)
     optional = sorted(f"*{key}" for key in (*report["unexpected_keys"], *missing))
+    # The report leaves out what the class expects to find unused. Those are regular expressions.
+    for pattern in sorted(whole._keys_to_ignore_on_load_unexpected or ()):
+        text = pattern.replace(".*", "*").replace("\\", "")
+        optional.append(f"*{text.strip('^$*')}*")
     if not prefix:
         return Loaded(model, inputs, dynamic, {"optional": optional})
     names = renames.saved_names(whole).items()
@@ -127,7 +142,17 @@ def _transformers_model(
     others = renames.as_rules(
         {saved: f"not {saved}" for saved, own in names if not own.startswith(prefix)}
     )
-    return Loaded(model, inputs, dynamic, {"rename": rules, "optional": [*optional, *others]})
+    # T5's encoder shares its embedding with the decoder, and the file has it under another name.
+    state = whole.state_dict(keep_vars=True)
+    inside = {id(x): name for name, x in model.state_dict(keep_vars=True).items()}
+    tied = {
+        saved: inside[id(state[own])]
+        for saved, own in names
+        if not own.startswith(prefix) and id(state.get(own)) in inside
+    }
+    return Loaded(
+        model, inputs, dynamic, {"rename": rules, "tied": tied, "optional": [*optional, *others]}
+    )
 
 
 def load(

@@ -26,8 +26,13 @@ _OWN_FILES = ("model.pt", "model.pt2", "model.safetensors", "sample-*.npy", "sam
 
 
 @contextlib.contextmanager
-def staged(folder: Path, overwrite: bool, config: Mapping[str, Any]) -> Iterator[Path]:
-    """A hidden folder, which the daemon passes over. Its files go to `folder` if all goes well."""
+def staged(
+    folder: Path, overwrite: bool, config: Mapping[str, Any], replaced: Sequence[str] = ()
+) -> Iterator[Path]:
+    """A hidden folder, which the daemon passes over. Its files go to `folder` if all goes well.
+
+    An earlier export's files are then removed, as are others that match a pattern in `replaced`.
+    """
     try:
         json.dumps(dict(config))
     except (TypeError, ValueError) as error:
@@ -54,8 +59,8 @@ def staged(folder: Path, overwrite: bool, config: Mapping[str, Any]) -> Iterator
         for name in written:
             (folder / name).parent.mkdir(exist_ok=True)
             os.replace(staging / name, folder / name)
-        for file in [file for pattern in _OWN_FILES for file in folder.glob(pattern)]:
-            if file.name not in written:
+        for file in {file for pattern in (*_OWN_FILES, *replaced) for file in folder.glob(pattern)}:
+            if file.name not in written and file.is_file():
                 file.unlink()
     finally:
         shutil.rmtree(staging, ignore_errors=True)
