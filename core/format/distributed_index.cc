@@ -49,6 +49,7 @@ std::map<std::string, DistributedValue> ValuesIn(const PickleNode& root) {
     const auto value = values.find(NameOfNode(name));
     if (value == values.end() || keys.items.empty() || keys.items.size() >= kMaxNesting) return;
     std::vector<std::string> path;
+    path.reserve(keys.items.size());
     for (const PickleNode* key : keys.items) path.push_back(NameOfNode(*key));
     if (absl::StrJoin(path, ".") == value->first) value->second.path = std::move(path);
   });

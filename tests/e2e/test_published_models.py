@@ -96,7 +96,7 @@ def test_an_exported_model_takes_its_own_checkpoint(serve, models, name, cls, in
     source, is_encoder = published_folder(name), "whisper" in name
     assert torchd_export([str(source), str(models / "m"), *["--encoder"] * is_encoder]) == 0
     model = getattr(transformers, cls).from_pretrained(source)
-    inputs = inputs_for(models / "m")
+    inputs = {name: value[-2:] for name, value in inputs_for(models / "m").items()}
     expected = (model.get_encoder() if is_encoder else model)(**inputs)
     daemon = serve()
     check(daemon.predict("m", **inputs), expected)

@@ -164,7 +164,7 @@ class Expression::Parser {
   }
 
   void AddReference() {
-    result_.text_.append(copied_, token_.data());
+    result_.text_.append(copied_, static_cast<size_t>(token_.data() - copied_));
     Reference reference{.is_symbol = Advance() == "Symbol"};
     if (reference.is_symbol) {
       Expect("(");

@@ -93,8 +93,9 @@ jit::Value* Coerce(jit::Graph& graph, const CallArgument& given, c10::TypePtr ty
 }
 
 // Export writes x * 2 as mul.Tensor. mul.Scalar does the same, and is what the optimiser knows.
-const c10::FunctionSchema& PreferScalar(const c10::FunctionSchema& called,
+const c10::FunctionSchema& SchemaToCall(std::string_view target,
                                         const std::map<std::string, CallArgument>& arguments) {
+  const c10::FunctionSchema& called = FindSchema(target);
   const auto other = arguments.find("other");
   if (other == arguments.end() || other->second.value == nullptr ||
       !IsNumber(other->second.value) || !called.overload_name().starts_with("Tensor"))
@@ -143,7 +144,7 @@ std::vector<jit::Value*> InsertOperatorCall(jit::Graph& graph, std::string_view 
   if (std::ranges::count(kIgnoredOperators, target) > 0) return {};
   if (std::ranges::count(kIdentityOperators, target) > 0)
     return {Coerce(graph, arguments.at("self"), c10::TensorType::get())};
-  const c10::FunctionSchema& called = PreferScalar(FindSchema(target), arguments);
+  const c10::FunctionSchema& called = SchemaToCall(target, arguments);
   if (called.is_vararg() || called.is_varret()) schema::Refuse("the operator " + Quote(target));
   const std::vector<jit::Value*> inputs = Bind(graph, called, arguments);
   if (called.returns().empty() && !called.is_mutable()) {

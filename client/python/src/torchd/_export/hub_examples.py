@@ -43,6 +43,10 @@ def _images(folder: Path, config: Any, which: int, extra: int) -> dict[str, Any]
     random = np.random.default_rng(0)
     images = [random.integers(0, 256, (*size, 3), dtype=np.uint8) for size in sizes]
     processor = _transformers().AutoImageProcessor.from_pretrained(folder)
+    size = dict(getattr(processor, "size", None) or {})
+    if size.get("shortest_edge") and size.get("longest_edge"):
+        # A detector takes any size, and its usual one makes the export's checks take minutes.
+        processor.size = type(processor.size)(shortest_edge=160, longest_edge=320)
     return dict(processor(images, return_tensors="pt"))
 
 

@@ -53,7 +53,7 @@ class _SentenceModel(torch.nn.Module):
             self.add_module(name, child)
         for path, step in list(zip(paths, model, strict=True))[1:]:
             self.add_module(path, step)
-        vars(self).update(model=model, config=encoder.config)  # neither is a child
+        self.__dict__.update(model=model, config=encoder.config)  # neither is a child
 
     def forward(self, **features: torch.Tensor) -> dict[str, torch.Tensor]:
         model = vars(self)["model"]

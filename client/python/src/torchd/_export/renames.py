@@ -43,7 +43,7 @@ def as_rules(names: dict[str, str]) -> dict[str, str]:
         targets.setdefault(_NUMBER.sub("*", saved), set()).add(
             _NUMBER.sub("*", own) if keeps_numbers else ""
         )
-    rules = {}
+    rules: dict[str, str] = {}
     for saved, own in names.items():
         pattern, target = _NUMBER.sub("*", saved), _NUMBER.sub("*", own)
         if saved != own:
