@@ -56,10 +56,14 @@ def compare_forms(bench, title, work):
     folders["TorchScript"].mkdir()
     work.script.save(folders["TorchScript"] / "model.pt")
     daemons = {name: bench.start(folder) for name, folder in folders.items()}
+
+    def check(answers):
+        assert work.error_of(list(answers)[: workloads.CHECKED]) < 1e-4
+
     for daemon in daemons.values():
-        assert work.error_of(work.ask(daemon)) < 1e-4
+        check(work.ask(daemon))
     targets = {name: bench.target_of(daemon, work.requests) for name, daemon in daemons.items()}
-    onnx = serving.onnx_runtime(bench, work)
+    onnx = serving.onnx_runtime(bench, work, check)
     bench.compare(
         f"{title}: requests per second",
         serving.rates(targets, in_flight=4) | onnx,

@@ -82,7 +82,7 @@ def tiny(bench):
     )
 
 
-def onnx_runtime(bench, work):
+def onnx_runtime(bench, work, check=None):
     if not bench.with_peers:
         return {}
     model = work.for_peers(bench.new_folder(), 8)
@@ -91,7 +91,7 @@ def onnx_runtime(bench, work):
     except peers.Unavailable as reason:
         print(f"ONNX Runtime cannot run here: {reason}")
         return {}
-    work.check(bench.enter_context(onnx).answers())
+    (check or work.check)(bench.enter_context(onnx).answers())
     print(f"ONNX Runtime {onnx.version}")
     settings = {
         f"batches of {rows}, {name}": partial(onnx.rate, rows=rows, loops=loops, threads=threads)

@@ -83,12 +83,13 @@ def test_a_sentence_model_serves_as_downloaded(serve, models, name):
     assert_close(answer["sentence_embedding"], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.gigabytes
 @pytest.mark.parametrize(
     ("name", "cls", "inputs_for"),
     [
         ("openai/whisper-tiny", "WhisperModel", sound),
-        large("facebook/wav2vec2-base-960h", "AutoModelForCTC", sound),
-        large("facebook/detr-resnet-50", "AutoModelForObjectDetection", pictures),
+        ("facebook/wav2vec2-base-960h", "AutoModelForCTC", sound),
+        ("facebook/detr-resnet-50", "AutoModelForObjectDetection", pictures),
     ],
 )
 @torch.no_grad()
