@@ -86,7 +86,7 @@ absl::Status ReadModule(ModelFiles& files, const std::string& place, FolderConte
     return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(description.status());
-  if (description->empty())
+  if (description->empty() && describing.contains("modules.json"))
     return FailedPrecondition(place, " has a modules.json, but no config.json for its encoder");
   if (*description != describing.at(*name))
     source.module = {"config.json", Sha256Of(*description), StringSource(*description)};

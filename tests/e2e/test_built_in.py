@@ -209,6 +209,7 @@ def test_what_is_not_built_in_is_refused_by_name(serve, models):
         (bert, "no weights of its own", "model.safetensors"),
         ({}, "config.json", 'no "architecture"'),
         (json.dumps(bert)[:-9], "config.json", "not valid JSON"),
+        ("", "config.json", "not valid JSON"),
     ]
     for i, (config, *_) in enumerate(cases):
         save_folder(models / f"m{i}", {"config.json": config})
