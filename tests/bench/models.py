@@ -63,7 +63,8 @@ def compare_forms(bench, title, work):
     for daemon in daemons.values():
         check(work.ask(daemon))
     targets = {name: bench.target_of(daemon, work.requests) for name, daemon in daemons.items()}
-    onnx = serving.onnx_runtime(bench, work, check)
+    # ONNX Runtime fails in the RotaryEmbedding operator of that model's export.
+    onnx = {} if title == "ModernBERT" else serving.onnx_runtime(bench, work, check)
     bench.compare(
         f"{title}: requests per second",
         serving.rates(targets, in_flight=4) | onnx,
