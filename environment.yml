@@ -20,6 +20,11 @@ dependencies:
   - liblzma-devel=5
   - libdeflate=1
   - xxhash=0.8
+  - icu=78
+  - oniguruma=6.9
+  - libjpeg-turbo=3
+  - libpng=1.6
+  - libwebp-base=1
   - cxx-compiler=2.0
   - cmake=4
   - ninja=1

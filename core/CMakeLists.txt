@@ -3,12 +3,13 @@ set(TORCHD_FOLDER_PREFIX torchd)
 
 torchd_folder(base
   SOURCES cgroup.cc json.cc text.cc units.cc
-  DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::status_builder absl::statusor
+  DEPS absl::check absl::flat_hash_map absl::flat_hash_set absl::random_random absl::status_builder absl::statusor
        absl::str_format absl::strings absl::synchronization absl::time
        $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 torchd_folder(format
-  SOURCES annotations.cc array_file.cc array_json.cc arriving_file.cc byte_source.cc checksum.cc chunks.cc
+  SOURCES annotations.cc array_file.cc array_json.cc arriving_file.cc assets.cc byte_source.cc
+          checksum.cc chunks.cc
           derived_source.cc dtype.cc file_kind.cc finished_file.cc floats.cc model_layout.cc
           output_file.cc pickle.cc pickled_tensor.cc r_layout.cc safetensors.cc safetensors_file.cc
           sha256.cc shards.cc strided.cc torch_save.cc decompress.cc distributed_index.cc rds.cc
@@ -71,6 +72,21 @@ torchd_folder(models
           transformers_resnet.cc resnet.cc resnet_variant.cc
   DEPS torchd_module)
 
+torchd_folder(processing
+  SOURCES feed.cc processing.cc task.cc image/apply.cc image/decode.cc image/jpeg.cc
+          image/png.cc image/recipe.cc image/webp.cc tasks/arguments.cc tasks/embed.cc tasks/items.cc
+          tasks/labels.cc tasks/scores.cc tasks/tag.cc tasks/tokenize.cc
+  DEPS torchd_models)
+# The tokenizer is a target of its own, as it needs no LibTorch.
+set(tokenizer added_tokens.cc bpe.cc charsmap.cc classes.cc folder_tokenizer.cc normalizers.cc
+  pattern.cc post_processor.cc pre_tokenizers.cc tokenizer.cc unicode.cc unigram.cc word_model.cc
+  word_piece.cc)
+list(TRANSFORM tokenizer PREPEND processing/tokenizer/)
+torchd_library(torchd_tokenizer SOURCES processing/assets.cc ${tokenizer} DEPS torchd_format)
+target_link_libraries(torchd_tokenizer PRIVATE ICU::uc ${ONIGURUMA_LIBRARY})
+target_link_libraries(torchd_processing PUBLIC torchd_tokenizer
+  PRIVATE JPEG::JPEG PNG::PNG WebP::webpdemux WebP::webp)
+
 torchd_folder(config
   SOURCES config_json.cc model_config.cc
   DEPS torchd_module torchd_store)
@@ -78,12 +94,12 @@ torchd_folder(config
 torchd_folder(version
   SOURCES activity.cc answers.cc batch_verdicts.cc batching.cc declared.cc interface.cc padded.cc
           positions.cc prober.cc probes.cc row_independence.cc run.cc version.cc
-  DEPS torchd_config)
+  DEPS torchd_config torchd_processing)
 
 torchd_folder(loading
   SOURCES base_weights.cc crashes.cc draft.cc early_weights.cc export.cc gates.cc head_start.cc loader.cc
-          module_kinds.cc optimization.cc own_weights.cc stored_files.cc terms.cc version_files.cc
-          vetting.cc warm_up.cc
+          module_kinds.cc optimization.cc own_weights.cc stored_files.cc tasks.cc terms.cc
+          version_files.cc vetting.cc warm_up.cc
   DEPS torchd_adapter torchd_models torchd_version)
 
 torchd_folder(rollout
@@ -91,15 +107,15 @@ torchd_folder(rollout
   DEPS torchd_version)
 
 torchd_folder(dispatch
-  SOURCES call.cc dispatcher.cc execution.cc idle_cores.cc request_log.cc scheduler.cc shadow.cc
-          stream.cc
+  SOURCES call.cc dispatcher.cc execution.cc idle_cores.cc preparers.cc request_log.cc
+          scheduler.cc shadow.cc stream.cc task_call.cc task_calls.cc
   DEPS torchd_rollout absl::clock_interface Threads::Threads)
 
 torchd_folder(serving
   SOURCES census.cc committer.cc events.cc housekeeper.cc model.cc model_status.cc planners.cc
           prepare.cc registry.cc resident_set.cc restorer.cc retries.cc router.cc trial_judge.cc
           turn.cc version_diff.cc version_host.cc
-  DEPS torchd_dispatch torchd_loading absl::random_random)
+  DEPS torchd_dispatch torchd_loading)
 
 torchd_folder(transfer
   SOURCES chunk_index.cc downloads.cc

@@ -48,9 +48,10 @@ torchd_folder(status
   SOURCES page.cc
   DEPS server_http server_metrics)
 # The status page's files are built in.
-foreach(type html css js)
-  file(READ status/page.${type} page_${type})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/page.${type})
+foreach(name page.html page.css page.js try.js openapi.json)
+  string(MAKE_C_IDENTIFIER ${name} variable)
+  file(READ status/${name} ${variable})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/${name})
 endforeach()
 configure_file(status/files.h.in status_files.h @ONLY)
 target_include_directories(server_status SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -63,7 +64,10 @@ torchd_folder(api
           open_inference/catalog.cc open_inference/grpc_call.cc open_inference/grpc_service.cc
           open_inference/grpc_stream.cc open_inference/infer_call.cc open_inference/infer_json.cc
           open_inference/metadata.cc open_inference/outline.cc open_inference/rest_call.cc
-          open_inference/rest_routes.cc open_inference/tensors.cc
+          open_inference/tensors.cc
+          http_routes.cc tasks/cohere.cc tasks/hugging_face.cc tasks/model_names.cc tasks/openai.cc
+          tasks/task_http_call.cc tasks/task_routes.cc tasks/tei.cc tasks/torchserve.cc
+          tasks/translation.cc
   DEPS server_repository server_status torchd_transfer torchd_health gRPC::grpc++_reflection)
 
 torchd_executable(torchd

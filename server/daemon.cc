@@ -30,7 +30,7 @@
 #include "core/tensor/allocator.h"
 #include "server/access/slow_transfers.h"
 #include "server/api/grpc_server.h"
-#include "server/api/open_inference/rest_routes.h"
+#include "server/api/http_routes.h"
 #include "server/bucket/fleet.h"
 #include "server/http/server.h"
 #include "server/metrics/memory.h"

@@ -105,11 +105,14 @@ class Commands {
       return absl::StrContains(text, '=') ? "" : Quote(text) + " is not NAME=VALUE";
     };
     CLI::App* predict = AboutVersion("predict", "Run a model");
-    predict->add_option("INPUTS", given_.inputs, "VALUE is a .npy or .json file, or inline JSON")
+    predict
+        ->add_option("INPUTS", given_.inputs,
+                     "VALUE is a .npy or .json file, inline JSON, a text, or an image's file")
         ->type_name("NAME=VALUE")
         ->check(assignment);
     AddRepeated(predict, "--kind", given_.kinds, "NAME=KIND", "Give an input a kind")
         ->check(assignment);
+    AddRepeated(predict, "--output", given_.outputs, "NAME", "Ask only for this output");
     predict->add_option("--method", given_.method, "Not the default method, but this one")
         ->type_name("NAME");
     predict

@@ -78,12 +78,7 @@ absl::StatusOr<int64_t> Resolve(const Client& client, const std::string& model,
 absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocation& given) {
   ABSL_ASSIGN_OR_RETURN(const v1::GetModelResponse model,
                         GetModel(client, given.model, given.version));
-  v1::MethodInfo method;
-  for (const v1::MethodInfo& candidate : model.methods()) {
-    if (!given.method.empty() && candidate.name() != given.method) continue;
-    method = candidate;
-    break;
-  }
+  const v1::MethodInfo method = MethodFor(model, given.method, given.inputs);
   v1::PredictRequest request;
   request.set_model(given.model);
   const std::optional<int64_t> number = NumberIn(given.version);
@@ -92,14 +87,11 @@ absl::StatusOr<v1::PredictResponse> Predict(const Client& client, const Invocati
   request.set_priority(given.priority);
   request.set_request_id(given.change.request_id);
   request.set_method(given.method);
+  request.mutable_outputs()->Assign(given.outputs.begin(), given.outputs.end());
   // If the method cannot be called, the server says why.
-  if (model.methods().empty() || !method.problem().empty()) return client.Predict(request);
-  for (const std::string& input : given.inputs) {
-    const size_t equals = input.find('=');
-    ABSL_ASSIGN_OR_RETURN(const PlainValues values,
-                          ParseInput(input.substr(0, equals), input.substr(equals + 1), method));
-    for (const NamedPlainValue& value : values) *request.add_inputs() = ToProto(value);
-  }
+  if (method.name().empty() || !method.problem().empty()) return client.Predict(request);
+  ABSL_ASSIGN_OR_RETURN(const PlainValues values, ParseInputs(given.inputs, method));
+  for (const NamedPlainValue& value : values) *request.add_inputs() = ToProto(value);
   for (const std::string& assignment : given.kinds) {
     const std::string name = assignment.substr(0, assignment.find('='));
     const auto input = std::ranges::find(*request.mutable_inputs(), name, &v1::Value::name);

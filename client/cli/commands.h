@@ -26,7 +26,8 @@ struct Invocation {
   std::string routing_key;
   int32_t priority = 0;
   std::vector<std::string> inputs;  // NAME=VALUE
-  std::vector<std::string> kinds;   // NAME=KIND
+  std::vector<std::string> outputs;
+  std::vector<std::string> kinds;  // NAME=KIND
   std::string path;
   std::string label;
   std::string shell;

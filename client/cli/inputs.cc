@@ -1,9 +1,13 @@
 #include "client/cli/inputs.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
@@ -58,8 +62,6 @@ absl::StatusOr<Array> Tensor(const std::string& text, std::optional<DType> dtype
   return array;
 }
 
-}  // namespace
-
 absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::string& text,
                                        const v1::MethodInfo& method) {
   const v1::ValueInfo* input = FindInput(method, name);
@@ -88,6 +90,75 @@ absl::StatusOr<PlainValues> ParseInput(const std::string& name, const std::strin
   absl::StatusOr<Array> array = Tensor(text, DTypeOf(input));
   if (!array.ok()) return Annotate(array.status(), absl::StrCat("input ", Quote(name)));
   return PlainValues{{name, *std::move(array)}};
+}
+
+bool IsListOfStrings(const v1::MethodInfo& method, const std::string& name) {
+  const v1::ValueInfo* const member = FindInput(method, name + ".0");
+  return FindInput(method, name) == nullptr && member != nullptr &&
+         member->type() == v1::VALUE_TYPE_STRING;
+}
+
+// `text` is one member, or several as a JSON list. An image is given by its file's name.
+absl::Status AddMembers(const std::string& name, const std::string& text, bool are_images,
+                        size_t& count, PlainValues& values) {
+  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const bool is_list = json.is_array() && std::ranges::all_of(json, &Json::is_string);
+  if (is_list && json.empty()) values.push_back({name + ".*"});
+  for (const std::string& member :
+       is_list ? json.get<std::vector<std::string>>() : std::vector{text}) {
+    NamedPlainValue& value = values.emplace_back(absl::StrCat(name, ".", count++), member);
+    if (!are_images || absl::StrContains(member, "://")) continue;
+    ABSL_ASSIGN_OR_RETURN(std::string bytes, ReadFile(member));
+    value.value = AsByteArray(std::move(bytes));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+v1::MethodInfo MethodFor(const v1::GetModelResponse& model, const std::string& method,
+                         std::span<const std::string> assignments) {
+  const auto has = [&](std::string_view input) {
+    return std::ranges::any_of(assignments, [&](const std::string& assignment) {
+      return assignment.starts_with(absl::StrCat(input, "="));
+    });
+  };
+  const auto suits = [&](const v1::MethodInfo& candidate) {
+    if (!method.empty()) return candidate.name() == method;
+    return std::ranges::all_of(std::array{"text", "image", "query"}, [&](const std::string& name) {
+      return !has(name) || FindInput(candidate, name) != nullptr ||
+             FindInput(candidate, name + ".0") != nullptr;
+    });
+  };
+  const auto found = std::ranges::find_if(model.methods(), suits);
+  if (found != model.methods().end()) return *found;
+  return method.empty() && !model.methods().empty() ? model.methods(0) : v1::MethodInfo();
+}
+
+absl::StatusOr<PlainValues> ParseInputs(std::span<const std::string> assignments,
+                                        const v1::MethodInfo& method) {
+  PlainValues values;
+  std::map<std::string, size_t> counts;
+  const bool is_task = method.name() == "embed" || method.name() == "classify";
+  for (const std::string& assignment : assignments) {
+    const std::string name = assignment.substr(0, assignment.find('='));
+    const std::string text = assignment.substr(name.size() + 1);
+    const bool is_image = is_task && name == "image";
+
+    if (IsListOfStrings(method, name)) {
+      ABSL_RETURN_IF_ERROR(AddMembers(name, text, is_image, counts[name], values));
+      continue;
+    }
+    ABSL_ASSIGN_OR_RETURN(const PlainValues parsed, ParseInput(name, text, method));
+    values.insert(values.end(), parsed.begin(), parsed.end());
+  }
+  // Protobuf would refuse the whole message, and not say why.
+  for (const NamedPlainValue& value : values) {
+    if (const auto* text = std::get_if<std::string>(&value.value);
+        text != nullptr && !IsUtf8(*text))
+      return InvalidArgument("input ", Quote(value.name), " is not valid UTF-8");
+  }
+  return values;
 }
 
 }  // namespace torchd::cli

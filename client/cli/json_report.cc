@@ -43,15 +43,15 @@ absl::StatusOr<std::string> AsJson(const google::protobuf::Message& reply) {
 absl::StatusOr<std::string> AsJson(const client::Pulled& pulled) {
   ABSL_ASSIGN_OR_RETURN(const std::string version, AsJson(pulled.version));
   ABSL_ASSIGN_OR_RETURN(const std::string file, AsJson(pulled.file));
-  std::vector<std::string> shards;
-  for (const v1::FileInfo& shard : pulled.shards) {
-    ABSL_ASSIGN_OR_RETURN(const std::string json, AsJson(shard));
-    shards.emplace_back(absl::StripAsciiWhitespace(json));
-  }
-  return absl::StrFormat(R"({"version":%s,"file":%s,"shards":[%s]})"
+  const auto list = [](const std::vector<v1::FileInfo>& files) {
+    return absl::StrJoin(files, ",", [](std::string* out, const v1::FileInfo& each) {
+      out->append(absl::StripAsciiWhitespace(AsJson(each).value_or("")));
+    });
+  };
+  return absl::StrFormat(R"({"version":%s,"file":%s,"shards":[%s],"assets":[%s]})"
                          "\n",
                          absl::StripAsciiWhitespace(version), absl::StripAsciiWhitespace(file),
-                         absl::StrJoin(shards, ","));
+                         list(pulled.shards), list(pulled.assets));
 }
 
 absl::StatusOr<std::string> AsJson(const v1::PredictResponse& reply) {

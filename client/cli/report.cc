@@ -142,6 +142,8 @@ std::string ForPeople(const v1::GetModelResponse& reply) {
   rows.push_back({"module", absl::StrCat(file(version.module()), ", ", version.module_kind())});
   if (version.checkpoint().empty()) rows.push_back({"weights", "the module's own"});
   for (const v1::FileInfo& part : version.checkpoint()) rows.push_back({"weights", file(part)});
+  if (!version.assets().empty())
+    rows.push_back({"assets", absl::StrJoin(NamesOf(version.assets(), &v1::FileInfo::name), ", ")});
   rows.push_back({"digest", version.digest()});
   if (!version.labels().empty()) rows.push_back({"labels", absl::StrJoin(version.labels(), ", ")});
   if (!version.message().empty()) rows.push_back({"message", version.message()});
@@ -202,11 +204,12 @@ std::string ForPeople(const v1::InspectModuleResponse& reply) {
 
 std::string ForPeople(const client::Pulled& pulled) {
   int64_t size = pulled.file.size();
-  for (const v1::FileInfo& shard : pulled.shards) size += shard.size();
+  std::vector<v1::FileInfo> others = pulled.shards;
+  others.insert(others.end(), pulled.assets.begin(), pulled.assets.end());
+  for (const v1::FileInfo& other : others) size += other.size();
   return absl::StrFormat(
       "wrote version %d to %s%s (%s)\n", pulled.version.version(), pulled.file.name(),
-      pulled.shards.empty() ? "" : " and " + Counted(std::ssize(pulled.shards), "other file"),
-      HumanBytes(size));
+      others.empty() ? "" : " and " + Counted(std::ssize(others), "other file"), HumanBytes(size));
 }
 
 absl::StatusOr<std::string> ForPeople(const v1::PredictResponse& reply) {

@@ -162,7 +162,8 @@ std::string ForPeople(const v1::VersionDiff& diff) {
   std::vector<Row> rows = {{"TENSOR", "TYPE", "VALUES CHANGED", "LARGEST", "RELATIVE"}};
   for (const v1::VersionDiff::Tensor& tensor : diff.tensors()) rows.push_back(RowFor(tensor));
   return absl::StrCat(text, diff.tensors().empty() ? "" : "\n" + FormatTable(rows),
-                      TableOf(diff.metadata(), "METADATA"), TableOf(diff.config(), "CONFIG"));
+                      TableOf(diff.metadata(), "METADATA"), TableOf(diff.assets(), "ASSET"),
+                      TableOf(diff.config(), "CONFIG"));
 }
 
 std::string ForPeople(const v1::Event& event) {

@@ -64,6 +64,7 @@ struct Pulled {
   v1::VersionInfo version;
   v1::FileInfo file;                 // its name is the path that was written
   std::vector<v1::FileInfo> shards;  // likewise, if that file is an index
+  std::vector<v1::FileInfo> assets;  // likewise, if the path is a folder
 };
 
 struct WatchOptions {

@@ -6,6 +6,7 @@
 
 #include "client/cpp/call.h"
 #include "core/base/status.h"
+#include "core/format/assets.h"
 #include "core/format/model_layout.h"
 #include "core/format/output_file.h"
 #include "core/format/sha256.h"
@@ -28,8 +29,11 @@ std::optional<fs::path> ModelFolderAt(const fs::path& path) {
 class Saver {
  public:
   // `as_pushed` says that the files are the version's own, of which there may be several.
-  Saver(fs::path path, bool as_pushed, Progress progress)
-      : path_(std::move(path)), as_pushed_(as_pushed), progress_(std::move(progress)) {}
+  Saver(fs::path path, bool as_pushed, bool with_assets, Progress progress)
+      : path_(std::move(path)),
+        as_pushed_(as_pushed),
+        with_assets_(with_assets),
+        progress_(std::move(progress)) {}
 
   template <typename Part>
   absl::Status ReadAll(grpc::ClientReader<Part>& stream) {
@@ -57,7 +61,9 @@ class Saver {
     for (const std::unique_ptr<OutputFile>& output : std::views::reverse(outputs_))
       ABSL_RETURN_IF_ERROR(output->Commit());
     pulled_.file = files_[0];
-    pulled_.shards.assign(files_.begin() + 1, files_.end());
+    const auto assets = files_.end() - std::min(assets_, std::ssize(files_) - 1);
+    pulled_.shards.assign(files_.begin() + 1, assets);
+    pulled_.assets.assign(assets, files_.end());
     return pulled_;
   }
 
@@ -82,6 +88,11 @@ class Saver {
     return absl::OkStatus();
   }
 
+  bool IsAsset(std::string_view name) const {
+    return with_assets_ && !files_.empty() &&
+           std::ranges::count(pulled_.version.assets(), name, &v1::FileInfo::name) > 0;
+  }
+
   absl::StatusOr<fs::path> PlaceOf(std::string name) const {
     const bool is_sharded = as_pushed_ && pulled_.version.checkpoint_size() > 1;
     std::error_code error;
@@ -95,7 +106,7 @@ class Saver {
       }
     }
     ABSL_RETURN_IF_ERROR(CheckRelativeName(name));
-    if (!is_sharded) {
+    if (!is_sharded && !IsAsset(name)) {
       name = fs::path(name).filename();
       if (name.ends_with(".safetensors")) name = "model.safetensors";
       // In a model folder, model.pt is the module.
@@ -108,8 +119,14 @@ class Saver {
     ABSL_ASSIGN_OR_RETURN(const fs::path place, PlaceOf(std::string(file.name())));
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> output, OutputFile::Create(place));
     outputs_.push_back(std::move(output));
+    const bool is_asset = IsAsset(file.name());
     files_.emplace_back().set_name(Printable(place.native()));
     files_.back().set_size(file.size());
+    if (is_asset) {
+      ++assets_;
+      total_ += file.size();
+      return absl::OkStatus();
+    }
     total_ = as_pushed_ && !pulled_.version.checkpoint().empty() ? 0 : file.size();
     for (const v1::FileInfo& part : pulled_.version.checkpoint())
       total_ += as_pushed_ ? part.size() : 0;
@@ -118,10 +135,12 @@ class Saver {
 
   const fs::path path_;
   const bool as_pushed_;
+  const bool with_assets_;
   const Progress progress_;
   Pulled pulled_;
   std::vector<std::unique_ptr<OutputFile>> outputs_;
   std::vector<v1::FileInfo> files_;  // each with its digest, once that is checked
+  ptrdiff_t assets_ = 0;             // the last of `files_`
   Sha256 hash_;
   uint64_t received_ = 0;
   uint64_t total_ = 0;
@@ -147,9 +166,17 @@ absl::StatusOr<Pulled> Client::Pull(const std::string& model, const fs::path& pa
     const DescribingFiles beside = ReadDescribingFiles(*folder).value_or(DescribingFiles());
     request.mutable_files_beside()->insert(beside.begin(), beside.end());
   }
+  if (std::error_code error;
+      options.tensors.empty() && (fs::is_directory(path, error) || !path.has_filename())) {
+    request.set_with_assets(true);
+    for (const std::string& name : LocalDisk().NamesIn(path)) {
+      if (!AssetGroupOf(name).empty()) request.add_names_beside(name);
+    }
+  }
   Call call(*this);
   return Save(call, *connection_->admin->DownloadStateDict(call.context(), request),
-              Saver(path, !options.fitted && options.tensors.empty(), options.progress));
+              Saver(path, !options.fitted && options.tensors.empty(), request.with_assets(),
+                    options.progress));
 }
 
 absl::StatusOr<Pulled> Client::Export(const std::string& model, const fs::path& path,
@@ -157,7 +184,7 @@ absl::StatusOr<Pulled> Client::Export(const std::string& model, const fs::path& 
   const auto request = RequestFor<v1::ExportModuleRequest>(model, options.version);
   Call call(*this);
   return Save(call, *connection_->admin->ExportModule(call.context(), request),
-              Saver(path, /*as_pushed=*/false, options.progress));
+              Saver(path, /*as_pushed=*/false, /*with_assets=*/false, options.progress));
 }
 
 }  // namespace torchd::client

@@ -114,7 +114,8 @@ template <> inline constexpr auto kOf<OutputConfig> = std::tuple{
 
 template <> inline constexpr auto kOf<BatchingConfig> = std::tuple{
     Field("max_size", &BatchingConfig::max_size, kFromZero),
-    Field("max_wait", &BatchingConfig::max_wait, Range{"between 0s and 10s", 0, 10})};
+    Field("max_wait", &BatchingConfig::max_wait, Range{"between 0s and 10s", 0, 10}),
+    Field("max_tokens", &BatchingConfig::max_tokens, kFromOne, kUnlessDefault)};
 
 template <> inline constexpr auto kOf<FitOptions> = std::tuple{
     Field("optional", &FitOptions::optional),
@@ -128,6 +129,7 @@ template <> inline constexpr auto kOf<FitOptions> = std::tuple{
 
 template <> inline constexpr auto kOf<Gate> = std::tuple{
     Field("name", &Gate::name),
+    Field("method", &Gate::method, kUnlessDefault),
     Field("inputs", &Gate::inputs, "gate input"),
     Field("outputs", &Gate::outputs, "gate output"),
     Field("tolerance", &Gate::tolerance, kFromZero),

@@ -35,15 +35,19 @@ struct OutputConfig {
 };
 
 inline constexpr int64_t kDefaultBatchSize = 8;
+// For a built-in text model, whose batches are bounded by their tokens.
+inline constexpr int64_t kDefaultTextBatchSize = 64;
 
 struct BatchingConfig {
   int64_t max_size = 0;  // in rows; below 2, nothing is batched
   absl::Duration max_wait = absl::ZeroDuration();
+  int64_t max_tokens = 512;
 };
 
 // An output passes where |output - expected| <= tolerance + relative_tolerance * |expected|.
 struct Gate {
   std::string name;
+  std::string method;   // empty for the one that a request with these inputs gets
   PlainValues inputs;   // as a client would send them
   PlainValues outputs;  // as a client should receive them
   double tolerance = 1e-4;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
@@ -11,8 +12,15 @@
 #include "core/dispatch/live_version.h"
 #include "core/dispatch/request_log.h"
 #include "core/version/batching.h"
+#include "core/version/probes.h"
 
 namespace torchd {
+
+namespace {
+
+constexpr int64_t kMicrosBetweenSamples = 1'000'000;
+
+}  // namespace
 
 size_t BytesIn(const Values& values) {
   size_t bytes = 0;
@@ -24,6 +32,12 @@ size_t BytesIn(const Values& values) {
 }
 
 void PredictCall::Finish(absl::StatusOr<PredictResponse> response) {
+  if (is_part) {
+    request.inputs.clear();
+    live_.reset();
+    Respond(std::move(response));
+    return;
+  }
   const int64_t number = live_->number();
   if (response.ok()) {
     if (absl::Status accepted = Accept(live_->version, *response); !accepted.ok())
@@ -71,6 +85,49 @@ void PredictCall::AddToTotals(bool answered, absl::Time now) const {
 
 void PredictCall::Log(int64_t version, const absl::Status& result, absl::Duration latency) const {
   if (ShouldLogRequest(result)) LogRequest({request.model, version, Id()}, result, latency);
+}
+
+void PredictCall::Count(const Values* outputs,
+                        const std::function<std::shared_ptr<const Probe>()>& inputs) const {
+  if (is_shadow_ || is_part) return;
+  VersionTotals& totals = live_->totals;
+  totals.ran.fetch_add(1, std::memory_order_relaxed);
+  const Fault fault =
+      outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
+  const bool is_error = fault > (live_->version.has_masks ? Fault::kInfinity : Fault::kNone);
+  if (is_error) totals.errors.fetch_add(1, std::memory_order_relaxed);
+  if (is_error && outputs != nullptr) totals.non_finite.fetch_add(1, std::memory_order_relaxed);
+  if (!live_->trial.active() || inputs == nullptr) return;
+  Traffic& traffic = *live_->traffic;
+  if (live_->trial.Record(fault, inputs, traffic.clock->TimeNow())) traffic.judge(live_);
+}
+
+std::atomic<int64_t>& PredictCall::SampledAt() const {
+  return live_->sampled_at[signature_ - live_->version.interface.signatures().data()];
+}
+
+bool PredictCall::IsDueForSample() const {
+  return !is_part && bytes <= kMaxKeptBytes &&
+         absl::ToUnixMicros(started_) - SampledAt() >= kMicrosBetweenSamples &&
+         live_->traffic->current_version == live_->number();
+}
+
+void PredictCall::KeepSample(std::shared_ptr<const Probe> probe) const {
+  SampledAt() = absl::ToUnixMicros(started_);
+  if (probe != nullptr) live_->traffic->recent.Keep(std::move(probe));
+}
+
+std::shared_ptr<const Probe> PredictCall::CopyInputs(size_t max_items) const {
+  const absl::StatusOr<MemoryBudget::Reservation> room = live_->version.budget->TryReserve(bytes);
+  if (!room.ok()) return nullptr;
+  absl::StatusOr<PlainValues> inputs = ToPlain(request.inputs);
+  if (!inputs.ok()) return nullptr;
+  std::erase_if(*inputs, [&](const NamedPlainValue& input) {
+    size_t index = 0;
+    return absl::SimpleAtoi(input.name.substr(input.name.find('.') + 1), &index) &&
+           index >= max_items;
+  });
+  return std::make_shared<const Probe>(Probe{signature_->method, *std::move(inputs)});
 }
 
 ModelObserver& PredictCall::observer() const {

@@ -3,12 +3,14 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "absl/time/clock.h"
 
 #include "core/base/status.h"
 #include "core/dispatch/execution.h"
+#include "core/dispatch/task_call.h"
 #include "core/tensor/buffer_pool.h"
 #include "core/tensor/threads.h"
 #include "core/version/batching.h"
@@ -27,7 +29,9 @@ Dispatcher::Dispatcher(const Options& options)
       idle_cores_(options.threads_when_alone),
       scheduler_(options.max_queued_bytes),
       busy_since_(options.workers + options.spare_workers, absl::InfinitePast()),
-      workers_(options.workers + options.spare_workers) {
+      workers_(options.workers + options.spare_workers),
+      tasks_(*this, options.workers, options.workers * options.threads_per_worker,
+             options.max_queued_bytes) {
   const absl::MutexLock lock(mutex_);
   for (int worker = 0; worker < options.workers; ++worker) {
     busy_since_[worker] = absl::InfiniteFuture();
@@ -36,6 +40,7 @@ Dispatcher::Dispatcher(const Options& options)
 }
 
 Dispatcher::~Dispatcher() {
+  tasks_.Close();
   {
     const absl::MutexLock lock(mutex_);
     stopping_ = true;
@@ -49,7 +54,9 @@ Dispatcher::~Dispatcher() {
 void Dispatcher::Tend(int64_t room_for_requests) {
   absl::ReleasableMutexLock lock(mutex_);
   // A waiting request may be in memory twice, and the runs need room too.
-  scheduler_.set_max_bytes(std::min<size_t>(options_.max_queued_bytes, room_for_requests / 4));
+  const size_t max_bytes = std::min<size_t>(options_.max_queued_bytes, room_for_requests / 4);
+  scheduler_.set_max_bytes(max_bytes);
+  tasks_.set_max_bytes(max_bytes);
   const auto spare = std::ranges::find(busy_since_, absl::InfinitePast());
   if (spare == busy_since_.end() || !scheduler_.HasUnserved() ||
       !AreHeld(busy_since_.size(), absl::Now()))
@@ -67,58 +74,99 @@ bool Dispatcher::AreHeld(size_t count, absl::Time now) const {
 }
 
 void Dispatcher::Submit(PredictCall& call, std::shared_ptr<LiveVersion> version) {
-  call.arrival = absl::Now();
   call.live_ = std::move(version);
-  std::vector<Job*> evicted;
-  if (const absl::Status admitted = Admit(call, evicted); !admitted.ok()) call.Finish(admitted);
-  for (Job* job : evicted) {
-    static_cast<PredictCall*>(job)->Finish(ResourceExhausted(
-        "the queue is full, and the request gave way to one of higher priority or for a less busy "
-        "model; try again later"));
+  absl::Status admitted = Check(call);
+  if (admitted.ok()) {
+    const Task* const task = call.live_->version.interface.TaskOf(call.signature_->method);
+    if (task == nullptr) return Enqueue(std::array{&call});
+    admitted = tasks_.Start(call, *task);
   }
+  if (!admitted.ok()) call.Finish(admitted);
 }
 
-absl::Status Dispatcher::Admit(PredictCall& call, std::vector<Job*>& evicted) {
+void Dispatcher::SubmitParts(std::span<PredictCall* const> parts,
+                             const std::shared_ptr<LiveVersion>& version) {
+  std::vector<PredictCall*> checked;
+  for (PredictCall* part : parts) {
+    part->live_ = version;
+    const absl::Status admitted = Check(*part);
+    admitted.ok() ? checked.push_back(part) : part->Finish(admitted);
+  }
+  if (!checked.empty()) Enqueue(checked);
+}
+
+absl::Status Dispatcher::Check(PredictCall& call) {
   const LiveVersion& live = *call.live_;
   const Version& version = live.version;
-  Values& inputs = call.request.inputs;
+  PredictRequest& request = call.request;
+  call.arrival = absl::Now();
   ABSL_RETURN_IF_ERROR(call.Abandoned(call.arrival));
-  ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(call.request.method));
-  ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, inputs));
+  if (request.method.empty()) request.method = version.interface.MethodFor(request.inputs);
+  ABSL_ASSIGN_OR_RETURN(call.signature_, version.interface.Find(request.method));
+  ABSL_ASSIGN_OR_RETURN(call.wanted_,
+                        version.interface.AcceptWanted(*call.signature_, request.outputs));
+  // TaskCalls checks a task's inputs.
+  if (version.interface.TaskOf(request.method) == nullptr) {
+    ABSL_RETURN_IF_ERROR(version.interface.Accept(*call.signature_, request.inputs));
+  }
 
   call.queue = call.is_shadow_ ? &live.traffic->shadow_queue : &live.traffic->queue;
   // max_streams already bounds stream requests, and refusing one would lose its stream's state.
-  const bool in_stream = call.request.stream != nullptr;
-  call.max_queue = in_stream ? SIZE_MAX : version.config->max_queue;
-  call.must_run = in_stream;
-  call.priority = call.request.priority;
-  call.due = call.request.deadline;
+  call.must_run = request.stream != nullptr;
+  call.max_queue = call.must_run || call.is_part ? SIZE_MAX : version.config->max_queue;
+  call.priority = request.priority;
   call.max_workers = version.config->max_workers;
-  call.bytes += BytesIn(inputs);
-  if (const int64_t limit = version.config->max_request_size;
-      limit > 0 && std::cmp_greater(call.bytes, limit)) {
-    return ResourceExhausted("the inputs take ", call.bytes, " bytes, and max_request_size is ",
-                             limit);
-  }
+  call.bytes += BytesIn(request.inputs);
+  SetBatching(call);
+  if (call.is_part) return absl::OkStatus();
+  call.due = request.deadline;
+  const int64_t limit = version.config->max_request_size;
+  if (limit == 0 || std::cmp_less_equal(call.bytes, limit)) return absl::OkStatus();
+  return ResourceExhausted("the inputs take ", call.bytes, " bytes, and max_request_size is ",
+                           limit);
+}
+
+void Dispatcher::SetBatching(PredictCall& call) {
+  const LiveVersion& live = *call.live_;
+  const Version& version = live.version;
+  const Values& inputs = call.request.inputs;
   const bool is_default_method = call.signature_ == version.interface.signatures().data();
+  const bool in_stream = call.request.stream != nullptr;
   call.rows = is_default_method && !in_stream && !live.batching->stopped() ? RowsOf(inputs) : 0;
   if (call.rows > 0) call.form_ = FormOf(version, inputs);
-  if (call.rows > 0 && live.batching->Allows(call.form_)) {
-    call.batch_key = BatchKey(version, *live.batching, call.form_, inputs);
-    call.max_rows = version.config->batching.max_size;
-    call.max_wait = version.config->batching.max_wait;
-    if (!version.padding.is_free) call.length = LengthOf(version.padding, inputs);
+  if (call.rows == 0 || !live.batching->Allows(call.form_)) return;
+  call.batch_key = BatchKey(version, *live.batching, call.form_, inputs);
+  for (const std::string& output : call.wanted_) absl::StrAppend(&call.batch_key, output, ",");
+  call.max_rows = version.config->batching.max_size;
+  call.max_wait = version.config->batching.max_wait;
+  call.max_tokens = version.config->batching.max_tokens;
+  const int64_t length = LengthOf(version.padding, inputs);
+  if (version.padding.is_free) {
+    call.tokens = call.rows * length;
+  } else {
+    call.length = length;
   }
+}
+
+void Dispatcher::Enqueue(std::span<PredictCall* const> calls) {
+  std::vector<std::pair<PredictCall*, absl::Status>> refused;
   {
     const absl::MutexLock lock(mutex_);
-    ABSL_RETURN_IF_ERROR(scheduler_.Add(call, evicted));
+    for (PredictCall* call : calls) {
+      std::vector<Job*> evicted;
+      if (absl::Status added = scheduler_.Add(*call, evicted); !added.ok())
+        refused.emplace_back(call, std::move(added));
+      for (Job* job : evicted) refused.emplace_back(static_cast<PredictCall*>(job), GaveWay());
+    }
   }
   work_arrived_.Signal();
-  return absl::OkStatus();
+  for (const auto& [call, reason] : refused) call->Finish(reason);
 }
 
 void Dispatcher::Cancel(PredictCall& call) {
   call.cancelled_ = true;
+  if (const std::shared_ptr<TaskCall> task = call.task_.lock())
+    return task->Stop(call.WhyAbandoned());
   {
     const absl::MutexLock lock(mutex_);
     if (!scheduler_.Remove(call)) return;
@@ -183,7 +231,8 @@ bool Dispatcher::Next(size_t worker, std::vector<Job*>& batch) {
     // A run cannot be interrupted, so shadows leave half of the workers free.
     const bool takes_shadows = !is_spare && running_shadows_ < std::max(1, options_.workers / 2);
     const absl::Time due = scheduler_.Take(stopping_ ? absl::InfiniteFuture() : now, batch,
-                                           takes_shadows, /*only_unserved=*/is_spare);
+                                           takes_shadows, /*only_unserved=*/is_spare,
+                                           std::ranges::count(busy_since_, absl::InfiniteFuture()));
     if (!batch.empty()) {
       busy_since_[worker] = now;
       if (stopping_ && batch[0]->queue->is_background()) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "core/dispatch/idle_cores.h"
 #include "core/dispatch/observer.h"
 #include "core/dispatch/scheduler.h"
+#include "core/dispatch/task_calls.h"
 
 namespace torchd {
 
@@ -37,6 +39,10 @@ class Dispatcher {
   // Checks the call against `version` and queues it, or finishes it with the reason. Never blocks.
   void Submit(PredictCall& call, std::shared_ptr<LiveVersion> version);
 
+  // The same for the parts of a TaskCall. They are queued together, so that they can share batches.
+  void SubmitParts(std::span<PredictCall* const> parts,
+                   const std::shared_ptr<LiveVersion>& version);
+
   // Finishes the call now if it is still waiting. A run stops once all its calls are abandoned.
   void Cancel(PredictCall& call);
 
@@ -49,7 +55,11 @@ class Dispatcher {
                      const absl::Status& reason);
 
  private:
-  absl::Status Admit(PredictCall& call, std::vector<Job*>& evicted);
+  // Checks the call, and fills in its Job.
+  static absl::Status Check(PredictCall& call);
+  static void SetBatching(PredictCall& call);
+  // Queues the calls, or finishes them with the reason.
+  void Enqueue(std::span<PredictCall* const> calls);
   void Work(size_t worker);
 
   // Waits for a batch; returns false when it is time to stop.
@@ -69,6 +79,7 @@ class Dispatcher {
   // worker's thread is not running. The spares come last.
   std::vector<absl::Time> busy_since_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> workers_;
+  TaskCalls tasks_;
 };
 
 }  // namespace torchd

@@ -18,11 +18,6 @@ namespace torchd {
 namespace {
 
 constexpr absl::Duration kQuickRun = absl::Microseconds(500);
-constexpr int64_t kMicrosBetweenSamples = 1'000'000;
-
-// Requests are copied and run again to check versions and batching. Larger ones cost too much.
-constexpr size_t kMaxKeptBytes = size_t{16} << 20U;
-
 // How long a run may go on once its model has been unloaded.
 constexpr absl::Duration kTimeAfterUnload = absl::Seconds(2);
 
@@ -86,9 +81,10 @@ RunResult Execution::RunModel(std::span<PredictCall* const> calls,
   if (calls.size() > 1) {
     for (const PredictCall* call : calls) owners.push_back(&call->live_->version);
   }
-  RunResult result = RunInScope(
-      live.version, stream != nullptr ? stream->replica_ : replica_, first.signature_->method,
-      requests, stream != nullptr ? State::kKeep : State::kReset, should_stop, owners);
+  RunResult result = RunInScope(live.version, stream != nullptr ? stream->replica_ : replica_,
+                                first.signature_->method, requests,
+                                stream != nullptr ? State::kKeep : State::kReset, should_stop,
+                                owners, first.wanted_);
   if (result.was_abandoned && !watch.overrun.ok()) {
     result.outputs = watch.overrun;
     result.was_abandoned = false;
@@ -131,7 +127,7 @@ bool Execution::RunTogether() {
     return false;
   }
   // The model ran on the joined copy, so the call's own inputs are still as they came.
-  if (IsDueForSample(*calls_[0])) KeepSample(*calls_[0], Copy(*calls_[0]));
+  if (calls_[0]->IsDueForSample()) calls_[0]->KeepSample(calls_[0]->CopyInputs());
   for (size_t i = 0; i < calls_.size(); ++i) Answer(*calls_[i], std::move((*parts)[i]));
   return true;
 }
@@ -150,10 +146,10 @@ void Execution::RunAlone(PredictCall& call) {
   Stream* const stream = call.request.stream;
 
   has_state_ = stream != nullptr && stream->replica_ != nullptr;
-  const bool samples = IsDueForSample(call) && !has_state_;
-  const bool is_on_trial = live->trial.active() && !has_state_;
+  const bool samples = call.IsDueForSample() && !has_state_;
+  const bool is_on_trial = live->trial.active() && !has_state_ && !call.is_part;
   const std::shared_ptr<const Probe> probe =
-      decides || samples || is_on_trial ? Copy(call) : nullptr;
+      decides || samples || is_on_trial ? call.CopyInputs() : nullptr;
   inputs_as_they_came_ = probe;
 
   const ByteMeter meter;
@@ -163,7 +159,7 @@ void Execution::RunAlone(PredictCall& call) {
 
   const bool probe_works = probe != nullptr && result.outputs.ok();
   if (decides && !probe_works) live->batching->Release(form);
-  if (samples && probe_works) KeepSample(call, probe);
+  if (samples && probe_works) call.KeepSample(probe);
 
   if (result.outputs.ok()) {
     Answer(call, *std::move(result.outputs));
@@ -175,9 +171,9 @@ void Execution::RunAlone(PredictCall& call) {
     observer_.OnModelError();
     Count(call, nullptr);
     const std::shared_ptr<const Probe> recent = traffic_.recent.Get()[signature.method];
-    call.Finish(live->version.interface.Explain(result.outputs.status(), signature,
-                                                call.request.inputs,
-                                                recent != nullptr ? &recent->inputs : nullptr));
+    call.Finish(kModelFailed.AddTo(
+        live->version.interface.Explain(result.outputs.status(), signature, call.request.inputs,
+                                        recent != nullptr ? &recent->inputs : nullptr)));
   }
   if (decides && probe_works && !result.wrote_to_itself) {
     Prober prober;
@@ -185,25 +181,10 @@ void Execution::RunAlone(PredictCall& call) {
   }
 }
 
-std::atomic<int64_t>& Execution::SampledAt(const PredictCall& call) {
-  return call.live_
-      ->sampled_at[call.signature_ - call.live_->version.interface.signatures().data()];
-}
-
-bool Execution::IsDueForSample(const PredictCall& call) const {
-  return call.bytes <= kMaxKeptBytes &&
-         absl::ToUnixMicros(started_) - SampledAt(call) >= kMicrosBetweenSamples &&
-         traffic_.current_version == call.live_->number();
-}
-
-void Execution::KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe) {
-  SampledAt(call) = absl::ToUnixMicros(started_);
-  if (probe != nullptr) traffic_.recent.Keep(std::move(probe));
-}
-
 void Execution::Answer(PredictCall& call, Values outputs) {
-  const absl::Status named = call.live_->version.interface.Present(*call.signature_, outputs);
+  absl::Status named = call.live_->version.interface.Present(*call.signature_, outputs);
   Count(call, named.ok() ? &outputs : nullptr);
+  if (named.ok()) named = Interface::KeepWanted(*call.signature_, call.request.outputs, outputs);
   if (!named.ok()) {
     call.Finish(named);
     return;
@@ -215,29 +196,11 @@ void Execution::Answer(PredictCall& call, Values outputs) {
       PredictResponse{.outputs = std::move(outputs), .run_time = run_time, .more_soon = more_soon});
 }
 
-void Execution::Count(const PredictCall& call, const Values* outputs) {
-  if (call.is_shadow_) return;
-  call.live_->totals.ran.fetch_add(1, std::memory_order_relaxed);
-  const Fault fault =
-      outputs != nullptr ? static_cast<Fault>(FinitenessOf(*outputs)) : Fault::kError;
-  const bool is_error = fault > (call.live_->version.has_masks ? Fault::kInfinity : Fault::kNone);
-  if (is_error) call.live_->totals.errors.fetch_add(1, std::memory_order_relaxed);
-  if (is_error && outputs != nullptr)
-    call.live_->totals.non_finite.fetch_add(1, std::memory_order_relaxed);
-  if (!call.live_->trial.active() || has_state_) return;
-  const auto copy = [&] {
-    return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : Copy(call);
-  };
-  if (call.live_->trial.Record(fault, copy, traffic_.clock->TimeNow())) traffic_.judge(call.live_);
-}
-
-std::shared_ptr<const Probe> Execution::Copy(const PredictCall& call) {
-  const absl::StatusOr<MemoryBudget::Reservation> room =
-      call.live_->version.budget->TryReserve(call.bytes);
-  if (!room.ok()) return nullptr;
-  absl::StatusOr<PlainValues> inputs = ToPlain(call.request.inputs);
-  if (!inputs.ok()) return nullptr;
-  return std::make_shared<const Probe>(Probe{call.signature_->method, *std::move(inputs)});
+void Execution::Count(const PredictCall& call, const Values* outputs) const {
+  if (has_state_) return call.Count(outputs, nullptr);
+  call.Count(outputs, [this, &call] {
+    return inputs_as_they_came_ != nullptr ? inputs_as_they_came_ : call.CopyInputs();
+  });
 }
 
 }  // namespace torchd

@@ -35,17 +35,8 @@ class Execution {
   void RunAlone(PredictCall& call);
   void Answer(PredictCall& call, Values outputs);
 
-  // Counts a request for the version, and for its trial. `outputs` is null if the run failed.
-  void Count(const PredictCall& call, const Values* outputs);
-
-  // About once a second for each method, the current version copies a request to Traffic::recent,
-  // for testing new versions.
-  static std::atomic<int64_t>& SampledAt(const PredictCall& call);
-  bool IsDueForSample(const PredictCall& call) const;
-  void KeepSample(const PredictCall& call, std::shared_ptr<const Probe> probe);
-
-  // A copy of the call's inputs, taken before the model can write to them; null if that fails.
-  static std::shared_ptr<const Probe> Copy(const PredictCall& call);
+  // `outputs` is null if the run failed.
+  void Count(const PredictCall& call, const Values* outputs) const;
 
   IdleCores& idle_cores_;
   std::vector<PredictCall*> calls_;

@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kPositionsPerPadding = 16;
 constexpr int64_t kFreePadding = 16;
 constexpr size_t kMaxCandidates = 256;
+// A smaller batch spends most of its time reading the weights, so sharing it out gains nothing.
+constexpr int64_t kFewestTokensToShare = 64;
 
 // A job is refused if its estimated wait exceeds this fraction of the time to its deadline. The
 // rest is a margin for error in the estimate.
@@ -29,6 +31,22 @@ size_t JobsAhead(const std::deque<Job*>& jobs, const Job& job) {
 }
 
 }  // namespace
+
+absl::Status QueueIsFull(size_t max_queue) {
+  return ResourceExhausted("the queue is full (max_queue is ", max_queue, "); try again later");
+}
+
+absl::Status TooManyBytesWaiting(size_t max_bytes) {
+  return ResourceExhausted(
+      "waiting requests would pass the limit of ", HumanBytes(max_bytes),
+      ", which --max-queued-size or a shortage of memory sets; try again later");
+}
+
+absl::Status GaveWay() {
+  return ResourceExhausted(
+      "the queue is full, and the request gave way to one of higher priority or for a less busy "
+      "model; try again later");
+}
 
 absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
   Queue& queue = *job.queue;
@@ -49,7 +67,7 @@ absl::Status Scheduler::Add(Job& job, std::vector<Job*>& evicted) {
 absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
   std::vector<size_t> positions;  // the evicted jobs' places, to restore them on failure
   while (true) {
-    const bool is_full = job.queue->jobs_.size() >= job.max_queue;
+    const bool is_full = job.queue->jobs_.size() - job.queue->parts_ >= job.max_queue;
     if (!is_full && (bytes_ == 0 || bytes_ + job.bytes <= max_bytes_)) return absl::OkStatus();
     if (Job* const victim = VictimFor(job, !is_full)) {
       const std::deque<Job*>& jobs = victim->queue->jobs_;
@@ -59,12 +77,7 @@ absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& evicted) {
     }
     for (; !positions.empty(); positions.pop_back(), evicted.pop_back())
       Insert(*evicted.back(), positions.back());
-    return ResourceExhausted(
-        is_full
-            ? absl::StrCat("the queue is full (max_queue is ", job.max_queue, "); try again later")
-            : absl::StrCat(
-                  "waiting requests would pass the limit of ", HumanBytes(max_bytes_),
-                  ", which --max-queued-size or a shortage of memory sets; try again later"));
+    return is_full ? QueueIsFull(job.max_queue) : TooManyBytesWaiting(max_bytes_);
   }
 }
 
@@ -73,6 +86,8 @@ void Scheduler::Insert(Job& job, size_t position) {
   if (queue.jobs_.empty()) active_.push_back(&queue);
   queue.jobs_.insert(queue.jobs_.begin() + static_cast<ptrdiff_t>(position), &job);
   queue.bytes_ += job.bytes;
+  queue.parts_ += job.is_part ? 1 : 0;
+  queue.tokens_ += job.tokens;
   queue.depth_.store(queue.jobs_.size(), std::memory_order_relaxed);
   bytes_ += job.bytes;
   job.waiting = true;
@@ -120,7 +135,7 @@ bool Scheduler::Remove(Job& job) {
 }
 
 absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_background,
-                           bool only_unserved) {
+                           bool only_unserved, int64_t idle_workers) {
   const auto rank = [](const Queue* queue) {
     return std::pair(queue->is_background_, queue->used_);
   };
@@ -143,18 +158,21 @@ absl::Time Scheduler::Take(absl::Time now, std::vector<Job*>& batch, bool allow_
   ++leader->queue->running_;
   batch.push_back(leader);
   jobs.erase(std::ranges::find(jobs, leader));
+  const int64_t share = std::max(kFewestTokensToShare, leader->queue->tokens_ / idle_workers);
+  const int64_t tokens = std::max<int64_t>(std::min(leader->max_tokens, share) - leader->tokens, 0);
   if (!leader->batch_key.empty())
-    leader->length > 0 ? FillPaddedBatch(jobs, batch) : FillBatch(jobs, batch);
+    leader->length > 0 ? FillPaddedBatch(jobs, tokens, batch) : FillBatch(jobs, tokens, batch);
   leader->queue->pace_.NoteTake(now, batch.size());
   for (Job* job : batch) Forget(*job);
   return now;
 }
 
-void Scheduler::FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch) {
+void Scheduler::FillBatch(std::deque<Job*>& jobs, int64_t tokens, std::vector<Job*>& batch) {
   const Job& first = *batch[0];
   int64_t room = first.max_rows - first.rows;
   for (auto job = jobs.begin(); job != jobs.end() && room > 0;) {
-    if ((*job)->batch_key == first.batch_key && (*job)->rows <= room) {
+    if ((*job)->tokens <= tokens && (*job)->rows <= room && (*job)->batch_key == first.batch_key) {
+      tokens -= (*job)->tokens;
       room -= batch.emplace_back(*job)->rows;
       job = jobs.erase(job);
     } else {
@@ -163,7 +181,7 @@ void Scheduler::FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch) {
   }
 }
 
-void Scheduler::FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch) {
+void Scheduler::FillPaddedBatch(std::deque<Job*>& jobs, int64_t tokens, std::vector<Job*>& batch) {
   const Job& first = *batch[0];
   std::vector<Job*> nearest;
   for (auto job = jobs.begin(); job != jobs.end() && nearest.size() < kMaxCandidates; ++job) {
@@ -177,9 +195,10 @@ void Scheduler::FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch
   for (Job* job : nearest) {
     const int64_t with_job = real + (job->rows * job->length);
     const int64_t padding = ((rows + job->rows) * std::max(longest, job->length)) - with_job;
-    if (rows + job->rows > first.max_rows ||
+    if (rows + job->rows > first.max_rows || job->tokens > tokens ||
         padding > kFreePadding + (with_job / kPositionsPerPadding))
       continue;
+    tokens -= job->tokens;
     rows += job->rows;
     longest = std::max(longest, job->length);
     real = with_job;
@@ -191,6 +210,7 @@ Job* Scheduler::FirstDue(const Queue& queue, absl::Time now, absl::Time& earlies
   struct Group {
     Job* oldest;
     int64_t rows = 0;
+    int64_t tokens = 0;
   };
   absl::flat_hash_map<std::string_view, Group> groups;
   for (Job* job : queue.jobs_) {
@@ -199,7 +219,8 @@ Job* Scheduler::FirstDue(const Queue& queue, absl::Time now, absl::Time& earlies
     earliest = std::min(earliest, job->arrival + job->max_wait);
     Group& group = groups.try_emplace(job->batch_key, Group{job}).first->second;
     group.rows += job->rows;
-    if (group.rows >= job->max_rows) return group.oldest;
+    group.tokens += job->tokens;
+    if (group.rows >= job->max_rows || group.tokens >= job->max_tokens) return group.oldest;
   }
   return nullptr;
 }
@@ -209,6 +230,8 @@ void Scheduler::Forget(Job& job) {
   job.waiting = false;
   bytes_ -= job.bytes;
   queue.bytes_ -= job.bytes;
+  queue.parts_ -= job.is_part ? 1 : 0;
+  queue.tokens_ -= job.tokens;
   queue.depth_.store(queue.jobs_.size(), std::memory_order_relaxed);
   if (queue.jobs_.empty()) std::erase(active_, &queue);
 }

@@ -32,6 +32,10 @@ struct Job {
   absl::Duration max_wait;
   int64_t length = 0;  // a batch is padded to its longest job; 0 if padding is free
 
+  int64_t tokens = 0;  // 0 unless the job is text
+  int64_t max_tokens = INT64_MAX;
+
+  bool is_part = false;     // of a request that is counted against max_queue elsewhere
   int32_t priority = 0;     // within its queue, the highest goes first
   bool must_run = false;    // never evicted once it is queued
   int64_t max_workers = 0;  // the most that may run this queue's jobs at once; 0 is no limit
@@ -61,11 +65,18 @@ class Queue {
   const bool is_background_ = false;
   std::deque<Job*> jobs_;  // by priority, and then by age
   size_t bytes_ = 0;
+  size_t parts_ = 0;
+  int64_t tokens_ = 0;
   int64_t running_ = 0;  // batches
   std::atomic<size_t> depth_ = 0;
   absl::Duration used_;
   BacklogPace pace_;
 };
+
+// The refusals for lack of room.
+absl::Status QueueIsFull(size_t max_queue);
+absl::Status TooManyBytesWaiting(size_t max_bytes);
+absl::Status GaveWay();
 
 // Shares the workers fairly by time: of the queues with work, the one that has used the least
 // worker time goes next. Within a queue, the first batch that is due goes first. Not thread-safe.
@@ -86,9 +97,10 @@ class Scheduler {
   bool Remove(Job& job);
 
   // Moves the next batch into `batch`. If none is due, returns when one will be. With
-  // `only_unserved`, skips queues that already have a batch running.
+  // `only_unserved`, skips queues that already have a batch running. A batch of texts leaves a
+  // share of the queue to each of the other `idle_workers`.
   absl::Time Take(absl::Time now, std::vector<Job*>& batch, bool allow_background = true,
-                  bool only_unserved = false);
+                  bool only_unserved = false, int64_t idle_workers = 1);
 
   // Whether some model has jobs waiting and none running.
   bool HasUnserved() const;
@@ -107,8 +119,9 @@ class Scheduler {
   // The first job of the first batch that is due. If no batch is due, returns null and lowers
   // `earliest` to the time when one will be.
   static Job* FirstDue(const Queue& queue, absl::Time now, absl::Time& earliest);
-  static void FillBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
-  static void FillPaddedBatch(std::deque<Job*>& jobs, std::vector<Job*>& batch);
+  // `tokens` is how many more the batch may take.
+  static void FillBatch(std::deque<Job*>& jobs, int64_t tokens, std::vector<Job*>& batch);
+  static void FillPaddedBatch(std::deque<Job*>& jobs, int64_t tokens, std::vector<Job*>& batch);
 
   static absl::Status CheckInTime(const Job& job);
 

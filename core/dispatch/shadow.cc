@@ -43,7 +43,10 @@ class Shadow::Copy final : public PredictCall {
  public:
   Copy(std::shared_ptr<Shadow> shadow, const PredictRequest& live, Values inputs)
       : shadow_(std::move(shadow)) {
-    request = {.model = live.model, .method = live.method, .inputs = std::move(inputs)};
+    request = {.model = live.model,
+               .method = live.method,
+               .inputs = std::move(inputs),
+               .outputs = live.outputs};
     ++shadow_->copies_;
     Hold(request.inputs);
   }
@@ -72,6 +75,11 @@ class Shadow::Copy final : public PredictCall {
     const bool has_run = started_ != absl::Time() && started_ < request.start_by;
     if (has_run && absl::IsDeadlineExceeded(response.status()) && !shadow_->has_ended_)
       response = Internal("it was stopped, as it took far longer than the live one");
+    // A task's counts of tokens would drown any change in its answer.
+    if (response.ok() && shadow_->version_->version.interface.TaskOf(request.method) != nullptr) {
+      for (Values* outputs : {&response->outputs, &live_.outputs})
+        outputs->resize(std::min<size_t>(outputs->size(), 1));
+    }
     shadow_->Record(response, live_);
     delete this;
   }

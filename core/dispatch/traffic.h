@@ -29,6 +29,7 @@ struct Traffic {
   std::atomic<int64_t> open_streams = 0;
   Queue queue;
   Queue shadow_queue{/*is_background=*/true};
+  Queue preparing;  // see Preparers
   RecentProbes recent;
   // A worker calls this to have a version's trial judged in the background.
   std::function<void(std::shared_ptr<LiveVersion>)> judge;

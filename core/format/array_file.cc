@@ -1,6 +1,7 @@
 #include "core/format/array_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -100,6 +101,11 @@ absl::StatusOr<Array> ArrayFromNpy(std::string_view bytes) {
 }
 
 }  // namespace
+
+bool IsImageFileName(std::string_view name) {
+  return std::ranges::any_of(std::array{".jpg", ".jpeg", ".png", ".webp"},
+                             [&](const char* end) { return absl::EndsWithIgnoreCase(name, end); });
+}
 
 bool IsArrayFileName(std::string_view name) {
   return absl::EndsWithIgnoreCase(name, ".npy") || absl::EndsWithIgnoreCase(name, ".json");

@@ -9,6 +9,7 @@
 #include "core/base/text.h"
 #include "core/checkpoint/zip_archive.h"
 #include "core/config/config_json.h"
+#include "core/format/assets.h"
 #include "core/format/model_layout.h"
 #include "core/format/sha256.h"
 #include "core/loading/module_kinds.h"
@@ -63,6 +64,13 @@ std::string DigestOf(std::span<const ModelFile> files) {
   return stored.empty() ? "" : DigestOf(std::move(stored));
 }
 
+std::map<std::string, std::string> DigestsByGroup(std::span<const ModelFile> assets) {
+  std::vector<StoredFile> stored;
+  for (const ModelFile& file : assets) stored.push_back({Printable(file.name), file.sha256});
+  std::ranges::sort(stored, {}, &StoredFile::name);
+  return DigestsByGroup(stored);
+}
+
 std::vector<StagedBlob*> Draft::BlobsToStore() const {
   const std::set<std::string> named = record.blobs();
   std::vector<StagedBlob*> needed;
@@ -102,6 +110,7 @@ absl::Status Drafter::ApplyModule(const VersionParts& parts) {
   record.exported_from = SettingsIn(parts.module_description);
   record.allows_non_finite = false;
   record.infinite_tensors.clear();
+  record.assets.clear();
   DropCheckpoint(record);
   NoteTimeOf({&parts.module, 1}, record);
   // A TorchScript file often has the same weights as the checkpoint beside it.
@@ -121,6 +130,10 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
   if (files.empty()) return InvalidArgument("the checkpoint has no files");
   VersionRecord& record = draft_.record;
 
+  if (record.base != 0) {
+    ABSL_ASSIGN_OR_RETURN(const VersionRecord base, files_.ReadRecord(record.base));
+    record.assets = base.assets;
+  }
   const bool has_adapter = std::ranges::count(files, kAdapterConfig, &ModelFile::name) > 0;
   const auto is_adapter = [&](const ModelFile& file) {
     return has_adapter && IsAdapterFile(file.name);
@@ -159,11 +172,34 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
   return absl::OkStatus();
 }
 
+absl::Status Drafter::ApplyAssets(std::span<const ModelFile> files) {
+  std::vector<StoredFile>& assets = draft_.record.assets;
+  const std::vector<StoredFile> before = assets;
+  DropReplacedAssets(assets, files);
+  for (const ModelFile& file : files) {
+    if (file.bytes->size() > kMaxAssetSize) {
+      return InvalidArgument(Quote(file.name), " is larger than the limit of ",
+                             HumanBytes(kMaxAssetSize), " for such a file");
+    }
+    const auto same = std::ranges::find(before, file.sha256, &StoredFile::sha256);
+    ExtentIndex none;  // an asset is shared whole, or not at all
+    ABSL_ASSIGN_OR_RETURN(
+        assets.emplace_back(),
+        same != before.end() ? *same : files_.stored().Add(file, none, draft_.blobs));
+    assets.back().name = Printable(file.name);
+  }
+  std::ranges::sort(assets, {}, &StoredFile::name);
+  return absl::OkStatus();
+}
+
 absl::Status Drafter::ApplyConfig(ModelConfig config) {
   ABSL_RETURN_IF_ERROR(Validate(config));
-  if (!config.stated.batching &&
-      !FactsOfBuiltIn(EagerConfig()).value_or(BuiltInFacts()).computation.empty())
-    config.batching.max_size = kDefaultBatchSize;
+  if (!config.stated.batching) {
+    const BuiltInFacts built_in = FactsOfBuiltIn(EagerConfig()).value_or(BuiltInFacts());
+    if (!built_in.computation.empty())
+      config.batching.max_size =
+          built_in.takes_only_text ? kDefaultTextBatchSize : kDefaultBatchSize;
+  }
   ExtentIndex none;  // manifests name configs too, and only as whole blobs
   ABSL_ASSIGN_OR_RETURN(
       draft_.record.config,
@@ -195,6 +231,7 @@ absl::Status Drafter::ApplyWeights(const VersionParts& parts) {
 absl::Status Drafter::ApplyAllParts(const VersionParts& parts) {
   ABSL_RETURN_IF_ERROR(ApplyModule(parts));
   ABSL_RETURN_IF_ERROR(ApplyWeights(parts));
+  ABSL_RETURN_IF_ERROR(ApplyAssets(parts.assets));
   return ApplyConfig(parts.config);
 }
 

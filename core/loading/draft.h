@@ -27,6 +27,9 @@ absl::StatusOr<ModelFile> AsModelFile(std::shared_ptr<StagedBlob> blob);
 // Empty if there are no files.
 std::string DigestOf(std::span<const ModelFile> files);
 
+// As DigestsByGroup, for files that are not stored yet.
+std::map<std::string, std::string> DigestsByGroup(std::span<const ModelFile> assets);
+
 // Everything that one version is made from.
 struct VersionParts {
   std::string module_kind;
@@ -34,6 +37,7 @@ struct VersionParts {
   // An index comes before its shards. An adapter's files come last, and may be the only ones.
   std::vector<ModelFile> checkpoint;
   bool adapter_came_alone = false;  // from a source, and not from the folder that has the weights
+  std::vector<ModelFile> assets;
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
   // What the config.json beside the module, and beside the checkpoint, says about the model (see
@@ -79,12 +83,15 @@ class Drafter {
   // `manifest` has the versions whose bytes may be shared. REQUIRES: the arguments outlive this.
   Drafter(const VersionFiles& files, const Manifest& manifest, Draft& draft);
 
-  // A new module drops the draft's checkpoint, so apply a module first.
+  // A new module drops the draft's checkpoint and assets, so apply a module first.
   absl::Status ApplyModule(const VersionParts& parts);
   // An adapter that comes alone is put on the draft's weights, in place of any other adapter.
   // `description` is that of the files' folder. Whole weights for a built-in module bring it along
   // as their module, if they need another one.
   absl::Status ApplyCheckpoint(std::span<const ModelFile> files, const std::string& description);
+  // Replaces each group of the draft's assets that `files` has a member of. Apply them after a
+  // checkpoint, which drops the assets that came with an earlier adapter.
+  absl::Status ApplyAssets(std::span<const ModelFile> files);
   // A built-in module batches unless the config says otherwise, so apply the module first.
   absl::Status ApplyConfig(ModelConfig config);
   // Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.

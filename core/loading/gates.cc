@@ -54,13 +54,16 @@ absl::Status CompareOutput(const Gate& gate, const Value& got, const Value& expe
 }
 
 absl::Status CheckGate(const Version& version, const Gate& gate, Prober& prober) {
-  ABSL_ASSIGN_OR_RETURN(const Probe probe, SampleProbe(version, gate.inputs));
+  ABSL_ASSIGN_OR_RETURN(const Probe probe, GateProbe(version, gate));
   ABSL_ASSIGN_OR_RETURN(Values outputs, prober.Try(version, probe));
-  ABSL_RETURN_IF_ERROR(version.interface.Present(version.interface.signatures()[0], outputs));
+  ABSL_RETURN_IF_ERROR(version.interface.Present(**version.interface.Find(probe.method), outputs));
   ABSL_ASSIGN_OR_RETURN(const Values expected, FromPlain(gate.outputs));
   const std::vector<std::string> names = NamesOf(outputs, &NamedValue::name);
   for (const NamedValue& wanted : expected) {
-    const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
+    auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
+    // A single value stands for a list of one, as it does in a task's inputs.
+    if (got == outputs.end() && std::ranges::count(names, ByIndex(wanted.name, 1)) == 0)
+      got = std::ranges::find(outputs, ByIndex(wanted.name, 0), &NamedValue::name);
     if (got == outputs.end())
       return Internal("it gives no output ", Quote(wanted.name), "; it gives: ", QuoteList(names));
     const absl::Status same =

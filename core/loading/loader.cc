@@ -10,6 +10,7 @@
 #include "core/checkpoint/weights.h"
 #include "core/loading/base_weights.h"
 #include "core/loading/optimization.h"
+#include "core/loading/tasks.h"
 #include "core/loading/terms.h"
 #include "core/loading/vetting.h"
 #include "core/tensor/errors.h"
@@ -59,6 +60,9 @@ class Loader {
       if (!is_prepared) {
         ABSL_RETURN_IF_ERROR(LoadWeights(weights));
       }
+    }
+    if (is_prepared) {
+      ABSL_RETURN_IF_ERROR(LoadTasks(files_, draft_, sibling_, prober_, version_));
     }
     if (draft_.has_new_adapter) NoteAdapter();
     ABSL_ASSIGN_OR_RETURN(version_.terms, ReadTerms(adapter_.updates, version_));
@@ -183,6 +187,10 @@ class Loader {
           in_file(VetWeights(weights.stored, std::move(found), options_, version_.record)));
     }
 
+    // The optimiser is checked on samples, which may be texts or images.
+    if (!std::exchange(has_tasks_, true)) {
+      ABSL_RETURN_IF_ERROR(LoadTasks(files_, draft_, sibling_, prober_, version_));
+    }
     if (draft_.is_stored)
       return is_optimized ? absl::OkStatus()
                           : OptimizeAsRecorded(version_, reader, recent_, prober_);
@@ -210,6 +218,7 @@ class Loader {
   FitOptions options_;
   LoadedModule loaded_;  // set only if its own weights are the version's
   Adapter adapter_;
+  bool has_tasks_ = false;
 };
 
 }  // namespace

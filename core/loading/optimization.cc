@@ -38,14 +38,15 @@ absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe, Prob
 std::vector<Expectation> Expectations(const Version& version, const RecentProbes& recent,
                                       Prober& prober) {
   std::vector<Expectation> all;
-  const auto add = [&](const absl::StatusOr<Probe>& probe) {
-    if (!probe.ok()) return;
-    if (absl::StatusOr<Values> outputs = AnswerOf(version, *probe, prober); outputs.ok())
-      all.push_back({*probe, *std::move(outputs)});
+  const auto add = [&](const absl::StatusOr<Probe>& given) {
+    for (const Probe& probe : ModuleProbes(version, given)) {
+      if (absl::StatusOr<Values> outputs = AnswerOf(version, probe, prober); outputs.ok())
+        all.push_back({probe, *std::move(outputs)});
+    }
   };
   for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
   if (!all.empty()) return all;
-  for (const Gate& gate : version.config->gates) add(SampleProbe(version, gate.inputs));
+  for (const Gate& gate : version.config->gates) add(GateProbe(version, gate));
   if (all.empty()) {
     add(ExampleProbe(version));
     add(MadeUpProbe(version));  // an example is often all zeros

@@ -62,8 +62,10 @@ absl::Status Compare(const Version& version, const Version* current, const Probe
   const absl::StatusOr<Values> before = prober.Try(*current, probe);
   if (!before.ok()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(outputs.status());
+  // A task's lists are as long as its findings.
+  const bool keeps_outputs = !is_sample && version.interface.TaskOf(probe.method) == nullptr;
   for (const NamedValue& old : *before) {
-    if (!is_sample && std::ranges::count(*outputs, old.name, &NamedValue::name) == 0)
+    if (keeps_outputs && std::ranges::count(*outputs, old.name, &NamedValue::name) == 0)
       return Internal("it gives no output ", Quote(old.name));
   }
   return AllowsNonFinite(version) ? absl::OkStatus() : CheckAsFinite(*outputs, *before);
@@ -83,6 +85,19 @@ bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
          (now.inputs != before.inputs ||
           !std::ranges::equal(now.outputs, before.outputs, {}, &DeclaredValue::name,
                               &DeclaredValue::name));
+}
+
+// Assets that are damaged or half written must not take a working method away. A version that is
+// made with --create starts afresh.
+absl::Status CheckKeepsTasks(const Version& version, const Version& current) {
+  const Processing& own = *version.interface.processing();
+  if (own.problems.empty() || version.record.origin == "create") return absl::OkStatus();
+  for (const Task& task : current.interface.processing()->tasks) {
+    if (version.interface.Find(task.signature.method).ok()) continue;
+    return FailedPrecondition("the version would lose the method ", Quote(task.signature.method),
+                              ", because ", own.WhyMissing());
+  }
+  return absl::OkStatus();
 }
 
 void WarnOfOtherDTypes(const Version& version) {
@@ -125,23 +140,23 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
   const int runs = is_known ? 1 : kRunsOfNewCode;
   version.is_random = is_known && sibling->is_random;
   std::vector<Probe> answered;
-  const auto warm_on = [&](absl::StatusOr<Probe> probe, Origin origin) {
-    if (probe.ok() && WarmOn(*probe, origin, runs, version, prober))
-      answered.push_back(*std::move(probe));
+  const auto warm_on = [&](const absl::StatusOr<Probe>& given, Origin origin) {
+    for (Probe& probe : ModuleProbes(version, given)) {
+      if (WarmOn(probe, origin, runs, version, prober)) answered.push_back(std::move(probe));
+    }
   };
   for (const PlainValues& sample : version.config->samples)
     warm_on(SampleProbe(version, sample), Origin::kSample);
   if (!version.config->samples.empty()) return answered;
 
-  for (const Gate& gate : version.config->gates)
-    warm_on(SampleProbe(version, gate.inputs), Origin::kSample);
+  for (const Gate& gate : version.config->gates) warm_on(GateProbe(version, gate), Origin::kSample);
   const RecentProbes::ByMethod requests = recent.Get();
   for (const auto& [method, probe] : requests) warm_on(*probe, Origin::kRequest);
   if (!version.config->gates.empty()) return answered;
 
   WarnOfOtherDTypes(version);
-  if (absl::StatusOr<Probe> example = ExampleProbe(version); example.ok()) {
-    warm_on(std::move(example), Origin::kSample);
+  if (const absl::StatusOr<Probe> example = ExampleProbe(version); example.ok()) {
+    warm_on(example, Origin::kSample);
     return answered;
   }
 
@@ -155,7 +170,9 @@ std::vector<Probe> WarmUp(Version& version, const Version* sibling, const Recent
 }
 
 void LearnFrom(const Version& sibling, Version& version) {
+  std::shared_ptr<const Processing> own = version.interface.processing();
   version.interface = sibling.interface;
+  version.interface.SetProcessing(std::move(own));
   version.has_masks = sibling.has_masks;
   version.is_random = sibling.is_random;
   version.zeros_result = sibling.zeros_result;
@@ -166,6 +183,9 @@ absl::Status CheckAnswers(const Version& version, const Version* current,
   // Other failures on zeros are ignored, as zeros may not be valid input.
   if (kDeclaredMismatch.IsOn(version.zeros_result))
     return InvalidArgument(version.zeros_result.message());
+  if (current != nullptr) {
+    ABSL_RETURN_IF_ERROR(CheckKeepsTasks(version, *current));
+  }
   for (size_t i = 0; i < version.config->samples.size(); ++i) {
     const absl::StatusOr<Probe> probe = SampleProbe(version, version.config->samples[i]);
     const absl::Status answered =

@@ -73,6 +73,9 @@ absl::StatusOr<BuiltInFacts> FactsOfBuiltIn(std::string_view config) {
     const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
     if (built_in == nullptr) return BuiltInFacts();
     BuiltInFacts facts{built_in->computation};
+    facts.takes_only_text =
+        built_in->padding.is_free &&
+        FindSpec(architecture->describe(*module).inputs, "pixel_values") == nullptr;
     for (const auto& parameter : module->named_parameters())
       facts.shapes[parameter.key()] = parameter.value().sizes().vec();
     return facts;

@@ -30,6 +30,8 @@ absl::StatusOr<LoadedModule> LoadEagerModule(const ByteSource& config, c10::Devi
 struct BuiltInFacts {
   std::map<std::string, std::string> computation;  // empty if the architecture is not built in
   std::map<std::string, Shape> shapes;             // of its tensors
+  bool takes_only_text = false;
+
   bool operator==(const BuiltInFacts&) const = default;
 };
 

@@ -64,7 +64,7 @@ void AddUnsupportedInConfig(const Json& config, std::vector<std::string>& unsupp
     unsupported.emplace_back("a global_pool that timm ignores, as it is not under model_args");
 }
 
-// Checks the encoder's settings. The file's other keys concern tokenizing, which clients do.
+// Checks the encoder's settings. The file's other keys concern tokenizing; see core/processing.
 void AddUnsupportedInEncoder(const std::string& file, const Json& settings,
                              std::vector<std::string>& unsupported) {
   const auto add = [&](std::string_view key) {

@@ -109,6 +109,7 @@ std::map<std::string, std::string> SentenceSteps::Computation() const {
   }
   const bool normalizes = std::ranges::count(steps_, "", &Step::folder) > 0;
   return {{"pooling_mode", absl::StrJoin(modes_, " and ")},
+          {"include_prompt", includes_prompt_ ? "true" : "false"},
           {"the Normalize step", normalizes ? "present" : "absent"},
           {"the Dense steps", has_weights() ? dense : "none"},
           {"truncate_dim", max_width_ == INT64_MAX ? "none" : absl::StrCat(max_width_)}};
@@ -141,8 +142,7 @@ int64_t SentenceSteps::AddLayers(Parts& parts, int64_t token_width) {
 }
 
 void SentenceSteps::ReadModes(const Options& pooling) {
-  // Excluding the prompt needs its length, which only the tokenizer's caller knows.
-  if (!pooling.Get("include_prompt", true)) RefuseOption(pooling, "include_prompt");
+  includes_prompt_ = pooling.Get("include_prompt", true);
   for (const auto& [mode, flag] : kModes) {
     if (pooling.Get(flag, false)) modes_.emplace_back(mode);
   }

@@ -1,4 +1,4 @@
-// sentence-transformers' steps after the encoder. Internal to core/models.
+// sentence-transformers' steps after the encoder.
 #pragma once
 
 #include <algorithm>
@@ -31,6 +31,8 @@ class SentenceSteps {
   static std::optional<SentenceSteps> From(const Options& config);
 
   bool has_weights() const;
+  // If false, the mask for Run should leave out the tokens of a prompt.
+  bool includes_prompt() const { return includes_prompt_; }
   // The steps' entries in BuiltIn::computation.
   std::map<std::string, std::string> Computation() const;
   // The names that SentenceTransformer.state_dict() has, as for Description::aliases.
@@ -61,6 +63,7 @@ class SentenceSteps {
   std::vector<std::string> modes_;
   std::vector<Step> steps_;
   int64_t max_width_ = INT64_MAX;
+  bool includes_prompt_ = true;
 };
 
 }  // namespace torchd

@@ -27,9 +27,9 @@ class Replica {
 
   // Takes inputs on any device, and returns outputs on the replica's device. The model may write to
   // `inputs`, and outputs may be views of its state. REQUIRES: `inputs` fit the method's signature,
-  // and `lengths` is empty unless the module's Padding::is_free.
+  // and `hints.lengths` is empty unless the module's Padding::is_free.
   absl::StatusOr<Values> Run(std::string_view method, const Values& inputs,
-                             RowLengths lengths = {});
+                             const RunHints& hints = {});
 
   // Whether a run, even a failed one, may have changed the replica's state.
   virtual bool Modified() const = 0;
@@ -37,7 +37,7 @@ class Replica {
  private:
   // `inputs` are on the device. May throw.
   virtual absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
-                                      RowLengths lengths) = 0;
+                                      const RunHints& hints) = 0;
 
   const c10::Device device_;
 };

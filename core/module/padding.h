@@ -24,4 +24,10 @@ struct Padding {
 // For each row of a padded batch, its length before padding. Empty if no row was padded.
 using RowLengths = std::span<const int64_t>;
 
+// Work that a run may skip.
+struct RunHints {
+  RowLengths lengths;
+  std::span<const std::string> outputs;  // see IsWanted; the module may give the others too
+};
+
 }  // namespace torchd

@@ -34,6 +34,12 @@ ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name)
   return &specs.back();
 }
 
+bool IsWanted(std::span<const std::string> wanted, std::string_view output) {
+  return wanted.empty() || std::ranges::any_of(wanted, [&](const std::string& name) {
+           return output.starts_with(name) && (output == name || output[name.size()] == '.');
+         });
+}
+
 std::string OrOutput(const std::string& name) { return name.empty() ? "output" : name; }
 
 std::string ByKey(const std::string& name, std::string_view key) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -60,6 +61,9 @@ const ValueSpec* FindSpec(const std::vector<ValueSpec>& specs, std::string_view 
 
 // Like FindSpec, but if a pattern matches, first adds a copy of its spec named `name`.
 ValueSpec* FindOrAddSpec(std::vector<ValueSpec>& specs, const std::string& name);
+
+// Whether `wanted` has the output's name or that of a container which holds it, or is empty.
+bool IsWanted(std::span<const std::string> wanted, std::string_view output);
 
 // Names for a container's members. A method's result has the empty name, so its members are named
 // "key" if it is a dict, and "output.0" if it is a list or a tuple.

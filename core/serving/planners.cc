@@ -88,6 +88,7 @@ absl::Status MergeOver(int64_t base, Plan& plan) {
   drafter.ShareWith(base);
   ABSL_RETURN_IF_ERROR(drafter.ApplyCheckpoint({&file, 1}, draft.description));
   draft.record.infinite_tensors = stored.record.infinite_tensors;
+  draft.record.assets = stored.record.assets;
   draft.record.fit = std::move(merged.fit);
   draft.record.fit.notes.push_back(absl::StrCat("updated ", update.fit.sources.size(), " of the ",
                                                 draft.record.fit.sources.size(),
@@ -106,11 +107,11 @@ absl::Status UnstageIfBuiltOn(int64_t rolled_back, Plan& plan) {
   ABSL_ASSIGN_OR_RETURN(const FolderDigests staged, parts(manifest.pending));
   ABSL_ASSIGN_OR_RETURN(const FolderDigests bad, parts(rolled_back));
   ABSL_ASSIGN_OR_RETURN(const FolderDigests good, parts(manifest.current()));
-  const auto inherits = [&](std::string FolderDigests::* part) {
+  const auto inherits = [&](auto part) {
     return staged.*part == bad.*part && staged.*part != good.*part;
   };
   if (inherits(&FolderDigests::module) || inherits(&FolderDigests::config) ||
-      inherits(&FolderDigests::checkpoint)) {
+      inherits(&FolderDigests::checkpoint) || inherits(&FolderDigests::assets)) {
     plan.notes.push_back(absl::StrCat("version ", std::exchange(manifest.pending, 0),
                                       " is no longer staged, as it was built on version ",
                                       rolled_back));
@@ -155,12 +156,13 @@ Change Push(std::span<const ModelFile> checkpoint, const PushOptions& push) {
     } else if (plan.draft->has_new_weights && !plan.draft->has_new_module) {
       plan.draft->head_start = push.head_start;
     }
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAssets(push.assets));
     return AddDraft(push, "push", plan);
   };
   return {.action = "push",
           .plan = planner,
           .upload = DigestOf(checkpoint),
-          .arguments = PushArguments(push)};
+          .arguments = PushArguments(push) + DigestOf(push.assets)};
 }
 
 Change Create(const VersionParts& parts, const PushOptions& push) {
@@ -178,7 +180,7 @@ Change Create(const VersionParts& parts, const PushOptions& push) {
   return {.action = "create",
           .plan = planner,
           .upload = parts.module.sha256 + DigestOf(parts.checkpoint),
-          .arguments = PushArguments(push) + parts.config_digest};
+          .arguments = PushArguments(push) + parts.config_digest + DigestOf(parts.assets)};
 }
 
 Change Activate(int64_t number) {

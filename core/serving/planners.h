@@ -19,6 +19,7 @@ struct PushOptions {
   FitOptions fit;    // only `key`, `ignore`, `partial` and the `allow_` members count
   int64_t base = 0;  // the version under a partial push or an adapter; 0 for the current version
   std::string description;                // from the checkpoint's folder; see CheckDescription
+  std::vector<ModelFile> assets;          // from that folder too
   std::shared_ptr<HeadStart> head_start;  // may be null
 };
 

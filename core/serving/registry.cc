@@ -80,6 +80,11 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Find(std::string_view name,
                   "; the models are: ", QuoteList(names));
 }
 
+bool Registry::Has(std::string_view name) const {
+  const std::shared_ptr<Model> model = Lookup(name);
+  return model != nullptr && !IsAbsent(*model);
+}
+
 std::vector<std::shared_ptr<Model>> Registry::Models(bool even_deleted) const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<Model>> models;

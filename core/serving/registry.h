@@ -46,6 +46,7 @@ class Registry {
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name,
                                               bool even_deleted = false) const;
 
+  bool Has(std::string_view name) const;
   // As Find, for a change that a person asks for. Refuses if the store cannot be changed now, and
   // looks in the store for a model that this daemon has not heard of yet. Blocks.
   absl::StatusOr<std::shared_ptr<Model>> FindToChange(const std::string& name,

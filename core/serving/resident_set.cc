@@ -115,7 +115,8 @@ absl::StatusOr<std::shared_ptr<LiveVersion>> ResidentSet::Load(const Draft& draf
   } else {
     answered = WarmUp(version, sibling, traffic_->recent, prober);
   }
-  if (!has_known_code || sibling->config->declared != version.config->declared) {
+  if (!has_known_code || sibling->config->declared != version.config->declared ||
+      sibling->interface.processing()->problems != version.interface.processing()->problems) {
     for (const std::string& warning : version.Warnings())
       ABSL_LOG(WARNING) << "model " << Quote(model) << " version " << draft.record.number << ": "
                         << warning;

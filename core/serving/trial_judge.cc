@@ -53,7 +53,9 @@ bool IsLikeAnswered(const LiveVersion& live, const Probe& probe) {
   const std::shared_ptr<const Probe> recent = live.traffic->recent.Get()[probe.method];
   return (recent != nullptr && is_like(*recent)) ||
          std::ranges::any_of(live.version.config->samples, is_like_sample) ||
-         std::ranges::any_of(live.version.config->gates, is_like_sample, &Gate::inputs);
+         std::ranges::any_of(live.version.config->gates, [&](const Gate& gate) {
+           return is_like(GateProbe(live.version, gate));
+         });
 }
 
 Finding Examine(const LiveVersion& live, const Trial::Suspect& suspect, const Version& baseline) {

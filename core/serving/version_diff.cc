@@ -3,11 +3,40 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
+
+#include "core/base/json.h"
 #include "core/checkpoint/weights.h"
 #include "core/config/config_json.h"
 
 namespace torchd {
 namespace {
+
+// A larger file, such as a vocabulary, is compared as a whole.
+constexpr uint64_t kMaxAssetToRead = uint64_t{16} << 10U;
+
+// Each small JSON file's values, by "NAME: KEY", and the other files' digests.
+absl::StatusOr<std::map<std::string, std::string>> AssetsAsText(const VersionFiles& files,
+                                                                const Draft& draft) {
+  std::map<std::string, std::string> texts;
+  for (const StoredFile& file : draft.record.assets) {
+    nlohmann::json json;
+    if (file.size <= kMaxAssetToRead && file.name.ends_with(".json")) {
+      ABSL_ASSIGN_OR_RETURN(const SharedBytes bytes, files.Open(draft, file));
+      json = ParsePythonJson(ReadAll(*bytes).value_or("")).value_or(nlohmann::json());
+    }
+    if (!json.is_structured() || json.empty()) {
+      texts[file.name] = file.id().substr(0, 12);
+      continue;
+    }
+    for (const nlohmann::json flat = json.flatten(); const auto& [path, value] : flat.items()) {
+      const std::string key = absl::StrReplaceAll(path.substr(1), {{"/", "."}});
+      texts[absl::StrCat(file.name, ": ", key)] =
+          value.is_string() ? value.get<std::string>() : value.dump();
+    }
+  }
+  return texts;
+}
 
 // For a buffer that the checkpoint lacks, gives the module's own value if that is known.
 absl::StatusOr<Contents> WeightsInUse(const VersionFiles& files, const ModelStatus& serving,
@@ -42,6 +71,9 @@ absl::StatusOr<VersionDiff> DiffDrafts(const VersionFiles& files, const ModelSta
                    .module_changed = before.record.module.sha256 != after.record.module.sha256,
                    .config = DiffTexts(Settings(old_config), Settings(new_config)),
                    .metadata = DiffTexts(before.record.metadata, after.record.metadata)};
+  ABSL_ASSIGN_OR_RETURN(const auto old_assets, AssetsAsText(files, before));
+  ABSL_ASSIGN_OR_RETURN(const auto new_assets, AssetsAsText(files, after));
+  diff.assets = DiffTexts(old_assets, new_assets);
   absl::StatusOr<WeightsDiff> weights = [&]() -> absl::StatusOr<WeightsDiff> {
     ABSL_ASSIGN_OR_RETURN(const Contents from, WeightsInUse(files, serving, before));
     ABSL_ASSIGN_OR_RETURN(const Contents to, WeightsInUse(files, serving, after));

@@ -19,6 +19,7 @@ struct VersionDiff {
   bool module_changed = false;
   std::vector<TextChange> config;
   std::vector<TextChange> metadata;
+  std::vector<TextChange> assets;
   WeightsDiff weights;
   std::string weights_problem;  // why the weights could not be compared
 };

@@ -10,6 +10,7 @@
 #include "nlohmann/json.hpp"
 
 #include "core/base/json.h"
+#include "core/format/assets.h"
 #include "core/format/sha256.h"
 
 namespace torchd {
@@ -50,7 +51,17 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, messa
                                    module, config, checkpoint, adapter, base, assets, weights_time,
                                    fit, metadata, kinds, infinite_tensors, allows_non_finite,
                                    precision, exported_from)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FolderDigests, module, config, checkpoint)
+
+void to_json(nlohmann::json& json, const FolderDigests& parts) {
+  json = {{"module", parts.module}, {"config", parts.config}, {"checkpoint", parts.checkpoint}};
+  if (parts.assets) json["assets"] = *parts.assets;
+}
+
+void from_json(const nlohmann::json& json, FolderDigests& parts) {
+  parts = {json.at("module"), json.at("config"), json.at("checkpoint")};
+  if (json.contains("assets")) json["assets"].get_to(parts.assets.emplace());
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TakenCheckpoint, followed_path, digests, writes, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followed, pattern, path, time, stamp, marker, refused, refusal)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Retention, max_versions, max_age_ms)
@@ -229,6 +240,26 @@ std::string VersionRecord::digest() const {
 std::string VersionRecord::weights_id() const {
   const std::string under = checkpoint.empty() ? module.sha256 : DigestOf(checkpoint);
   return adapter.empty() ? under : Sha256Of(under + DigestOf(adapter));
+}
+
+std::string VersionRecord::assets_id() const {
+  std::string id;
+  for (const auto& [group, digest] : DigestsByGroup(assets)) id += digest;
+  return id;
+}
+
+std::map<std::string, std::string> DigestsByGroup(const std::vector<StoredFile>& assets) {
+  std::map<std::string, std::string> groups;
+  for (const StoredFile& file : assets)
+    absl::StrAppend(&groups[std::string(AssetGroupOf(file.name))], file.id(), "  ", file.name,
+                    "\n");
+  for (auto& [group, listing] : groups) listing = Sha256Of(listing);
+  return groups;
+}
+
+FolderDigests PartsOf(const VersionRecord& record) {
+  return {record.module.sha256, record.config.sha256, record.weights_id(),
+          DigestsByGroup(record.assets)};
 }
 
 std::string DigestOf(std::vector<StoredFile> files) {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -76,7 +77,7 @@ struct VersionRecord {
   // A LoRA adapter's config and weights, which apply on top of all of the above. May be empty.
   std::vector<StoredFile> adapter;
   int64_t base = 0;  // the version that the adapter was put on; 0 if it came with its own weights
-  std::vector<StoredFile> assets;  // data files, such as a tokenizer's; nothing adds any yet
+  std::vector<StoredFile> assets;  // see core/format/assets.h; in order of name
   std::string weights_time;        // when the weights' files were last written, or else pushed
   // `key` is the nested dict that was read, `sources` maps the module's tensor names to the names
   // in that dict, and `notes` lists the allowances that were made.
@@ -101,6 +102,8 @@ struct VersionRecord {
   std::string digest() const;
   // Identifies the weights, with any adapter.
   std::string weights_id() const;
+  // Identifies the assets, with their names. Empty if there are none.
+  std::string assets_id() const;
 };
 
 // The digests of a model folder's parts.
@@ -108,6 +111,9 @@ struct FolderDigests {
   std::string module;
   std::string config;
   std::string checkpoint;
+  // By AssetGroupOf. Absent from a manifest that was written before versions had assets, and not
+  // stored then.
+  std::optional<std::map<std::string, std::string>> assets;
 
   bool operator==(const FolderDigests&) const = default;
 };
@@ -126,9 +132,9 @@ struct TakenCheckpoint {
 // A config digest that no folder has, so that the folder's config counts as changed.
 inline constexpr const char* kUnappliedConfig = "unapplied";
 
-inline FolderDigests PartsOf(const VersionRecord& record) {
-  return {record.module.sha256, record.config.sha256, record.weights_id()};
-}
+FolderDigests PartsOf(const VersionRecord& record);
+// A digest for each group of these assets.
+std::map<std::string, std::string> DigestsByGroup(const std::vector<StoredFile>& assets);
 
 // The newest checkpoint that was taken from a config's `source`.
 struct Followed {

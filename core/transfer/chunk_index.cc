@@ -33,6 +33,7 @@ std::vector<std::shared_ptr<const ChunkIndex::File>> ChunkIndex::FilesOf(const M
     if (!record.ok()) continue;
     std::vector<StoredFile> files = record->checkpoint;
     if (with_modules || files.empty()) files.push_back(record->module);
+    files.insert(files.end(), record->assets.begin(), record->assets.end());
     uint64_t size = 0;
     for (const StoredFile& file : files) size += file.size;
     if (bits == 0) bits = ChunkBitsFor(size);

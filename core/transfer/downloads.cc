@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/checkpoint/weights.h"
+#include "core/format/assets.h"
 #include "core/format/safetensors_file.h"
 #include "core/loading/export.h"
 #include "core/loading/module_kinds.h"
@@ -39,6 +40,21 @@ absl::StatusOr<SharedBytes> Rewritten(const Model& model, const VersionRecord& r
   return WriteSafetensors(*std::move(chosen), {.plain_dtypes = options.fitted});
 }
 
+// A file that stayed from another tokenizer could be loaded in place of the version's.
+absl::Status CheckNoOtherAssets(const VersionRecord& record, std::span<const std::string> names) {
+  const std::map<std::string, std::string> groups = DigestsByGroup(record.assets);
+  for (const std::string& name : names) {
+    if (!groups.contains(std::string(AssetGroupOf(name))) ||
+        std::ranges::count(record.assets, name, &StoredFile::name) > 0)
+      continue;
+    return FailedPrecondition("the folder has ", Quote(name), ", which is not one of version ",
+                              record.number,
+                              "'s assets and could change its answers; remove that file, or choose "
+                              "another folder");
+  }
+  return absl::OkStatus();
+}
+
 // The folder would take the weights without complaint, and answer wrongly with them.
 absl::Status CheckFolderSuits(const Model& model, const VersionRecord& record,
                               const DescribingFiles& folder) {
@@ -59,13 +75,23 @@ absl::StatusOr<Download> OpenStateDict(const Model& model, int64_t number,
   Download download;
   ABSL_ASSIGN_OR_RETURN(download.record, model.Record(number, &download.pin));
   ABSL_RETURN_IF_ERROR(CheckFolderSuits(model, download.record, options.files_beside));
+  std::vector<StoredFile> as_stored;
   if (options.fitted || !options.tensors.empty() || download.record.weight_files().empty()) {
     absl::StatusOr<SharedBytes> bytes = Rewritten(model, download.record, options);
     ABSL_RETURN_IF_ERROR(model.ForModel(bytes.status()));
     download.files.push_back({.name = "model.safetensors", .bytes = *std::move(bytes)});
-    return download;
+  } else {
+    as_stored = download.record.weight_files();
   }
-  for (const StoredFile& stored : download.record.weight_files()) {
+  if (options.with_assets) {
+    ABSL_RETURN_IF_ERROR(CheckNoOtherAssets(download.record, options.names_beside));
+    // Beside an adapter, a config.json would make Python look for whole weights.
+    const bool is_lone_adapter = download.record.base != 0 && !as_stored.empty();
+    for (const StoredFile& asset : download.record.assets) {
+      if (!is_lone_adapter || asset.name != "config.json") as_stored.push_back(asset);
+    }
+  }
+  for (const StoredFile& stored : as_stored) {
     ModelFile& file = download.files.emplace_back(ModelFile{stored.name, stored.sha256});
     ABSL_ASSIGN_OR_RETURN(file.bytes, model.files().stored().OpenToCopy(stored));
   }

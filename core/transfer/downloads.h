@@ -24,6 +24,8 @@ struct DownloadOptions {
   std::vector<std::string> tensors;
   // Of the folder that the weights are for. The download is refused if they are of another model.
   DescribingFiles files_beside;
+  bool with_assets = false;
+  std::vector<std::string> names_beside;  // in that folder, for `with_assets`
 };
 
 // Without options, gives the checkpoint's original files.

@@ -123,6 +123,7 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
   }
   std::rotate(signatures.begin(), method, method + 1);
   interface.signatures_ = std::move(signatures);
+  interface.module_methods_ = interface.signatures_.size();
   ABSL_RETURN_IF_ERROR(interface.Find("").status());
 
   Signature& signature = interface.signatures_[0];
@@ -166,11 +167,45 @@ absl::StatusOr<Interface> Interface::Create(std::vector<Signature> signatures,
   return interface;
 }
 
+void Interface::SetProcessing(std::shared_ptr<const Processing> processing) {
+  processing_ = std::move(processing);
+  signatures_.resize(module_methods_);
+  for (const Task& task : processing_->tasks) {
+    if (std::ranges::count(signatures_, task.signature.method, &Signature::method) == 0)
+      signatures_.push_back(task.signature);
+  }
+}
+
+const Task* Interface::TaskOf(std::string_view method) const {
+  const auto tasks = std::span(signatures_).subspan(module_methods_);
+  if (std::ranges::count(tasks, method, &Signature::method) == 0) return nullptr;
+  return &*std::ranges::find(processing_->tasks, method,
+                             [](const Task& task) { return task.signature.method; });
+}
+
+std::string Interface::MethodForNames(const std::vector<std::string>& inputs) const {
+  const auto has = [&](const std::string& list) {
+    const auto is_in_list = [&](const std::string& name) { return IsWanted({&list, 1}, name); };
+    return std::ranges::any_of(inputs, is_in_list) &&
+           FindSpec(signatures_[0].inputs, list) == nullptr &&
+           FindSpec(signatures_[0].inputs, ByIndex(list, 0)) == nullptr;
+  };
+  if (!has("text") && !has("image")) return "";
+  for (const Signature& task : std::span(signatures_).subspan(module_methods_)) {
+    if (task.method != "tokenize" && (task.method != "rerank" || has("query"))) return task.method;
+  }
+  return "";
+}
+
 absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const {
   const auto found = method.empty() ? signatures_.begin()
                                     : std::ranges::find(signatures_, method, &Signature::method);
-  if (found == signatures_.end())
-    return NoSuch("method", method, NamesOf(signatures_, &Signature::method));
+  if (found == signatures_.end()) {
+    const std::vector<std::string> names = NamesOf(signatures_, &Signature::method);
+    if (!Processing::IsNameOfTask(method)) return NoSuch("method", method, names);
+    return InvalidArgument("there is no method ", Quote(method), ", because ",
+                           processing_->WhyMissing(), "; the methods are: ", QuoteList(names));
+  }
   if (!found->unsupported_reason.empty()) {
     return InvalidArgument("method ", Quote(found->method),
                            " cannot be served: ", found->unsupported_reason);
@@ -179,6 +214,7 @@ absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const 
 }
 
 absl::Status Interface::Accept(const Signature& signature, Values& inputs) const {
+  if (TaskOf(signature.method) != nullptr) return Check(signature, inputs);
   ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs, kinds_));
   for (NamedValue& input : inputs) input.name = Renamed(signature, module_inputs_, input.name);
   ABSL_RETURN_IF_ERROR(CheckDistinct("input", inputs));
@@ -190,7 +226,45 @@ absl::Status Interface::Accept(const Signature& signature, Values& inputs) const
              : CatchErrors([&] { return signature.check(binding->ToModule(inputs)); });
 }
 
+absl::StatusOr<std::vector<std::string>> Interface::AcceptWanted(
+    const Signature& signature, std::vector<std::string> wanted) const {
+  for (std::string& name : wanted) {
+    const auto holds = [&](const ValueSpec& spec) {
+      return MatchesPattern(spec.name, name) || MatchesMemberOf(spec.name, name);
+    };
+    if (std::ranges::none_of(signature.outputs, holds))
+      return NoSuch("output", name, NamesOf(signature.outputs, &ValueSpec::name));
+    for (const auto& [own, renamed] : public_outputs_) {
+      if (renamed != name || &signature != signatures_.data()) continue;
+      name = own;
+      break;
+    }
+  }
+  // A binding needs all the outputs that it declares, and a new name may put one in a container.
+  const auto is_in_container = [](const auto& rename) {
+    return absl::StrContains(rename.second, '.');
+  };
+  if (BindingOf(signature.method) != nullptr ||
+      std::ranges::any_of(public_outputs_, is_in_container))
+    wanted.clear();
+  return wanted;
+}
+
+absl::Status Interface::KeepWanted(const Signature& signature, std::span<const std::string> wanted,
+                                   Values& outputs) {
+  for (const std::string& name : wanted) {
+    const auto is_it = [&](const NamedValue& output) { return IsWanted({&name, 1}, output.name); };
+    const bool may_be_empty =
+        std::ranges::count(signature.outputs, name + ".*", &ValueSpec::name) > 0;
+    if (!may_be_empty && std::ranges::none_of(outputs, is_it))
+      return InvalidArgument("the model gave no output ", Quote(name));
+  }
+  std::erase_if(outputs, [&](const NamedValue& output) { return !IsWanted(wanted, output.name); });
+  return absl::OkStatus();
+}
+
 absl::Status Interface::Check(const Signature& signature, Values inputs) const {
+  if (const Task* task = TaskOf(signature.method)) return TaskRun::Start(*task, inputs).status();
   for (NamedValue& input : inputs) input.name = Renamed(signature, public_inputs_, input.name);
   return CheckInputs(signature.inputs, inputs, kinds_);
 }
@@ -207,7 +281,8 @@ absl::Status Interface::Present(const Signature& signature, Values& outputs) con
 
 absl::Status Interface::Explain(const absl::Status& failure, const Signature& signature,
                                 const Values& inputs, const PlainValues* answered) const {
-  if (kNamesInput.IsOn(failure) || MentionsBadIndex(failure)) return failure;
+  if (kNamesInput.IsOn(failure) || MentionsBadIndex(failure) || TaskOf(signature.method) != nullptr)
+    return failure;
   std::string message(failure.message());
   for (const NamedValue& input :
        std::span(inputs).first(std::min(inputs.size(), kMaxInputsExplained))) {

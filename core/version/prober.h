@@ -26,12 +26,20 @@ class Prober {
   // The arguments are those of RunInScope.
   RunResult Run(const Version& version, std::unique_ptr<Replica>& replica, std::string_view method,
                 std::span<const Values* const> requests);
+  // The probe may be for a task.
   RunResult Run(const Version& version, std::unique_ptr<Replica>& replica, const Probe& probe);
+
+  // Runs the default method as a client's request would. Inputs and outputs have public names.
+  absl::StatusOr<Values> Ask(const Version& version, std::unique_ptr<Replica>& replica,
+                             Values inputs);
 
   // Checks the probe's inputs, and runs it on a new replica. The outputs have the module's names.
   absl::StatusOr<Values> Try(const Version& version, const Probe& probe);
 
  private:
+  absl::StatusOr<Values> RunTask(const Version& version, std::unique_ptr<Replica>& replica,
+                                 const Task& task, const Values& inputs);
+
   const std::function<bool()> is_abandoned_;
   bool has_given_up_ = false;
 };

@@ -29,8 +29,11 @@ void AdoptDType(const ValueSpec* spec, NamedValue& input) {
 
 }  // namespace
 
-absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample) {
-  const Signature& signature = version.interface.signatures()[0];
+absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample,
+                                  std::string method) {
+  if (method.empty()) method = version.interface.MethodFor(sample);
+  ABSL_ASSIGN_OR_RETURN(const Signature* const found, version.interface.Find(method));
+  const Signature& signature = *found;
   ABSL_ASSIGN_OR_RETURN(Values inputs, FromPlain(sample));
   for (NamedValue& input : inputs) {
     const ValueSpec* spec = FindSpec(signature.inputs, input.name);
@@ -40,6 +43,22 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
   ABSL_RETURN_IF_ERROR(version.interface.Accept(signature, inputs));
   ABSL_ASSIGN_OR_RETURN(PlainValues renamed, ToPlain(inputs));
   return Probe{signature.method, std::move(renamed)};
+}
+
+std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe) {
+  if (!probe.ok()) return {};
+  const Task* const task = version.interface.TaskOf(probe->method);
+  if (task == nullptr) return {*probe};
+  const Values inputs = FromPlain(probe->inputs).value_or(Values());
+  const absl::StatusOr<std::unique_ptr<TaskRun>> run = TaskRun::Start(*task, inputs);
+  if (!run.ok() || (*run)->output().empty()) return {};
+  std::vector<Probe> probes;
+  for (size_t i = 0; i < std::min((*run)->size(), kItemsInProbe); ++i) {
+    const Values item = (*run)->Prepare(i, *version.budget).value_or(Values());
+    if (auto made = SampleProbe(version, ToPlain(item).value_or(PlainValues())); made.ok())
+      probes.push_back(*std::move(made));
+  }
+  return probes;
 }
 
 absl::StatusOr<Probe> ExampleProbe(const Version& version) {

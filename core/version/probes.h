@@ -8,8 +8,16 @@
 
 namespace torchd {
 
-// From inputs as a client would send them to the default method.
-absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample);
+// From inputs as a client would send them, with `method` as in its request.
+absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sample,
+                                  std::string method = "");
+inline absl::StatusOr<Probe> GateProbe(const Version& version, const Gate& gate) {
+  return SampleProbe(version, gate.inputs, gate.method);
+}
+
+// The requests that the module gets for a probe: for a task, those of its first few items, and
+// otherwise the probe itself. Empty if the probe is an error.
+std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe);
 
 // The example in the module's own file. Fails if there is none, or if the config rules it out.
 absl::StatusOr<Probe> ExampleProbe(const Version& version);

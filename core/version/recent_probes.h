@@ -16,6 +16,9 @@ struct Probe {
   PlainValues inputs;
 };
 
+// Of a request to a task, only this many texts or images are used to warm and check a version.
+inline constexpr size_t kItemsInProbe = 2;
+
 // For each method, a copy of a request that the current version answered lately. The copies are
 // never written to disk. Thread-safe.
 class RecentProbes {

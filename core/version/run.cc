@@ -17,15 +17,15 @@ namespace {
 
 absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica,
                                     std::string_view method, const Values& inputs,
-                                    RowLengths lengths) {
-  if (kinds.empty()) return replica.Run(method, inputs, lengths);
+                                    const RunHints& hints) {
+  if (kinds.empty()) return replica.Run(method, inputs, hints);
   for (const NamedValue& input : inputs) {
     if (input.tensor() == nullptr) continue;
     ABSL_ASSIGN_OR_RETURN(Kind kind, kinds.Find(input.kind));
     SetKind(*input.tensor(), std::move(kind));
   }
   const KindTracking tracking;
-  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs, lengths));
+  ABSL_ASSIGN_OR_RETURN(Values outputs, replica.Run(method, inputs, hints));
   for (NamedValue& output : outputs) {
     if (output.tensor() != nullptr) output.kind = KindOf(*output.tensor()).name();
   }
@@ -34,26 +34,28 @@ absl::StatusOr<Values> RunWithKinds(const KindHierarchy& kinds, Replica& replica
 
 absl::StatusOr<Values> RunAsDeclared(const Interface& interface, Replica& replica,
                                      std::string_view method, const Values& inputs,
-                                     RowLengths lengths = {}) {
+                                     const RunHints& hints) {
   const DeclaredBinding* binding = interface.BindingOf(method);
-  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs, lengths);
+  if (binding == nullptr) return RunWithKinds(interface.kinds(), replica, method, inputs, hints);
   ABSL_ASSIGN_OR_RETURN(Values outputs, RunWithKinds(interface.kinds(), replica, method,
-                                                     binding->ToModule(inputs), lengths));
+                                                     binding->ToModule(inputs), hints));
   return binding->FromModule(std::move(outputs));
 }
 
 absl::StatusOr<Values> RunJoined(const Version& version, Replica& replica, std::string_view method,
                                  std::span<const Values* const> requests,
-                                 std::span<const Version* const> owners) {
+                                 std::span<const Version* const> owners,
+                                 std::span<const std::string> wanted) {
   absl::InlinedVector<Adaptation::Request, 1> adapted;
   if (owners.empty()) adapted.push_back({&version.terms});
   for (size_t i = 0; i < owners.size(); ++i)
     adapted.push_back(
         {&owners[i]->terms, RowsOf(*requests[i]), LengthOf(version.padding, *requests[i])});
   const Adaptation adaptation(adapted);
-  if (requests.size() == 1) return RunAsDeclared(version.interface, replica, method, *requests[0]);
+  if (requests.size() == 1)
+    return RunAsDeclared(version.interface, replica, method, *requests[0], {.outputs = wanted});
   return RunAsDeclared(version.interface, replica, method, JoinRows(version.padding, requests),
-                       LengthsByRow(version.padding, requests));
+                       {LengthsByRow(version.padding, requests), wanted});
 }
 
 // Copies the outputs that could share memory with the replica. An output that the scope does not
@@ -78,7 +80,8 @@ absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
 
 RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
                      std::string_view method, std::span<const Values* const> requests, State state,
-                     std::function<bool()> is_abandoned, std::span<const Version* const> owners) {
+                     std::function<bool()> is_abandoned, std::span<const Version* const> owners,
+                     std::span<const std::string> wanted) {
   if (replica == nullptr) {
     absl::StatusOr<std::unique_ptr<Replica>> clone = version.prepared->Clone();
     if (!clone.ok()) return {.outputs = clone.status()};
@@ -91,7 +94,8 @@ RunResult RunInScope(const Version& version, std::unique_ptr<Replica>& replica,
   RunResult result;
   result.outputs = CatchErrors([&]() -> absl::StatusOr<Values> {
     const c10::InferenceMode inference;
-    ABSL_ASSIGN_OR_RETURN(Values outputs, RunJoined(version, *replica, method, requests, owners));
+    ABSL_ASSIGN_OR_RETURN(Values outputs,
+                          RunJoined(version, *replica, method, requests, owners, wanted));
     ABSL_RETURN_IF_ERROR(TakeOutputs(scope, state, outputs));
     return outputs;
   });

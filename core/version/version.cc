@@ -6,6 +6,8 @@ namespace torchd {
 
 std::vector<std::string> Version::Warnings() const {
   std::vector<std::string> warnings = module->warnings();
+  for (const std::string& problem : interface.processing()->problems)
+    warnings.push_back("its assets cannot be used: " + problem);
   if (is_random) warnings.emplace_back("its answers are random: one request got different ones");
   if (!zeros_result.ok() && !config->declared.inputs.empty()) {
     warnings.push_back("it fails on zeros of the types in config.pbtxt, which may be wrong: " +

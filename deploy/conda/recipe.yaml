@@ -37,6 +37,11 @@ requirements:
     - bzip2 1.*
     - liblzma-devel 5.*
     - xxhash 0.8.*
+    - icu 78.*
+    - oniguruma 6.9.*
+    - libjpeg-turbo 3.*
+    - libpng 1.6.*
+    - libwebp-base 1.*
     # The programs link to these too, and a package gets a run-time pin only if it is listed.
     - aws-crt-cpp
     - libabseil

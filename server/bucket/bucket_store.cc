@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
+#include "core/base/random_token.h"
 #include "core/base/text.h"
 #include "core/store/scratch_blob.h"
 

@@ -5,12 +5,11 @@
 #include <set>
 #include <utility>
 
-#include "absl/random/random.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
+#include "core/base/random_token.h"
 #include "core/base/text.h"
 #include "core/format/sha256.h"
 #include "core/rollout/routing.h"
@@ -53,11 +52,6 @@ absl::StatusOr<SharedBytes> CheckedCopy(const std::string& digest, std::string_v
 absl::Status LostRace() { return absl::AbortedError("another member has changed it first"); }
 
 }  // namespace
-
-std::string RandomToken() {
-  absl::BitGen random;
-  return absl::StrFormat("%016x%016x", random(), random());
-}
 
 StoredModel::StoredModel(Bucket bucket, std::string_view name)
     : bucket_(std::move(bucket)),

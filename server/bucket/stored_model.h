@@ -67,7 +67,4 @@ class StoredModel {
   std::map<std::string, SharedBytes> compacted_ ABSL_GUARDED_BY(last_mutex_);
 };
 
-// 32 random hex digits.
-std::string RandomToken();
-
 }  // namespace torchd

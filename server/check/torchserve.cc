@@ -15,6 +15,7 @@
 #include "core/base/json.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/format/assets.h"
 #include "core/format/file_kind.h"
 #include "core/format/shards.h"
 #include "core/store/store.h"
@@ -103,6 +104,13 @@ Placement PlacementOf(const Archive& archive) {
   return placement;
 }
 
+Placement WithAssets(const Archive& archive, Placement placement) {
+  for (const std::string& name : LocalDisk().NamesIn(archive.files)) {
+    if (!AssetGroupOf(name).empty() && !IsDescribingAsset(name)) placement.emplace_back(name, name);
+  }
+  return placement;
+}
+
 absl::StatusOr<Verdict> TryPlacement(const Archive& archive, const Placement& placement) {
   const ScratchFolder folder;
   for (const auto& [from, to] : placement)
@@ -150,10 +158,13 @@ std::string HowToExport(const Archive& archive) {
 }
 
 std::string AboutHandler(const std::string& handler) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kKnown = {{
-      {"image_classifier",
-       "decode the image, resize it to 256, crop it to 224, normalize it, and take the softmax's "
-       "top 5"},
+  if (handler == "image_classifier") {
+    return "for /predictions to prepare images as the handler 'image_classifier' does, add this "
+           "preprocessor_config.json: "
+           R"({"size": {"shortest_edge": 256}, "do_center_crop": true, "crop_size": 224, )"
+           R"("image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]})";
+  }
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kKnown = {{
       {"image_segmenter", "decode the image, resize it to 256, crop it to 224 and normalize it"},
       {"object_detector", "decode the image, and filter the boxes by their scores"},
       {"text_classifier", "tokenize the text, and take the softmax"},
@@ -184,14 +195,14 @@ bool CheckTorchServeArchive(const fs::path& path, std::ostream& out) {
   const Placement placement = PlacementOf(*archive);
   Verdict verdict;
   if (!placement.empty()) {
-    const absl::StatusOr<Verdict> tried = TryPlacement(*archive, placement);
+    const absl::StatusOr<Verdict> tried = TryPlacement(*archive, WithAssets(*archive, placement));
     verdict = tried.value_or(Verdict{.problem = std::string(tried.status().message())});
   }
   const bool passes = !placement.empty() && verdict.problem.empty();
   if (passes) {
     out << "ok, once it is unpacked\n"
         << Indented(verdict.versions[0], 2) << Indented("to serve it:", 2)
-        << Indented(Commands(*archive, placement), 4);
+        << Indented(Commands(*archive, WithAssets(*archive, placement)), 4);
   } else {
     out << "blocked\n";
     if (!verdict.problem.empty()) out << Indented(verdict.problem, 2);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/base/text.h"
+#include "core/format/array_file.h"
+#include "core/format/assets.h"
 #include "core/format/file_kind.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
@@ -34,9 +36,9 @@ class UploadedFiles final : public ModelFiles {
 
 // Parsing takes about 30 times a JSON file's size in memory, and 100 times a YAML file's.
 absl::Status CheckConfigSize(const std::string& name, const ModelFile& file) {
-  const uint64_t limit = name.ends_with(".npy")    ? uint64_t{256} << 20U
-                         : name.ends_with(".json") ? uint64_t{16} << 20U
-                                                   : kMaxConfigTextSize;
+  const uint64_t limit = name.ends_with(".npy")                             ? uint64_t{256} << 20U
+                         : name.ends_with(".json") || IsImageFileName(name) ? uint64_t{16} << 20U
+                                                                            : kMaxConfigTextSize;
   if (file.bytes->size() <= limit) return absl::OkStatus();
   return InvalidArgument(Quote(name), " is larger than the limit of ", HumanBytes(limit),
                          " for such a file");
@@ -118,6 +120,7 @@ absl::Status ConfigReader::ReadYaml(const ModelConfig& base, FolderContents& sou
 absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
                                  FolderContents& source) {
   ABSL_RETURN_IF_ERROR(ReadModule(files, place, source));
+  ABSL_RETURN_IF_ERROR(ReadAssets(files, source.assets));
   return ConfigReader(files).ReadYaml({}, source);
 }
 
@@ -144,6 +147,18 @@ absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint) 
        AdapterNames([&](const std::string& each) { return files.Has(each); })) {
     ABSL_ASSIGN_OR_RETURN(checkpoint.emplace_back(), files.Open(name));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ReadAssets(ModelFiles& files, std::vector<ModelFile>& assets) {
+  ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
+  std::vector<ModelFile> found;
+  for (const std::string& name :
+       AssetNames(describing, [&](const std::string& each) { return files.Has(each); })) {
+    ABSL_ASSIGN_OR_RETURN(found.emplace_back(), files.Open(name));
+  }
+  DropReplacedAssets(assets, found);
+  assets.insert(assets.end(), found.begin(), found.end());
   return absl::OkStatus();
 }
 

@@ -34,7 +34,7 @@ class ConfigReader {
   std::string digests_;
 };
 
-// Fills in the module and the config. `place` says where the files are, for errors.
+// Fills in the module, the assets and the config. `place` says where the files are, for errors.
 absl::Status ReadModuleAndConfig(ModelFiles& files, const std::string& place,
                                  FolderContents& source);
 
@@ -46,6 +46,9 @@ absl::Status ReadStepWeights(ModelFiles& files, std::vector<ModelFile>& checkpoi
 
 // Appends the files of the adapter, if there is one.
 absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint);
+
+// Replaces each group of `assets` that the folder has a member of.
+absl::Status ReadAssets(ModelFiles& files, std::vector<ModelFile>& assets);
 
 absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload);
 

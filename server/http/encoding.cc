@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
+#include "re2/re2.h"
 
 #include "core/base/text.h"
 
@@ -26,6 +27,23 @@ std::vector<std::string> SegmentsOf(std::string_view path) {
     }
   }
   return segments;
+}
+
+absl::StatusOr<std::string_view> FileIn(const HttpRequest& request) {
+  static constexpr LazyRE2 kBoundary = {
+      R"re((?i)^multipart/form-data.*boundary="?([^";]{1,70}))re"};
+  std::string boundary;
+  if (!RE2::PartialMatch(request.Header("content-type"), *kBoundary, &boundary))
+    return request.body;
+  // Each part follows a line with the boundary, and has headers that end at an empty line.
+  const std::string_view body = request.body;
+  const size_t headers = body.find("\r\n\r\n", body.find("--" + boundary));
+  const size_t end = body.find("\r\n--" + boundary, headers);
+  if (end == std::string_view::npos || end < headers + 4)
+    return InvalidArgument("the form is cut off or malformed");
+  if (!body.substr(end + 4 + boundary.size()).starts_with("--"))
+    return InvalidArgument("the form has several parts; send one file or one text");
+  return body.substr(headers + 4, end - headers - 4);
 }
 
 absl::Status Decompress(HttpRequest& request, uint64_t max_bytes) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +14,14 @@ namespace torchd {
 
 // "/v2/my%20model/" gives "v2" and "my model".
 std::vector<std::string> SegmentsOf(std::string_view path);
+
+inline bool IsPath(std::span<const std::string> path,
+                   std::initializer_list<std::string_view> words) {
+  return std::ranges::equal(path, words);
+}
+
+// The body, or its only part if it is multipart/form-data.
+absl::StatusOr<std::string_view> FileIn(const HttpRequest& request);
 
 // Undoes the body's Content-Encoding, if it has one: gzip or deflate.
 absl::Status Decompress(HttpRequest& request, uint64_t max_bytes);

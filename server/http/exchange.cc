@@ -45,6 +45,12 @@ HttpResponse ErrorResponse(int status, std::string_view message) {
   return {.status = status, .body = absl::StrCat(R"({"error":)", JsonString(message), "}")};
 }
 
+HttpResponse WrongMethod(const char* allowed) {
+  HttpResponse response = ErrorResponse(405, absl::StrCat("use ", allowed));
+  response.headers.emplace_back("Allow", allowed);
+  return response;
+}
+
 HttpResponse ErrorResponse(const absl::Status& error) {
   HttpResponse response = ErrorResponse(HttpStatusOf(error.code()), error.message());
   if (absl::IsUnauthenticated(error)) response.headers.emplace_back("WWW-Authenticate", "Bearer");

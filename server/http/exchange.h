@@ -42,6 +42,8 @@ struct HttpResponse {
 HttpResponse ErrorResponse(int status, std::string_view message);
 HttpResponse ErrorResponse(const absl::Status& error);
 
+HttpResponse WrongMethod(const char* allowed);
+
 // Quotes `text` as a JSON string. Bytes that are not UTF-8 are replaced.
 std::string JsonString(std::string_view text);
 

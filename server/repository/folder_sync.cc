@@ -19,7 +19,8 @@ namespace {
 constexpr absl::Duration kConfigDelay = absl::Minutes(1);
 
 FolderDigests DigestsOf(const FolderContents& contents) {
-  return {contents.module.sha256, contents.config_digest, DigestOf(contents.checkpoint)};
+  return {contents.module.sha256, contents.config_digest, DigestOf(contents.checkpoint),
+          DigestsByGroup(contents.assets)};
 }
 
 // Whether these files were refused because they failed on a recent request. A restart forgets that
@@ -32,7 +33,8 @@ bool WasRefused(const Manifest& manifest, const FolderContents& contents) {
       ((!config.gates.empty() || !config.declared.inputs.empty()) &&
        parts.config != manifest.refused.config))
     return false;
-  if (parts.module != manifest.refused.module || parts.checkpoint != manifest.refused.checkpoint)
+  if (parts.module != manifest.refused.module || parts.checkpoint != manifest.refused.checkpoint ||
+      parts.assets != manifest.refused.assets.value_or(*parts.assets))
     return false;
   return parts.config == manifest.refused.config || parts.module != manifest.seen.module ||
          (!contents.checkpoint.empty() && parts.checkpoint != manifest.seen.checkpoint);

@@ -8,6 +8,7 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 
+#include "core/base/random_token.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/bucket/stored_model.h"
@@ -95,10 +96,12 @@ absl::Status BucketFollower::TakeNewest(Model& model, const std::vector<Offer>& 
     if (!*is_ours) break;
     const absl::StatusOr<std::string> description = offer.Describe();
     if (!description.ok() && !IsRefusal(description.status())) return warn(description.status());
-    const auto files = offer.Fetch(registry_.store());
+    const auto files = offer.Fetch(registry_.store(), offer.all_files());
     if (!files.ok()) return warn(files.status());
-    ABSL_RETURN_IF_ERROR(
-        TakeCheckpoint(model, offer.followed, *files, description, &offer == offers.data()));
+    const auto assets = offer.Fetch(registry_.store(), offer.assets);
+    if (!assets.ok()) return warn(assets.status());
+    ABSL_RETURN_IF_ERROR(TakeCheckpoint(model, offer.followed, *files, *assets, description,
+                                        &offer == offers.data()));
   }
   return absl::OkStatus();
 }

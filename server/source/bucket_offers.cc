@@ -10,8 +10,10 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "re2/re2.h"
 
 #include "core/base/text.h"
+#include "core/format/assets.h"
 #include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
@@ -130,15 +132,25 @@ bool IsBeingReplaced(const Offer& offer) {
   });
 }
 
-std::map<std::string, Object> JsonFilesIn(const std::string& folder,
-                                          const std::map<std::string, Object>& objects) {
+std::map<std::string, Object> SmallFilesIn(const std::string& folder,
+                                           const std::map<std::string, Object>& objects) {
   std::map<std::string, Object> files;
   for (auto inside = objects.lower_bound(folder);
        inside != objects.end() && inside->first.starts_with(folder); ++inside) {
-    if (inside->first.ends_with(".json"))
+    if (inside->first.ends_with(".json") || !AssetGroupOf(inside->first).empty())
       files.emplace(inside->first.substr(folder.size()), inside->second);
   }
   return files;
+}
+
+// A subfolder's config.json counts only if the subfolder is numbered like a sentence model's step.
+std::vector<Object> AssetsOf(const Offer& offer) {
+  static constexpr LazyRE2 kOwn = {R"([^/]+|\d+_[^/]+/config\.json)"};
+  std::vector<Object> assets;
+  for (const auto& [name, object] : offer.beside) {
+    if (!AssetGroupOf(name).empty() && RE2::FullMatch(name, *kOwn)) assets.push_back(object);
+  }
+  return assets;
 }
 
 // Adds the adapter in the offer's folder, if that belongs to the offer. False if it is incomplete.
@@ -206,7 +218,7 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     Offer offer{.bucket = bucket,
                 .folder = FolderOf(key),
                 .files = {objects.at(key)},
-                .beside = JsonFilesIn(FolderOf(key), objects)};
+                .beside = SmallFilesIn(FolderOf(key), objects)};
     if (AwaitsItsSteps([&](const char* name) { return offer.beside.contains(name); })) continue;
     const std::string marker =
         absl::StrReplaceAll(source.marker, {{"*", key.substr(offer.folder.size())}});
@@ -217,6 +229,8 @@ absl::StatusOr<std::vector<Offer>> Offers::List(const SourceConfig& source, cons
     if (!has_steps) continue;
     std::string etags;
     for (const Object& file : offer.all_files()) absl::StrAppend(&etags, file.key, file.etag);
+    offer.assets = AssetsOf(offer);
+    for (const Object& file : offer.assets) absl::StrAppend(&etags, file.key, file.etag);
     offer.followed = {
         .pattern = Printable(source.path),
         .path = path,
@@ -331,9 +345,10 @@ absl::StatusOr<std::string> Offer::Describe() const {
   return DescriptionOf(describing);
 }
 
-absl::StatusOr<std::vector<ModelFile>> Offer::Fetch(Store& store) const {
+absl::StatusOr<std::vector<ModelFile>> Offer::Fetch(Store& store,
+                                                    std::span<const Object> objects) const {
   std::vector<ModelFile> fetched;
-  for (const Object& object : all_files()) {
+  for (const Object& object : objects) {
     ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<StagedBlob> blob,
                           store.Stage(Printable(object.key.substr(folder.size()))));
     ABSL_RETURN_IF_ERROR(

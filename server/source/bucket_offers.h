@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct Offer {
   absl::StatusOr<std::string> Describe() const;
 
   // ABORTED or NOT_FOUND if the files have changed since they were listed.
-  absl::StatusOr<std::vector<ModelFile>> Fetch(Store& store) const;
+  absl::StatusOr<std::vector<ModelFile>> Fetch(Store& store, std::span<const Object> objects) const;
 
   Followed followed;
   Bucket bucket;
@@ -29,7 +30,8 @@ struct Offer {
   std::vector<Object> files;    // an index comes before its shards
   std::vector<Object> steps;    // the weights of a sentence model's steps after its encoder
   std::vector<Object> adapter;  // if an adapter comes by itself, `files` is empty
-  std::map<std::string, Object> beside;  // the folder's JSON files, by name
+  std::map<std::string, Object> beside;  // the folder's JSON files and assets, by name
+  std::vector<Object> assets;            // those of `beside` that may be
 };
 
 // Not thread-safe.

@@ -13,6 +13,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/checkpoint/open.h"
+#include "core/format/assets.h"
 #include "core/format/finished_file.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
@@ -120,6 +121,12 @@ DiskFollower::Look DiskFollower::LookAt(const fs::path& file, const std::string&
   }
   for (const char* name : kDescribingFiles)
     absl::StrAppend(&found.stamp, StampOf(found.folder / name), ";");
+  const std::vector<std::string> assets = AssetNames(
+      {}, [&](const std::string& name) { return !StampOf(found.folder / name).empty(); });
+  for (const std::string& name : assets) {
+    absl::StrAppend(&found.stamp, StampOf(found.folder / name), ";");
+    parts.push_back({(found.folder / name).lexically_relative(folder)});
+  }
   if (!marker.empty()) found.stamp += StampOf(mark);
   const bool is_unchanged = before.stamp == found.stamp;
   if (is_unchanged && before.is_whole) return before;

@@ -133,6 +133,7 @@ Novelty NoveltyOf(const Followed& offered, const ModelStatus& status) {
 
 absl::Status TakeCheckpoint(Model& model, const Followed& offered,
                             std::span<const ModelFile> checkpoint,
+                            std::span<const ModelFile> assets,
                             const absl::StatusOr<std::string>& description, bool is_newest) {
   std::string refusal_key;
   const auto take = [&](Plan& plan) -> absl::Status {
@@ -148,11 +149,21 @@ absl::Status TakeCheckpoint(Model& model, const Followed& offered,
       manifest.followed.refusal = std::move(last.refusal);
     }
     const std::string digest = DigestOf(checkpoint);
-    if (std::exchange(manifest.seen.checkpoint, digest) == digest) return absl::OkStatus();
-
+    const bool has_new_weights = std::exchange(manifest.seen.checkpoint, digest) != digest;
     ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(BaseFor(manifest, /*automatic=*/true)));
-    ABSL_RETURN_IF_ERROR(description.status());
-    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, *description));
+    const VersionRecord base = plan.draft->record;
+    if (has_new_weights) {
+      ABSL_RETURN_IF_ERROR(description.status());
+      ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, *description));
+    }
+    // A trainer may upload the tokenizer well after the weights.
+    if (has_new_weights || base.digest() == digest) {
+      ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAssets(assets));
+    }
+    if (!has_new_weights && plan.draft->record.assets_id() == base.assets_id()) {
+      plan.draft.reset();
+      return absl::OkStatus();
+    }
     plan.draft->record.origin = "source";
     plan.draft->record.number = AddVersion(manifest, Arrival::kAutomatic);
     plan.reason = "took " + Quote(offered.path);

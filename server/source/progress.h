@@ -42,6 +42,7 @@ Novelty NoveltyOf(const Followed& offered, const ModelStatus& status);
 // of the source's newest checkpoint is kept.
 absl::Status TakeCheckpoint(Model& model, const Followed& offered,
                             std::span<const ModelFile> checkpoint,
+                            std::span<const ModelFile> assets,
                             const absl::StatusOr<std::string>& description, bool is_newest);
 
 // For when the refused checkpoint has gone. Does nothing if the model has moved on since `seen`.

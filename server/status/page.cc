@@ -84,6 +84,14 @@ Json ModelData(const Model& model) {
                {"seconds", latencies.sample_sum}};
   for (const auto& bucket : latencies.bucket)
     json["counts_up_to"].push_back(bucket.cumulative_count);
+  if (const Version* current = status->current()) {
+    const std::vector<Task>& tasks = current->interface.processing()->tasks;
+    if (!tasks.empty() && tasks[0].signature.method != "tokenize") {
+      json["task"] = {{"method", tasks[0].signature.method},
+                      {"takes_text", !tasks[0].text_output.empty()},
+                      {"takes_images", !tasks[0].image_output.empty()}};
+    }
+  }
   json["versions"] = Json::array();
   for (size_t stored = 0; const int64_t number : std::views::reverse(status->manifest.versions)) {
     if (const std::shared_ptr<LiveVersion> live = status->Resident(number)) {
@@ -111,6 +119,8 @@ void KeepLatest(std::vector<Event>& events) {
 std::optional<HttpResponse> StatusPage::File(std::string_view name) {
   if (name.empty()) return WithPolicy("text/html; charset=utf-8", std::string(kPageHtml));
   if (name == "status.css") return WithPolicy("text/css; charset=utf-8", std::string(kPageCss));
+  if (name == "openapi.json") return WithPolicy("application/json", std::string(kOpenApi));
+  if (name == "try.js") return WithPolicy("text/javascript; charset=utf-8", std::string(kTryJs));
   if (name == "status.js")
     return WithPolicy("text/javascript; charset=utf-8", std::string(kPageJs));
   return std::nullopt;

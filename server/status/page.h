@@ -1,4 +1,4 @@
-// The status page. It only reads.
+// The status page, which changes nothing, and the description of the HTTP API.
 #pragma once
 
 #include <optional>

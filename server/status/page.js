@@ -207,6 +207,7 @@ function show(data) {
   showHealth(data.ready ? "ready" : "not ready", data.ready ? "ready" : "loading");
   const cards = data.models.map((model) => modelCard(model, data));
   update(document.getElementById("models"), cards.length ? cards : [element("article", "", quiet("None yet."))]);
+  offerModels(data.models);
   update(document.getElementById("events"), [element("article", "", eventList(data.events))]);
   previous = data;
 }

@@ -10,7 +10,18 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.bench import adapters, changes, fleet, library, models, plot, scale, serving, swaps
+from tests.bench import (
+    adapters,
+    changes,
+    fleet,
+    library,
+    models,
+    plot,
+    scale,
+    serving,
+    swaps,
+    tasks,
+)
 from tests.bench.harness import CORES, Bench
 from tests.support.paths import BIN
 
@@ -23,6 +34,10 @@ BENCHMARKS = {
         serving.latency,
         serving.precision,
         models.models,
+        tasks.embed,
+        tasks.rerank,
+        tasks.classify,
+        tasks.tokenize,
         serving.flood,
         serving.overload,
         swaps.push,

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import torchd
+from tests.support import text_models as tm
 from tests.support.adapters import save_adapter, with_adapter
 from tests.support.credentials import token_of, write_access
 from tests.support.daemon import Daemon, until
@@ -399,3 +400,23 @@ def test_a_folder_that_is_named_like_a_checkpoint_is_not_one(fleet, trainer, mod
         trainer.put(f"step-{step}/last.ckpt/meta.pt", saved(Mlp(2).state_dict()))
     save_model(models / "mlp", Mlp(), f"source: {trainer.url}")
     assert_close(fleet.add(models).predict("mlp", x=x)["output"], Mlp(1)(x))
+
+
+def test_a_checkpoint_brings_its_tokenizer_even_a_late_one(fleet, trainer, models, tmp_path):
+    tm.save_embedder(models / "m")
+    (models / "m/torchd.yaml").write_text(f"source: {trainer.url}")
+    first, second = fleet.add(models, poll="100ms"), fleet.add(poll="100ms")
+    step = tm.save_embedder(tmp_path / "step", seed=1)
+    tm.edit_json(step / "tokenizer_config.json", do_lower_case=False)
+    trainer.put("step-1/model.safetensors", (step / "model.safetensors").read_bytes())
+    until(lambda: first.info("m").current_version == 2)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        trainer.put(f"step-1/{name}", (step / name).read_bytes())
+    until(
+        lambda: (
+            second.call("m", {"text": "Hi"}, method="tokenize").result().outputs[6].string_value
+            == "[UNK]"
+        )
+    )
+    expected = tm.sentence_transformer(step).encode(["Hi"])
+    tm.assert_near(second.predict("m", text="Hi")["embedding"], expected)

@@ -20,6 +20,9 @@
 #include "core/module/call_spec.h"
 #include "core/module/program/expression.h"
 #include "core/module/program/served_program.h"
+#include "core/processing/image/decode.h"
+#include "core/processing/image/recipe.h"
+#include "core/processing/tokenizer/folder_tokenizer.h"
 #include "core/store/records.h"
 #include "core/tensor/errors.h"
 #include "server/access/address.h"
@@ -210,6 +213,65 @@ absl::Status ProgramGuard(std::string_view input) {
   });
 }
 
+absl::Status CheckTokens(const Tokenizer& tokenizer, std::string_view text) {
+  if (!IsUtf8(text)) return absl::InvalidArgumentError("");
+  const std::vector<Token> tokens = tokenizer.Cut(text);
+  for (const Token& token : tokens)
+    ABSL_CHECK(token.start <= text.size() && token.end <= text.size());
+  const std::span<const Token> all(tokens);
+  const size_t limit = text.size() % 16;
+  for (const Token& token :
+       tokenizer.Frame(std::array{all, all.first(all.size() / 2)}, {limit, limit % 2 == 0}).tokens)
+    ABSL_CHECK(IsUtf8(tokenizer.TextOf(token.id)));
+  return absl::OkStatus();
+}
+
+// A tokenizer.json, a tokenizer_config.json and a text, with zero bytes between them.
+absl::Status TokenizerFiles(std::string_view input) {
+  std::vector<std::string> parts = absl::StrSplit(input, absl::MaxSplits('\0', 2));
+  parts.resize(3);
+  const char* const name = input.starts_with('{') ? "tokenizer.json" : "vocab.txt";
+  return CatchErrors([&] {
+    Memo memo;
+    const FolderTokenizer folder(Assets({{name, parts[0]}, {"tokenizer_config.json", parts[1]}}),
+                                 memo);
+    return CheckTokens(*folder.tokenizer, parts[2]);
+  });
+}
+
+// A text, for tokenizers that between them have every stage which treats characters differently.
+absl::Status TokenizerText(std::string_view input) {
+  static const auto* const tokenizers = new std::array{
+      Tokenizer(nlohmann::json::parse(R"({"normalizer": {"type": "BertNormalizer"},
+          "pre_tokenizer": {"type": "BertPreTokenizer"},
+          "added_tokens": [{"content": "<m>", "lstrip": true, "rstrip": true},
+                           {"content": " ", "rstrip": true, "single_word": true}],
+          "model": {"type": "WordPiece", "vocab": {"[UNK]": 0, "a": 1, "##a": 2, "##ab": 3}}})")),
+      Tokenizer(nlohmann::json::parse(R"({"normalizer": {"type": "NFC"},
+          "pre_tokenizer": {"type": "ByteLevel"}, "post_processor": {"type": "ByteLevel"},
+          "model": {"vocab": {"a": 0, "Ġ": 1, "aa": 2, "Ġa": 3, "?": 4}, "unk_token": "?",
+                    "merges": ["a a", "Ġ a"], "fuse_unk": true}})")),
+      Tokenizer(nlohmann::json::parse(R"({"normalizer": {"type": "Sequence", "normalizers": [
+              {"type": "NFKC"}, {"type": "StripAccents"}, {"type": "Strip"},
+              {"type": "Replace", "pattern": {"Regex": " *|b"}, "content": ""}]},
+          "pre_tokenizer": {"type": "Metaspace", "replacement": "_"},
+          "model": {"unk_id": 0, "byte_fallback": true,
+                    "vocab": [["?", 0], ["_a", -1], ["a", -2], ["<0x62>", 0]]}})"))};
+  for (const Tokenizer& tokenizer : *tokenizers)
+    ABSL_RETURN_IF_ERROR(CheckTokens(tokenizer, input));
+  return absl::OkStatus();
+}
+
+absl::Status ImageFile(std::string_view input) {
+  return CatchErrors([&] {
+    const at::Tensor pixels = DecodeImage(input, [](int64_t count) {
+      if (std::cmp_greater(count, kMaxBytesRead)) Reject("it is too large to be worth decoding");
+    });
+    ImageRecipe{.shorter_side = 4, .crop = {{5, 3}}}.Apply(pixels);
+    return absl::OkStatus();
+  });
+}
+
 absl::Status CallSpec(std::string_view input) {
   return CatchErrors([&] {
     return ResultsOf(input).ok() ? ArgumentsOf(input).status() : absl::InvalidArgumentError("");
@@ -225,6 +287,7 @@ const std::map<std::string, Parser>& Parsers() {
       {"call_spec", CallSpec},
       {"checkpoint", Checkpoint},
       {"compressed", Compressed},
+      {"image", ImageFile},
       {"index", Index},
       {"package_sizes", PackageSizes},
       {"package_source", PackageSource},
@@ -235,6 +298,8 @@ const std::map<std::string, Parser>& Parsers() {
       {"record", StoreRecord},
       {"rest", RestBody},
       {"safetensors", SafetensorsJson},
+      {"tokenizer_files", TokenizerFiles},
+      {"tokenizer_text", TokenizerText},
       {"word", Word},
       {"yaml", Yaml},
   };

@@ -1,9 +1,11 @@
 """Sound inputs for each parser in parsers.cc, for the fuzzer to start from."""
 
+import base64
 import gzip
 import io
 import json
 import re
+import struct
 import tempfile
 import zipfile
 import zlib
@@ -13,10 +15,13 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from PIL import Image
 
 from tests.support.exporting import compile_package, program_bytes
+from tests.support.hard_texts import hard_texts
 from tests.support.modules import Mlp
 from tests.support.paths import EXAMPLE, ROOT, SAMPLES
+from tests.support.text_models import encoded
 from tests.support.triton import MLP_CONFIG
 
 
@@ -163,10 +168,58 @@ def programs():
     }
 
 
+def tokenizers_and_images():
+    texts = hard_texts(20, ["<m>"])
+    vocab = {"[UNK]": 0, "a": 1, "##a": 2, "aa": 3, "<0x62>": 4}
+    # A trie of 256 units that maps "a" to "xy".
+    units = [0] * 256
+    units[ord("a")] = ord("a") | 0x100 | 1 << 10
+    units[ord("a") ^ 1] = 1 << 31
+    charsmap = base64.b64encode(struct.pack("<257I", 1024, *units) + b"xy\0").decode()
+    split = {"type": "Split", "pattern": {"Regex": r"\s+(?!\S)|\p{N}"}, "behavior": "Contiguous"}
+    files = [
+        {
+            "normalizer": {"type": "Precompiled", "precompiled_charsmap": charsmap},
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "a", "prepend_scheme": "first"},
+            "model": {"type": "Unigram", "unk_id": 0, "vocab": [[x, -1.5] for x in vocab]},
+        },
+        {
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "aa"},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, {"type": "ByteLevel"}]},
+            "post_processor": {"type": "RobertaProcessing", "cls": ["a", 1], "sep": ["a", 1]},
+            "model": {"type": "BPE", "vocab": vocab, "merges": [["a", "a"]], "byte_fallback": True},
+            "added_tokens": [{"id": 5, "content": "<m>", "lstrip": True, "special": True}],
+        },
+    ]
+    classes = ["T5Tokenizer", "CLIPTokenizerFast", "PreTrainedTokenizerFast"]
+    settings = [{"tokenizer_class": name, "model_max_length": 9} for name in classes]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image = Image.radial_gradient("L").resize((9, 7))
+    modes = {"JPEG": ["L", "RGB", "CMYK"], "PNG": ["P", "LA", "RGB"], "WEBP": ["RGB", "RGBA"]}
+    return {
+        "tokenizer_text": texts,
+        "tokenizer_files": [
+            "\n".join(vocab) + "\0{}\0" + texts[0],
+            *(f"{json.dumps(f)}\0{json.dumps(s)}\0{texts[1]} aab" for f in files for s in settings),
+        ],
+        "image": [
+            encoded(image.convert(mode), format, exif=exif, progressive=mode == "RGB")
+            for format in modes
+            for mode in modes[format]
+        ],
+    }
+
+
 def seeds():
     return {
         name: [seed.encode() if isinstance(seed, str) else seed for seed in each]
         for name, each in (
-            checkpoints() | requests() | settings() | packages() | programs()
+            checkpoints()
+            | requests()
+            | settings()
+            | packages()
+            | programs()
+            | tokenizers_and_images()
         ).items()
     }

@@ -8,7 +8,9 @@ import pytest
 import torch
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
 
+from tests.support import text_models as tm
 from tests.support.daemon import until
 from tests.support.load import under_load
 from tests.support.modules import Mlp, save_model
@@ -142,3 +144,23 @@ def test_the_readmes_picture(serve, models, browser, tmp_path):
     assert browser.find_element(By.TAG_NAME, "body").screenshot(
         target or str(tmp_path / "page.png")
     )
+
+
+def test_a_person_can_try_a_text_or_an_image(serve, models, browser, tmp_path):
+    tm.save_classifier(models / "mood", labels=(MARKUP, "b", "c"))
+    tm.save_vit(models / "vit")
+    (tmp_path / "cat.jpg").write_bytes(file := tm.encoded(tm.photo()))
+    daemon = serve()
+    browser.get(f"http://{daemon.http_address}/")
+    until(lambda: browser.find_element(By.ID, "try").is_displayed())
+    for model, field, typed, body in [
+        ("mood", "text", "a fine film", b"a fine film"),
+        ("vit", "image", str(tmp_path / "cat.jpg"), file),
+    ]:
+        Select(browser.find_element(By.NAME, "model")).select_by_value(model)
+        browser.find_element(By.NAME, field).send_keys(typed)
+        browser.find_element(By.CSS_SELECTOR, "#try button").click()
+        labels = list(daemon.post(f"/predictions/{model}", body)[1])
+        until(lambda labels=labels: [row[0] for row in rows_of(browser, "#answer")] == labels, 10)
+        assert "Version 1 answered" in text_of(browser, "#answer")
+    assert browser.title == "torchd"

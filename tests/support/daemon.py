@@ -203,6 +203,17 @@ class Daemon:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
+    def post(self, path, body, headers=None, method="POST"):
+        """Sends bytes as they are, and anything else as JSON. Returns status, JSON and headers."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        url = f"http://{self.http_address}{path}"
+        try:
+            response = HTTP.open(urllib.request.Request(url, data, headers or {}, method=method))
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.loads(response.read()), response.headers
+
     def samples(self, prefix=""):
         lines = self.get("/metrics", self.metrics_address)[1].split("\n")
         text = "\n".join(line for line in lines if line.startswith(prefix))  # parsing is slow

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "ATen/ops/addcmul.h"
@@ -68,7 +69,12 @@ class Stack::Pass {
     hidden_ = stack_.input_norm_(Joined(inputs_.embedded));
     for (size_t i = 0; i < stack_.layers_.size(); ++i) {
       const Layer& layer = stack_.layers_[i];
-      AddBranch(layer.attention, Attend(layer, spec_.layers[i], InputOf(layer.attention)));
+      at::Tensor attended = Attend(layer, spec_.layers[i], InputOf(layer.attention));
+      if (inputs_.needs_only_first_token && &layer == &stack_.layers_.back()) {
+        attended = FirstTokens(attended);
+        hidden_ = FirstTokens(hidden_);
+      }
+      AddBranch(layer.attention, attended);
       at::Tensor inner = (*layer.mlp_input)(InputOf(layer.mlp));
       if (spec_.is_gated) {
         const std::vector<at::Tensor> halves = inner.chunk(2, -1);
@@ -76,7 +82,8 @@ class Stack::Pass {
       }
       AddBranch(layer.mlp, inner);
     }
-    return Padded(stack_.output_norm_(hidden_));
+    const bool is_shortened = inputs_.needs_only_first_token && !stack_.layers_.empty();
+    return is_shortened ? stack_.output_norm_(hidden_) : Padded(stack_.output_norm_(hidden_));
   }
 
  private:
@@ -103,6 +110,14 @@ class Stack::Pass {
       start += length;
     }
     return padded;
+  }
+
+  // Rows by 1 by width.
+  at::Tensor FirstTokens(const at::Tensor& joined) const {
+    if (inputs_.lengths.empty()) return joined.narrow(1, 0, 1).contiguous();
+    std::vector<int64_t> starts(inputs_.lengths.size());
+    std::exclusive_scan(inputs_.lengths.begin(), inputs_.lengths.end(), starts.begin(), int64_t{0});
+    return joined[0].index_select(0, at::tensor(starts).to(joined.device())).unsqueeze(1);
   }
 
   at::Tensor InputOf(const Branch& branch) const {

@@ -32,6 +32,7 @@ class Stack {
     at::Tensor mask;       // true for the tokens that can be looked at; undefined if all can
     at::Tensor positions;  // for rotary layers; one row may stand for all
     RowLengths lengths;
+    bool needs_only_first_token = false;  // of each row; the result may then have no others
   };
 
   Stack(Parts& parts, const std::string& prefix, StackSpec spec);

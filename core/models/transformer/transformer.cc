@@ -78,7 +78,7 @@ at::Tensor Pooled(const HeadSpec& head, const Encoded& encoded) {
   }
 }
 
-class Transformer final : public torch::nn::Module, public BuiltIn, public SkipsPadding {
+class Transformer final : public torch::nn::Module, public BuiltIn, public TakesHints {
  public:
   explicit Transformer(const Options& config)
       : torch::nn::Module(ArchitectureName(config)), sentence_(SentenceSteps::From(config)) {
@@ -100,8 +100,7 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
     if (spec_.ending == Ending::kSimilarity) logit_scale_ = parts.AddParameter("logit_scale", {});
     if (!reads_text) return;
     padding.is_free = true;
-    for (const ValueSpec& input : towers_[0].embeddings->inputs())
-      padding.inputs[input.name] = Pad();
+    for (const ValueSpec& input : InputsOf(towers_[0])) padding.inputs[input.name] = Pad();
     for (const ValueSpec& output : Outputs()) {
       if (std::ranges::count(*output.shape, -1) > 1 && !output.optional)
         padding.outputs[output.name] = {1};
@@ -112,7 +111,7 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
     Description description{
         .outputs = Outputs(), .unused_tensors = spec_.unused_tensors, .aliases = spec_.aliases};
     for (const Tower& tower : towers_) {
-      for (ValueSpec& input : tower.embeddings->inputs()) {
+      for (ValueSpec& input : InputsOf(tower)) {
         input.optional |= towers_.size() > 1;
         description.inputs.push_back(std::move(input));
       }
@@ -126,23 +125,37 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
     return description;
   }
 
-  Values ForwardPadded(const Values& inputs, RowLengths lengths) override {
+  Values Forward(const Values& inputs, const RunHints& hints) override {
+    // An ending makes its outputs from all the heads'.
+    const auto is_wanted = [&](const HeadSpec& head) {
+      return spec_.ending != Ending::kNone || IsWanted(hints.outputs, head.output);
+    };
+    Shortcuts shortcuts{hints.lengths};
+    for (const HeadSpec& head : spec_.heads) {
+      if (!is_wanted(head)) continue;
+      shortcuts.needs_only_first_token &= head.pool == Pool::kFirst;
+      shortcuts.skips_masked_tokens &=
+          head.pool == Pool::kFirst || head.pool == Pool::kMean || head.pool == Pool::kSentence;
+    }
     std::vector<Encoded> encoded;
     encoded.reserve(towers_.size());
-    for (size_t i = 0; i < towers_.size(); ++i) encoded.push_back(Encode(i, inputs, lengths));
+    for (size_t i = 0; i < towers_.size(); ++i) encoded.push_back(Encode(i, inputs, shortcuts));
+    if (std::ranges::none_of(encoded, [](const Encoded& each) { return each.hidden.defined(); }))
+      throw BadInputError("input 'input_ids' or 'pixel_values' is needed");
     Values outputs;
     for (size_t i = 0; i < heads_.size(); ++i) {
       const HeadSpec& head = spec_.heads[i];
       const Encoded& own = encoded[head.tower];
-      if (!own.hidden.defined() || (head.is_optional && !heads_[i].first_layer->has_weights()))
+      if (!own.hidden.defined() || !is_wanted(head) ||
+          (head.is_optional && !heads_[i].first_layer->has_weights()))
         continue;
-      at::Tensor x = head.pool == Pool::kSentence ? sentence_->Run(own.hidden, own.is_real)
-                                                  : Pooled(head, own);
+      at::Tensor x = head.pool == Pool::kSentence
+                         ? sentence_->Run(own.hidden, PoolingMask(inputs, own))
+                         : Pooled(head, own);
       for (const auto& step : heads_[i].steps) x = step(x);
       outputs.push_back({head.output, x});
     }
-    if (outputs.empty()) throw BadInputError("input 'input_ids' or 'pixel_values' is needed");
-    return Ended(std::move(outputs));
+    return spec_.ending == Ending::kNone ? outputs : Ended(std::move(outputs));
   }
 
  private:
@@ -155,6 +168,28 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
     const FusedLayer* first_layer = nullptr;
     int64_t width = 0;
   };
+
+  // Work that no wanted output depends on.
+  struct Shortcuts {
+    RowLengths lengths;
+    bool skips_masked_tokens = true;  // at the end of a row
+    bool needs_only_first_token = true;
+  };
+
+  static at::Tensor PoolingMask(const Values& inputs, const Encoded& encoded) {
+    const at::Tensor mask = TensorNamed(inputs, "pooling_mask");
+    if (mask.defined() && mask.sizes() != encoded.is_real.sizes())
+      RefuseInput("pooling_mask", mask, "the shape of input_ids");
+    return mask.defined() ? encoded.is_real & mask.ne(0) : encoded.is_real;
+  }
+
+  // The tower's own, and the mask for a pooling that leaves out a prompt.
+  std::vector<ValueSpec> InputsOf(const Tower& tower) const {
+    std::vector<ValueSpec> inputs = tower.embeddings->inputs();
+    if (sentence_ && !sentence_->includes_prompt())
+      inputs.push_back({.name = "pooling_mask", .optional = true, .shape = Shape{-1, -1}});
+    return inputs;
+  }
 
   Head AddHead(Parts& parts, const HeadSpec& spec) {
     const StackSpec& stack = spec_.towers[spec.tower].stack;
@@ -198,12 +233,14 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
   }
 
   // Everything in the result is undefined if the request has no input for this tower.
-  Encoded Encode(size_t index, const Values& inputs, RowLengths lengths) const {
+  Encoded Encode(size_t index, const Values& inputs, const Shortcuts& shortcuts) const {
+    const RowLengths lengths = shortcuts.lengths;
     const bool reads_text = std::holds_alternative<TextSpec>(spec_.towers[index].input);
     const at::Tensor given = TensorNamed(inputs, reads_text ? "input_ids" : "pixel_values");
     if (!given.defined()) return {};
     const Tower& tower = towers_[index];
     Stack::Inputs embedded = tower.embeddings->Embed(inputs);
+    embedded.needs_only_first_token = shortcuts.needs_only_first_token;
     if (!reads_text) return {tower.stack.Run(embedded)};
     Encoded encoded{.ids = given, .is_real = embedded.mask};
     if (!lengths.empty()) encoded.ids = given.where(Unpadded(given, lengths), -1);
@@ -213,12 +250,8 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Skips
         positions.defined() && !embedded.mask.defined() &&
         (positions.expand_as(given).diff().ne(1) & encoded.is_real.slice(1, 1)).any().item<bool>())
       throw BadInputError("input 'position_ids' restarts or jumps, so 'attention_mask' is needed");
-    // A client's own padding can be skipped too, unless an output shows what became of it.
-    const auto ignores_padding = [](const HeadSpec& head) {
-      return head.pool == Pool::kFirst || head.pool == Pool::kMean;
-    };
     std::vector<int64_t> own_lengths;
-    if (embedded.mask.defined() && std::ranges::all_of(spec_.heads, ignores_padding))
+    if (embedded.mask.defined() && shortcuts.skips_masked_tokens)
       own_lengths = LengthsOfMask(embedded.mask);
     embedded.lengths = own_lengths.empty() ? lengths : own_lengths;
     encoded.hidden = tower.stack.Run(embedded);
@@ -260,7 +293,7 @@ const Architecture* FindTransformer(const Options& config) {
           },
       .forward =
           [](torch::nn::Module& module, const Values& inputs) {
-            return dynamic_cast<Transformer&>(module).ForwardPadded(inputs, {});
+            return dynamic_cast<Transformer&>(module).Forward(inputs, {});
           },
       .stateless = true});
   return FindTransformerClass(config) ? architecture.get() : nullptr;

@@ -67,7 +67,7 @@ class PackageReplica final : public Replica {
   }
 
   absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs,
-                              RowLengths /*lengths*/) override {
+                              const RunHints& /*hints*/) override {
     const KindTracking hidden_in_kernels(false);
     std::vector<at::Tensor> tensors;
     for (const InputRule& rule : program_.facts.inputs) {

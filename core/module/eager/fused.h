@@ -66,12 +66,12 @@ inline torch::nn::Module& AddGroup(torch::nn::Module& owner, std::string name, s
                                 std::make_shared<torch::nn::Module>(std::move(type)));
 }
 
-// A built-in architecture that sets Padding::is_free also derives from this.
-struct SkipsPadding {
-  virtual ~SkipsPadding() = default;
-
-  // Like forward(), but does no work for the padding at the end of each row. May throw.
-  virtual Values ForwardPadded(const Values& inputs, RowLengths lengths) = 0;
+// A built-in architecture that can skip work derives from this too. It must, if it sets
+// Padding::is_free.
+struct TakesHints {
+  virtual ~TakesHints() = default;
+  // May throw.
+  virtual Values Forward(const Values& inputs, const RunHints& hints) = 0;
 };
 
 }  // namespace torchd

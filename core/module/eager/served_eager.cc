@@ -50,10 +50,10 @@ class EagerReplica final : public Replica {
 
  private:
   absl::StatusOr<Values> Call(std::string_view /*method*/, const Values& inputs,
-                              RowLengths lengths) override {
+                              const RunHints& hints) override {
     has_run_ = true;
-    if (!lengths.empty())
-      return dynamic_cast<SkipsPadding&>(*module_).ForwardPadded(inputs, lengths);
+    if (auto* const hinted = dynamic_cast<TakesHints*>(module_.get()))
+      return hinted->Forward(inputs, hints);
     return architecture_.forward(*module_, inputs);
   }
 

@@ -32,7 +32,7 @@ class ScriptReplica final : public Replica {
 
  private:
   absl::StatusOr<Values> Call(std::string_view method, const Values& inputs,
-                              RowLengths /*lengths*/) override {
+                              const RunHints& /*hints*/) override {
     const auto found = std::ranges::find(methods_, method, &ScriptMethod::name);
     if (found == methods_.end()) return NotFound("no method ", Quote(method));
     const UsingLayers layers(weights_.layers);

@@ -45,6 +45,10 @@ absl::Status Decode(const grpc::CallbackServerContext& context, const v1::Predic
   request.routing_key = proto.routing_key();
   request.method = proto.method();
   request.priority = proto.priority();
+  if (std::cmp_greater(proto.outputs_size(), kMaxInputs))
+    return InvalidArgument("it names ", proto.outputs_size(), " outputs; the limit is ",
+                           kMaxInputs);
+  request.outputs.assign(proto.outputs().begin(), proto.outputs().end());
   if (std::cmp_greater(proto.inputs_size(), kMaxInputs))
     return InvalidArgument("there are ", proto.inputs_size(), " inputs; the limit is ", kMaxInputs);
   size_t bytes = 0;

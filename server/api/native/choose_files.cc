@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
+#include "core/format/assets.h"
 #include "core/format/model_layout.h"
 #include "core/format/shards.h"
 #include "server/config/config_yaml.h"
@@ -102,16 +103,24 @@ absl::StatusOr<DescribingFiles> DescribingFilesOn(const ClientDisk& disk) {
   });
 }
 
+std::vector<std::string> AssetsOn(const ClientDisk& disk, const DescribingFiles& describing) {
+  return AssetNames(describing,
+                    [&](const std::string& name) { return disk.Modified(name).has_value(); });
+}
+
 absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesRequest& request,
                               v1::ChooseFilesResponse& reply) {
   const std::string& named = request.file();
   std::vector<std::string> adapter;
   std::vector<std::string> steps;
+  std::vector<std::string> assets;
   if (named.empty() || StandsForFolder(named)) {
     adapter = AdapterNamesIn("", disk);
     steps = StepWeightsIn("", disk);
     ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesOn(disk));
     reply.mutable_folder_files()->insert(describing.begin(), describing.end());
+    assets = AssetsOn(disk, describing);
+    std::erase_if(assets, IsDescribingAsset);
   }
   ABSL_ASSIGN_OR_RETURN(const fs::path first, named.empty()
                                                   ? FindCheckpointIn("", request.folder(), disk)
@@ -127,6 +136,7 @@ absl::Status ChooseCheckpoint(const ClientDisk& disk, const v1::ChooseFilesReque
     adapter.back() = named;
   }
   for (const std::string& name : adapter) Choose(name, name, reply);
+  for (const std::string& name : assets) Choose(name, name, reply);
   if (!named.empty()) return absl::OkStatus();
   if (const auto newer = NewerCheckpointsBeside(first, disk); !newer.empty()) {
     reply.add_notes(absl::StrCat("sent ", Quote(first.filename().native()),
@@ -162,6 +172,7 @@ absl::Status ChooseModel(const ClientDisk& disk, const v1::ChooseFilesRequest& r
   }
   ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesOn(disk));
   for (const auto& [name, text] : describing) add_if_present(name);
+  std::ranges::for_each(AssetsOn(disk, describing), add_if_present);
   ABSL_ASSIGN_OR_RETURN(const std::string weights, CheckpointNameIn("", disk));
   if (!weights.empty()) {
     ABSL_ASSIGN_OR_RETURN(const auto files, WithShards(disk, "", weights));

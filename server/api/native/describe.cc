@@ -101,6 +101,7 @@ v1::VersionInfo DescribeVersion(const Model& model, const VersionRecord& stored,
   info.set_module_kind(record.module_kind);
   *info.mutable_module() = DescribeFile(record.module);
   for (const StoredFile& file : record.weight_files()) *info.add_checkpoint() = DescribeFile(file);
+  for (const StoredFile& file : record.assets) *info.add_assets() = DescribeFile(file);
   info.set_is_adapter(!record.adapter.empty());
   info.set_base_version(record.base);
   info.mutable_metadata()->insert(record.metadata.begin(), record.metadata.end());
@@ -171,6 +172,7 @@ v1::VersionDiff DescribeDiff(const VersionDiff& diff) {
   info.set_module_changed(diff.module_changed);
   for (const TextChange& change : diff.config) *info.add_config() = DescribeText(change);
   for (const TextChange& change : diff.metadata) *info.add_metadata() = DescribeText(change);
+  for (const TextChange& change : diff.assets) *info.add_assets() = DescribeText(change);
   for (const TensorChange& change : diff.weights.tensors) {
     v1::VersionDiff::Tensor& tensor = *info.add_tensors();
     tensor.set_name(Printable(change.name));

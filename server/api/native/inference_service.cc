@@ -104,8 +104,11 @@ absl::Status DescribeForClient(Registry& registry, const v1::GetModelRequest& re
   *reply.mutable_version() = DescribeVersion(*model, record, *status);
   if (live == nullptr) return absl::OkStatus();
   const Version& version = live->version;
-  for (const Signature& signature : version.interface.signatures())
-    *reply.add_methods() = DescribeMethod(signature);
+  for (const Signature& signature : version.interface.signatures()) {
+    v1::MethodInfo& method = *reply.add_methods() = DescribeMethod(signature);
+    if (const Task* task = version.interface.TaskOf(signature.method))
+      method.mutable_labels()->Assign(task->labels.begin(), task->labels.end());
+  }
   reply.set_weight_bytes(static_cast<int64_t>(version.WeightBytes()));
   reply.set_device(version.config->device);
   reply.set_optimization(version.optimization);

@@ -64,7 +64,9 @@ absl::Status SendStateDict(Registry& registry, const v1::DownloadStateDictReques
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.model()));
   const DownloadOptions options{request.fitted(),
                                 {request.tensors().begin(), request.tensors().end()},
-                                {request.files_beside().begin(), request.files_beside().end()}};
+                                {request.files_beside().begin(), request.files_beside().end()},
+                                request.with_assets(),
+                                {request.names_beside().begin(), request.names_beside().end()}};
   ABSL_ASSIGN_OR_RETURN(const Download download, OpenStateDict(*model, request.version(), options));
   return Send(*model, download, stream);
 }

@@ -12,6 +12,8 @@
 #include "absl/strings/match.h"
 
 #include "core/base/text.h"
+#include "core/format/assets.h"
+#include "core/format/sha256.h"
 #include "core/format/shards.h"
 #include "core/models/folder_description.h"
 #include "core/transfer/downloads.h"
@@ -112,7 +114,8 @@ class Receiver {
       return InvalidArgument("the upload has ", Quote(name), " twice");
     declared_ = file;
     ABSL_ASSIGN_OR_RETURN(auto blob, registry_.store().Stage(name));
-    const bool is_read_early = head_start_ != nullptr && !IsAdapterFile(name);
+    const bool is_read_early =
+        head_start_ != nullptr && !IsAdapterFile(name) && AssetGroupOf(name).empty();
     file_.emplace(std::move(blob), is_read_early ? head_start_->Begin(name, file.size()) : nullptr);
     return absl::OkStatus();
   }
@@ -225,6 +228,27 @@ bool PoolsSentences(const ModelStatus& status) {
 
 }  // namespace
 
+// Moves the assets out of the uploaded `files`. The describing files are assets too, but they must
+// come in `start`, where they are compared with the module.
+absl::StatusOr<std::vector<ModelFile>> TakeAssets(const Start& start,
+                                                  std::vector<ModelFile>& files) {
+  std::vector<ModelFile> assets;
+  for (const auto& [name, text] : start.folder_files()) {
+    if (!CheckRelativeName(name).ok() || AssetGroupOf(name).empty()) continue;
+    assets.push_back(
+        {std::filesystem::path(name).lexically_normal(), Sha256Of(text), StringSource(text)});
+  }
+  const auto uploaded = std::ranges::stable_partition(files, [](const ModelFile& file) {
+    return AssetGroupOf(file.name).empty() || IsDescribingAsset(file.name);
+  });
+  assets.insert(assets.end(), uploaded.begin(), uploaded.end());
+  files.erase(uploaded.begin(), uploaded.end());
+  std::ranges::sort(assets, {}, &ModelFile::name);
+  const auto twin = std::ranges::adjacent_find(assets, {}, &ModelFile::name);
+  if (twin != assets.end()) return InvalidArgument("the upload has ", Quote(twin->name), " twice");
+  return assets;
+}
+
 absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t max_bytes,
                               BlockingReader<v1::UploadStateDictRequest>& stream,
                               v1::Change& change) {
@@ -253,6 +277,7 @@ absl::Status ReceiveStateDict(Registry& registry, const Caller& caller, uint64_t
     return model->ForModel(InvalidArgument("the folder has an adapter, but its ", kAdapterConfig,
                                            " is not among the uploaded files"));
   }
+  ABSL_ASSIGN_OR_RETURN(push.assets, TakeAssets(start, files));
   std::ranges::stable_partition(files, [](const ModelFile& file) {
     return !IsAdapterFile(file.name) && LooksLikeIndex(*file.bytes);
   });

@@ -56,7 +56,9 @@ std::string OwnName(const std::vector<ValueSpec>& specs, const std::string& name
 absl::Status Unpack(Tensor tensor, const std::string& name, const std::vector<ValueSpec>& specs,
                     Values& inputs) {
   const ValueSpec* spec = FindSpec(specs, name);
-  if (spec == nullptr && FindScalarList(specs, name) != nullptr) {
+  const ValueSpec* const list = spec == nullptr ? FindScalarList(specs, name) : nullptr;
+  // Numbers for a list of strings stay whole, as they may be the bytes of an image's file.
+  if (list != nullptr && (list->type != ValueType::kString || tensor.dtype != DType::kU8)) {
     if (inputs.size() + tensor.count() > kMaxInputs) return TooMany("inputs and members of lists");
     if (tensor.count() == 0) inputs.push_back({name + ".*"});
     for (size_t i = 0; i < tensor.count(); ++i) {
@@ -161,6 +163,7 @@ absl::Status InferCall::SetParameters(const Parameters& parameters) {
           "torchd has no sequences; a PredictStream call keeps a model's state between requests");
     }
   }
+  parameters_ = parameters;
   ABSL_RETURN_IF_ERROR(Read(parameters, "timeout", timeout_micros_));
   ABSL_RETURN_IF_ERROR(Read(parameters, "priority", priority_level_));
   ABSL_RETURN_IF_ERROR(Read(parameters, "method", request.method));
@@ -189,6 +192,7 @@ absl::Status InferCall::AskFor(std::string name, const Parameters& parameters) {
 }
 
 absl::Status InferCall::Adapt(const Version& version) {
+  if (request.method.empty()) request.method = version.interface.MethodFor(inputs_);
   ABSL_ASSIGN_OR_RETURN(method_, version.interface.Find(request.method));
   const bool is_declared = version.interface.BindingOf(method_->method) != nullptr;
   // Triton ignores `timeout` unless the config allows it, so its clients may send any value.
@@ -203,6 +207,22 @@ absl::Status InferCall::Adapt(const Version& version) {
     output.own_name = OwnName(method_->outputs, output.name, false, is_declared);
     if (!Knows(method_->outputs, output.own_name))
       return NoSuchOutput(output.name, method_->outputs);
+
+    request.outputs.push_back(output.own_name);
+  }
+  // Accept reports a missing output, with the names of those that there are.
+  if (std::ranges::any_of(request.outputs,
+                          [&](const std::string& name) {
+                            return std::ranges::count(method_->outputs, name, &ValueSpec::name) ==
+                                   0;
+                          }) &&
+      version.interface.TaskOf(request.method) == nullptr)
+    request.outputs.clear();
+  if (version.interface.TaskOf(request.method) == nullptr) return absl::OkStatus();
+  // A task's options may come as parameters.
+  for (const auto& [name, value] : parameters_) {
+    if (FindSpec(method_->inputs, name) != nullptr)
+      request.inputs.push_back({name, std::visit([](auto plain) { return Value(plain); }, value)});
   }
   return absl::OkStatus();
 }

@@ -51,6 +51,7 @@ class InferCall : public PredictCall {
   absl::Status AdaptInputs(const Version& version);
   absl::Status Accept(const Version& version, const PredictResponse& response) override;
 
+  Parameters parameters_;
   std::vector<Tensor> inputs_;
   std::vector<Wanted> wanted_;
   std::vector<Tensor> outputs_;

@@ -4,15 +4,16 @@
 """
 
 from tests.bench.peers.grpcio import Grpcio
+from tests.bench.peers.infinity import Infinity
 from tests.bench.peers.install import Unavailable
 from tests.bench.peers.mlserver import MLServer
 from tests.bench.peers.model import Model
 from tests.bench.peers.onnx import OnnxRuntime as onnx_runtime
 from tests.bench.peers.peer import Peer
-from tests.bench.peers.torchserve import TorchServe
+from tests.bench.peers.torchserve import TorchServe, TorchServeImages
 from tests.bench.peers.triton import Triton
 
-__all__ = ["PEERS", "Model", "Peer", "Unavailable", "onnx_runtime"]
+__all__ = ["PEERS", "Infinity", "Model", "Peer", "TorchServeImages", "Unavailable", "onnx_runtime"]
 
 PEERS = {
     "Triton": Triton,

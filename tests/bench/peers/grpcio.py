@@ -1,7 +1,8 @@
 """The server that one would write in an afternoon with Python's grpcio."""
 
 from tests.bench.peers.install import INSIDE, Environment
-from tests.bench.peers.peer import Peer, free_ports
+from tests.bench.peers.peer import Peer
+from tests.bench.peers.server import free_ports
 
 
 class Grpcio(Peer):

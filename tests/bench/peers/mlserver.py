@@ -9,7 +9,8 @@ import json
 from tritonclient.grpc import service_pb2
 
 from tests.bench.peers.install import Environment
-from tests.bench.peers.peer import HOST, MAX_MESSAGE, Peer, free_ports
+from tests.bench.peers.peer import MAX_MESSAGE, Peer
+from tests.bench.peers.server import HOST, free_ports
 
 SERVICE = "/inference.GRPCInferenceService"
 # It waits for a batch to fill. Under load these values cost it the least CPU.

@@ -43,6 +43,17 @@ class OnnxRuntime(contextlib.ExitStack):
         """Requests per second from `loops` callers, each with `threads` threads for its calls."""
         return self._ask("rate", seconds, rows, loops, threads)
 
+    def take_items(self, items, tokenizer=None, max_length=None):
+        """Makes `rate_of_items` start from these texts, pairs of texts or image files.
+
+        Returns the first output for each of them.
+        """
+        torch.save(items, self._folder / "items.pt")
+        return self._ask("take_items", tokenizer and str(tokenizer), max_length)
+
+    def rate_of_items(self, seconds, rows, loops, threads):
+        return self._ask("rate_of_items", seconds, rows, loops, threads)
+
     def _save(self, module, model, requests):
         # Two rows, because torch.export takes a dimension of 1 for a constant.
         example = tuple(torch.cat([tensor, tensor]) for tensor in model.inputs.values())

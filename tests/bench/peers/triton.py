@@ -12,7 +12,8 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 from tests.bench.peers.install import INSIDE, Environment
-from tests.bench.peers.peer import HOST, Peer, free_ports
+from tests.bench.peers.peer import Peer
+from tests.bench.peers.server import HOST, free_ports
 
 SERVICE = "/inference.GRPCInferenceService"
 BUNDLED = "nvidia_pytriton.libs"

@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -90,6 +90,7 @@ class AsyncStream(_Twin[Stream], AbstractAsyncContextManager["AsyncStream"]):
         /,
         *,
         method: str | None = None,
+        outputs: str | Sequence[str] = (),
         kinds: Mapping[str, str] | None = None,
         framework: _tensors.Framework | None = None,
         request_id: str | None = None,
@@ -101,6 +102,7 @@ class AsyncStream(_Twin[Stream], AbstractAsyncContextManager["AsyncStream"]):
             self._blocking.predict,
             inputs,
             method=method,
+            outputs=outputs,
             kinds=kinds,
             framework=framework,
             request_id=request_id,

@@ -91,6 +91,7 @@ class Client(AbstractContextManager["Client"]):
         *,
         version: Version | None = None,
         method: str | None = None,
+        outputs: str | Sequence[str] = (),
         routing_key: str | None = None,
         priority: int = 0,
         kinds: Mapping[str, str] | None = None,
@@ -104,6 +105,7 @@ class Client(AbstractContextManager["Client"]):
         An input that has the name of an option must go in `inputs`. The outputs are tensors if any
         input is a tensor, and otherwise arrays, unless `framework` says which. `request_id` names
         the request in the daemon's log.
+        `outputs` names the only ones to send. An image is given as bytes, or as a `Path`.
         Of a model's waiting requests, the one of highest `priority` runs first.
         """
         question = Question(
@@ -113,6 +115,7 @@ class Client(AbstractContextManager["Client"]):
             named_inputs,
             version=version,
             method=method,
+            outputs=outputs,
             routing_key=routing_key,
             priority=priority,
             kinds=kinds,
@@ -236,7 +239,8 @@ class Client(AbstractContextManager["Client"]):
     ) -> replies.Download:
         """Writes the files that were pushed, or with `fitted` or `tensors` one safetensors file.
 
-        `path` is a file or a folder. Nothing appears there until every digest is right.
+        `path` is a file, or a folder, which gets the version's assets too.
+        Nothing appears there until every digest is right.
         """
         deadline = self._connection.deadline(timeout)
         request = message(
@@ -246,9 +250,12 @@ class Client(AbstractContextManager["Client"]):
             fitted=fitted,
             tensors=as_list(tensors),
             files_beside=_download.files_beside(path),
+            with_assets=_download.is_folder(path) and not tensors,
+            names_beside=_download.names_in(path),
         )
         call = self._connection.listen("Admin.DownloadStateDict", request, deadline)
-        return _download.save(call, path, not fitted and not request.tensors, progress)
+        as_pushed = not fitted and not request.tensors
+        return _download.save(call, path, as_pushed, progress, request.with_assets)
 
     def download_module(
         self,

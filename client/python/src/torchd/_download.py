@@ -39,7 +39,7 @@ def _receive(
                 sink.begin(version, part.file)
                 files, digest = files + 1, hashlib.sha256()
                 stored = sum(file.size for file in version.checkpoint) if as_pushed else 0
-                total = stored or part.file.size
+                total = max(stored, done + part.file.size)
             elif kind == "data":
                 data = part.data
                 digest.update(data)
@@ -90,6 +90,15 @@ def _model_folder_at(path: Path) -> Path | None:
     return path.parent if path.name in _USUAL_NAMES else None
 
 
+def is_folder(path: PathLike) -> bool:
+    return Path(path).is_dir() or os.fspath(path).endswith(("/", os.sep))
+
+
+def names_in(path: PathLike) -> list[str]:
+    """Those that an asset could have."""
+    return [name for name in os.listdir(path) if name.isascii()] if Path(path).is_dir() else []
+
+
 def files_beside(path: PathLike) -> dict[str, bytes]:
     """What describes the model of the folder that `path` is, or is the weights of."""
     if (folder := _model_folder_at(Path(path))) is None:
@@ -102,9 +111,9 @@ def files_beside(path: PathLike) -> dict[str, bytes]:
 
 
 class _Disk:
-    def __init__(self, path: PathLike, as_pushed: bool) -> None:
-        self._path, self._as_pushed = Path(path), as_pushed
-        self._is_folder = self._path.is_dir() or os.fspath(path).endswith(("/", os.sep))
+    def __init__(self, path: PathLike, as_pushed: bool, with_assets: bool) -> None:
+        self._path, self._as_pushed, self._with_assets = Path(path), as_pushed, with_assets
+        self._is_folder = is_folder(path)
         self._outputs: dict[Path, io.BufferedWriter] = {}
 
     def _place_of(self, version: Message, name: str) -> Path:
@@ -122,7 +131,8 @@ class _Disk:
                 f"the file name {name!r} must be printable and relative, without '..'"
             )
         name = posixpath.normpath(name)
-        if not is_sharded:
+        is_asset = self._with_assets and any(asset.name == name for asset in version.assets)
+        if not is_sharded and not is_asset:
             name = posixpath.basename(name)
             if name.endswith(".safetensors"):
                 name = "model.safetensors"
@@ -171,8 +181,14 @@ class _Disk:
             Path(output.name).unlink(missing_ok=True)
 
 
-def save(call: Replies, path: PathLike, as_pushed: bool, progress: Progress | None) -> Download:
+def save(
+    call: Replies,
+    path: PathLike,
+    as_pushed: bool,
+    progress: Progress | None,
+    with_assets: bool = False,
+) -> Download:
     """`as_pushed` says that the files are the version's own, of which there may be several."""
-    with call, contextlib.closing(_Disk(path, as_pushed)) as disk:
+    with call, contextlib.closing(_Disk(path, as_pushed, with_assets)) as disk:
         version = _receive(call, disk, as_pushed, progress)
         return Download(parse(VersionInfo, version), disk.commit())

@@ -1,18 +1,20 @@
 """One Predict request, and its answer."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchd import _tensors, _values
 from torchd._connection import Connection
 from torchd._errors import InvalidArgumentError
-from torchd._options import Version, choice_of
+from torchd._options import Version, as_list, choice_of
 from torchd._schema import Message, message
 
 _OPTIONS = (
     "version",
     "method",
+    "outputs",
     "routing_key",
     "priority",
     "kinds",
@@ -25,7 +27,10 @@ _MAX_INPUTS = 4096  # the daemon's limit
 
 
 class Prediction(Mapping[str, Any]):
-    """A model's outputs, by name, and the version that gave them."""
+    """A model's outputs, by name, and the version that gave them.
+
+    A list's members have names such as "label.0", and the list's own name gives them all.
+    """
 
     def __init__(
         self, model: str, version: int, outputs: dict[str, Any], kinds: dict[str, str]
@@ -37,9 +42,15 @@ class Prediction(Mapping[str, Any]):
         self._outputs = outputs
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._outputs:
+        if name in self._outputs:
+            return self._outputs[name]
+        if f"{name}.0" not in self._outputs:
             raise KeyError(f"there is no output {name!r}; the outputs are {list(self)}")
-        return self._outputs[name]
+        names = (f"{name}.{index}" for index in itertools.count())
+        return [self._outputs[each] for each in itertools.takewhile(self.__contains__, names)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._outputs
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._outputs)
@@ -69,6 +80,7 @@ class Question:
         *,
         version: Version | None,
         method: str | None,
+        outputs: str | Sequence[str],
         routing_key: str | None,
         priority: int,
         kinds: Mapping[str, str] | None,
@@ -76,7 +88,17 @@ class Question:
         request_id: str | None,
         timeout: float | None,
     ) -> None:
-        options = (version, method, routing_key, priority, kinds, framework, request_id, timeout)
+        options = (
+            version,
+            method,
+            outputs,
+            routing_key,
+            priority,
+            kinds,
+            framework,
+            request_id,
+            timeout,
+        )
         for option, value in zip(_OPTIONS, options, strict=True):
             if _tensors.is_tensor(value):
                 raise InvalidArgumentError(
@@ -93,6 +115,7 @@ class Question:
             "PredictRequest",
             model=model,
             method=method,
+            outputs=as_list(outputs),
             routing_key=routing_key,
             priority=priority,
             request_id=request_id,

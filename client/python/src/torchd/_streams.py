@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchd import _tensors
@@ -33,6 +33,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
         /,
         *,
         method: str | None = None,
+        outputs: str | Sequence[str] = (),
         kinds: Mapping[str, str] | None = None,
         framework: _tensors.Framework | None = None,
         request_id: str | None = None,
@@ -51,6 +52,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
                 named_inputs,
                 version=self._version if is_first else None,
                 method=method,
+                outputs=outputs,
                 routing_key=self._routing_key if is_first else None,
                 priority=0,
                 kinds=kinds,

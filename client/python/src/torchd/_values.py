@@ -1,6 +1,8 @@
 """Python's values, to and from the protocol's flat list of named ones."""
 
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,9 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 def encode(target: Message, name: str, value: Any) -> None:
     """Fills an empty Value."""
     target.name = name
+    if isinstance(value, bytes | bytearray | os.PathLike):  # an image's file
+        data = Path(value).read_bytes() if isinstance(value, os.PathLike) else value
+        value = np.frombuffer(data, np.uint8)
     if _tensors.is_tensor(value):
         dtype, shape = _tensors.type_of(value, f"input {name!r}")
         target.tensor.CopyFrom(message("Tensor", dtype=f"DTYPE_{dtype.name}", shape=shape))
@@ -51,7 +56,7 @@ def encode(target: Message, name: str, value: Any) -> None:
     if field is None:
         raise InvalidArgumentError(
             f"input {name!r} is a {type(value).__name__}; expected an array, a tensor, an int, a "
-            "float, a bool, a str or None, or a list, tuple or dict of them"
+            "float, a bool, a str, bytes, a Path or None, or a list, tuple or dict of them"
         )
     try:
         setattr(target, field, value)

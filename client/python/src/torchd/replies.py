@@ -98,6 +98,8 @@ class VersionInfo:
     """The version that the adapter was put on, unless it came with its own weights."""
     added_bytes: int = 0
     """Only from `versions`: the stored bytes that no earlier version has."""
+    assets: tuple[FileInfo, ...] = ()
+    """The tokenizer, image preprocessing, prompts and labels."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class MethodInfo:
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     problem: str
+    labels: tuple[str, ...] = ()
+    """For classify and tag: the name of each class."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +196,7 @@ class Diff:
     tensors: tuple[TensorDiff, ...]
     unchanged_tensors: int
     problem: str
+    assets: tuple[TextDiff, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,3 +10,5 @@ dependencies:
       - onnx==1.24.0
       - onnxruntime==1.32.0
       - onnxscript==0.7.2
+      - pillow==13.*
+      - tokenizers==0.23.3

@@ -1,4 +1,4 @@
-# TorchServe imports PyYAML without declaring it.
+# TorchServe imports PyYAML without declaring it. Its image handler needs the last three.
 name: torchd-torchserve
 channels:
   - conda-forge
@@ -8,5 +8,9 @@ dependencies:
   - openjdk=17
   - pip
   - pip:
+      - torch==2.14.1
       - torchserve==0.12.0
       - pyyaml==6.*
+      - captum==0.*
+      - pillow==13.*
+      - torchvision==0.29.2

@@ -13,6 +13,7 @@ import onnxruntime
 import torch
 from layout import Layout
 from padding import row_of, stack
+from preparing import Texts, images
 
 WINDOW = 32  # the requests that a server would have in hand to sort
 
@@ -50,17 +51,44 @@ class Loop:
         feeds = [feed for _, feed in self._calls(rows)]
         # Sorted, the short ones would come first, and a run that ends midway would favour them.
         random.Random(0).shuffle(feeds)
+        rotation = itertools.cycle(feeds)
+
+        def step(session):
+            session.run(None, next(rotation))
+            return rows
+
+        return self._rate(step, seconds, loops, threads)
+
+    def take_items(self, tokenizer, max_length):
+        self._items = torch.load("items.pt")
+        self._prepare = Texts(tokenizer, max_length) if tokenizer else images
+        session = self._session(0, 1)
+        feeds = (feed for item in self._items for feed in self._prepare([item], 1))
+        return [session.run(None, feed)[0][0].tolist() for feed in feeds]
+
+    def rate_of_items(self, seconds, rows, loops, threads):
+        size = WINDOW if isinstance(self._prepare, Texts) else rows
+        windows = itertools.cycle(itertools.batched(self._items, size, strict=True))
+
+        def step(session):
+            for feed in self._prepare(next(windows), rows):
+                session.run(None, feed)
+            return size
+
+        return self._rate(step, seconds, loops, threads)
+
+    def _rate(self, step, seconds, loops, threads):
+        """`step` runs some requests in a session, and returns their number."""
         sessions = [self._session(loop, threads) for loop in range(loops)]
         for session in sessions:
-            session.run(None, feeds[-1])
-        rotation, start = itertools.cycle(feeds), time.perf_counter()
+            step(session)
+        start = time.perf_counter()
 
         def rate_of(session):
-            calls = 0
+            answered = 0
             while (taken := time.perf_counter() - start) < seconds:
-                session.run(None, next(rotation))
-                calls += 1
-            return calls * rows / taken
+                answered += step(session)
+            return answered / taken
 
         with ThreadPoolExecutor(loops) as pool:
             return sum(pool.map(rate_of, sessions))

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import json
 import shutil
 import sys
 from collections.abc import Sequence
@@ -86,6 +87,17 @@ def _copy_small_files(source: Path, target: Path, with_steps: bool) -> None:
             shutil.copyfile(file, copy)
 
 
+def _save_tokenizer(folder: Path, trusts: bool) -> None:
+    """The daemon reads tokenizer.json, and knows only some of the classes that would change it."""
+    settings = folder / "tokenizer_config.json"
+    if not settings.exists() or json.loads(settings.read_bytes()).get("backend") == "tokenizers":
+        return
+    transformers: Any = importlib.import_module("transformers")
+    with contextlib.suppress(Exception):  # the daemon then says what is wrong with the files
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts)
+        tokenizer.save_pretrained(folder)
+
+
 def _with_most_free_sizes(loaded: "Loaded", folder: Path) -> Exported:
     rules = {key: rules for key, rules in loaded.checkpoint.items() if rules}
     rows = {name: {0: sizes[0]} for name, sizes in loaded.dynamic.items()}
@@ -121,6 +133,7 @@ def _export(given: argparse.Namespace) -> Exported:
         )
         exported = _with_most_free_sizes(loaded, staging)
         _copy_small_files(folder, staging, with_steps="sentence_embedding" in exported.outputs)
+        _save_tokenizer(staging, given.trust_remote_code)
     return exported
 
 

@@ -68,8 +68,6 @@ def _sentence_model(source: str, folder: Path, steps: list[Any], trusts: bool) -
     model = _library("sentence_transformers").SentenceTransformer(
         source, device="cpu", trust_remote_code=trusts, model_kwargs={"dtype": torch.float32}
     )
-    if not all(getattr(step, "include_prompt", True) for step in model):
-        raise ExportError("its pooling leaves out the prompt, whose length torchd cannot know")
     encoder = model.eval()[0].auto_model
     encoder.config.use_cache = False
     _avoid_python_operators(encoder)

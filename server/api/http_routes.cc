@@ -1,4 +1,4 @@
-#include "server/api/open_inference/rest_routes.h"
+#include "server/api/http_routes.h"
 
 #include <algorithm>
 #include <utility>
@@ -22,20 +22,11 @@ namespace {
 
 constexpr size_t kMaxSmallBody = size_t{64} << 10U;
 
-bool Is(std::span<const std::string> path, std::initializer_list<std::string_view> words) {
-  return std::ranges::equal(path, words);
-}
-
 HttpResponse NoSuchPath(const HttpRequest& request) {
   return ErrorResponse(404, absl::StrCat("there is nothing at ", Quote(request.path),
                                          "; this port serves the Open Inference Protocol, as in "
-                                         "/v2/models/NAME/infer, and a status page at /"));
-}
-
-HttpResponse WrongMethod(const char* allowed) {
-  HttpResponse response = ErrorResponse(405, absl::StrCat("use ", allowed));
-  response.headers.emplace_back("Allow", allowed);
-  return response;
+                                         "/v2/models/NAME/infer, the other routes that "
+                                         "/openapi.json lists, and a status page at /"));
 }
 
 HttpResponse Stopping() { return ErrorResponse(503, "torchd is stopping"); }
@@ -134,23 +125,36 @@ void Routes::Handle(const std::shared_ptr<HttpExchange>& exchange) {
 }
 
 std::optional<HttpResponse> Routes::Probe(const oip::Catalog& catalog, const HttpRequest& request) {
-  if (!absl::StrContains(request.path, "health")) return std::nullopt;
+  if (!absl::StrContains(request.path, "health") && !absl::StrContains(request.path, "ping"))
+    return std::nullopt;
   const std::vector<std::string> path = SegmentsOf(request.path);
-  const bool asks_live = Is(path, {"v2", "health", "live"});
-  if (!asks_live && !Is(path, {"v2", "health", "ready"})) return std::nullopt;
+  const bool asks_live = IsPath(path, {"v2", "health", "live"});
+  // The probes of TorchServe and of text-embeddings-inference.
+  const bool is_foreign = IsPath(path, {"ping"}) || IsPath(path, {"health"});
+  if (!asks_live && !is_foreign && !IsPath(path, {"v2", "health", "ready"})) return std::nullopt;
   if (request.method != "GET") return WrongMethod("GET");
-  return Health(path[2], asks_live || catalog.ServerReady());
+  const bool passes = asks_live || catalog.ServerReady();
+  if (!is_foreign) return Health(path[2], passes);
+  return HttpResponse{.status = passes ? 200 : 503,
+                      .body = passes ? R"({"status":"Healthy"})" : R"({"status":"Unhealthy"})"};
 }
 
 std::optional<HttpResponse> Routes::Screen(const HttpRequest& head) const {
   if (!access_.guards_inference()) return std::nullopt;
   const Roles needed = head.path.starts_with("/v2/repository/models/") ? role::kAdmin : role::kAny;
-  const absl::Status known = Identify(head, head.Header("authorization")).CheckForSomeModel(needed);
+  const absl::Status known = Identify(head).CheckForSomeModel(needed);
   if (known.ok()) return std::nullopt;
-  return ErrorResponse(known);
+  return api::TaskRoutes::Refusal(SegmentsOf(head.path), known);
 }
 
-Caller Routes::Identify(const HttpRequest& request, std::string_view authorization) const {
+Caller Routes::Identify(const HttpRequest& request) const {
+  // A browser sends its password with any page's requests, so only the status page's own count.
+  const bool is_for_page =
+      !request.path.starts_with("/v2") &&
+      (request.method == "GET" ||
+       request.Header("origin").ends_with(absl::StrCat("//", request.Header("host"))));
+  const std::string_view given = request.Header("authorization");
+  const std::string authorization = is_for_page ? PasswordAsToken(given) : std::string(given);
   return access_.Identify({authorization, request.certificate, request.peer,
                            request.Header("origin"), request.Header("host")});
 }
@@ -158,16 +162,17 @@ Caller Routes::Identify(const HttpRequest& request, std::string_view authorizati
 std::optional<HttpResponse> Routes::Route(Path path,
                                           const std::shared_ptr<HttpExchange>& exchange) {
   const HttpRequest& request = exchange->request;
-  if (path.empty() || path[0] != "v2") return RoutePage(path, exchange);
   if (std::optional<HttpResponse> health = Probe(catalog_, request)) return health;
-  const Caller caller = Identify(request, request.Header("authorization"));
+  const Caller caller = Identify(request);
+  if (tasks_.Handle(caller, path, exchange, is_stopping_)) return std::nullopt;
+  if (path.empty() || path[0] != "v2") return RoutePage(caller, path, exchange);
   if (path.size() > 2 && path[1] == "models") return RouteModel(caller, path.subspan(2), exchange);
   if (path.size() > 2 && path[1] == "repository")
     return RouteRepository(caller, path.subspan(2), exchange);
   for (const char* extension : {"systemsharedmemory", "cudasharedmemory", "trace", "logging"}) {
     if (path.size() > 1 && path[1] == extension) return ErrorResponse(501, oip::kMissingExtensions);
   }
-  if (path.size() > 1 && !Is(path, {"v2", "models"})) return NoSuchPath(request);
+  if (path.size() > 1 && !IsPath(path, {"v2", "models"})) return NoSuchPath(request);
   if (request.method != "GET") return WrongMethod("GET");
   if (const absl::Status known = caller.CheckForSomeModel(role::kAny); !known.ok())
     return ErrorResponse(known);
@@ -175,15 +180,19 @@ std::optional<HttpResponse> Routes::Route(Path path,
                           : ModelNames(catalog_.registry(), caller);
 }
 
-std::optional<HttpResponse> Routes::RoutePage(Path path,
+std::optional<HttpResponse> Routes::RoutePage(const Caller& caller, Path path,
                                               const std::shared_ptr<HttpExchange>& exchange) {
   const HttpRequest& request = exchange->request;
   std::optional<HttpResponse> file;
   if (path.size() < 2) file = StatusPage::File(path.empty() ? "" : path[0]);
-  if (!file && !Is(path, {"status.json"})) return NoSuchPath(request);
+  if (!file && !IsPath(path, {"status.json"})) return NoSuchPath(request);
   if (request.method != "GET") return WrongMethod("GET");
-  const Caller caller = Identify(request, PasswordAsToken(request.Header("authorization")));
-  if (const absl::Status allowed = caller.Check(role::kAny, ""); !allowed.ok()) {
+
+  // The description of the API says nothing about any model.
+  if (const absl::Status allowed = IsPath(path, {"openapi.json"})
+                                       ? caller.CheckForSomeModel(role::kAny)
+                                       : caller.Check(role::kAny, "");
+      !allowed.ok()) {
     HttpResponse refusal = ErrorResponse(allowed);
     if (absl::IsUnauthenticated(allowed))
       refusal.headers = {
@@ -205,16 +214,17 @@ std::optional<HttpResponse> Routes::RouteModel(const Caller& caller, Path path,
   const bool has_version = path.size() > 2 && path[1] == "versions";
   const std::string version = has_version ? path[2] : "";
   const Path rest = path.subspan(has_version ? 3 : 1);
-  if (Is(rest, {"infer"})) {
+  if (IsPath(rest, {"infer"})) {
     if (request.method != "POST") return WrongMethod("POST");
     if (is_stopping_) return Stopping();
     StartRestCall(catalog_.registry(), caller, exchange, model, version, max_body_bytes_);
     return std::nullopt;
   }
-  if (!rest.empty() && !Is(rest, {"ready"}) && !Is(rest, {"config"}) && !Is(rest, {"stats"}))
+  if (!rest.empty() && !IsPath(rest, {"ready"}) && !IsPath(rest, {"config"}) &&
+      !IsPath(rest, {"stats"}))
     return NoSuchPath(request);
   if (request.method != "GET") return WrongMethod("GET");
-  if (Is(path, {"stats"})) return AsResponse(catalog_.Statistics(caller, "", ""));
+  if (IsPath(path, {"stats"})) return AsResponse(catalog_.Statistics(caller, "", ""));
   if (rest.empty()) return AsResponse(catalog_.Metadata(caller, model, version));
   if (rest[0] == "config") return AsResponse(catalog_.Config(caller, model, version));
   if (rest[0] == "stats") return AsResponse(catalog_.Statistics(caller, model, version));
@@ -228,7 +238,7 @@ std::optional<HttpResponse> Routes::RouteRepository(const Caller& caller, Path p
   const HttpRequest& request = exchange->request;
   const bool is_change =
       path.size() == 3 && path[0] == "models" && (path[2] == "load" || path[2] == "unload");
-  if (!is_change && !Is(path, {"index"})) return NoSuchPath(request);
+  if (!is_change && !IsPath(path, {"index"})) return NoSuchPath(request);
   if (request.method != "POST") return WrongMethod("POST");
   if (!is_change) {
     const absl::StatusOr<nlohmann::json> body = ObjectIn(request.body);

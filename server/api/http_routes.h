@@ -1,4 +1,5 @@
-// What the --http port serves: the Open Inference Protocol under /v2, and the status page.
+// What the --http port serves: the Open Inference Protocol under /v2, the routes for texts and
+// images, and the status page.
 #pragma once
 
 #include <atomic>
@@ -10,6 +11,7 @@
 
 #include "core/tensor/background_pool.h"
 #include "server/api/open_inference/catalog.h"
+#include "server/api/tasks/task_routes.h"
 #include "server/http/exchange.h"
 #include "server/status/page.h"
 
@@ -22,6 +24,7 @@ class Routes {
       : catalog_(catalog),
         access_(access),
         max_body_bytes_(max_body_bytes),
+        tasks_(catalog, max_body_bytes),
         page_(catalog.registry()) {}
 
   // Answers the health probes, which are open to anyone on any port. Nullopt for other paths.
@@ -40,17 +43,19 @@ class Routes {
 
   // Each gives nothing if the reply will come later.
   std::optional<HttpResponse> Route(Path path, const std::shared_ptr<HttpExchange>& exchange);
-  std::optional<HttpResponse> RoutePage(Path path, const std::shared_ptr<HttpExchange>& exchange);
+  std::optional<HttpResponse> RoutePage(const Caller& caller, Path path,
+                                        const std::shared_ptr<HttpExchange>& exchange);
   std::optional<HttpResponse> RouteModel(const Caller& caller, Path path,
                                          const std::shared_ptr<HttpExchange>& exchange);
   std::optional<HttpResponse> RouteRepository(const Caller& caller, Path path,
                                               const std::shared_ptr<HttpExchange>& exchange);
 
-  Caller Identify(const HttpRequest& request, std::string_view authorization) const;
+  Caller Identify(const HttpRequest& request) const;
 
   const oip::Catalog& catalog_;
   const Access access_;
   const uint64_t max_body_bytes_;
+  const api::TaskRoutes tasks_;
   StatusPage page_;
   std::atomic<bool> is_stopping_ = false;
   BackgroundPool changes_{"torchd-admin", 32};

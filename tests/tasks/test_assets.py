@@ -1,0 +1,236 @@
+"""Assets are stored, pushed, pulled, compared and rolled back with the weights."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import transformers
+
+import torchd
+from tests.support import text_models as tm
+from tests.support.adapters import save_adapter, with_adapter
+from tests.support.daemon import until
+from tests.support.text_models import TEXTS, assert_near, edit_json, encoded, photo
+
+
+def cased(folder):
+    """The same vocabulary then gives other ids for most texts."""
+    edit_json(folder / "tokenizer_config.json", do_lower_case=False)
+    return folder
+
+
+def check(client, folder, version=None):
+    got = client.predict("m", text=TEXTS, version=version)["embedding"]
+    assert_near(got, tm.sentence_transformer(folder).encode(TEXTS))
+
+
+@pytest.fixture
+def first(models, tmp_path):
+    """A copy of the served folder."""
+    return shutil.copytree(tm.save_embedder(models / "m"), tmp_path / "first")
+
+
+def test_a_push_brings_its_tokenizer_and_a_rollback_and_a_restart_keep_each_versions_own(
+    serve, first, models, connect, tmp_path
+):
+    daemon, second = serve(), cased(tm.save_embedder(tmp_path / "second", seed=1))
+    client = connect(daemon)
+    client.push("m", second)
+    check(client, second)
+    changed = {each.key: (each.before, each.after) for each in client.diff("m", 1, 2).assets}
+    assert changed == {"tokenizer_config.json: do_lower_case": ("true", "false")}
+    assert "do_lower_case" in daemon.run_ctl("diff", "m", 1, 2).stdout
+    client.rollback("m")
+    check(client, first)
+    daemon.stop()
+    shutil.rmtree(models / "m")
+    client = connect(serve())
+    check(client, first)
+    client.activate("m", 2)
+    check(client, second)
+
+
+def test_weights_alone_keep_the_assets_and_a_folder_replaces_only_the_groups_that_it_has(
+    serve, first, connect, tmp_path
+):
+    client, second = connect(serve()), tm.save_embedder(tmp_path / "second", seed=1)
+    client.push("m", safetensors.torch.load_file(second / "model.safetensors"))
+    check(client, second)
+    (bare := tmp_path / "bare").mkdir()
+    for name in ("model.safetensors", "config.json"):
+        shutil.copy(first / name, bare)
+    shutil.copy(tm.tokenizer_files(tm.MINILM) / "vocab.txt", bare)
+    client.push("m", bare)
+    names = [file.name for file in client.describe("m").version.assets]
+    assert "vocab.txt" in names
+    assert "modules.json" in names
+    assert "tokenizer.json" not in names
+    assert_near(
+        client.predict("m", text="Hi")["embedding"], tm.sentence_transformer(first).encode(["Hi"])
+    )
+
+
+def test_an_unchanged_tokenizer_is_neither_sent_nor_stored_again(serve, first, tmp_path):
+    daemon, size = serve(), (first / "tokenizer.json").stat().st_size
+    edit_json(first / "config_sentence_transformers.json", prompts={"query": "find: "})
+    assert daemon.ctl("push", "m", first)["received_bytes"] < size / 4
+    assert daemon.versions("m")[2].added_bytes < size / 4
+
+
+@pytest.mark.parametrize("tool", ["torchctl", "python"])
+def test_a_pulled_folder_is_whole_and_python_loads_it(serve, first, connect, tmp_path, tool):
+    daemon, target = serve(), tmp_path / "pulled"
+
+    def pull():
+        if tool == "python":
+            return connect(daemon).download("m", f"{target}/")
+        result = daemon.run_ctl("pull", "m", f"{target}/")
+        if result.returncode:
+            raise torchd.FailedPreconditionError(result.stderr)
+
+    pull()
+    for file in filter(lambda path: path.is_file(), first.rglob("*")):
+        assert (target / file.relative_to(first)).read_bytes() == file.read_bytes()
+    check(connect(daemon), target)
+    (target / "added_tokens.json").write_text('{"new": 30522}')
+    with pytest.raises(torchd.FailedPreconditionError, match="'added_tokens.json', which is not"):
+        pull()
+
+
+def test_a_created_model_has_its_assets(serve, models, connect, tmp_path):
+    client = connect(serve("--allow-module-upload"))
+    client.create("m", folder := tm.save_embedder(tmp_path / "new"))
+    check(client, folder)
+
+
+def test_an_edit_in_the_folder_changes_only_its_group(serve, first, models, connect, tmp_path):
+    daemon, second = serve(), cased(tm.save_embedder(tmp_path / "second", seed=1))
+    client = connect(daemon)
+    client.push("m", second)
+    for folder in (second, models / "m"):
+        edit_json(folder / "sentence_bert_config.json", max_seq_length=12)
+    until(lambda: daemon.info("m").current_version == 3)
+    check(client, second)
+
+
+def test_new_labels_come_with_a_push(serve, models, connect, tmp_path):
+    tm.save_classifier(models / "m")
+    client = connect(serve())
+    client.push("m", tm.save_classifier(tmp_path / "next", labels=("x", "y", "z")))
+    labels = [client.predict("m", text="a", top_k=3, version=n)["label"] for n in (1, 2)]
+    assert list(map(sorted, labels)) == [["bad", "fair", "good"], ["x", "y", "z"]]
+
+
+def test_a_damaged_tokenizer_cannot_take_a_method_away(serve, first, models, connect):
+    daemon = serve()
+    for folder in (first, models / "m"):
+        text = (folder / "tokenizer.json").read_bytes()
+        (folder / "tokenizer.json").write_bytes(text[: len(text) // 2])
+    cause = "would lose the method 'embed', because tokenizer.json: not valid JSON"
+    assert cause in daemon.refusal("push", "m", first)
+    until(lambda: cause in daemon.info("m").problem)
+    assert connect(daemon).predict("m", text="a").version == 1
+
+
+def test_a_trainers_checkpoint_brings_its_tokenizer_even_a_late_one(
+    serve, first, models, connect, tmp_path
+):
+    (models / "m/torchd.yaml").write_text(f"source: {tmp_path / 'run'}")
+    daemon, step = serve(), cased(tm.save_embedder(tmp_path / "step", seed=1))
+    client = connect(daemon)
+    shutil.copytree(step, tmp_path / "part", ignore=shutil.ignore_patterns("tokenizer*"))
+    (tmp_path / "run").mkdir()
+    saved = (tmp_path / "part").rename(tmp_path / "run/checkpoint-1")
+    until(lambda: daemon.info("m").current_version == 2)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(step / name, saved)
+    until(lambda: client.predict("m", text="Hello", method="tokenize")["token"][1] == "[UNK]")
+    check(client, step)
+    shutil.rmtree(saved)
+    daemon.wait_for_polls(models)
+    check(client, step)
+
+
+def test_an_adapters_tokenizer_stays_with_that_adapter(serve, models, connect, tmp_path):
+    folder = tm.save_classifier(models / "m")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    client, tokenizers = connect(serve()), {}
+    for seed, name in enumerate(["own", "plain"]):
+        adapter = save_adapter(base, tmp_path / name, seed, target_modules=["query", "value"])
+        tokenizers[name] = transformers.AutoTokenizer.from_pretrained(
+            folder, do_lower_case=bool(seed)
+        )
+        if name == "own":
+            tokenizers[name].save_pretrained(adapter)
+        client.push("m", adapter, labels=[name])
+    for name, tokenizer in tokenizers.items():
+        inputs = tokenizer(TEXTS[0], return_tensors="pt")
+        expected = with_adapter(base, tmp_path / name)(**inputs).logits.softmax(1)
+        assert_near(client.predict("m", text=TEXTS[0], version=name)["scores"], expected)
+
+
+def test_samples_and_gates_take_texts_and_images(serve, first, models, connect, tmp_path):
+    np.save(models / "m/expected.npy", tm.sentence_transformer(first).encode(TEXTS))
+    (models / "m/texts.json").write_text(json.dumps(TEXTS), "utf-8-sig")
+    (models / "m/torchd.yaml").write_text(
+        "samples: [{text: a sample}, {text: [one, two]}]\n"
+        "gates: [{method: embed, inputs: {text: texts.json}, outputs: {embedding: expected.npy}}]"
+    )
+    vit = tm.save_vit(models / "vit")
+    (vit / "cat.JPG").write_bytes(encoded(photo()))
+    label = transformers.pipeline("image-classification", str(vit))(str(vit / "cat.JPG"))[0][
+        "label"
+    ]
+    (vit / "torchd.yaml").write_text(
+        f"samples: [{{image: [cat.JPG]}}]\n"
+        f"gates: [{{inputs: {{image: cat.JPG}}, outputs: {{label: {label}}}}}]"
+    )
+    daemon = serve("--allow-module-upload")
+    assert "layers in fp32" in connect(daemon).describe("m").optimization
+    assert "fails gate 1: output 'embedding' is off" in daemon.refusal("push", "m", cased(first))
+    daemon.ctl("push", "copy", vit, "--create")
+    edit_json(vit / "config.json", **tm.labelled(*"abcdefg"))
+    assert f"expected '{label}'" in daemon.refusal("push", "copy", vit)
+
+
+def test_a_version_is_checked_on_a_recent_text_with_its_own_tokenizer(
+    serve, first, connect, tmp_path
+):
+    client = connect(serve())
+    client.predict("m", text="zebra crossing")
+    too_few_rows = tm.save_bert(tmp_path / "small", vocab_size=3000)
+    with pytest.raises(torchd.FailedPreconditionError, match="cannot answer a recent request"):
+        client.push("m", too_few_rows)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "zebra"]
+    transformers.BertTokenizer({x: i for i, x in enumerate(words)}).save_pretrained(too_few_rows)
+    client.push("m", too_few_rows)
+    assert client.predict("m", text="zebra", method="tokenize")["ids"].tolist() == [2, 5, 3]
+
+
+def test_a_shadow_tokenizes_for_itself_and_compares_the_embeddings(serve, first, connect, tmp_path):
+    client, second = connect(serve()), cased(shutil.copytree(first, tmp_path / "second"))
+    client.push("m", second, stage=True)
+    client.shadow("m", 2, 100)
+    client.predict("m", text=TEXTS)
+    report = until(lambda: (shadow := client.versions("m").shadow).compared and shadow)
+    live, other = (tm.sentence_transformer(folder).encode(TEXTS) for folder in (first, second))
+    change = np.linalg.norm(other - live) / np.linalg.norm(live)
+    assert report.mean_relative_change == pytest.approx(change, rel=1e-3)
+
+
+def test_a_version_that_fails_on_texts_is_rolled_back(serve, first, models, connect, tmp_path):
+    (models / "m/torchd.yaml").write_text("auto_rollback: {min_requests: 5}")
+    daemon = serve()
+    client = connect(daemon)
+    client.push("m", tm.save_bert(tmp_path / "small", vocab_size=5000))
+
+    def is_answered():
+        try:
+            return client.predict("m", text=["a", "zebra"]).version
+        except torchd.InvalidArgumentError:
+            return None
+
+    assert until(is_answered) == 1
+    assert daemon.events("m")[-1].action == "auto-rollback"
