@@ -27,8 +27,9 @@ constexpr std::array<std::pair<const char*, const char*>, 6> kModes = {{
     {"lasttoken", "pooling_mode_lasttoken"},
 }};
 
-// `weights` are 1 or 0 for each token, as [rows, tokens, 1].
-at::Tensor PoolBy(const std::string& mode, const at::Tensor& tokens, const at::Tensor& weights) {
+// `weights` are 1 or 0 for each token, as [rows, tokens, 1]. `is_real` is false for padding.
+at::Tensor PoolBy(const std::string& mode, const at::Tensor& tokens, const at::Tensor& weights,
+                  const at::Tensor& is_real) {
   const auto pick = [&](const at::Tensor& index) {
     return tokens.take_along_dim(index.unsqueeze(1), 1).squeeze(1);
   };
@@ -39,7 +40,7 @@ at::Tensor PoolBy(const std::string& mode, const at::Tensor& tokens, const at::T
   if (mode == "mean_sqrt_len_tokens") return (tokens * weights).sum(1) / total(weights).sqrt();
   const at::Tensor place = at::ones_like(weights).cumsum(1) * weights;
   if (mode == "lasttoken") return pick(place.argmax(1)) * weights.amax(1);
-  const at::Tensor rising = place - weights.argmax(1, /*keepdim=*/true) * weights;
+  const at::Tensor rising = place - is_real.to(at::kByte).argmax(1).view({-1, 1, 1}) * weights;
   return (tokens * rising).sum(1) / total(rising);
 }
 
@@ -161,11 +162,12 @@ void SentenceSteps::ReadModes(const Options& pooling) {
   }
 }
 
-at::Tensor SentenceSteps::Run(const at::Tensor& tokens, const at::Tensor& mask) const {
-  const at::Tensor weights = mask.to(tokens.scalar_type()).unsqueeze(2);
+at::Tensor SentenceSteps::Run(const at::Tensor& tokens, const at::Tensor& is_real,
+                              const at::Tensor& is_pooled) const {
+  const at::Tensor weights = is_pooled.to(tokens.scalar_type()).unsqueeze(2);
   std::vector<at::Tensor> parts;
   parts.reserve(modes_.size());
-  for (const std::string& mode : modes_) parts.push_back(PoolBy(mode, tokens, weights));
+  for (const std::string& mode : modes_) parts.push_back(PoolBy(mode, tokens, weights, is_real));
   at::Tensor joined = at::cat(parts, 1);
   for (const Step& step : steps_) {
     if (step.linear == nullptr) {

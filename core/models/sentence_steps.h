@@ -41,8 +41,10 @@ class SentenceSteps {
   // Adds each Dense step's layers under the name of its folder. Returns the embedding's width.
   int64_t AddLayers(Parts& parts, int64_t token_width);
 
-  // `mask` is true for real tokens, and false for padding. REQUIRES: AddLayers was called.
-  at::Tensor Run(const at::Tensor& tokens, const at::Tensor& mask) const;
+  // `is_real` is false for padding, and `is_pooled` also for a prompt that is left out.
+  // REQUIRES: AddLayers was called.
+  at::Tensor Run(const at::Tensor& tokens, const at::Tensor& is_real,
+                 const at::Tensor& is_pooled) const;
 
  private:
   // A Dense step, or a Normalize step if `folder` is empty.

@@ -41,11 +41,21 @@ def test_follow_a_trainer(reader):
     assert [versions[number].metadata["step"] for number in (2, 3)] == ["100", "200"]
 
 
-def test_move_from_triton(reader):
+def test_build_a_search_service(reader):
+    need("curl")
+    reader.run_page(guide("build-a-search-service"))
+
+
+def test_classify_images(reader):
+    need("curl")
+    reader.run_page(guide("classify-images"))
+
+
+def test_move_from_another_server(reader):
     repository = Path("model_repository").resolve()
     save_triton(repository / "ranker", MLP_CONFIG + "instance_group [{ count: 2 }]", {1: Mlp()})
     (save_triton(repository / "pipeline", ENSEMBLE, {}) / "1").mkdir()
-    reader.run_page(guide("move-from-triton"))
+    reader.run_page(guide("move-from-another-server"))
 
 
 def test_run_a_fleet(s3, reader, monkeypatch):

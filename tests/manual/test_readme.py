@@ -1,6 +1,7 @@
 """The README's walk-through, and the bundled example."""
 
 import os
+import shlex
 
 import safetensors
 import torch
@@ -9,17 +10,23 @@ from sklearn.model_selection import train_test_split
 
 from tests.manual import pages
 from tests.support.paths import EXAMPLE, ROOT
+from tests.support.programs import need
 
 
-def test_the_readme_prints_what_it_says(reader, state):
-    transcript = dict(pages.blocks(pages.read("README.md")))["console"]
-    assert transcript.count("$ ") >= 4
+def test_the_readme_prints_what_it_says(reader, state, tmp_path):
+    need("curl")
+    blocks = dict(pages.blocks(pages.read("README.md")))
+    _, download, serve, _ = blocks["sh"].replace(" models/", f" {tmp_path}/").splitlines()
+    reader.run_script(download)
+    arguments = [*shlex.split(serve, comments=True)[2:], "--state-dir", state]
+    transcript = blocks["console"]
+    assert transcript.count("$ ") >= 5
     if "TORCHD_BIN" in os.environ:  # ./run would build and use other programs
-        reader.start_daemon([EXAMPLE / "digits", "--state-dir", state])
+        reader.start_daemon(arguments)
         transcript = transcript.replace("./run ctl", "torchctl")
     else:
-        reader.start_daemon(["--state-dir", state], command=[ROOT / "run", "serve"])
-    reader.run_transcript(transcript)
+        reader.start_daemon(arguments, command=[ROOT / "run", "serve"])
+    reader.run_page(f"```console\n{transcript}```\n")
 
 
 def test_the_examples_checkpoints_have_the_accuracy_that_they_claim(serve):

@@ -86,7 +86,7 @@ def test_a_pulled_folder_is_whole_and_python_loads_it(serve, first, connect, tmp
     def pull():
         if tool == "python":
             return connect(daemon).download("m", f"{target}/")
-        result = daemon.run_ctl("pull", "m", f"{target}/")
+        result = daemon.run_ctl("pull", "m", "--output", f"{target}/")
         if result.returncode:
             raise torchd.FailedPreconditionError(result.stderr)
 

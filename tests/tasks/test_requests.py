@@ -111,7 +111,7 @@ def test_a_request_names_the_outputs_that_it_wants(models, m, ask):
     ids = torch.randint(1000, 2000, (3, 20))
     inputs = {"input_ids": ids, "attention_mask": torch.arange(20) < torch.tensor([[20], [5], [9]])}
     whole = ask(**inputs)
-    assert list(whole) == ["last_hidden_state", "sentence_embedding"]
+    assert list(whole) == ["last_hidden_state", "pooler_output", "sentence_embedding"]
     for name in whole:
         alone = ask(**inputs, outputs=name)
         assert list(alone) == [name]

@@ -151,8 +151,11 @@ def test_hugging_faces_inference_client(server, zoo, vectors):
     assert_near(client("embedder").feature_extraction(TEXTS), unit(vectors))
     got = client("embedder").feature_extraction(TEXTS[0], normalize=False, prompt_name="query")
     assert_near(got, tm.sentence_transformer(zoo / "embedder").encode_query(TEXTS[:1]))
-    assert client("embedder").get_endpoint_info()["max_input_length"] == 32
-    assert client("embedder").health_check()
+    endpoint = InferenceClient(
+        f"{server.url}/models/embedder", provider="hf-inference", token="none"
+    )
+    assert endpoint.get_endpoint_info()["max_input_length"] == 32
+    assert endpoint.health_check()
 
     pipeline = transformers.pipeline("text-classification", str(zoo / "classifier"), top_k=None)
     check_labels(client("classifier").text_classification(TEXTS[0]), pipeline(TEXTS[:1])[0])

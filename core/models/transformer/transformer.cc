@@ -150,7 +150,7 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Takes
           (head.is_optional && !heads_[i].first_layer->has_weights()))
         continue;
       at::Tensor x = head.pool == Pool::kSentence
-                         ? sentence_->Run(own.hidden, PoolingMask(inputs, own))
+                         ? sentence_->Run(own.hidden, own.is_real, PoolingMask(inputs, own))
                          : Pooled(head, own);
       for (const auto& step : heads_[i].steps) x = step(x);
       outputs.push_back({head.output, x});

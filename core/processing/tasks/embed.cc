@@ -56,8 +56,8 @@ class EmbedAnswers final : public Answers {
     const int64_t length = std::ssize(items_.encoding(index).tokens);
     const auto skipped =
         static_cast<int64_t>(steps_->includes_prompt() ? 0 : items_.PromptTokens());
-    return steps_->Run(row.narrow(0, 0, length).unsqueeze(0),
-                       at::arange(length).ge(skipped).unsqueeze(0))[0];
+    const at::Tensor place = at::arange(length).unsqueeze(0);
+    return steps_->Run(row.narrow(0, 0, length).unsqueeze(0), place.ge(0), place.ge(skipped))[0];
   }
 
   Items& items_;
@@ -83,7 +83,8 @@ Task EmbedTask(std::shared_ptr<const Feed> feed, const Assets& assets, const Rea
   if (pools) {
     steps = StepsIn(assets);
     if (steps->has_weights()) Reject("its Dense steps have to be part of the module");
-    width = steps->Run(at::ones({1, 1, width}), at::ones({1, 1}, at::kBool)).size(1);
+    const at::Tensor mask = at::ones({1, 1}, at::kBool);
+    width = steps->Run(at::ones({1, 1, width}), mask, mask).size(1);
   }
   const bool takes_both = !text.output.empty() && !image.output.empty();
   if (takes_both && width != image.width) Reject("its texts and images have vectors of two sizes");
