@@ -41,7 +41,7 @@ torchd_folder(store
 
 torchd_folder(kernels
   SOURCES attention.cc convolution.cc epilogue.cc linear.cc loan.cc low_rank.cc max_pool.cc
-          precision.cc primitive.cc winograd.cc
+          panels.cc precision.cc primitive.cc winograd.cc
   DEPS torchd_tensor)
 target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 # Its loops are written to be vectorised, for which the compiler must be free to work out both sides

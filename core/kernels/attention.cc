@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 
 #include "ATen/ExpandUtils.h"
@@ -8,14 +7,15 @@
 #include "ATen/ops/scaled_dot_product_attention.h"
 
 #include "core/kernels/operators.h"
+#include "core/kernels/primitive.h"
 #include "core/kernels/vectors.h"
 
 namespace torchd {
 namespace {
 
-// Products are made in blocks of this shape, which fill the vector registers.
-constexpr int64_t kBlockRows = 4;
-constexpr int64_t kBlockColumns = 32;
+// Products are made in blocks of six rows by two vectors, which fill the registers of AVX2.
+constexpr int64_t kBlockRows = 6;
+constexpr int64_t kWidestBlock = 32;
 constexpr int64_t kMaxKeys = 512;  // past this, a head's keys and values leave the cache
 
 template <typename Element>
@@ -36,34 +36,30 @@ struct AttentionHead {
   bool is_causal;
 };
 
+template <int64_t kColumns>
 int64_t InWholeBlocks(int64_t count) {
-  return (count + kBlockColumns - 1) / kBlockColumns * kBlockColumns;
-}
-
-// exp(x) for x <= 0, to within 2e-7. Gives 0 below -87, and NaN for NaN.
-[[gnu::always_inline]] inline float ExpOfNegative(float x) {
-  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-  const float rounded = (x * 1.44269504F) + kRounder;
-  const float twos = rounded - kRounder;
-  const float rest = x - (twos * 0.693359375F) + (twos * 2.12194440e-4F);
-  float series = 1.F / 720;
-  for (const float term : {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1.F, 1.F})
-    series = (series * rest) + term;
-  const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23U);
-  return x < -87 ? 0 : series * power;
+  return (count + kColumns - 1) / kColumns * kColumns;
 }
 
 using BlockRows = std::array<const float*, kBlockRows>;
-using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
+template <int64_t kColumns>
+using Block = std::array<std::array<float, kColumns>, kBlockRows>;
 
-[[gnu::always_inline]] inline Block MultiplyBlock(const BlockRows& left, Rows<const float> right,
-                                                  int64_t depth) {
-  Block sums{};
-  for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 4
+template <int64_t kColumns>
+[[gnu::always_inline]] inline Block<kColumns> MultiplyBlock(const BlockRows& left,
+                                                            Rows<const float> right,
+                                                            int64_t depth) {
+  Block<kColumns> sums;  // GCC would zero it in memory, which is slow
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < kBlockRows; ++row) {
+#pragma omp simd
+    for (int64_t i = 0; i < kColumns; ++i) sums[row][i] = left[row][0] * right[0][i];
+  }
+  for (int64_t k = 1; k < depth; ++k) {
+#pragma GCC unroll 6
     for (int64_t row = 0; row < kBlockRows; ++row) {
 #pragma omp simd
-      for (int64_t i = 0; i < kBlockColumns; ++i) sums[row][i] += left[row][k] * right[k][i];
+      for (int64_t i = 0; i < kColumns; ++i) sums[row][i] += left[row][k] * right[k][i];
     }
   }
   return sums;
@@ -72,7 +68,8 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
 // Softmax of one query's scores, in place. Returns the normalising factor for the caller to apply.
 // As in LibTorch, a query whose keys are all masked gets zeros.
 [[gnu::always_inline]] inline float SoftmaxRow(const AttentionHead& head, int64_t query,
-                                               int64_t keys, float* __restrict scores) {
+                                               int64_t keys, int64_t padded,
+                                               float* __restrict scores) {
   if (head.added.data != nullptr) {
     for (int64_t i = 0; i < keys; ++i) scores[i] += head.added[query][i];
   } else if (head.allowed.data != nullptr) {
@@ -80,7 +77,6 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
 #pragma omp simd
     for (int64_t i = 0; i < keys; ++i) scores[i] += allowed[i] != 0 ? 0 : -INFINITY;
   }
-  const int64_t padded = InWholeBlocks(keys);
   std::fill(scores + (head.is_causal ? std::min(query + 1, keys) : keys), scores + padded,
             -INFINITY);
   float largest = -INFINITY;
@@ -97,15 +93,18 @@ using Block = std::array<std::array<float, kBlockColumns>, kBlockRows>;
 }
 
 // `scratch` has room for the keys and for a block's rows of scores.
-TORCHD_VECTORIZED void AttendOneHead(const AttentionHead& head, float* __restrict scratch) {
-  const int64_t padded = InWholeBlocks(head.keys);
+template <int64_t kColumns>
+[[gnu::always_inline]] inline void AttendOneHead(const AttentionHead& head,
+                                                 float* __restrict scratch) {
+  const int64_t padded = InWholeBlocks<kColumns>(head.keys);
   const Rows<float> transposed{scratch, padded};
   const Rows<float> scores{transposed[head.width], padded};
-  for (int64_t i = 0; i < head.width; ++i) {
-    for (int64_t key = 0; key < head.keys; ++key)
-      transposed[i][key] = head.key[key][i] * head.scale;
-    std::fill(transposed[i] + head.keys, transposed[i] + padded, 0);
+  for (int64_t key = 0; key < head.keys; ++key) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < head.width; ++i) transposed[i][key] = head.key[key][i] * head.scale;
   }
+  for (int64_t i = 0; i < head.width; ++i)
+    std::fill(transposed[i] + head.keys, transposed[i] + padded, 0);
   for (int64_t first = 0; first < head.queries; first += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, head.queries - first);
     const int64_t keys = head.is_causal ? std::min(first + rows, head.keys) : head.keys;
@@ -115,24 +114,35 @@ TORCHD_VECTORIZED void AttendOneHead(const AttentionHead& head, float* __restric
       queries[row] = head.query[first + std::min(row, rows - 1)];
       weights[row] = scores[row];
     }
-    for (int64_t column = 0; column < keys; column += kBlockColumns) {
-      const Block block = MultiplyBlock(queries, {transposed.data + column, padded}, head.width);
+    for (int64_t column = 0; column < keys; column += kColumns) {
+      const auto block =
+          MultiplyBlock<kColumns>(queries, {transposed.data + column, padded}, head.width);
       for (int64_t row = 0; row < kBlockRows; ++row)
         std::ranges::copy(block[row], scores[row] + column);
     }
     std::array<float, kBlockRows> factors{};
     for (int64_t row = 0; row < rows; ++row)
-      factors[row] = SoftmaxRow(head, first + row, keys, scores[row]);
-    for (int64_t column = 0; column < head.width; column += kBlockColumns) {
-      const Block block =
-          MultiplyBlock(weights, {head.value.data + column, head.value.stride}, keys);
+      factors[row] =
+          SoftmaxRow(head, first + row, keys, InWholeBlocks<kColumns>(keys), scores[row]);
+    for (int64_t column = 0; column < head.width; column += kColumns) {
+      const auto block =
+          MultiplyBlock<kColumns>(weights, {head.value.data + column, head.value.stride}, keys);
       for (int64_t row = 0; row < rows; ++row) {
 #pragma omp simd
-        for (int64_t i = 0; i < kBlockColumns; ++i)
+        for (int64_t i = 0; i < kColumns; ++i)
           head.output[first + row][column + i] = block[row][i] * factors[row];
       }
     }
   }
+}
+
+[[gnu::target("avx512f,avx512vl,avx512bw,avx512dq,fma")]] void AttendWithAvx512(
+    const AttentionHead& head, float* scratch) {
+  AttendOneHead<kWidestBlock>(head, scratch);
+}
+
+[[gnu::target("avx2,fma")]] void AttendWithAvx2(const AttentionHead& head, float* scratch) {
+  AttendOneHead<kWidestBlock / 2>(head, scratch);
 }
 
 bool IsShortAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
@@ -141,7 +151,7 @@ bool IsShortAttention(const at::Tensor& query, const at::Tensor& key, const at::
   };
   return is_usual(query) && is_usual(key) && is_usual(value) && key.sizes() == value.sizes() &&
          query.sizes().slice(0, 2) == key.sizes().slice(0, 2) && query.size(3) == key.size(3) &&
-         key.size(3) % kBlockColumns == 0 && key.size(2) <= kMaxKeys;
+         key.size(3) % kWidestBlock == 0 && key.size(2) <= kMaxKeys;
 }
 
 template <typename Element>
@@ -159,7 +169,8 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
     return at::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
                                             has_groups);
   };
-  if (dropout != 0 || !IsShortAttention(query, key, value)) return plain();
+  if (dropout != 0 || !CpuHas(dnnl::cpu_isa::avx2) || !IsShortAttention(query, key, value))
+    return plain();
   const int64_t heads = query.size(1);
   const int64_t width = query.size(3);
   const std::array sizes = {query.size(0), heads, query.size(2), key.size(2)};
@@ -175,9 +186,10 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
   }
   at::Tensor output = at::empty_like(query);
   if (output.stride(3) != 1) return plain();
-  const int64_t per_thread = (width + kBlockRows) * InWholeBlocks(sizes[3]);
+  const int64_t per_thread = (width + kBlockRows) * InWholeBlocks<kWidestBlock>(sizes[3]);
   const at::Tensor scratch = NewTensor({at::get_num_threads(), per_thread});
   auto* const memory = scratch.mutable_data_ptr<float>();
+  const auto attend = CpuHas(dnnl::cpu_isa::avx512_core) ? AttendWithAvx512 : AttendWithAvx2;
   at::parallel_for(0, sizes[0] * heads, 1, [&](int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {
       const auto rows = [&](const at::Tensor& tensor) {
@@ -195,7 +207,7 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
       if (mask && mask->is_floating_point()) head.added = rows(by_score);
       if (mask && !mask->is_floating_point())
         head.allowed = RowsOfHead<const uint8_t>(by_score, i / heads, i % heads);
-      AttendOneHead(head, memory + (at::get_thread_num() * per_thread));
+      attend(head, memory + (at::get_thread_num() * per_thread));
     }
   });
   return output;

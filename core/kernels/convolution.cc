@@ -9,6 +9,7 @@
 #include "core/kernels/epilogue.h"
 #include "core/kernels/layer.h"
 #include "core/kernels/loan.h"
+#include "core/kernels/panels.h"
 #include "core/kernels/primitive.h"
 #include "core/kernels/vectors.h"
 #include "core/kernels/winograd.h"
@@ -41,6 +42,11 @@ class PackedConvolution final : public PackedLayer {
         dtype_(precision == Precision::kBf16 ? at::kBFloat16 : at::kFloat),
         epilogue_(epilogue) {
     at::Tensor weight = layer_.weight.to(dtype_).contiguous();
+    layer_.weight = at::zeros({}).expand(layer_.weight.sizes());
+    if (IsPointwise() && dtype_ == at::kFloat && Panels::Suit(weight)) {
+      panels_.emplace(weight.flatten(1), layer_.bias);
+      return;
+    }
     if (Winograd::Suits(layer_) && dtype_ == at::kFloat) winograd_.emplace(weight, layer_.bias);
     if (layer_.groups > 1) weight = weight.unflatten(0, {layer_.groups, -1});
     const dnnl::memory::desc any(weight.sizes().vec(), DataTypeOf(dtype_),
@@ -48,7 +54,6 @@ class PackedConvolution final : public PackedLayer {
     const auto side = [&](int axis) { return (kUsualSide * layer_.stride[axis]) + Reach(axis); };
     weights_.Set(weight,
                  Describe({1, inputs(), side(0), side(1)}, any, Activation::kNone).weights_desc());
-    layer_.weight = at::zeros({}).expand(layer_.weight.sizes());
   }
 
   at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const override {
@@ -59,6 +64,7 @@ class PackedConvolution final : public PackedLayer {
     constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
     const at::Tensor in = input.to(dtype_).contiguous(kChannelsLast);
     const at::Tensor output = NewTensor(OutputSizes(in.sizes()), at::kFloat, kChannelsLast);
+    if (panels_) return panels_->Run(in, output, residual, epilogue_);
     if (winograd_ && Winograd::AcceptsInput(in)) {
       winograd_->Run(in, output);
       return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
@@ -76,12 +82,18 @@ class PackedConvolution final : public PackedLayer {
 
   void AddTo(Footprint& footprint) const override {
     if (winograd_) winograd_->AddTo(footprint);
-    weights_.AddTo(footprint);
+    panels_ ? panels_->AddTo(footprint) : weights_.AddTo(footprint);
     footprint.Add(layer_.bias.storage());
   }
 
  private:
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
+
+  // Whether it is a linear layer applied to each pixel.
+  bool IsPointwise() const {
+    return Reach(0) == 1 && Reach(1) == 1 && layer_.groups == 1 &&
+           std::ranges::max(layer_.stride) == 1 && std::ranges::max(layer_.padding) == 0;
+  }
 
   // The size of the receptive field along an axis.
   int64_t Reach(int axis) const {
@@ -127,7 +139,8 @@ class PackedConvolution final : public PackedLayer {
   const bool has_norm_;
   const at::ScalarType dtype_;
   const Epilogue epilogue_;
-  PackedWeights weights_;
+  std::optional<Panels> panels_;
+  PackedWeights weights_;  // unless `panels_` has them
   std::optional<Winograd> winograd_;
 };
 

@@ -19,13 +19,13 @@ TORCHD_VECTORIZED void AddAndRelu(float* __restrict out, const float* __restrict
   }
 }
 
+}  // namespace
+
 bool HasLayoutOf(const at::Tensor& residual, const at::Tensor& output) {
   return IsDenseFloat(residual) && residual.sizes() == output.sizes() &&
          (output.is_contiguous() ? residual.is_contiguous()
                                  : residual.is_contiguous(at::MemoryFormat::ChannelsLast));
 }
-
-}  // namespace
 
 at::Tensor Epilogue::Apply(at::Tensor output, const at::Tensor& residual) const {
   if (residual.defined()) output = sum(output, residual);

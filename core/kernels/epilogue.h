@@ -5,6 +5,9 @@
 
 namespace torchd {
 
+// Whether `residual` can be added to the F32 `output` element by element, in memory order.
+bool HasLayoutOf(const at::Tensor& residual, const at::Tensor& output);
+
 // The activation that oneDNN should fuse into the layer; kNone if FinishEpilogue must apply it.
 Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual);
 

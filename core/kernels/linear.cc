@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "core/kernels/layer.h"
 #include "core/kernels/loan.h"
 #include "core/kernels/low_rank.h"
+#include "core/kernels/panels.h"
 #include "core/kernels/primitive.h"
 #include "core/kernels/vectors.h"
 
@@ -89,6 +91,11 @@ class PackedLinear final : public PackedLayer {
                                    : at::zeros({outputs_})) {
     at::Tensor weight =
         layer.weight.is_non_overlapping_and_dense() ? layer.weight : layer.weight.contiguous();
+    const bool is_small = precision == Precision::kFp32 && weight.numel() <= kFewProducts;
+    if (precision == Precision::kFp32 && !is_small && Panels::Suit(weight)) {
+      panels_.emplace(weight, bias_);
+      return;
+    }
     if (precision == Precision::kBf16) weight = weight.to(at::kBFloat16);
     if (precision == Precision::kInt8) {
       // Without VNNI, pairs of products are summed in 16 bits, which 8-bit weights would overflow.
@@ -101,7 +108,6 @@ class PackedLinear final : public PackedLayer {
     const dnnl::memory::desc any({inputs_, outputs_}, DataTypeOf(weight.scalar_type()),
                                  dnnl::memory::format_tag::any);
     dnnl::memory::desc layout = Describe(kRowBlock, any, Activation::kNone).weights_desc();
-    const bool is_small = precision == Precision::kFp32 && weight.numel() <= kFewProducts;
     // Blocks are padded, which can make a narrow layer many times as large.
     if (is_small || (precision == Precision::kFp32 && layout.get_size() > weight.nbytes() / 8 * 9))
       layout = {any.get_dims(), any.get_data_type(), dnnl::memory::format_tag::ab};
@@ -117,8 +123,12 @@ class PackedLinear final : public PackedLayer {
     sizes.back() = outputs_;
     const at::Tensor output = NewTensor(sizes);
     const bool is_adapted = Adaptation::Changes(*this);
+    if (panels_ && !is_adapted)
+      return panels_->Run(input.contiguous(), output, residual, epilogue_);
     Activation fused = Activation::kNone;
-    if (small_weights_ != nullptr && input.numel() * outputs_ <= kFewProducts) {
+    if (panels_) {
+      panels_->Run(input.contiguous(), output, {}, {});
+    } else if (small_weights_ != nullptr && input.numel() * outputs_ <= kFewProducts) {
       MultiplySmall(input.contiguous(), output);
     } else if (precision_ == Precision::kInt8) {
       MultiplyQuantized(input.contiguous(), output);
@@ -132,7 +142,7 @@ class PackedLinear final : public PackedLayer {
   }
 
   void AddTo(Footprint& footprint) const override {
-    weights_.AddTo(footprint);
+    panels_ ? panels_->AddTo(footprint) : weights_.AddTo(footprint);
     footprint.Add(bias_.storage());
     if (scales_.defined()) footprint.Add(scales_.storage());
   }
@@ -203,7 +213,8 @@ class PackedLinear final : public PackedLayer {
   const Epilogue epilogue_;
   const at::Tensor bias_;
   at::Tensor scales_;  // the int8 weights' scale, for each output
-  PackedWeights weights_;
+  std::optional<Panels> panels_;
+  PackedWeights weights_;       // unless `panels_` has them
   SharedBuffer small_weights_;  // `weights_` with a row for each input; only for a small layer
 };
 

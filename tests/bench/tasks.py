@@ -36,7 +36,7 @@ def prose(tokenizer, least, most, count=128):
     for _ in range(count):
         start = chance.randrange(len(words) - most)
         text = " ".join(words[start : start + most])
-        offsets = tokenizer(text, return_offsets_mapping=True)["offset_mapping"]
+        offsets = tokenizer(text, return_offsets_mapping=True, truncation=True)["offset_mapping"]
         pieces.append(text[: offsets[chance.randint(least, most)][1]])
     return pieces
 

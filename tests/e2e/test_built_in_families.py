@@ -193,7 +193,7 @@ def test_any_lengths_share_a_batch_with_no_config(
 def test_batching_can_be_turned_off(share, models, m):
     tiny("BertModel", **a.TEXT).save_pretrained(models / m)
     daemon = share()
-    assert daemon.ctl("describe", m)["max_batch_size"] == 8
+    assert daemon.ctl("describe", m)["max_batch_size"] == 64
     (models / m / "torchd.yaml").write_text("batching: false")
     until(lambda: daemon.ctl("describe", m)["max_batch_size"] == 0)
 

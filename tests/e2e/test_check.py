@@ -127,7 +127,7 @@ def test_the_commands_for_a_torchscript_archive_work(check, serve, tmp_path, x):
     mar = archive(tmp_path, "mlp", tmp_path / "it's traced.pt")
     status, report = check(mar)
     assert status == 0
-    assert "the handler 'image_classifier' is Python and is not run" in report
+    assert "as the handler 'image_classifier' does, add this preprocessor_config.json" in report
     follow(report, tmp_path)
     assert_close(serve().predict("mlp", x=x)["output"], Mlp()(x))
 

@@ -201,9 +201,9 @@ def test_a_new_trace_may_come_before_its_config(serve, models, tmp_path, restart
         daemon = serve(poll="0")
         assert "touch the module" in daemon.refusal("push", "m", tmp_path / "four")
         (folder / "model.pt").touch()
-    daemon.ctl("load", "m")
+    assert daemon.ctl("load", "m")["version"] == 3  # config.json is an asset
     assert "num_attention_heads (2, not 4)" in daemon.refusal("push", "m", tmp_path / "two")
-    assert daemon.ctl("push", "m", tmp_path / "four")["version"] == 3
+    assert daemon.ctl("push", "m", tmp_path / "four")["version"] == 4
 
 
 def test_a_folder_that_rsync_replaces_never_mixes_two_models(share, models, m, tmp_path):

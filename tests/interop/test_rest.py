@@ -164,7 +164,7 @@ def test_each_mistake_has_its_status_and_names_its_cause(serve, models, x):
         assert (got, message in reply["error"]) == (status, True), reply
     assert call(daemon, "/v2/models/%ff%22/infer", request(x))[0] == 404
     assert call(daemon, "/v2/models", method="GET") == (200, {"models": ["mlp"]})
-    assert call(daemon, "/predictions/mlp", request(x))[0] == 404
+    assert call(daemon, "/explanations/mlp", request(x))[0] == 404
     assert call(daemon, INFER, method="GET") == (405, {"error": "use POST"})
     assert call(daemon, "/v2/repository/models/mlp/unload", method="GET")[0] == 405
     with open_socket(daemon) as plain:

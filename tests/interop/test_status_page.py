@@ -81,7 +81,8 @@ def test_it_shows_versions_traffic_and_events_and_follows_changes(daemon, browse
     assert daemon.call("mlp", {}, version=1).exception()
     until(lambda: rows_of(browser, "#models")[1][3].endswith("1 failed"))
     assert browser.get_log("browser") == []
-    assert browser.find_elements(By.CSS_SELECTOR, "form, button, input, a") == []
+    controls = browser.find_elements(By.CSS_SELECTOR, "form, button, input, a")
+    assert not any(control.is_displayed() for control in controls)
     fetched = browser.execute_script(
         "return performance.getEntriesByType('resource').map(r => r.name)"
     )

@@ -26,11 +26,18 @@ class Infinity(Server):
             "HF_HOME": self.folder / "hub",
             "OMP_NUM_THREADS": len(self.cores),
         }
-        shutil.copytree(self._files, self.folder / "m")
+        shutil.copytree(self._files, self.folder, dirs_exist_ok=True)
         if self._engine == "optimum":
             self._export(environment, variables)
         (port,) = free_ports(1)
-        command = [environment.prefix / "bin/infinity_emb", "v2", "--model-id", "m"]
+        command = [
+            environment.prefix / "bin/infinity_emb",
+            "v2",
+            "--model-id",
+            ".",
+            "--served-model-name",
+            "m",
+        ]
         command += ["--engine", self._engine, "--batch-size", self._batch, "--device", "cpu"]
         command += ["--dtype", "float32", "--host", HOST, "--port", port, "--log-level", "warning"]
         command += ["--no-model-warmup", "--no-bettertransformer"]
@@ -42,7 +49,7 @@ class Infinity(Server):
         urllib.request.urlopen(f"http://{self.address}/health").close()
 
     def _export(self, environment, variables):
-        command = [environment.prefix / "bin/optimum-cli", "export", "onnx", "--model", "m"]
+        command = [environment.prefix / "bin/optimum-cli", "export", "onnx", "--model", "."]
         command += ["--task", self._task, "--library-name", "transformers", "exported"]
         with (self.folder / "log").open("w") as log:
             streams = {"stdout": log, "stderr": log}
@@ -51,4 +58,5 @@ class Infinity(Server):
             ).wait()
         if status != 0:
             raise Unavailable(f"Infinity:\n{last_lines((self.folder / 'log').read_text())}")
-        (self.folder / "exported/model.onnx").rename(self.folder / "m/model.onnx")
+        # Its ONNX engine finds a local model only in the working directory.
+        (self.folder / "exported/model.onnx").rename(self.folder / "model.onnx")

@@ -12,6 +12,7 @@
 #include "core/kernels/kernel_cache.h"
 #include "core/kernels/layer.h"
 #include "core/kernels/operators.h"
+#include "core/kernels/panels.h"
 
 namespace torchd::test {
 namespace {
@@ -101,6 +102,8 @@ void ForEachPath(Check check) {
   };
   run("small linear", RandomLinear(7, 5), at::randn({3, 7}));
   run("linear", RandomLinear(131, 67), at::randn({3, 131}));
+  run("linear in panels", RandomLinear(132, 80), at::randn({7, 132}));
+  run("pointwise convolution", RandomConvolution(8, 16, 1), at::randn({2, 8, 6, 9}));
   run("convolution", RandomConvolution(5, 7, 3), at::randn({2, 5, 6, 9}));
   run("Winograd", RandomWinograd(32, 48), at::randn({2, 32, 6, 9}));
 }
@@ -112,6 +115,21 @@ TEST_F(KernelTest, LinearLayersOfOddSizes) {
     for (const int64_t rows : {0, 1, 3, 128, 261}) {
       const at::Tensor x = at::randn({rows, inputs});
       EXPECT_TRUE(Agrees(packed->Run(x, {}), ByAten(layer, x))) << inputs << " inputs";
+    }
+  }
+}
+
+// Used directly, since a CPU with AVX-512 would not choose them.
+TEST_F(KernelTest, PanelsCoverPartialTilesSlicesAndBands) {
+  for (const auto& [inputs, outputs] : {std::pair(4, 16), {388, 48}, {1540, 32}}) {
+    const LinearLayer layer = RandomLinear(inputs, outputs);
+    const Panels panels(layer.weight, layer.bias);
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 143, 145, 301}) {
+      const at::Tensor x = at::randn({rows, inputs}) * 4;
+      const at::Tensor added = at::randn({rows, outputs});
+      EXPECT_TRUE(Agrees(panels.Run(x, at::empty_like(added), added, {Activation::kGelu}),
+                         at::gelu(ByAten(layer, x) + added)))
+          << rows << " rows of " << inputs;
     }
   }
 }

@@ -40,7 +40,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 def encode(target: Message, name: str, value: Any) -> None:
     """Fills an empty Value."""
     target.name = name
-    if isinstance(value, bytes | bytearray | os.PathLike):  # an image's file
+    if name.partition(".")[0] == "image" and isinstance(value, bytes | bytearray | os.PathLike):
         data = Path(value).read_bytes() if isinstance(value, os.PathLike) else value
         value = np.frombuffer(data, np.uint8)
     if _tensors.is_tensor(value):
@@ -56,7 +56,7 @@ def encode(target: Message, name: str, value: Any) -> None:
     if field is None:
         raise InvalidArgumentError(
             f"input {name!r} is a {type(value).__name__}; expected an array, a tensor, an int, a "
-            "float, a bool, a str, bytes, a Path or None, or a list, tuple or dict of them"
+            "float, a bool, a str or None, or a list, tuple or dict of them"
         )
     try:
         setattr(target, field, value)
