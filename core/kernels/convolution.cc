@@ -62,9 +62,13 @@ class PackedConvolution final : public PackedLayer {
         input.numel() == 0 || std::ranges::min(OutputSizes(input.sizes())) < 1)
       return RunFallback(input, residual);
     constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+    const at::Tensor output = NewTensor(OutputSizes(input.sizes()), at::kFloat, kChannelsLast);
+    if (panels_) {
+      const at::Tensor pixels =
+          input.slice(2, 0, {}, layer_.stride[0]).slice(3, 0, {}, layer_.stride[1]);
+      return panels_->Run(pixels.contiguous(kChannelsLast), output, residual, epilogue_);
+    }
     const at::Tensor in = input.to(dtype_).contiguous(kChannelsLast);
-    const at::Tensor output = NewTensor(OutputSizes(in.sizes()), at::kFloat, kChannelsLast);
-    if (panels_) return panels_->Run(in, output, residual, epilogue_);
     if (winograd_ && Winograd::AcceptsInput(in)) {
       winograd_->Run(in, output);
       return FinishEpilogue(output, residual, epilogue_, Activation::kNone);
@@ -89,10 +93,10 @@ class PackedConvolution final : public PackedLayer {
  private:
   int64_t inputs() const { return layer_.weight.size(1) * layer_.groups; }
 
-  // Whether it is a linear layer applied to each pixel.
+  // Whether it is a linear layer applied to each pixel that its stride picks.
   bool IsPointwise() const {
     return Reach(0) == 1 && Reach(1) == 1 && layer_.groups == 1 &&
-           std::ranges::max(layer_.stride) == 1 && std::ranges::max(layer_.padding) == 0;
+           std::ranges::max(layer_.padding) == 0;
   }
 
   // The size of the receptive field along an axis.

@@ -103,7 +103,9 @@ void ForEachPath(Check check) {
   run("small linear", RandomLinear(7, 5), at::randn({3, 7}));
   run("linear", RandomLinear(131, 67), at::randn({3, 131}));
   run("linear in panels", RandomLinear(132, 80), at::randn({7, 132}));
-  run("pointwise convolution", RandomConvolution(8, 16, 1), at::randn({2, 8, 6, 9}));
+  ConvolutionLayer pointwise = RandomConvolution(8, 16, 1);
+  pointwise.stride = {2, 4};
+  run("pointwise convolution", pointwise, at::randn({2, 8, 6, 9}));
   run("convolution", RandomConvolution(5, 7, 3), at::randn({2, 5, 6, 9}));
   run("Winograd", RandomWinograd(32, 48), at::randn({2, 32, 6, 9}));
 }
