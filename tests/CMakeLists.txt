@@ -2,7 +2,8 @@ find_package(GTest CONFIG REQUIRED)
 
 set(serving_tests
   support/main.cc support/faulty_files.cc support/scaler.cc core/tensor/memory_budget_test.cc
-  core/serving/policy_test.cc core/serving/registry_test.cc core/dispatch/scheduler_test.cc core/tensor/threads_test.cc
+  core/serving/policy_test.cc core/serving/registry_test.cc core/dispatch/scheduler_test.cc
+  core/dispatch/task_calls_test.cc core/tensor/threads_test.cc
   core/store/crash_test.cc core/store/local_store_test.cc)
 
 # One binary: each link against LibTorch is slow.

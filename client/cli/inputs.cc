@@ -144,8 +144,11 @@ absl::StatusOr<PlainValues> ParseInputs(std::span<const std::string> assignments
     const std::string name = assignment.substr(0, assignment.find('='));
     const std::string text = assignment.substr(name.size() + 1);
     const bool is_image = is_task && name == "image";
-
-    if (IsListOfStrings(method, name)) {
+    // The daemon says why the model takes no texts or images.
+    const bool is_unknown = (name == "text" || name == "image" || name == "query") &&
+                            FindInput(method, name) == nullptr &&
+                            FindInput(method, name + ".0") == nullptr;
+    if (is_unknown || IsListOfStrings(method, name)) {
       ABSL_RETURN_IF_ERROR(AddMembers(name, text, is_image, counts[name], values));
       continue;
     }

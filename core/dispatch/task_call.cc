@@ -155,8 +155,7 @@ void TaskCall::Take(Part& part, const absl::StatusOr<PredictResponse>& response)
 }
 
 void TaskCall::Finish(const absl::Status& failure) {
-  absl::StatusOr<Values> outputs = failure;
-  if (failure.ok()) outputs = run_->Finish(call_.request.outputs);
+  absl::StatusOr<Values> outputs = failure.ok() ? run_->Finish(call_.request.outputs) : failure;
   run_.reset();
   if (outputs.ok() || kModelFailed.IsOn(failure))
     call_.Count(outputs.ok() ? &*outputs : nullptr, [this] { return call_.CopyInputs(); });

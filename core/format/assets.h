@@ -2,7 +2,6 @@
 // module's inputs, and how its outputs become answers.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -38,15 +37,6 @@ inline constexpr uint64_t kMaxAssetSize = uint64_t{64} << 20U;
 // The groups are "tokenizer", "image", "config" (config.json), "labels" and "sentence" (the files
 // of sentence-transformers). Empty for a file that is not an asset.
 std::string_view AssetGroupOf(std::string_view name);
-
-// Removes from `assets` the groups that `newer` has a member of. Both hold files that have a name.
-void DropReplacedAssets(auto& assets, const auto& newer) {
-  std::erase_if(assets, [&](const auto& earlier) {
-    return std::ranges::any_of(newer, [&](const auto& file) {
-      return AssetGroupOf(file.name) == AssetGroupOf(earlier.name);
-    });
-  });
-}
 
 // Whether the asset is one of the files that ReadDescribingFiles reads.
 inline bool IsDescribingAsset(std::string_view name) {

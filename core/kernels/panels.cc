@@ -93,12 +93,12 @@ template <int64_t kRows = kTileRows>
     AddTileOfUpTo(product, slice, row, slice.next + (tile % kPanelWidth * slice.inputs));
 }
 
+// REQUIRES: `activation` is kGelu or kRelu.
 [[gnu::target("avx2,fma")]] void Activate(Activation activation, float* values, int64_t count) {
   if (activation == Activation::kGelu) {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) values[i] = Gelu(values[i]);
-  } else if (activation == Activation::kRelu) {
-#pragma omp simd
+  } else {
     for (int64_t i = 0; i < count; ++i) values[i] = Relu(values[i]);
   }
 }

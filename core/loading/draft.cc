@@ -175,7 +175,7 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
 absl::Status Drafter::ApplyAssets(std::span<const ModelFile> files) {
   std::vector<StoredFile>& assets = draft_.record.assets;
   const std::vector<StoredFile> before = assets;
-  DropReplacedAssets(assets, files);
+  for (const ModelFile& file : files) DropAssets(AssetGroupOf(file.name));
   for (const ModelFile& file : files) {
     if (file.bytes->size() > kMaxAssetSize) {
       return InvalidArgument(Quote(file.name), " is larger than the limit of ",
@@ -190,6 +190,11 @@ absl::Status Drafter::ApplyAssets(std::span<const ModelFile> files) {
   }
   std::ranges::sort(assets, {}, &StoredFile::name);
   return absl::OkStatus();
+}
+
+void Drafter::DropAssets(std::string_view group) {
+  std::erase_if(draft_.record.assets,
+                [&](const StoredFile& file) { return AssetGroupOf(file.name) == group; });
 }
 
 absl::Status Drafter::ApplyConfig(ModelConfig config) {
@@ -232,6 +237,7 @@ absl::Status Drafter::ApplyAllParts(const VersionParts& parts) {
   ABSL_RETURN_IF_ERROR(ApplyModule(parts));
   ABSL_RETURN_IF_ERROR(ApplyWeights(parts));
   ABSL_RETURN_IF_ERROR(ApplyAssets(parts.assets));
+  ABSL_RETURN_IF_ERROR(ApplyAssets(parts.source_assets));
   return ApplyConfig(parts.config);
 }
 

@@ -38,6 +38,7 @@ struct VersionParts {
   std::vector<ModelFile> checkpoint;
   bool adapter_came_alone = false;  // from a source, and not from the folder that has the weights
   std::vector<ModelFile> assets;
+  std::vector<ModelFile> source_assets;  // beside a source's checkpoint; they replace `assets`
   ModelConfig config;
   std::string config_digest;  // of the files that `config` was read from
   // What the config.json beside the module, and beside the checkpoint, says about the model (see
@@ -92,6 +93,7 @@ class Drafter {
   // Replaces each group of the draft's assets that `files` has a member of. Apply them after a
   // checkpoint, which drops the assets that came with an earlier adapter.
   absl::Status ApplyAssets(std::span<const ModelFile> files);
+  void DropAssets(std::string_view group);
   // A built-in module batches unless the config says otherwise, so apply the module first.
   absl::Status ApplyConfig(ModelConfig config);
   // Applies the checkpoint and its description. Does nothing if `parts` has no checkpoint.

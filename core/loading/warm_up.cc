@@ -87,15 +87,19 @@ bool ChangesItsValuesOnPurpose(const Version& version, const Version& current) {
                               &DeclaredValue::name));
 }
 
-// Assets that are damaged or half written must not take a working method away. A version that is
-// made with --create starts afresh.
+// A change must not take a working method away, as damaged or half-written assets would. A version
+// that is made with --create starts afresh.
 absl::Status CheckKeepsTasks(const Version& version, const Version& current) {
   const Processing& own = *version.interface.processing();
-  if (own.problems.empty() || version.record.origin == "create") return absl::OkStatus();
+  if (version.record.origin == "create") return absl::OkStatus();
   for (const Task& task : current.interface.processing()->tasks) {
     if (version.interface.Find(task.signature.method).ok()) continue;
-    return FailedPrecondition("the version would lose the method ", Quote(task.signature.method),
-                              ", because ", own.WhyMissing());
+    return FailedPrecondition(
+        "the version would lose the method ", Quote(task.signature.method), ", because ",
+        own.WhyMissing(),
+        own.problems.empty()
+            ? "; if you intend that, use `push --create`, or unload the model first"
+            : "");
   }
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/format/assets.h"
 #include "core/format/model_layout.h"
 
 namespace torchd {
@@ -31,7 +32,7 @@ nlohmann::json Assets::Json(const std::string& name) const {
   absl::StatusOr<nlohmann::json> json =
       name == "tokenizer.json" ? ParseJson(*text) : ParsePythonJson(*text);
   if (!json.ok()) Reject(name, ": ", json.status().message());
-  if (!json->is_object()) Reject(name, ": it must hold a JSON object");
+  if (!json->is_object() && name != kLabelsFile) Reject(name, ": it must hold a JSON object");
   return *std::move(json);
 }
 

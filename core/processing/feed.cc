@@ -40,6 +40,13 @@ Feed::Feed(const Signature& module, bool pads_itself)
 
 bool Feed::Takes(std::string_view input) const { return InputNamed(inputs, input) != nullptr; }
 
+void Feed::CheckTakesPairs() const {
+  if (has_token_types && text->gives_token_types && !Takes("token_type_ids"))
+    Reject(
+        "the module has no input 'token_type_ids', without which a pair of texts gets a wrong "
+        "score");
+}
+
 Values Feed::ForText(const Encoding& encoding, size_t prompt_tokens) const {
   if (encoding.tokens.empty()) Reject("it has no tokens");
   Values values;
@@ -66,7 +73,7 @@ at::Tensor Feed::BlankImage() const {
 void Feed::AddText(const Encoding& encoding, size_t prompt_tokens, Values& values) const {
   const std::vector<Token>& tokens = encoding.tokens;
   const int64_t length = std::max(std::ssize(tokens), fixed_length);
-  if (length > std::ssize(tokens) && !Takes("attention_mask"))
+  if (length > std::ssize(tokens) && !reads_padding && !Takes("attention_mask"))
     Reject("the module takes exactly ", length, " tokens, and no attention_mask to pad them with");
   const auto add = [&](const char* name, bool is_needed, int64_t padding, auto value_at) {
     const ValueSpec* const spec = InputNamed(inputs, name);
@@ -78,7 +85,8 @@ void Feed::AddText(const Encoding& encoding, size_t prompt_tokens, Values& value
   };
   const bool has_types = text->gives_token_types;
   add("input_ids", true, std::max(text->padding, 0), [&](size_t i) { return tokens[i].id; });
-  add("attention_mask", !pads_itself || fixed_length > 0, 0, [](size_t) { return 1; });
+  add("attention_mask", !pads_itself || fixed_length > 0, reads_padding ? 1 : 0,
+      [](size_t) { return 1; });
   add("token_type_ids", has_types, 0, [&](size_t i) { return has_types ? tokens[i].type : 0; });
   add("pooling_mask", true, 0, [&](size_t i) { return i >= prompt_tokens ? 1 : 0; });
 }

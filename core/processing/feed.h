@@ -20,6 +20,9 @@ struct Feed {
 
   bool Takes(std::string_view input) const;
 
+  // Throws if the module would not be told where the second text of a pair begins.
+  void CheckTakesPairs() const;
+
   // Each gives one row. The first `prompt_tokens` are left out of the pooling, if the module can.
   Values ForText(const Encoding& encoding, size_t prompt_tokens = 0) const;
   Values ForImage(const at::Tensor& pixels) const;
@@ -28,8 +31,10 @@ struct Feed {
 
   const std::vector<ValueSpec> inputs;
   const bool pads_itself;
-  std::string image_input;   // empty if the module takes no image
-  int64_t fixed_length = 0;  // texts are padded to this, if the module takes no other length
+  std::string image_input;       // empty if the module takes no image
+  int64_t fixed_length = 0;      // texts are padded to this, if the module takes no other length
+  bool reads_padding = false;    // as SigLIP does, which was trained on padded texts with no mask
+  bool has_token_types = false;  // in the model that the module was made from, as far as is known
 
   std::optional<FolderTokenizer> text;
   std::optional<ImageRecipe> image;

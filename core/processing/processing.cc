@@ -72,6 +72,18 @@ void CheckTextSettings(const Assets& assets) {
     Reject("sentence-transformers would put each text in a chat template, which torchd cannot do");
 }
 
+// sentence-transformers applies a tokenizer's template to a folder that it did not save itself.
+void CheckNoChatTemplate(const Assets& assets) {
+  if (assets.Find("modules.json") != nullptr) return;
+  if (assets.Find("chat_template.jinja") != nullptr ||
+      !JsonAt(assets.Json("tokenizer_config.json"), "chat_template").is_null()) {
+    Reject(
+        "sentence-transformers would put each text in the tokenizer's chat template, which torchd "
+        "cannot do; "
+        "if the model was trained on plain text, remove the template");
+  }
+}
+
 class TaskFinder {
  public:
   TaskFinder(const Assets& assets, std::shared_ptr<Feed> feed, const Processing::RunModule& run)
@@ -112,6 +124,11 @@ class TaskFinder {
         ReadPrompts(assets_, *feed_);
         size_t& most = feed_->text.emplace(assets_, memo).framing.max_tokens;
         if (feed_->fixed_length > 0) most = std::min<size_t>(most, feed_->fixed_length);
+        const nlohmann::json config = assets_.Json("config.json");
+        feed_->has_token_types = config.empty() || JsonOr(config, "type_vocab_size", 0) > 1;
+        feed_->reads_padding = JsonOr<std::string>(config, "model_type", "").starts_with("siglip");
+        if (feed_->reads_padding && most != SIZE_MAX)
+          feed_->fixed_length = static_cast<int64_t>(most);
       });
     } else if (has_files) {
       result_.limits.emplace_back(
@@ -143,9 +160,10 @@ class TaskFinder {
     const nlohmann::json config = assets_.Json("config.json");
     const auto classes = JsonOr<std::vector<std::string>>(config, "architectures", {});
     const std::string type = classes.empty() ? "" : classes[0];
+    const bool has_classes = absl::StrContains(type, "Classification");
     const bool is_headless = type.ends_with("Model") || JsonAt(config, "num_classes") == 0 ||
-                             (type.empty() && assets_.Find("modules.json") != nullptr);
-    const bool classifies = type.empty() || absl::StrContains(type, "Classification");
+                             (!has_classes && assets_.Find("modules.json") != nullptr);
+    const bool classifies = type.empty() || has_classes;
     const auto logits = [&](const TriedOutputs& outputs, int64_t rank) {
       const Reading named = outputs.Find({"logits"}, rank);
       return !classifies                     ? Reading()
@@ -154,7 +172,13 @@ class TaskFinder {
     };
     std::vector<Task>& tasks = result_.tasks;
     const Reading text_scores = logits(text_, 2);
-    if (text_scores.width == 1) tasks.push_back(RerankTask(feed_, assets_, text_scores));
+    if (text_scores.width == 1) {
+      Attempt([&] {
+        CheckNoChatTemplate(assets_);
+        feed_->CheckTakesPairs();
+        tasks.push_back(RerankTask(feed_, assets_, text_scores));
+      });
+    }
     if (const Reading image_scores = logits(image_, 2);
         IsFound(text_scores) != IsFound(image_scores))
       tasks.push_back(ClassifyTask(feed_, assets_, text_scores, image_scores));
@@ -172,6 +196,7 @@ class TaskFinder {
     Reading image = image_.Find({"image_embeds", "pooler_output"}, 2, 4);
     if (!IsFound(image) && is_headless) image = image_.FindUnnamed(2);
     Reading text = text_.Find({"sentence_embedding", "text_embeds"}, 2);
+    if (!IsFound(text) && is_headless) text = text_.FindUnnamed(2);
     const bool pools_wrongly =
         IsFound(text) && ExcludesPrompt(assets_) && !feed_->Takes("pooling_mask");
     const bool pools = !IsFound(text) || pools_wrongly;
@@ -179,6 +204,7 @@ class TaskFinder {
     if (!IsFound(text) && is_headless) text = text_.FindUnnamed(3);
     if (pools_wrongly && !IsFound(text))
       Reject("its module cannot leave a prompt out of its pooling");
+    if (IsFound(text)) CheckNoChatTemplate(assets_);
     if (IsFound(text) || IsFound(image))
       result_.tasks.push_back(EmbedTask(feed_, assets_, text, image, pools && IsFound(text)));
   }

@@ -55,8 +55,11 @@ absl::Status TaskRun::Take(size_t index, const Values& outputs) {
 
 absl::StatusOr<Values> TaskRun::Finish(std::span<const std::string> wanted) {
   return CatchErrors([&]() -> absl::StatusOr<Values> {
-    Values outputs =
-        answers_->Finish([&](const std::string& name) { return IsWanted(wanted, name); });
+    Values outputs = answers_->Finish([&](const std::string& list) {
+      return wanted.empty() || std::ranges::any_of(wanted, [&](const std::string& name) {
+               return IsWanted({&list, 1}, name);
+             });
+    });
     items_->AddCounts(outputs);
     return outputs;
   });

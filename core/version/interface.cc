@@ -183,12 +183,15 @@ const Task* Interface::TaskOf(std::string_view method) const {
                              [](const Task& task) { return task.signature.method; });
 }
 
+bool Interface::IsOnlyForTasks(const std::string& list, std::string_view input) const {
+  return IsWanted({&list, 1}, input) && FindSpec(signatures_[0].inputs, list) == nullptr &&
+         FindSpec(signatures_[0].inputs, ByIndex(list, 0)) == nullptr;
+}
+
 std::string Interface::MethodForNames(const std::vector<std::string>& inputs) const {
   const auto has = [&](const std::string& list) {
-    const auto is_in_list = [&](const std::string& name) { return IsWanted({&list, 1}, name); };
-    return std::ranges::any_of(inputs, is_in_list) &&
-           FindSpec(signatures_[0].inputs, list) == nullptr &&
-           FindSpec(signatures_[0].inputs, ByIndex(list, 0)) == nullptr;
+    return std::ranges::any_of(inputs,
+                               [&](const std::string& name) { return IsOnlyForTasks(list, name); });
   };
   if (!has("text") && !has("image")) return "";
   for (const Signature& task : std::span(signatures_).subspan(module_methods_)) {
@@ -215,7 +218,14 @@ absl::StatusOr<const Signature*> Interface::Find(std::string_view method) const 
 
 absl::Status Interface::Accept(const Signature& signature, Values& inputs) const {
   if (TaskOf(signature.method) != nullptr) return Check(signature, inputs);
-  ABSL_RETURN_IF_ERROR(CheckInputs(signature.inputs, inputs, kinds_));
+  if (absl::Status checked = CheckInputs(signature.inputs, inputs, kinds_); !checked.ok()) {
+    const bool is_for_task = std::ranges::any_of(inputs, [&](const NamedValue& input) {
+      return IsOnlyForTasks("text", input.name) || IsOnlyForTasks("image", input.name);
+    });
+    if (!is_for_task || (processing_->problems.empty() && processing_->limits.empty()))
+      return checked;
+    return InvalidArgument("it takes no texts or images, because ", processing_->WhyMissing());
+  }
   for (NamedValue& input : inputs) input.name = Renamed(signature, module_inputs_, input.name);
   ABSL_RETURN_IF_ERROR(CheckDistinct("input", inputs));
   if (!signature.check) return absl::OkStatus();

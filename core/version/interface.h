@@ -84,6 +84,8 @@ class Interface {
   std::string Renamed(const Signature& signature, const Names& names,
                       const std::string& name) const;
 
+  // Whether `input` is `list` or a member of it, and the default method has no such input.
+  bool IsOnlyForTasks(const std::string& list, std::string_view input) const;
   std::string MethodForNames(const std::vector<std::string>& inputs) const;
 
   std::vector<Signature> signatures_;  // the module's, and then the tasks'

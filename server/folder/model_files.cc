@@ -152,13 +152,10 @@ absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint) 
 
 absl::Status ReadAssets(ModelFiles& files, std::vector<ModelFile>& assets) {
   ABSL_ASSIGN_OR_RETURN(const DescribingFiles describing, DescribingFilesIn(files));
-  std::vector<ModelFile> found;
   for (const std::string& name :
        AssetNames(describing, [&](const std::string& each) { return files.Has(each); })) {
-    ABSL_ASSIGN_OR_RETURN(found.emplace_back(), files.Open(name));
+    ABSL_ASSIGN_OR_RETURN(assets.emplace_back(), files.Open(name));
   }
-  DropReplacedAssets(assets, found);
-  assets.insert(assets.end(), found.begin(), found.end());
   return absl::OkStatus();
 }
 

@@ -47,7 +47,6 @@ absl::Status ReadStepWeights(ModelFiles& files, std::vector<ModelFile>& checkpoi
 // Appends the files of the adapter, if there is one.
 absl::Status ReadAdapter(ModelFiles& files, std::vector<ModelFile>& checkpoint);
 
-// Replaces each group of `assets` that the folder has a member of.
 absl::Status ReadAssets(ModelFiles& files, std::vector<ModelFile>& assets);
 
 absl::StatusOr<FolderContents> ReadUploadedModel(const std::vector<ModelFile>& upload);

@@ -8,25 +8,45 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "re2/re2.h"
 
 #include "core/base/text.h"
 
 namespace torchd {
 
+namespace {
+
+std::string PercentDecoded(std::string_view rest) {
+  std::string text;
+  for (std::string byte; !rest.empty();) {
+    const bool is_escape =
+        rest[0] == '%' && rest.size() >= 3 && absl::HexStringToBytes(rest.substr(1, 2), &byte);
+    text += is_escape ? byte[0] : rest[0];
+    rest.remove_prefix(is_escape ? 3 : 1);
+  }
+  return text;
+}
+
+}  // namespace
+
 std::vector<std::string> SegmentsOf(std::string_view path) {
   std::vector<std::string> segments;
-  for (std::string_view rest : absl::StrSplit(path, '/', absl::SkipEmpty())) {
-    std::string& segment = segments.emplace_back();
-    for (std::string byte; !rest.empty();) {
-      const bool is_escape =
-          rest[0] == '%' && rest.size() >= 3 && absl::HexStringToBytes(rest.substr(1, 2), &byte);
-      segment += is_escape ? byte[0] : rest[0];
-      rest.remove_prefix(is_escape ? 3 : 1);
-    }
-  }
+  for (const std::string_view segment : absl::StrSplit(path, '/', absl::SkipEmpty()))
+    segments.push_back(PercentDecoded(segment));
   return segments;
+}
+
+std::optional<std::string> FormFieldIn(const HttpRequest& request, std::string_view name) {
+  std::string_view rest = request.body;
+  if (!absl::StartsWithIgnoreCase(request.Header("content-type"),
+                                  "application/x-www-form-urlencoded") ||
+      !absl::ConsumePrefix(&rest, name) || !absl::ConsumePrefix(&rest, "="))
+    return std::nullopt;
+  return PercentDecoded(absl::StrReplaceAll(rest.substr(0, rest.find('&')), {{"+", " "}}));
 }
 
 absl::StatusOr<std::string_view> FileIn(const HttpRequest& request) {

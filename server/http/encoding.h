@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,9 @@ inline bool IsPath(std::span<const std::string> path,
                    std::initializer_list<std::string_view> words) {
   return std::ranges::equal(path, words);
 }
+
+// The value of `name`, if the body is a URL-encoded form that starts with that field.
+std::optional<std::string> FormFieldIn(const HttpRequest& request, std::string_view name);
 
 // The body, or its only part if it is multipart/form-data.
 absl::StatusOr<std::string_view> FileIn(const HttpRequest& request);

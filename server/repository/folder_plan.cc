@@ -5,10 +5,10 @@
 #include "absl/strings/match.h"
 
 #include "core/base/text.h"
-#include "core/format/assets.h"
 #include "core/loading/module_kinds.h"
 #include "core/models/sentence_steps.h"
 #include "core/rollout/routing.h"
+#include "server/repository/folder_assets.h"
 #include "server/source/progress.h"
 #include "server/triton/numbered_versions.h"
 
@@ -34,34 +34,12 @@ void KeepWeights(const VersionRecord& before, const FolderContents& contents, Dr
   if (draft.description.empty() && !contents.is_asked_for) draft.weights_from = before;
 }
 
-// Weights bring all of their folder's assets. Otherwise only an edited group is taken, as the
-// weights that serve may have been pushed with a tokenizer of their own.
-absl::Status ApplyChangedAssets(const FolderContents& contents, bool takes_all, Manifest& manifest,
-                                Drafter& drafter) {
-  std::optional<std::map<std::string, std::string>>& seen = manifest.seen.assets;
-  const std::map<std::string, std::string> now = DigestsByGroup(contents.assets);
-  // While the checkpoint that was taken is missing from the source, so are its assets.
-  const bool lacks_followed = !contents.follows.path.empty() && !contents.follows.is_in_bucket() &&
-                              !manifest.followed.path.empty() &&
-                              DigestOf(contents.checkpoint) != manifest.seen.checkpoint;
-  // A store from before there were assets gets them with the next weights, or when a person asks.
-  if (!takes_all && (lacks_followed || (!seen && !contents.is_asked_for))) return absl::OkStatus();
-  std::vector<ModelFile> changed = contents.assets;
-  std::erase_if(changed, [&](const ModelFile& file) {
-    const std::string group(AssetGroupOf(file.name));
-    return !takes_all && seen && seen->contains(group) && seen->at(group) == now.at(group);
-  });
-  // A group that is missing for a while has not been edited when it comes back.
-  if (takes_all || !seen) seen.emplace();
-  for (const auto& [group, digest] : now) (*seen)[group] = digest;
-  return drafter.ApplyAssets(changed);
-}
-
 // Lays the changed parts over `draft`, and notes in the manifest that they have been seen.
 absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft& draft) {
   Drafter drafter(plan.files, plan.manifest, draft);
   FolderDigests& seen = plan.manifest.seen;
-  bool takes_weights = NoteCheckpoint(contents, plan.files, plan.manifest);
+  bool takes_weights = NoteCheckpoint(contents, plan.files, plan.manifest) ||
+                       HasLateAssets(contents, plan.manifest, draft.record);
   if (contents.module.sha256 != seen.module) {
     const VersionRecord before = draft.record;
     ABSL_RETURN_IF_ERROR(drafter.ApplyModule(contents));
@@ -84,7 +62,7 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
     seen.checkpoint = DigestOf(contents.checkpoint);
     ABSL_RETURN_IF_ERROR(drafter.ApplyWeights(contents));
   }
-  ABSL_RETURN_IF_ERROR(ApplyChangedAssets(contents, takes_weights, plan.manifest, drafter));
+  ABSL_RETURN_IF_ERROR(ApplyChangedAssets(contents, takes_weights, plan, draft));
   if (contents.config_digest != seen.config || draft.record.config.sha256.empty()) {
     ABSL_RETURN_IF_ERROR(drafter.ApplyConfig(contents.config));
     seen.config = contents.config_digest;

@@ -9,6 +9,7 @@
 #include "core/loading/warm_up.h"
 #include "core/models/descriptions.h"
 #include "core/serving/planners.h"
+#include "server/repository/folder_assets.h"
 #include "server/repository/folder_plan.h"
 #include "server/triton/numbered_versions.h"
 
@@ -20,7 +21,7 @@ constexpr absl::Duration kConfigDelay = absl::Minutes(1);
 
 FolderDigests DigestsOf(const FolderContents& contents) {
   return {contents.module.sha256, contents.config_digest, DigestOf(contents.checkpoint),
-          DigestsByGroup(contents.assets)};
+          AssetDigestsOf(contents)};
 }
 
 // Whether these files were refused because they failed on a recent request. A restart forgets that

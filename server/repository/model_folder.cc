@@ -136,7 +136,7 @@ absl::StatusOr<FolderContents> ModelFolder::Read(bool asked, const SourceConfig&
       }
       contents.adapter_came_alone = followed_.is_adapter_only();
       if (!followed_.match.empty()) {
-        ABSL_RETURN_IF_ERROR(ReadAssets(followed, contents.assets));
+        ABSL_RETURN_IF_ERROR(ReadAssets(followed, contents.source_assets));
       }
       if (files.Has("config.pbtxt"))
         contents.notes.emplace_back("config.pbtxt is ignored, as no numbered folder has a module");

@@ -10,7 +10,6 @@
 #include "absl/strings/str_cat.h"
 
 #include "core/base/text.h"
-#include "core/format/assets.h"
 #include "core/format/model_layout.h"
 #include "server/source/bucket_offers.h"
 #include "server/source/progress.h"
@@ -48,9 +47,7 @@ absl::StatusOr<bool> FetchBucketWeights(const std::shared_ptr<S3>& s3, const Fol
   const Offer& offer = (*listed)[skipped];
   ABSL_ASSIGN_OR_RETURN(const std::vector<ModelFile> fetched,
                         offer.Fetch(store, offer.all_files()));
-  ABSL_ASSIGN_OR_RETURN(const std::vector<ModelFile> assets, offer.Fetch(store, offer.assets));
-  DropReplacedAssets(contents.assets, assets);
-  contents.assets.insert(contents.assets.end(), assets.begin(), assets.end());
+  ABSL_ASSIGN_OR_RETURN(contents.source_assets, offer.Fetch(store, offer.assets));
   // An adapter by itself goes on the folder's own weights.
   std::erase_if(contents.checkpoint, [&](const ModelFile& file) {
     return !offer.files.empty() || IsAdapterFile(file.name);

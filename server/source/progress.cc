@@ -151,19 +151,17 @@ absl::Status TakeCheckpoint(Model& model, const Followed& offered,
     const std::string digest = DigestOf(checkpoint);
     const bool has_new_weights = std::exchange(manifest.seen.checkpoint, digest) != digest;
     ABSL_ASSIGN_OR_RETURN(plan.draft, plan.files.DraftFrom(BaseFor(manifest, /*automatic=*/true)));
-    const VersionRecord base = plan.draft->record;
-    if (has_new_weights) {
-      ABSL_RETURN_IF_ERROR(description.status());
-      ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, *description));
-    }
-    // A trainer may upload the tokenizer well after the weights.
-    if (has_new_weights || base.digest() == digest) {
-      ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAssets(assets));
-    }
-    if (!has_new_weights && plan.draft->record.assets_id() == base.assets_id()) {
+    // A trainer may upload the tokenizer or the pooling well after the weights.
+    const std::map<std::string, std::string> held = DigestsByGroup(plan.draft->record.assets);
+    const bool has_late_assets = plan.draft->record.digest() == digest &&
+                                 !std::ranges::includes(held, DigestsByGroup(assets));
+    if (!has_new_weights && !has_late_assets) {
       plan.draft.reset();
       return absl::OkStatus();
     }
+    ABSL_RETURN_IF_ERROR(description.status());
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyCheckpoint(checkpoint, *description));
+    ABSL_RETURN_IF_ERROR(plan.drafter().ApplyAssets(assets));
     plan.draft->record.origin = "source";
     plan.draft->record.number = AddVersion(manifest, Arrival::kAutomatic);
     plan.reason = "took " + Quote(offered.path);

@@ -134,6 +134,7 @@ class Daemon:
         self.process.send_signal(signal.SIGTERM)
         try:
             assert self.process.wait(60) == 0, self.log()
+            assert "] RAW: " not in self.log()  # how Abseil reports its own misuse
         finally:
             self.process.kill()
 

@@ -262,3 +262,18 @@ def test_clip_embeds_texts_and_images_in_one_space(folder, ask, tmp_path, export
     expected = model(**processor(**given, padding=True, truncation=True, return_tensors="pt"))
     assert_near(ask(text=TEXTS)["embedding"], expected.text_embeds)
     assert_near(ask(image=images())["embedding"], expected.image_embeds)
+
+
+def test_siglip_pads_its_texts_as_it_was_trained(folder, ask, tmp_path):
+    text = {**SIZES, "vocab_size": 30522, "max_position_embeddings": 16}
+    model = tiny("SiglipModel", text_config=text, vision_config=VISION)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tm.tokenizer_files(MINILM), model_max_length=16, model_input_names=["input_ids"]
+    )
+    pictures = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    for part in (model, transformers.SiglipProcessor(pictures, tokenizer)):
+        part.save_pretrained(tmp_path / "siglip")
+    assert torchd_export([str(tmp_path / "siglip"), str(folder)]) == 0
+    ids = tokenizer(TEXTS, padding="max_length", truncation=True, return_tensors="pt")
+    expected = model(**ids, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds
+    assert_near(ask(text=TEXTS)["embedding"], expected)

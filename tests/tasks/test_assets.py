@@ -115,6 +115,90 @@ def test_an_edit_in_the_folder_changes_only_its_group(serve, first, models, conn
     check(client, second)
 
 
+def test_an_edit_in_the_folder_is_not_put_on_weights_that_came_with_their_own_tokenizer(
+    serve, first, models, connect, tmp_path
+):
+    daemon, second = serve(poll="0"), cased(tm.save_embedder(tmp_path / "second", 1, "cls"))
+    daemon.ctl("push", "m", second)
+    edit_json(models / "m/tokenizer_config.json", note="edited")
+    edit_json(models / "m/config_sentence_transformers.json", prompts={"query": "q: "})
+    assert daemon.ctl("load", "m")["version"] == 2
+    assert "changed tokenizer files are not used" in daemon.log()
+    check(connect(daemon), second)
+
+
+def test_a_tokenizer_that_came_with_refused_weights_is_not_taken_without_them(
+    serve, first, models, connect
+):
+    daemon, weights = serve(poll="0"), models / "m/model.safetensors"
+    spoiled = {name: x * np.nan for name, x in safetensors.torch.load_file(weights).items()}
+    safetensors.torch.save_file(spoiled, weights)
+    cased(models / "m")
+    assert "NaN" in daemon.refusal("load", "m")
+    weights.unlink()
+    daemon.run_ctl("load", "m")
+    check(connect(daemon), first)
+
+
+def test_a_removed_group_goes_when_a_person_asks(serve, models, connect):
+    tm.save_bert(models / "m", "ForSequenceClassification", num_labels=3)
+    (models / "m/index_to_name.json").write_text('["x", "x", "x"]')
+    daemon = serve(poll="0")
+    assert connect(daemon).predict("m", text="a")["label"] == ["x"]
+    (models / "m/index_to_name.json").unlink()
+    daemon.ctl("load", "m")
+    assert connect(daemon).predict("m", text="a")["label"][0].startswith("LABEL_")
+
+
+def test_a_push_cannot_turn_a_reranker_into_a_classifier(serve, models, tmp_path):
+    tm.save_reranker(models / "m")
+    refusal = serve().refusal("push", "m", tm.save_classifier(tmp_path / "other"))
+    assert "would lose the method 'rerank'" in refusal
+
+
+def test_a_sources_late_files_go_only_on_its_weights_and_stay_for_its_next_ones(
+    serve, first, models, connect, tmp_path
+):
+    run = tmp_path / "run"
+    (models / "m/torchd.yaml").write_text(f"source: {run}")
+    saves = [cased(tm.save_embedder(tmp_path / f"save-{n}", n, "cls")) for n in (1, 2)]
+    bare = shutil.ignore_patterns("tokenizer*", "*sentence*", "modules.json", "?_*")
+    daemon = serve(poll="0")
+
+    def arrive(step, **options):
+        shutil.copytree(saves[step - 1], run / f"checkpoint-{step}", dirs_exist_ok=True, **options)
+        daemon.ctl("load", "m")
+
+    arrive(1, ignore=bare)
+    arrive(1)
+    check(connect(daemon), saves[0])
+    arrive(2, ignore=shutil.ignore_patterns("tokenizer*"))
+    check(connect(daemon), saves[1])
+    daemon.ctl("push", "m", first)
+    arrive(2)
+    check(connect(daemon), first)
+
+
+def test_a_store_without_assets_serves_as_before_and_takes_them_when_asked(
+    serve, first, models, state, connect
+):
+    serve().stop()
+    for file in state.glob("store/m/**/*.json"):
+        stored = json.loads(file.read_text())
+        if "seen" in stored:
+            del stored["seen"]["assets"]
+        else:
+            stored["assets"] = []
+        del stored["sha256"]
+        file.write_text(json.dumps(stored))
+    daemon = serve()
+    assert list(daemon.versions("m")) == [1]
+    assert "sentence_embedding" in connect(daemon).predict("m", input_ids=np.array([[101, 102]]))
+    assert "no tokenizer" in daemon.refusal("predict", "m", "text=a")
+    assert daemon.ctl("load", "m")["version"] == 2
+    check(connect(daemon), first)
+
+
 def test_new_labels_come_with_a_push(serve, models, connect, tmp_path):
     tm.save_classifier(models / "m")
     client = connect(serve())
@@ -200,7 +284,7 @@ def test_a_version_is_checked_on_a_recent_text_with_its_own_tokenizer(
 ):
     client = connect(serve())
     client.predict("m", text="zebra crossing")
-    too_few_rows = tm.save_bert(tmp_path / "small", vocab_size=3000)
+    too_few_rows = tm.save_bert(tmp_path / "small", vocab_size=6000)
     with pytest.raises(torchd.FailedPreconditionError, match="cannot answer a recent request"):
         client.push("m", too_few_rows)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "zebra"]

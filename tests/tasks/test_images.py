@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import torchd
 from tests.support.real_models import library
@@ -98,6 +98,9 @@ def files():
             exif.endian = "<>"[orientation % 2]
             yield encoded(image, format, exif=exif)
     yield encoded(image, xmp=b'<rdf:Description tiff:Orientation="6"/>')
+    chunks, data = PngImagePlugin.PngInfo(), exif.tobytes()
+    chunks.add_text("Raw profile type exif", f"\nexif\n{len(data):8}\n{data.hex()}\n", zip=True)
+    yield encoded(image, "PNG", pnginfo=chunks)
 
 
 def test_each_mode_and_orientation_gives_pillows_pixels(decoder, ask):

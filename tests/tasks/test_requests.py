@@ -8,9 +8,11 @@ import grpc
 import numpy as np
 import pytest
 import torch
+import transformers
 import tritonclient.grpc as triton
 
 import torchd
+from tests.support import real_models
 from tests.support import text_models as tm
 from tests.support.checks import refused
 from tests.support.daemon import until
@@ -49,8 +51,34 @@ def test_a_model_without_a_tokenizer_says_what_it_lacks(models, m, ask):
     tm.save_bert(models / m)
     for file in (models / m).glob("tokenizer*"):
         file.unlink()
-    with pytest.raises(torchd.InvalidArgumentError, match="because it has no tokenizer.json"):
-        ask("embed", text="a")
+    for method in ("embed", None):
+        with pytest.raises(torchd.InvalidArgumentError, match="because it has no tokenizer.json"):
+            ask(method, text="a")
+
+
+def test_a_text_without_spans_has_empty_lists(models, m, ask):
+    tm.save_tagger(models / m)
+    assert ask(text="")["label"] == ask(text="", outputs=["word", "score"])["word"] == []
+    assert len(ask("tokenize", text="a", outputs="token.1")) == 1
+
+
+def test_a_chat_template_that_python_would_apply_rules_out_reranking(models, m, ask):
+    (tm.save_reranker(models / m) / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(torchd.InvalidArgumentError, match="chat template"):
+        ask("rerank", query="a", text="b")
+    assert ask("classify", text="a")["scores"].shape == (1, 1)
+
+
+def test_a_bert_without_token_types_takes_no_pairs(models, m, ask):
+    folder = tm.save_reranker(models / m)
+    module = real_models.Encoder(
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    )
+    real_models.trace(module.eval(), real_models.tokenize("a b")).save(folder / "model.pt")
+    (folder / "model.safetensors").unlink()
+    for method, inputs in (("rerank", {"query": "a"}), ("classify", {"text_pair": "a"})):
+        with pytest.raises(torchd.InvalidArgumentError, match="no input 'token_type_ids'"):
+            ask(method, text="b", **inputs)
 
 
 def test_requests_of_any_size_get_their_own_answers_and_bad_ones_fail_alone(serve, models, connect):

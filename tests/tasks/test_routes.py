@@ -87,6 +87,7 @@ def test_openai(server, vectors):
     short = client.embeddings.create(model="embedder:1", input=TEXTS[0], dimensions=8)
     assert_near([short.data[0].embedding], unit(vectors[:1, :8]))
     assert "embedder" in [model.id for model in client.models.list()]
+    assert client.models.retrieve("embedder").id == "embedder"
     with pytest.raises(openai.NotFoundError, match="did you mean 'embedder'"):
         client.embeddings.create(model="embeder", input="a")
     with pytest.raises(openai.BadRequestError, match="no method 'embed'"):
@@ -227,6 +228,8 @@ def test_torchserves_routes(server, zoo):
     pipeline = transformers.pipeline("text-classification", str(zoo / "classifier"), top_k=None)
     reply = server.post("/predictions/classifier", TEXTS[3].encode())[1]
     check_labels(as_labels(reply), pipeline(TEXTS[3:4])[0])
+    form = requests.post(f"{server.url}/predictions/classifier", {"data": TEXTS[3]}, timeout=60)
+    assert form.json() == reply
     assert "not valid UTF-8" in server.post("/predictions/classifier", b"\xff")[1]["message"]
     assert server.post("/predictions/absent", file)[1]["code"] == 404
     assert server.get("/ping") == (200, '{"status":"Healthy"}')

@@ -23,8 +23,8 @@ ImageReader ReaderFor(std::string_view bytes) {
 }
 
 // EXIF data is a TIFF file: a byte order, the offset of a directory, and there a count and entries
-// of 12 bytes. Returns 0 if it states no orientation.
-uint32_t ExifOrientation(std::string_view exif) {
+// of 12 bytes. Returns nothing if it states no orientation.
+std::optional<uint32_t> ExifOrientation(std::string_view exif) {
   constexpr uint32_t kOrientationTag = 0x0112;
   constexpr uint32_t kLongType = 4;
   exif = absl::StripPrefix(exif, std::string_view("Exif\0\0", 6));
@@ -42,13 +42,14 @@ uint32_t ExifOrientation(std::string_view exif) {
     if (number(entry, 2) == kOrientationTag)
       return number(entry + 8, number(entry + 2, 2) == kLongType ? 4 : 2);
   }
-  return 0;
+  return std::nullopt;
 }
 
 at::Tensor Upright(at::Tensor pixels, const image::Picture& picture) {
   static constexpr LazyRE2 kInXmp = {R"(tiff:Orientation(?:="|>)([1-8]))"};
-  uint32_t orientation = ExifOrientation(picture.exif);
-  if (orientation == 0) RE2::PartialMatch(picture.xmp, *kInXmp, &orientation);
+  const std::optional<uint32_t> in_exif = ExifOrientation(picture.exif);
+  uint32_t orientation = in_exif.value_or(0);
+  if (!in_exif) RE2::PartialMatch(picture.xmp, *kInXmp, &orientation);
   if (orientation < 2 || orientation > 8) return pixels;
   // 5 to 8 are 1 to 4 with rows and columns exchanged. Those are: as it is, mirrored, turned by
   // half, and upside down.

@@ -1,9 +1,14 @@
 #include <png.h>
 
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 
 #include "core/processing/assets.h"
 #include "core/processing/image/decode.h"
@@ -23,6 +28,14 @@ void ReadPngBytes(png_structp reader, png_bytep out, size_t size) {
   auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(reader));
   if (size > rest.size()) png_error(reader, "it is cut off");
   rest.remove_prefix(rest.copy(reinterpret_cast<char*>(out), size));
+}
+
+// As ImageMagick writes it: three lines of heading, and then lines of hexadecimal digits.
+std::string RawProfileIn(std::string_view text) {
+  const std::vector<std::string_view> parts = absl::StrSplit(text, absl::MaxSplits('\n', 3));
+  std::string bytes;
+  return absl::HexStringToBytes(absl::StrReplaceAll(parts.back(), {{"\n", ""}}), &bytes) ? bytes
+                                                                                         : "";
 }
 
 }  // namespace
@@ -60,6 +73,8 @@ void ReadPng(std::string_view bytes, Picture& picture) {
   const int count = png_get_text(reader, info, &texts, nullptr);
   for (const png_text& text : std::span(texts, count)) {
     if (std::string_view(text.key) == "XML:com.adobe.xmp") picture.xmp = text.text;
+    if (std::string_view(text.key) == "Raw profile type exif" && picture.exif.empty())
+      picture.exif = RawProfileIn(text.text);
   }
 }
 

@@ -37,7 +37,8 @@ constexpr const char* kImageProcessors = R"({
 })";
 
 int64_t SideOf(double side) {
-  if (!(side >= 1 && side <= kMaxSide)) Reject("a size must be from 1 to ", kMaxSide);
+  if (std::isnan(side) || side < 1 || side > kMaxSide)
+    Reject("a size must be from 1 to ", kMaxSide);
   return static_cast<int64_t>(side);
 }
 

@@ -29,7 +29,9 @@ std::string_view ImageFileIn(const NamedValue& input, std::string& decoded) {
     Reject("it is a URL, and torchd fetches none; send the file's bytes");
   if (text.starts_with("data:")) text.remove_prefix(text.find(',') + 1);
   if (absl::Base64Unescape(text, &decoded) && LooksLikeImage(decoded)) return decoded;
-  Reject("it is not the bytes of a JPEG, PNG or WebP file, nor their base64");
+  Reject(
+      "it is not the bytes of a JPEG, PNG or WebP file, nor their base64; a file's name will not "
+      "do");
 }
 
 std::string PromptFor(const Feed& feed, const Arguments& arguments, bool uses_default) {
@@ -64,6 +66,7 @@ Items::Items(const Feed& feed, const Arguments& arguments, Habits habits)
   if (are_images_) return;
   if (!pairs_.empty() && pairs_.size() != items_.size())
     Reject("there are ", items_.size(), " texts, but ", pairs_.size(), " in 'text_pair'");
+  if (!pairs_.empty() && !habits.keeps_long_texts) feed.CheckTakesPairs();
   prompt_ = PromptFor(feed, arguments, habits.uses_default_prompt);
   framing_ = feed.text->framing;
   framing_.adds_special_tokens = arguments.Get<bool>("add_special_tokens").value_or(true);

@@ -22,7 +22,8 @@ class TokenizeAnswers final : public Answers {
         counts_bytes_(arguments.Choice("offsets", {"characters", "bytes"}) == 1) {}
 
   void Take(size_t index, const at::Tensor& /*row*/) override {
-    if ((count_ += items_.encoding(index).tokens.size()) > kMaxTokensInReply)
+    count_ += items_.encoding(index).tokens.size();
+    if (count_ > kMaxTokensInReply)
       Reject("a reply has at most ", kMaxTokensInReply, " tokens; send less text");
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -49,8 +50,12 @@ void AddSpecialToken(Json& token, std::vector<Json>& special) {
 TokenizerSettings ReadTokenizerSettings(const Assets& assets) {
   TokenizerSettings settings{.values = assets.Json("tokenizer_config.json")};
   Json& values = settings.values;
-  if (!values.contains("added_tokens_decoder"))
-    values.update(assets.Json("special_tokens_map.json"));
+  if (!values.contains("added_tokens_decoder")) {
+    Json older = assets.Json("special_tokens_map.json");
+    if (values.contains("additional_special_tokens") || values.contains("extra_special_tokens"))
+      older.erase("additional_special_tokens");
+    values.update(older);
+  }
   const Json encoder = assets.EncoderSettings();
   for (const char* key : {"tokenizer_args", "processor_kwargs"})
     values.update(JsonOr(encoder, key, Json::object()));
@@ -90,9 +95,10 @@ Json ReadTokenizerFile(const Assets& assets, const TokenizerSettings& settings) 
 
 // Gathers the added tokens from all the files that may list them, in transformers' order.
 Json AllAddedTokens(const Assets& assets, const TokenizerSettings& settings, const Json& in_file) {
-  const auto has = [](const auto& list, const Json& content) {
-    return std::ranges::any_of(
-        list, [&](const Json& token) { return JsonAt(token, "content") == content; });
+  const auto contents_of = [](const auto& tokens) {
+    std::set<Json> contents;
+    for (const Json& token : tokens) contents.insert(JsonAt(token, "content"));
+    return contents;
   };
   std::map<int64_t, Json> by_id;
   if (const Json& decoder = JsonAt(settings.values, "added_tokens_decoder"); !decoder.is_null()) {
@@ -100,15 +106,16 @@ Json AllAddedTokens(const Assets& assets, const TokenizerSettings& settings, con
       if (int64_t id = 0; absl::SimpleAtoi(text, &id)) by_id[id] = token;
     }
   } else {
+    const std::set<Json> special = contents_of(settings.special);
     for (const Json older = assets.Json("added_tokens.json");
          const auto& [content, id] : older.items())
-      by_id[id] = {{"content", content}, {"special", has(settings.special, content)}};
+      by_id[id] = {{"content", content}, {"special", special.contains(content)}};
     for (const Json& token : in_file) by_id[token.at("id")] = token;
   }
   Json all = settings.type == nullptr && in_file.is_array() ? in_file : Json::array();
   for (const auto& [id, token] : by_id) all.push_back(token);
-  for (const Json& token : settings.special) {
-    if (!has(all, token["content"])) all.push_back(token);
+  for (std::set<Json> listed = contents_of(all); const Json& token : settings.special) {
+    if (listed.insert(token["content"]).second) all.push_back(token);
   }
   return all;
 }

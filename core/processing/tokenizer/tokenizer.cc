@@ -91,7 +91,7 @@ void Tokenizer::AddToken(int32_t id, const Text& text, Range range,
     const uint32_t leading = CountLeadingBlanks(text.codes(range));
     const uint32_t trailing = CountLeadingBlanks(std::views::reverse(text.codes(range)));
     const bool is_first = tokens.empty() || start == 0;
-    if (!(is_first && leading == 1 && post_processor_.keeps_first_space))
+    if (!is_first || leading != 1 || !post_processor_.keeps_first_space)
       start = std::min(start + leading, end);
     if (end >= trailing) end = std::max(end - trailing, start);
   }

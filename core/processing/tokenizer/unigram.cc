@@ -38,7 +38,7 @@ class Unigram final : public WordModel {
         continue;
       }
       const std::vector<int32_t> ids = IdsOfUnknown(word.substr(range.start, range.size()));
-      for (auto each = ids.rbegin(); each != ids.rend(); ++each) pieces.push_back({*each, range});
+      for (const int32_t id : std::views::reverse(ids)) pieces.push_back({id, range});
     }
     std::ranges::reverse(pieces);
   }

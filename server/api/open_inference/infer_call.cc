@@ -221,7 +221,10 @@ absl::Status InferCall::Adapt(const Version& version) {
   if (version.interface.TaskOf(request.method) == nullptr) return absl::OkStatus();
   // A task's options may come as parameters.
   for (const auto& [name, value] : parameters_) {
-    if (FindSpec(method_->inputs, name) != nullptr)
+    const std::vector<std::string> general = {
+        "method",       "routing_key", "timeout", "priority", "binary_data_output",
+        "content_type", "sequence_*",  "triton_*"};
+    if (!MatchesAny(general, name))
       request.inputs.push_back({name, std::visit([](auto plain) { return Value(plain); }, value)});
   }
   return absl::OkStatus();

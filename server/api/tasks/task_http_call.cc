@@ -52,6 +52,13 @@ class TaskHttpCall final : public HttpCall<PredictCall> {
 
   absl::Status ReadBody(const HttpRequest& given) {
     const TaskRoute& route = *target_.route;
+    for (const char* name : {"data", "body"}) {
+      if (route.body != TaskRoute::Body::kBytes) break;
+      if (std::optional<std::string> field = FormFieldIn(given, name)) {
+        bytes_ = *std::move(field);
+        return absl::OkStatus();
+      }
+    }
     if (route.body != TaskRoute::Body::kJson) {
       ABSL_ASSIGN_OR_RETURN(const std::string_view file, FileIn(given));
       if (route.body == TaskRoute::Body::kBytes || LooksLikeImage(file) ||

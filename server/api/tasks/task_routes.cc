@@ -30,6 +30,11 @@ std::optional<UnderModel> SplitAtModel(Path path) {
   return UnderModel{is_named ? path[1] : "", rest.empty() ? std::string_view() : rest[0]};
 }
 
+// "/v1/models", or one of them.
+bool IsModelListing(Path path) {
+  return (path.size() == 2 || path.size() == 3) && IsPath(path.first(2), {"v1", "models"});
+}
+
 std::optional<TaskTarget> TargetOf(Path path) {
   if (IsPath(path, {"v1", "embeddings"})) return TaskTarget{&kOpenAiEmbeddings, "embed"};
   if (IsPath(path, {"v1", "rerank"}) || IsPath(path, {"v2", "rerank"}))
@@ -61,10 +66,10 @@ bool TaskRoutes::Handle(const Caller& caller, Path path,
                         const std::shared_ptr<HttpExchange>& exchange, bool is_stopping) const {
   const std::string& method = exchange->request.method;
   const std::optional<UnderModel> under = SplitAtModel(path);
-  if (const bool lists = IsPath(path, {"v1", "models"});
+  if (const bool lists = IsModelListing(path);
       lists || (under && (under->word == "info" || under->word == "health"))) {
     exchange->Reply(method != "GET" ? WrongMethod("GET")
-                    : lists         ? ListModels(caller)
+                    : lists         ? ListModels(caller, path.size() == 3 ? path[2] : "")
                                     : Describe(caller, under->model, under->word == "health"));
     return true;
   }
@@ -83,12 +88,12 @@ bool TaskRoutes::Handle(const Caller& caller, Path path,
 }
 
 HttpResponse TaskRoutes::Refusal(Path path, const absl::Status& error) {
-  if (IsPath(path, {"v1", "models"})) return OpenAiError(error);
+  if (IsModelListing(path)) return OpenAiError(error);
   const std::optional<TaskTarget> target = TargetOf(path);
   return target ? target->route->refuse(error) : ErrorResponse(error);
 }
 
-HttpResponse TaskRoutes::ListModels(const Caller& caller) const {
+HttpResponse TaskRoutes::ListModels(const Caller& caller, const std::string& only) const {
   if (const absl::Status known = caller.CheckForSomeModel(role::kAny); !known.ok())
     return OpenAiError(known);
   nlohmann::ordered_json data = nlohmann::ordered_json::array();
@@ -108,7 +113,11 @@ HttpResponse TaskRoutes::ListModels(const Caller& caller) const {
         add(model->name() + ":" + label, live->version);
     }
   }
-  return {.body = ToText({{"object", "list"}, {"data", std::move(data)}})};
+  if (only.empty()) return {.body = ToText({{"object", "list"}, {"data", std::move(data)}})};
+  const auto found =
+      std::ranges::find_if(data, [&](const auto& each) { return each["id"] == only; });
+  return found != data.end() ? HttpResponse{.body = ToText(*found)}
+                             : OpenAiError(NotFound("no model ", Quote(only), " is serving"));
 }
 
 HttpResponse TaskRoutes::Describe(const Caller& caller, const std::string& name,

@@ -29,7 +29,8 @@ class TaskRoutes {
   static HttpResponse Refusal(Path path, const absl::Status& error);
 
  private:
-  HttpResponse ListModels(const Caller& caller) const;
+  // All of them if `only` is empty.
+  HttpResponse ListModels(const Caller& caller, const std::string& only) const;
   HttpResponse Describe(const Caller& caller, const std::string& name, bool only_health) const;
 
   const oip::Catalog& catalog_;

@@ -70,6 +70,8 @@ Replier TranslateTeiPredict(TaskRequest& request) {
     columns[0].push_back(row.is_array() ? row[0] : row);
     if (row.is_array() && row.size() == 2) columns[1].push_back(row[1]);
   }
+  if (!columns[1].empty() && columns[1].size() != columns[0].size())
+    Reject("'inputs' has both single texts and pairs; send them in separate requests");
   if (!json.is_null()) request.AddItems("inputs", inputs.is_null() ? inputs : columns[0]);
   for (size_t i = 0; i < columns[1].size(); ++i)
     request.Add(ByIndex("text_pair", i),

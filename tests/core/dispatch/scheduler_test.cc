@@ -52,6 +52,21 @@ TEST_F(SchedulerTest, AJobThatIsRefusedEvictsNoOther) {
   for (size_t i = 0; i < 3; ++i) EXPECT_THAT(Take(), testing::ElementsAre(&jobs_[i]));
 }
 
+TEST_F(SchedulerTest, ABatchOfTextsIsBoundedByTokensAndLeavesAShareForIdleWorkers) {
+  for (const int64_t tokens : {600, 100, 100, 100, 100, 100, 100, 100, 100, 100}) {
+    Job& job = jobs_.emplace_back(Job{.queue = &a_, .max_queue = 99, .batch_key = "text"});
+    job.max_rows = 64;
+    job.tokens = tokens;
+    job.max_tokens = 512;
+    ASSERT_THAT(scheduler_.Add(job, evicted_), IsOk());
+  }
+  EXPECT_THAT(Take(), ElementsAre(&jobs_[0]));
+  EXPECT_EQ(Take().size(), 5U);
+  std::vector<Job*> batch;
+  scheduler_.Take(now_, batch, true, false, /*idle_workers=*/2);
+  EXPECT_EQ(batch.size(), 2U);
+}
+
 TEST_F(SchedulerTest, AtTenTimesItsCapacityItTakesOnlyWhatItCanAnswerInTime) {
   constexpr absl::Duration kRun = Milliseconds(10);
   int refused = 0;

@@ -24,6 +24,8 @@ _OPTIONS = (
 )
 _MAX_MESSAGE = 2**31 - 2**20
 _MAX_INPUTS = 4096  # the daemon's limit
+# The lists of `tag` and `tokenize`, by a tensor that comes with them.
+_TASK_LISTS = {"row": ("label", "word"), "ids": ("token",)}
 
 
 class Prediction(Mapping[str, Any]):
@@ -33,24 +35,37 @@ class Prediction(Mapping[str, Any]):
     """
 
     def __init__(
-        self, model: str, version: int, outputs: dict[str, Any], kinds: dict[str, str]
+        self,
+        model: str,
+        version: int,
+        outputs: dict[str, Any],
+        kinds: dict[str, str],
+        asked: Sequence[str] = (),
     ) -> None:
         self.model = model
         self.version = version
         self.kinds = kinds
         """By name, for the outputs that have a kind."""
         self._outputs = outputs
+        # An empty list is not sent, so these names stand for one if they have no members.
+        self._lists = {*asked}
+        for neighbour, lists in _TASK_LISTS.items():
+            if not asked and {neighbour, "truncated"} <= outputs.keys():
+                self._lists.update(lists)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._outputs:
             return self._outputs[name]
-        if f"{name}.0" not in self._outputs:
+        if name not in self:
             raise KeyError(f"there is no output {name!r}; the outputs are {list(self)}")
         names = (f"{name}.{index}" for index in itertools.count())
-        return [self._outputs[each] for each in itertools.takewhile(self.__contains__, names)]
+        members = itertools.takewhile(self._outputs.__contains__, names)
+        return [self._outputs[each] for each in members]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._outputs
+        if name in self._outputs or f"{name}.0" in self._outputs:
+            return True
+        return name in self._lists and not any(x.startswith(f"{name}.") for x in self._outputs)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._outputs)
@@ -150,7 +165,7 @@ class Question:
         values = response.outputs
         outputs = {value.name: _values.decode(value, self._framework) for value in values}
         kinds = {value.name: value.tensor.kind for value in values if value.tensor.kind}
-        return Prediction(response.model, response.version, outputs, kinds)
+        return Prediction(response.model, response.version, outputs, kinds, self.request.outputs)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

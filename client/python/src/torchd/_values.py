@@ -53,6 +53,10 @@ def encode(target: Message, name: str, value: Any) -> None:
     if value is None:
         return
     field = next((field for cls, field in _SCALARS.items() if isinstance(value, cls)), None)
+    if field is None and name.partition(".")[0] == "image":
+        raise InvalidArgumentError(
+            f"input {name!r} is a {type(value).__name__}; expected a file's bytes or its Path"
+        )
     if field is None:
         raise InvalidArgumentError(
             f"input {name!r} is a {type(value).__name__}; expected an array, a tensor, an int, a "
