@@ -40,7 +40,7 @@ class Infinity(Server):
         ]
         command += ["--engine", self._engine, "--batch-size", self._batch, "--device", "cpu"]
         command += ["--dtype", "float32", "--host", HOST, "--port", port, "--log-level", "warning"]
-        command += ["--no-model-warmup", "--no-bettertransformer"]
+        command += ["--no-model-warmup", "--no-bettertransformer", "--pooling-method", "mean"]
         self.launch(environment, command, port, **variables)
         self.version = environment.version("infinity_emb")
         self.settings = f"F32, batches of up to {self._batch}"
