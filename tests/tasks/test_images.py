@@ -101,6 +101,10 @@ def files():
     chunks, data = PngImagePlugin.PngInfo(), exif.tobytes()
     chunks.add_text("Raw profile type exif", f"\nexif\n{len(data):8}\n{data.hex()}\n", zip=True)
     yield encoded(image, "PNG", pnginfo=chunks)
+    plain = encoded(image, "PNG")
+    for place in (33, -12):  # after the header, and before the end
+        for chunk in (png_chunk(b"eXIf", data), png_chunk(b"prVt", bytes(2 << 20))):
+            yield plain[:place] + chunk + plain[place:]
 
 
 def test_each_mode_and_orientation_gives_pillows_pixels(decoder, ask):
@@ -167,12 +171,11 @@ def test_pixels_are_those_of_timms_transform_within_two_levels(folder, ask, sett
     data = library("timm.data")
     transform = data.create_transform(**data.resolve_data_config(settings))
     mode = "L" if settings["input_size"][0] == 1 else "RGB"
-    images = [encoded(photo(1, size)) for size in SIZES]
+    images = [encoded(photo(1, size)) for size in [*SIZES, (390, 844)]]
     expected = torch.stack([transform(opened(file).convert(mode)) for file in images]).flatten(1)
     levels = (ask("embed", image=images)["embedding"] - expected.numpy()) * 255 * 0.224
     assert np.abs(levels).max() < 2.01
-    # ATen's own rounding differs from Pillow's more often only where a sliver is squashed.
-    assert np.sort(np.mean(np.abs(levels) > 0.01, axis=1))[-2] < 0.01
+    assert np.mean(np.abs(levels) > 0.01, axis=1).max() < 0.01
 
 
 def with_size(jpeg, width, height):

@@ -154,7 +154,7 @@ def test_the_open_inference_protocol_takes_texts_and_images(serve, models, conne
     client, file = connect(daemon), encoded(photo())
 
     def infer(model, name, elements, **options):
-        given = triton.InferInput(name, [len(elements)], "BYTES")
+        given = triton.InferInput(name, list(np.shape(elements)), "BYTES")
         given.set_data_from_numpy(np.array(elements, dtype=object))
         with triton.InferenceServerClient(daemon.address) as stock:
             return stock.infer(model, [given], **options)
@@ -167,6 +167,10 @@ def test_the_open_inference_protocol_takes_texts_and_images(serve, models, conne
     assert infer("text", "text", ["a"], parameters={"method": "tokenize"}).as_numpy("ids")[0] == 101
     with pytest.raises(triton.InferenceServerException, match="'text.1' is not valid UTF-8"):
         infer("text", "text", [b"fine", b"caf\xe9"])
+    assert len(infer("text", "text", [["a"], ["b"]]).as_numpy("label")) == 2
+    for pairs in ([["a", "b"]], [["a", "b"], ["c", "d"]]):
+        with pytest.raises(triton.InferenceServerException, match=r"\[.,2\]; expected \[N\] or"):
+            infer("text", "text", pairs)
     data = [base64.b64encode(file).decode()]
     request = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": data}]}
     request |= {"parameters": {"top_k": 2}, "outputs": [{"name": "label"}]}

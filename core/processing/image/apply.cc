@@ -18,17 +18,9 @@ at::Tensor InGrey(const at::Tensor& image) {
   return (image * weights).sum(1, true).add_(0x8000).div_(0x10000, "floor").to(at::kByte);
 }
 
-at::Tensor Resized(const at::Tensor& image, const ImageRecipe& recipe) {
-  ImageRecipe::Size size = recipe.size.value_or(ImageRecipe::Size{image.size(2), image.size(3)});
-  if (const int64_t shorter = std::ranges::min(size); recipe.shorter_side > 0) {
-    for (int64_t& side : size) side = side * recipe.shorter_side / shorter;
-  }
-  if (size[0] * size[1] > kMaxResizedPixels) {
-    Reject("it has ", image.size(3), " by ", image.size(2), " pixels, and would have more than ",
-           kMaxResizedPixels, " once it is resized");
-  }
-  if (image.sizes().slice(2) == at::IntArrayRef(size)) return image;
-  switch (recipe.filter) {
+at::Tensor Resampled(const at::Tensor& image, at::IntArrayRef size, ImageRecipe::Filter filter) {
+  if (image.sizes().slice(2) == size) return image;
+  switch (filter) {
     case ImageRecipe::Filter::kNearest:
       return at::_upsample_nearest_exact2d(image, size);
     case ImageRecipe::Filter::kLanczos:
@@ -38,6 +30,24 @@ at::Tensor Resized(const at::Tensor& image, const ImageRecipe& recipe) {
     default:
       return at::_upsample_bicubic2d_aa(image, size, /*align_corners=*/false);
   }
+}
+
+at::Tensor Resized(at::Tensor image, const ImageRecipe& recipe) {
+  const int64_t height = image.size(2);
+  const int64_t width = image.size(3);
+  ImageRecipe::Size size = recipe.size.value_or(ImageRecipe::Size{height, width});
+  if (const int64_t shorter = std::ranges::min(size); recipe.shorter_side > 0) {
+    for (int64_t& side : size) side = side * recipe.shorter_side / shorter;
+  }
+  if (size[0] * size[1] > kMaxResizedPixels) {
+    Reject("it has ", width, " by ", height, " pixels, and would have more than ",
+           kMaxResizedPixels, " once it is resized");
+  }
+  // Values are rounded after each direction, so the order matters. ATen changes the width first.
+  // Pillow 13 changes the height first if that loses over twice as many pixels as the width.
+  if (recipe.is_timm && height - size[0] > std::max<int64_t>(0, 2 * (width - size[1])))
+    image = Resampled(image, {size[0], width}, recipe.filter);
+  return Resampled(image, size, recipe.filter);
 }
 
 // A side that is too short is padded with black.
@@ -63,7 +73,7 @@ at::Tensor Cropped(at::Tensor image, const ImageRecipe::Size& crop, bool rounds)
 at::Tensor ImageRecipe::Apply(const at::Tensor& pixels) const {
   at::Tensor image = pixels.unsqueeze(0).permute({0, 3, 1, 2});
   image = Resized(is_grey ? InGrey(image) : image, *this);
-  if (crop) image = Cropped(image, *crop, rounds_crop);
+  if (crop) image = Cropped(image, *crop, is_timm);
   return image.contiguous()
       .to(at::kFloat)
       .mul_(scale)

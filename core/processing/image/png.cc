@@ -1,5 +1,7 @@
 #include <png.h>
 
+#include <algorithm>
+#include <array>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +21,7 @@ namespace {
 // For text chunks, which are compressed and are kept in memory.
 constexpr size_t kMaxChunkBytes = 1 << 20;
 constexpr uint32_t kMaxChunks = 64;
+constexpr std::array<png_byte, 5> kExifChunk = {"eXIf"};
 
 [[noreturn]] void OnPngError(png_structp /*reader*/, png_const_charp message) {
   Reject("the PNG file cannot be read: ", message);
@@ -28,6 +31,15 @@ void ReadPngBytes(png_structp reader, png_bytep out, size_t size) {
   auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(reader));
   if (size > rest.size()) png_error(reader, "it is cut off");
   rest.remove_prefix(rest.copy(reinterpret_cast<char*>(out), size));
+}
+
+// libpng's own reader drops EXIF data that starts with "Exif", which some editors write.
+int ReadOtherChunk(png_structp reader, png_unknown_chunkp chunk) {
+  if (std::ranges::equal(chunk->name, kExifChunk)) {
+    static_cast<Picture*>(png_get_user_chunk_ptr(reader))
+        ->exif.assign(chunk->data, chunk->data + chunk->size);
+  }
+  return 1;  // libpng may drop it
 }
 
 // As ImageMagick writes it: three lines of heading, and then lines of hexadecimal digits.
@@ -48,6 +60,8 @@ void ReadPng(std::string_view bytes, Picture& picture) {
   png_set_read_fn(reader, &bytes, ReadPngBytes);
   png_set_chunk_malloc_max(reader, kMaxChunkBytes);
   png_set_chunk_cache_max(reader, kMaxChunks);
+  png_set_keep_unknown_chunks(reader, PNG_HANDLE_CHUNK_NEVER, kExifChunk.data(), 1);
+  png_set_read_user_chunk_fn(reader, &picture, ReadOtherChunk);
   png_read_info(reader, info);
   const size_t height = png_get_image_height(reader, info);
   const size_t width = png_get_image_width(reader, info);
@@ -66,9 +80,6 @@ void ReadPng(std::string_view bytes, Picture& picture) {
   }
   png_read_end(reader, info);
 
-  png_bytep exif = nullptr;
-  if (png_uint_32 size = 0; png_get_eXIf_1(reader, info, &size, &exif) != 0)
-    picture.exif.assign(exif, exif + size);
   png_textp texts = nullptr;
   const int count = png_get_text(reader, info, &texts, nullptr);
   for (const png_text& text : std::span(texts, count)) {

@@ -137,7 +137,7 @@ ImageRecipe FromTimm(const Json& settings) {
   const auto [channels, height, width] = settings.at("input_size").get<std::array<double, 3>>();
   ImageRecipe recipe{.filter = filters.at(filter),
                      .crop = {{SideOf(height), SideOf(width)}},
-                     .rounds_crop = true,
+                     .is_timm = true,
                      .scale = 1.0 / 255,
                      .is_grey = channels == 1,
                      .mean = ByChannel(JsonOr(settings, "mean", Json{0.485, 0.456, 0.406})),

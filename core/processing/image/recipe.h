@@ -30,7 +30,8 @@ struct ImageRecipe {
   int64_t shorter_side = 0;
   Filter filter = Filter::kBilinear;
   std::optional<Size> crop;
-  bool rounds_crop = false;  // torchvision rounds a crop's offset, and transformers rounds it down
+  // timm resizes with Pillow, and rounds a crop's offset where transformers rounds it down.
+  bool is_timm = false;
   double scale = 1;
   bool is_grey = false;
   // Either one value, or one for each channel.

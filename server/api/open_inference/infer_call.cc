@@ -242,6 +242,12 @@ absl::Status InferCall::AdaptInputs(const Version& version) {
       return InvalidArgument("input ", Quote(name), " has the shape ", Describe(tensor.shape),
                              "; expected ", Describe(declared->shape));
     }
+    // Rows of two texts may be meant as pairs.
+    if (!tensor.dtype && !tensor.shape.empty() && std::cmp_less(tensor.shape[0], tensor.count()) &&
+        version.interface.TaskOf(request.method) != nullptr) {
+      return InvalidArgument("input ", Quote(name), " has the shape ", Describe(tensor.shape),
+                             "; expected [N] or [N,1]");
+    }
     const absl::Status unpacked = Unpack(std::move(tensor), name, method_->inputs, request.inputs);
     if (!unpacked.ok()) return Annotate(unpacked, "input " + Quote(name));
   }
