@@ -55,6 +55,9 @@ absl::Status ApplyChangedAssets(const FolderContents& contents, bool takes_weigh
   const GroupDigests held = DigestsByGroup(draft.record.assets);
   const bool has_own_weights =
       contents.followed_path.empty() && (takes_weights || HasWeightsOf(contents, draft.record));
+  const GroupDigests from_source = !takes_weights && HasWeightsOf(contents, draft.record)
+                                       ? DigestsByGroup(contents.source_assets)
+                                       : GroupDigests();
   const bool takes_all = has_own_weights && takes_weights;
   Drafter drafter(plan.files, plan.manifest, draft);
 
@@ -71,7 +74,8 @@ absl::Status ApplyChangedAssets(const FolderContents& contents, bool takes_weigh
     if (digest == last && !takes_all && (held.contains(group) || !takes_weights)) continue;
     // Other weights take an edit only if they had the folder's files, or none. An adapter's do not,
     // as the next adapter would lose it.
-    const bool is_inherited = !held.contains(group) || held.at(group) == last;
+    const bool is_inherited =
+        (!held.contains(group) || held.at(group) == last) && !from_source.contains(group);
     if (has_own_weights || (is_inherited && draft.record.base == 0)) {
       std::ranges::copy_if(contents.assets, std::back_inserter(taken),
                            [&](const ModelFile& file) { return AssetGroupOf(file.name) == group; });
@@ -83,8 +87,7 @@ absl::Status ApplyChangedAssets(const FolderContents& contents, bool takes_weigh
     seen[group] = digest;
   }
   ABSL_RETURN_IF_ERROR(drafter.ApplyAssets(taken));
-  if (contents.source_assets.empty() || !(takes_weights || HasWeightsOf(contents, draft.record)))
-    return absl::OkStatus();
+  if (contents.source_assets.empty() || !takes_weights) return absl::OkStatus();
   seen[kSourceGroup] = DigestOf(contents.source_assets);
   return drafter.ApplyAssets(contents.source_assets);
 }

@@ -179,6 +179,31 @@ def test_a_sources_late_files_go_only_on_its_weights_and_stay_for_its_next_ones(
     check(connect(daemon), first)
 
 
+def test_a_restart_does_not_put_a_sources_assets_back_over_a_push(
+    serve, first, models, connect, tmp_path
+):
+    (models / "m/torchd.yaml").write_text(f"source: {tmp_path / 'run'}")
+    mended = tm.save_embedder(tmp_path / "mended", seed=1)
+    cased(shutil.copytree(mended, tmp_path / "run/checkpoint-1"))
+    daemon = serve(poll="0")
+    version = daemon.ctl("push", "m", mended)["version"]
+    daemon.stop()
+    daemon = serve(poll="0")
+    assert daemon.ctl("load", "m")["version"] == version
+    check(connect(daemon), mended)
+
+
+def test_an_edit_in_the_folder_is_not_put_on_a_sources_checkpoint_with_its_own_tokenizer(
+    serve, first, models, connect, tmp_path
+):
+    (models / "m/torchd.yaml").write_text(f"source: {tmp_path / 'run'}")
+    step = tm.save_embedder(tmp_path / "run/checkpoint-1", seed=1)
+    daemon = serve(poll="0")
+    cased(models / "m")
+    daemon.ctl("load", "m")
+    check(connect(daemon), step)
+
+
 def test_a_store_without_assets_serves_as_before_and_takes_them_when_asked(
     serve, first, models, state, connect
 ):
