@@ -32,7 +32,8 @@ nlohmann::json Assets::Json(const std::string& name) const {
   absl::StatusOr<nlohmann::json> json =
       name == "tokenizer.json" ? ParseJson(*text) : ParsePythonJson(*text);
   if (!json.ok()) Reject(name, ": ", json.status().message());
-  if (!json->is_object() && name != kLabelsFile) Reject(name, ": it must hold a JSON object");
+  const bool may_be_list = name == kLabelsFile || name == "modules.json";
+  if (!json->is_object() && !may_be_list) Reject(name, ": it must hold a JSON object");
   return *std::move(json);
 }
 

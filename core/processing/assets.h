@@ -49,7 +49,8 @@ class Assets {
   const std::map<std::string, std::string>& files() const { return files_; }
   // Null if there is no such file.
   const std::string* Find(const std::string& name) const;
-  // An empty object if there is no such file. Throws if the file does not hold a JSON object.
+  // An empty object if there is no such file. Throws if the file must hold a JSON object, and does
+  // not.
   nlohmann::json Json(const std::string& name) const;
   // The first of sentence-transformers' files of settings for the encoder that has any.
   nlohmann::json EncoderSettings() const;

@@ -33,7 +33,7 @@ struct Feed {
   const bool pads_itself;
   std::string image_input;       // empty if the module takes no image
   int64_t fixed_length = 0;      // texts are padded to this, if the module takes no other length
-  bool reads_padding = false;    // as SigLIP does, which was trained on padded texts with no mask
+  bool reads_padding = false;    // the mask must not hide the padding, as for most SigLIP models
   bool has_token_types = false;  // in the model that the module was made from, as far as is known
 
   std::optional<FolderTokenizer> text;

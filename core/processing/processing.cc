@@ -20,7 +20,8 @@ namespace {
 class TriedOutputs {
  public:
   TriedOutputs() = default;
-  explicit TriedOutputs(Values outputs) : outputs_(std::move(outputs)) {}
+  TriedOutputs(Values outputs, bool needs_names)
+      : outputs_(std::move(outputs)), needs_names_(needs_names) {}
 
   // The first of `names` that has one of the two ranks; no output if there is none. A rank of 4 is
   // for pooled feature maps.
@@ -37,13 +38,16 @@ class TriedOutputs {
   }
 
   // A traced module's outputs often have no names.
-  Reading FindUnnamed(int64_t rank) const { return Find({"output", "output.0"}, rank); }
+  Reading FindUnnamed(int64_t rank) const {
+    return needs_names_ ? Reading() : Find({"output", "output.0"}, rank);
+  }
 
   bool empty() const { return outputs_.empty(); }
   std::string Names() const { return QuoteList(NamesOf(outputs_, &NamedValue::name)); }
 
  private:
   Values outputs_;
+  bool needs_names_ = false;
 };
 
 bool IsFound(const Reading& reading) { return !reading.output.empty(); }
@@ -70,6 +74,17 @@ void CheckTextSettings(const Assets& assets) {
   }
   if (JsonAt(encoder, "modality_config").contains("message"))
     Reject("sentence-transformers would put each text in a chat template, which torchd cannot do");
+}
+
+// SigLIP was trained on padded texts, and its vector is that of the last position.
+void ReadSiglipPadding(const Assets& assets, Feed& feed) {
+  const nlohmann::json settings = assets.Json("tokenizer_config.json");
+  const bool is_gemma = JsonOr<std::string>(settings, "tokenizer_class", "").starts_with("Gemma");
+  if (JsonOr<std::string>(settings, "padding_side", is_gemma ? "left" : "right") != "right")
+    Reject("tokenizer_config.json: torchd cannot pad SigLIP's texts on the left");
+  const nlohmann::json& inputs = JsonAt(settings, "model_input_names");
+  feed.reads_padding =
+      !inputs.is_null() && std::ranges::count(inputs, nlohmann::json("attention_mask")) == 0;
 }
 
 // sentence-transformers applies a tokenizer's template to a folder that it did not save itself.
@@ -122,13 +137,13 @@ class TaskFinder {
       Attempt([&] {
         CheckTextSettings(assets_);
         ReadPrompts(assets_, *feed_);
+        const nlohmann::json config = assets_.Json("config.json");
+        const bool is_siglip = JsonOr<std::string>(config, "model_type", "").starts_with("siglip");
+        if (is_siglip) ReadSiglipPadding(assets_, *feed_);
         size_t& most = feed_->text.emplace(assets_, memo).framing.max_tokens;
         if (feed_->fixed_length > 0) most = std::min<size_t>(most, feed_->fixed_length);
-        const nlohmann::json config = assets_.Json("config.json");
+        if (is_siglip && most != SIZE_MAX) feed_->fixed_length = static_cast<int64_t>(most);
         feed_->has_token_types = config.empty() || JsonOr(config, "type_vocab_size", 0) > 1;
-        feed_->reads_padding = JsonOr<std::string>(config, "model_type", "").starts_with("siglip");
-        if (feed_->reads_padding && most != SIZE_MAX)
-          feed_->fixed_length = static_cast<int64_t>(most);
       });
     } else if (has_files) {
       result_.limits.emplace_back(
@@ -147,7 +162,8 @@ class TaskFinder {
 
   TriedOutputs Try(const std::function<Values()>& make_inputs) {
     absl::StatusOr<Values> outputs = CatchErrors([&] { return run_(make_inputs()); });
-    if (outputs.ok()) return TriedOutputs(*std::move(outputs));
+    // Only a name can say whether an output is the text's, the image's, or their similarity.
+    if (outputs.ok()) return {*std::move(outputs), /*needs_names=*/feed_->text && feed_->image};
     if (absl::IsResourceExhausted(outputs.status()) || absl::IsDeadlineExceeded(outputs.status()))
       failure_ = outputs.status();
     result_.limits.push_back(absl::StrCat("the module does not take what its assets make: ",
@@ -189,7 +205,8 @@ class TaskFinder {
     if (!tasks.empty()) return;
     result_.limits.push_back(absl::StrCat("none of the module's outputs (",
                                           (text_.empty() ? image_ : text_).Names(),
-                                          ") is an embedding or a classifier's logits"));
+                                          ") is known as an embedding or a classifier's logits; "
+                                          "`rename` in the config can give one its usual name"));
   }
 
   void AddEmbed(bool is_headless) {

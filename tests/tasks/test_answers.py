@@ -133,6 +133,22 @@ def test_every_kind_of_module_embeds(folder, ask, tmp_path, kind):
     assert_near(ask(text=TEXTS, prompt_name="query")["embedding"], model.encode_query(TEXTS))
 
 
+class Pools(Unnamed):
+    def forward(self, input_ids, attention_mask):
+        mask = attention_mask.unsqueeze(2)
+        return (super().forward(input_ids, attention_mask) * mask).sum(1) / mask.sum(1)
+
+
+@pytest.mark.parametrize("width", [None, 20])
+def test_a_module_that_only_pools_gets_the_folders_last_steps(folder, ask, tmp_path, width):
+    saved = tm.save_embedder(tmp_path / "saved", truncate_dim=width)
+    shutil.copytree(saved, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    encoder = Pools(transformers.AutoModel.from_pretrained(saved, attn_implementation="eager"))
+    example = torch.ones(2, 32, dtype=torch.int64), torch.ones(2, 32, dtype=torch.int64).tril(9)
+    torch.jit.trace(encoder.eval(), example).save(folder / "model.pt")
+    assert_near(ask(text=TEXTS)["embedding"], tm.sentence_transformer(saved).encode(TEXTS))
+
+
 @pytest.mark.parametrize("saved", ["published", "by transformers", "with its own activation"])
 def test_rerank(folder, ask, tmp_path, saved):
     if saved == "published":
@@ -264,16 +280,41 @@ def test_clip_embeds_texts_and_images_in_one_space(folder, ask, tmp_path, export
     assert_near(ask(image=images())["embedding"], expected.image_embeds)
 
 
-def test_siglip_pads_its_texts_as_it_was_trained(folder, ask, tmp_path):
+class Compares(torch.nn.Module):
+    def forward(self, input_ids, pixel_values):
+        text, image = input_ids[:, :2].float(), pixel_values.flatten(1)[:, :2]
+        return text @ image.t(), text, image
+
+
+def test_a_module_of_texts_and_images_must_name_its_outputs(folder, ask):
+    (tm.save_embedder(folder) / "model.safetensors").unlink()
+    torch.jit.script(Compares()).save(folder / "model.pt")
+    edit_json(folder / "preprocessor_config.json", size=8, image_processor_type="ViTImageProcessor")
+    with pytest.raises(torchd.InvalidArgumentError, match="'output.0'.*`rename` in the config"):
+        ask("embed", text="a")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "side"),
+    [([], "right"), (["attention_mask"], "right"), ([], "left")],
+)
+def test_siglip_pads_its_texts_as_it_was_trained(folder, ask, tmp_path, inputs, side):
     text = {**SIZES, "vocab_size": 30522, "max_position_embeddings": 16}
     model = tiny("SiglipModel", text_config=text, vision_config=VISION)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        tm.tokenizer_files(MINILM), model_max_length=16, model_input_names=["input_ids"]
+        tm.tokenizer_files(MINILM),
+        model_max_length=16,
+        model_input_names=["input_ids", *inputs],
+        padding_side=side,
     )
     pictures = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
     for part in (model, transformers.SiglipProcessor(pictures, tokenizer)):
         part.save_pretrained(tmp_path / "siglip")
     assert torchd_export([str(tmp_path / "siglip"), str(folder)]) == 0
+    if side == "left":
+        with pytest.raises(torchd.InvalidArgumentError, match="SigLIP's texts on the left"):
+            ask("embed", text=TEXTS)
+        return
     ids = tokenizer(TEXTS, padding="max_length", truncation=True, return_tensors="pt")
     expected = model(**ids, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds
     assert_near(ask(text=TEXTS)["embedding"], expected)

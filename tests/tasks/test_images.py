@@ -220,3 +220,10 @@ def test_a_setting_that_torchd_lacks_is_named(folder, ask, settings, cause):
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     with pytest.raises(torchd.InvalidArgumentError, match=cause):
         ask("embed", image=encoded(photo()))
+
+
+def test_timms_nearest_interpolation_is_refused(folder, ask):
+    settings = {"input_size": [3, 8, 8], "interpolation": "nearest"}
+    edit_json(folder / "config.json", architecture="resnet18", pretrained_cfg=settings)
+    with pytest.raises(torchd.InvalidArgumentError, match="no interpolation 'nearest'"):
+        ask("embed", image=encoded(photo()))

@@ -130,8 +130,9 @@ ImageRecipe FromTransformers(Json settings, const Json& config) {
 // What timm's resolve_data_config() and create_transform() do for inference.
 ImageRecipe FromTimm(const Json& settings) {
   using enum ImageRecipe::Filter;
+  // Not "nearest", where Pillow would choose other pixels than ATen does.
   const std::map<std::string, ImageRecipe::Filter> filters = {
-      {"nearest", kNearest}, {"lanczos", kLanczos}, {"bilinear", kBilinear}, {"bicubic", kBicubic}};
+      {"lanczos", kLanczos}, {"bilinear", kBilinear}, {"bicubic", kBicubic}};
   const auto filter = JsonOr<std::string>(settings, "interpolation", "bicubic");
   if (!filters.contains(filter)) Reject("torchd has no interpolation ", Quote(filter));
   const auto [channels, height, width] = settings.at("input_size").get<std::array<double, 3>>();

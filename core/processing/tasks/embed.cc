@@ -28,17 +28,35 @@ SentenceSteps StepsIn(const Assets& assets) {
   return *SentenceSteps::From(*Options::Parse(usual.dump()));
 }
 
+// Whether the folder's last step is Normalize.
+bool EndsByNormalizing(const Assets& assets) {
+  const nlohmann::json steps = assets.Json("modules.json");
+  return !steps.empty() && JsonOr<std::string>(steps.back(), "type", "").ends_with(".Normalize");
+}
+
+at::Tensor Normalized(const at::Tensor& vectors) {
+  return vectors / vectors.norm(2, {-1}, /*keepdim=*/true).clamp_min(1e-12);
+}
+
+// What turns the module's output for one input into the model's vector.
+struct Finishing {
+  std::optional<SentenceSteps> steps;  // none if the module pools
+  bool normalizes = false;
+  int64_t width = 0;
+};
+
 class EmbedAnswers final : public Answers {
  public:
-  // `steps` is null if the module pools.
-  EmbedAnswers(const Arguments& arguments, Items& items, const SentenceSteps* steps, int64_t width)
+  EmbedAnswers(const Arguments& arguments, Items& items, const Finishing& finishing)
       : items_(items),
-        steps_(items.are_images() ? nullptr : steps),
-        width_(arguments.Count("dimensions").value_or(width)),
+        steps_(items.are_images() || !finishing.steps ? nullptr : &*finishing.steps),
+        normalizes_whole_(finishing.normalizes),
+        width_(arguments.Count("dimensions").value_or(finishing.width)),
         normalizes_(
             arguments.Get<bool>("normalize").value_or(arguments.Count("dimensions").has_value())),
         rows_(items.size()) {
-    if (width_ > width) Reject("input 'dimensions' is ", width_, ", and the model has ", width);
+    if (width_ > finishing.width)
+      Reject("input 'dimensions' is ", width_, ", and the model has ", finishing.width);
   }
 
   void Take(size_t index, const at::Tensor& row) override {
@@ -46,9 +64,9 @@ class EmbedAnswers final : public Answers {
   }
 
   Values Finish(const std::function<bool(const std::string&)>& /*is_wanted*/) override {
-    at::Tensor all = at::stack(rows_).narrow(1, 0, width_).contiguous();
-    if (normalizes_) all = all / all.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12);
-    return {{"embedding", all}};
+    at::Tensor all = at::stack(rows_);
+    all = (normalizes_whole_ ? Normalized(all) : all).narrow(1, 0, width_).contiguous();
+    return {{"embedding", normalizes_ ? Normalized(all) : all}};
   }
 
  private:
@@ -62,6 +80,7 @@ class EmbedAnswers final : public Answers {
 
   Items& items_;
   const SentenceSteps* const steps_;
+  const bool normalizes_whole_;  // before a vector is cut to `width_`
   const int64_t width_;
   const bool normalizes_;
   std::vector<at::Tensor> rows_;
@@ -88,6 +107,13 @@ Task EmbedTask(std::shared_ptr<const Feed> feed, const Assets& assets, const Rea
   }
   const bool takes_both = !text.output.empty() && !image.output.empty();
   if (takes_both && width != image.width) Reject("its texts and images have vectors of two sizes");
+  // A module that pools may have left out the folder's Normalize step and its truncate_dim.
+  // Normalising twice does no harm, unless the vector was cut in between.
+  const int64_t kept =
+      JsonOr(assets.Json("config_sentence_transformers.json"), "truncate_dim", INT64_MAX);
+  if (kept < 1) Reject("config_sentence_transformers.json: truncate_dim must be at least 1");
+  const bool normalizes = !pools && width != kept && EndsByNormalizing(assets);
+  width = std::min(width, kept);
   Signature signature{.method = "embed",
                       .outputs = {TensorSpecOf("embedding", DType::kF32, {-1, width})}};
   if (!text.output.empty()) signature.inputs.push_back(ListSpec("text", takes_both));
@@ -103,9 +129,9 @@ Task EmbedTask(std::shared_ptr<const Feed> feed, const Assets& assets, const Rea
           .text_output = text.output,
           .image_output = image.output,
           .uses_default_prompt = true,
-          .start = [steps, width](const Task&, const Arguments& arguments, Items& items) {
-            return std::make_unique<EmbedAnswers>(arguments, items, steps ? &*steps : nullptr,
-                                                  width);
+          .start = [finishing = Finishing{steps, normalizes, width}](
+                       const Task&, const Arguments& arguments, Items& items) {
+            return std::make_unique<EmbedAnswers>(arguments, items, finishing);
           }};
 }
 
