@@ -76,6 +76,10 @@ void CheckTextSettings(const Assets& assets) {
     Reject("sentence-transformers would put each text in a chat template, which torchd cannot do");
 }
 
+bool IsSiglip(const Assets& assets) {
+  return JsonOr<std::string>(assets.Json("config.json"), "model_type", "").starts_with("siglip");
+}
+
 // SigLIP was trained on padded texts, and its vector is that of the last position.
 void ReadSiglipPadding(const Assets& assets, Feed& feed) {
   const nlohmann::json settings = assets.Json("tokenizer_config.json");
@@ -138,7 +142,7 @@ class TaskFinder {
         CheckTextSettings(assets_);
         ReadPrompts(assets_, *feed_);
         const nlohmann::json config = assets_.Json("config.json");
-        const bool is_siglip = JsonOr<std::string>(config, "model_type", "").starts_with("siglip");
+        const bool is_siglip = IsSiglip(assets_);
         if (is_siglip) ReadSiglipPadding(assets_, *feed_);
         size_t& most = feed_->text.emplace(assets_, memo).framing.max_tokens;
         if (feed_->fixed_length > 0) most = std::min<size_t>(most, feed_->fixed_length);
@@ -213,6 +217,7 @@ class TaskFinder {
     Reading image = image_.Find({"image_embeds", "pooler_output"}, 2, 4);
     if (!IsFound(image) && is_headless) image = image_.FindUnnamed(2);
     Reading text = text_.Find({"sentence_embedding", "text_embeds"}, 2);
+    if (!IsFound(text) && IsSiglip(assets_)) text = text_.Find({"pooler_output"}, 2);
     if (!IsFound(text) && is_headless) text = text_.FindUnnamed(2);
     const bool pools_wrongly =
         IsFound(text) && ExcludesPrompt(assets_) && !feed_->Takes("pooling_mask");

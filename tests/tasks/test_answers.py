@@ -318,3 +318,15 @@ def test_siglip_pads_its_texts_as_it_was_trained(folder, ask, tmp_path, inputs, 
     ids = tokenizer(TEXTS, padding="max_length", truncation=True, return_tensors="pt")
     expected = model(**ids, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds
     assert_near(ask(text=TEXTS)["embedding"], expected)
+
+
+def test_siglips_text_tower_alone_gives_its_pooled_output(folder, ask, tmp_path):
+    model = tiny("SiglipTextModel", **SIZES, vocab_size=30522, max_position_embeddings=16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tm.tokenizer_files(MINILM), model_max_length=16, model_input_names=["input_ids"]
+    )
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "tower")
+    assert torchd_export([str(tmp_path / "tower"), str(folder)]) == 0
+    ids = tokenizer(TEXTS, padding="max_length", truncation=True, return_tensors="pt")
+    assert_near(ask(text=TEXTS)["embedding"], model(**ids).pooler_output)
