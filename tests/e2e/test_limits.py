@@ -246,10 +246,15 @@ def test_connections(capped, port):
     host, number = getattr(capped, port).split(":")
     process = psutil.Process(capped.process.pid)
     before = process.num_fds()
+
+    def accepted():
+        sockets = process.connections()
+        return sum(each.laddr.port == int(number) for each in sockets if each.raddr)
+
     with contextlib.ExitStack() as stack:
         for _ in range(4096):
             stack.enter_context(socket.create_connection((host, number)))
-        until(lambda: process.num_fds() >= before + 4096)
+        until(lambda: accepted() == 4096)
         excess = stack.enter_context(socket.create_connection((host, number), timeout=30))
         with contextlib.suppress(ConnectionResetError):
             assert excess.recv(1) == b""
