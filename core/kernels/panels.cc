@@ -46,6 +46,9 @@ struct Slice {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// EightFloats without the attributes that a template argument cannot carry.
+using Register [[gnu::vector_size(32)]] = float;
+
 // `ahead` is fetched meanwhile, as the weights of a large model come from main memory.
 template <int64_t kRows>
 [[gnu::always_inline]] inline void AddTile(const Product& product, const Slice& slice, int64_t row,
@@ -54,7 +57,7 @@ template <int64_t kRows>
   const float* in = product.in + (row * stride) + slice.first_input;
   const float* weights =
       product.weights + (slice.column * stride) + (slice.first_input * kPanelWidth);
-  std::array<std::array<EightFloats, 2>, kRows> sums{};
+  std::array<std::array<Register, 2>, kRows> sums{};
   for (const float* const end = in + slice.inputs; in < end; ahead += 4) {
     __builtin_prefetch(ahead, 0, 2);
 #pragma GCC unroll 4
