@@ -24,7 +24,8 @@ torchd_folder(source
   DEPS server_bucket server_folder)
 
 torchd_folder(repository
-  SOURCES discovery.cc folder_assets.cc folder_plan.cc folder_sync.cc model_folder.cc repository.cc
+  SOURCES discovery.cc folder_assets.cc folder_plan.cc folder_sync.cc hub_download.cc
+          model_folder.cc repository.cc
   DEPS server_source server_triton)
 
 torchd_folder(check

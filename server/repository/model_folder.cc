@@ -15,6 +15,7 @@
 #include "core/store/extents.h"
 #include "server/folder/model_files.h"
 #include "server/folder/stamp.h"
+#include "server/repository/hub_download.h"
 #include "server/triton/folder.h"
 
 namespace torchd {
@@ -81,10 +82,16 @@ absl::Status CheckFilled(ModelFiles& files, const fs::path& folder, const std::s
 
 // Finds a temporary file that is about to replace `name`. rsync and cloud tools write under a
 // similar name and then rename, often after they have delivered the next model's config.json.
+// `hf download` does the same, with names that do not tell which file is coming.
 fs::path ArrivingInPlaceOf(const fs::path& folder, const std::string& name) {
   for (const std::string& other : LocalDisk().NamesIn(folder)) {
     const bool is_temporary = absl::StrContains(other, name) || other.starts_with(".tmp");
     if (other != name && is_temporary && IsOpenForWriting(folder / other)) return folder / other;
+  }
+  const fs::path downloads = folder / kHubDownloadFolder;
+  for (const std::string& other : LocalDisk().NamesIn(downloads)) {
+    if (other.ends_with(".incomplete") && IsOpenForWriting(downloads / other))
+      return downloads / other;
   }
   return {};
 }
@@ -201,7 +208,7 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
     if (!asked) {
       open_file_ = ArrivingInPlaceOf(folder, name);
       if (!open_file_.empty()) {
-        return Unavailable(Quote(open_file_.filename().native()),
+        return Unavailable(Quote(open_file_.lexically_relative(folder).native()),
                            " is being written, and may replace ", Quote(name));
       }
       ABSL_RETURN_IF_ERROR(CheckFilled(files, folder, name, shards_));
@@ -230,6 +237,9 @@ absl::Status ModelFolder::ReadWeights(bool asked, FolderContents& contents) {
   const fs::path top = follows ? followed_.folder : folder;
   FilesOnDisk whole(top, follows ? unwatched : read_, open_file_, surveys_);
   ABSL_RETURN_IF_ERROR(ReadStepWeights(whole, contents.checkpoint));
+  if (!follows) {
+    ABSL_RETURN_IF_ERROR(CheckDownloadedTogether(files, contents.checkpoint));
+  }
   for (ModelFile step : std::span(contents.checkpoint).subspan(together.size())) {
     step.name = (top / step.name).lexically_relative(folder);
     together.push_back(std::move(step));
