@@ -65,7 +65,8 @@ def stalled_download(published, target, *options):
             "HF_HUB_DISABLE_UPDATE_CHECK": "1",
             "HF_HUB_DOWNLOAD_TIMEOUT": "120",
         }
-        hf = subprocess.Popen(["hf", "download", "acme/m", "--local-dir", target, *options], env=env)
+        command = ["hf", "download", "acme/m", "--local-dir", target, *options]
+        hf = subprocess.Popen(command, env=env)
         try:
             yield hf
         finally:
