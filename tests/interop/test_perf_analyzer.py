@@ -48,8 +48,11 @@ def test_it_measures_and_reads_the_servers_statistics(
     daemon = serve()
     address = daemon.address if transport == "grpc" else daemon.http_address
     command = [*perf_analyzer, "-i", transport, "-u", address, *options.split()]
+    command += ["--concurrency-range", "4", "-f", tmp_path / "report.csv"]
+    # With --request-count, perf_analyzer waits forever if a reply beats the start of its count.
+    command += ["--measurement-mode", "count_windows", "--measurement-request-count", "400"]
     # The test is of the protocol, so the figures need not settle.
-    command += ["--concurrency-range", "4", "--request-count", "400", "-f", tmp_path / "report.csv"]
+    command += ["--stability-percentage", "100000"]
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=120, env=os.environ | {"no_proxy": "*"}
     )
