@@ -49,7 +49,7 @@ def test_it_measures_and_reads_the_servers_statistics(
     address = daemon.address if transport == "grpc" else daemon.http_address
     command = [*perf_analyzer, "-i", transport, "-u", address, *options.split()]
     command += ["--concurrency-range", "4", "-f", tmp_path / "report.csv"]
-    # With --request-count, perf_analyzer waits forever if a reply beats the start of its count.
+    # Avoid --request-count: perf_analyzer can miss the first replies, and then waits forever.
     command += ["--measurement-mode", "count_windows", "--measurement-request-count", "400"]
     # The test is of the protocol, so the figures need not settle.
     command += ["--stability-percentage", "100000"]
