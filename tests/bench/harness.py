@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import statistics
 import struct
@@ -88,10 +89,14 @@ class Bench(contextlib.ExitStack):
     with_peers: bool = True
     charts: dict = field(default_factory=dict)  # each contender's results, by the chart's title
     scale: int = 1  # of the models that are swapped, in units of 512 MiB
+    only: str = ""  # a pattern for the models' names
 
     def __post_init__(self):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def chosen(self, models):
+        return [item for item in models.items() if re.search(self.only, item[0], re.IGNORECASE)]
 
     def new_folder(self):
         return Path(tempfile.mkdtemp(dir=self.folder))

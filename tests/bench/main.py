@@ -17,6 +17,7 @@ from tests.bench import (
     library,
     models,
     plot,
+    runtimes,
     scale,
     serving,
     swaps,
@@ -33,6 +34,7 @@ BENCHMARKS = {
         serving.minilm,
         serving.latency,
         serving.precision,
+        runtimes.runtimes,
         models.models,
         tasks.embed,
         tasks.rerank,
@@ -69,6 +71,7 @@ def main():
         help="makes the models of changes, fleet_changes, creep and interference this many times "
         "512 MiB; 10 needs 20 GiB of memory (50 for the fleet) and 50 GiB of disk",
     )
+    parser.add_argument("--only", default="", metavar="PATTERN", help="of the models' names")
     parser.add_argument("--no-peers", action="store_true", help="nor ONNX Runtime")
     parser.add_argument("--plot", type=Path, default=BIN.parent / "bench.png", metavar="FILE")
     arguments = parser.parse_args()
@@ -83,7 +86,12 @@ def main():
     for name in arguments.names or BENCHMARKS:
         print(f"\n## {name}\n", flush=True)
         bench = Bench(
-            arguments.rounds, arguments.seconds, not arguments.no_peers, charts, arguments.scale
+            arguments.rounds,
+            arguments.seconds,
+            not arguments.no_peers,
+            charts,
+            arguments.scale,
+            arguments.only,
         )
         try:
             with bench:

@@ -76,5 +76,5 @@ def compare_forms(bench, title, work):
 
 
 def models(bench):
-    for title, load in MODELS.items():
+    for title, load in bench.chosen(MODELS):
         compare_forms(bench, title, load())

@@ -10,10 +10,22 @@ from tests.bench.peers.mlserver import MLServer
 from tests.bench.peers.model import Model
 from tests.bench.peers.onnx import OnnxRuntime as onnx_runtime
 from tests.bench.peers.peer import Peer
+from tests.bench.peers.runtimes import RUNTIMES, Runtime, Speed
 from tests.bench.peers.torchserve import TorchServe, TorchServeImages
 from tests.bench.peers.triton import Triton
 
-__all__ = ["PEERS", "Infinity", "Model", "Peer", "TorchServeImages", "Unavailable", "onnx_runtime"]
+__all__ = [
+    "PEERS",
+    "RUNTIMES",
+    "Infinity",
+    "Model",
+    "Peer",
+    "Runtime",
+    "Speed",
+    "TorchServeImages",
+    "Unavailable",
+    "onnx_runtime",
+]
 
 PEERS = {
     "Triton": Triton,

@@ -1,16 +1,14 @@
-"""Calls ONNX Runtime in a loop. Reads commands and writes replies as lines of JSON."""
+"""ONNX Runtime on batches of any size and length, or on texts and images."""
 
-import contextlib
 import itertools
-import json
 import math
 import random
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import onnxruntime
 import torch
+from commands import obey
 from layout import Layout
 from padding import row_of, stack
 from preparing import Texts, images
@@ -19,13 +17,11 @@ WINDOW = 32  # the requests that a server would have in hand to sort
 
 
 class Loop:
-    def __init__(self):
+    def export(self):
         job = torch.load("job.pt")
         self._inputs, self._outputs = Layout(job["inputs"]), Layout(job["outputs"])
         self._requests = [[tensor.numpy() for tensor in request] for request in job["requests"]]
         self._sessions = {}
-
-    def export(self):
         torch.onnx.export(
             torch.export.load("model.pt2"),
             f="model.onnx",
@@ -123,14 +119,5 @@ class Loop:
         return self._sessions[key]
 
 
-def main():
-    loop = Loop()
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
-        with contextlib.redirect_stdout(sys.stderr):
-            reply = getattr(loop, name)(*arguments)
-        print(json.dumps(reply), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    obey(Loop())

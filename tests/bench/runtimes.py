@@ -1,0 +1,92 @@
+"""Models of many kinds, served by torchd over gRPC, beside runtimes that are called in-process."""
+
+import contextlib
+import json
+import statistics
+from functools import partial
+
+import numpy
+
+from tests.bench import peers, zoo
+from tests.bench.harness import CORES, cpu_seconds, figure, print_table
+
+MEASURES = "CPU per request", "Throughput", "Lone latency"
+
+
+def serve(bench, work, config=""):
+    """The daemon has the first request as a sample, as it must know an input to optimise."""
+    folder = work.save(bench.new_folder() / "m")
+    for name, value in work.requests[0].items():
+        numpy.save(folder / f"{name}.npy", value.numpy())
+    sample = json.dumps({name: f"{name}.npy" for name in work.requests[0]})
+    (folder / "torchd.yaml").write_text(f"samples: [{sample}]\n{config}")
+    return bench.start(folder)
+
+
+def served_speed(target, seconds):
+    """CPU time and throughput are taken under load, and latency with one request in flight."""
+    before = cpu_seconds(target.pids)
+    loaded = target.load(seconds, in_flight=2 * len(CORES))
+    cpu = (cpu_seconds(target.pids) - before) / loaded.answered * 1e3
+    return peers.Speed(loaded.rate, cpu, target.load(seconds / 2, in_flight=1).p50)
+
+
+def runtime_speed(runtime, seconds):
+    loaded = runtime.measure(seconds, len(CORES), 1)
+    return loaded._replace(p50=runtime.measure(seconds / 2, 1, len(CORES)).p50)
+
+
+def start_runtimes(bench, stack, work, precision, names=peers.RUNTIMES):
+    started = {}
+    for name in names if bench.with_peers else ():
+        try:
+            runtime = peers.Runtime(name, work, precision, CORES, bench.folder)
+            started[name] = stack.enter_context(runtime)
+        except peers.Unavailable as reason:
+            print(f"{name} cannot run it in {precision}: {reason}")
+    return started
+
+
+def advantage(ours, theirs):
+    """How many times as fast we are, in each measure: the median of the rounds' ratios."""
+    pairs = list(zip(ours, theirs, strict=True))
+    return (
+        statistics.median(b.cpu / a.cpu for a, b in pairs),
+        statistics.median(a.rate / b.rate for a, b in pairs),
+        statistics.median(b.p50 / a.p50 for a, b in pairs),
+    )
+
+
+def compare(bench, work):
+    """CPU milliseconds by contender, and our advantage over the best peer in each measure."""
+    with contextlib.ExitStack() as stack:
+        daemons = {"torchd": serve(bench, work), "plain": serve(bench, work, "optimize: false")}
+        contenders = {}
+        for name, daemon in daemons.items():
+            stack.callback(daemon.stop)
+            assert work.error_of(work.ask(daemon)) < 1e-4
+            contenders[name] = partial(served_speed, bench.target_of(daemon, work.requests))
+        runtimes = start_runtimes(bench, stack, work, "fp32")
+        for name, runtime in runtimes.items():
+            assert work.error_of(runtime.answers) < 1e-3, name
+            contenders[name] = partial(runtime_speed, runtime)
+        results = bench.take_turns(contenders)
+    over = [advantage(results["torchd"], results[name]) for name in runtimes or ["plain"]]
+    cpu = {name: statistics.median(each.cpu for each in speeds) for name, speeds in results.items()}
+    return cpu, [min(ratios) for ratios in zip(*over, strict=True)]
+
+
+def runtimes(bench):
+    contenders = "torchd", "plain", *peers.RUNTIMES
+    rows, ratios = [], []
+    for title, make in bench.chosen(zoo.MODELS):
+        cpu, over_best = compare(bench, make())
+        ratios.append(over_best)
+        times = (figure(cpu[name]) if name in cpu else "" for name in contenders)
+        rows.append((title, *times, *(f"{ratio:.2f}" for ratio in over_best)))
+        print(*rows[-1], sep="  ", flush=True)
+    for title, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
+        summaries = (f"{summary(column):.2f}" for column in zip(*ratios, strict=True))
+        rows.append((title, *("" for _ in contenders), *summaries))
+    speeds = (f"{measure} ÷ the faster peer's" for measure in MEASURES)
+    print_table(("F32", *(f"{name}, CPU ms" for name in contenders), *speeds), rows)
