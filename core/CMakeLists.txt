@@ -40,13 +40,26 @@ torchd_folder(store
   DEPS torchd_checkpoint)
 
 torchd_folder(kernels
-  SOURCES attention.cc convolution.cc epilogue.cc linear.cc loan.cc low_rank.cc max_pool.cc
-          panels.cc precision.cc primitive.cc winograd.cc
+  SOURCES attention.cc convolution.cc cpu.cc elements.cc epilogue.cc linear.cc loan.cc low_rank.cc
+          matmul.cc norms.cc onednn.cc panels.cc pooling.cc precision.cc recurrent.cc rows.cc
+          tensors.cc weights.cc winograd.cc
   DEPS torchd_tensor)
 target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
-# Its loops are written to be vectorised, for which the compiler must be free to work out both sides
-# of a condition.
-target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)
+target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno)
+# These are optimised in every build, since nothing in them may be left out of line.
+set(simd attention.cc channels.cc finish.cc kernels.cc operands.cc product.cc rows.cc winograd.cc)
+list(TRANSFORM simd PREPEND kernels/simd/)
+foreach(level v4 v3)
+  add_library(torchd_simd_${level} OBJECT)
+  torchd_configure(torchd_simd_${level} SOURCES ${simd})
+  target_compile_options(torchd_simd_${level} PRIVATE
+    -march=x86-64-${level} -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+  target_sources(torchd_kernels PRIVATE $<TARGET_OBJECTS:torchd_simd_${level}>)
+  if(NOT TORCHD_SANITIZE)
+    add_custom_command(TARGET torchd_kernels POST_BUILD VERBATIM COMMAND_EXPAND_LISTS
+      COMMAND sh ${PROJECT_SOURCE_DIR}/cmake/check_simd.sh ${CMAKE_NM} $<TARGET_OBJECTS:torchd_simd_${level}>)
+  endif()
+endforeach()
 
 torchd_folder(module
   SOURCES libraries.cc module.cc module_state.cc signature.cc state_layout.cc value.cc
@@ -54,7 +67,8 @@ torchd_folder(module
           aoti/served_package.cc aoti/size_expression.cc aoti/size_guards.cc aoti/size_one.cc
           aoti/wrapper_source.cc eager/clone.cc eager/fused.cc eager/hollow.cc eager/options.cc
           eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/freeze.cc
-          graph/layouts.cc graph/packed_nodes.cc graph/packing.cc graph/rounding.cc
+          graph/fusion.cc graph/layouts.cc graph/own_operators.cc graph/packed_nodes.cc
+          graph/packing.cc graph/rounding.cc
           graph/row_mixing.cc script/archive.cc script/binding.cc script/class_edit.cc
           script/graph_review.cc script/method.cc script/object_clone.cc script/prepared_script.cc
           script/script_module.cc script/script_state.cc script/served_script.cc

@@ -12,7 +12,7 @@ torchd_executable(torchd_tests
           core/checkpoint/tree_test.cc core/format/finished_file_test.cc
           core/format/floats_test.cc core/format/safetensors_test.cc
           core/base/text_test.cc core/format/torch_save_test.cc core/base/units_test.cc
-          core/kernels/kernels_test.cc
+          core/kernels/layers_test.cc core/kernels/operators_test.cc
           core/module/aoti/size_expression_test.cc core/module/eager/clone_test.cc
           core/module/module_state_test.cc core/module/script/script_module_test.cc
           core/properties_test.cc core/rollout/retention_test.cc core/rollout/routing_test.cc

@@ -1,21 +1,17 @@
-// A layer's last steps, in one pass over its output. Internal to core/kernels.
+// Fuses a layer's last steps into its product. Internal to core/kernels.
 #pragma once
 
+#include "absl/functional/function_ref.h"
+
 #include "core/kernels/layer.h"
+#include "core/kernels/simd/kernels.h"
 
 namespace torchd {
 
-// Whether `residual` can be added to the F32 `output` element by element, in memory order.
-bool HasLayoutOf(const at::Tensor& residual, const at::Tensor& output);
-
-// The activation that oneDNN should fuse into the layer; kNone if FinishEpilogue must apply it.
-Activation FusedActivation(const Epilogue& epilogue, const at::Tensor& residual);
-
-// Applies what remains after `done`, mostly in place. REQUIRES: `output` is new, dense and F32.
-at::Tensor FinishEpilogue(at::Tensor output, const at::Tensor& residual, const Epilogue& epilogue,
-                          Activation done);
-
-// Throws if this CPU has no fast code for `precision`.
-void RequireSupport(Precision precision);
+// Has `multiply` fill in the new, dense `output`, and returns it after the epilogue. The product
+// applies the epilogue itself, unless the residual has another shape, layout or dtype.
+at::Tensor WithEpilogue(const at::Tensor& output, const at::Tensor& bias, const Epilogue& epilogue,
+                        const at::Tensor& residual,
+                        absl::FunctionRef<void(const simd::Output&)> multiply);
 
 }  // namespace torchd

@@ -7,15 +7,11 @@
 
 #include "ATen/core/Tensor.h"
 
+#include "core/kernels/activation.h"
 #include "core/kernels/precision.h"
 #include "core/tensor/shared_buffers.h"
 
 namespace torchd {
-
-// CLIP's quick GELU is x * sigmoid(kQuickGeluFactor * x).
-inline constexpr float kQuickGeluFactor = 1.702F;
-
-enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh, kQuickGelu };
 
 // The steps after a layer's multiplication: add the residual, if any, then apply the activation.
 struct Epilogue {
@@ -47,6 +43,7 @@ struct LinearLayer {
   at::Tensor bias;    // may be undefined
 };
 
+// In one dimension or two. With one, the first of each pair keeps its default.
 struct ConvolutionLayer {
   using Pair = std::array<int64_t, 2>;
 
@@ -62,7 +59,9 @@ struct ConvolutionLayer {
   Pair padding = {0, 0};
   Pair dilation = {1, 1};
   int64_t groups = 1;
-  Norm norm;  // absent if `norm.mean` is undefined
+  bool is_transposed = false;
+  Pair extra = {0, 0};  // more padding at the far ends: of the output if transposed, else the input
+  Norm norm;            // absent if `norm.mean` is undefined
   // Allows Winograd's method, which gives about 1e-7 where the direct one gives an exact zero.
   bool may_lose_zeros = false;
 };
@@ -71,8 +70,8 @@ struct ConvolutionLayer {
 bool CanPack(const LinearLayer& layer);
 bool CanPack(const ConvolutionLayer& layer);
 
-// A convolution's output is channels-last, and with int8 it stays in F32. These may throw, as when
-// the CPU lacks the precision. REQUIRES: CanPack(layer).
+// A convolution's output is channels-last. A narrow or grouped layer stays in F32. These may throw,
+// as when the CPU lacks the precision. REQUIRES: CanPack(layer).
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision);
 std::unique_ptr<const PackedLayer> Pack(const ConvolutionLayer& layer, Epilogue epilogue,

@@ -4,7 +4,7 @@
 #include <dnnl.hpp>
 #include <stdexcept>
 
-#include "core/kernels/vectors.h"
+#include "core/kernels/tensors.h"
 
 namespace torchd {
 namespace {

@@ -1,21 +1,49 @@
-// Faster versions of LibTorch's operators for common inputs. They pass other inputs to LibTorch,
-// and throw the same errors.
+// Faster versions of LibTorch's operators, and of usual chains of them. Each passes the inputs that
+// it is not faster for to LibTorch, and so throws the same errors. Results have LibTorch's strides.
 #pragma once
 
 #include <optional>
 
 #include "ATen/core/Tensor.h"
 
+#include "core/kernels/activation.h"
+
 namespace torchd {
 
-// Replaces at::max_pool2d, which wastes time computing the index of each maximum.
+using OptionalTensor = std::optional<at::Tensor>;
+
+at::Tensor Activate(const at::Tensor& input, Activation activation);
+
 at::Tensor MaxPool(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRef stride,
                    at::IntArrayRef padding, at::IntArrayRef dilation = 1, bool ceil_mode = false);
+at::Tensor AdaptiveAveragePool(const at::Tensor& input, at::IntArrayRef size);
+at::Tensor Mean(const at::Tensor& input, at::OptionalIntArrayRef dimensions, bool keeps_dimensions,
+                std::optional<at::ScalarType> dtype);
 
-// Replaces at::scaled_dot_product_attention, which is tuned for long sequences.
+at::Tensor LayerNorm(const at::Tensor& input, at::IntArrayRef shape, const OptionalTensor& weight,
+                     const OptionalTensor& bias, double epsilon);
+// input * rsqrt(mean(input^2) + epsilon) * weight, along the last dimension.
+at::Tensor RmsNorm(const at::Tensor& input, const OptionalTensor& weight, double epsilon);
+
+// Joins `parts` along their channels, and applies a batch norm in eval mode and the activation.
+at::Tensor BatchNorm(at::TensorList parts, const OptionalTensor& weight, const OptionalTensor& bias,
+                     const OptionalTensor& mean, const OptionalTensor& variance, double epsilon,
+                     Activation activation);
+// Keeps a channels-last layout of any rank. LibTorch's kernel for that layout loses the variance of
+// a nearly flat image, and is never used.
+at::Tensor GroupNorm(const at::Tensor& input, int64_t groups, const OptionalTensor& weight,
+                     const OptionalTensor& bias, double epsilon, Activation activation);
+
+at::Tensor MatMul(const at::Tensor& left, const at::Tensor& right);
+// For a weight that is not packed.
+at::Tensor Linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
+
+// Replaces at::scaled_dot_product_attention.
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const std::optional<at::Tensor>& mask, double dropout = 0,
-                     bool is_causal = false, std::optional<double> scale = std::nullopt,
-                     bool has_groups = false);
+                     const OptionalTensor& mask, double dropout = 0, bool is_causal = false,
+                     std::optional<double> scale = std::nullopt, bool has_groups = false);
+// softmax(query @ transposed_key * scale + added, -1) @ value.
+at::Tensor WrittenAttention(const at::Tensor& query, const at::Tensor& transposed_key,
+                            const at::Tensor& value, const OptionalTensor& added, double scale);
 
 }  // namespace torchd

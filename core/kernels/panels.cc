@@ -1,182 +1,167 @@
 #include "core/kernels/panels.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <numbers>
+#include <bit>
 #include <utility>
 
-#include "core/kernels/epilogue.h"
-#include "core/kernels/primitive.h"
-#include "core/kernels/vectors.h"
+#include "core/kernels/cpu.h"
+#include "core/kernels/tensors.h"
 
 namespace torchd {
 namespace {
 
-// A tile's sums fill 12 of the 16 vector registers.
-constexpr int64_t kTileRows = 6;
-constexpr int64_t kPanelWidth = 16;
-// A panel's slice of this many inputs stays in the L1 cache, and a band of rows in the L2 cache.
-constexpr int64_t kMaxSlice = 384;
-constexpr int64_t kMaxBand = 144;
+// A band's slice of the inputs stays in the L2 cache while the panels pass by.
+constexpr int64_t kMostBandRows = 144;
+int64_t MostSliceWords() { return Simd().lanes == 16 ? 512 : 384; }
 
-struct Product {
-  const float* in;
-  const float* weights;
-  const float* bias;
-  const float* residual;  // may be null
-  float* out;
-  int64_t inputs, outputs;
-  Activation activation;  // kNone, kRelu or kGelu
-};
+bool IsInt8(simd::Arithmetic arithmetic) { return arithmetic >= simd::Arithmetic::kInt8; }
 
-// Some rows, and some of the inputs of one panel.
-struct Slice {
-  int64_t first_row, end_row, column, first_input, inputs;
-  const float* next;  // the weights that will be needed after these
-};
-
-// With the error function of Abramowitz and Stegun (7.1.26), as in LibTorch and oneDNN.
-[[gnu::always_inline]] inline float Gelu(float x) {
-  const float t = 1 / (1 + (0.3275911F / std::numbers::sqrt2_v<float> * std::abs(x)));
-  float series = 0.5F * 1.061405429F;
-  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
-    series = (series * t) + (0.5F * term);
-  const float tail = series * t * ExpOfNegative(-0.5F * x * x);
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
-// EightFloats without the attributes that a template argument cannot carry.
-using Register [[gnu::vector_size(32)]] = float;
-
-// `ahead` is fetched meanwhile, as the weights of a large model come from main memory.
-template <int64_t kRows>
-[[gnu::always_inline]] inline void AddTile(const Product& product, const Slice& slice, int64_t row,
-                                           const float* ahead) {
-  const int64_t stride = product.inputs;
-  const float* in = product.in + (row * stride) + slice.first_input;
-  const float* weights =
-      product.weights + (slice.column * stride) + (slice.first_input * kPanelWidth);
-  std::array<std::array<Register, 2>, kRows> sums{};
-  for (const float* const end = in + slice.inputs; in < end; ahead += 4) {
-    __builtin_prefetch(ahead, 0, 2);
-#pragma GCC unroll 4
-    for (int step = 0; step < 4; ++step, ++in, weights += kPanelWidth) {
-#pragma GCC unroll 6
-      for (int64_t i = 0; i < kRows; ++i) {
-        sums[i][0] += EightAt(weights) * in[i * stride];
-        sums[i][1] += EightAt(weights + 8) * in[i * stride];
-      }
-    }
-  }
-  const bool is_first = slice.first_input == 0;
-  const float* const residual = is_first ? product.residual : nullptr;
-  float* const out = product.out;
-  const float* const bias = product.bias + slice.column;
-  const int64_t outputs = product.outputs;
-  const int64_t start = (row * outputs) + slice.column;
-#pragma GCC unroll 12
-  for (int64_t i = 0; i < 2 * kRows; ++i) {
-    const int64_t place = start + (i / 2 * outputs) + (i % 2 * 8);
-    EightFloats sum = sums[i / 2][i % 2] + EightAt(is_first ? bias + (i % 2 * 8) : out + place);
-    if (residual != nullptr) sum += EightAt(residual + place);
-    EightAt(out + place) = sum;
-  }
-}
-
-template <int64_t kRows = kTileRows>
-[[gnu::always_inline]] inline void AddTileOfUpTo(const Product& product, const Slice& slice,
-                                                 int64_t row, const float* ahead) {
-  if (slice.end_row - row >= kRows) return AddTile<kRows>(product, slice, row, ahead);
-  if constexpr (kRows > 1) AddTileOfUpTo<kRows - 1>(product, slice, row, ahead);
-}
-
-[[gnu::target("avx2,fma")]] void AddSlice(const Product& product, const Slice& slice) {
-  for (int64_t row = slice.first_row, tile = 0; row < slice.end_row; row += kTileRows, ++tile)
-    AddTileOfUpTo(product, slice, row, slice.next + (tile % kPanelWidth * slice.inputs));
-}
-
-// REQUIRES: `activation` is kGelu or kRelu.
-[[gnu::target("avx2,fma")]] void Activate(Activation activation, float* values, int64_t count) {
-  if (activation == Activation::kGelu) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) values[i] = Gelu(values[i]);
-  } else {
-    for (int64_t i = 0; i < count; ++i) values[i] = Relu(values[i]);
-  }
-}
-
-// The size of equal parts of `total`, each a multiple of `step` and at most `most`.
-int64_t EvenPart(int64_t total, int64_t most, int64_t step) {
+// The size of equal parts of `total`, each at most `most`, rounded up to a multiple of `step`.
+int64_t EvenPart(int64_t total, int64_t most, int64_t step = 1) {
   return at::divup(at::divup(total, at::divup(total, most)), step) * step;
 }
 
-void MultiplyBand(const Product& product, int64_t first_row, int64_t end_row, int64_t first_column,
-                  int64_t end_column) {
-  const int64_t most = EvenPart(product.inputs, kMaxSlice, 4);
-  for (int64_t input = 0; input < product.inputs; input += most) {
-    const int64_t inputs = std::min(most, product.inputs - input);
-    for (int64_t column = first_column; column < end_column; column += kPanelWidth) {
-      const int64_t next = std::min(column + kPanelWidth, end_column - kPanelWidth);
-      AddSlice(product, {first_row, end_row, column, input, inputs,
-                         product.weights + (next * product.inputs) + (input * kPanelWidth)});
-    }
-  }
-  for (int64_t row = first_row; row < end_row && product.activation != Activation::kNone; ++row) {
-    Activate(product.activation, product.out + (row * product.outputs) + first_column,
-             end_column - first_column);
-  }
-}
+// Outputs by words: each tap's words and trailer, in order.
+at::Tensor InWords(const at::Tensor& weight, simd::Arithmetic arithmetic) {
+  if (arithmetic == simd::Arithmetic::kFloat) return weight.flatten(1);
+  const at::Tensor dense = Contiguous(weight.flatten(0, 1));
+  simd::Windows rows{.across = {.inputs = dense.size(0), .input_step = dense.size(1)}};
+  const float limit = arithmetic == simd::Arithmetic::kInt8InPairs ? 63 : 127;
+  const at::Tensor narrowed = Narrowed(FloatsOf(dense), rows, dense.size(1), arithmetic, limit);
+  if (!IsInt8(arithmetic)) return narrowed.view({weight.size(0), -1});
 
-void Multiply(const Product& product, int64_t rows) {
-  const int64_t band = EvenPart(rows, kMaxBand, kTileRows);
-  const int64_t panels = product.outputs / kPanelWidth;
-  const int64_t grain = kParallelGrain / (band * product.inputs);
-  at::parallel_for(0, at::divup(rows, band) * panels, grain, [&](int64_t first, int64_t end) {
-    while (first < end) {
-      const int64_t row = first / panels * band;
-      const int64_t panel = first % panels;
-      const int64_t count = std::min(end - first, panels - panel);
-      MultiplyBand(product, row, std::min(row + band, rows), panel * kPanelWidth,
-                   (panel + count) * kPanelWidth);
-      first += count;
+  const int64_t words = WordsFor(dense.size(1), arithmetic);
+  const at::Tensor result = NewTensor({dense.size(0), words + simd::kInt8Trailer});
+  const simd::Rows<const float> from{FloatsOf(narrowed), words + 1};
+  const simd::Rows<float> to{result.mutable_data_ptr<float>(), result.size(1)};
+  for (int64_t row = 0; row < dense.size(0); ++row) {
+    const auto* const raised = reinterpret_cast<const uint8_t*>(from[row]);
+    auto* const signed_values = reinterpret_cast<int8_t*>(to[row]);
+    uint32_t sum = 0;  // it may wrap, as the product's sums then wrap back
+    for (int64_t i = 0; i < 4 * words; ++i) {
+      signed_values[i] = static_cast<int8_t>(raised[i] - 128);
+      sum += raised[i] - 128U;
     }
-  });
+    to[row][words] = from[row][words];
+    to[row][words + 1] = std::bit_cast<float>(0U - (128U * sum));
+  }
+  return result.view({weight.size(0), -1});
 }
 
 }  // namespace
 
-bool Panels::Suit(const at::Tensor& weight) {
-  return !CpuHas(dnnl::cpu_isa::avx512_core) && weight.size(0) % kPanelWidth == 0 &&
-         weight.size(1) % 4 == 0;
+Panels::Panels(const at::Tensor& weight, int64_t groups, simd::Arithmetic arithmetic)
+    : arithmetic_(arithmetic),
+      outputs_(weight.size(0)),
+      taps_(weight.size(1)),
+      inputs_(weight.size(2)),
+      tap_words_(WordsFor(inputs_, arithmetic) + (IsInt8(arithmetic) ? simd::kInt8Trailer : 0)),
+      padding_(groups * tap_words_) {
+  PlanPanels(groups);
+  PlanSlices();
+  const at::Tensor words = InWords(weight, arithmetic);
+  packed_ = NewPackedBuffer(words.numel(), [&](float* packed) {
+    for (const auto& [first, outputs, first_input] : panels_) {
+      CopyMatrix(FloatsOf(words) + (first * words.stride(0)), words.stride(1), words.stride(0),
+                 words.size(1), outputs, {packed + (first * words.size(1)), outputs});
+    }
+  });
 }
 
-Panels::Panels(const at::Tensor& weight, at::Tensor bias)
-    : outputs_(weight.size(0)), inputs_(weight.size(1)), bias_(std::move(bias)) {
-  PackedWeights packed;
-  const at::Tensor panels = weight.unflatten(0, {-1, kPanelWidth});
-  packed.Set(panels,
-             {panels.sizes().vec(), dnnl::memory::data_type::f32, dnnl::memory::format_tag::acb});
-  weights_ = packed.Current()->bytes;
+// Panels are equally wide, as a narrow one is slow.
+void Panels::PlanPanels(int64_t groups) {
+  const int64_t lanes = Simd().lanes;
+  const int64_t each = outputs_ / groups;
+  const int64_t vectors = at::divup(each, lanes);
+  const int64_t count = at::divup(each, Simd().panel_width);
+  const auto start = [&](int64_t i) {
+    return std::min(at::divup(i * vectors, count) * lanes, each);
+  };
+  for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t i = 0; i < count; ++i)
+      panels_.push_back({(group * each) + start(i), start(i + 1) - start(i), group * inputs_});
+  }
 }
 
-at::Tensor Panels::Run(const at::Tensor& input, const at::Tensor& output,
-                       const at::Tensor& residual, const Epilogue& epilogue) const {
-  const bool adds = HasLayoutOf(residual, output);
-  const bool is_fusable =
-      epilogue.activation == Activation::kRelu || epilogue.activation == Activation::kGelu;
-  const Activation fused =
-      is_fusable && adds == residual.defined() ? epilogue.activation : Activation::kNone;
-  Multiply({.in = input.const_data_ptr<float>(),
-            .weights = static_cast<const float*>(weights_->data()),
-            .bias = bias_.const_data_ptr<float>(),
-            .residual = adds ? residual.const_data_ptr<float>() : nullptr,
-            .out = output.mutable_data_ptr<float>(),
-            .inputs = inputs_,
-            .outputs = outputs_,
-            .activation = fused},
-           input.numel() / inputs_);
-  return FinishEpilogue(output, adds ? at::Tensor() : residual, epilogue, fused);
+// An int8 tap is never cut, as its trailer is for all of it.
+void Panels::PlanSlices() {
+  const int64_t depth = WordsFor(inputs_, arithmetic_);
+  const int64_t taps = EvenPart(taps_, std::max<int64_t>(1, MostSliceWords() / depth));
+  const int64_t words = IsInt8(arithmetic_) ? depth : EvenPart(depth, MostSliceWords(), 16);
+  for (int64_t tap = 0; tap < taps_; tap += taps) {
+    for (int64_t word = 0; word < depth; word += words)
+      slices_.push_back({tap, std::min(taps, taps_ - tap), word, std::min(words, depth - word)});
+  }
+}
+
+const float* Panels::WeightsOf(const Panel& panel, const Slice& slice) const {
+  return static_cast<const float*>(packed_->data()) + (panel.first_output * taps_ * tap_words_) +
+         (((slice.first_tap * tap_words_) + slice.first_word) * panel.outputs);
+}
+
+void Panels::MultiplyBand(const Band& band, int64_t first, int64_t end, bool backwards,
+                          const simd::Output& output) const {
+  const int64_t rows = std::ssize(band.places);
+  const int64_t panels = end - first;
+  const auto panel_at = [&](int64_t i) { return panels_[backwards ? end - 1 - i : first + i]; };
+  for (const Slice& slice : slices_) {
+    for (int64_t i = 0; i < panels; ++i) {
+      const Panel panel = panel_at(i);
+      simd::Product product{.arithmetic = arithmetic_,
+                            .inputs = &band.inputs[slice.first_tap * rows],
+                            .offset = panel.first_input + slice.first_word,
+                            .padding = padding_.data(),
+                            .rows = rows,
+                            .taps = slice.taps,
+                            .depth = slice.words,
+                            .weights = {WeightsOf(panel, slice), panel.outputs},
+                            .columns = panel.outputs};
+      if (i + 1 < panels || &slice != &slices_.back()) {
+        const Panel next = panel_at(i + 1 < panels ? i + 1 : 0);
+        const Slice& its_slice = i + 1 < panels ? slice : (&slice)[1];
+        product.ahead = WeightsOf(next, its_slice);
+        product.ahead_words = its_slice.taps * its_slice.words * next.outputs;
+      }
+      simd::Output part = output.From(0, panel.first_output);
+      if (&slice != &slices_.front())
+        part = {part.data, part.data, nullptr, nullptr, part.activation};
+      if (&slice != &slices_.back()) part.activation = Activation::kNone;
+      Simd().multiply(product, part, band.places.data());
+    }
+  }
+}
+
+void Panels::Multiply(const float* input, const simd::Windows& given,
+                      const simd::Output& output) const {
+  simd::Windows windows = given;
+  at::Tensor narrowed;
+  if (arithmetic_ != simd::Arithmetic::kFloat) {
+    narrowed = Narrowed(input, windows, inputs_, arithmetic_);
+    input = FloatsOf(narrowed);
+  }
+  // A layer that runs again at once, as a recurrent one does, starts with the panels that are still
+  // in the cache.
+  thread_local const Panels* ran_forwards = nullptr;
+  const bool backwards = ran_forwards == this;
+  ran_forwards = backwards ? nullptr : this;
+
+  const int64_t rows = RowCount(windows);
+  const int64_t most = EvenPart(rows, kMostBandRows, rows > kMostBandRows ? 24 : 1);
+  const int64_t panels = std::ssize(panels_);
+  const int64_t bands = at::divup(rows, most);
+  // With few rows, the time goes on reading the weights.
+  const int64_t cost = std::max<int64_t>(most, 4) * taps_ * tap_words_ * panels_[0].outputs;
+  InParallel(bands * panels, cost, kProductGrain, [&](int64_t first, int64_t end) {
+    Band band;
+    while (first < end) {
+      const int64_t row = first / panels * most;
+      const int64_t panel = first % panels;
+      const int64_t count = std::min(end - first, panels - panel);
+      band.Locate(input, windows, padding_.data(), row, std::min(most, rows - row));
+      MultiplyBand(band, panel, panel + count, backwards, output);
+      first += count;
+    }
+  });
 }
 
 }  // namespace torchd

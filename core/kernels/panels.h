@@ -1,37 +1,55 @@
-// An F32 matrix product for CPUs that have AVX2 but not AVX-512, where oneDNN's is 10 to 20%
-// slower. Internal to core/kernels.
+// Weights for torchd's own matrix product. Internal to core/kernels.
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
-#include "ATen/core/Tensor.h"
-
-#include "core/kernels/layer.h"
+#include "core/kernels/rows.h"
+#include "core/kernels/weights.h"
 
 namespace torchd {
 
-// A layer's weights, in panels of 16 outputs. Immutable and thread-safe. Its methods may throw.
-class Panels {
+// A panel holds the weights of a few vectors' worth of outputs, input after input, so that the
+// product reads them in order. Panels have no gaps, so F32 weights take no more room than before.
+class Panels final : public Weights {
  public:
-  // Whether this CPU should multiply by an F32 weight of outputs by inputs in this way.
-  static bool Suit(const at::Tensor& weight);
+  // As PackWeights. REQUIRES: there is one group unless the arithmetic is kFloat.
+  Panels(const at::Tensor& weight, int64_t groups, simd::Arithmetic arithmetic);
 
-  // REQUIRES: the CPU has AVX2, the outputs are a multiple of 16 and the inputs of 4, and `bias` is
-  // contiguous.
-  Panels(const at::Tensor& weight, at::Tensor bias);
+  void Multiply(const float* input, const simd::Windows& windows,
+                const simd::Output& output) const override;
 
-  // Fills `output`, applies the epilogue, and returns the result.
-  // REQUIRES: `input` and `output` are dense, with the channels as their innermost dimension.
-  at::Tensor Run(const at::Tensor& input, const at::Tensor& output, const at::Tensor& residual,
-                 const Epilogue& epilogue) const;
+  // As Multiply, by Winograd's method. Returns false, with the output unfinished, if the direct
+  // method would be faster, or an input is NaN or huge: NaN and rounding errors spread over a tile.
+  // REQUIRES: F32, one group, and windows of 3 x 3 with no stride or dilation.
+  bool MultiplyInTiles(const float* input, const simd::Windows& windows,
+                       const simd::Output& output) const;
 
-  void AddTo(Footprint& footprint) const { footprint.Add(*weights_); }
+  simd::Arithmetic arithmetic() const { return arithmetic_; }
 
  private:
+  struct Panel {
+    int64_t first_output, outputs, first_input;
+  };
+  // A part of each row that stays in the caches: some whole taps, or some words of one tap.
+  struct Slice {
+    int64_t first_tap, taps, first_word, words;
+  };
+
+  void PlanPanels(int64_t groups);
+  void PlanSlices();
+  const float* WeightsOf(const Panel& panel, const Slice& slice = {}) const;
+  void MultiplyBand(const Band& band, int64_t first, int64_t end, bool backwards,
+                    const simd::Output& output) const;
+
+  const simd::Arithmetic arithmetic_;
   const int64_t outputs_;
-  const int64_t inputs_;
-  const at::Tensor bias_;
-  SharedBuffer weights_;
+  const int64_t taps_;
+  const int64_t inputs_;     // of one group
+  const int64_t tap_words_;  // of the weights, with any trailer
+  const std::vector<float> padding_;
+  std::vector<Panel> panels_;
+  std::vector<Slice> slices_;
 };
 
 }  // namespace torchd

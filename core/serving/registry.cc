@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/base/text.h"
-#include "core/kernels/kernel_cache.h"
 #include "core/tensor/allocator.h"
 #include "core/tensor/operator_checks.h"
 
@@ -104,10 +103,7 @@ std::shared_ptr<Model> Registry::Lookup(std::string_view name) const {
 void Registry::Tend() {
   host_.head_starts().DropIfStalled();
   host_.budget().Refresh();
-  const int64_t room = host_.budget().room_for_requests();
-  dispatcher_.Tend(room);
-  // Cached kernels take memory that no reservation covers.
-  if (room == 0 && ForgetKernels()) census().NoteFreed();
+  dispatcher_.Tend(host_.budget().room_for_requests());
   for (const std::shared_ptr<Model>& model : Models(/*even_deleted=*/true)) {
     model->judge().DropUnusedBaselines();
     if (model->housekeeper().IsDue()) housekeepers_.Post([model] { model->housekeeper().Tidy(); });

@@ -7,8 +7,6 @@
 
 #include "absl/synchronization/notification.h"
 
-#include "core/kernels/kernel_cache.h"
-
 namespace torchd {
 
 VersionHost::VersionHost(Options options, size_t workers, size_t spare_workers)
@@ -30,9 +28,7 @@ std::shared_ptr<LiveVersion> VersionHost::TakeIn(Version version, std::shared_pt
   const auto reap = [this, ticket](LiveVersion* unused) {
     reaper_.Post([this, ticket, unused] {
       census_.Remove(ticket);
-      const bool is_unloaded = unused->was_published && unused->traffic->current_version == 0;
       delete unused;
-      if (is_unloaded) ForgetKernels();
       census_.NoteFreed();
     });
   };

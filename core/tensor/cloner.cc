@@ -95,6 +95,10 @@ void Hollow(const c10::Storage& storage) {
   impl.release_data_and_set_meta_custom_data_ptr_error_msg_("the tensor has no values yet");
 }
 
+bool IsHollow(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() == nullptr;
+}
+
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage) {
   // A tensor made in inference mode would have no version counter.
   const c10::InferenceMode normal_tensors(false);

@@ -22,6 +22,7 @@ c10::Storage ShareStorage(const c10::Storage& source);
 // Frees a storage's memory and keeps its size. Its tensors can still be viewed and described, but
 // reading their values throws.
 void Hollow(const c10::Storage& storage);
+bool IsHollow(const c10::Storage& storage);
 
 // A leaf tensor with `layout`'s dtype, sizes, strides and offset, on `storage` and its device.
 at::Tensor ViewLike(const at::Tensor& layout, c10::Storage storage);

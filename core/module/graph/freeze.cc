@@ -30,6 +30,13 @@ bool IsScalarAttribute(const c10::IValue& value) {
          value.isString() || value.isDevice();
 }
 
+// A scripted LSTM or GRU keeps its weights in a list.
+bool AreRecurrentWeights(const c10::IValue& value, const jit::Value* holder) {
+  return value.isTensorList() && std::ranges::all_of(holder->uses(), [](const jit::Use& use) {
+           return use.user->kind() == c10::aten::lstm || use.user->kind() == c10::aten::gru;
+         });
+}
+
 bool IsInactiveDropout(jit::Node* node) {
   const std::string_view kind = node->kind().toQualString();
   return kind.starts_with("aten::") && absl::StrContains(kind, "dropout") &&
@@ -114,6 +121,13 @@ absl::Status FrozenMethod::ReadAttributes(const c10::IValue& module) {
         modules[node->input()].toObjectRef().getAttr(node->s(c10::attr::name));
     if (value.isModule()) {
       modules[node->output()] = value;
+      continue;
+    }
+    if (AreRecurrentWeights(value, node->output())) {
+      c10::List<at::Tensor> weights;
+      for (const at::Tensor& weight : value.toTensorVector()) weights.push_back(weight.detach());
+      node->output()->replaceAllUsesWith(graph_->insertConstant(weights));
+      replaced.push_back(node);
       continue;
     }
     jit::Value* own = nullptr;

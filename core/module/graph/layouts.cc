@@ -7,6 +7,7 @@
 
 #include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"
+#include "core/module/graph/own_operators.h"
 
 namespace torchd {
 namespace {
@@ -14,22 +15,23 @@ namespace {
 namespace jit = torch::jit;
 
 // These operators, and pointwise ones, give the same values for any input layout, up to rounding.
-// Group norm is absent: its channels-last kernel loses the variance of a nearly flat image.
+// Group norm does so only as torchd's own operator.
 // clang-format off
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
     "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat",
-    "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv2d",
-    "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_", "dstack", "einsum", "empty_like",
-    "feature_dropout", "fill_", "flatten", "Float", "format", "full_like", "gelu", "gelu_",
-    "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_", "hstack",
-    "index", "index_put_", "Int", "IntImplicit", "is_floating_point", "item", "layer_norm",
-    "leaky_relu", "leaky_relu_", "len", "linear", "masked_fill", "masked_fill_", "matmul",
-    "max_pool2d", "mean", "meshgrid", "mul_", "new_full", "new_ones", "new_zeros", "numel",
-    "ones_like", "pad", "prelu", "ravel", "relu6", "relu6_", "relu_", "repeat", "reshape",
-    "reshape_as", "roll", "ScalarImplicit", "scaled_dot_product_attention", "silu_", "size",
-    "softmax", "stack", "sum", "to", "type_as", "upsample_bilinear2d", "upsample_nearest2d",
-    "view_as", "vstack", "zero_", "zeros_like"});
+    "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv1d", "conv2d",
+    "conv_transpose1d", "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_",
+    "dstack", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float", "format",
+    "full_like", "gelu", "gelu_", "group_norm", "gru", "hardsigmoid", "hardsigmoid_",
+    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "hstack", "index", "index_put_", "Int",
+    "IntImplicit", "is_floating_point", "item", "layer_norm", "leaky_relu", "leaky_relu_", "len",
+    "linear", "lstm", "masked_fill", "masked_fill_", "matmul", "max_pool2d", "mean", "meshgrid",
+    "mul_", "new_full", "new_ones", "new_zeros", "numel", "ones_like", "pad", "prelu", "ravel",
+    "relu6", "relu6_", "relu_", "repeat", "reshape", "reshape_as", "rms_norm", "roll",
+    "ScalarImplicit", "scaled_dot_product_attention", "silu_", "size", "softmax", "stack", "sum",
+    "to", "type_as", "upsample_bilinear2d", "upsample_nearest2d", "view_as", "vstack", "zero_",
+    "zeros_like"});
 // clang-format on
 
 bool TakesAnyLayout(const jit::Node* node) {
@@ -37,7 +39,7 @@ bool TakesAnyLayout(const jit::Node* node) {
   // Another library's operator may assume a layout.
   if (!node->kind().is_aten() || node->maybeSchema() == nullptr) return false;
   if (node->kind() == c10::aten::view) return node->input(1)->type() != c10::IntType::get();
-  // In train mode, batch norm loses the variance just as group norm does.
+  // In train mode, batch norm's channels-last kernel loses the variance of a nearly flat image.
   if (node->kind() == c10::aten::batch_norm) return jit::constant_as<bool>(node->input(5)) == false;
   const bool only_shares = SharingOf(node) == Sharing::kAlways && TensorsWrittenBy(node).empty();
   return only_shares || IsOneOf(node, kTakeAnyLayout) || IsPointwise(node);
@@ -80,6 +82,7 @@ bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
                                                                : c10::aten::reshape_as);
     node->destroy();
   }
+  UseOwnGroupNorms(*graph);
   return true;
 }
 

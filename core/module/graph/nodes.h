@@ -1,4 +1,4 @@
-// Small queries on a TorchScript graph's nodes.
+// Small queries on, and changes to, a TorchScript graph's nodes.
 #pragma once
 
 #include <algorithm>
@@ -35,6 +35,22 @@ inline void RemoveUnusedConstants(torch::jit::Graph& graph) {
         !node->hasUses())
       node->destroy();
   }
+}
+
+// Inserts a call before `place`, and returns its result. Arguments that are not values of the graph
+// become constants.
+inline torch::jit::Value* InsertCall(torch::jit::Node* place, c10::Symbol name,
+                                     const std::vector<torch::jit::NamedValue>& arguments) {
+  torch::jit::Graph& graph = *place->owningGraph();
+  const torch::jit::WithInsertPoint here(place);
+  std::vector<torch::jit::Value*> inputs;
+  inputs.reserve(arguments.size());
+  for (const torch::jit::NamedValue& argument : arguments) inputs.push_back(argument.value(graph));
+  return graph.insertNode(graph.create(name, inputs))->copyMetadata(place)->output();
+}
+
+inline torch::jit::NamedValue OrNone(torch::jit::Value* value) {
+  return value != nullptr ? torch::jit::NamedValue(value) : torch::jit::NamedValue(c10::IValue());
 }
 
 inline bool WritesToAnArgument(const torch::jit::Node* node) {
@@ -83,6 +99,11 @@ inline bool MayRunAfter(const torch::jit::Node* node, const torch::jit::Node* ot
 // None unless the value is a constant.
 inline c10::IValue ConstantOrNone(const torch::jit::Value* value) {
   return torch::jit::toIValue(value).value_or(c10::IValue());
+}
+
+inline bool IsConstantOne(const torch::jit::Value* value) {
+  const c10::IValue constant = ConstantOrNone(value);
+  return constant.isInt() && constant.toInt() == 1;
 }
 
 // The argument's value if it is a constant, or else None. REQUIRES: the node has a schema.

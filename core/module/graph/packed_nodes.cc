@@ -2,10 +2,9 @@
 
 #include <utility>
 
-#include "torch/custom_class.h"
 #include "torch/library.h"
 
-#include "core/kernels/operators.h"
+#include "core/kernels/recurrent.h"
 #include "core/module/graph/nodes.h"
 
 namespace torchd {
@@ -15,19 +14,34 @@ namespace jit = torch::jit;
 
 thread_local std::span<const std::shared_ptr<const PackedLayer>> layers_in_use;
 
-at::Tensor RunLayer(int64_t index, const at::Tensor& input,
-                    const std::optional<at::Tensor>& residual) {
+const PackedLayer& LayerAt(int64_t index) {
   TORCH_CHECK(index >= 0 && index < std::ssize(layers_in_use), "there is no such packed layer");
-  return layers_in_use[index]->Run(input, residual.value_or(at::Tensor()));
+  return *layers_in_use[index];
 }
 
-c10::Symbol OwnSymbol(const char* name) {
+at::Tensor RunLayer(int64_t index, const at::Tensor& input,
+                    const std::optional<at::Tensor>& residual) {
+  return LayerAt(index).Run(input, residual.value_or(at::Tensor()));
+}
+
+std::vector<at::Tensor> RunCells(at::IntArrayRef indices, int64_t width, int64_t states,
+                                 bool is_bidirectional, const at::Tensor& input,
+                                 const std::optional<at::Tensor>& batch_sizes, at::TensorList state,
+                                 bool is_batch_first) {
+  TORCH_CHECK(std::ssize(state) == states, "a recurrent layer got ", state.size(),
+              " states; expected ", states);
+  std::vector<const PackedLayer*> layers;
+  for (const int64_t index : indices) layers.push_back(&LayerAt(index));
+  const Recurrence recurrence{layers, is_bidirectional ? 2 : 1, width};
+  return batch_sizes ? RunRecurrence(recurrence, input, *batch_sizes, state)
+                     : RunRecurrence(recurrence, input, state, is_batch_first);
+}
+
+c10::Symbol PackedSymbol(const char* name) {
   static torch::Library library = [] {
     torch::Library own(torch::Library::FRAGMENT, "torchd", std::nullopt, __FILE__, __LINE__);
-
     own.def("layer", &RunLayer);
-    own.def("max_pool", &MaxPool);
-    own.def("attention", &Attention);
+    own.def("cells", &RunCells);
     return own;
   }();
   return c10::Symbol::fromQualString(std::string("torchd::") + name);
@@ -41,29 +55,30 @@ UsingLayers::UsingLayers(std::span<const std::shared_ptr<const PackedLayer>> lay
 
 UsingLayers::~UsingLayers() { layers_in_use = {}; }
 
-void ReplaceWithLayer(jit::Node* node, size_t layer, jit::Value* input, jit::Value* residual) {
-  jit::Graph& graph = *node->owningGraph();
-  const jit::WithInsertPoint here(node);
-  const c10::Symbol symbol = OwnSymbol("layer");
-  jit::Value* const index = graph.insertConstant(static_cast<int64_t>(layer));
-  if (residual == nullptr) residual = graph.insertConstant(c10::IValue());
-  jit::Node* const packed = graph.insertNode(graph.create(symbol, {index, input, residual}));
-  packed->copyMetadata(node);
-  node->output()->replaceAllUsesWith(packed->output());
+void ReplaceWithLayer(jit::Node* node, int64_t layer, jit::Value* input, jit::Value* residual) {
+  node->output()->replaceAllUsesWith(
+      InsertCall(node, PackedSymbol("layer"), {layer, input, OrNone(residual)}));
   node->destroy();
 }
 
-bool IsPackedLayer(const jit::Node* node) { return node->kind() == OwnSymbol("layer"); }
-
-void UseOwnOperators(jit::Graph& graph) {
-  for (jit::Node* node : NodesIn(graph.block())) {
-    const bool pools = node->kind() == c10::aten::max_pool2d && node->inputs().size() == 6;
-    const bool attends =
-        node->kind() == c10::aten::scaled_dot_product_attention && node->inputs().size() == 8;
-    if (!pools && !attends) continue;
-    node->replaceWithNewSymbol(OwnSymbol(pools ? "max_pool" : "attention"));
-    node->destroy();
-  }
+void ReplaceWithRecurrence(jit::Node* node, const std::vector<int64_t>& layers, int64_t width) {
+  jit::Graph& graph = *node->owningGraph();
+  const jit::WithInsertPoint here(node);
+  const bool is_packed = node->hasNamedInput("batch_sizes");
+  jit::Value* state = node->namedInput("hx");
+  if (IsTensor(state))
+    state = graph.insertNode(graph.createList(c10::TensorType::get(), {state}))->output();
+  const size_t count = node->outputs().size();
+  jit::Value* const results = InsertCall(
+      node, PackedSymbol("cells"),
+      {layers, width, static_cast<int64_t>(count - 1), node->namedInput("bidirectional"),
+       node->input(0), OrNone(is_packed ? node->namedInput("batch_sizes") : nullptr), state,
+       is_packed ? jit::NamedValue(false) : jit::NamedValue(node->namedInput("batch_first"))});
+  results->setType(c10::ListType::ofTensors());
+  node->replaceAllUsesWith(graph.insertNode(graph.createListUnpack(results, count)));
+  node->destroy();
 }
+
+bool IsPackedLayer(const jit::Node* node) { return node->kind() == PackedSymbol("layer"); }
 
 }  // namespace torchd

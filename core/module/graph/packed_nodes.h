@@ -1,8 +1,9 @@
-// torchd's kernels as nodes of a graph.
+// Packed layers as nodes of a graph.
 #pragma once
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "torch/csrc/jit/ir/ir.h"
 
@@ -12,8 +13,12 @@ namespace torchd {
 
 // Puts the layer with this index in the place of `node`, which is destroyed. `residual` may be
 // null.
-void ReplaceWithLayer(torch::jit::Node* node, size_t layer, torch::jit::Value* input,
+void ReplaceWithLayer(torch::jit::Node* node, int64_t layer, torch::jit::Value* input,
                       torch::jit::Value* residual);
+
+// Likewise for an LSTM or a GRU. The arguments are as in Recurrence.
+void ReplaceWithRecurrence(torch::jit::Node* node, const std::vector<int64_t>& layers,
+                           int64_t width);
 
 // While this object lives, the graphs that its thread runs take their layers from `layers`.
 class UsingLayers {
@@ -25,8 +30,5 @@ class UsingLayers {
 };
 
 bool IsPackedLayer(const torch::jit::Node* node);
-
-// Replaces ATen's operators with their faster versions in core/kernels/operators.h.
-void UseOwnOperators(torch::jit::Graph& graph);
 
 }  // namespace torchd

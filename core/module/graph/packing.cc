@@ -1,15 +1,16 @@
 #include "core/module/graph/packing.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "torch/csrc/jit/ir/constants.h"
 
+#include "core/module/graph/fusion.h"
 #include "core/module/graph/layouts.h"
 #include "core/module/graph/nodes.h"
 #include "core/module/graph/packed_nodes.h"
@@ -39,20 +40,6 @@ bool ReadConstant(jit::Value* argument, at::Tensor& tensor) {
   return value && (value->isTensor() || value->isNone());
 }
 
-bool ReadConstant(jit::Value* argument, ConvolutionLayer::Pair& pair) {
-  const c10::IValue value = ConstantOrNone(argument);
-  if (!value.isIntList()) return false;
-  const std::vector<int64_t> list = value.toIntVector();
-  if (list.empty() || list.size() > 2) return false;
-  pair = {list.front(), list.back()};
-  return true;
-}
-
-bool IsConstantOne(jit::Value* argument) {
-  const c10::IValue value = ConstantOrNone(argument);
-  return value.isInt() && value.toInt() == 1;
-}
-
 std::optional<FoundLayer> AsLinear(jit::Node* node) {
   LinearLayer layer;
   const size_t count = node->inputs().size();
@@ -70,31 +57,89 @@ std::optional<FoundLayer> AsLinear(jit::Node* node) {
   return CanPack(layer) ? std::optional(FoundLayer{node, input, layer}) : std::nullopt;
 }
 
-// A trace records every convolution as _convolution, including transposed ones, and a decomposed
-// program as convolution.
+// A list has one number for every dimension, or one for them all.
+bool ReadConstant(const c10::IValue& value, int64_t dimensions, ConvolutionLayer::Pair& pair) {
+  if (!value.isIntList()) return false;
+  const std::vector<int64_t> list = value.toIntVector();
+  if (list.empty() || std::ssize(list) > dimensions) return false;
+  if (dimensions == 2) pair[0] = list.front();
+  pair[1] = list.back();
+  return true;
+}
+
+// `padding` is "same" or "valid".
+bool PadAsNamed(const c10::IValue& padding, ConvolutionLayer& layer) {
+  if (padding != c10::IValue("same")) return padding == c10::IValue("valid");
+  for (int64_t axis = 4 - layer.weight.dim(); axis < 2; ++axis) {
+    const int64_t total = layer.dilation[axis] * (layer.weight.size(axis - 2) - 1);
+    layer.padding[axis] = total / 2;
+    layer.extra[axis] = total % 2;
+  }
+  return std::ranges::max(layer.stride) == 1;
+}
+
+// A trace records every convolution as _convolution, and a decomposed program as convolution.
 std::optional<FoundLayer> AsConvolution(jit::Node* node) {
-  const bool is_traced = node->kind() == aten::_convolution || node->kind() == aten::convolution;
-  if (!is_traced && node->kind() != aten::conv2d) return std::nullopt;
-  if (is_traced && jit::constant_as<bool>(node->input(6)) != false) return std::nullopt;
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"_convolution", "_convolution_mode", "convolution", "conv1d",
+                                       "conv2d", "conv_transpose1d", "conv_transpose2d"});
   ConvolutionLayer layer;
-  layer.groups = jit::constant_as<int64_t>(node->input(is_traced ? 8 : 6)).value_or(0);
+  if (!IsOneOf(node, kNames) || node->maybeSchema() == nullptr || WritesToAnArgument(node) ||
+      !ReadConstant(node->input(1), layer.weight) || !ReadConstant(node->input(2), layer.bias) ||
+      !layer.weight.defined())
+    return std::nullopt;
+  const std::string_view name = node->kind().toUnqualString();
+  const int64_t dimensions = layer.weight.dim() - 2;
+  const auto argument = [&](std::string_view key) { return ConstantArgument(node, key); };
+  if (dimensions < 1 || dimensions > 2 ||
+      (name.ends_with('d') && !name.ends_with(dimensions == 1 ? "1d" : "2d")) ||
+      !argument("groups").isInt() ||
+      (name.ends_with("convolution") && !argument("transposed").isBool()))
+    return std::nullopt;
+  layer.groups = argument("groups").toInt();
+  layer.is_transposed = name.starts_with("conv_transpose") || IsTrue(argument("transposed"));
   const bool is_known =
-      ReadConstant(node->input(1), layer.weight) && ReadConstant(node->input(2), layer.bias) &&
-      ReadConstant(node->input(3), layer.stride) && ReadConstant(node->input(4), layer.padding) &&
-      ReadConstant(node->input(5), layer.dilation);
+      ReadConstant(argument("stride"), dimensions, layer.stride) &&
+      ReadConstant(argument("dilation"), dimensions, layer.dilation) &&
+      (ReadConstant(argument("padding"), dimensions, layer.padding) ||
+       PadAsNamed(argument("padding"), layer)) &&
+      (!layer.is_transposed || ReadConstant(argument("output_padding"), dimensions, layer.extra));
   return is_known && CanPack(layer) ? std::optional(FoundLayer{node, 0, layer}) : std::nullopt;
 }
 
-// The only user of `node`'s output, provided that it always runs when `node` does; otherwise null.
-jit::Node* OnlyUser(jit::Node* node) {
-  const jit::use_list& uses = node->output()->uses();
-  return uses.size() == 1 && uses[0].user->owningBlock() == node->owningBlock() ? uses[0].user
-                                                                                : nullptr;
-}
+// An LSTM or a GRU whose weights are constants.
+struct FoundRecurrence {
+  jit::Node* node;
+  std::vector<LinearLayer> layers;  // in the order of Recurrence::layers
+};
 
-void Absorb(jit::Node* user, jit::Node* node) {
-  user->output()->replaceAllUsesWith(node->output());
-  user->destroy();
+std::optional<FoundRecurrence> AsRecurrence(jit::Node* node) {
+  if ((node->kind() != aten::lstm && node->kind() != aten::gru) || node->maybeSchema() == nullptr)
+    return std::nullopt;
+  const c10::IValue weights = ConstantArgument(node, "params");
+  const c10::IValue has_biases = ConstantArgument(node, "has_biases");
+  const c10::IValue is_bidirectional = ConstantArgument(node, "bidirectional");
+  const c10::IValue depth = ConstantArgument(node, "num_layers");
+  if (!weights.isTensorList() || !has_biases.isBool() || !is_bidirectional.isBool() ||
+      !depth.isInt() ||
+      (ConstantArgument(node, "train") != c10::IValue(false) &&
+       ConstantArgument(node, "dropout") != c10::IValue(0.0)))
+    return std::nullopt;
+  const std::vector<at::Tensor> tensors = weights.toTensorVector();
+  const int64_t each = has_biases.toBool() ? 4 : 2;  // an LSTM with projections has one more
+  if (tensors.empty() ||
+      std::ssize(tensors) != each * depth.toInt() * (is_bidirectional.toBool() ? 2 : 1))
+    return std::nullopt;
+  FoundRecurrence found{node};
+  for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+    if (i % each < 2)
+      found.layers.push_back({tensors[i], each == 4 ? tensors[i + 2] : at::Tensor()});
+  }
+  if (!std::ranges::all_of(found.layers, [](const LinearLayer& layer) { return CanPack(layer); }))
+    return std::nullopt;
+  const int64_t gates = (node->kind() == aten::lstm ? 4 : 3) * tensors[1].size(1);
+  const auto has_gates = [&](const LinearLayer& layer) { return layer.weight.size(0) == gates; };
+  return std::ranges::all_of(found.layers, has_gates) ? std::optional(found) : std::nullopt;
 }
 
 void AbsorbNorm(jit::Node* node, ConvolutionLayer& layer) {
@@ -117,58 +162,6 @@ void AbsorbNorm(jit::Node* node, ConvolutionLayer& layer) {
   }
 }
 
-bool MayWriteBetween(jit::Node* first, jit::Node* last) {
-  for (jit::Node* node = first->next(); node != last; node = node->next()) {
-    if (WritesToAnArgument(node)) return true;
-    for (jit::Block* block : node->blocks()) {
-      if (std::ranges::any_of(NodesIn(block), WritesToAnArgument)) return true;
-    }
-  }
-  return false;
-}
-
-// Returns the residual, or null.
-jit::Value* AbsorbSum(jit::Node* node, Epilogue& epilogue) {
-  jit::Node* const user = OnlyUser(node);
-  if (user == nullptr || (user->kind() != aten::add && user->kind() != aten::add_) ||
-      user->inputs().size() != 3 || !IsConstantOne(user->input(2)))
-    return nullptr;
-  const bool is_first = user->input(0) == node->output();
-  const bool in_place = user->kind() == aten::add_;
-  jit::Value* const residual = user->input(is_first ? 1 : 0);
-  if (!IsTensor(residual) || !residual->node()->isBefore(node) || MayWriteBetween(node, user))
-    return nullptr;
-  // Fusing drops the in-place write to the residual, so nothing else may use the residual.
-  if (in_place && !is_first &&
-      (!IsPackedLayer(residual->node()) || OnlyUser(residual->node()) != user))
-    return nullptr;
-  using Operand = const at::Tensor&;
-  if (in_place && is_first)
-    epilogue.sum = [](Operand out, Operand other) { return out.add_(other); };
-  if (in_place && !is_first)
-    epilogue.sum = [](Operand out, Operand other) { return other.add_(out); };
-  if (!in_place && !is_first)
-    epilogue.sum = [](Operand out, Operand other) { return other.add(out); };
-  Absorb(user, node);
-  return residual;
-}
-
-void AbsorbActivation(jit::Node* node, Epilogue& epilogue) {
-  jit::Node* const user = OnlyUser(node);
-  if (user == nullptr) return;
-  const c10::Symbol kind = user->kind();
-  if (user->inputs().size() == 1) {
-    if (kind == aten::relu || kind == aten::relu_) epilogue.activation = Activation::kRelu;
-    if (kind == aten::silu || kind == aten::silu_) epilogue.activation = Activation::kSilu;
-    if (kind == aten::tanh || kind == aten::tanh_) epilogue.activation = Activation::kTanh;
-  } else if (kind == aten::gelu && user->inputs().size() == 2) {
-    const std::optional<std::string> form = jit::constant_as<std::string>(user->input(1));
-    if (form == "none") epilogue.activation = Activation::kGelu;
-    if (form == "tanh") epilogue.activation = Activation::kGeluTanh;
-  }
-  if (epilogue.activation != Activation::kNone) Absorb(user, node);
-}
-
 LayerRecipe RecipeOf(const FoundLayer& found, const Epilogue& epilogue) {
   if (const auto* linear = std::get_if<LinearLayer>(&found.layer))
     return {LayerRecipe::Linear{*linear}, epilogue};
@@ -178,6 +171,32 @@ LayerRecipe RecipeOf(const FoundLayer& found, const Epilogue& epilogue) {
 bool HasConvolution(jit::Graph& graph) {
   return std::ranges::any_of(NodesIn(graph.block()),
                              [](jit::Node* node) { return AsConvolution(node).has_value(); });
+}
+
+struct Findings {
+  std::vector<FoundLayer> layers;
+  std::vector<FoundRecurrence> recurrences;
+  StorageSet used_otherwise;
+};
+
+void FindLayers(const std::shared_ptr<jit::Graph>& graph, Findings& findings) {
+  const bool packs_convolutions = HasConvolution(*graph) && MakeIndifferentToLayouts(graph);
+  absl::flat_hash_set<const jit::Node*> may_round;
+  if (packs_convolutions) may_round = NodesThatMayRound(*graph);
+  for (jit::Node* node : NodesIn(graph->block())) {
+    std::optional<FoundLayer> found = AsLinear(node);
+    if (!found && packs_convolutions) found = AsConvolution(node);
+    if (auto* layer = found ? std::get_if<ConvolutionLayer>(&found->layer) : nullptr)
+      layer->may_lose_zeros = may_round.contains(node);
+    if (found) {
+      findings.layers.push_back(*std::move(found));
+    } else if (std::optional<FoundRecurrence> recurrence = AsRecurrence(node)) {
+      findings.recurrences.push_back(*std::move(recurrence));
+    } else {
+      for (jit::Value* input : node->inputs())
+        AddStorages(ConstantOrNone(input), findings.used_otherwise);
+    }
+  }
 }
 
 }  // namespace
@@ -197,41 +216,37 @@ StorageSet ConstantsThatMatter(jit::Graph& graph) {
 }
 
 std::vector<LayerRecipe> ExtractLayers(std::span<const FrozenMethod> methods) {
-  std::vector<FoundLayer> layers;
-  StorageSet used_otherwise;
-  for (const FrozenMethod& method : methods) {
-    const bool packs_convolutions =
-        HasConvolution(*method.graph()) && MakeIndifferentToLayouts(method.graph());
-    absl::flat_hash_set<const jit::Node*> may_round;
-    if (packs_convolutions) may_round = NodesThatMayRound(*method.graph());
-    for (jit::Node* node : NodesIn(method.graph()->block())) {
-      std::optional<FoundLayer> found = AsLinear(node);
-      if (!found && packs_convolutions) found = AsConvolution(node);
-      if (auto* layer = found ? std::get_if<ConvolutionLayer>(&found->layer) : nullptr)
-        layer->may_lose_zeros = may_round.contains(node);
-      if (found) {
-        layers.push_back(*std::move(found));
-        continue;
-      }
-      for (jit::Value* input : node->inputs()) AddStorages(ConstantOrNone(input), used_otherwise);
-    }
-  }
+  Findings findings;
+  for (const FrozenMethod& method : methods) FindLayers(method.graph(), findings);
+  const auto is_free = [&](const at::Tensor& weight) {
+    return !findings.used_otherwise.contains(weight.storage().unsafeGetStorageImpl());
+  };
 
   std::vector<LayerRecipe> all;
-  absl::flat_hash_map<std::string, size_t> by_identity;  // a layer may be applied many times
-  const auto address = [](const c10::Storage& storage) {
-    return absl::StrCat(reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl()));
+  absl::flat_hash_map<std::string, int64_t> by_identity;  // a layer may be applied many times
+  const auto index_of = [&](LayerRecipe recipe) {
+    const std::string identity = recipe.Identity([](const c10::Storage& storage) {
+      return absl::StrCat(reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl()));
+    });
+    const auto [index, is_new] = by_identity.emplace(identity, all.size());
+    if (is_new) all.push_back(std::move(recipe));
+    return index->second;
   };
-  for (FoundLayer& found : layers) {
-    if (used_otherwise.contains(found.weight().storage().unsafeGetStorageImpl())) continue;
+  for (FoundLayer& found : findings.layers) {
+    if (!is_free(found.weight())) continue;
     if (auto* layer = std::get_if<ConvolutionLayer>(&found.layer)) AbsorbNorm(found.node, *layer);
     Epilogue epilogue;
     jit::Value* const residual = AbsorbSum(found.node, epilogue);
-    AbsorbActivation(found.node, epilogue);
-    LayerRecipe recipe = RecipeOf(found, epilogue);
-    const auto [index, is_new] = by_identity.emplace(recipe.Identity(address), all.size());
-    if (is_new) all.push_back(std::move(recipe));
-    ReplaceWithLayer(found.node, index->second, found.node->input(found.input), residual);
+    epilogue.activation = AbsorbActivation(found.node);
+    ReplaceWithLayer(found.node, index_of(RecipeOf(found, epilogue)),
+                     found.node->input(found.input), residual);
+  }
+  for (const auto& [node, layers] : findings.recurrences) {
+    if (!std::ranges::all_of(layers, is_free, &LinearLayer::weight)) continue;
+    std::vector<int64_t> indices;
+    for (const LinearLayer& layer : layers)
+      indices.push_back(index_of({LayerRecipe::Linear{layer}}));
+    ReplaceWithRecurrence(node, indices, layers[1].weight.size(1));
   }
   return all;
 }

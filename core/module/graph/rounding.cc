@@ -15,14 +15,15 @@ namespace jit = torch::jit;
 
 // clang-format off
 constexpr auto kKeepErrorsSmall = std::to_array<std::string_view>({
-    "__interpolate", "_convolution", "abs", "adaptive_avg_pool2d", "adaptive_max_pool2d", "add",
-    "add_", "addmm", "amax", "avg_pool2d", "bmm", "cat", "clone", "concat", "constant_pad_nd",
-    "contiguous", "conv2d", "conv_transpose2d", "convolution", "dim", "elu", "elu_", "flatten", "gelu",
-    "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_", "leaky_relu",
-    "leaky_relu_", "linear", "log_softmax", "matmul", "max_pool2d", "mean", "mish", "mul", "mul_",
-    "neg", "pad", "pixel_shuffle", "prelu", "relu", "relu6", "relu6_", "relu_", "reshape",
-    "reshape_as", "sigmoid", "sigmoid_", "silu", "silu_", "size", "softmax", "stack", "sub", "sub_",
-    "sum", "tanh", "tanh_", "upsample_bilinear2d", "upsample_nearest2d"});
+    "__interpolate", "_convolution", "_convolution_mode", "abs", "adaptive_avg_pool2d",
+    "adaptive_max_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "cat", "clone",
+    "concat", "constant_pad_nd", "contiguous", "conv1d", "conv2d", "conv_transpose1d",
+    "conv_transpose2d", "convolution", "dim", "elu", "elu_", "flatten", "gelu", "hardsigmoid",
+    "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_", "leaky_relu",
+    "leaky_relu_", "linear", "log_softmax", "matmul", "max_pool2d", "mean", "mish", "mul",
+    "mul_", "neg", "pad", "pixel_shuffle", "prelu", "relu", "relu6", "relu6_", "relu_",
+    "reshape", "reshape_as", "sigmoid", "sigmoid_", "silu", "silu_", "size", "softmax", "stack",
+    "sub", "sub_", "sum", "tanh", "tanh_", "upsample_bilinear2d", "upsample_nearest2d"});
 // clang-format on
 
 // Multiplies by a huge constant, or divides by a tiny one.

@@ -6,6 +6,7 @@
 
 #include "core/base/text.h"
 #include "core/module/graph/freeze.h"
+#include "core/module/graph/own_operators.h"
 #include "core/module/graph/packed_nodes.h"
 #include "core/module/graph/packing.h"
 #include "core/module/script/object_clone.h"
@@ -112,8 +113,8 @@ absl::StatusOr<std::unique_ptr<Blueprint>> PlanScript(FrozenScript frozen, const
   Methods optimized;
   std::vector<IValue> states;
   for (size_t i = 0; i < methods.size(); ++i) {
-    states.push_back(frozen.methods[i].TakeState(i));
     UseOwnOperators(*frozen.methods[i].graph());
+    states.push_back(frozen.methods[i].TakeState(i));
     optimized.push_back(methods[i].WithCode(frozen.methods[i].graph()));
   }
   // The methods take this in place of `self`.

@@ -51,12 +51,13 @@ std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Stora
                     absl::StrJoin(tensor.sizes(), ","), " ", absl::StrJoin(tensor.strides(), ","));
   }
   if (const auto* convolution = std::get_if<ConvolutionLayer>(&layer)) {
-    const auto& [weight, bias, stride, padding, dilation, groups, norm, may_lose_zeros] =
-        *convolution;
-    for (const ConvolutionLayer::Pair& pair : {stride, padding, dilation})
+    const auto& [weight, bias, stride, padding, dilation, groups, is_transposed, extra, norm,
+                 may_lose_zeros] = *convolution;
+    for (const ConvolutionLayer::Pair& pair : {stride, padding, dilation, extra})
       absl::StrAppend(&identity, " ", pair[0], " ", pair[1]);
     absl::StrAppend(&identity, " ", groups, " ", std::bit_cast<uint64_t>(norm.epsilon), " ",
-                    may_lose_zeros, bias.defined(), norm.weight.defined(), norm.bias.defined());
+                    is_transposed, may_lose_zeros, bias.defined(), norm.weight.defined(),
+                    norm.bias.defined());
   }
   return identity;
 }

@@ -1,0 +1,19 @@
+// What this CPU can do. oneDNN's variable ONEDNN_MAX_CPU_ISA hides newer instructions from all of
+// it.
+#pragma once
+
+#include "core/kernels/precision.h"
+#include "core/kernels/simd/kernels.h"
+
+namespace torchd {
+
+// Throws if the CPU lacks AVX2.
+const simd::Kernels& Simd();
+
+// Throws if the CPU lacks the instructions.
+simd::Arithmetic ArithmeticFor(Precision precision);
+
+bool CpuSupports(Precision precision);
+bool HasAmx();
+
+}  // namespace torchd

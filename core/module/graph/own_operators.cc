@@ -1,0 +1,190 @@
+#include "core/module/graph/own_operators.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/base/no_destructor.h"
+#include "torch/library.h"
+
+#include "core/kernels/operators.h"
+#include "core/module/graph/fusion.h"
+#include "core/module/graph/nodes.h"
+
+namespace torchd {
+namespace {
+
+namespace jit = torch::jit;
+using patterns::Anything, patterns::AnyNumber, patterns::AnyTensor, patterns::Call,
+    patterns::Constant, patterns::Either, patterns::Match, patterns::Named, patterns::Number,
+    patterns::Pattern, patterns::Product, patterns::Sum;
+
+// A graph holds an activation as its number.
+Activation ActivationNumbered(int64_t number) {
+  TORCH_CHECK(number >= 0 && number <= static_cast<int64_t>(Activation::kTanh),
+              "there is no such activation");
+  return static_cast<Activation>(number);
+}
+
+c10::Symbol OwnSymbol(const char* name) {
+  using Maybe = const OptionalTensor&;
+  static torch::Library library = [] {
+    torch::Library own(torch::Library::FRAGMENT, "torchd", std::nullopt, __FILE__, __LINE__);
+    own.def("activate", [](const at::Tensor& input, int64_t activation) {
+      return Activate(input, ActivationNumbered(activation));
+    });
+    own.def("adaptive_avg_pool2d", &AdaptiveAveragePool);
+    own.def("attention", &Attention);
+    own.def("batch_norm", [](at::TensorList parts, Maybe weight, Maybe bias, Maybe mean,
+                             Maybe variance, double epsilon, int64_t activation) {
+      return BatchNorm(parts, weight, bias, mean, variance, epsilon,
+                       ActivationNumbered(activation));
+    });
+    own.def("group_norm", [](const at::Tensor& input, int64_t groups, Maybe weight, Maybe bias,
+                             double epsilon, int64_t activation) {
+      return GroupNorm(input, groups, weight, bias, epsilon, ActivationNumbered(activation));
+    });
+    own.def("layer_norm", &LayerNorm);
+    own.def("linear", &Linear);
+    own.def("matmul", &MatMul);
+    own.def("max_pool", &MaxPool);
+    own.def("mean", &Mean);
+    own.def("rms_norm", &RmsNorm);
+    own.def("written_attention", &WrittenAttention);
+    return own;
+  }();
+  return c10::Symbol::fromQualString(std::string("torchd::") + name);
+}
+
+void Replace(jit::Node* node, const char* name, const std::vector<jit::NamedValue>& arguments) {
+  node->output()->replaceAllUsesWith(InsertCall(node, OwnSymbol(name), arguments));
+  node->destroy();
+}
+
+// An operator that takes the first of the arguments of ATen's.
+struct Twin {
+  c10::Symbol kind;
+  size_t given, taken;
+  const char* name;
+};
+constexpr std::array<Twin, 7> kTwins = {
+    {{c10::aten::adaptive_avg_pool2d, 2, 2, "adaptive_avg_pool2d"},
+     {c10::aten::layer_norm, 6, 5, "layer_norm"},
+     {c10::aten::linear, 3, 3, "linear"},
+     {c10::aten::matmul, 2, 2, "matmul"},
+     {c10::aten::max_pool2d, 6, 6, "max_pool"},
+     {c10::aten::mean, 4, 4, "mean"},
+     {c10::aten::scaled_dot_product_attention, 8, 8, "attention"}}};
+
+void UseTwin(jit::Node* node) {
+  for (const auto& [kind, given, taken, name] : kTwins) {
+    if (node->kind() != kind || node->inputs().size() != given) continue;
+    const std::vector<jit::NamedValue> arguments(node->inputs().begin(),
+                                                 node->inputs().begin() + taken);
+    return Replace(node, name, arguments);
+  }
+  if (const Activation activation = ActivationOf(node);
+      activation != Activation::kNone && !WritesToAnArgument(node))
+    Replace(node, "activate", {node->input(0), static_cast<int64_t>(activation)});
+}
+
+// As in DenseNet, the input may be a concatenation, which then needs no copy of its own.
+void UseOwnBatchNorm(jit::Node* node) {
+  if (jit::constant_as<bool>(node->input(5)) != false) return;
+  jit::Node* joined = node->input(0)->node();
+  if (joined->kind() != c10::aten::cat || joined->inputs().size() != 2 ||
+      !IsConstantOne(joined->input(1)) || OnlyUser(joined) != node || MayWriteBetween(joined, node))
+    joined = nullptr;
+  jit::Value* const parts = joined != nullptr
+                                ? joined->input(0)
+                                : node->owningGraph()
+                                      ->createList(c10::TensorType::get(), {node->input(0)})
+                                      ->insertBefore(node)
+                                      ->output();
+  const auto activation = static_cast<int64_t>(AbsorbActivation(node));
+  Replace(node, "batch_norm",
+          {parts, node->input(1), node->input(2), node->input(3), node->input(4), node->input(7),
+           activation});
+  if (joined != nullptr) joined->destroy();
+}
+
+// A chain of operators, and the call that takes its place.
+struct Idiom {
+  Pattern pattern;
+  const char* name;
+  std::vector<jit::NamedValue> (*arguments)(const Match& match);
+};
+
+Idiom WrittenAttentionIdiom() {
+  enum : uint8_t { kQuery, kKey, kValue, kAdded, kFactor };
+  const Pattern none = Constant({});
+  const Pattern scores = Call("matmul", {Named(kQuery), Named(kKey)});
+  const Pattern scaled = Either({scores, Product(scores, Named(kFactor, AnyNumber)),
+                                 Call("div", {scores, Named(kFactor, AnyNumber)})});
+  const Pattern weights =
+      Call("softmax", {Either({scaled, Sum(scaled, Named(kAdded))}), Number(-1), none});
+  return {
+      Call("matmul", {weights, Named(kValue)}), "written_attention",
+      [](const Match& match) -> std::vector<jit::NamedValue> {
+        const auto& values = match.values;
+        const double factor = values[kFactor] != nullptr ? *patterns::NumberIn(values[kFactor]) : 1;
+        const bool divides = std::ranges::count(match.nodes, c10::aten::div, &jit::Node::kind) > 0;
+        return {values[kQuery], values[kKey], values[kValue], OrNone(values[kAdded]),
+                divides ? 1 / factor : factor};
+      }};
+}
+
+Idiom RmsNormIdiom() {
+  enum : uint8_t { kInput, kEpsilon };
+  const Pattern x = Named(kInput);
+  const Pattern mean =
+      Call("mean", {Call("pow", {x, Number(2)}), Constant(std::vector<int64_t>{-1}), Constant(true),
+                    Constant({})});
+  return {Product(x, Call("rsqrt", {Sum(mean, Named(kEpsilon, AnyNumber))})), "rms_norm",
+          [](const Match& match) -> std::vector<jit::NamedValue> {
+            return {match.values[kInput], c10::IValue(),
+                    *patterns::NumberIn(match.values[kEpsilon])};
+          }};
+}
+
+void UseIdioms(jit::Node* node) {
+  static const absl::NoDestructor<std::vector<Idiom>> idioms(
+      {WrittenAttentionIdiom(), RmsNormIdiom()});
+  for (const auto& [pattern, name, arguments] : *idioms) {
+    if (const std::optional<Match> match = FindExpression(pattern, node))
+      return ReplaceExpression(*match, InsertCall(node, OwnSymbol(name), arguments(*match)));
+  }
+}
+
+// `change` may destroy the node that it gets, earlier ones, and later ones.
+void ForEachNode(jit::Block* block, void (*change)(jit::Node*)) {
+  jit::Node* const marker = block->prependNode(block->owningGraph()->createNone());
+  while (marker->next() != block->return_node()) {
+    jit::Node* const node = marker->next();
+    for (jit::Block* inner : node->blocks()) ForEachNode(inner, change);
+    marker->moveAfter(node);
+    change(node);
+  }
+  marker->destroy();
+}
+
+}  // namespace
+
+void UseOwnOperators(jit::Graph& graph) {
+  ForEachNode(graph.block(), UseIdioms);
+  ForEachNode(graph.block(), [](jit::Node* node) {
+    node->kind() == c10::aten::batch_norm ? UseOwnBatchNorm(node) : UseTwin(node);
+  });
+}
+
+void UseOwnGroupNorms(jit::Graph& graph) {
+  ForEachNode(graph.block(), [](jit::Node* node) {
+    if (node->kind() != c10::aten::group_norm) return;
+    const auto activation = static_cast<int64_t>(AbsorbActivation(node));
+    Replace(node, "group_norm",
+            {node->input(0), node->input(1), node->input(2), node->input(3), node->input(4),
+             activation});
+  });
+}
+
+}  // namespace torchd

@@ -1,0 +1,14 @@
+// Puts the operators of core/kernels/operators.h into frozen graphs.
+#pragma once
+
+#include "torch/csrc/jit/ir/ir.h"
+
+namespace torchd {
+
+// Replaces ATen's operators, and usual chains of them, with the faster versions. May throw.
+void UseOwnOperators(torch::jit::Graph& graph);
+
+// REQUIRES: the graph's operators take any layout.
+void UseOwnGroupNorms(torch::jit::Graph& graph);
+
+}  // namespace torchd
