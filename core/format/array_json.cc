@@ -4,10 +4,11 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <concepts>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
-#include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -16,6 +17,7 @@
 #include "core/base/json.h"
 #include "core/base/text.h"
 #include "core/format/floats.h"
+#include "core/format/number_lists.h"
 
 namespace torchd {
 namespace {
@@ -48,57 +50,65 @@ DType GuessDType(const Elements& elements) {
   return std::ranges::all_of(elements, &Json::is_number_integer) ? DType::kI64 : DType::kF32;
 }
 
-std::optional<double> AsDouble(const Json& value) {
-  if (value.is_number()) return value.get<double>();
-  if (value == "NaN") return std::nan("");
-  if (value == "Infinity") return HUGE_VAL;
-  if (value == "-Infinity") return -HUGE_VAL;
-  return std::nullopt;
-}
+// Gives the bits of one real element; nullopt if the dtype cannot hold the value.
+class Encoder {
+ public:
+  explicit Encoder(DType dtype)
+      : dtype_(dtype),
+        is_float_(ClassOf(dtype) == DTypeClass::kFloat),
+        range_(dtype == DType::kBool ? 2 : __int128_t{1} << BitWidth(dtype)),
+        lowest_(ClassOf(dtype) == DTypeClass::kSigned ? -range_ / 2 : 0) {}
 
-std::optional<uint64_t> EncodeInteger(DType dtype, const Json& value) {
-  __int128_t number = 0;
-  if (value.is_boolean()) {
-    number = value.get<bool>() ? 1 : 0;
-  } else if (value.is_number_unsigned()) {
-    number = value.get<uint64_t>();
-  } else if (value.is_number_integer()) {
-    number = value.get<int64_t>();
-  } else if (value.is_number() && std::abs(value.get<double>()) <= 0x1p53 &&
-             std::trunc(value.get<double>()) == value.get<double>()) {
-    number = static_cast<int64_t>(value.get<double>());
-  } else {
+  template <std::integral Integer>
+  std::optional<uint64_t> Bits(Integer value) const {
+    if (is_float_) {
+      if (std::is_same_v<Integer, bool>) return std::nullopt;
+      return EncodeFloat(dtype_, static_cast<double>(value));
+    }
+    const __int128_t wide = value;
+    if (wide < lowest_ || wide >= lowest_ + range_) return std::nullopt;
+    return static_cast<uint64_t>(value);
+  }
+
+  std::optional<uint64_t> Bits(double value) const {
+    if (is_float_) return EncodeFloat(dtype_, value);
+    if (std::abs(value) > 0x1p53 || std::trunc(value) != value) return std::nullopt;
+    return Bits(static_cast<int64_t>(value));
+  }
+
+  std::optional<uint64_t> Bits(const Json& value) const {
+    if (value.is_boolean()) return Bits(value.get<bool>());
+    if (value.is_number_unsigned()) return Bits(value.get<uint64_t>());
+    if (value.is_number_integer()) return Bits(value.get<int64_t>());
+    if (value.is_number()) return Bits(value.get<double>());
+    if (value == "NaN") return Bits(std::nan(""));
+    if (value == "Infinity") return Bits(HUGE_VAL);
+    if (value == "-Infinity") return Bits(-HUGE_VAL);
     return std::nullopt;
   }
-  const __int128_t range = dtype == DType::kBool ? 2 : __int128_t{1} << BitWidth(dtype);
-  const __int128_t lowest = ClassOf(dtype) == DTypeClass::kSigned ? -range / 2 : 0;
-  if (number < lowest || number >= lowest + range) return std::nullopt;
-  return static_cast<uint64_t>(number);
-}
+
+ private:
+  const DType dtype_;
+  const bool is_float_;
+  const __int128_t range_;
+  const __int128_t lowest_;
+};
 
 absl::Status WrongCount(const TensorType& type, uint64_t wanted, uint64_t count) {
   return InvalidArgument(Describe(type), " needs ", wanted, " numbers, but there are ", count);
 }
 
-// REQUIRES: `array.data` has room for the element, and those bytes are zero.
-absl::Status SetElement(size_t index, const Json& element, Array& array) {
-  const DType dtype = RealPartOf(array.type.dtype);
-  const auto width = static_cast<size_t>(BitWidth(dtype));
-  std::optional<uint64_t> bits;
-  if (ClassOf(dtype) != DTypeClass::kFloat) {
-    bits = EncodeInteger(dtype, element);
-  } else if (const std::optional<double> number = AsDouble(element)) {
-    bits = EncodeFloat(dtype, *number);
-  }
-  if (!bits) {
-    return InvalidArgument("element ", index, " is ", Show(element), ", which ", Name(dtype),
-                           " cannot hold");
-  }
-  const size_t offset = index * width / 8;
+absl::Status CannotHold(DType dtype, size_t index, const Json& element) {
+  return InvalidArgument("element ", index, " is ", Show(element), ", which ",
+                         Name(RealPartOf(dtype)), " cannot hold");
+}
+
+// REQUIRES: `data` has room for the element, and those bits are zero.
+void SetElement(size_t index, size_t width, uint64_t bits, char* data) {
+  char* const place = data + (index * width / 8);
   const size_t shift = index * width % 8;
-  const uint64_t word = (*bits << shift) | static_cast<unsigned char>(array.data[offset]);
-  std::memcpy(&array.data[offset], &word, (shift + width + 7) / 8);
-  return absl::OkStatus();
+  const uint64_t word = (bits << shift) | static_cast<unsigned char>(*place);
+  std::memcpy(place, &word, (shift + width + 7) / 8);
 }
 
 absl::StatusOr<Array> Encode(TensorType type, const Elements& elements) {
@@ -107,35 +117,39 @@ absl::StatusOr<Array> Encode(TensorType type, const Elements& elements) {
   if (size * 8 != elements.size() * width)
     return WrongCount(type, size * 8 / width, elements.size());
   Array array{std::move(type), std::string(size, '\0')};
-  for (size_t i = 0; i < elements.size(); ++i)
-    ABSL_RETURN_IF_ERROR(SetElement(i, *elements[i], array));
+  const Encoder encoder(RealPartOf(array.type.dtype));
+  for (size_t i = 0; i < elements.size(); ++i) {
+    const std::optional<uint64_t> bits = encoder.Bits(*elements[i]);
+    if (!bits) return CannotHold(array.type.dtype, i, *elements[i]);
+    SetElement(i, width, *bits, array.data.data());
+  }
   return array;
 }
 
-// Writes the elements of nested lists into an array as they are parsed.
+// Writes the elements of nested lists into an array, for NumberListScanner or nlohmann's parser.
 class ListReader final : public nlohmann::json_sax<Json> {
  public:
   // Elements past `room` are only counted.
-  ListReader(Array& array, size_t room) : array_(array), room_(room) {}
+  ListReader(Array& array, size_t room)
+      : array_(array),
+        room_(room),
+        width_(BitWidth(RealPartOf(array.type.dtype))),
+        encoder_(RealPartOf(array.type.dtype)) {}
 
-  bool null() override { return Add(nullptr); }
-  bool boolean(bool value) override { return Add(value); }
-  bool number_integer(int64_t value) override { return Add(value); }
-  bool number_unsigned(uint64_t value) override { return Add(value); }
-  bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
-  bool string(std::string& value) override { return Add(value); }
-  bool binary(binary_t& /*value*/) override { return false; }
-  bool start_object(size_t /*size*/) override { return Fail("an element is an object"); }
-  bool key(std::string& /*value*/) override { return false; }
-  bool end_object() override { return false; }
+  template <typename Element>
+  bool Take(const Element& element) {
+    if (count < room_ && !Store(element)) return false;
+    ++count;
+    return true;
+  }
 
-  bool start_array(size_t /*size*/) override {
+  bool OpenList() {
     starts_.push_back(count);
     return starts_.size() <= kMaxRank || Fail("the lists nest too deeply");
   }
 
   // An inner list must hold a whole row, or plane, of the shape.
-  bool end_array() override {
+  bool CloseList() {
     const size_t held = count - starts_.back();
     starts_.pop_back();
     size_t whole = 1;
@@ -147,6 +161,19 @@ class ListReader final : public nlohmann::json_sax<Json> {
                              Describe(array_.type.shape)));
   }
 
+  bool null() override { return Take(Json()); }
+  bool boolean(bool value) override { return Take(value); }
+  bool number_integer(int64_t value) override { return Take(value); }
+  bool number_unsigned(uint64_t value) override { return Take(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return Take(value); }
+  bool string(std::string& value) override { return Take(Json(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool start_object(size_t /*size*/) override { return Fail("an element is an object"); }
+  bool key(std::string& /*value*/) override { return false; }
+  bool end_object() override { return false; }
+  bool start_array(size_t /*size*/) override { return OpenList(); }
+  bool end_array() override { return CloseList(); }
+
   bool parse_error(size_t /*place*/, const std::string& /*token*/,
                    const Json::exception& error) override {
     return Fail("not valid JSON: " + CauseOf(error));
@@ -156,10 +183,23 @@ class ListReader final : public nlohmann::json_sax<Json> {
   size_t count = 0;
 
  private:
-  bool Add(const Json& element) {
-    if (count < room_) status = SetElement(count, element, array_);
-    ++count;
-    return status.ok();
+  template <typename Element>
+  bool Store(const Element& element) {
+    const std::optional<uint64_t> bits = encoder_.Bits(element);
+    if (bits) {
+      SetElement(count, width_, *bits, array_.data.data());
+    } else {
+      status = CannotHold(array_.type.dtype, count, element);
+    }
+    return bits.has_value();
+  }
+
+  // The commonest case, for which the general way takes as long as parsing the number.
+  bool Store(double element) {
+    const auto narrow = static_cast<float>(element);
+    if (array_.type.dtype != DType::kF32 || std::isinf(narrow)) return Store<double>(element);
+    std::memcpy(&array_.data[count * sizeof(narrow)], &narrow, sizeof(narrow));
+    return true;
   }
 
   bool Fail(std::string_view why) {
@@ -169,6 +209,8 @@ class ListReader final : public nlohmann::json_sax<Json> {
 
   Array& array_;
   const size_t room_;
+  const size_t width_;
+  const Encoder encoder_;
   std::vector<size_t> starts_;  // the count when each open list began
 };
 
@@ -217,38 +259,60 @@ std::string QuoteNonFinite(std::string_view text) {
                                     {R"("-Infinity")", R"("-Infinity")"}});
 }
 
-template <typename Float>
-std::string FloatAsJson(Float value) {
-  if (std::isnan(value)) return R"("NaN")";
-  if (std::isinf(value)) return value > 0 ? R"("Infinity")" : R"("-Infinity")";
-  std::array<char, 32> buffer{};
-  std::string text(buffer.begin(), std::to_chars(buffer.begin(), buffer.end(), value).ptr);
-  if (text.find_first_of(".e") == std::string::npos) text += ".0";
-  return text;
+// More than the text of any element, with a comma.
+constexpr size_t kElementRoom = 32;
+
+// These write at `out`, which has kElementRoom bytes, and return the end of the text.
+char* WriteWord(std::string_view word, char* out) { return std::ranges::copy(word, out).out; }
+
+char* WriteInteger(std::integral auto value, char* out) {
+  return std::to_chars(out, out + kElementRoom, value).ptr;
 }
 
-void ForEachElement(DType type, std::string_view data,
-                    absl::FunctionRef<void(std::string_view)> take) {
-  const DType dtype = RealPartOf(type);
-  const auto width = static_cast<size_t>(BitWidth(dtype));
-  for (size_t bit = 0; bit + width <= data.size() * 8; bit += width) {
-    uint64_t word = 0;
-    std::memcpy(&word, &data[bit / 8], ((bit % 8) + width + 7) / 8);
-    const uint64_t top_aligned = (word >> (bit % 8)) << (64 - width);
-    const uint64_t bits = top_aligned >> (64 - width);
-    if (dtype == DType::kBool) {
-      take(bits != 0 ? "true" : "false");
-    } else if (ClassOf(dtype) == DTypeClass::kUnsigned) {
-      take(absl::StrCat(bits));
-    } else if (ClassOf(dtype) == DTypeClass::kSigned) {
-      take(absl::StrCat(static_cast<int64_t>(top_aligned) >> (64 - width)));
-    } else if (dtype == DType::kF64) {
-      take(FloatAsJson(DecodeFloat(dtype, bits)));
-    } else {
-      take(FloatAsJson(static_cast<float>(DecodeFloat(dtype, bits))));
-    }
-  }
+char* WriteFloat(std::floating_point auto value, char* out) {
+  if (std::isnan(value)) return WriteWord(R"("NaN")", out);
+  if (std::isinf(value)) return WriteWord(value > 0 ? R"("Infinity")" : R"("-Infinity")", out);
+  char* const end = std::to_chars(out, out + kElementRoom, value).ptr;
+  const auto is_mark = [](char letter) { return letter == '.' || letter == 'e'; };
+  return std::trunc(value) != value || std::any_of(out, end, is_mark) ? end : WriteWord(".0", end);
 }
+
+// The elements of a tensor's data. A complex element counts as two.
+class ElementWriter {
+ public:
+  ElementWriter(DType dtype, std::string_view data)
+      : dtype_(RealPartOf(dtype)), class_(ClassOf(dtype_)), width_(BitWidth(dtype_)), data_(data) {}
+
+  size_t size() const { return data_.size() * 8 / width_; }
+
+  char* Write(size_t index, char* out) const {
+    if (dtype_ == DType::kF32) return WriteFloat(Load<float>(index), out);
+    if (dtype_ == DType::kF64) return WriteFloat(Load<double>(index), out);
+    const size_t bit = index * width_;
+    uint64_t word = 0;
+    std::memcpy(&word, &data_[bit / 8], ((bit % 8) + width_ + 7) / 8);
+    const uint64_t top_aligned = (word >> (bit % 8)) << (64 - width_);
+    const uint64_t bits = top_aligned >> (64 - width_);
+    if (class_ == DTypeClass::kBool) return WriteWord(bits != 0 ? "true" : "false", out);
+    if (class_ == DTypeClass::kUnsigned) return WriteInteger(bits, out);
+    if (class_ == DTypeClass::kSigned)
+      return WriteInteger(static_cast<int64_t>(top_aligned) >> (64 - width_), out);
+    return WriteFloat(static_cast<float>(DecodeFloat(dtype_, bits)), out);
+  }
+
+ private:
+  template <typename Number>
+  Number Load(size_t index) const {
+    Number number;
+    std::memcpy(&number, &data_[index * sizeof(number)], sizeof(number));
+    return number;
+  }
+
+  const DType dtype_;
+  const DTypeClass class_;
+  const size_t width_;
+  const std::string_view data_;
+};
 
 }  // namespace
 
@@ -263,7 +327,14 @@ absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& ty
   // Allocate nothing if the text is too short to hold that many elements.
   const bool can_fit = wanted <= (text.size() + 1) / 2;
   Array array{type, std::string(can_fit ? size : 0, '\0')};
-  ListReader reader(array, can_fit ? wanted : 0);
+  const size_t room = can_fit ? wanted : 0;
+  if (ListReader quick(array, room); NumberListScanner(text, quick).Scan()) {
+    if (quick.count != wanted) return WrongCount(type, wanted, quick.count);
+    return array;
+  }
+  // The full parser takes the rest of JSON, and says what is wrong.
+  std::ranges::fill(array.data, '\0');
+  ListReader reader(array, room);
   if (absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity")) {
     Json::sax_parse(QuoteNonFinite(text), &reader);
   } else {
@@ -279,12 +350,12 @@ std::optional<Array> ConvertExactly(const Array& array, DType dtype) {
   const auto from = static_cast<size_t>(BitWidth(array.type.dtype) / 8);
   const auto to = static_cast<size_t>(BitWidth(dtype) / 8);
   Array converted{{dtype, array.type.shape}, std::string(array.data.size() / from * to, '\0')};
+  const Encoder encoder(dtype);
+  const bool is_float = ClassOf(dtype) == DTypeClass::kFloat;
   for (size_t i = 0; i < array.data.size() / from; ++i) {
     int64_t number = static_cast<signed char>(array.data[((i + 1) * from) - 1]) < 0 ? -1 : 0;
     std::memcpy(&number, &array.data[i * from], from);
-    const bool is_float = ClassOf(dtype) == DTypeClass::kFloat;
-    const std::optional<uint64_t> bits =
-        is_float ? EncodeFloat(dtype, static_cast<double>(number)) : EncodeInteger(dtype, number);
+    const std::optional<uint64_t> bits = encoder.Bits(number);
     if (!bits || (is_float && static_cast<__int128_t>(DecodeFloat(dtype, *bits)) != number))
       return std::nullopt;
     std::memcpy(&converted.data[i * to], &*bits, to);
@@ -293,21 +364,38 @@ std::optional<Array> ConvertExactly(const Array& array, DType dtype) {
 }
 
 std::vector<std::string> ElementsAsJson(const Array& array) {
+  const ElementWriter writer(array.type.dtype, array.data);
   std::vector<std::string> elements;
-  ForEachElement(array.type.dtype, array.data,
-                 [&](std::string_view element) { elements.emplace_back(element); });
+  std::array<char, kElementRoom> text{};
+  for (size_t i = 0; i < writer.size(); ++i)
+    elements.emplace_back(text.data(), writer.Write(i, text.data()));
   return elements;
 }
 
 void AppendAsJson(DType dtype, std::string_view data, std::string& json) {
+  constexpr size_t kBlock = 512;
+  const ElementWriter writer(dtype, data);
+  const size_t count = writer.size();
+  std::array<char, kBlock * kElementRoom> text;
   json += '[';
-  std::string_view comma;
-  ForEachElement(dtype, data, [&](std::string_view element) {
-    absl::StrAppend(&json, std::exchange(comma, ","), element);
-  });
+  for (size_t start = 0; start < count; start += kBlock) {
+    char* end = text.data();
+    for (size_t i = start; i < std::min(start + kBlock, count); ++i) {
+      end = writer.Write(i, end);
+      *end++ = ',';
+    }
+    const auto size = static_cast<size_t>(end - text.data());
+    // Growing step by step would copy the text, and touch twice the memory.
+    if (start == 0) json.reserve(json.size() + (size * (count / kBlock + 1) * 9 / 8));
+    json.append(text.data(), size);
+  }
+  if (count > 0) json.pop_back();
   json += ']';
 }
 
-std::string NumberAsJson(double value) { return FloatAsJson(value); }
+std::string NumberAsJson(double value) {
+  std::array<char, kElementRoom> text{};
+  return {text.data(), WriteFloat(value, text.data())};
+}
 
 }  // namespace torchd

@@ -56,16 +56,21 @@ double Magnitude(const Minifloat& format, uint64_t code) {
       (subnormal ? 1 : exponent) - format.bias - static_cast<int>(format.mantissa_bits));
 }
 
+// The largest finite code that is not above `magnitude`, or else 0.
+uint64_t CodeAtOrBelow(const Minifloat& format, double magnitude) {
+  const int exponent = std::max(std::ilogb(magnitude), 1 - format.bias);
+  const double steps = std::ldexp(magnitude, static_cast<int>(format.mantissa_bits) - exponent);
+  const uint64_t first = static_cast<uint64_t>(exponent + format.bias - 1) << format.mantissa_bits;
+  return std::min(first + static_cast<uint64_t>(steps), format.largest);
+}
+
 std::optional<uint64_t> Encode(const Minifloat& format, double value) {
   if (std::isnan(value)) return format.nan;
   if (format.sign == 0 && value <= 0) return std::nullopt;
   const uint64_t sign = std::signbit(value) ? format.sign : 0;
   if (std::isinf(value)) return format.infinity ? *format.infinity | sign : format.infinity;
   const double magnitude = std::abs(value);
-  uint64_t code = 0;
-  for (uint64_t step = 0x4000; step > 0; step /= 2) {
-    if (code + step <= format.largest && Magnitude(format, code + step) <= magnitude) code += step;
-  }
+  uint64_t code = CodeAtOrBelow(format, magnitude);
   const double middle = (Magnitude(format, code) + Magnitude(format, code + 1)) / 2;
   if (magnitude > middle || (magnitude == middle && code % 2 == 1)) ++code;
   if (code > format.largest) return std::nullopt;

@@ -1,6 +1,7 @@
 #include "server/api/open_inference/outline.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -12,12 +13,34 @@ namespace {
 
 // "data" is nested in the request, its list of inputs, and one input.
 constexpr size_t kDepthOfData = 3;
+constexpr size_t kBlock = 64;
 
 // The index of the quote that closes the string opened at `quote`, or the end of the text.
 size_t EndOfString(std::string_view text, size_t quote) {
   size_t at = quote + 1;
   while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
   return std::min(at, text.size());
+}
+
+// Skips whole blocks that have no quote, bracket or brace, and counts their commas. Returns the
+// index of the first other block.
+size_t SkipNumbers(std::string_view text, size_t at, size_t& commas) {
+  for (; text.size() - at > kBlock; at += kBlock) {
+    uint8_t nearest = UINT8_MAX;
+    uint8_t found = 0;
+    // Comparisons would become branches, and the loop would not be vectorised.
+    for (size_t i = 0; i < kBlock; ++i) {
+      const char letter = text[at + i];
+      const auto from = [&](char mark) { return static_cast<uint8_t>(letter ^ mark); };
+      nearest = std::min(nearest, from('"'));
+      nearest = std::min(nearest, std::min(from('['), from(']')));
+      nearest = std::min(nearest, std::min(from('{'), from('}')));
+      found += letter == ',' ? 1 : 0;
+    }
+    if (nearest == 0) break;
+    commas += found;
+  }
+  return at;
 }
 
 }  // namespace
@@ -30,6 +53,7 @@ absl::StatusOr<RequestOutline> OutlineOf(std::string_view text) {
   size_t data_start = 0;  // 0 outside a "data" list
   std::string_view last_string;
   for (size_t at = 0, depth = 0; at < text.size() && values <= kMaxTreeValues; ++at) {
+    if (data_start != 0 && at % kBlock == 0) at = SkipNumbers(text, at, outline.data.back().values);
     const char letter = text[at];
     if (letter == '"') {
       const size_t end = EndOfString(text, at);
