@@ -103,11 +103,11 @@ absl::Status CannotHold(DType dtype, size_t index, const Json& element) {
                          Name(RealPartOf(dtype)), " cannot hold");
 }
 
-// REQUIRES: `data` has room for the element, and those bits are zero.
+// REQUIRES: `data` has room for the element. Elements are set in order.
 void SetElement(size_t index, size_t width, uint64_t bits, char* data) {
   char* const place = data + (index * width / 8);
   const size_t shift = index * width % 8;
-  const uint64_t word = (bits << shift) | static_cast<unsigned char>(*place);
+  const uint64_t word = (bits << shift) | (shift > 0 ? static_cast<unsigned char>(*place) : 0U);
   std::memcpy(place, &word, (shift + width + 7) / 8);
 }
 
@@ -194,7 +194,7 @@ class ListReader final : public nlohmann::json_sax<Json> {
     return bits.has_value();
   }
 
-  // The commonest case, for which the general way takes as long as parsing the number.
+  // A short cut for F32, as the general way takes as long as parsing the number.
   bool Store(double element) {
     const auto narrow = static_cast<float>(element);
     if (array_.type.dtype != DType::kF32 || std::isinf(narrow)) return Store<double>(element);
@@ -259,6 +259,20 @@ std::string QuoteNonFinite(std::string_view text) {
                                     {R"("-Infinity")", R"("-Infinity")"}});
 }
 
+// Returns the number of elements in the text. Stores the first `room` of them.
+absl::StatusOr<size_t> ReadLists(std::string_view text, size_t room, Array& array) {
+  if (ListReader quick(array, room); NumberListScanner(text, quick).Scan()) return quick.count;
+  // The full parser takes the rest of JSON, and says what is wrong.
+  ListReader reader(array, room);
+  if (absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity")) {
+    Json::sax_parse(QuoteNonFinite(text), &reader);
+  } else {
+    Json::sax_parse(text, &reader);
+  }
+  ABSL_RETURN_IF_ERROR(reader.status);
+  return reader.count;
+}
+
 // More than the text of any element, with a comma.
 constexpr size_t kElementRoom = 32;
 
@@ -272,7 +286,10 @@ char* WriteInteger(std::integral auto value, char* out) {
 char* WriteFloat(std::floating_point auto value, char* out) {
   if (std::isnan(value)) return WriteWord(R"("NaN")", out);
   if (std::isinf(value)) return WriteWord(value > 0 ? R"("Infinity")" : R"("-Infinity")", out);
-  char* const end = std::to_chars(out, out + kElementRoom, value).ptr;
+  // std::to_chars would branch on the sign, which the processor cannot predict.
+  *out = '-';
+  char* const end =
+      std::to_chars(out + std::signbit(value), out + kElementRoom, std::abs(value)).ptr;
   const auto is_mark = [](char letter) { return letter == '.' || letter == 'e'; };
   return std::trunc(value) != value || std::any_of(out, end, is_mark) ? end : WriteWord(".0", end);
 }
@@ -327,21 +344,8 @@ absl::StatusOr<Array> ArrayFromLists(std::string_view text, const TensorType& ty
   // Allocate nothing if the text is too short to hold that many elements.
   const bool can_fit = wanted <= (text.size() + 1) / 2;
   Array array{type, std::string(can_fit ? size : 0, '\0')};
-  const size_t room = can_fit ? wanted : 0;
-  if (ListReader quick(array, room); NumberListScanner(text, quick).Scan()) {
-    if (quick.count != wanted) return WrongCount(type, wanted, quick.count);
-    return array;
-  }
-  // The full parser takes the rest of JSON, and says what is wrong.
-  std::ranges::fill(array.data, '\0');
-  ListReader reader(array, room);
-  if (absl::StrContains(text, "NaN") || absl::StrContains(text, "Infinity")) {
-    Json::sax_parse(QuoteNonFinite(text), &reader);
-  } else {
-    Json::sax_parse(text, &reader);
-  }
-  ABSL_RETURN_IF_ERROR(reader.status);
-  if (reader.count != wanted) return WrongCount(type, wanted, reader.count);
+  ABSL_ASSIGN_OR_RETURN(const size_t count, ReadLists(text, can_fit ? wanted : 0, array));
+  if (count != wanted) return WrongCount(type, wanted, count);
   return array;
 }
 

@@ -68,7 +68,8 @@ class NumberListScanner {
   }
 
   bool ScanElement() {
-    const char* const digits = at_ + (At(at_) == '-');
+    const int minus = At(at_) == '-' ? 1 : 0;
+    const char* const digits = at_ + minus;
     const char* after = digits;
     while (IsDigit(after)) ++after;
     if (after == digits) return ScanWord();
@@ -80,8 +81,10 @@ class NumberListScanner {
       if (int64_t whole = 0; Read(whole)) return handler_.Take(whole);
       if (uint64_t whole = 0; Read(whole)) return handler_.Take(whole);
     }
-    double number = 0;
-    return Read(number) && handler_.Take(number);
+    // std::from_chars would branch on the sign, which the processor cannot predict.
+    at_ = digits;
+    double magnitude = 0;
+    return Read(magnitude) && handler_.Take(magnitude * (1 - (2 * minus)));
   }
 
   bool ScanWord() {
