@@ -303,7 +303,12 @@ class ElementWriter {
   size_t size() const { return data_.size() * 8 / width_; }
 
   char* Write(size_t index, char* out) const {
-    if (dtype_ == DType::kF32) return WriteFloat(Load<float>(index), out);
+    if (dtype_ == DType::kF32) {
+      // Readers parse a double and then round it. That changes only this float's shortest text.
+      const auto value = Load<float>(index);
+      return std::abs(value) != 7.038531e-26F ? WriteFloat(value, out)
+                                              : WriteFloat(static_cast<double>(value), out);
+    }
     if (dtype_ == DType::kF64) return WriteFloat(Load<double>(index), out);
     const size_t bit = index * width_;
     uint64_t word = 0;

@@ -50,6 +50,7 @@ def test_floats_of_any_bits_come_back_exactly(echo, datatype):
     dtype = FLOATS[datatype]
     limits = np.finfo(dtype)
     edges = [0, limits.max, limits.tiny, limits.smallest_subnormal, np.inf, 1, 1000, 2048, 0.1]
+    edges.append(7.038530691851209e-26)  # as an F32, its shortest text is rounded wrongly
     noise = np.frombuffer(np.random.default_rng(0).bytes(80_000), dtype)
     x = np.concatenate([np.array(edges, dtype), -np.array(edges, dtype), noise])
     assert_same_floats(echo(datatype, x.shape, json.dumps(x.tolist())), x)
