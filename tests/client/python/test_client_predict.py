@@ -14,7 +14,8 @@ from torch import Tensor, nn
 import torchd
 from tests.support.daemon import until
 from tests.support.modules import Accumulator, Gated, Mlp, save_model
-from tests.support.wire import WIRE_DTYPES, bytes_of, outputs_of
+from tests.support.wire import WIRE_DTYPES, bytes_of, inference_pb, outputs_of
+from torchd._framing import LARGE, Response
 
 
 class Point(NamedTuple):
@@ -47,6 +48,10 @@ class Forms(nn.Module):
         return {"count": len(xs), "sum": sum(named["a"])}, point.left * point.right, xs
 
     @torch.jit.export
+    def in_order(self, named: dict[str, Tensor]):
+        return list(named.values())
+
+    @torch.jit.export
     def scalars(self, a: int, b: float, c: bool, d: str, e: Tensor | None = None):
         return a + 1, b * 2, not c, d + "!", e
 
@@ -77,12 +82,13 @@ def test_the_answer_has_the_inputs_type_and_names_its_version(shared, m, connect
         answer["logits"]
 
 
-def test_every_dtype_crosses_bit_for_bit(share, models, m, connect):
+@pytest.mark.parametrize("rows", [3, LARGE // 32])
+def test_every_dtype_crosses_bit_for_bit(share, models, m, connect, rows):
     save_model(models / m, Forms())
     daemon = share()
     client = connect(daemon)
     for dtype in WIRE_DTYPES.values():
-        raw = torch.randint(2 if dtype == torch.bool else 256, (3, 32), dtype=torch.uint8)
+        raw = torch.randint(2 if dtype == torch.bool else 256, (rows, 32), dtype=torch.uint8)
         output = client.predict(m, x=raw.view(dtype))["output"]
         assert (output.dtype, bytes_of(output)) == (dtype, bytes_of(raw))
         # An echo cannot show that both directions name a dtype wrongly; this does.
@@ -91,14 +97,16 @@ def test_every_dtype_crosses_bit_for_bit(share, models, m, connect):
         assert dict(client.predict(m, request, method="type_of")) == expected
 
 
-def test_values_arrive_whatever_their_layout(forms):
-    grid = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+@pytest.mark.parametrize("width", [4, LARGE])
+def test_values_arrive_whatever_their_layout(forms, width):
+    grid = np.arange(6 * width, dtype=np.float32).reshape(2, 3, width)
     arrays = [
+        grid[1],
         grid.astype(">f4"),
         np.asfortranarray(grid.astype(">i8")),
         np.asfortranarray(grid),
         grid[::-1, :, ::2],
-        np.broadcast_to(grid[0, 0], (5, 4)),
+        np.broadcast_to(grid[0, 0], (5, width)),
         np.array(2.5, ">f2"),
         np.zeros((0, 3), np.uint8),
     ]
@@ -107,14 +115,52 @@ def test_values_arrive_whatever_their_layout(forms):
         np.testing.assert_array_equal(output, array.astype(np.float64), strict=True)
     tensor = torch.from_numpy(grid)
     complex_ = torch.complex(tensor, tensor + 1)
-    views = [tensor.mT, tensor.bfloat16()[:, 1], tensor[0, 0].expand(5, 4), tensor[1, 1, 1]]
-    for view in [*views, tensor[:0], complex_.conj(), complex_.conj().imag]:
+    views = [tensor.mT, tensor.bfloat16()[:, 1], tensor[0, 0].expand(5, -1), tensor[1, 1, 1]]
+    for view in [*views, tensor[1], tensor[:0], complex_.conj(), complex_.conj().imag]:
         torch.testing.assert_close(forms.predict("m", x=view)["output"], view, rtol=0, atol=0)
+    assert not forms.predict("m", x=torch._efficientzerotensor(width))["output"].any()
 
 
 def test_messages_can_pass_four_mebibytes(forms):
     big = np.random.default_rng(0).random(3_000_000)
     np.testing.assert_array_equal(forms.predict("m", x=big)["output"], big)
+
+
+def test_large_and_small_values_keep_their_order_and_are_writable(forms):
+    generator = np.random.default_rng(0)
+    edges = [0, 1, LARGE - 30, LARGE - 1, LARGE, 2**21 - 20, 2**21]  # of framing, and of a varint
+    mixes = [generator.choice(edges, 5) for _ in range(8)] + [[1] * 200 + [LARGE]]
+    for sizes in mixes:
+        xs = [generator.integers(256, size=size, dtype=np.uint8) for size in sizes]
+        named = {f"{generator.random()}"[2:]: array for array in xs}
+        with forms.stream("m") as stream:
+            for answer in (
+                forms.predict("m", named=named, method="in_order"),
+                stream.predict(named=named, method="in_order"),
+            ):
+                for output, array in zip(answer["output"], xs, strict=True):
+                    np.testing.assert_array_equal(output, array, strict=True)
+                    assert output.flags.writeable
+
+
+def test_sending_a_large_tensor_leaves_it_resizable(forms):
+    tensor = torch.ones(LARGE)
+    forms.predict("m", x=tensor)
+    assert len(tensor.resize_(2 * LARGE)) == 2 * LARGE
+
+
+def test_a_large_reply_may_have_fields_that_only_a_newer_daemon_knows():
+    unknown = b"\xa0\x06\xff\x01" + b"\x79" + bytes(8) + b"\x7d" + bytes(4) + b"\x7a\x01a"
+    reply = inference_pb.PredictResponse.FromString(unknown)
+    value = reply.outputs.add()
+    value.MergeFromString(unknown)
+    value.tensor.MergeFromString(unknown)
+    value.tensor.data = data = np.random.default_rng(0).bytes(LARGE)
+    wire = unknown + reply.SerializeToString()
+    response = Response(wire)
+    assert response.data == {0: data}
+    response.message.outputs[0].tensor.data = data
+    assert response.message.SerializeToString() == reply.FromString(wire).SerializeToString()
 
 
 def test_inputs_can_have_the_names_of_options(forms, x):
@@ -169,7 +215,8 @@ def test_what_cannot_be_sent_is_refused_by_name(forms, x, monkeypatch):
 def test_kinds_go_both_ways(share, models, m, connect, x):
     save_model(models / m, Forms(), "kinds: {mel: signal}\ninputs: {x: {kind: signal}}")
     client = connect(share())
-    assert client.predict(m, x=x, kinds={"x": "mel"}).kinds == {"output": "mel"}
+    for tensor in (x, torch.ones(LARGE)):
+        assert client.predict(m, x=tensor, kinds={"x": "mel"}).kinds == {"output": "mel"}
     with pytest.raises(torchd.InvalidArgumentError, match="has no kind"):
         client.predict(m, x=x)
     with pytest.raises(torchd.InvalidArgumentError, match=r"kinds names \['y'\]"):

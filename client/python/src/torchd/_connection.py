@@ -13,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from torchd import _cancellation, _schema
+from torchd import _cancellation, _framing, _schema
 from torchd._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -54,8 +54,8 @@ class Deadline:
         return left if left < _LONGEST_TIMEOUT else None
 
 
-def _serialize(request: Message) -> Any:
-    return request.SerializeToString()
+def _serialize(request: Message | bytes) -> Any:
+    return request if isinstance(request, bytes) else request.SerializeToString()
 
 
 def check_threads() -> None:
@@ -98,7 +98,8 @@ class Connection:
             check_threads()
         if name not in self._methods:
             path, reply = _schema.method(name)
-            self._methods[name] = getattr(self._channel, shape)(path, _serialize, reply.FromString)
+            read = _framing.Response if name.startswith("Inference.Predict") else reply.FromString
+            self._methods[name] = getattr(self._channel, shape)(path, _serialize, read)
         return self._methods[name]
 
     def options(self, deadline: Deadline) -> dict[str, Any]:

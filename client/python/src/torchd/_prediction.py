@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torchd import _tensors, _values
+from torchd import _framing, _tensors, _values
 from torchd._connection import Connection
 from torchd._errors import InvalidArgumentError
 from torchd._options import Version, as_list, choice_of
@@ -83,6 +83,31 @@ def _is_list_of_numbers(value: object) -> bool:
     return isinstance(value[0], int | float) or _is_list_of_numbers(value[0])
 
 
+def _serialize(request: Message, leaves: list[tuple[str, Any]], kinds: dict[str, str]) -> bytes:
+    """`request`, with `leaves` as its inputs."""
+    parts: list[_framing.Buffer] = []
+    seen, size = set(), 0
+    for name, value in leaves:
+        if name in seen:
+            raise InvalidArgumentError(f"input {name!r} is given twice")
+        seen.add(name)
+        is_tensor = _tensors.is_tensor(value)
+        if is_tensor:
+            _tensors.type_of(value, f"input {name!r}")
+            size += _tensors.byte_size(value)
+        if size > _MAX_MESSAGE:
+            raise InvalidArgumentError(f"input {name!r} takes the request past gRPC's 2 GiB")
+        target = request.inputs.add()
+        data = _values.encode(target, name, value, _framing.LARGE)
+        if is_tensor and name in kinds:
+            target.tensor.MergeFrom(message("Tensor", kind=kinds.pop(name)))
+        if data is not None:
+            parts += _framing.flush(request, data)
+    if kinds:
+        raise InvalidArgumentError(f"kinds names {list(kinds)}, which are no tensor inputs")
+    return b"".join([*parts, request.SerializeToString()])
+
+
 class Question:
     """A request, which has its own copy of the inputs, and the way to read its answer."""
 
@@ -115,7 +140,7 @@ class Question:
             timeout,
         )
         for option, value in zip(_OPTIONS, options, strict=True):
-            if _tensors.is_tensor(value):
+            if value is not None and _tensors.is_tensor(value):
                 raise InvalidArgumentError(
                     f"{option} is an option; pass an input of that name in a dict, after the model"
                 )
@@ -126,46 +151,33 @@ class Question:
             raise InvalidArgumentError(
                 f"inputs go by name, as in x=..., or in a dict; got a bare {type(inputs).__name__}"
             )
-        self.request = message(
+        self._asked = as_list(outputs)
+        head = message(
             "PredictRequest",
             model=model,
             method=method,
-            outputs=as_list(outputs),
+            outputs=self._asked,
             routing_key=routing_key,
             priority=priority,
             request_id=request_id,
             **choice_of(version),
         )
         leaves = [*_values.flatten(inputs), *_values.flatten(named)]
-        self._add(leaves, dict(kinds or {}))
+        self.request = _serialize(head, leaves, dict(kinds or {}))
+        self._input_count = len(leaves)
         uses_torch = any(_tensors.is_torch(value) for _, value in leaves)
         self._framework: _tensors.Framework = framework or ("torch" if uses_torch else "numpy")
         self._lists = [name for name, v in {**inputs, **named}.items() if _is_list_of_numbers(v)]
 
-    def _add(self, leaves: list[tuple[str, Any]], kinds: dict[str, str]) -> None:
-        seen, size = set(), 0
-        for name, value in leaves:
-            if name in seen:
-                raise InvalidArgumentError(f"input {name!r} is given twice")
-            seen.add(name)
-            is_tensor = _tensors.is_tensor(value)
-            if is_tensor:
-                _tensors.type_of(value, f"input {name!r}")
-                size += _tensors.byte_size(value)
-            if size > _MAX_MESSAGE:
-                raise InvalidArgumentError(f"input {name!r} takes the request past gRPC's 2 GiB")
-            target = self.request.inputs.add()
-            _values.encode(target, name, value)
-            if is_tensor and name in kinds:
-                target.tensor.MergeFrom(message("Tensor", kind=kinds.pop(name)))
-        if kinds:
-            raise InvalidArgumentError(f"kinds names {list(kinds)}, which are no tensor inputs")
-
-    def read(self, response: Message) -> Prediction:
-        values = response.outputs
-        outputs = {value.name: _values.decode(value, self._framework) for value in values}
-        kinds = {value.name: value.tensor.kind for value in values if value.tensor.kind}
-        return Prediction(response.model, response.version, outputs, kinds, self.request.outputs)
+    def read(self, response: _framing.Response) -> Prediction:
+        del self.request  # the outputs can then reuse its memory
+        reply = response.message
+        outputs = {
+            value.name: _values.decode(value, response.data.get(index), self._framework)
+            for index, value in enumerate(reply.outputs)
+        }
+        kinds = {value.name: value.tensor.kind for value in reply.outputs if value.tensor.kind}
+        return Prediction(reply.model, reply.version, outputs, kinds, self._asked)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -174,7 +186,7 @@ class Question:
             yield
         except InvalidArgumentError as error:
             for name in self._lists:
-                if f"no input '{name}." in str(error) or len(self.request.inputs) > _MAX_INPUTS:
+                if f"no input '{name}." in str(error) or self._input_count > _MAX_INPUTS:
                     raise InvalidArgumentError(
                         f"{error}; a list goes as its members, so for a tensor pass "
                         f"numpy.asarray({name}, dtype)"

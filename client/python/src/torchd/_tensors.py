@@ -138,12 +138,31 @@ def copy_into(target: Bytes, tensor: Any) -> None:
         target.view(dtype).reshape(tensor.shape)[...] = tensor
 
 
+def _copy_of(tensor: Any) -> Bytes:
+    target = np.empty(byte_size(tensor), np.uint8)
+    copy_into(target, tensor)
+    return target
+
+
 def to_bytes(tensor: Any) -> bytes:
     if not is_torch(tensor) and tensor.dtype.byteorder != ">":
         return bytes(tensor.tobytes())
-    target = np.empty(byte_size(tensor), np.uint8)
-    copy_into(target, tensor)
-    return bytes(target.data)
+    return _copy_of(tensor).tobytes()
+
+
+def view_bytes(tensor: Any) -> Bytes:
+    """As `to_bytes`, but shares memory where it can. The tensor must have at least two elements."""
+    if not is_torch(tensor):
+        if tensor.flags.c_contiguous and tensor.dtype.byteorder != ">":
+            return np.asarray(tensor).reshape(-1).view(np.uint8)
+        return _copy_of(tensor)
+    torch, tensor = _torch(), tensor.detach()
+    is_plain = type(tensor) is torch.Tensor and not tensor.is_conj() and not tensor.is_neg()
+    # Some of autograd's zeros have no memory.
+    if is_plain and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr():
+        # After Tensor.numpy(), the caller could never resize the tensor.
+        return np.from_dlpack(tensor.view(-1).view(torch.uint8))
+    return _copy_of(tensor)
 
 
 def _numpy_dtype(dtype: DType, subject: str) -> Any:

@@ -1,5 +1,6 @@
 """Python's values, to and from the protocol's flat list of named ones."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -37,8 +38,8 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{name}.*", None
 
 
-def encode(target: Message, name: str, value: Any) -> None:
-    """Fills an empty Value."""
+def encode(target: Message, name: str, value: Any, large: float = math.inf) -> memoryview | None:
+    """Fills an empty Value. A tensor's data of `large` bytes or more is returned instead."""
     target.name = name
     if name.partition(".")[0] == "image" and isinstance(value, bytes | bytearray | os.PathLike):
         data = Path(value).read_bytes() if isinstance(value, os.PathLike) else value
@@ -46,12 +47,14 @@ def encode(target: Message, name: str, value: Any) -> None:
     if _tensors.is_tensor(value):
         dtype, shape = _tensors.type_of(value, f"input {name!r}")
         target.tensor.CopyFrom(message("Tensor", dtype=f"DTYPE_{dtype.name}", shape=shape))
+        if _tensors.byte_size(value) >= large:
+            return _tensors.view_bytes(value).data
         target.tensor.data = _tensors.to_bytes(value)
-        return
+        return None
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         value = value.item()
     if value is None:
-        return
+        return None
     field = next((field for cls, field in _SCALARS.items() if isinstance(value, cls)), None)
     if field is None and name.partition(".")[0] == "image":
         raise InvalidArgumentError(
@@ -66,12 +69,14 @@ def encode(target: Message, name: str, value: Any) -> None:
         setattr(target, field, value)
     except ValueError as error:
         raise InvalidArgumentError(f"input {name!r} cannot be sent: {error}") from None
+    return None
 
 
-def decode(value: Message, framework: _tensors.Framework) -> Any:
+def decode(value: Message, apart: memoryview | None, framework: _tensors.Framework) -> Any:
+    """`apart` is the tensor's data, if the Value lacks it."""
     field = value.WhichOneof("value")
     if field != "tensor":
         return getattr(value, field) if field else None
-    data = np.frombuffer(value.tensor.data, np.uint8)
+    data = np.frombuffer(value.tensor.data if apart is None else apart, np.uint8)
     dtype = enum_name(value.tensor, "dtype").removeprefix("DTYPE_")
     return _tensors.from_bytes(data, dtype, value.tensor.shape, framework, f"output {value.name!r}")
