@@ -375,6 +375,7 @@ std::optional<Array> ConvertExactly(const Array& array, DType dtype) {
 std::vector<std::string> ElementsAsJson(const Array& array) {
   const ElementWriter writer(array.type.dtype, array.data);
   std::vector<std::string> elements;
+  elements.reserve(writer.size());
   std::array<char, kElementRoom> text{};
   for (size_t i = 0; i < writer.size(); ++i)
     elements.emplace_back(text.data(), writer.Write(i, text.data()));

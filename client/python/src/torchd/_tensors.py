@@ -147,7 +147,7 @@ def _copy_of(tensor: Any) -> Bytes:
 def to_bytes(tensor: Any) -> bytes:
     if not is_torch(tensor) and tensor.dtype.byteorder != ">":
         return bytes(tensor.tobytes())
-    return _copy_of(tensor).tobytes()
+    return bytes(_copy_of(tensor).data)
 
 
 def view_bytes(tensor: Any) -> Bytes:

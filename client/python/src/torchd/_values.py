@@ -48,7 +48,7 @@ def encode(target: Message, name: str, value: Any, large: float = math.inf) -> m
         dtype, shape = _tensors.type_of(value, f"input {name!r}")
         target.tensor.CopyFrom(message("Tensor", dtype=f"DTYPE_{dtype.name}", shape=shape))
         if _tensors.byte_size(value) >= large:
-            return _tensors.view_bytes(value).data
+            return memoryview(_tensors.view_bytes(value).data)
         target.tensor.data = _tensors.to_bytes(value)
         return None
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
