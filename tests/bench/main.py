@@ -14,6 +14,7 @@ from tests.bench import (
     adapters,
     changes,
     fleet,
+    interfaces,
     library,
     models,
     plot,
@@ -24,6 +25,7 @@ from tests.bench import (
     tasks,
 )
 from tests.bench.harness import CORES, Bench
+from tests.conftest import write_schema
 from tests.support.paths import BIN
 
 BENCHMARKS = {
@@ -35,6 +37,7 @@ BENCHMARKS = {
         serving.latency,
         serving.precision,
         runtimes.runtimes,
+        interfaces.interfaces,
         models.models,
         tasks.embed,
         tasks.rerank,
@@ -76,6 +79,7 @@ def main():
     parser.add_argument("--plot", type=Path, default=BIN.parent / "bench.png", metavar="FILE")
     arguments = parser.parse_args()
 
+    write_schema()
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
