@@ -106,13 +106,13 @@ torchd_folder(config
   DEPS torchd_module torchd_store)
 
 torchd_folder(version
-  SOURCES activity.cc answers.cc batch_verdicts.cc batching.cc declared.cc interface.cc padded.cc
+  SOURCES accuracy.cc activity.cc answers.cc batch_verdicts.cc batching.cc declared.cc interface.cc padded.cc
           positions.cc prober.cc probes.cc row_independence.cc run.cc version.cc
   DEPS torchd_config torchd_processing)
 
 torchd_folder(loading
-  SOURCES base_weights.cc crashes.cc draft.cc early_weights.cc export.cc gates.cc head_start.cc loader.cc
-          module_kinds.cc optimization.cc own_weights.cc stored_files.cc tasks.cc terms.cc
+  SOURCES base_weights.cc crashes.cc draft.cc early_weights.cc export.cc forms.cc gates.cc
+          head_start.cc loader.cc module_kinds.cc narrowing.cc optimization.cc own_weights.cc stored_files.cc tasks.cc terms.cc
           version_files.cc vetting.cc warm_up.cc
   DEPS torchd_adapter torchd_models torchd_version)
 

@@ -25,6 +25,7 @@ inline constexpr Range kFromOne = {"at least 1", 1};
 inline constexpr Range kAnyTime = {"at least 0s"};
 inline constexpr Range kSizes = {"made of sizes, and -1 for any size", -1};
 inline constexpr Range kNotRows = {"at least 1, as dimension 0 holds the rows", 1};
+inline constexpr Range kShare = {"between 0 and 1, such as 0.99 or 99%", 0, 1};
 inline constexpr Range kRate = {"at least 0 and below 1, such as 0.05 or 5%", 0,
                                 1 - (DBL_EPSILON / 2)};
 
@@ -88,6 +89,7 @@ template <> inline constexpr auto kOf<ModelConfig> = std::tuple{
     Field("max_request_size", &ModelConfig::max_request_size, kFromZero, kBytes, kUnlessDefault),
     Field("optimize", &ModelConfig::optimize),
     Field("precision", &ModelConfig::precision),
+    Field("accuracy", &ModelConfig::accuracy, kUnlessDefault),
     Field("max_workers", &ModelConfig::max_workers, kFromZero),
     Field("max_run_memory", &ModelConfig::max_run_memory, kFromZero, kBytes, kUnlessDefault),
     Field("max_run_time", &ModelConfig::max_run_time, kAnyTime, kUnlessDefault),
@@ -116,6 +118,10 @@ template <> inline constexpr auto kOf<BatchingConfig> = std::tuple{
     Field("max_size", &BatchingConfig::max_size, kFromZero),
     Field("max_wait", &BatchingConfig::max_wait, Range{"between 0s and 10s", 0, 10}),
     Field("max_tokens", &BatchingConfig::max_tokens, kFromOne, kUnlessDefault)};
+
+template <> inline constexpr auto kOf<AccuracyConfig> = std::tuple{
+    Field("min_cosine", &AccuracyConfig::min_cosine, kShare),
+    Field("min_top_classes", &AccuracyConfig::min_top_classes, kShare, kUnlessDefault)};
 
 template <> inline constexpr auto kOf<FitOptions> = std::tuple{
     Field("optional", &FitOptions::optional),

@@ -54,6 +54,12 @@ struct Gate {
   double relative_tolerance = 0;
 };
 
+// What a precision below F32 must keep. See Accuracy.
+struct AccuracyConfig {
+  double min_cosine = 0.999;
+  std::optional<double> min_top_classes;  // a share
+};
+
 // Which rules of the model's policy a config states. The other rules stay as they are.
 struct StatedRules {
   bool gates = false;
@@ -107,6 +113,7 @@ struct ModelConfig {
   DeclaredValues declared;
   bool optimize = true;
   Precision precision = Precision::kFp32;
+  AccuracyConfig accuracy;
   int64_t max_workers = 0;                     // 0 is no limit
   int64_t max_run_memory = 0;                  // 0 is no limit
   std::optional<absl::Duration> max_run_time;  // overrides --max-run-time; zero is no limit

@@ -20,6 +20,8 @@ namespace {
 
 constexpr int64_t kMicrosBetweenSamples = 1'000'000;
 
+bool NeedsHistory(const Version& version) { return version.config->precision != Precision::kFp32; }
+
 }  // namespace
 
 size_t BytesIn(const Values& values) {
@@ -107,14 +109,17 @@ std::atomic<int64_t>& PredictCall::SampledAt() const {
 }
 
 bool PredictCall::IsDueForSample() const {
-  return !is_part && bytes <= kMaxKeptBytes &&
-         absl::ToUnixMicros(started_) - SampledAt() >= kMicrosBetweenSamples &&
-         live_->traffic->current_version == live_->number();
+  const Traffic& traffic = *live_->traffic;
+  return !is_part && bytes <= kMaxKeptBytes && traffic.current_version == live_->number() &&
+         (absl::ToUnixMicros(started_) - SampledAt() >= kMicrosBetweenSamples ||
+          (NeedsHistory(live_->version) && !traffic.recent.has_full_history()));
 }
 
 void PredictCall::KeepSample(std::shared_ptr<const Probe> probe) const {
   SampledAt() = absl::ToUnixMicros(started_);
-  if (probe != nullptr) live_->traffic->recent.Keep(std::move(probe));
+  if (probe == nullptr) return;
+  if (NeedsHistory(live_->version)) live_->traffic->recent.AddToHistory(probe, bytes);
+  live_->traffic->recent.Keep(std::move(probe));
 }
 
 std::shared_ptr<const Probe> PredictCall::CopyInputs(size_t max_items) const {

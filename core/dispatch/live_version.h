@@ -45,11 +45,16 @@ inline bool SharesBatches(const Version& a, const Version& b) {
 struct LiveVersion {
   using Replicas = std::vector<std::unique_ptr<Replica>>;
 
-  // Shares the replicas of `sibling`, which may be null, if it has the same prepared module.
+  // Shares the replicas of `sibling`, which may be null, if it has the same prepared module. Shares
+  // its counters if it is the same version, and only waits to be replaced by this optimised one.
   LiveVersion(Version loaded, std::shared_ptr<Traffic> traffic, size_t workers,
               const LiveVersion* sibling)
       : version(std::move(loaded)),
         traffic(std::move(traffic)),
+        shared_totals(sibling != nullptr && sibling->version.awaits_request &&
+                              sibling->number() == number()
+                          ? sibling->shared_totals
+                          : std::make_shared<VersionTotals>()),
         sampled_at(version.interface.signatures().size()) {
     const bool is_twin = sibling != nullptr && sibling->version.prepared == version.prepared;
     replicas = is_twin ? sibling->replicas : std::make_shared<Replicas>(workers);
@@ -67,7 +72,8 @@ struct LiveVersion {
 
   std::shared_ptr<BatchVerdicts> batching;  // versions that share this also share batches
   Trial trial;
-  VersionTotals totals;
+  const std::shared_ptr<VersionTotals> shared_totals;
+  VersionTotals& totals = *shared_totals;
   std::atomic<int64_t> last_run_ns = 0;
   // For each method, when a request was last copied to Traffic::recent, in Unix microseconds.
   std::vector<std::atomic<int64_t>> sampled_at;

@@ -1,6 +1,7 @@
 #include "core/kernels/cpu.h"
 
 #include <stdexcept>
+#include <string>
 
 #include "oneapi/dnnl/dnnl.hpp"
 
@@ -22,21 +23,20 @@ const simd::Kernels& Simd() {
   return kernels;
 }
 
-simd::Arithmetic ArithmeticFor(Precision precision) {
-  const bool is_wide = &Simd() == &simd::avx512::kKernels;
-  if (precision == Precision::kFp32) return simd::Arithmetic::kFloat;
-  if (precision == Precision::kInt8) {
-    return CpuHas(is_wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni)
-               ? simd::Arithmetic::kInt8
-               : simd::Arithmetic::kInt8InPairs;
-  }
-  if (!CpuSupports(precision)) throw std::runtime_error("this CPU has no bf16 instructions");
-  return simd::Arithmetic::kBf16;
+bool CpuSupports(Precision precision) {
+  using enum dnnl::cpu_isa;
+  if (precision == Precision::kBf16) return CpuHas(avx512_core_bf16);
+  if (precision == Precision::kInt8)
+    return CpuHas(CpuHas(avx512_core) ? avx512_core_vnni : avx2_vnni);
+  return CpuHas(avx2);
 }
 
-bool CpuSupports(Precision precision) {
-  return CpuHas(precision == Precision::kBf16 ? dnnl::cpu_isa::avx512_core_bf16
-                                              : dnnl::cpu_isa::avx2);
+simd::Arithmetic ArithmeticFor(Precision precision) {
+  if (precision == Precision::kAuto || !CpuSupports(precision))
+    throw std::runtime_error("this CPU has no " + std::string(Name(precision)) + " instructions");
+  static_assert(static_cast<int>(simd::Arithmetic::kInt8InPairs) ==
+                static_cast<int>(Precision::kInt7));
+  return static_cast<simd::Arithmetic>(precision);
 }
 
 bool HasAmx() { return CpuHas(dnnl::cpu_isa::avx512_core_amx); }

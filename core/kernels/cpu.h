@@ -1,5 +1,5 @@
 // What this CPU can do. oneDNN's variable ONEDNN_MAX_CPU_ISA hides newer instructions from all of
-// it.
+// it. Internal to core/kernels.
 #pragma once
 
 #include "core/kernels/precision.h"
@@ -13,7 +13,6 @@ const simd::Kernels& Simd();
 // Throws if the CPU lacks the instructions.
 simd::Arithmetic ArithmeticFor(Precision precision);
 
-bool CpuSupports(Precision precision);
 bool HasAmx();
 
 }  // namespace torchd

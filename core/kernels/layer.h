@@ -70,8 +70,11 @@ struct ConvolutionLayer {
 bool CanPack(const LinearLayer& layer);
 bool CanPack(const ConvolutionLayer& layer);
 
-// A convolution's output is channels-last. A narrow or grouped layer stays in F32. These may throw,
-// as when the CPU lacks the precision. REQUIRES: CanPack(layer).
+// Whether a layer gains from a precision below F32. Rounding its inputs must be little of its work.
+bool GainsFromLowPrecision(int64_t outputs, int64_t inputs, int64_t groups);
+
+// A convolution's output is channels-last. A layer that would not gain stays in F32. These may
+// throw, as when the CPU lacks the precision. REQUIRES: CanPack(layer).
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision);
 std::unique_ptr<const PackedLayer> Pack(const ConvolutionLayer& layer, Epilogue epilogue,

@@ -7,12 +7,21 @@
 namespace torchd {
 
 // The type in which packed layers multiply. Their inputs and outputs are always F32.
-enum class Precision : uint8_t { kFp32, kBf16, kInt8 };
+enum class Precision : uint8_t {
+  kFp32,
+  kBf16,
+  kInt8,
+  kInt7,  // what a config's int8 means on a CPU without VNNI: the weights have only 7 bits
+  kAuto,  // only in a config
+};
 
-// "fp32", "bf16" or "int8".
+// Such as "fp32".
 std::string_view Name(Precision precision);
 
 // Also takes PyTorch's and safetensors' names for these, in any letter case.
 std::optional<Precision> PrecisionFromName(std::string_view name);
+
+// Whether this CPU can run packed layers in that precision.
+bool CpuSupports(Precision precision);
 
 }  // namespace torchd

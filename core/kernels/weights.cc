@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/layer.h"
 #include "core/kernels/panels.h"
 #include "core/kernels/tensors.h"
 #include "core/tensor/scope.h"

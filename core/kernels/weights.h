@@ -33,9 +33,6 @@ class Weights {
 std::unique_ptr<const Weights> PackWeights(const at::Tensor& weight, int64_t groups,
                                            Precision precision);
 
-// Whether a layer gains from a precision below F32. Rounding its inputs must be little of its work.
-bool GainsFromLowPrecision(int64_t outputs, int64_t inputs, int64_t groups);
-
 // What PackWeights gives for BF16 where the CPU has AMX, which only oneDNN has code for.
 std::unique_ptr<const Weights> PackForOneDnn(const at::Tensor& weight);
 

@@ -22,7 +22,7 @@ namespace {
 absl::StatusOr<Interface> InterfaceOf(const Version& version, const Draft& draft) {
   std::vector<Signature> signatures = version.module->signatures();
   absl::StatusOr<Interface> interface = Interface::Create(signatures, *version.config);
-  if (interface.ok() || !draft.is_stored || !draft.record.precision.empty()) return interface;
+  if (interface.ok() || !draft.is_stored || !draft.record.precision.name.empty()) return interface;
   // Format 1 bound a package's values by their order, whatever names the config declared.
   for (Signature& signature : signatures) {
     for (ValueSpec& input : signature.inputs) input.call_path.clear();
@@ -114,15 +114,19 @@ class Loader {
   bool SharePrepared() {
     if (sibling_ == nullptr || sibling_->module != version_.module ||
         sibling_->has_adapter_in_weights || draft_.has_new_weights ||
+        (sibling_->awaits_request && !recent_.Get().empty()) ||
         !HaveSameBase(sibling_->record, draft_.record) || !adapter_.replaced.empty() ||
         !std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared)))
       return false;
-    const std::string& precision = sibling_->record.precision;
+    const PrecisionChoice& precision = sibling_->record.precision;
     if (draft_.is_stored ? precision != draft_.record.precision
-                         : precision.empty() && version_.config->precision != Precision::kFp32)
+                         : precision.name.empty() && version_.config->precision != Precision::kFp32)
       return false;
-    version_.record.precision =
-        precision.empty() && !draft_.is_stored ? Name(Precision::kFp32) : precision;
+    version_.record.precision = precision;
+    if (precision.name.empty() && !draft_.is_stored)
+      version_.record.precision.name = Name(Precision::kFp32);
+    version_.narrow_layers = sibling_->narrow_layers;
+    version_.awaits_request = sibling_->awaits_request;
     version_.optimization = sibling_->optimization;
     version_.facts = sibling_->facts;
     version_.blueprint = sibling_->blueprint;
@@ -173,6 +177,7 @@ class Loader {
       ABSL_RETURN_IF_ERROR(in_file(plain.status()));
       version_.prepared = *std::move(plain);
       version_.blueprint = nullptr;
+      version_.narrow_layers = 0;
     }
 
     auto facts = CatchErrors([&] { return reader.Finish(); });
@@ -194,11 +199,8 @@ class Loader {
     if (draft_.is_stored)
       return is_optimized ? absl::OkStatus()
                           : OptimizeAsRecorded(version_, reader, recent_, prober_);
-    if (is_optimized) {
-      version_.record.precision = Name(Precision::kFp32);
-    } else {
-      OptimizeAndRecord(version_, reader, recent_, prober_);
-    }
+    if (!is_optimized) return OptimizeAndRecord(version_, reader, recent_, prober_);
+    version_.record.precision = {std::string(Name(Precision::kFp32))};
     return absl::OkStatus();
   }
 

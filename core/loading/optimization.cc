@@ -1,7 +1,6 @@
 #include "core/loading/optimization.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -9,40 +8,20 @@
 #include "absl/strings/str_format.h"
 
 #include "core/base/text.h"
-#include "core/loading/gates.h"
+#include "core/loading/forms.h"
+#include "core/loading/narrowing.h"
 #include "core/tensor/errors.h"
-#include "core/tensor/prefault.h"
-#include "core/tensor/run_guard.h"
 #include "core/version/answers.h"
 #include "core/version/probes.h"
 
 namespace torchd {
 namespace {
 
-// The user chose the lower precision, so only an error large enough to be a bug is refused. Gates
-// can be stricter.
-constexpr double kMaxReducedError = 0.25;
-
-struct Expectation {
-  Probe probe;
-  Values outputs;  // of the plain module
-};
-
-absl::StatusOr<Values> AnswerOf(const Version& version, const Probe& probe, Prober& prober) {
-  std::unique_ptr<Replica> replica;
-  return prober.Run(version, replica, probe).outputs;
-}
-
-// The unoptimised module's answers, for checking the optimised one. Recent requests only add to
-// other inputs: a restart has none, and must still reach the same decision.
-std::vector<Expectation> Expectations(const Version& version, const RecentProbes& recent,
-                                      Prober& prober) {
-  std::vector<Expectation> all;
+// For checking a form in F32, which any input will do for.
+Expectations PlainAnswers(const Version& version, const RecentProbes& recent, Prober& prober) {
+  Expectations all;
   const auto add = [&](const absl::StatusOr<Probe>& given) {
-    for (const Probe& probe : ModuleProbes(version, given)) {
-      if (absl::StatusOr<Values> outputs = AnswerOf(version, probe, prober); outputs.ok())
-        all.push_back({probe, *std::move(outputs)});
-    }
+    for (const Probe& probe : ModuleProbes(version, given)) all.Add(version, probe, prober);
   };
   for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
   if (!all.empty()) return all;
@@ -52,7 +31,6 @@ std::vector<Expectation> Expectations(const Version& version, const RecentProbes
     add(MadeUpProbe(version));  // an example is often all zeros
   }
   if (all.empty()) add(ZerosProbe(version));
-  if (all.empty() || version.config->precision != Precision::kFp32) return all;
   for (const auto& [method, probe] : recent.Get()) {
     if (Takes(version, *probe)) add(*probe);
   }
@@ -60,140 +38,176 @@ std::vector<Expectation> Expectations(const Version& version, const RecentProbes
 }
 
 // Returns the largest error, as a share of an answer's norm.
-absl::StatusOr<double> ErrorOf(const Version& version, std::span<const Expectation> expectations,
+absl::StatusOr<double> ErrorOf(const Version& version, const Expectations& expected,
                                Prober& prober) {
+  const absl::StatusOr<std::vector<Values>> answers = AnswersTo(expected.probes, version, prober);
+  if (!answers.ok()) return Internal("that form fails: ", answers.status().message());
   double error = 0;
-  for (const auto& [probe, expected] : expectations) {
-    const absl::StatusOr<Values> outputs = AnswerOf(version, probe, prober);
-    if (!outputs.ok()) return Internal("that form fails: ", outputs.status().message());
-    const std::optional<Distance> distance = DistanceBetween(expected, *outputs);
+  for (size_t i = 0; i < answers->size(); ++i) {
+    const std::optional<Distance> distance = DistanceBetween(expected.outputs[i], (*answers)[i]);
     if (!distance) return Internal("that form's outputs have other shapes");
     error = std::max(error, distance->relative());
-    if (version.config->precision == Precision::kFp32 ? !SameAnswers(expected, *outputs)
-                                                      : !(error <= kMaxReducedError)) {
+    if (!SameAnswers(expected.outputs[i], (*answers)[i]))
       return Internal(absl::StrFormat("that form's answers differ, by %.2g of their norm", error));
-    }
   }
   return error;
 }
 
-// A packed layer is usually as large as the plain one, but Winograd's weights are four times as
-// large, so the allocations are watched too.
-absl::StatusOr<std::unique_ptr<PreparedModule>> FillWithinBudget(const Blueprint& blueprint,
-                                                                 WeightReader& weights,
-                                                                 const Version& version) {
-  MemoryBudget& budget = *version.budget;
-  const std::vector<uint64_t> sizes = blueprint.SizesToAdd(weights);
-  ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
-                        budget.Reserve(std::reduce(sizes.begin(), sizes.end())));
-  uint64_t mapped = 0;  // in a lower precision the sizes are too high, and pages would go to waste
-  for (const uint64_t size : sizes)
-    mapped += size >= kMappedSize && version.config->precision == Precision::kFp32 ? size : 0;
-  budget.Refresh();
-  const RunLimits limits{.max_bytes_in_process = budget.max_tensor_bytes()};
-  const RunGuard guard(limits);
-  absl::StatusOr<std::unique_ptr<PreparedModule>> optimized;
-  RunWithPrefaulting(mapped,
-                     [&] { optimized = CatchErrors([&] { return blueprint.Fill(weights); }); });
-  ABSL_RETURN_IF_ERROR(guard.verdict());
-  return optimized;
+std::string LayersIn(size_t count, std::string_view precision) {
+  return absl::StrCat(count, count == 1 ? " layer in " : " layers in ", precision);
 }
 
-std::string DescribePacking(const Version& version) {
-  const size_t layers = version.prepared->packed_layers();
-  return absl::StrCat(layers, layers == 1 ? " layer in " : " layers in ",
-                      Name(version.config->precision));
-}
+// Leaves the version's plain form in place wherever it fails.
+class Optimizer {
+ public:
+  Optimizer(Version& version, WeightReader& weights, const RecentProbes& recent, Prober& prober)
+      : version_(version),
+        weights_(weights),
+        recent_(recent),
+        prober_(prober),
+        plain_(version.prepared),
+        blueprint_(CatchErrors([this] { return Plan(); })) {}
 
-// The faster form is kept only if it passes `gates` too.
-absl::StatusOr<std::string> TryOptimizing(Version& version, WeightReader& weights,
-                                          const RecentProbes& recent, Prober& prober,
-                                          std::span<const Gate> gates) {
-  const ModelConfig& config = *version.config;
-  if (!config.optimize) return Unimplemented("the config turns it off");
-  if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
-  if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Blueprint> blueprint,
-                        version.module->Optimize(weights, config.precision));
-  const std::vector<Expectation> expectations = Expectations(version, recent, prober);
-  if (expectations.empty())
-    return Unimplemented("it has no input to be checked on; give `samples` in its config");
-  // Both forms are in memory until the new one has been checked.
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const PreparedModule> other,
-                        FillWithinBudget(*blueprint, weights, version));
-  std::swap(version.prepared, other);
-  const absl::StatusOr<double> error = CatchErrors([&]() -> absl::StatusOr<double> {
-    ABSL_RETURN_IF_ERROR(CheckGates(version, gates, prober));
-    return ErrorOf(version, expectations, prober);
-  });
-  if (error.ok()) {
-    if (blueprint->is_reusable()) version.blueprint = std::move(blueprint);
-    return absl::StrFormat("%s, with an error of %.1e at warm-up", DescribePacking(version),
-                           *error);
+  // Any failure only leaves the version slower. `why` says why it is not in a lower precision.
+  void UseFp32(const absl::Status& why = absl::OkStatus()) {
+    const absl::Status outcome = OrPlain([this] { return TryFp32(); });
+    if (!outcome.ok()) version_.optimization = absl::StrCat("no, because ", outcome.message());
+    if (outcome.ok() && !why.ok())
+      absl::StrAppend(&version_.optimization, "; no lower, because ", why.message());
+    const absl::Status& worry =
+        why.ok() || version_.config->precision == Precision::kAuto ? outcome : why;
+    if (worry.ok() || (&worry == &outcome && absl::IsUnimplemented(outcome))) return;
+    ABSL_LOG(WARNING) << "model " << Quote(version_.model) << " version " << version_.record.number
+                      << (outcome.ok() ? " runs in fp32" : " runs as it is")
+                      << ", not optimized in " << Name(version_.config->precision) << ", because "
+                      << worry.message();
   }
-  std::swap(version.prepared, other);
-  const auto repeats = [&](const Expectation& first) {
-    return SameAnswers(first.outputs, AnswerOf(version, first.probe, prober).value_or(Values()));
-  };
-  return std::ranges::all_of(expectations, repeats)
-             ? error.status()
-             : Unimplemented("its answers are random, so they cannot be checked");
-}
 
-// On failure the version stays unoptimised, and the status says why.
-absl::Status Optimize(Version& version, WeightReader& weights, const RecentProbes& recent,
-                      Prober& prober, std::span<const Gate> gates = {}) {
-  const absl::StatusOr<std::string> outcome =
-      CatchErrors([&] { return TryOptimizing(version, weights, recent, prober, gates); });
-  version.optimization =
-      outcome.ok() ? *outcome : absl::StrCat("no, because ", outcome.status().message());
-  if (!outcome.ok() &&
-      (!absl::IsUnimplemented(outcome.status()) || version.config->precision != Precision::kFp32)) {
-    ABSL_LOG(WARNING) << "model " << Quote(version.model) << " version " << version.record.number
-                      << " runs as it is, not optimized in " << Name(version.config->precision)
-                      << ", because " << outcome.status().message();
+  // As Narrowing::Choose. A failure of any other kind also leaves the version to run in F32.
+  absl::Status Narrow(PrecisionChoice& choice) {
+    return OrPlain([&]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(choice,
+                            Narrowing(version_, **blueprint_, weights_, recent_, prober_).Choose());
+      Describe(choice);
+      return absl::OkStatus();
+    });
   }
-  return outcome.status();
-}
+
+  // Recent requests are left out, as they must not decide whether a version loads.
+  absl::Status NarrowAs(const PrecisionChoice& choice) {
+    return OrPlain([&]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(
+          Narrowing(version_, **blueprint_, weights_, RecentProbes(), prober_).Apply(choice));
+      Describe(choice);
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  absl::StatusOr<std::shared_ptr<const Blueprint>> Plan() const {
+    const ModelConfig& config = *version_.config;
+    if (!config.optimize) return Unimplemented("the config turns it off");
+    if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
+    if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
+    if (!CpuSupports(Precision::kFp32)) return Unimplemented("this CPU lacks AVX2");
+    return version_.module->Optimize(weights_);
+  }
+
+  absl::Status OrPlain(absl::FunctionRef<absl::Status()> attempt) {
+    absl::Status outcome = blueprint_.ok() ? CatchErrors(attempt) : blueprint_.status();
+    if (!outcome.ok()) version_.prepared = plain_;
+    return outcome;
+  }
+
+  absl::Status TryFp32() {
+    const Expectations expected = PlainAnswers(version_, recent_, prober_);
+    version_.awaits_request = expected.empty();
+    if (expected.empty())
+      return Unimplemented("it has had no input to be checked on; its first request will do");
+    // Both forms are in memory until the new one has been checked.
+    ABSL_ASSIGN_OR_RETURN(version_.prepared, FillWithinBudget(**blueprint_, weights_, version_));
+    const absl::StatusOr<double> error =
+        CatchErrors([&] { return ErrorOf(version_, expected, prober_); });
+    if (!error.ok()) {
+      version_.prepared = plain_;
+      return ErrorOf(version_, expected, prober_).ok()
+                 ? error.status()
+                 : Unimplemented("its answers are random, so they cannot be checked");
+    }
+    if ((*blueprint_)->is_reusable() && version_.config->precision == Precision::kFp32)
+      version_.blueprint = *blueprint_;
+    version_.optimization =
+        absl::StrFormat("%s, with an error of %.1e at warm-up",
+                        LayersIn(version_.prepared->packed_layers(), "fp32"), *error);
+    return absl::OkStatus();
+  }
+
+  void Describe(const PrecisionChoice& choice) {
+    const size_t wide = version_.prepared->packed_layers() - version_.narrow_layers;
+    version_.optimization = absl::StrCat(LayersIn(version_.narrow_layers, choice.name),
+                                         wide > 0 ? absl::StrCat(" and ", wide, " in fp32") : "",
+                                         "; ", choice.accuracy);
+  }
+
+  Version& version_;
+  WeightReader& weights_;
+  const RecentProbes& recent_;
+  Prober& prober_;
+  const std::shared_ptr<const PreparedModule> plain_;
+  const absl::StatusOr<std::shared_ptr<const Blueprint>> blueprint_;
+};
 
 }  // namespace
 
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {
-  if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
+  if (!proven->IsProvenFor(weights)) return false;
   // After a failure, the plain module says what is wrong.
-  absl::StatusOr<std::unique_ptr<PreparedModule>> filled =
+  absl::StatusOr<std::shared_ptr<const PreparedModule>> filled =
       FillWithinBudget(*proven, weights, version);
   if (!filled.ok()) return false;
   version.prepared = *std::move(filled);
   version.blueprint = std::move(proven);
-  version.optimization =
-      DescribePacking(version) + ", in a form that was checked on earlier weights";
+  version.optimization = LayersIn(version.prepared->packed_layers(), "fp32") +
+                         ", in a form that was checked on earlier weights";
   return true;
 }
 
-void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
-                       Prober& prober) {
-  const bool is_optimized = Optimize(version, weights, recent, prober).ok();
-  version.record.precision = Name(is_optimized ? version.config->precision : Precision::kFp32);
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+                               Prober& prober) {
+  Optimizer optimizer(version, weights, recent, prober);
+  PrecisionChoice choice{std::string(Name(Precision::kFp32))};
+  if (version.config->precision == Precision::kFp32) {
+    optimizer.UseFp32();
+  } else if (const absl::Status narrowed = optimizer.Narrow(choice); !narrowed.ok()) {
+    if (kTooInaccurate.IsOn(narrowed)) return narrowed;
+    optimizer.UseFp32(narrowed);
+  }
+  version.record.precision = std::move(choice);
+  return absl::OkStatus();
 }
 
 absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,
                                 Prober& prober) {
-  const std::string& recorded = version.record.precision;
+  const PrecisionChoice& recorded = version.record.precision;
   if (version.config->precision == Precision::kFp32) {
-    Optimize(version, weights, recent, prober).IgnoreError();  // both forms give the same answers
-  } else if (recorded.empty()) {
-    // Format 1 does not say what the version passed its gates in.
-    Optimize(version, weights, recent, prober, version.config->gates).IgnoreError();
-  } else if (recorded != Name(version.config->precision)) {
-    version.optimization = absl::StrCat("no, because it passed its checks in ", recorded,
-                                        "; the next version tries again");
-  } else if (const absl::Status optimized = Optimize(version, weights, recent, prober);
-             !optimized.ok()) {
-    return {absl::IsResourceExhausted(optimized) ? optimized.code()
-                                                 : absl::StatusCode::kFailedPrecondition,
-            absl::StrCat("it passed its checks in ", recorded,
-                         ", and cannot run in that here: ", optimized.message())};
+    Optimizer(version, weights, recent, prober).UseFp32();
+  } else if (recorded.name.empty()) {
+    // Format 1 recorded no choice, so it is made again, in the same way at each start.
+    const RecentProbes none;
+    Optimizer optimizer(version, weights, none, prober);
+    PrecisionChoice choice;
+    if (const absl::Status narrowed = optimizer.Narrow(choice); !narrowed.ok())
+      optimizer.UseFp32(narrowed);
+  } else if (recorded.name == Name(Precision::kFp32)) {
+    Optimizer(version, weights, recent, prober)
+        .UseFp32(Unimplemented("it passed its checks in fp32; the next version tries again"));
+  } else if (const absl::Status narrowed =
+                 Optimizer(version, weights, recent, prober).NarrowAs(recorded);
+             !narrowed.ok()) {
+    return {absl::IsResourceExhausted(narrowed) ? narrowed.code()
+                                                : absl::StatusCode::kFailedPrecondition,
+            absl::StrCat("it passed its checks in ", recorded.name,
+                         ", and cannot run in that here: ", narrowed.message())};
   }
   return absl::OkStatus();
 }

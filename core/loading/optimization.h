@@ -11,11 +11,12 @@ namespace torchd {
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights);
 
 // The next two replace the version's prepared module with its optimised form, if that form gives
-// the same answers.
+// the same answers, or in a lower precision answers as accurately as the config asks.
 
-// For a new version. Stores the resulting precision in the version's record.
-void OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
-                       Prober& prober);
+// For a new version. Stores the resulting precision in the version's record. Fails only if the
+// config names a precision that is too inaccurate.
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+                               Prober& prober);
 
 // For a stored version. Fails if it cannot run in the precision that its record has.
 absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,

@@ -127,10 +127,7 @@ std::map<std::string, std::string> SentenceSteps::Aliases() const {
 int64_t SentenceSteps::AddLayers(Parts& parts, int64_t token_width) {
   int64_t width = token_width * std::ssize(modes_);
   const auto add = [&](const Step& step, const char* name, bool has_bias, Activation activation) {
-    FusedLayer& layer =
-        parts.AddLinear({{step.folder + name, step.outputs}}, width, has_bias, activation);
-    layer.stays_in_fp32 = true;
-    return &layer;
+    return &parts.AddLinear({{step.folder + name, step.outputs}}, width, has_bias, activation);
   };
   for (Step& step : steps_) {
     if (step.folder.empty()) continue;

@@ -11,7 +11,6 @@
 #include "core/base/status.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/checkpoint/state_spec.h"
-#include "core/kernels/precision.h"
 #include "core/module/padding.h"
 #include "core/module/signature.h"
 #include "core/module/value.h"
@@ -109,8 +108,7 @@ class Module {
 
   // Plans an optimised form. The caller must check its answers. UNIMPLEMENTED explains why the
   // module cannot be optimised; any other error is a failure.
-  virtual absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& /*weights*/,
-                                                              Precision /*precision*/) const {
+  virtual absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& /*weights*/) const {
     return Unimplemented("its code is compiled already");
   }
 };

@@ -338,6 +338,11 @@ absl::Status Committer::CatchUp() {
   return ForModel(model(), restorer_.CatchUp());
 }
 
+void Committer::OptimizeLate() {
+  const TurnLock lock(turn_);
+  restorer_.OptimizeLate();
+}
+
 bool Committer::Repair(const VersionParts& parts) {
   if (parts_.router.status()->state != ModelState::kFailed) return false;
   const TurnLock lock(turn_);

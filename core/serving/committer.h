@@ -44,6 +44,10 @@ class Committer {
   // helps if `parts` has the very bytes that were lost. Returns whether anything was stored.
   bool Repair(const VersionParts& parts);
 
+  // Replaces the current version with itself, optimised, if it was waiting for a request to check
+  // that on.
+  void OptimizeLate();
+
   // Sets the status's `problem`.
   void ReportProblem(const std::string& problem);
 

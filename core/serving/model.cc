@@ -45,6 +45,14 @@ absl::StatusOr<Route> Model::RouteFor(const PredictRequest& request) const {
   return route;
 }
 
+bool Model::IsDueForOptimizing() {
+  const std::shared_ptr<const ModelStatus> now = status();
+  // A shadow's report would start again.
+  return now->current() != nullptr && now->current()->awaits_request && now->shadow == nullptr &&
+         !traffic_->recent.Get().empty() &&
+         optimized_generation_.exchange(now->manifest.generation) != now->manifest.generation;
+}
+
 absl::StatusOr<VersionRecord> Model::Record(int64_t number, Pins::Pin* pin) const {
   if (number == 0) number = status()->manifest.current();
   if (pin != nullptr) *pin = committer_.pins().Add(number);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -61,6 +62,8 @@ class Model {
   }
   // Commits changes::Rollback, and drops the warm versions if that is the only way to have room.
   absl::StatusOr<ChangeResult> Rollback(const ChangeOptions& options);
+  // Whether it is time for Committer::OptimizeLate. True once for each change. Does not block.
+  bool IsDueForOptimizing();
   // Serves what was being served. If that version is damaged, goes back to the last intact one.
   absl::Status Restore();
 
@@ -77,6 +80,7 @@ class Model {
   Committer committer_;
   TrialJudge judge_;
   Housekeeper housekeeper_;
+  std::atomic<int64_t> optimized_generation_ = 0;
 };
 
 }  // namespace torchd

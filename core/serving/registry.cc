@@ -107,6 +107,8 @@ void Registry::Tend() {
   for (const std::shared_ptr<Model>& model : Models(/*even_deleted=*/true)) {
     model->judge().DropUnusedBaselines();
     if (model->housekeeper().IsDue()) housekeepers_.Post([model] { model->housekeeper().Tidy(); });
+    if (model->IsDueForOptimizing())
+      housekeepers_.Post([model] { model->committer().OptimizeLate(); });
     if (!model->committer().IsDueForPruning()) continue;
     pruners_.Post([model] {
       // Every change removes the expired versions, and Commit logs a failure.

@@ -166,6 +166,30 @@ bool Restorer::Repair(const VersionParts& parts) {
   return true;
 }
 
+void Restorer::OptimizeLate() {
+  const std::shared_ptr<const ModelStatus> before = parts_.router.status();
+  if (before->current() == nullptr || !before->current()->awaits_request) return;
+  absl::StatusOr<std::shared_ptr<LiveVersion>> live;
+  const auto load = [&](const Turn::Question& is_in_vain) {
+    Prober prober(is_in_vain);
+    live = parts_.resident_set.LoadStored(before->current()->record.number, before->resident,
+                                          ResidentSet::Use::kCurrent, prober);
+  };
+  turn_.AssertHeld();
+  if (!turn_.YieldDuring(load)) return;
+  if (!live.ok()) {
+    ABSL_LOG(WARNING) << ForModel(model(), live.status()).message()
+                      << "; it serves on, not optimized";
+    return;
+  }
+  ABSL_LOG(INFO) << "model " << Quote(model()) << " version " << (*live)->number()
+                 << ", optimized after its first request: " << (*live)->version.optimization;
+  ModelStatus next = *before;
+  next.resident[0] = *std::move(live);
+  parts_.router.Publish(std::move(next));
+  parts_.census.NoteFreed();
+}
+
 ModelStatus Restorer::StatusOf(const Manifest& manifest, Residents residents) const {
   const std::shared_ptr<const ModelStatus> before = parts_.router.status();
   ModelStatus next{.state = manifest.deleted              ? ModelState::kAbsent

@@ -30,6 +30,7 @@ class Restorer {
   absl::Status Restore();
   absl::Status CatchUp();
   bool Repair(const VersionParts& parts);
+  void OptimizeLate();
 
   // Serves `stored`, which was just read. With `is_urgent`, skips any long warm-up.
   absl::Status CatchUpTo(const Manifest& stored, bool is_urgent);

@@ -46,6 +46,23 @@ void from_json(const nlohmann::json& json, StoredFile& file) {
   if (total != file.size) throw std::invalid_argument("a file's extents do not add up to its size");
 }
 
+void to_json(nlohmann::json& json, const PrecisionChoice& choice) {
+  json = choice.name;
+  if (choice != PrecisionChoice{choice.name})
+    json = {
+        {"name", choice.name}, {"wide_layers", choice.wide_layers}, {"accuracy", choice.accuracy}};
+}
+
+void from_json(const nlohmann::json& json, PrecisionChoice& choice) {
+  if (json.is_string()) {
+    choice = {json.get<std::string>()};
+    return;
+  }
+  json.at("name").get_to(choice.name);
+  json.at("wide_layers").get_to(choice.wide_layers);
+  json.at("accuracy").get_to(choice.accuracy);
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionRecord, number, created, origin, message, module_kind,
                                    module, config, checkpoint, adapter, base, assets, weights_time,

@@ -57,6 +57,17 @@ std::string DigestOf(std::vector<StoredFile> files);
 std::string TimeAsText(absl::Time time);
 absl::Time TimeIn(const std::string& text);
 
+// The precision in which a version passed its checks, which may be higher than its config asks.
+// Stored as the bare name if that is all there is.
+struct PrecisionChoice {
+  std::string name;  // empty in format 1
+  // The layers that stay in F32 for the sake of accuracy, each by the name of its weight.
+  std::vector<std::string> wide_layers;
+  std::string accuracy;  // as it was measured, in words
+
+  bool operator==(const PrecisionChoice&) const = default;
+};
+
 // Immutable once committed.
 struct VersionRecord {
   int64_t number = 0;
@@ -87,9 +98,7 @@ struct VersionRecord {
   // The tensors that hold an infinity. They may hold one in the next checkpoint too.
   std::vector<std::string> infinite_tensors;
   bool allows_non_finite = false;  // the version was pushed with --allow-non-finite
-  // The precision in which the version passed its checks, which may be higher than its config asks.
-  // Empty in format 1: such a version runs in a lower precision only if it passes its gates in it.
-  std::string precision;
+  PrecisionChoice precision;
   // Settings from the config.json beside a TorchScript file or a package.
   std::map<std::string, std::string> exported_from;
 
@@ -212,7 +221,7 @@ struct RecentRequest {
 struct AppliedConfig {
   std::string source;  // the digest of the files that the config was read from
   StoredFile file;
-  std::string precision;  // as in VersionRecord
+  PrecisionChoice precision;
 
   bool operator==(const AppliedConfig&) const = default;
 };

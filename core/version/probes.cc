@@ -45,7 +45,8 @@ absl::StatusOr<Probe> SampleProbe(const Version& version, const PlainValues& sam
   return Probe{signature.method, std::move(renamed)};
 }
 
-std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe) {
+std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe,
+                                size_t max_items) {
   if (!probe.ok()) return {};
   const Task* const task = version.interface.TaskOf(probe->method);
   if (task == nullptr) return {*probe};
@@ -53,7 +54,7 @@ std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Pro
   const absl::StatusOr<std::unique_ptr<TaskRun>> run = TaskRun::Start(*task, inputs);
   if (!run.ok() || (*run)->output().empty()) return {};
   std::vector<Probe> probes;
-  for (size_t i = 0; i < std::min((*run)->size(), kItemsInProbe); ++i) {
+  for (size_t i = 0; i < std::min((*run)->size(), max_items); ++i) {
     const Values item = (*run)->Prepare(i, *version.budget).value_or(Values());
     if (auto made = SampleProbe(version, ToPlain(item).value_or(PlainValues())); made.ok())
       probes.push_back(*std::move(made));

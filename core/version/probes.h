@@ -15,9 +15,10 @@ inline absl::StatusOr<Probe> GateProbe(const Version& version, const Gate& gate)
   return SampleProbe(version, gate.inputs, gate.method);
 }
 
-// The requests that the module gets for a probe: for a task, those of its first few items, and
+// The requests that the module gets for a probe: for a task, those of its first items, and
 // otherwise the probe itself. Empty if the probe is an error.
-std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe);
+std::vector<Probe> ModuleProbes(const Version& version, const absl::StatusOr<Probe>& probe,
+                                size_t max_items = kItemsInProbe);
 
 // The example in the module's own file. Fails if there is none, or if the config rules it out.
 absl::StatusOr<Probe> ExampleProbe(const Version& version);

@@ -101,8 +101,7 @@ class RowCheck {
         probe_(probe),
         own_(std::move(own)),
         length_(LengthOf(version.padding, own_)),
-        is_coarse_(version.config->precision != Precision::kFp32 &&
-                   version.prepared->packed_layers() > 0) {}
+        is_coarse_(version.narrow_layers > 0) {}
 
   absl::StatusOr<bool> Run() {
     if (length_ == 1) return false;

@@ -34,7 +34,9 @@ struct Version {
   std::shared_ptr<const ModelConfig> config;  // a thousand adapters may share it
   Interface interface;
   Padding padding;
-  std::string optimization;  // what was done, or why nothing was
+  std::string optimization;     // what was done, or why nothing was
+  size_t narrow_layers = 0;     // those in a precision below F32
+  bool awaits_request = false;  // it can be optimised once there is a request to check that on
 
   // What the warm-up found.
   bool has_masks = false;     // it gives infinities on purpose, so they are not counted as errors

@@ -89,9 +89,9 @@ absl::Status ReadScalar(const Given& given, Precision& precision) {
   ABSL_RETURN_IF_ERROR(ReadScalar(given, name));
   const std::optional<Precision> parsed = PrecisionFromName(name);
   precision = parsed.value_or(precision);
-  if (parsed) return absl::OkStatus();
+  if (parsed && parsed != Precision::kInt7) return absl::OkStatus();
   return At(given.node,
-            InvalidArgument(given.key, " must be fp32, bf16 or int8, not ", Quote(name)));
+            InvalidArgument(given.key, " must be fp32, bf16, int8 or auto, not ", Quote(name)));
 }
 
 template <typename T>

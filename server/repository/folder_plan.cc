@@ -48,7 +48,7 @@ absl::Status ApplyChangedParts(const FolderContents& contents, Plan& plan, Draft
     // trainer: a module that is exported again may hold untrained weights.
     const bool follows = !contents.follows.path.empty() && !plan.manifest.followed.path.empty();
     // Format 1 left truncate_dim out of the stored module, so this folder has not really changed.
-    const bool is_upgrade = before.precision.empty() && contents.module_kind == kEager &&
+    const bool is_upgrade = before.precision.name.empty() && contents.module_kind == kEager &&
                             absl::StrContains(contents.checkpoint_description, kSentenceWidthKey);
     if (follows && before.checkpoint.empty() && !before.adapter.empty() && !contents.is_asked_for) {
       return FailedPrecondition(

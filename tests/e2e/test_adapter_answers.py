@@ -155,14 +155,15 @@ def test_a_bf16_module_takes_an_adapter(share, models, m, tmp_path):
     assert (expected - base(x)).abs().max() > 0.2
 
 
-def test_an_int8_base_keeps_its_pooler_in_fp32_with_or_without_an_adapter(
-    share, models, m, tmp_path
-):
-    base = save_bert(models / m, config="precision: int8")
+def test_an_adapter_is_added_beside_a_base_in_int8(share, models, m, tmp_path):
+    config = f"precision: int8\nsamples: [{{input_ids: {IDS.tolist()}}}]"
+    base = save_bert(models / m, config=config, width=32)
     folder = save_adapter(base, tmp_path / "a", target_modules=["pooler.dense"])
     daemon = share()
     for expected in (base, with_adapter(base, folder)):
         answer = daemon.predict(m, input_ids=IDS)
-        assert_close(answer["pooler_output"], expected.pooler(answer["last_hidden_state"]), **CLOSE)
-        assert "8 layers in int8" in daemon.ctl("describe", m)["optimization"]
+        pooled = expected.pooler(answer["last_hidden_state"])
+        assert (answer["pooler_output"] - pooled).norm() < 0.03 * pooled.norm()
+        assert "layers in int" in daemon.ctl("describe", m)["optimization"]
         daemon.ctl("push", m, folder)
+    assert (pooled - base.pooler(answer["last_hidden_state"])).norm() > 0.1 * pooled.norm()

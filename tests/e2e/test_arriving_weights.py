@@ -152,12 +152,13 @@ def test_a_change_during_the_upload_decides_how_it_is_loaded(serve, models, chan
     if change == "module":
         Doubling().save(models / "m")
     else:
-        changed = config("b", "a") if change == "rename" else config("a", "b") + "precision: int8"
+        narrow = f"precision: int8\nsamples: [{{x: {X.tolist()}}}]"
+        changed = config("b", "a") if change == "rename" else config("a", "b") + narrow
         (models / "m/torchd.yaml").write_text(changed)
     daemon.ctl("load", "m")
     upload.finish()
     if change == "precision":
-        assert "in int8, with an error of" in daemon.ctl("describe", "m")["optimization"]
+        assert "layers in int" in daemon.ctl("describe", "m")["optimization"]
     else:
         check(daemon, Doubling(1) if change == "module" else Wide(2))
 

@@ -1,7 +1,6 @@
 """An optimised version must answer as Python does, on inputs that its warm-up never saw."""
 
 import os
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,7 +12,6 @@ from torch.testing import assert_close
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.modules import Accumulator, Mlp, Tied, save_model
-from tests.support.sanitizers import measures_memory
 
 IMAGES = "inputs: {x: {dtype: F32, shape: [-1, 3, -1, -1]}}"
 ROWS = "samples: [{x: [[0.5, 1, 2, 3]]}]\n"
@@ -224,7 +222,6 @@ def test_a_form_that_answers_otherwise_is_not_used(share, models, m):
     ("module", "config", "reason"),
     [
         (Mlp, ROWS + "optimize: false", "the config turns it off"),
-        (Mlp, "", "give `samples`"),
         (Accumulator, ROWS, "writes to its own state"),
         (lambda: Tied(0), ROWS, "no F32 linear layer"),
     ],
@@ -234,6 +231,22 @@ def test_describe_says_why_not(share, models, m, x, module, config, reason):
     daemon = share()
     assert reason in optimization(daemon, m)
     assert_answers_as(module(), daemon, m, x=x)
+
+
+def test_a_module_with_no_known_input_is_optimized_after_its_first_request(serve, models, x):
+    save_model(models / "m", Mlp())
+    for _ in ("new", "restarted"):
+        daemon = serve()
+        assert "its first request will do" in optimization(daemon, "m")
+        answered = 0
+        while answered < 3 or not optimization(daemon, "m").startswith("2 layers in fp32"):
+            assert_answers_as(Mlp(), daemon, "m", x=x)
+            answered += 1
+            assert answered < 5000
+        assert_answers_as(Mlp(), daemon, "m", x=x * 2)
+        assert list(daemon.versions("m")) == [1]
+        assert daemon.versions("m")[1].requests == answered + 1
+        daemon.stop()
 
 
 def test_push_pull_rollback_and_restart(serve, models, x):
@@ -269,24 +282,6 @@ def test_swaps_keep_one_copy_of_the_weights(serve, models):
     until(lambda: sum(daemon.metric("torchd_memory_bytes", part=p) for p in parts) < 1.1 * size)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.04), ("BFloat16", 0.01)])
-@pytest.mark.parametrize("instructions", ["ALL", "AVX2"])
-def test_a_lower_precision_is_near(serve, models, precision, bound, instructions):
-    module = nn.Sequential(nn.Linear(256, 300), nn.GELU(), nn.Linear(300, 64))
-    x = torch.randn(130, 256) * torch.logspace(-3, 3, 130)[:, None]
-    save_model(models / "m", torch.jit.trace(module, x), f"precision: {precision}")
-    daemon = serve(env=os.environ | {"ONEDNN_MAX_CPU_ISA": instructions})
-    got, expected = daemon.predict("m", input=x)["output"], module(x)
-    errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-    has_bf16 = instructions == "ALL" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    if precision != "int8" and not has_bf16:
-        daemon.wait_for_log("WARNING.*not optimized in bf16, because this CPU has no")
-        assert errors.max() < 1e-5
-    else:
-        assert 1e-4 < errors.max() < bound
-        assert_close(daemon.predict("m", input=x[7:8])["output"], got[7:8], rtol=1e-2, atol=1e-3)
-
-
 def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, models):
     if (workers := len(os.sched_getaffinity(0))) < 2:
         pytest.skip("needs two cores")
@@ -310,20 +305,3 @@ def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, mod
 
     assert borrows()
     assert not borrows("--threads", 1)
-
-
-@measures_memory
-def test_a_version_runs_in_the_precision_that_it_passed_its_checks_in(serve, models):
-    module, x = nn.Linear(7000, 7000), torch.randn(1, 7000)  # fits in 450 MiB, but not twice
-    save_model(models / "m", torch.jit.trace(module, x), "precision: int8\nkeep_warm: 0")
-    daemon = serve("--max-memory", "450MiB")
-    assert "memory" in daemon.ctl("describe", "m")["optimization"]
-    daemon.stop()
-    daemon = serve()
-    assert "passed its checks in fp32" in daemon.ctl("describe", "m")["optimization"]
-    assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
-    daemon.push("m", module.state_dict())
-    assert "in int8" in daemon.ctl("describe", "m")["optimization"]
-    daemon.stop()
-    daemon = serve("--max-memory", "450MiB", ready=False)
-    assert "passed its checks in int8, and cannot" in until(lambda: daemon.info("m").problem)

@@ -43,6 +43,8 @@ def retrain(module, index):
 @pytest.mark.parametrize("config", ["", "optimize: false", "precision: int8"])
 def test_a_change_costs_its_own_size_however_it_arrives(serve, models, state, tmp_path, config):
     module = Deep()
+    if "int8" in config:
+        config += f"\naccuracy: {{min_cosine: 0.9}}\nsamples: [{{x: [{[0.5] * module.WIDTH}]}}]"
     module.save(models / "m", f"keep_warm: 20\n{config}")
     daemon = serve()
     client = torchd.Client(daemon.address)

@@ -11,14 +11,19 @@ X = torch.linspace(-1, 1, 8).reshape(2, 4)
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
-def bert(kind=transformers.BertModel):
-    sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 24}
+def bert(kind=transformers.BertModel, width=16):
+    sizes = {
+        "vocab_size": 20,
+        "hidden_size": width,
+        "num_hidden_layers": 2,
+        "intermediate_size": 24,
+    }
     config = transformers.BertConfig(**sizes, num_attention_heads=2, initializer_range=0.3)
     return kind(config).eval()
 
 
-def save_bert(folder, kind=transformers.BertModel, config=""):
-    (model := bert(kind)).save_pretrained(folder)
+def save_bert(folder, kind=transformers.BertModel, config="", **options):
+    (model := bert(kind, **options)).save_pretrained(folder)
     (folder / "torchd.yaml").write_text(config)
     return model
 

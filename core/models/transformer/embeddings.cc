@@ -107,13 +107,11 @@ class ImageEmbeddings final : public Embeddings {
     for (const std::string& token : spec_.tokens) tokens_.push_back(add(token, {1, 1, width_}, 2));
     const int64_t patches = (spec_.size[0] / spec_.patch[0]) * (spec_.size[1] / spec_.patch[1]);
     positions_ = add(spec_.positions, {1, std::ssize(tokens_) + patches, width_}, 1);
-    FusedLayer& projection = parts.AddConvolution(
+    patches_ = &parts.AddConvolution(
         tower.prefix + spec_.patches,
         torch::nn::Conv2dOptions(spec_.channels, width_, at::IntArrayRef(spec_.patch))
             .stride(at::IntArrayRef(spec_.patch))
             .bias(!spec_.is_like_clip));
-    projection.stays_in_fp32 = true;
-    patches_ = &projection;
   }
 
   std::vector<ValueSpec> inputs() const override {

@@ -53,8 +53,12 @@ Norm::Norm(Parts& parts, const std::string& path, int64_t width, const NormSpec&
       weight_(parts.AddParameter(path + ".weight", width)),
       bias_(spec.has_bias ? parts.AddParameter(path + ".bias", width) : at::Tensor()) {}
 
-at::Tensor Norm::operator()(const at::Tensor& x) const {
+at::Tensor Norm::operator()(const at::Tensor& x, bool is_optimized) const {
   if (!weight_.defined()) return x;
+  if (is_optimized) {
+    return spec_.is_rms ? RmsNorm(x, weight_, spec_.epsilon)
+                        : LayerNorm(x, weight_.sizes(), weight_, bias_, spec_.epsilon);
+  }
   return spec_.is_rms ? at::rms_norm(x, weight_.sizes(), weight_, spec_.epsilon)
                       : at::layer_norm(x, weight_.sizes(), weight_, bias_, spec_.epsilon);
 }
@@ -63,10 +67,13 @@ at::Tensor Norm::operator()(const at::Tensor& x) const {
 class Stack::Pass {
  public:
   Pass(const Stack& stack, const Inputs& inputs)
-      : stack_(stack), spec_(stack.spec_), inputs_(inputs) {}
+      : stack_(stack),
+        spec_(stack.spec_),
+        inputs_(inputs),
+        is_optimized_(!stack.layers_.empty() && stack.layers_[0].query_key_value->is_packed()) {}
 
   at::Tensor Run() {
-    hidden_ = stack_.input_norm_(Joined(inputs_.embedded));
+    hidden_ = stack_.input_norm_(Joined(inputs_.embedded), is_optimized_);
     for (size_t i = 0; i < stack_.layers_.size(); ++i) {
       const Layer& layer = stack_.layers_[i];
       at::Tensor attended = Attend(layer, spec_.layers[i], InputOf(layer.attention));
@@ -78,12 +85,14 @@ class Stack::Pass {
       at::Tensor inner = (*layer.mlp_input)(InputOf(layer.mlp));
       if (spec_.is_gated) {
         const std::vector<at::Tensor> halves = inner.chunk(2, -1);
-        inner = Epilogue{spec_.activation}.Apply(halves[0], {}) * halves[1];
+        inner = is_optimized_ ? Activate(halves[0].contiguous(), spec_.activation).mul_(halves[1])
+                              : Epilogue{spec_.activation}.Apply(halves[0], {}) * halves[1];
       }
       AddBranch(layer.mlp, inner);
     }
     const bool is_shortened = inputs_.needs_only_first_token && !stack_.layers_.empty();
-    return is_shortened ? stack_.output_norm_(hidden_) : Padded(stack_.output_norm_(hidden_));
+    hidden_ = stack_.output_norm_(hidden_, is_optimized_);
+    return is_shortened ? hidden_ : Padded(hidden_);
   }
 
  private:
@@ -121,29 +130,28 @@ class Stack::Pass {
   }
 
   at::Tensor InputOf(const Branch& branch) const {
-    return spec_.norms_first ? branch.norm(hidden_) : hidden_;
+    return spec_.norms_first ? branch.norm(hidden_, is_optimized_) : hidden_;
   }
 
   void AddBranch(const Branch& branch, const at::Tensor& x) {
     hidden_ = branch.scale.defined() ? at::addcmul(hidden_, (*branch.output)(x), branch.scale)
                                      : (*branch.output)(x, hidden_);
-    if (!spec_.norms_first) hidden_ = branch.norm(hidden_);
+    if (!spec_.norms_first) hidden_ = branch.norm(hidden_, is_optimized_);
   }
 
   at::Tensor Attend(const Layer& layer, const StackSpec::Layer& own, const at::Tensor& x) {
     const at::Tensor all = (*layer.query_key_value)(x).unflatten(2, {-1, spec_.head_width});
     std::vector<at::Tensor> parts =
         all.split_with_sizes({spec_.heads, spec_.key_heads, spec_.key_heads}, 2);
-    parts[0] = Rotated(layer.query_norm(parts[0]), own.rope_base);
-    parts[1] = Rotated(layer.key_norm(parts[1]), own.rope_base);
+    parts[0] = Rotated(layer.query_norm(parts[0], is_optimized_), own.rope_base);
+    parts[1] = Rotated(layer.key_norm(parts[1], is_optimized_), own.rope_base);
     const bool has_groups = spec_.key_heads != spec_.heads;
     std::vector<at::Tensor> attended;
     for (const Piece& piece : PiecesFor(own.reach)) {
       const at::Tensor query = parts[0].narrow(1, piece.first_query, piece.queries).transpose(1, 2);
       const at::Tensor key = parts[1].narrow(1, piece.first_key, piece.keys).transpose(1, 2);
       const at::Tensor value = parts[2].narrow(1, piece.first_key, piece.keys).transpose(1, 2);
-      const auto attention =
-          layer.query_key_value->is_packed() ? Attention : at::scaled_dot_product_attention;
+      const auto attention = is_optimized_ ? Attention : at::scaled_dot_product_attention;
       attended.push_back(
           attention(query, key, value, piece.mask, 0, piece.is_causal, std::nullopt, has_groups)
               .transpose(1, 2)
@@ -218,6 +226,7 @@ class Stack::Pass {
   const Stack& stack_;
   const StackSpec& spec_;
   const Inputs& inputs_;
+  const bool is_optimized_;
   at::Tensor hidden_;
   at::Tensor bias_;
   std::map<int64_t, std::vector<Piece>> pieces_;                   // by reach

@@ -17,7 +17,7 @@ class Norm {
   Norm() = default;
   Norm(Parts& parts, const std::string& path, int64_t width, const NormSpec& spec);
 
-  at::Tensor operator()(const at::Tensor& x) const;
+  at::Tensor operator()(const at::Tensor& x, bool is_optimized = false) const;
 
  private:
   NormSpec spec_;

@@ -202,7 +202,6 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Takes
       }
       FusedLayer& layer = parts.AddLinear({{name, outputs}}, std::exchange(head.width, outputs),
                                           has_bias, activation);
-      layer.stays_in_fp32 = true;
       if (head.first_layer == nullptr) head.first_layer = &layer;
       head.steps.emplace_back([&layer](const at::Tensor& x) { return layer(x); });
     }

@@ -39,9 +39,6 @@ class FusedLayer {
   // False if a checkpoint left out a linear layer's optional tensors.
   bool has_weights() const;
 
-  // For a layer so small that a lower precision would cost accuracy and save no time.
-  bool stays_in_fp32 = false;
-
  private:
   std::vector<torch::nn::Linear> parts_;
   torch::nn::Conv2d convolution_ = nullptr;

@@ -96,8 +96,7 @@ class PreparedEager final : public PreparedModule {
 // Packs the fused layers of a built-in module. `slotted` is the module's prototype, on `slots`.
 absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe,
                                                        const StateLayout& layout,
-                                                       EagerSnapshot slotted, Slots slots,
-                                                       Precision precision) {
+                                                       EagerSnapshot slotted, Slots slots) {
   const std::shared_ptr<torch::nn::Module> module = BuildHollow(recipe.builder());
   const auto* const built_in = dynamic_cast<const BuiltIn*>(module.get());
   if (built_in == nullptr) return Unimplemented("its code is a library's own");
@@ -108,7 +107,6 @@ absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe,
   std::vector<LayerRecipe> layers;
   std::vector<size_t> packed;
   for (size_t i = 0; i < built_in->fused.size(); ++i) {
-    if (built_in->fused[i].stays_in_fp32 && precision != Precision::kFp32) continue;
     LayerRecipe layer = built_in->fused[i].Recipe();
     std::vector<at::Tensor*> taken;
     for (at::Tensor* tensor : layer.tensors())
@@ -123,7 +121,7 @@ absl::StatusOr<std::unique_ptr<Blueprint>> PlanBuiltIn(const Recipe& recipe,
   state.reserve(slotted.state.size());
   for (const StateLayout::Entry& entry : slotted.state) state.push_back(entry.tensor);
   return std::make_unique<Blueprint>(
-      layout, std::move(slots), std::move(layers), state, precision,
+      layout, std::move(slots), std::move(layers), state,
       [&recipe, slotted, packed](TensorCloner& cloner, HeldWeights weights) {
         return std::make_unique<PreparedEager>(recipe, CloneState(slotted, cloner),
                                                std::move(weights), packed);
@@ -171,13 +169,11 @@ class ServedEager final : public Module {
     });
   }
 
-  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights,
-                                                      Precision precision) const override {
+  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights) const override {
     return CatchErrors([&]() -> absl::StatusOr<std::unique_ptr<Blueprint>> {
       TensorCloner cloner;
       ABSL_ASSIGN_OR_RETURN(Slots slots, Slots::Create(weights, {}, cloner));
-      return PlanBuiltIn(recipe_, layout_, CloneState(prototype_, cloner), std::move(slots),
-                         precision);
+      return PlanBuiltIn(recipe_, layout_, CloneState(prototype_, cloner), std::move(slots));
     });
   }
 

@@ -103,8 +103,7 @@ std::set<size_t> SlotsToPin(const FrozenScript& frozen) {
 }
 
 absl::StatusOr<std::unique_ptr<Blueprint>> PlanScript(FrozenScript frozen, const Methods& methods,
-                                                      const StateLayout& layout,
-                                                      Precision precision) {
+                                                      const StateLayout& layout) {
   std::vector<LayerRecipe> layers = ExtractLayers(frozen.methods);
   if (layers.empty()) {
     return Unimplemented(
@@ -124,7 +123,7 @@ absl::StatusOr<std::unique_ptr<Blueprint>> PlanScript(FrozenScript frozen, const
   for (const c10::Storage& slot : frozen.slots.storages()) finder.Substitute(slot, slot);
   ObjectCloner(finder).Clone(state);
   return std::make_unique<Blueprint>(
-      layout, std::move(frozen.slots), std::move(layers), finder.sources(), precision,
+      layout, std::move(frozen.slots), std::move(layers), finder.sources(),
       [state, optimized](TensorCloner& cloner, HeldWeights weights) {
         return PrepareScript(ObjectCloner(cloner).Clone(state), optimized, c10::kCPU,
                              std::move(weights));
@@ -141,8 +140,7 @@ std::unique_ptr<PreparedModule> PrepareScript(IValue master, Methods methods, c1
 
 absl::StatusOr<std::unique_ptr<Blueprint>> OptimizeScript(const IValue& prototype,
                                                           const Methods& methods,
-                                                          WeightReader& weights,
-                                                          Precision precision) {
+                                                          WeightReader& weights) {
   if (!std::ranges::all_of(methods, &ScriptMethod::is_self_contained))
     return Unimplemented("it has hooks, or calls autograd");
   const c10::NoGradGuard no_grad;
@@ -155,7 +153,7 @@ absl::StatusOr<std::unique_ptr<Blueprint>> OptimizeScript(const IValue& prototyp
       if (pinned.size() > count) {
         ABSL_ASSIGN_OR_RETURN(frozen, FreezeOnSlots(prototype, methods, weights, pinned));
       }
-      return PlanScript(std::move(frozen), methods, weights.layout(), precision);
+      return PlanScript(std::move(frozen), methods, weights.layout());
     });
   };
   if (auto blueprint = plan({}); blueprint.ok()) return blueprint;

@@ -18,7 +18,6 @@ std::unique_ptr<PreparedModule> PrepareScript(c10::IValue master, std::vector<Sc
 // Implements Module::Optimize.
 absl::StatusOr<std::unique_ptr<Blueprint>> OptimizeScript(const c10::IValue& prototype,
                                                           const std::vector<ScriptMethod>& methods,
-                                                          WeightReader& weights,
-                                                          Precision precision);
+                                                          WeightReader& weights);
 
 }  // namespace torchd

@@ -105,9 +105,8 @@ class ServedScript final : public Module {
     });
   }
 
-  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights,
-                                                      Precision precision) const override {
-    return OptimizeScript(prototype_.value(), methods_, weights, precision);
+  absl::StatusOr<std::unique_ptr<Blueprint>> Optimize(WeightReader& weights) const override {
+    return OptimizeScript(prototype_.value(), methods_, weights);
   }
 
  private:

@@ -13,13 +13,17 @@
 #include "core/tensor/scope.h"
 
 namespace torchd {
+namespace {
+
+Precision PrecisionOf(size_t layer, std::span<const Precision> by_layer) {
+  return by_layer.empty() ? Precision::kFp32 : by_layer[layer];
+}
+
+}  // namespace
 
 Blueprint::Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRecipe> layers,
-                     const std::vector<at::Tensor>& state, Precision precision, Assemble assemble)
-    : slots_(std::move(slots)),
-      layers_(std::move(layers)),
-      precision_(precision),
-      assemble_(std::move(assemble)) {
+                     const std::vector<at::Tensor>& state, Assemble assemble)
+    : slots_(std::move(slots)), layers_(std::move(layers)), assemble_(std::move(assemble)) {
   slots_.Seal();
   for (const at::Tensor& tensor : state) {
     if (!tensor.has_storage()) continue;
@@ -30,6 +34,8 @@ Blueprint::Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRe
     }
   }
   for (const LayerRecipe& recipe : layers_) {
+    const std::optional<size_t> group = slots_.GroupOf(recipe.tensors()[0].storage());
+    names_.push_back(group ? layout.groups()[*group].entries[0].name : absl::StrCat(names_.size()));
     for (const at::Tensor& tensor : recipe.tensors())
       is_reusable_ &= tensor.dim() < 2 || slots_.GroupOf(tensor.storage()).has_value();
   }
@@ -69,37 +75,42 @@ PackedPlaces Blueprint::FindPlaces(const StateLayout& layout) const {
   return places;
 }
 
-std::string Blueprint::KeyOf(const LayerRecipe& recipe, const WeightReader& reader) const {
+std::string Blueprint::KeyOf(const LayerRecipe& recipe, const WeightReader& reader,
+                             Precision precision) const {
   bool is_in_slots = true;
   const std::string identity = recipe.Identity([&](const c10::Storage& storage) {
     const std::optional<size_t> group = slots_.GroupOf(storage);
     is_in_slots &= group.has_value();
     return group ? reader.IdentityOf(*group) : "";
   });
-  return is_in_slots ? absl::StrCat("layer ", Name(precision_), " ", identity) : "";
+  return is_in_slots ? absl::StrCat("layer ", Name(precision), " ", identity) : "";
 }
 
 bool Blueprint::IsProvenFor(const WeightReader& reader) const {
   return slots_.Suit(reader) && std::ranges::all_of(layers_, [&](const LayerRecipe& recipe) {
-           return recipe.IsExact(precision_) ||
+           return recipe.IsExact() ||
                   reader.memo().Find<PackedLayer>(KeyOf(recipe, reader)) != nullptr;
          });
 }
 
-std::vector<uint64_t> Blueprint::SizesToAdd(const WeightReader& reader) const {
+std::vector<uint64_t> Blueprint::SizesToAdd(const WeightReader& reader,
+                                            std::span<const Precision> by_layer) const {
   std::vector<uint64_t> sizes;
   sizes.reserve(kept_groups_.size() + layers_.size());
   for (const size_t group : kept_groups_) sizes.push_back(reader.BytesToLoad(group));
-  for (const LayerRecipe& recipe : layers_) {
-    if (reader.memo().Find<PackedLayer>(KeyOf(recipe, reader)) != nullptr) continue;
-    for (const at::Tensor& tensor : recipe.tensors()) sizes.push_back(tensor.nbytes());
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (reader.memo().Find<PackedLayer>(KeyOf(layers_[i], reader, PrecisionOf(i, by_layer))) !=
+        nullptr)
+      continue;
+    for (const at::Tensor& tensor : layers_[i].tensors()) sizes.push_back(tensor.nbytes());
   }
   return sizes;
 }
 
 absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRecipe& hollow,
                                                                    WeightReader& reader,
-                                                                   BufferPool& recycled) const {
+                                                                   BufferPool& recycled,
+                                                                   Precision precision) const {
   std::vector<std::shared_ptr<const HeldPart>> parts;  // must outlive their clones
   LayerRecipe recipe = hollow;
   recycled.set_serves_all(true);
@@ -112,10 +123,11 @@ absl::StatusOr<std::unique_ptr<const PackedLayer>> Blueprint::Pack(const LayerRe
   }
   recipe.Join();
   recycled.set_serves_all(false);
-  return recipe.Pack(precision_);
+  return recipe.Pack(precision);
 }
 
-absl::StatusOr<std::unique_ptr<PreparedModule>> Blueprint::Fill(WeightReader& reader) const {
+absl::StatusOr<std::unique_ptr<PreparedModule>> Blueprint::Fill(
+    WeightReader& reader, std::span<const Precision> by_layer) const {
   const NoScope no_scope;
   const c10::NoGradGuard no_grad;
   HeldWeights held{.constants = constants_, .places = places_};
@@ -127,15 +139,13 @@ absl::StatusOr<std::unique_ptr<PreparedModule>> Blueprint::Fill(WeightReader& re
 
   BufferPool recycled(kRecycledBytes);
   for (size_t i = 0; i < layers_.size(); ++i) {
-    ABSL_ASSIGN_OR_RETURN(held.layers.emplace_back(), FindOrPack(i, reader, recycled));
+    ABSL_ASSIGN_OR_RETURN(held.layers.emplace_back(),
+                          FindOrPack(i, reader, recycled, PrecisionOf(i, by_layer)));
   }
   return assemble_(cloner, std::move(held));
 }
 
-bool Blueprint::is_exact() const {
-  return std::ranges::all_of(
-      layers_, [this](const LayerRecipe& recipe) { return recipe.IsExact(precision_); });
-}
+bool Blueprint::is_exact() const { return std::ranges::all_of(layers_, &LayerRecipe::IsExact); }
 
 std::vector<size_t> Blueprint::GroupsOf(size_t layer) const {
   std::vector<size_t> groups;
@@ -147,11 +157,11 @@ std::vector<size_t> Blueprint::GroupsOf(size_t layer) const {
 }
 
 absl::StatusOr<std::shared_ptr<const PackedLayer>> Blueprint::FindOrPack(
-    size_t layer, WeightReader& reader, BufferPool& recycled) const {
-  const std::string key = KeyOf(layers_[layer], reader);
+    size_t layer, WeightReader& reader, BufferPool& recycled, Precision precision) const {
+  const std::string key = KeyOf(layers_[layer], reader, precision);
   std::shared_ptr<const PackedLayer> packed = reader.memo().Find<PackedLayer>(key);
   if (packed != nullptr) return packed;
-  ABSL_ASSIGN_OR_RETURN(packed, Pack(layers_[layer], reader, recycled));
+  ABSL_ASSIGN_OR_RETURN(packed, Pack(layers_[layer], reader, recycled, precision));
   if (!key.empty()) reader.memo().Note(key, packed);
   return packed;
 }

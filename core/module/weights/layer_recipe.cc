@@ -36,11 +36,17 @@ bool LayerRecipe::CanPack() const {
                              [](const LinearLayer& part) { return torchd::CanPack(part); });
 }
 
-bool LayerRecipe::IsExact(Precision precision) const {
+bool LayerRecipe::GainsFromLowPrecision() const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
-  return precision == Precision::kFp32 &&
-         (convolution == nullptr ||
-          (!convolution->may_lose_zeros && !convolution->norm.mean.defined()));
+  const at::Tensor weight = tensors()[0];
+  return torchd::GainsFromLowPrecision(weight.size(0), weight.size(1),
+                                       convolution != nullptr ? convolution->groups : 1);
+}
+
+bool LayerRecipe::IsExact() const {
+  const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
+  return convolution == nullptr ||
+         (!convolution->may_lose_zeros && !convolution->norm.mean.defined());
 }
 
 std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Storage&)> name) const {

@@ -22,9 +22,11 @@ struct LayerRecipe {
 
   bool CanPack() const;
 
-  // Whether the packed layer does the same sums as the plain one, only in another order. If not,
-  // its error depends on the weights' values.
-  bool IsExact(Precision precision) const;
+  bool GainsFromLowPrecision() const;
+
+  // Whether in F32 the packed layer does the same sums as the plain one, only in another order. If
+  // not, its error depends on the weights' values.
+  bool IsExact() const;
 
   // Equal for recipes that give the same layer, if `name` is equal for storages with equal values.
   std::string Identity(absl::FunctionRef<std::string(const c10::Storage&)> name) const;

@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/kernels/cpu.h"
 #include "core/kernels/layer.h"
 #include "core/kernels/recurrent.h"
 #include "core/kernels/tensors.h"
@@ -13,6 +12,8 @@
 
 namespace torchd::test {
 namespace {
+
+Precision Int8() { return CpuSupports(Precision::kInt8) ? Precision::kInt8 : Precision::kInt7; }
 
 LinearLayer RandomLinear(int64_t inputs, int64_t outputs) {
   return {at::randn({outputs, inputs}) / std::sqrt(inputs), at::randn({outputs})};
@@ -193,7 +194,7 @@ TEST_F(KernelTest, ConvolutionsOfRandomKindsInEachPrecision) {
     ASSERT_TRUE(CanPack(layer));
     const at::Tensor expected = ByAten(layer, x);
     ASSERT_TRUE(Agrees(ByKernel(layer, x), expected));
-    ASSERT_TRUE(Agrees(ByKernel(layer, x, Precision::kInt8), expected, 0.03));
+    ASSERT_TRUE(Agrees(ByKernel(layer, x, Int8()), expected, 0.03));
     if (CpuSupports(Precision::kBf16)) {
       ASSERT_TRUE(Agrees(ByKernel(layer, x, Precision::kBf16), expected, 0.01));
     }
@@ -283,7 +284,7 @@ void ExpectCloseIn(Precision precision, double tolerance) {
   });
 }
 
-TEST_F(KernelTest, Int8StaysCloseToFp32) { ExpectCloseIn(Precision::kInt8, 0.03); }
+TEST_F(KernelTest, Int8StaysCloseToFp32) { ExpectCloseIn(Int8(), 0.03); }
 
 TEST_F(KernelTest, Bf16StaysCloseToFp32) {
   if (!CpuSupports(Precision::kBf16)) GTEST_SKIP() << "this CPU has no bf16 instructions";
@@ -312,14 +313,13 @@ TEST_F(KernelTest, AnOutlierCostsInt8LittleAccuracy) {
   const LinearLayer layer = RandomLinear(384, 64);
   layer.weight.select(1, 0).zero_();
   const at::Tensor x = StartingWith(100, at::randn({1, 384}));
-  EXPECT_TRUE(Agrees(ByKernel(layer, x, Precision::kInt8), ByAten(layer, x), 0.06));
+  EXPECT_TRUE(Agrees(ByKernel(layer, x, Int8()), ByAten(layer, x), 0.06));
 }
 
 TEST_F(KernelTest, AnInt8RowDoesNotDependOnItsBatch) {
   const LinearLayer layer = RandomLinear(131, 67);
   const at::Tensor x = StartingWith(1e6, at::randn({130, 131}));
-  EXPECT_TRUE(Agrees(ByKernel(layer, x, Precision::kInt8)[129],
-                     ByKernel(layer, x[129], Precision::kInt8), 0));
+  EXPECT_TRUE(Agrees(ByKernel(layer, x, Int8())[129], ByKernel(layer, x[129], Int8()), 0));
 }
 
 TEST_F(KernelTest, RecurrencesOfEachKind) {

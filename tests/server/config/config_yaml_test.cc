@@ -140,7 +140,7 @@ TEST(ConfigYamlTest, AnErrorNamesItsLineAndWhatWasExpected) {
       {"samples: [{x: &loop [*loop]}]", "too large or too deep"},
       {"method: a\n---\nmethod: b", "second YAML document"},
       {"method: [", "not valid YAML"},
-      {"\nprecision: fp8", "line 2: precision must be fp32, bf16 or int8, not 'fp8'"},
+      {"\nprecision: fp8", "line 2: precision must be fp32, bf16, int8 or auto, not 'fp8'"},
       {"precision: int8\noptimize: false", "fp32 when optimize is false"},
       {"method: a\nmax_streams: -1", "line 2: max_streams must be at least"},
       {"max_workers: -1", "max_workers must be at least 0"},

@@ -1,0 +1,233 @@
+#include "core/loading/narrowing.h"
+
+#include <algorithm>
+#include <ctime>
+#include <optional>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+
+#include "core/loading/gates.h"
+#include "core/version/probes.h"
+
+namespace torchd {
+namespace {
+
+// Of each sample or gate for a task.
+constexpr size_t kMostItems = 256;
+// Layers are ranked on this many rows, in at most this many groups of neighbours.
+constexpr int64_t kRowsForRanking = 4;
+constexpr size_t kMostGroups = 128;
+// `auto` takes a lower precision only if it needs less than this share of the time.
+constexpr double kWorthwhile = 0.9;
+// On another CPU, rounding may take a version a little past the bound that it only just met.
+constexpr double kLeewayOfStored = 2;
+
+absl::Duration ThreadTime() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return absl::DurationFromTimespec(now);
+}
+
+Precision OnThisCpu(Precision asked) {
+  return asked == Precision::kInt8 && !CpuSupports(asked) ? Precision::kInt7 : asked;
+}
+
+// The probe with only the first few rows of each input, which the module may not take.
+Probe Shortened(Probe probe) {
+  for (NamedPlainValue& input : probe.inputs) {
+    auto* const array = std::get_if<Array>(&input.value);
+    if (array == nullptr || array->type.shape.size() < 2 || array->type.shape[0] <= kRowsForRanking)
+      continue;
+    array->data.resize(array->data.size() / array->type.shape[0] * kRowsForRanking);
+    array->type.shape[0] = kRowsForRanking;
+  }
+  return probe;
+}
+
+}  // namespace
+
+Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights,
+                     const RecentProbes& recent, Prober& prober)
+    : version_(version), blueprint_(blueprint), weights_(weights), prober_(prober) {
+  for (size_t i = 0; i < blueprint.layer_count(); ++i) {
+    if (blueprint.GainsFromLowPrecision(i)) candidates_.push_back(i);
+  }
+  if (candidates_.empty()) return;
+  const auto add = [&](const absl::StatusOr<Probe>& given) {
+    for (const Probe& probe : ModuleProbes(version, given, kMostItems))
+      real_.Add(version, probe, prober);
+  };
+  for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
+  for (const Gate& gate : version.config->gates) add(GateProbe(version, gate));
+  for (const std::shared_ptr<const Probe>& request : recent.History()) {
+    const size_t before = real_.probes.size();
+    if (Takes(version, *request)) add(*request);
+    // One client's infinities must not decide for all the others.
+    if (real_.probes.size() > before && FinitenessOf(real_.outputs.back()) == Finiteness::kHasNan) {
+      real_.probes.resize(before);
+      real_.outputs.resize(before);
+    }
+  }
+  judges_gates_ = CheckGates(version, version.config->gates, prober).ok();
+}
+
+std::vector<Precision> Narrowing::Except(Precision precision,
+                                         const std::vector<std::string>& wide) const {
+  const absl::flat_hash_set<std::string_view> names(wide.begin(), wide.end());
+  std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
+  for (const size_t layer : candidates_) {
+    if (!names.contains(blueprint_.NameOf(layer))) by_layer[layer] = precision;
+  }
+  return by_layer;
+}
+
+absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer) {
+  ABSL_ASSIGN_OR_RETURN(version_.prepared,
+                        FillWithinBudget(blueprint_, weights_, version_, by_layer));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
+                        AnswersTo(real_.probes, version_, prober_));
+  Form form{std::move(by_layer), version_.prepared, AccuracyOf(real_.outputs, answers)};
+  if (judges_gates_ && Passes(form))
+    form.gates = CheckGates(version_, version_.config->gates, prober_);
+  return form;
+}
+
+bool Narrowing::Passes(const Form& form) const {
+  return form.gates.ok() && form.accuracy.Meets(version_.config->accuracy);
+}
+
+// By how much each layer changes the answers when it alone is narrow.
+absl::StatusOr<std::vector<size_t>> Narrowing::CostliestFirst(Precision precision) {
+  Expectations few;
+  for (const Probe& probe : real_.probes) {
+    few.Add(version_, Shortened(probe), prober_);
+    if (AccuracyOf(few.outputs, few.outputs).rows >= kRowsForRanking) break;
+  }
+  if (few.empty()) few.Add(version_, real_.probes[0], prober_);
+  std::vector<double> losses(blueprint_.layer_count());
+  const size_t group_size = (candidates_.size() + kMostGroups - 1) / kMostGroups;
+  for (size_t first = 0; first < candidates_.size(); first += group_size) {
+    const auto group =
+        std::span(candidates_).subspan(first, std::min(group_size, candidates_.size() - first));
+    std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
+    for (const size_t layer : group) by_layer[layer] = precision;
+    ABSL_ASSIGN_OR_RETURN(version_.prepared,
+                          FillWithinBudget(blueprint_, weights_, version_, by_layer));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
+                          AnswersTo(few.probes, version_, prober_));
+    const double loss = AccuracyOf(few.outputs, answers).mean_loss;
+    for (const size_t layer : group) losses[layer] = loss;
+  }
+  std::vector<size_t> order = candidates_;
+  std::ranges::stable_sort(order, std::greater(), [&](size_t layer) { return losses[layer]; });
+  return order;
+}
+
+absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
+  // While these two forms are held, any mixture of them needs no packing.
+  ABSL_ASSIGN_OR_RETURN(const Form narrow, Judge(Except(precision, {})));
+  if (Passes(narrow)) return narrow;
+  // A new version starts with the record of the one that it is made from.
+  if (const PrecisionChoice& earlier = version_.record.precision;
+      earlier.name == Name(precision) && !earlier.wide_layers.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const Form as_before, Judge(Except(precision, earlier.wide_layers)));
+    if (Passes(as_before)) return as_before;
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
+  version_.prepared = wide;
+
+  ABSL_ASSIGN_OR_RETURN(const std::vector<size_t> order, CostliestFirst(precision));
+  std::optional<Form> best;
+  for (size_t fails = 0, passes = order.size(); passes - fails > 1;) {
+    const size_t count = (fails + passes) / 2;
+    std::vector<std::string> names;
+    for (const size_t layer : std::span(order).first(count))
+      names.push_back(blueprint_.NameOf(layer));
+    ABSL_ASSIGN_OR_RETURN(Form form, Judge(Except(precision, names)));
+    const bool has_passed = Passes(form);
+    (has_passed ? passes : fails) = count;
+    if (has_passed && std::ranges::count(form.by_layer, precision) > 0) best = std::move(form);
+  }
+  if (best) return *std::move(best);
+  return kTooInaccurate.AddTo(
+      FailedPrecondition("no layer can run in ", Name(version_.config->precision),
+                         " as accurately as the config asks. With all of them in it, ",
+                         narrow.gates.ok() ? narrow.accuracy.ToString() : narrow.gates.message(),
+                         ". Set `precision: auto`, or ask for less"));
+}
+
+absl::StatusOr<double> Narrowing::SecondsOf(const std::shared_ptr<const PreparedModule>& form) {
+  version_.prepared = form;
+  std::unique_ptr<Replica> replica;
+  absl::Duration least = absl::InfiniteDuration();
+  const absl::Duration start = ThreadTime();
+  for (int run = 0; run < 2 || (run < 20 && ThreadTime() - start < absl::Milliseconds(200));
+       ++run) {
+    const absl::Duration before = ThreadTime();
+    ABSL_RETURN_IF_ERROR(prober_.Run(version_, replica, real_.probes[0]).outputs.status());
+    least = std::min(least, ThreadTime() - before);
+  }
+  return absl::ToDoubleSeconds(least);
+}
+
+absl::StatusOr<PrecisionChoice> Narrowing::ChooseFastest() {
+  ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
+  ABSL_ASSIGN_OR_RETURN(double to_beat, SecondsOf(wide));
+  std::optional<std::pair<Precision, Form>> best;
+  for (const Precision precision : {Precision::kBf16, OnThisCpu(Precision::kInt8)}) {
+    if (!CpuSupports(precision)) continue;
+    absl::StatusOr<Form> form = Narrowest(precision);
+    if (kTooInaccurate.IsOn(form.status())) continue;
+    ABSL_RETURN_IF_ERROR(form.status());
+    ABSL_ASSIGN_OR_RETURN(const double seconds, SecondsOf(form->prepared));
+    if (seconds >= kWorthwhile * to_beat) continue;
+    to_beat = seconds;
+    best.emplace(precision, *std::move(form));
+  }
+  if (!best) return Unimplemented("no lower precision is both accurate enough and faster");
+  return Adopt(best->first, best->second);
+}
+
+PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
+  version_.prepared = form.prepared;
+  PrecisionChoice choice{.name = std::string(Name(precision)),
+                         .accuracy = form.accuracy.ToString()};
+  for (const size_t layer : candidates_) {
+    if (form.by_layer[layer] != precision) choice.wide_layers.push_back(blueprint_.NameOf(layer));
+  }
+  version_.narrow_layers = std::ranges::count(form.by_layer, precision);
+  return choice;
+}
+
+absl::StatusOr<PrecisionChoice> Narrowing::Choose() {
+  const Precision asked = OnThisCpu(version_.config->precision);
+  if (!CpuSupports(asked)) return Unimplemented("this CPU has no ", Name(asked), " instructions");
+  if (candidates_.empty())
+    return Unimplemented("no layer is large enough to gain from a lower precision");
+  if (real_.empty()) {
+    return Unimplemented(
+        "there were no real inputs to judge a lower precision on; give `samples` in the config, "
+        "or push again once the model has had ",
+        RecentProbes::kHistoryLength + 1, " requests");
+  }
+  if (asked == Precision::kAuto) return ChooseFastest();
+  ABSL_ASSIGN_OR_RETURN(const Form form, Narrowest(asked));
+  return Adopt(asked, form);
+}
+
+absl::Status Narrowing::Apply(const PrecisionChoice& choice) {
+  const std::optional<Precision> precision = PrecisionFromName(choice.name);
+  if (!precision || !CpuSupports(*precision))
+    return Unimplemented("this CPU lacks the instructions");
+  judges_gates_ = false;
+  ABSL_ASSIGN_OR_RETURN(const Form form, Judge(Except(*precision, choice.wide_layers)));
+  if (1 - form.accuracy.cosine > kLeewayOfStored * (1 - version_.config->accuracy.min_cosine))
+    return Internal(form.accuracy.ToString());
+  Adopt(*precision, form);
+  return absl::OkStatus();
+}
+
+}  // namespace torchd

@@ -1,0 +1,57 @@
+// Chooses the layers of a version that run in a precision below F32.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/base/status.h"
+#include "core/loading/forms.h"
+#include "core/version/accuracy.h"
+
+namespace torchd {
+
+inline constexpr StatusTag kTooInaccurate("torchd/too-inaccurate");
+
+// Not thread-safe. Its methods may throw. After one succeeds the version has the form that was
+// asked for, and after a failure it has some other form.
+class Narrowing {
+ public:
+  // Runs the real inputs: the config's samples and gates, and the history of `recent`.
+  // REQUIRES: the version has its plain form.
+  Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights,
+            const RecentProbes& recent, Prober& prober);
+
+  // Narrows as many layers as the config's accuracy and gates allow. UNIMPLEMENTED says why the
+  // version should run in F32 instead. An error with kTooInaccurate says that it must be refused.
+  absl::StatusOr<PrecisionChoice> Choose();
+
+  // For a version that has made its choice.
+  absl::Status Apply(const PrecisionChoice& choice);
+
+ private:
+  struct Form {
+    std::vector<Precision> by_layer;
+    std::shared_ptr<const PreparedModule> prepared;
+    Accuracy accuracy;
+    absl::Status gates;
+  };
+
+  std::vector<Precision> Except(Precision precision, const std::vector<std::string>& wide) const;
+  absl::StatusOr<Form> Judge(std::vector<Precision> by_layer);
+  bool Passes(const Form& form) const;
+  absl::StatusOr<Form> Narrowest(Precision precision);
+  absl::StatusOr<std::vector<size_t>> CostliestFirst(Precision precision);
+  absl::StatusOr<PrecisionChoice> ChooseFastest();
+  absl::StatusOr<double> SecondsOf(const std::shared_ptr<const PreparedModule>& form);
+  PrecisionChoice Adopt(Precision precision, const Form& form);
+
+  Version& version_;
+  const Blueprint& blueprint_;
+  WeightReader& weights_;
+  Prober& prober_;
+  std::vector<size_t> candidates_;  // the layers that would gain
+  Expectations real_;
+  bool judges_gates_ = false;  // false if they fail anyway, which is reported later
+};
+
+}  // namespace torchd

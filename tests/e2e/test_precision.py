@@ -1,0 +1,207 @@
+"""A precision below F32 is judged on real inputs, against a bound, and recorded."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+from tests.support import real_models
+from tests.support.checks import refused
+from tests.support.daemon import until
+from tests.support.modules import save_model
+from tests.support.sanitizers import measures_memory
+
+FLAGS = Path("/proc/cpuinfo").read_text()
+INT8 = "int8" if re.search(r"avx(512)?_vnni", FLAGS) else "int7"
+AVX2 = {"env": os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}}
+
+
+def optimization(daemon, model="m"):
+    return daemon.ctl("describe", model)["optimization"]
+
+
+def mlp(*widths):
+    layers = map(nn.Linear, widths, widths[1:])
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.GELU())))[:-1]
+
+
+def save(folder, module, x, config, samples=True):
+    save_model(folder, torch.jit.trace(module, x), config + samples * "\nsamples: [{input: x.npy}]")
+    numpy.save(folder / "x.npy", x.numpy())
+
+
+def worst_cosine(daemon, module, x, model="m"):
+    got = daemon.predict(model, input=x)["output"]
+    return float(F.cosine_similarity(got.double(), module(x).double()).min())
+
+
+def tabular(*widths):
+    """Its first feature is in the hundreds, and the others are about 1."""
+    module = mlp(*widths)
+    module[0].weight[:, 0] /= 300
+
+    def rows(count):
+        x = torch.randn(count, widths[0])
+        x[:, 0] = 300 + 30 * x[:, 0]
+        return x
+
+    return module, rows
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.04), ("BFloat16", 0.01)])
+@pytest.mark.parametrize("options", [{}, AVX2], ids=["any", "AVX2"])
+def test_a_lower_precision_is_near(serve, models, precision, bound, options):
+    module = mlp(256, 300, 64)
+    x = torch.randn(130, 256) * torch.logspace(-3, 3, 130)[:, None]
+    save(models / "m", module, x, f"precision: {precision}")
+    daemon = serve(**options)
+    got, expected = daemon.predict("m", input=x)["output"], module(x)
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+    if precision != "int8" and (options or "avx512_bf16" not in FLAGS):
+        daemon.wait_for_log("WARNING.*runs in fp32, not optimized in bf16, because this CPU has no")
+        assert errors.max() < 1e-5
+    else:
+        assert 1e-4 < errors.max() < bound
+        assert_close(daemon.predict("m", input=x[7:8])["output"], got[7:8], rtol=1e-2, atol=1e-3)
+
+
+def test_describe_gives_the_cosine_and_the_top_classes_that_python_finds(share, models, m):
+    module, x = mlp(64, 256, 100), torch.randn(500, 64)
+    save(models / m, module, x, "precision: int8")
+    daemon = share()
+    pattern = (
+        rf"2 layers in {INT8}; on 500 rows .* to F32 is ([\d.]+), and (\d+) of 500 top classes"
+    )
+    cosine, kept = re.match(pattern, optimization(daemon, m)).groups()
+    got = daemon.predict(m, input=x)["output"]
+    assert int(kept) == (got.argmax(1) == module(x).argmax(1)).sum() < 500
+    assert float(cosine) == pytest.approx(worst_cosine(daemon, module, x, m), abs=5e-5)
+
+
+def test_a_layer_that_costs_too_much_stays_wide_through_pushes_and_restarts(serve, models):
+    module, rows = tabular(64, 128, 128, 32)
+    save(models / "m", module, rows(200), "precision: int8")
+    daemon, unseen = serve(), rows(200)
+    for _ in range(2):
+        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in fp32")
+        assert 0.999 < worst_cosine(daemon, module, unseen) < 0.999999
+        module[2].weight.mul_(1.5)
+        daemon.push("m", module.state_dict())
+    before = optimization(daemon), daemon.predict("m", input=unseen)
+    daemon.stop()
+    daemon = serve()
+    assert optimization(daemon) == before[0]
+    assert_close(daemon.predict("m", input=unseen), before[1], rtol=0, atol=0)
+
+
+def test_a_version_that_cannot_meet_its_bound_is_refused(serve, models):
+    good, (bad, rows) = mlp(64, 32), tabular(64, 32)
+    save(models / "m", good, x := rows(50), "precision: int8")
+    daemon = serve()
+    with refused("FAILED_PRECONDITION", "no layer can run in int8", "worst cosine to F32 is 0."):
+        daemon.push("m", bad.state_dict())
+    assert worst_cosine(daemon, good, x) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "serves"),
+    [("{}", True), ("{min_cosine: 0.999999}", False), ("{min_top_classes: 100%}", False)],
+)
+def test_the_config_states_the_bound(serve, models, accuracy, serves):
+    save(
+        models / "m", mlp(64, 500), torch.randn(1000, 64), f"precision: int8\naccuracy: {accuracy}"
+    )
+    checked = serve(ready=False)
+    until(lambda: (info := checked.info("m")) and (info.current_version or info.problem))
+    assert ("as accurately as the config asks" not in checked.info("m").problem) == serves
+
+
+def test_a_score_is_judged_against_its_spread_and_not_its_size(share, models, m):
+    module, rows = tabular(64, 128, 128, 1)
+    module[-1].bias += 1000
+    save(models / m, module, x := rows(200), "precision: int8")
+    error = share().predict(m, input=x)["output"] - module(x)
+    assert 0 < error.abs().max() < 0.05 * module(x).std()
+
+
+def test_layers_stay_wide_until_the_gates_pass(share, models, m):
+    module, rows = tabular(64, 128, 128, 32)
+    gate = "gates: [{inputs: {input: x.npy}, outputs: {output: y.npy}, tolerance: 0.005}]"
+    config = f"precision: int8\naccuracy: {{min_cosine: 0}}\n{gate}"
+    save(models / m, module, x := rows(50), config, samples=False)
+    numpy.save(models / m / "y.npy", module(x).numpy())
+    assert re.match(rf"\d layers? in {INT8} and \d in fp32", optimization(share(), m))
+
+
+def test_without_samples_a_version_is_judged_on_recent_requests(serve, models):
+    module, rows = tabular(64, 128, 128, 32)
+    save(models / "m", module, torch.zeros(1, 64), "precision: int8", samples=False)
+    daemon = serve()
+    for requests in (1, 40):
+        assert re.match("3 layers in fp32.*no real inputs", optimization(daemon))
+        for _ in range(requests):
+            assert worst_cosine(daemon, module, rows(2)) > 0.9999999
+        daemon.push("m", module.state_dict())
+    for _ in ("pushed", "restarted"):
+        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in fp32; on 64 rows")
+        assert 0.999 < worst_cosine(daemon, module, rows(100)) < 0.999999
+        daemon.stop()
+        daemon = serve()
+
+
+def test_auto_takes_what_is_accurate_enough(serve, models):
+    module, x = mlp(1024, 1024, 1024), torch.randn(256, 1024)
+    for name, least in {"loose": 0.99, "strict": 1}.items():
+        save(models / name, module, x, f"precision: auto\naccuracy: {{min_cosine: {least}}}")
+    daemon = serve()
+    assert worst_cosine(daemon, module, x, "loose") >= 0.99
+    assert re.match("2 layers in fp32.*no lower precision", optimization(daemon, "strict"))
+    assert "WARNING" not in daemon.log()
+
+
+def test_minilm_in_int8_keeps_the_embeddings_of_other_texts(serve, models):
+    folder = real_models.published_folder(real_models.MINILM)
+    (models / "m").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (models / "m" / name).symlink_to(folder / name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_models.MINILM)
+    ids = tokenizer("The ferry leaves at noon, unless the wind turns.")["input_ids"]
+    (models / "m/torchd.yaml").write_text(f"precision: int8\nsamples: [{{input_ids: [{ids}]}}]")
+    daemon, model = serve(), transformers.AutoModel.from_pretrained(real_models.MINILM)
+    assert f"in {INT8}" in optimization(daemon)
+    for text in ("Prices rose by 4% in March.", "hello", "Wie spät ist es in Zürich?"):
+        ids = tokenizer(text, return_tensors="pt")["input_ids"]
+        got = daemon.predict("m", input_ids=ids)["last_hidden_state"].mean(1)
+        assert F.cosine_similarity(got, model(ids)[0].mean(1)) > 0.998
+
+
+@pytest.mark.skipif(INT8 != "int8", reason="needs VNNI")
+def test_a_version_does_not_load_with_fewer_bits_than_it_was_judged_with(serve, models):
+    save(models / "m", mlp(64, 64), torch.randn(8, 64), "precision: int8")
+    serve().stop()
+    daemon = serve(ready=False, **AVX2)
+    assert "in int8, and cannot run in that here" in until(lambda: daemon.info("m").problem)
+
+
+@measures_memory
+def test_a_version_runs_in_the_precision_that_it_passed_its_checks_in(serve, models):
+    module, x = nn.Linear(7000, 7000), torch.randn(1, 7000)  # fits in 450 MiB, but not twice
+    save(models / "m", module, x, "precision: int8\nkeep_warm: 0")
+    daemon = serve("--max-memory", "450MiB")
+    assert "memory" in optimization(daemon)
+    daemon.stop()
+    daemon = serve()
+    assert "passed its checks in fp32" in optimization(daemon)
+    assert_close(daemon.predict("m", input=x)["output"], module(x), rtol=1e-4, atol=1e-4)
+    daemon.push("m", module.state_dict())
+    assert f"in {INT8}" in optimization(daemon)
+    daemon.stop()
+    daemon = serve("--max-memory", "450MiB", ready=False)
+    assert f"passed its checks in {INT8}, and cannot" in until(lambda: daemon.info("m").problem)
