@@ -66,7 +66,8 @@ torchd_folder(module
           call_spec.cc aoti/input_rules.cc aoti/kernel_guards.cc aoti/package.cc aoti/runner.cc
           aoti/served_package.cc aoti/size_expression.cc aoti/size_guards.cc aoti/size_one.cc
           aoti/wrapper_source.cc eager/clone.cc eager/fused.cc eager/hollow.cc eager/options.cc
-          eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/freeze.cc
+          eager/registered.cc eager/served_eager.cc graph/aliases.cc graph/decompose.cc
+          graph/freeze.cc
           graph/fusion.cc graph/layouts.cc graph/own_operators.cc graph/packed_nodes.cc
           graph/packing.cc graph/rounding.cc
           graph/row_mixing.cc script/archive.cc script/binding.cc script/class_edit.cc

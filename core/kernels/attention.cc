@@ -12,6 +12,9 @@
 namespace torchd {
 namespace {
 
+// With fewer, rounding the operands takes as long as it saves.
+constexpr int64_t kFewestKeysInBf16 = 48;
+
 // Each tensor is some leading dimensions, of which the last is the heads, by tokens by features.
 struct Operands {
   // Whether the kernel can take them. Keys and values may have a fraction of the query's heads.
@@ -53,12 +56,16 @@ simd::Rows<Element> RowsOfHead(const at::Tensor& tensor, int64_t head) {
 }
 
 // `options` has the settings that are the same for each head.
-at::Tensor AttendAll(const Operands& operands, simd::AttentionHead options, at::Tensor output) {
+at::Tensor AttendAll(const Operands& operands, simd::AttentionHead options, Precision precision,
+                     at::Tensor output) {
   const auto& [query, key, value, mask] = operands;
   const int64_t queries = query.size(-2);
   options.keys = key.size(-2);
   options.width = key.size(-1);
   options.value_width = value.size(-1);
+  if (precision != Precision::kFp32 && options.keys >= kFewestKeysInBf16 &&
+      CpuSupports(Precision::kBf16))
+    options.arithmetic = simd::Arithmetic::kBf16;
   const int64_t heads = query.numel() / queries / options.width;
   const int64_t group = query.size(-3) / key.size(-3);
   const simd::Kernels& kernels = Simd();
@@ -96,12 +103,11 @@ at::Tensor NewContiguousOutput(const Operands& operands) {
 
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& mask, double dropout, bool is_causal,
-                     std::optional<double> scale, bool has_groups) {
+                     std::optional<double> scale, bool has_groups, Precision precision) {
   Operands operands{query, key, value};
   if (dropout == 0 && operands.AreUsual(has_groups) &&
       (!mask || (!is_causal && mask->dim() >= 2 && operands.TakeMask(*mask)))) {
-    // LibTorch's fused kernel takes these, and follows the query's strides. A `view` may rely on
-    // it.
+    // LibTorch's fused kernel takes these. A `view` may rely on its keeping the query's strides.
     const bool follows = query.dim() <= 4 && query.size(-1) == value.size(-1) &&
                          (!mask || mask->dim() == 2 || mask->dim() == query.dim());
     at::Tensor output = follows ? at::empty_like(query) : NewContiguousOutput(operands);
@@ -110,7 +116,7 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
                        {.scale = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(-1)))),
                         .if_all_masked = 0,
                         .is_causal = is_causal},
-                       std::move(output));
+                       precision, std::move(output));
     }
   }
   return at::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
@@ -118,13 +124,14 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
 }
 
 at::Tensor WrittenAttention(const at::Tensor& query, const at::Tensor& transposed_key,
-                            const at::Tensor& value, const OptionalTensor& added, double scale) {
+                            const at::Tensor& value, const OptionalTensor& added, double scale,
+                            Precision precision) {
   const at::Tensor key = transposed_key.dim() >= 2 ? transposed_key.mT() : transposed_key;
   Operands operands{query, key, value};
   if (operands.AreUsual(/*has_groups=*/false) &&
       (!added || (IsDenseFloat(*added) && operands.TakeMask(*added)))) {
     return AttendAll(operands, {.scale = static_cast<float>(scale), .if_all_masked = NAN},
-                     NewContiguousOutput(operands));
+                     precision, NewContiguousOutput(operands));
   }
   at::Tensor scores = MatMul(query, transposed_key);
   if (scale != 1) scores = scores.mul(scale);

@@ -29,7 +29,10 @@ at::Tensor UsualWeight(const ConvolutionLayer& layer) {
 class PackedConvolution final : public PackedLayer {
  public:
   PackedConvolution(const ConvolutionLayer& layer, Epilogue epilogue, Precision precision)
-      : layer_(layer), has_norm_(layer.norm.mean.defined()), epilogue_(epilogue) {
+      : PackedLayer(precision),
+        layer_(layer),
+        has_norm_(layer.norm.mean.defined()),
+        epilogue_(epilogue) {
     at::Tensor weight = UsualWeight(layer);
     outputs_ = weight.size(0);
     inputs_ = weight.size(1) * layer.groups;

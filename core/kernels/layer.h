@@ -30,12 +30,18 @@ struct Epilogue {
 // Immutable and thread-safe. It shares no memory with the tensors that it was made from.
 class PackedLayer {
  public:
+  explicit PackedLayer(Precision precision) : precision_(precision) {}
   virtual ~PackedLayer() = default;
+
+  Precision precision() const { return precision_; }
 
   // `residual` may be undefined. Throws what LibTorch would for an input that does not fit.
   virtual at::Tensor Run(const at::Tensor& input, const at::Tensor& residual) const = 0;
 
   virtual void AddTo(Footprint& footprint) const = 0;
+
+ private:
+  const Precision precision_;
 };
 
 struct LinearLayer {

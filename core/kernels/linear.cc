@@ -18,7 +18,8 @@ namespace {
 class PackedLinear final : public PackedLayer {
  public:
   PackedLinear(const LinearLayer& layer, Epilogue epilogue, Precision precision)
-      : outputs_(layer.weight.size(0)),
+      : PackedLayer(precision),
+        outputs_(layer.weight.size(0)),
         inputs_(layer.weight.size(1)),
         epilogue_(epilogue),
         bias_(layer.bias.defined() ? layer.bias.clone(at::MemoryFormat::Contiguous) : at::Tensor()),

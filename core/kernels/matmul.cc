@@ -78,6 +78,23 @@ at::Tensor MultiplyMatrices(const at::Tensor& left, const at::Tensor& right, con
   return result;
 }
 
+// Of each of a few `vectors` with each row of `matrix`. REQUIRES: the rows of both are contiguous.
+at::Tensor DotProducts(const at::Tensor& vectors, const at::Tensor& matrix) {
+  const int64_t depth = matrix.size(1);
+  at::Tensor result = NewTensor({vectors.size(0), matrix.size(0)});
+  const simd::Rows<const float> rows{FloatsOf(matrix), matrix.stride(0)};
+  const simd::Rows<float> dots{result.mutable_data_ptr<float>(), matrix.size(0)};
+  const int64_t block = at::divup(kParallelGrain * 8, depth);  // stays in the cache for each vector
+  InParallel(matrix.size(0), depth, kProductGrain, [&](int64_t first, int64_t end) {
+    for (; first < end; first += block) {
+      for (int64_t i = 0; i < vectors.size(0); ++i)
+        Simd().dot({rows[first], rows.stride}, std::min(block, end - first),
+                   FloatsOf(vectors) + (i * depth), depth, dots[i] + first);
+    }
+  });
+  return result;
+}
+
 }  // namespace
 
 at::Tensor MatMul(const at::Tensor& left, const at::Tensor& right) {
@@ -97,15 +114,17 @@ at::Tensor MatMul(const at::Tensor& left, const at::Tensor& right) {
 
 at::Tensor Linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias) {
   if (!AreFloatMatrices(input) || !AreFloatMatrices(weight) || weight.dim() != 2 ||
-      input.size(-1) != weight.size(1) || input.numel() < kFewestRowsToPack * input.size(-1) ||
+      input.size(-1) != weight.size(1) || weight.stride(1) != 1 ||
       (bias && (!IsDenseFloat(*bias) || !bias->is_contiguous() ||
                 bias->sizes() != weight.sizes().slice(0, 1))))
     return at::linear(input, weight, bias);
   c10::DimVector sizes(input.sizes());
   sizes.back() = weight.size(0);
-  return MultiplyMatrices(Contiguous(input).flatten(0, -2), weight.t(),
-                          bias ? FloatsOf(*bias) : nullptr)
-      .view(sizes);
+  const at::Tensor rows = Contiguous(input).flatten(0, -2);
+  if (rows.size(0) >= kFewestRowsToPack)
+    return MultiplyMatrices(rows, weight.t(), bias ? FloatsOf(*bias) : nullptr).view(sizes);
+  const at::Tensor dots = DotProducts(rows, weight).view(sizes);
+  return bias ? dots.add_(*bias) : dots;
 }
 
 }  // namespace torchd

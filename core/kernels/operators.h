@@ -7,6 +7,7 @@
 #include "ATen/core/Tensor.h"
 
 #include "core/kernels/activation.h"
+#include "core/kernels/precision.h"
 
 namespace torchd {
 
@@ -38,12 +39,14 @@ at::Tensor MatMul(const at::Tensor& left, const at::Tensor& right);
 // For a weight that is not packed.
 at::Tensor Linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
 
-// Replaces at::scaled_dot_product_attention.
+// Replaces at::scaled_dot_product_attention. Any precision below F32 means BF16, if the CPU has it.
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& mask, double dropout = 0, bool is_causal = false,
-                     std::optional<double> scale = std::nullopt, bool has_groups = false);
+                     std::optional<double> scale = std::nullopt, bool has_groups = false,
+                     Precision precision = Precision::kFp32);
 // softmax(query @ transposed_key * scale + added, -1) @ value.
 at::Tensor WrittenAttention(const at::Tensor& query, const at::Tensor& transposed_key,
-                            const at::Tensor& value, const OptionalTensor& added, double scale);
+                            const at::Tensor& value, const OptionalTensor& added, double scale,
+                            Precision precision = Precision::kFp32);
 
 }  // namespace torchd

@@ -46,9 +46,9 @@ at::Tensor MaxPool(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRe
     return plain();
   const int64_t channels = input.size(1);
   simd::Axis down{input.size(2),  0, size.front(), step.front(), 1, padding.front(),
-                  input.stride(2)};
-  simd::Axis across{input.size(3),   0,       size.back(), step.back(), 1, padding.back(),
-                    input.stride(3), channels};
+                  input.size(3) * channels};
+  simd::Axis across{input.size(3),  0,        size.back(), step.back(), 1,
+                    padding.back(), channels, channels};
   for (simd::Axis* axis : {&down, &across}) {
     if (axis->size < 1 || axis->stride < 1 || axis->padding < 0 || 2 * axis->padding > axis->size ||
         axis->inputs + (2 * axis->padding) < axis->size)

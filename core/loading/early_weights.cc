@@ -36,7 +36,10 @@ ExpectedForm::ExpectedForm(const Version& current, const FitOptions& asked)
       module(current.module),
       memo(current.memo),
       // The loader takes a layer that it finds in the memo to have passed its checks.
-      blueprint(current.blueprint && current.blueprint->is_exact() ? current.blueprint : nullptr) {}
+      blueprint(current.blueprint && current.blueprint->is_exact() &&
+                        current.config->precision == Precision::kFp32
+                    ? current.blueprint
+                    : nullptr) {}
 
 // Packs one layer, or else loads one group.
 struct EarlyWeights::Step {

@@ -169,14 +169,14 @@ class Loader {
     }
     WeightReader reader(version_.module->layout(), weights.TakeSources(),
                         version_.interface.kinds(), *version_.memo);
-    const bool is_optimized = proven != nullptr && Refill(version_, std::move(proven), reader);
+    const bool is_optimized = proven != nullptr && Refill(version_, proven, reader);
     if (!is_optimized) {
       ABSL_ASSIGN_OR_RETURN(const MemoryBudget::Reservation room,
                             version_.budget->Reserve(reader.BytesToLoad()));
       absl::StatusOr<std::unique_ptr<PreparedModule>> plain = version_.module->Prepare(reader);
       ABSL_RETURN_IF_ERROR(in_file(plain.status()));
       version_.prepared = *std::move(plain);
-      version_.blueprint = nullptr;
+      version_.blueprint = std::move(proven);
       version_.narrow_layers = 0;
     }
 

@@ -106,6 +106,8 @@ class Optimizer {
  private:
   absl::StatusOr<std::shared_ptr<const Blueprint>> Plan() const {
     const ModelConfig& config = *version_.config;
+    if (auto known = std::exchange(version_.blueprint, nullptr); known && known->Suits(weights_))
+      return known;
     if (!config.optimize) return Unimplemented("the config turns it off");
     if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
     if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
@@ -116,6 +118,7 @@ class Optimizer {
   absl::Status OrPlain(absl::FunctionRef<absl::Status()> attempt) {
     absl::Status outcome = blueprint_.ok() ? CatchErrors(attempt) : blueprint_.status();
     if (!outcome.ok()) version_.prepared = plain_;
+    if (outcome.ok() && (*blueprint_)->is_reusable()) version_.blueprint = *blueprint_;
     return outcome;
   }
 
@@ -134,8 +137,6 @@ class Optimizer {
                  ? error.status()
                  : Unimplemented("its answers are random, so they cannot be checked");
     }
-    if ((*blueprint_)->is_reusable() && version_.config->precision == Precision::kFp32)
-      version_.blueprint = *blueprint_;
     version_.optimization =
         absl::StrFormat("%s, with an error of %.1e at warm-up",
                         LayersIn(version_.prepared->packed_layers(), "fp32"), *error);
@@ -160,7 +161,7 @@ class Optimizer {
 }  // namespace
 
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {
-  if (!proven->IsProvenFor(weights)) return false;
+  if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
   // After a failure, the plain module says what is wrong.
   absl::StatusOr<std::shared_ptr<const PreparedModule>> filled =
       FillWithinBudget(*proven, weights, version);

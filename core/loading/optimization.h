@@ -11,7 +11,8 @@ namespace torchd {
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights);
 
 // The next two replace the version's prepared module with its optimised form, if that form gives
-// the same answers, or in a lower precision answers as accurately as the config asks.
+// the same answers, or in a lower precision answers as accurately as the config asks. If the
+// version has a blueprint that suits the weights, its module is not analysed again.
 
 // For a new version. Stores the resulting precision in the version's record. Fails only if the
 // config names a precision that is too inaccurate.

@@ -52,9 +52,9 @@ bool NeedsWarmUp(const Draft& draft, const Version& version, const Version& sibl
   if (draft.is_stored) return draft.record.adapter.empty();  // so that many adapters load quickly
   const bool knows_batching = version.config->batching.max_size < 2 ||
                               HasIndependentRows(version) || SharesBatches(version, sibling);
-  return version.blueprint == nullptr || version.blueprint != sibling.blueprint ||
-         !knows_batching || version.record.allows_non_finite ||
-         version.config->checkpoint.allow_non_finite;
+  return version.blueprint == nullptr || version.narrow_layers > 0 ||
+         version.blueprint != sibling.blueprint || !knows_batching ||
+         version.record.allows_non_finite || version.config->checkpoint.allow_non_finite;
 }
 
 }  // namespace

@@ -13,13 +13,14 @@ from tests.bench.harness import CORES, cpu_seconds, figure, print_table
 MEASURES = "CPU per request", "Throughput", "Lone latency"
 
 
-def serve(bench, work, config=""):
-    """The daemon has the first request as a sample, as it must know an input to optimise."""
-    folder = work.save(bench.new_folder() / "m")
-    for name, value in work.requests[0].items():
-        numpy.save(folder / f"{name}.npy", value.numpy())
-    sample = json.dumps({name: f"{name}.npy" for name in work.requests[0]})
-    (folder / "torchd.yaml").write_text(f"samples: [{sample}]\n{config}")
+def serve(bench, work, config="", samples=1):
+    """The first requests are the config's samples."""
+    folder, files = work.save(bench.new_folder() / "m"), []
+    for index, request in enumerate(work.requests[:samples]):
+        files.append({name: f"{name}{index}.npy" for name in request})
+        for name, value in request.items():
+            numpy.save(folder / files[-1][name], value.numpy())
+    (folder / "torchd.yaml").write_text(f"samples: {json.dumps(files)}\n{config}")
     return bench.start(folder)
 
 

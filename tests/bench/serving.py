@@ -169,27 +169,6 @@ def latency(bench):
         )
 
 
-def precision(bench):
-    for title, work, lower in (
-        ("ResNet-18", workloads.resnet(), ["bf16"]),
-        ("MiniLM", workloads.minilm(), ["bf16", "int8"]),
-    ):
-        targets = {}
-        for name in ("fp32", *lower):
-            config = f"batching: {{max_size: 4}}\nprecision: {name}"
-            daemon = bench.start(work.save(bench.new_folder() / "m", config))
-            if (done := daemon.ctl("describe", "m")["optimization"]).startswith("no"):
-                print(f"{name} is not measured: {done}")
-                continue
-            error = work.error_of(work.ask(daemon))
-            targets[f"{name}, error {error:.1e}"] = bench.target_of(daemon, work.requests)
-        bench.compare(
-            f"{title} by precision: requests per second",
-            rates(targets),
-            {"fp32": list(targets)[:1]},
-        )
-
-
 def flood(bench):
     heavy, light = workloads.resnet(), one_millisecond(bench)
     rows = []

@@ -93,6 +93,45 @@ class NearlyFormulas(WrittenOut):
         return x * gate
 
 
+class Shuffled(nn.Module):
+    """Views of one branch meet a branch that is written in place."""
+
+    LAYERS, SHAPES = 3, ((2, 3, 6, 6), (1, 3, 9, 4))
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.branch, self.last = (
+            nn.Conv2d(3, 8, 1),
+            nn.Conv2d(4, 4, 1),
+            nn.Conv2d(8, 2, 1),
+        )
+        self.norm = nn.InstanceNorm2d(8, affine=True)
+
+    def forward(self, x: Tensor):
+        x = self.norm(self.stem(x))
+        kept, x = x.view(x.size(0), 2, 4, x.size(2), -1).transpose(1, 2).flatten(1, 2).chunk(2, 1)
+        return self.last(torch.cat([kept, self.branch(x).relu_()], 1))
+
+
+class Encoders(nn.Module):
+    """PyTorch's own blocks, which each call a single operator."""
+
+    LAYERS, SHAPES = 14, ((2, 5, 16), (1, 40, 16), (3, 2, 16))
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+        layer = nn.TransformerEncoderLayer(16, 4, 8, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.rest = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x: Tensor):
+        padding = x[..., 0] > x[:, :1, 0]
+        x = self.rest(self.first(x), src_key_padding_mask=padding)
+        later = torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
+        return self.attention(x, x, x, need_weights=False, attn_mask=later)[0]
+
+
 class Recurrent(nn.Module):
     LAYERS, SHAPES = 10, ((2, 5, 6), (1, 40, 6), (4, 1, 6))
 
@@ -108,7 +147,9 @@ class Recurrent(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
-@pytest.mark.parametrize("kind", [Audio, DenseAndExcited, WrittenOut, NearlyFormulas, Recurrent])
+@pytest.mark.parametrize(
+    "kind", [Audio, DenseAndExcited, Shuffled, WrittenOut, NearlyFormulas, Encoders, Recurrent]
+)
 def test_the_optimized_module_answers_as_python_does(share, models, m, kind, form):
     module, example = kind().eval(), torch.randn(kind.SHAPES[0])
     shapes = kind.SHAPES[:1] if form == "exported" else kind.SHAPES

@@ -82,21 +82,27 @@ void ConvolveChannels(const float* image, const Windows& windows, int64_t row, i
 
 [[gnu::flatten]] void Pool(const float* image, const Windows& windows, int64_t row,
                            int64_t channels, float* output) {
+  const auto inside = [](const Axis& axis, int64_t output) {
+    const int64_t first = axis.InputAt(output, 0);
+    return std::pair(first < 0 ? 0 : first * axis.input_step,
+                     Lesser(first + axis.size, axis.inputs) * axis.input_step);
+  };
   const Axis down = windows.down;
   const Axis across = windows.across;
+  const auto [top, bottom] = inside(down, row);
   for (int64_t pixel = 0; pixel < across.outputs; ++pixel, output += across.output_step) {
+    const auto [left, right] = inside(across, pixel);
     ForEachVector(channels, [&](int64_t channel, auto lanes) {
       Floats largest = Splat(-INFINITY);
-      for (int64_t y = 0; y < down.size; ++y) {
-        if (!down.Has(down.InputAt(row, y))) continue;
-        const float* const line = image + (down.InputAt(row, y) * down.input_step) + channel;
-        for (int64_t x = 0; x < across.size; ++x) {
-          if (!across.Has(across.InputAt(pixel, x))) continue;
-          const Floats input = lanes.Load(line + (across.InputAt(pixel, x) * across.input_step));
-          largest = input <= INFINITY ? Max(input, largest) : input;  // keeps NaN
+      Floats size{};  // shows whether there was a NaN
+      for (int64_t y = top; y < bottom; y += down.input_step) {
+        for (int64_t x = left; x < right; x += across.input_step) {
+          const Floats input = lanes.Load(image + y + x + channel);
+          largest = Max(input, largest);
+          size = Larger(size, input);
         }
       }
-      lanes.Store(output + channel, largest);
+      lanes.Store(output + channel, size <= INFINITY ? largest : size);
     });
   }
 }

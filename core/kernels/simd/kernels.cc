@@ -18,6 +18,7 @@ constinit const Kernels kKernels = {.lanes = kLanes,
                                     .winograd_scratch = kWinogradScratch,
                                     .attend = Attend,
                                     .attention_scratch = AttentionScratch,
+                                    .dot = Dot,
                                     .normalize = Normalize,
                                     .average = Average,
                                     .step = Step};

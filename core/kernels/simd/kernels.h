@@ -108,6 +108,7 @@ struct AttentionHead {
   float scale;
   float if_all_masked;  // the answer to a query that may see no key
   bool is_causal;
+  Arithmetic arithmetic;  // kFloat or kBf16
 };
 
 struct Normalization {
@@ -166,6 +167,10 @@ struct Kernels {
 
   void (*attend)(const AttentionHead& head, float* scratch);
   int64_t (*attention_scratch)(int64_t keys, int64_t width, int64_t value_width);
+
+  // The dot product of `vector` with each row.
+  void (*dot)(Rows<const float> matrix, int64_t rows, const float* vector, int64_t depth,
+              float* dots);
 
   void (*normalize)(const Normalization& norm, const float* input, float* output);
 

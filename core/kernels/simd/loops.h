@@ -7,7 +7,7 @@ namespace torchd::simd::TORCHD_ISA {
 
 // product.cc
 void Multiply(const Product& product, const Output& output, const int64_t* places);
-// Writes whole vectors of plain sums, or adds to them. REQUIRES: the arithmetic is kFloat.
+// Writes whole vectors of plain sums, or adds to them. REQUIRES: the arithmetic is not int8.
 void MultiplyInto(const Product& product, Rows<float> sums, bool adds);
 
 // finish.cc
@@ -43,6 +43,7 @@ void Attend(const AttentionHead& head, float* scratch);
 int64_t AttentionScratch(int64_t keys, int64_t width, int64_t value_width);
 
 // rows.cc
+void Dot(Rows<const float> matrix, int64_t rows, const float* vector, int64_t depth, float* dots);
 void Normalize(const Normalization& norm, const float* input, float* output);
 void Step(const Cell& cell);
 

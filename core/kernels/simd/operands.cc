@@ -94,9 +94,7 @@ void RoundToBf16(const float* values, int64_t count, float* words) {
     const Floats low = Part(count - i).Load(values + i);
     const Floats high =
         count - i > kLanes ? Part(count - i - kLanes).Load(values + i + kLanes) : Floats{};
-    Floats both;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(low), "v"(high));
-    Part((count - i + 1) / 2).Store(words + (i / 2), both);
+    Part((count - i + 1) / 2).Store(words + (i / 2), InBf16(low, high));
   }
 }
 

@@ -148,6 +148,13 @@ TORCHD_INLINE void ForEachTile(const Product& product, Run run) {
 void Multiply(const Product& product, const Output& output, const int64_t* places) {
   alignas(64) std::array<float, kMostTileRows * kPanelWidth> sums;
   ForEachTile(product, [&](TileFunction multiply, Tile& tile, int64_t rows) {
+    // The output's memory is fetched while the sums are made.
+    for (int64_t row = tile.first_row; row < tile.first_row + rows; ++row) {
+      for (int64_t place = places[row]; place < places[row] + product.columns; place += 16) {
+        __builtin_prefetch(output.data + place);
+        if (output.residual != nullptr) __builtin_prefetch(output.residual + place);
+      }
+    }
     tile.sums = {sums.data(), kPanelWidth};
     multiply(product, tile);
     FinishAt({sums.data(), kPanelWidth}, rows, product.columns, output, places + tile.first_row);

@@ -1,4 +1,6 @@
 // Loops over one token's features.
+#include <array>
+
 #include "core/kernels/simd/functions.h"
 #include "core/kernels/simd/loops.h"
 
@@ -22,6 +24,22 @@ TORCHD_INLINE float MeanOf(const float* values, int64_t count, Term term) {
 }
 
 }  // namespace
+
+[[gnu::flatten]] void Dot(Rows<const float> matrix, int64_t rows, const float* vector,
+                          int64_t depth, float* dots) {
+  // Memory is read faster in several places at once.
+  constexpr int64_t kStreams = 8;
+  const int64_t each = PartsIn(rows, kStreams);
+  for (int64_t first = 0; first < each; ++first) {
+    const auto row = [&](int64_t stream) { return Lesser((stream * each) + first, rows - 1); };
+    std::array<Floats, kStreams> sums{};
+    ForEachVector(depth, [&](int64_t k, auto lanes) {
+      const Floats factors = lanes.Load(vector + k);
+      Unrolled<kStreams>([&](auto i) { sums[i] += lanes.Load(matrix[row(i)] + k) * factors; });
+    });
+    Unrolled<kStreams>([&](auto i) { dots[row(i)] = Sum(sums[i]); });
+  }
+}
 
 [[gnu::flatten]] void Normalize(const Normalization& norm, const float* input, float* output) {
   const auto [weight, bias, width, epsilon, centers] = norm;

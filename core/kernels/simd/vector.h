@@ -128,6 +128,13 @@ TORCHD_INLINE Ints Widened(Bytes bytes) {
 #endif
 }
 
+// All of `low` and then all of `high`. REQUIRES: the CPU has AVX-512's BF16 instructions.
+TORCHD_INLINE Floats InBf16(Floats low, Floats high) {
+  Floats both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(low), "v"(high));
+  return both;
+}
+
 TORCHD_INLINE Floats Abs(Floats x) {
   return std::bit_cast<Floats>(std::bit_cast<Ints>(x) & INT32_MAX);
 }

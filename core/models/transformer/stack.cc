@@ -151,11 +151,12 @@ class Stack::Pass {
       const at::Tensor query = parts[0].narrow(1, piece.first_query, piece.queries).transpose(1, 2);
       const at::Tensor key = parts[1].narrow(1, piece.first_key, piece.keys).transpose(1, 2);
       const at::Tensor value = parts[2].narrow(1, piece.first_key, piece.keys).transpose(1, 2);
-      const auto attention = is_optimized_ ? Attention : at::scaled_dot_product_attention;
-      attended.push_back(
-          attention(query, key, value, piece.mask, 0, piece.is_causal, std::nullopt, has_groups)
-              .transpose(1, 2)
-              .flatten(2));
+      const at::Tensor heads =
+          is_optimized_ ? Attention(query, key, value, piece.mask, 0, piece.is_causal, {},
+                                    has_groups, layer.query_key_value->precision())
+                        : at::scaled_dot_product_attention(query, key, value, piece.mask, 0,
+                                                           piece.is_causal, {}, has_groups);
+      attended.push_back(heads.transpose(1, 2).flatten(2));
     }
     return attended.size() == 1 ? attended[0] : at::cat(attended, 1);
   }

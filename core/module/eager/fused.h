@@ -36,6 +36,7 @@ class FusedLayer {
 
   void Use(std::shared_ptr<const PackedLayer> packed) { packed_ = std::move(packed); }
   bool is_packed() const { return packed_ != nullptr; }
+  Precision precision() const { return is_packed() ? packed_->precision() : Precision::kFp32; }
   // False if a checkpoint left out a linear layer's optional tensors.
   bool has_weights() const;
 

@@ -52,6 +52,14 @@ bool RunsOtherCodeThatMayWrite(const jit::Node* node) {
   return node->kind() == c10::prim::CallMethod || node->kind() == c10::prim::CallFunction;
 }
 
+// The operands of a concatenation, say, have nothing to do with each other.
+bool IsListToCopyFrom(const jit::Node* node) {
+  return node->kind() == c10::prim::ListConstruct &&
+         std::ranges::all_of(node->output()->uses(), [](const jit::Use& use) {
+           return SharingOf(use.user) == Sharing::kNever && !WritesToTensors(use.user);
+         });
+}
+
 }  // namespace
 
 Sharing SharingOf(const jit::Node* node) {
@@ -153,7 +161,7 @@ void Aliases::JoinThroughOperator(const jit::Node* node) {
   const Sharing sharing = SharingOf(node);
   const bool gives_tensors = std::ranges::any_of(node->outputs(), HoldsTensors);
   const bool stores = node->kind() == c10::prim::SetAttr || WritesToAnArgument(node);
-  if (sharing == Sharing::kNever || (!gives_tensors && !stores)) return;
+  if (sharing == Sharing::kNever || (!gives_tensors && !stores) || IsListToCopyFrom(node)) return;
   // set_ and set_data give their first argument the memory of another, and do not say so.
   const bool says_which = sharing != Sharing::kUndeclared && node->kind().is_aten() &&
                           DispatchedAs(node) && !node->schema().name().starts_with("aten::set_");

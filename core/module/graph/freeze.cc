@@ -15,6 +15,7 @@
 #include "torch/csrc/jit/passes/peephole.h"
 
 #include "core/module/graph/aliases.h"
+#include "core/module/graph/decompose.h"
 #include "core/module/graph/nodes.h"
 
 namespace torchd {
@@ -94,8 +95,10 @@ absl::Status FrozenMethod::Freeze(jit::Function& method, const c10::IValue& modu
   // LibTorch's other passes could mistake a tensor with hidden writes for a constant.
   has_hidden_writes_ = Aliases(*graph_).WritesAfter(Sharing::kUndeclared);
   if (!has_hidden_writes_) {
-    jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
-    jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
+    do {
+      jit::PeepholeOptimize(graph_, /*disable_shape_peepholes=*/true);
+      jit::ConstantPropagation(graph_, /*ignore_custom_classes=*/true);
+    } while (DecomposeBlocks(*graph_));
     RemoveInactiveDropouts(*graph_);
   }
   ABSL_RETURN_IF_ERROR(CheckOnlyReads());

@@ -15,7 +15,6 @@ namespace {
 namespace jit = torch::jit;
 
 // These operators, and pointwise ones, give the same values for any input layout, up to rounding.
-// Group norm does so only as torchd's own operator.
 // clang-format off
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
@@ -23,7 +22,7 @@ constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv1d", "conv2d",
     "conv_transpose1d", "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_",
     "dstack", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float", "format",
-    "full_like", "gelu", "gelu_", "group_norm", "gru", "hardsigmoid", "hardsigmoid_",
+    "full_like", "gelu", "gelu_", "gru", "hardsigmoid", "hardsigmoid_",
     "hardswish", "hardswish_", "hardtanh", "hardtanh_", "hstack", "index", "index_put_", "Int",
     "IntImplicit", "is_floating_point", "item", "layer_norm", "leaky_relu", "leaky_relu_", "len",
     "linear", "lstm", "masked_fill", "masked_fill_", "matmul", "max_pool2d", "mean", "meshgrid",
@@ -41,6 +40,7 @@ bool TakesAnyLayout(const jit::Node* node) {
   if (node->kind() == c10::aten::view) return node->input(1)->type() != c10::IntType::get();
   // In train mode, batch norm's channels-last kernel loses the variance of a nearly flat image.
   if (node->kind() == c10::aten::batch_norm) return jit::constant_as<bool>(node->input(5)) == false;
+  if (IsGroupNorm(node)) return true;
   const bool only_shares = SharingOf(node) == Sharing::kAlways && TensorsWrittenBy(node).empty();
   return only_shares || IsOneOf(node, kTakeAnyLayout) || IsPointwise(node);
 }

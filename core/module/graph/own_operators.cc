@@ -10,6 +10,7 @@
 #include "core/kernels/operators.h"
 #include "core/module/graph/fusion.h"
 #include "core/module/graph/nodes.h"
+#include "core/module/graph/packed_nodes.h"
 
 namespace torchd {
 namespace {
@@ -26,22 +27,38 @@ Activation ActivationNumbered(int64_t number) {
   return static_cast<Activation>(number);
 }
 
+constexpr int64_t kNoLayer = -1;
+
+Precision PrecisionOfLayer(int64_t index) {
+  return index == kNoLayer ? Precision::kFp32 : LayerAt(index).precision();
+}
+
 c10::Symbol OwnSymbol(const char* name) {
+  using Tensor = const at::Tensor&;
   using Maybe = const OptionalTensor&;
   static torch::Library library = [] {
     torch::Library own(torch::Library::FRAGMENT, "torchd", std::nullopt, __FILE__, __LINE__);
-    own.def("activate", [](const at::Tensor& input, int64_t activation) {
+    own.def("activate", [](Tensor input, int64_t activation) {
       return Activate(input, ActivationNumbered(activation));
     });
     own.def("adaptive_avg_pool2d", &AdaptiveAveragePool);
-    own.def("attention", &Attention);
+    own.def("attention",
+            [](Tensor query, Tensor key, Tensor value, Maybe mask, double dropout, bool is_causal,
+               std::optional<double> scale, bool has_groups, int64_t layer) {
+              return Attention(query, key, value, mask, dropout, is_causal, scale, has_groups,
+                               PrecisionOfLayer(layer));
+            });
     own.def("batch_norm", [](at::TensorList parts, Maybe weight, Maybe bias, Maybe mean,
                              Maybe variance, double epsilon, int64_t activation) {
       return BatchNorm(parts, weight, bias, mean, variance, epsilon,
                        ActivationNumbered(activation));
     });
-    own.def("group_norm", [](const at::Tensor& input, int64_t groups, Maybe weight, Maybe bias,
-                             double epsilon, int64_t activation) {
+    own.def("bmm", [](Tensor left, Tensor right) {
+      const bool is_valid = left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0);
+      return is_valid ? MatMul(left, right) : left.bmm(right);
+    });
+    own.def("group_norm", [](Tensor input, int64_t groups, Maybe weight, Maybe bias, double epsilon,
+                             int64_t activation) {
       return GroupNorm(input, groups, weight, bias, epsilon, ActivationNumbered(activation));
     });
     own.def("layer_norm", &LayerNorm);
@@ -50,7 +67,10 @@ c10::Symbol OwnSymbol(const char* name) {
     own.def("max_pool", &MaxPool);
     own.def("mean", &Mean);
     own.def("rms_norm", &RmsNorm);
-    own.def("written_attention", &WrittenAttention);
+    own.def("written_attention",
+            [](Tensor query, Tensor key, Tensor value, Maybe added, double scale, int64_t layer) {
+              return WrittenAttention(query, key, value, added, scale, PrecisionOfLayer(layer));
+            });
     return own;
   }();
   return c10::Symbol::fromQualString(std::string("torchd::") + name);
@@ -67,8 +87,9 @@ struct Twin {
   size_t given, taken;
   const char* name;
 };
-constexpr std::array<Twin, 7> kTwins = {
+constexpr std::array<Twin, 8> kTwins = {
     {{c10::aten::adaptive_avg_pool2d, 2, 2, "adaptive_avg_pool2d"},
+     {c10::aten::bmm, 2, 2, "bmm"},
      {c10::aten::layer_norm, 6, 5, "layer_norm"},
      {c10::aten::linear, 3, 3, "linear"},
      {c10::aten::matmul, 2, 2, "matmul"},
@@ -168,6 +189,19 @@ void ForEachNode(jit::Block* block, void (*change)(jit::Node*)) {
   marker->destroy();
 }
 
+// Attention runs in the precision of the layer before it, which it gets as a last argument.
+void LinkAttentionToLayers(jit::Graph& graph) {
+  const c10::Symbol attention = OwnSymbol("attention");
+  const c10::Symbol written = OwnSymbol("written_attention");
+  int64_t layer = kNoLayer;
+  for (jit::Node* node : NodesIn(graph.block())) {
+    if (IsPackedLayer(node)) layer = ConstantOrNone(node->input(0)).toInt();
+    if (node->kind() != attention && node->kind() != written) continue;
+    const jit::WithInsertPoint here(node);
+    node->addInput(graph.insertConstant(layer));
+  }
+}
+
 }  // namespace
 
 void UseOwnOperators(jit::Graph& graph) {
@@ -175,15 +209,27 @@ void UseOwnOperators(jit::Graph& graph) {
   ForEachNode(graph.block(), [](jit::Node* node) {
     node->kind() == c10::aten::batch_norm ? UseOwnBatchNorm(node) : UseTwin(node);
   });
+  LinkAttentionToLayers(graph);
+}
+
+bool IsGroupNorm(const jit::Node* node) {
+  return node->kind() == c10::aten::group_norm ||
+         (node->kind() == c10::aten::instance_norm &&
+          IsTrue(ConstantArgument(node, "use_input_stats")) &&
+          node->namedInput("running_mean")->mustBeNone());
 }
 
 void UseOwnGroupNorms(jit::Graph& graph) {
   ForEachNode(graph.block(), [](jit::Node* node) {
-    if (node->kind() != c10::aten::group_norm) return;
+    if (!IsGroupNorm(node)) return;
+    jit::Value* const groups =
+        node->kind() == c10::aten::group_norm
+            ? node->input(1)
+            : InsertCall(node, c10::aten::size, {node->input(0), 1})->setType(c10::IntType::get());
     const auto activation = static_cast<int64_t>(AbsorbActivation(node));
     Replace(node, "group_norm",
-            {node->input(0), node->input(1), node->input(2), node->input(3), node->input(4),
-             activation});
+            {node->input(0), groups, node->namedInput("weight"), node->namedInput("bias"),
+             node->namedInput("eps"), activation});
   });
 }
 

@@ -8,6 +8,9 @@ namespace torchd {
 // Replaces ATen's operators, and usual chains of them, with the faster versions. May throw.
 void UseOwnOperators(torch::jit::Graph& graph);
 
+// An instance norm is one too, unless it uses running statistics.
+bool IsGroupNorm(const torch::jit::Node* node);
+
 // REQUIRES: the graph's operators take any layout.
 void UseOwnGroupNorms(torch::jit::Graph& graph);
 

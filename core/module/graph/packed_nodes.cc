@@ -14,11 +14,6 @@ namespace jit = torch::jit;
 
 thread_local std::span<const std::shared_ptr<const PackedLayer>> layers_in_use;
 
-const PackedLayer& LayerAt(int64_t index) {
-  TORCH_CHECK(index >= 0 && index < std::ssize(layers_in_use), "there is no such packed layer");
-  return *layers_in_use[index];
-}
-
 at::Tensor RunLayer(int64_t index, const at::Tensor& input,
                     const std::optional<at::Tensor>& residual) {
   return LayerAt(index).Run(input, residual.value_or(at::Tensor()));
@@ -54,6 +49,11 @@ UsingLayers::UsingLayers(std::span<const std::shared_ptr<const PackedLayer>> lay
 }
 
 UsingLayers::~UsingLayers() { layers_in_use = {}; }
+
+const PackedLayer& LayerAt(int64_t index) {
+  TORCH_CHECK(index >= 0 && index < std::ssize(layers_in_use), "there is no such packed layer");
+  return *layers_in_use[index];
+}
 
 void ReplaceWithLayer(jit::Node* node, int64_t layer, jit::Value* input, jit::Value* residual) {
   node->output()->replaceAllUsesWith(

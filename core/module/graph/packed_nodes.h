@@ -29,6 +29,10 @@ class UsingLayers {
   ~UsingLayers();
 };
 
+// One of the calling thread's layers. Throws if there is no such layer.
+const PackedLayer& LayerAt(int64_t index);
+
+// The first input of such a node is the layer's index.
 bool IsPackedLayer(const torch::jit::Node* node);
 
 }  // namespace torchd

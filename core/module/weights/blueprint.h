@@ -37,6 +37,8 @@ class Blueprint {
   // then holds that weight, so it is not worth keeping.
   bool is_reusable() const { return is_reusable_; }
 
+  bool Suits(const WeightReader& reader) const { return slots_.Suit(reader); }
+
   // Whether Fill would give a form in F32 that is as right as those which it gave before: the
   // weights suit the slots, and each layer is packed already or is exact.
   bool IsProvenFor(const WeightReader& reader) const;
@@ -46,8 +48,8 @@ class Blueprint {
                                    std::span<const Precision> by_layer) const;
 
   // Reads and packs one layer at a time, and only the layers that no other version holds. If
-  // `by_layer` is empty, all are in F32. REQUIRES: the blueprint was made for these weights, or
-  // IsProvenFor them.
+  // `by_layer` is empty, all are in F32.
+  // REQUIRES: the blueprint Suits these weights.
   absl::StatusOr<std::unique_ptr<PreparedModule>> Fill(
       WeightReader& reader, std::span<const Precision> by_layer = {}) const;
 

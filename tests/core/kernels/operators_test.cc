@@ -119,6 +119,7 @@ TEST_F(KernelTest, MeansOfImages) {
 
 TEST_F(KernelTest, ProductsOfTensorsThatAreNotPacked) {
   for (const auto& [rows, depth, columns] : {std::array<int64_t, 3>{1, 9, 5},
+                                             {3, 700, 401},
                                              {5, 1, 4},
                                              {27, 64, 27},
                                              {250, 300, 70},
@@ -187,6 +188,20 @@ TEST_F(KernelTest, AttentionOfOddLengths) {
       EXPECT_TRUE(AttendsAsAten(query, key, value));
       EXPECT_TRUE(AttendsAsAten(query, key, value, {}, /*is_causal=*/true));
       EXPECT_TRUE(AttendsAsAten(query, key, value, {}, /*is_causal=*/false, /*scale=*/0.5));
+    }
+  }
+}
+
+TEST_F(KernelTest, AttentionInBf16StaysCloseToFp32) {
+  if (!CpuSupports(Precision::kBf16)) GTEST_SKIP() << "this CPU has no bf16 instructions";
+  for (const auto& [width, keys] : {std::pair(64, 64), {33, 301}, {1, 49}}) {
+    const at::Tensor x = at::randn({3, 2, 2, keys, width});
+    for (const bool is_causal : {false, true}) {
+      const at::Tensor exact = at::scaled_dot_product_attention(x[0], x[1], x[2], {}, 0, is_causal);
+      const at::Tensor near =
+          Attention(x[0], x[1], x[2], {}, 0, is_causal, {}, false, Precision::kBf16);
+      EXPECT_TRUE(Agrees(near, exact, 0.02));
+      EXPECT_FALSE(Agrees(near, exact));
     }
   }
 }

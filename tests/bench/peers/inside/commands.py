@@ -1,13 +1,14 @@
 """The other end of `Helper`: commands and replies are lines of JSON."""
 
-import contextlib
 import json
+import os
 import sys
 
 
 def obey(worker):
+    # Whatever the libraries print goes to the log.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        with contextlib.redirect_stdout(sys.stderr):
-            reply = getattr(worker, name)(*arguments)
-        print(json.dumps(reply), flush=True)
+        print(json.dumps(getattr(worker, name)(*arguments)), file=replies, flush=True)
