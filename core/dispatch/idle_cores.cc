@@ -9,10 +9,10 @@ namespace torchd {
 namespace {
 
 // A shorter run loses more by waking threads than it gains.
-constexpr int64_t kMinLentRunNs = 1'000'000;
+constexpr int64_t kMinLentRunNs = 500'000;
 
 // Limits how fast the run time estimate grows, so that one preempted run does not earn a fast model
-// a loan. Loans are costly: each compiles and caches kernels of its own.
+// a loan.
 constexpr int64_t kMaxGrowth = 4;
 
 // A run that shares a core with a lent thread slows both. So cores are lent only after a quiet
@@ -52,7 +52,8 @@ IdleCores::Run::~Run() {
   if (cores_.threads_ == 0) return;
   const int64_t now = absl::ToUnixNanos(cores_.clock_.TimeNow());
   const int64_t before = last_run_ns_.load(std::memory_order_relaxed);
-  const int64_t taken = now - started_ns_;
+  // A run that a loan has made short would be long again without it.
+  const int64_t taken = (now - started_ns_) * (loan_ ? 2 : 1);
   last_run_ns_.store(before > 0 ? std::min(taken, kMaxGrowth * before) : taken,
                      std::memory_order_relaxed);
   if (--cores_.running_ > 0) cores_.contended_ns_.store(now, std::memory_order_relaxed);

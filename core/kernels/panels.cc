@@ -12,7 +12,7 @@ namespace {
 
 // A band's slice of the inputs stays in the L2 cache while the panels pass by.
 constexpr int64_t kMostBandRows = 144;
-int64_t MostSliceWords() { return Simd().lanes == 16 ? 512 : 384; }
+constexpr int64_t kMostSliceWords = 512;
 
 bool IsInt8(simd::Arithmetic arithmetic) { return arithmetic >= simd::Arithmetic::kInt8; }
 
@@ -86,8 +86,8 @@ void Panels::PlanPanels(int64_t groups) {
 // An int8 tap is never cut, as its trailer is for all of it.
 void Panels::PlanSlices() {
   const int64_t depth = WordsFor(inputs_, arithmetic_);
-  const int64_t taps = EvenPart(taps_, std::max<int64_t>(1, MostSliceWords() / depth));
-  const int64_t words = IsInt8(arithmetic_) ? depth : EvenPart(depth, MostSliceWords(), 16);
+  const int64_t taps = EvenPart(taps_, std::max<int64_t>(1, kMostSliceWords / depth));
+  const int64_t words = IsInt8(arithmetic_) ? depth : EvenPart(depth, kMostSliceWords, 16);
   for (int64_t tap = 0; tap < taps_; tap += taps) {
     for (int64_t word = 0; word < depth; word += words)
       slices_.push_back({tap, std::min(taps, taps_ - tap), word, std::min(words, depth - word)});

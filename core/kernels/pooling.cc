@@ -45,7 +45,7 @@ at::Tensor MaxPool(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRe
       dilation.front() != 1 || dilation.back() != 1)
     return plain();
   const int64_t channels = input.size(1);
-  simd::Axis down{input.size(2),  0, size.front(), step.front(), 1, padding.front(),
+  simd::Axis down{input.size(2),           0, size.front(), step.front(), 1, padding.front(),
                   input.size(3) * channels};
   simd::Axis across{input.size(3),  0,        size.back(), step.back(), 1,
                     padding.back(), channels, channels};

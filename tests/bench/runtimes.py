@@ -3,6 +3,7 @@
 import contextlib
 import json
 import statistics
+import time
 from functools import partial
 
 import numpy
@@ -24,17 +25,19 @@ def serve(bench, work, config="", samples=1):
     return bench.start(folder)
 
 
-def served_speed(target, seconds):
-    """CPU time and throughput are taken under load, and latency with one request in flight."""
+def served_under_load(target, seconds):
     before = cpu_seconds(target.pids)
     loaded = target.load(seconds, in_flight=2 * len(CORES))
     cpu = (cpu_seconds(target.pids) - before) / loaded.answered * 1e3
-    return peers.Speed(loaded.rate, cpu, target.load(seconds / 2, in_flight=1).p50)
+    return peers.Speed(loaded.rate, cpu, loaded.p50)
 
 
-def runtime_speed(runtime, seconds):
-    loaded = runtime.measure(seconds, len(CORES), 1)
-    return loaded._replace(p50=runtime.measure(seconds / 2, 1, len(CORES)).p50)
+def served_alone(target, seconds):
+    return target.load(seconds / 2, in_flight=1).p50
+
+
+def called_alone(runtime, seconds):
+    return runtime.measure(seconds / 2, 1, len(CORES)).p50
 
 
 def start_runtimes(bench, stack, work, precision, names=peers.RUNTIMES):
@@ -62,16 +65,26 @@ def compare(bench, work):
     """CPU milliseconds by contender, and our advantage over the best peer in each measure."""
     with contextlib.ExitStack() as stack:
         daemons = {"torchd": serve(bench, work), "plain": serve(bench, work, "optimize: false")}
-        contenders = {}
+        alone, loaded = {}, {}
         for name, daemon in daemons.items():
             stack.callback(daemon.stop)
             assert work.error_of(work.ask(daemon)) < 1e-4
-            contenders[name] = partial(served_speed, bench.target_of(daemon, work.requests))
+            target = bench.target_of(daemon, work.requests)
+            alone[name] = partial(served_alone, target)
+            loaded[name] = partial(served_under_load, target)
         runtimes = start_runtimes(bench, stack, work, "fp32")
         for name, runtime in runtimes.items():
             assert work.error_of(runtime.answers) < 1e-3, name
-            contenders[name] = partial(runtime_speed, runtime)
-        results = bench.take_turns(contenders)
+            alone[name] = partial(called_alone, runtime)
+            loaded[name] = partial(runtime.measure, loops=len(CORES), threads=1)
+        time.sleep(2)  # after overlapping requests, the daemon waits that long to lend its cores
+        latencies = bench.take_turns(alone)
+        results = {
+            name: [
+                each._replace(p50=p50) for each, p50 in zip(speeds, latencies[name], strict=True)
+            ]
+            for name, speeds in bench.take_turns(loaded).items()
+        }
     over = [advantage(results["torchd"], results[name]) for name in runtimes or ["plain"]]
     cpu = {name: statistics.median(each.cpu for each in speeds) for name, speeds in results.items()}
     return cpu, [min(ratios) for ratios in zip(*over, strict=True)]

@@ -13,6 +13,14 @@ constexpr int64_t TileRowsFor(int64_t vectors) {
   return vectors == kPanelVectors ? 6 : kMostTileRows;
 }
 
+// With AVX2's short steps, the loop's own instructions would hold up the arithmetic.
+constexpr int64_t kStepsAtOnce = kLanes == 16 ? 1 : 4;
+
+// Prefetches in that many steps. Two tiles are enough to fetch as much as one of them reads.
+constexpr int64_t FetchesFor(int64_t vectors) {
+  return ((kStepsAtOnce * vectors * kLanes) + 31) / 32;
+}
+
 struct Tile {
   int64_t first_row;
   Rows<float> sums;
@@ -70,14 +78,9 @@ template <Arithmetic kArithmetic, int64_t kRows, int64_t kVectors>
       const float* const cancelling = weights + ((depth + 1) * stride);
       each_sum([&](Floats& sum, int64_t, int64_t column) { sum = Load(cancelling + column); });
     }
-    int64_t k = 0;
-    do {
+    const auto step = [&](int64_t k) {
       std::array<Floats, kVectors> factors;
       Unrolled<kVectors>([&](auto i) { factors[i] = Load(weights + (i * kLanes)); });
-      Unrolled<(kVectors * kLanes + 31) / 32>([&](auto) {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += ahead_step;
-      });
       Unrolled<kRows>([&](auto row) {
         const Floats input = Splat(inputs[row][k]);
         Unrolled<kVectors>([&](auto i) {
@@ -85,7 +88,16 @@ template <Arithmetic kArithmetic, int64_t kRows, int64_t kVectors>
         });
       });
       weights += stride;
-    } while (++k < depth);
+    };
+    int64_t k = 0;
+    for (; k + kStepsAtOnce <= depth; k += kStepsAtOnce) {
+      Unrolled<FetchesFor(kVectors)>([&](auto) {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += ahead_step;
+      });
+      Unrolled<kStepsAtOnce>([&](auto i) { step(k + i); });
+    }
+    for (; kStepsAtOnce > 1 && k < depth; ++k) step(k);
     if constexpr (kIsInt8) {
       each_sum([&](Floats sum, int64_t row, int64_t column) {
         const Floats exact = __builtin_convertvector(std::bit_cast<Ints>(sum), Floats);
@@ -129,7 +141,7 @@ TORCHD_INLINE void ForEachTile(const Product& product, Run run) {
   const auto tiles = static_cast<int>(PartsIn(product.rows, TileRowsFor(vectors)));
   const int fewest = static_cast<int>(product.rows) / tiles;
   const int with_more = static_cast<int>(product.rows) % tiles;
-  const int64_t fetches = product.taps * product.depth * PartsIn(vectors * kLanes, 32);
+  const int64_t fetches = product.taps * PartsIn(product.depth, kStepsAtOnce) * FetchesFor(vectors);
   Tile tile{.ahead = reinterpret_cast<const char*>(product.weights.data)};
   if (product.ahead_words > 0) {
     tile.ahead = reinterpret_cast<const char*>(product.ahead);

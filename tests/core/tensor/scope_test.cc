@@ -182,6 +182,17 @@ TEST(BufferPoolTest, ReusesAFreedBufferOfASimilarSize) {
   EXPECT_EQ(pool.idle_bytes(), 0U);
 }
 
+TEST(BufferPoolTest, PrefersALargerBufferThatWasUsedLastUnlessItIsFarTooLarge) {
+  const BufferPool pool(1 << 24);
+  const Scope scope;
+  const auto address = [](int64_t bytes) { return at::empty({bytes}, at::kByte).data_ptr(); };
+  const void* const small = address(100'000);
+  const void* const large = address(300'000);
+  EXPECT_NE(large, small);
+  EXPECT_EQ(address(100'000), large);
+  EXPECT_EQ(address(40'000), small);
+}
+
 TEST(BufferPoolTest, StaysWithinItsBoundByDroppingTheSizeUnusedForLongest) {
   const BufferPool pool(4096);
   const Scope scope;
