@@ -113,7 +113,8 @@ torchd_folder(version
 
 torchd_folder(loading
   SOURCES base_weights.cc crashes.cc draft.cc early_weights.cc export.cc forms.cc gates.cc
-          head_start.cc loader.cc module_kinds.cc narrowing.cc optimization.cc own_weights.cc stored_files.cc tasks.cc terms.cc
+          head_start.cc loader.cc module_kinds.cc narrowing.cc optimization.cc own_weights.cc
+          real_inputs.cc stored_files.cc tasks.cc terms.cc
           version_files.cc vetting.cc warm_up.cc
   DEPS torchd_adapter torchd_models torchd_version)
 

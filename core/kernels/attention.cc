@@ -12,9 +12,6 @@
 namespace torchd {
 namespace {
 
-// With fewer, rounding the operands takes as long as it saves.
-constexpr int64_t kFewestKeysInBf16 = 48;
-
 // Each tensor is some leading dimensions, of which the last is the heads, by tokens by features.
 struct Operands {
   // Whether the kernel can take them. Keys and values may have a fraction of the query's heads.
@@ -63,8 +60,7 @@ at::Tensor AttendAll(const Operands& operands, simd::AttentionHead options, Prec
   options.keys = key.size(-2);
   options.width = key.size(-1);
   options.value_width = value.size(-1);
-  if (precision != Precision::kFp32 && options.keys >= kFewestKeysInBf16 &&
-      CpuSupports(Precision::kBf16))
+  if (precision != Precision::kFp32 && CpuSupports(Precision::kBf16))
     options.arithmetic = simd::Arithmetic::kBf16;
   const int64_t heads = query.numel() / queries / options.width;
   const int64_t group = query.size(-3) / key.size(-3);
@@ -123,9 +119,9 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
                                           has_groups);
 }
 
-at::Tensor WrittenAttention(const at::Tensor& query, const at::Tensor& transposed_key,
-                            const at::Tensor& value, const OptionalTensor& added, double scale,
-                            Precision precision) {
+at::Tensor ExplicitAttention(const at::Tensor& query, const at::Tensor& transposed_key,
+                             const at::Tensor& value, const OptionalTensor& added, double scale,
+                             Precision precision) {
   const at::Tensor key = transposed_key.dim() >= 2 ? transposed_key.mT() : transposed_key;
   Operands operands{query, key, value};
   if (operands.AreUsual(/*has_groups=*/false) &&

@@ -10,6 +10,7 @@
 
 #include "core/kernels/epilogue.h"
 #include "core/kernels/layer.h"
+#include "core/kernels/layer_log.h"
 #include "core/kernels/loan.h"
 #include "core/kernels/panels.h"
 #include "core/kernels/tensors.h"
@@ -73,6 +74,7 @@ class PackedConvolution final : public PackedLayer {
     const int64_t height = OutputSide(0, images.size(2));
     const int64_t width = OutputSide(1, images.size(3));
     if (height < 1 || width < 1) return RunFallback(input, residual);
+    LayerLog::Note(*this);
     const at::Tensor output = NewTensor({input.size(0), outputs_, height, width}, at::kFloat,
                                         at::MemoryFormat::ChannelsLast);
     return WithEpilogue(

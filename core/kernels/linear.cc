@@ -7,6 +7,7 @@
 #include "core/kernels/cpu.h"
 #include "core/kernels/epilogue.h"
 #include "core/kernels/layer.h"
+#include "core/kernels/layer_log.h"
 #include "core/kernels/loan.h"
 #include "core/kernels/low_rank.h"
 #include "core/kernels/tensors.h"
@@ -29,6 +30,7 @@ class PackedLinear final : public PackedLayer {
     CoreLoan::ReturnIfRecalled();
     if (!IsDenseFloat(input) || input.dim() == 0 || input.size(-1) != inputs_ || input.numel() == 0)
       return RunFallback(input, residual);
+    LayerLog::Note(*this);
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor dense = Contiguous(input);

@@ -112,13 +112,14 @@ at::Tensor BatchNorm(at::TensorList parts, const OptionalTensor& weight, const O
                      Activation activation) {
   int64_t channels = 0;
   const auto is_usual = [&](const at::Tensor& part) {
-    if (!IsChannelsLast(part) || (part.dim() != 2 && part.dim() != 4)) return false;
+    if (!IsChannelsLast(part) || (part.dim() != 2 && (part.dim() != 4 || part.is_contiguous())))
+      return false;
     channels += part.size(1);
     return part.size(0) == parts[0].size(0) && part.sizes().slice(2) == parts[0].sizes().slice(2);
   };
   const auto has_channels = [&](const auto* tensor) { return IsAbsentOrVector(*tensor, channels); };
   if (parts.empty() || !std::ranges::all_of(parts, is_usual) || !mean || !variance ||
-      (parts[0].dim() == 4 && parts[0].size(1) == 1) ||
+
       !std::ranges::all_of(std::array{&weight, &bias, &mean, &variance}, has_channels)) {
     return Activate(at::batch_norm(parts.size() == 1 ? parts[0] : at::cat(parts, 1), weight, bias,
                                    mean, variance, /*training=*/false, 0, epsilon, false),

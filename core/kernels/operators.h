@@ -45,8 +45,8 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
                      std::optional<double> scale = std::nullopt, bool has_groups = false,
                      Precision precision = Precision::kFp32);
 // softmax(query @ transposed_key * scale + added, -1) @ value.
-at::Tensor WrittenAttention(const at::Tensor& query, const at::Tensor& transposed_key,
-                            const at::Tensor& value, const OptionalTensor& added, double scale,
-                            Precision precision = Precision::kFp32);
+at::Tensor ExplicitAttention(const at::Tensor& query, const at::Tensor& transposed_key,
+                             const at::Tensor& value, const OptionalTensor& added, double scale,
+                             Precision precision = Precision::kFp32);
 
 }  // namespace torchd

@@ -131,12 +131,12 @@ void Panels::MultiplyBand(const Band& band, int64_t first, int64_t end, bool bac
   }
 }
 
-void Panels::Multiply(const float* input, const simd::Windows& given,
+void Panels::Multiply(const float* input, const simd::Windows& windows,
                       const simd::Output& output) const {
-  simd::Windows windows = given;
+  simd::Windows read = windows;
   at::Tensor narrowed;
   if (arithmetic_ != simd::Arithmetic::kFloat) {
-    narrowed = Narrowed(input, windows, inputs_, arithmetic_);
+    narrowed = Narrowed(input, read, inputs_, arithmetic_);
     input = FloatsOf(narrowed);
   }
   // A layer that runs again at once, as a recurrent one does, starts with the panels that are still
@@ -157,7 +157,7 @@ void Panels::Multiply(const float* input, const simd::Windows& given,
       const int64_t row = first / panels * most;
       const int64_t panel = first % panels;
       const int64_t count = std::min(end - first, panels - panel);
-      band.Locate(input, windows, padding_.data(), row, std::min(most, rows - row));
+      band.Locate(input, read, padding_.data(), row, std::min(most, rows - row));
       MultiplyBand(band, panel, panel + count, backwards, output);
       first += count;
     }

@@ -41,7 +41,8 @@ inline const float* FloatsOf(const at::Tensor& tensor) {
 // item's share of `grain`.
 template <typename Body>
 void InParallel(int64_t count, int64_t cost, int64_t grain, const Body& body) {
-  count* cost > grain ? at::parallel_for(0, count, grain / cost, body) : body(0, count);
+  if (count * cost <= grain) return body(0, count);
+  at::parallel_for(0, count, grain / cost, body);
 }
 
 // The offset of the matrix, or other block, that `index` counts to in the first `rank` dimensions.

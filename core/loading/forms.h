@@ -14,6 +14,11 @@ namespace torchd {
 struct Expectations {
   // Leaves out a probe that the version fails on.
   void Add(const Version& version, const Probe& probe, Prober& prober);
+  // Only the first `count`.
+  void Keep(size_t count) {
+    probes.resize(count);
+    outputs.resize(count);
+  }
   bool empty() const { return probes.empty(); }
 
   std::vector<Probe> probes;

@@ -9,21 +9,21 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 
+#include "core/kernels/layer_log.h"
 #include "core/loading/gates.h"
-#include "core/version/probes.h"
+#include "core/loading/real_inputs.h"
 
 namespace torchd {
 namespace {
 
-// Of each sample or gate for a task.
-constexpr size_t kMostItems = 256;
 // Layers are ranked on this many rows, in at most this many groups of neighbours.
 constexpr int64_t kRowsForRanking = 4;
 constexpr size_t kMostGroups = 128;
+// This share of the loss that the config allows is kept for inputs that are worse than those at
+// hand.
+constexpr double kReserve = 0.25;
 // `auto` takes a lower precision only if it needs less than this share of the time.
 constexpr double kWorthwhile = 0.9;
-// On another CPU, rounding may take a version a little past the bound that it only just met.
-constexpr double kLeewayOfStored = 2;
 
 absl::Duration ThreadTime() {
   timespec now{};
@@ -47,44 +47,49 @@ Probe Shortened(Probe probe) {
   return probe;
 }
 
-}  // namespace
-
-Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights,
-                     const RecentProbes& recent, Prober& prober)
-    : version_(version), blueprint_(blueprint), weights_(weights), prober_(prober) {
-  for (size_t i = 0; i < blueprint.layer_count(); ++i) {
-    if (blueprint.GainsFromLowPrecision(i)) candidates_.push_back(i);
-  }
-  if (candidates_.empty()) return;
-  const auto add = [&](const absl::StatusOr<Probe>& given) {
-    for (const Probe& probe : ModuleProbes(version, given, kMostItems))
-      real_.Add(version, probe, prober);
-  };
-  for (const PlainValues& sample : version.config->samples) add(SampleProbe(version, sample));
-  for (const Gate& gate : version.config->gates) add(GateProbe(version, gate));
-  for (const std::shared_ptr<const Probe>& request : recent.History()) {
-    const size_t before = real_.probes.size();
-    if (Takes(version, *request)) add(*request);
-    // One client's infinities must not decide for all the others.
-    if (real_.probes.size() > before && FinitenessOf(real_.outputs.back()) == Finiteness::kHasNan) {
-      real_.probes.resize(before);
-      real_.outputs.resize(before);
-    }
-  }
-  judges_gates_ = CheckGates(version, version.config->gates, prober).ok();
-}
-
-std::vector<Precision> Narrowing::Except(Precision precision,
-                                         const std::vector<std::string>& wide) const {
+// Every layer that would gain has `precision`, but for those named in `wide`.
+std::vector<Precision> ByLayer(const Blueprint& blueprint, Precision precision,
+                               const std::vector<std::string>& wide) {
   const absl::flat_hash_set<std::string_view> names(wide.begin(), wide.end());
-  std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
-  for (const size_t layer : candidates_) {
-    if (!names.contains(blueprint_.NameOf(layer))) by_layer[layer] = precision;
+  std::vector<Precision> by_layer(blueprint.layer_count(), Precision::kFp32);
+  for (size_t i = 0; i < by_layer.size(); ++i) {
+    if (blueprint.GainsFromLowPrecision(i) && !names.contains(blueprint.NameOf(i)))
+      by_layer[i] = precision;
   }
   return by_layer;
 }
 
-absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer) {
+}  // namespace
+
+Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights,
+                     Prober& prober)
+    : version_(version), blueprint_(blueprint), weights_(weights), prober_(prober) {
+  for (size_t i = 0; i < blueprint.layer_count(); ++i) {
+    if (blueprint.GainsFromLowPrecision(i)) candidates_.push_back(i);
+  }
+}
+
+// Nothing is known of a layer that no real input reaches, such as another method's.
+absl::Status Narrowing::SetAsideUnusedLayers(Precision precision,
+                                             std::shared_ptr<const PreparedModule>& form) {
+  ABSL_ASSIGN_OR_RETURN(
+      form, FillWithinBudget(blueprint_, weights_, version_, ByLayer(blueprint_, precision, {})));
+  version_.prepared = form;
+  const LayerLog log;
+  ABSL_RETURN_IF_ERROR(AnswersTo(real_.probes, version_, prober_).status());
+  std::erase_if(candidates_, [&](size_t layer) {
+    if (log.Has(*form->weights().layers[layer])) return false;
+    unused_.push_back(blueprint_.NameOf(layer));
+    return true;
+  });
+  return candidates_.empty() ? Unimplemented("the real inputs reach no layer that would gain")
+                             : absl::OkStatus();
+}
+
+absl::StatusOr<Narrowing::Form> Narrowing::Judge(Precision precision,
+                                                 std::vector<std::string> wide) {
+  wide.insert(wide.end(), unused_.begin(), unused_.end());
+  std::vector<Precision> by_layer = ByLayer(blueprint_, precision, wide);
   ABSL_ASSIGN_OR_RETURN(version_.prepared,
                         FillWithinBudget(blueprint_, weights_, version_, by_layer));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
@@ -96,7 +101,9 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer
 }
 
 bool Narrowing::Passes(const Form& form) const {
-  return form.gates.ok() && form.accuracy.Meets(version_.config->accuracy);
+  AccuracyConfig bound = version_.config->accuracy;
+  bound.min_cosine += kReserve * (1 - bound.min_cosine);
+  return form.gates.ok() && form.accuracy.Meets(bound);
 }
 
 // By how much each layer changes the answers when it alone is narrow.
@@ -128,12 +135,12 @@ absl::StatusOr<std::vector<size_t>> Narrowing::CostliestFirst(Precision precisio
 
 absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
   // While these two forms are held, any mixture of them needs no packing.
-  ABSL_ASSIGN_OR_RETURN(const Form narrow, Judge(Except(precision, {})));
+  ABSL_ASSIGN_OR_RETURN(Form narrow, Judge(precision, {}));
   if (Passes(narrow)) return narrow;
   // A new version starts with the record of the one that it is made from.
   if (const PrecisionChoice& earlier = version_.record.precision;
       earlier.name == Name(precision) && !earlier.wide_layers.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const Form as_before, Judge(Except(precision, earlier.wide_layers)));
+    ABSL_ASSIGN_OR_RETURN(Form as_before, Judge(precision, earlier.wide_layers));
     if (Passes(as_before)) return as_before;
   }
   ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
@@ -141,14 +148,15 @@ absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
 
   ABSL_ASSIGN_OR_RETURN(const std::vector<size_t> order, CostliestFirst(precision));
   std::optional<Form> best;
-  for (size_t fails = 0, passes = order.size(); passes - fails > 1;) {
-    const size_t count = (fails + passes) / 2;
+  // A binary search for the fewest of the costliest layers that must be wide.
+  for (size_t too_few = 0, enough = order.size(); enough - too_few > 1;) {
+    const size_t count = (too_few + enough) / 2;
     std::vector<std::string> names;
     for (const size_t layer : std::span(order).first(count))
       names.push_back(blueprint_.NameOf(layer));
-    ABSL_ASSIGN_OR_RETURN(Form form, Judge(Except(precision, names)));
+    ABSL_ASSIGN_OR_RETURN(Form form, Judge(precision, names));
     const bool has_passed = Passes(form);
-    (has_passed ? passes : fails) = count;
+    (has_passed ? enough : too_few) = count;
     if (has_passed && std::ranges::count(form.by_layer, precision) > 0) best = std::move(form);
   }
   if (best) return *std::move(best);
@@ -195,24 +203,30 @@ PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
   version_.prepared = form.prepared;
   PrecisionChoice choice{.name = std::string(Name(precision)),
                          .accuracy = form.accuracy.ToString()};
-  for (const size_t layer : candidates_) {
-    if (form.by_layer[layer] != precision) choice.wide_layers.push_back(blueprint_.NameOf(layer));
+  for (size_t layer = 0; layer < form.by_layer.size(); ++layer) {
+    if (blueprint_.GainsFromLowPrecision(layer) && form.by_layer[layer] != precision)
+      choice.wide_layers.push_back(blueprint_.NameOf(layer));
   }
   version_.narrow_layers = std::ranges::count(form.by_layer, precision);
   return choice;
 }
 
-absl::StatusOr<PrecisionChoice> Narrowing::Choose() {
+absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent) {
   const Precision asked = OnThisCpu(version_.config->precision);
   if (!CpuSupports(asked)) return Unimplemented("this CPU has no ", Name(asked), " instructions");
   if (candidates_.empty())
     return Unimplemented("no layer is large enough to gain from a lower precision");
+  real_ = RealInputs(version_, recent, prober_);
   if (real_.empty()) {
     return Unimplemented(
         "there were no real inputs to judge a lower precision on; give `samples` in the config, "
         "or push again once the model has had ",
-        RecentProbes::kHistoryLength + 1, " requests");
+        RecentProbes::kHistoryLength + 1, " different requests");
   }
+  judges_gates_ = CheckGates(version_, version_.config->gates, prober_).ok();
+  std::shared_ptr<const PreparedModule> packed;  // so that its layers are not packed again
+  ABSL_RETURN_IF_ERROR(
+      SetAsideUnusedLayers(asked == Precision::kAuto ? Precision::kFp32 : asked, packed));
   if (asked == Precision::kAuto) return ChooseFastest();
   ABSL_ASSIGN_OR_RETURN(const Form form, Narrowest(asked));
   return Adopt(asked, form);
@@ -222,10 +236,9 @@ absl::Status Narrowing::Apply(const PrecisionChoice& choice) {
   const std::optional<Precision> precision = PrecisionFromName(choice.name);
   if (!precision || !CpuSupports(*precision))
     return Unimplemented("this CPU lacks the instructions");
-  judges_gates_ = false;
-  ABSL_ASSIGN_OR_RETURN(const Form form, Judge(Except(*precision, choice.wide_layers)));
-  if (1 - form.accuracy.cosine > kLeewayOfStored * (1 - version_.config->accuracy.min_cosine))
-    return Internal(form.accuracy.ToString());
+  Form form{ByLayer(blueprint_, *precision, choice.wide_layers)};
+  ABSL_ASSIGN_OR_RETURN(form.prepared,
+                        FillWithinBudget(blueprint_, weights_, version_, form.by_layer));
   Adopt(*precision, form);
   return absl::OkStatus();
 }

@@ -16,16 +16,15 @@ inline constexpr StatusTag kTooInaccurate("torchd/too-inaccurate");
 // asked for, and after a failure it has some other form.
 class Narrowing {
  public:
-  // Runs the real inputs: the config's samples and gates, and the history of `recent`.
   // REQUIRES: the version has its plain form.
-  Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights,
-            const RecentProbes& recent, Prober& prober);
+  Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights, Prober& prober);
 
   // Narrows as many layers as the config's accuracy and gates allow. UNIMPLEMENTED says why the
   // version should run in F32 instead. An error with kTooInaccurate says that it must be refused.
-  absl::StatusOr<PrecisionChoice> Choose();
+  absl::StatusOr<PrecisionChoice> Choose(const RecentProbes& recent);
 
-  // For a version that has made its choice.
+  // For a version that has made its choice. It is not judged again, as the requests that it was
+  // judged on may be gone.
   absl::Status Apply(const PrecisionChoice& choice);
 
  private:
@@ -36,8 +35,9 @@ class Narrowing {
     absl::Status gates;
   };
 
-  std::vector<Precision> Except(Precision precision, const std::vector<std::string>& wide) const;
-  absl::StatusOr<Form> Judge(std::vector<Precision> by_layer);
+  absl::Status SetAsideUnusedLayers(Precision precision,
+                                    std::shared_ptr<const PreparedModule>& form);
+  absl::StatusOr<Form> Judge(Precision precision, std::vector<std::string> wide);
   bool Passes(const Form& form) const;
   absl::StatusOr<Form> Narrowest(Precision precision);
   absl::StatusOr<std::vector<size_t>> CostliestFirst(Precision precision);
@@ -50,6 +50,7 @@ class Narrowing {
   WeightReader& weights_;
   Prober& prober_;
   std::vector<size_t> candidates_;  // the layers that would gain
+  std::vector<std::string> unused_;
   Expectations real_;
   bool judges_gates_ = false;  // false if they fail anyway, which is reported later
 };

@@ -73,31 +73,28 @@ class Optimizer {
     const absl::Status outcome = OrPlain([this] { return TryFp32(); });
     if (!outcome.ok()) version_.optimization = absl::StrCat("no, because ", outcome.message());
     if (outcome.ok() && !why.ok())
-      absl::StrAppend(&version_.optimization, "; no lower, because ", why.message());
-    const absl::Status& worry =
-        why.ok() || version_.config->precision == Precision::kAuto ? outcome : why;
-    if (worry.ok() || (&worry == &outcome && absl::IsUnimplemented(outcome))) return;
-    ABSL_LOG(WARNING) << "model " << Quote(version_.model) << " version " << version_.record.number
-                      << (outcome.ok() ? " runs in fp32" : " runs as it is")
-                      << ", not optimized in " << Name(version_.config->precision) << ", because "
-                      << worry.message();
+      absl::StrAppend(&version_.optimization, "; not in a lower precision, because ",
+                      why.message());
+    if (!why.ok() && version_.config->precision != Precision::kAuto) {
+      Warn(outcome.ok() ? "in fp32" : "as it is", why);
+    } else if (!outcome.ok() && !absl::IsUnimplemented(outcome)) {
+      Warn("as it is", outcome);
+    }
   }
 
   // As Narrowing::Choose. A failure of any other kind also leaves the version to run in F32.
   absl::Status Narrow(PrecisionChoice& choice) {
     return OrPlain([&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(choice,
-                            Narrowing(version_, **blueprint_, weights_, recent_, prober_).Choose());
+                            Narrowing(version_, **blueprint_, weights_, prober_).Choose(recent_));
       Describe(choice);
       return absl::OkStatus();
     });
   }
 
-  // Recent requests are left out, as they must not decide whether a version loads.
   absl::Status NarrowAs(const PrecisionChoice& choice) {
     return OrPlain([&]() -> absl::Status {
-      ABSL_RETURN_IF_ERROR(
-          Narrowing(version_, **blueprint_, weights_, RecentProbes(), prober_).Apply(choice));
+      ABSL_RETURN_IF_ERROR(Narrowing(version_, **blueprint_, weights_, prober_).Apply(choice));
       Describe(choice);
       return absl::OkStatus();
     });
@@ -113,6 +110,12 @@ class Optimizer {
     if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
     if (!CpuSupports(Precision::kFp32)) return Unimplemented("this CPU lacks AVX2");
     return version_.module->Optimize(weights_);
+  }
+
+  void Warn(std::string_view how, const absl::Status& why) const {
+    ABSL_LOG(WARNING) << "model " << Quote(version_.model) << " version " << version_.record.number
+                      << " runs " << how << ", not optimized in "
+                      << Name(version_.config->precision) << ", because " << why.message();
   }
 
   absl::Status OrPlain(absl::FunctionRef<absl::Status()> attempt) {

@@ -44,8 +44,8 @@ class Committer {
   // helps if `parts` has the very bytes that were lost. Returns whether anything was stored.
   bool Repair(const VersionParts& parts);
 
-  // Replaces the current version with itself, optimised, if it was waiting for a request to check
-  // that on.
+  // If the current version is plain only because it had no input to be checked on, loads it again
+  // and optimises it with a recent request.
   void OptimizeLate();
 
   // Sets the status's `problem`.

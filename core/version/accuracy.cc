@@ -44,7 +44,7 @@ at::Tensor CosinesOf(at::Tensor reference, at::Tensor answer) {
     if (spread.item<double>() > 0) size = spread;
     cosines.fill_(1);
   }
-  // For two rows of equal length, this is their cosine.
+  // For two rows of equal norm, this is their cosine.
   return cosines.minimum(1 - (error / (2 * size)))
       .nan_to_num(-1, -1, -1)
       .clamp_min(-1)
@@ -112,6 +112,7 @@ Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> 
     }
   }
   std::vector<at::Tensor> cosines;
+  cosines.reserve(by_name_and_width.size());
   for (const auto& [key, pairs] : by_name_and_width)
     cosines.push_back(CosinesOf(at::cat(pairs.references), at::cat(pairs.answers)));
   if (cosines.empty()) return accuracy;

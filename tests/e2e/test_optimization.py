@@ -144,7 +144,47 @@ class UsesBothSides(Mlp):
         return y.relu() - y
 
 
-@pytest.mark.parametrize("kind", [WritesToTheResidual, KeepsTheResidual, UsesBothSides])
+def scale_if_long(x: Tensor):
+    return x.mul_(5) if x.size(0) > 2 else x
+
+
+class WritesInAFork(Mlp):
+    def forward(self, x: Tensor):
+        residual = x.repeat(1, 2)
+        y = self.first(x)
+        torch.jit.wait(torch.jit.fork(scale_if_long, residual))
+        return y + residual
+
+
+class AttendsToItsWeights(Mlp):
+    def forward(self, x: Tensor):
+        weights = (self.first(x) @ x.repeat(1, 2).t()).softmax(-1)
+        return weights @ weights
+
+
+class ViewsAfterANorm(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(8).eval()
+
+    def forward(self, x: Tensor):
+        y = self.first(x)[:, :, None, None]
+        return F.interpolate(
+            self.norm(y if x.size(0) > 2 else y.repeat(1, 1, 2, 2)), scale_factor=2.0
+        ).view(x.size(0), -1)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        WritesToTheResidual,
+        KeepsTheResidual,
+        UsesBothSides,
+        WritesInAFork,
+        AttendsToItsWeights,
+        ViewsAfterANorm,
+    ],
+)
 def test_fusing_keeps_what_the_rest_of_the_code_sees(share, models, m, kind):
     save_model(models / m, kind(), ROWS)
     daemon = share()

@@ -17,6 +17,7 @@ from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.modules import save_model
 from tests.support.sanitizers import measures_memory
+from tests.support.wire import outputs_of
 
 FLAGS = Path("/proc/cpuinfo").read_text()
 INT8 = "int8" if re.search(r"avx(512)?_vnni", FLAGS) else "int7"
@@ -154,6 +155,42 @@ def test_without_samples_a_version_is_judged_on_recent_requests(serve, models):
         assert 0.999 < worst_cosine(daemon, module, rows(100)) < 0.999999
         daemon.stop()
         daemon = serve()
+
+
+def test_inputs_that_say_nothing_of_real_use_are_not_judged_on(serve, models):
+    module, rows = tabular(64, 32)
+    save(models / "m", module, torch.zeros(2, 64), "precision: int8")
+    daemon, health_check = serve(), torch.randn(1, 64)
+    for x in (torch.zeros(0, 64), rows(1) * torch.nan, health_check):
+        for _ in range(20):
+            daemon.predict("m", input=x)
+    daemon.push("m", module.state_dict())
+    assert "no real inputs" in optimization(daemon)
+
+
+class TwoMethods(nn.Module):
+    def __init__(self, other):
+        super().__init__()
+        self.usual, self.second = nn.Linear(64, 32), other
+
+    def forward(self, input: torch.Tensor):
+        return self.usual(input)
+
+    @torch.jit.export
+    def other(self, input: torch.Tensor):
+        return self.second(input)
+
+
+def test_a_layer_that_no_real_input_reaches_stays_wide(serve, models):
+    other, rows = tabular(64, 32)
+    config = f"precision: int8\nsamples: [{{input: {torch.randn(4, 64).tolist()}}}]"
+    save_model(models / "m", TwoMethods(other), config)
+    for _ in ("new", "restarted"):
+        daemon = serve()
+        assert optimization(daemon).startswith(f"1 layer in {INT8} and 1 in fp32")
+        answer = outputs_of(daemon.call("m", {"input": (x := rows(9))}, method="other").result())
+        assert_close(answer["output"], other(x), rtol=1e-4, atol=1e-4)
+        daemon.stop()
 
 
 def test_auto_takes_what_is_accurate_enough(serve, models):

@@ -15,20 +15,23 @@ TORCHD_INLINE Floats Polynomial(Floats x, float highest, Terms... terms) {
   return sum;
 }
 
-// exp(x) for x <= 0. It gives 0 instead of a denormal number, which would be slow to multiply.
-TORCHD_INLINE Floats ExpOfNegative(Floats x) {
-  constexpr float kRounder = 0x1.8p23F + 127;  // leaves a biased exponent in the low bits
+// exp(x) for x <= 0. It is 0 below `floor`, by default where it would be a denormal number, which
+// is slow to multiply. REQUIRES: `floor` is at least -88.75.
+TORCHD_INLINE Floats ExpOfNegative(Floats x, float floor = -87) {
+  // Leaves an exponent in the low bits. It is 2 too large, so that it stays above zero.
+  constexpr float kRounder = 0x1.8p23F + 129;
   const Floats rounded = (x * std::numbers::log2e_v<float>)+kRounder;
   const Floats rest = (x * std::numbers::log2e_v<float>)-(rounded - kRounder);
-  // The polynomial nearest to 2^x between -0.5 and 0.5.
-  const Floats series = Polynomial(rest, 0.00132647272F, 0.00967151281F, 0.0555073374F,
-                                   0.240222421F, 0.693146978F, 1.F);
+  // The polynomial nearest to 2^x / 4 between -0.5 and 0.5.
+  const Floats series = Polynomial(rest, 0.00132647272F / 4, 0.00967151281F / 4, 0.0555073374F / 4,
+                                   0.240222421F / 4, 0.693146978F / 4, 0.25F);
   const auto power = std::bit_cast<Floats>(std::bit_cast<Bits>(rounded) << 23U);
-  return x < -87 ? Floats{} : series * power;
+  return x < floor ? Floats{} : series * power;
 }
 
+// It reaches 0 where LibTorch's does, since a logarithm may follow.
 TORCHD_INLINE Floats Sigmoid(Floats x) {
-  const Floats small = ExpOfNegative(-Abs(x));
+  const Floats small = ExpOfNegative(-Abs(x), -88.7228F);
   return (x < 0 ? small : Splat(1)) / (1 + small);
 }
 

@@ -40,7 +40,7 @@ TORCHD_INLINE void AddProducts(Floats& sum, Floats inputs, Floats weights) {
     asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
         : "+v"(sum), "=&v"(pairs)
         : "v"(inputs), "v"(weights), "vm"(ones));
-  } else if constexpr (kArithmetic == Arithmetic::kBf16) {
+  } else if constexpr (kArithmetic == Arithmetic::kBf16) {  // NOLINT(bugprone-branch-clone)
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
   } else if constexpr (kLanes == 16) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));

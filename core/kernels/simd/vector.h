@@ -75,7 +75,8 @@ TORCHD_INLINE Ints LaneNumbers() {
 class Part {
  public:
 #ifdef __AVX512F__
-  TORCHD_INLINE explicit Part(int64_t count) : mask_(count < kLanes ? (1U << count) - 1 : ~0U) {}
+  TORCHD_INLINE explicit Part(int64_t count)
+      : mask_(count < kLanes ? (1U << count) - 1 : 0xFFFFU) {}
   TORCHD_INLINE Floats Load(const float* from) const { return _mm512_maskz_loadu_ps(mask_, from); }
   TORCHD_INLINE void Store(float* to, Floats all) const { _mm512_mask_storeu_ps(to, mask_, all); }
   TORCHD_INLINE Floats Keep(Floats all) const { return _mm512_maskz_mov_ps(mask_, all); }

@@ -157,8 +157,8 @@ absl::Status FrozenMethod::CheckOnlyReads() const {
     return declared.hasWriters(value) || (has_hidden_writes_ && possible.IsWritten(value));
   };
   if (std::ranges::any_of(container_inputs_, is_written)) return Unimplemented(kWritesToItself);
-  // For a constant, either analysis can rule a write out. LibTorch's confuses all tensors in
-  // tuples.
+  // For a constant, either analysis can rule a write out. LibTorch's analysis takes all the tensors
+  // in tuples for one.
   for (jit::Node* node : NodesIn(graph_->block())) {
     if ((node->kind() == c10::prim::SetAttr && node->input(0)->type()->is_module()) ||
         UpdatesRunningStatistics(node) ||

@@ -7,6 +7,7 @@
 
 #include "absl/base/no_destructor.h"
 
+#include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"
 #include "core/module/graph/packed_nodes.h"
 
@@ -41,6 +42,10 @@ const std::vector<std::pair<Activation, patterns::Pattern>>& Formulas() {
         {Activation::kGelu, gelu(Call("erf", {Call("div", {x, Number(std::numbers::sqrt2)})}))}};
   }());
   return *formulas;
+}
+
+bool MayWrite(const jit::Node* node) {
+  return WritesToAnArgument(node) || !TensorsWrittenBy(node).empty();
 }
 
 bool ReadsOnlySizes(const jit::Use& use) {
@@ -89,9 +94,9 @@ void Absorb(jit::Node* user, jit::Node* node) {
 
 bool MayWriteBetween(jit::Node* first, jit::Node* last) {
   for (jit::Node* node = first->next(); node != last; node = node->next()) {
-    if (WritesToAnArgument(node)) return true;
+    if (MayWrite(node)) return true;
     for (jit::Block* block : node->blocks()) {
-      if (std::ranges::any_of(NodesIn(block), WritesToAnArgument)) return true;
+      if (std::ranges::any_of(NodesIn(block), MayWrite)) return true;
     }
   }
   return false;
@@ -106,6 +111,7 @@ std::optional<patterns::Match> FindExpression(const patterns::Pattern& pattern, 
   jit::Node* first = result;
   for (jit::Node* node : match.nodes) {
     if (node->owningBlock() != result->owningBlock() ||
+        std::ranges::count(match.values, node->output()) > 0 ||
         (node != result && !std::ranges::all_of(node->output()->uses(), is_part)))
       return std::nullopt;
     if (node->isBefore(first)) first = node;

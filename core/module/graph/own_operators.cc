@@ -16,9 +16,8 @@ namespace torchd {
 namespace {
 
 namespace jit = torch::jit;
-using patterns::Anything, patterns::AnyNumber, patterns::AnyTensor, patterns::Call,
-    patterns::Constant, patterns::Either, patterns::Match, patterns::Named, patterns::Number,
-    patterns::Pattern, patterns::Product, patterns::Sum;
+using patterns::AnyNumber, patterns::Call, patterns::Constant, patterns::Either, patterns::Match,
+    patterns::Named, patterns::Number, patterns::Pattern, patterns::Product, patterns::Sum;
 
 // A graph holds an activation as its number.
 Activation ActivationNumbered(int64_t number) {
@@ -67,9 +66,9 @@ c10::Symbol OwnSymbol(const char* name) {
     own.def("max_pool", &MaxPool);
     own.def("mean", &Mean);
     own.def("rms_norm", &RmsNorm);
-    own.def("written_attention",
+    own.def("explicit_attention",
             [](Tensor query, Tensor key, Tensor value, Maybe added, double scale, int64_t layer) {
-              return WrittenAttention(query, key, value, added, scale, PrecisionOfLayer(layer));
+              return ExplicitAttention(query, key, value, added, scale, PrecisionOfLayer(layer));
             });
     return own;
   }();
@@ -81,10 +80,11 @@ void Replace(jit::Node* node, const char* name, const std::vector<jit::NamedValu
   node->destroy();
 }
 
-// An operator that takes the first of the arguments of ATen's.
+// One of torchd's operators that stands in for one of ATen's.
 struct Twin {
   c10::Symbol kind;
-  size_t given, taken;
+  size_t given;  // ATen's number of arguments
+  size_t taken;  // how many of them ours takes, from the first
   const char* name;
 };
 constexpr std::array<Twin, 8> kTwins = {
@@ -136,7 +136,7 @@ struct Idiom {
   std::vector<jit::NamedValue> (*arguments)(const Match& match);
 };
 
-Idiom WrittenAttentionIdiom() {
+Idiom ExplicitAttentionIdiom() {
   enum : uint8_t { kQuery, kKey, kValue, kAdded, kFactor };
   const Pattern none = Constant({});
   const Pattern scores = Call("matmul", {Named(kQuery), Named(kKey)});
@@ -145,7 +145,7 @@ Idiom WrittenAttentionIdiom() {
   const Pattern weights =
       Call("softmax", {Either({scaled, Sum(scaled, Named(kAdded))}), Number(-1), none});
   return {
-      Call("matmul", {weights, Named(kValue)}), "written_attention",
+      Call("matmul", {weights, Named(kValue)}), "explicit_attention",
       [](const Match& match) -> std::vector<jit::NamedValue> {
         const auto& values = match.values;
         const double factor = values[kFactor] != nullptr ? *patterns::NumberIn(values[kFactor]) : 1;
@@ -170,7 +170,7 @@ Idiom RmsNormIdiom() {
 
 void UseIdioms(jit::Node* node) {
   static const absl::NoDestructor<std::vector<Idiom>> idioms(
-      {WrittenAttentionIdiom(), RmsNormIdiom()});
+      {ExplicitAttentionIdiom(), RmsNormIdiom()});
   for (const auto& [pattern, name, arguments] : *idioms) {
     if (const std::optional<Match> match = FindExpression(pattern, node))
       return ReplaceExpression(*match, InsertCall(node, OwnSymbol(name), arguments(*match)));
@@ -192,11 +192,11 @@ void ForEachNode(jit::Block* block, void (*change)(jit::Node*)) {
 // Attention runs in the precision of the layer before it, which it gets as a last argument.
 void LinkAttentionToLayers(jit::Graph& graph) {
   const c10::Symbol attention = OwnSymbol("attention");
-  const c10::Symbol written = OwnSymbol("written_attention");
+  const c10::Symbol explicit_form = OwnSymbol("explicit_attention");
   int64_t layer = kNoLayer;
   for (jit::Node* node : NodesIn(graph.block())) {
     if (IsPackedLayer(node)) layer = ConstantOrNone(node->input(0)).toInt();
-    if (node->kind() != attention && node->kind() != written) continue;
+    if (node->kind() != attention && node->kind() != explicit_form) continue;
     const jit::WithInsertPoint here(node);
     node->addInput(graph.insertConstant(layer));
   }

@@ -244,6 +244,7 @@ std::vector<LayerRecipe> ExtractLayers(std::span<const FrozenMethod> methods) {
   for (const auto& [node, layers] : findings.recurrences) {
     if (!std::ranges::all_of(layers, is_free, &LinearLayer::weight)) continue;
     std::vector<int64_t> indices;
+    indices.reserve(layers.size());
     for (const LinearLayer& layer : layers)
       indices.push_back(index_of({LayerRecipe::Linear{layer}}));
     ReplaceWithRecurrence(node, indices, layers[1].weight.size(1));

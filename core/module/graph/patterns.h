@@ -37,7 +37,6 @@ inline std::optional<double> NumberIn(const torch::jit::Value* value) {
   return tensor.item<double>();
 }
 
-inline bool Anything(torch::jit::Value* /*value*/, Match& /*match*/) { return true; }
 inline bool AnyTensor(torch::jit::Value* value, Match& /*match*/) { return IsTensor(value); }
 inline bool AnyNumber(torch::jit::Value* value, Match& /*match*/) {
   return NumberIn(value).has_value();
