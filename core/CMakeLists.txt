@@ -19,9 +19,9 @@ target_include_directories(torchd_format SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 torchd_folder(tensor
   SOURCES allocator.cc background_pool.cc block.cc buffer_pool.cc clone.cc cloner.cc convert.cc
-          counters.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc memory_budget.cc
-          operator_checks.cc pacer.cc prefault.cc run_guard.cc scope.cc shared_buffers.cc
-          side_by_side.cc threads.cc
+          copy_on_write.cc counters.cc distance.cc errors.cc kind.cc kind_tracking.cc ledger.cc
+          memory_budget.cc operator_checks.cc pacer.cc prefault.cc run_guard.cc scope.cc
+          shared_buffers.cc side_by_side.cc threads.cc
   DEPS torchd_format torch absl::absl_log)
 
 torchd_folder(checkpoint

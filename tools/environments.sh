@@ -82,3 +82,27 @@ environment() { # name file
   fi
   echo "$prefix"
 }
+
+# Prints the folder of a virtual environment that has everything in another environment, but for
+# PyTorch, which is pip's. Creates it the first time.
+with_pip_pytorch() { # environment release
+  local prefix=$1-torch-$2 packages program
+  (
+    lock "$prefix.lock"
+    [[ ! -e $prefix/.complete ]] || exit 0
+    echo "run: setting up PyTorch $2 for the tests in $prefix" >&2
+    # Forced, because conda's CPU build may be of the same release.
+    { "$1/bin/python" -m venv --clear --system-site-packages "$prefix" &&
+      quietly "$prefix/bin/python" -m pip install --force-reinstall --no-deps "torch==$2" &&
+      quietly "$prefix/bin/python" -m pip install "torch==$2" torchvision; } ||
+      die "pip could not install PyTorch $2"
+    # PyTorch would otherwise load the system's C++ library, which may be too old for conda's modules.
+    packages=("$prefix"/lib/python3.*/site-packages)
+    echo "import ctypes; ctypes.CDLL('$1/lib/libstdc++.so.6')" >"${packages[0]}/libstdcxx.pth"
+    for program in "$1"/bin/*; do
+      [[ -e $prefix/bin/${program##*/} ]] || ln -s "$program" "$prefix/bin"
+    done
+    touch "$prefix/.complete"
+  ) || exit
+  echo "$prefix"
+}

@@ -15,6 +15,7 @@
 #include "core/format/floats.h"
 #include "core/module/value.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/copy_on_write.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
@@ -94,8 +95,8 @@ StateLayout::StateLayout(std::vector<Entry> prototype_state, StateDict* own_weig
     }
     if (!group.has_data) {
       c10::StorageImpl& storage = *group.storage.unsafeGetStorageImpl();
-      storage.clear_materializer();
       storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+      RedirectCopyOnWrite(storage);
     }
   }
 }

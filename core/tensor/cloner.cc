@@ -9,18 +9,12 @@
 #include "c10/core/InferenceMode.h"
 #include "c10/core/impl/COW.h"
 
+#include "core/tensor/copy_on_write.h"
 #include "core/tensor/kind.h"
 #include "core/tensor/scope.h"
 
 namespace torchd {
 namespace {
-
-// The copy belongs to the module, not to the request's scope, and on the storage's own device.
-void MaterializeOutsideScope(c10::StorageImpl* storage) {
-  const c10::DeviceGuard on_device(storage->device());
-  const NoScope no_scope;
-  c10::impl::cow::materialize_cow(storage);
-}
 
 bool IsPlain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
@@ -50,10 +44,9 @@ bool Diverged(const c10::Storage& clone, const c10::Storage& source) {
 void MoveData(const c10::Storage& from, const c10::Storage& to) {
   c10::StorageImpl& source = *from.unsafeGetStorageImpl();
   c10::StorageImpl& target = *to.unsafeGetStorageImpl();
-  target.clear_materializer();
   target.set_data_ptr_noswap(std::move(source._mutable_data_ptr_no_checks()));
   target.set_allocator(source.allocator());
-  if (source.has_materializer()) target.set_materializer(MaterializeOutsideScope);
+  RedirectCopyOnWrite(target);
 }
 
 // Turns `target` into `clone`, in place. set_data would refuse some changes of device.
@@ -81,17 +74,14 @@ c10::Storage ShareStorage(const c10::Storage& source) {
             impl.allocator()->clone(impl.data(), impl.nbytes()), impl.allocator(), true};
   }
   clone->set_resizable(true);
-  if (clone->has_materializer()) {
-    clone->clear_materializer();
-    clone->set_materializer(MaterializeOutsideScope);
-  }
+  RedirectCopyOnWrite(*clone);
   return {std::move(clone)};
 }
 
 void Hollow(const c10::Storage& storage) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  impl.clear_materializer();
   impl.set_data_ptr_noswap(c10::DataPtr(nullptr, impl.device()));
+  RedirectCopyOnWrite(impl);
   impl.release_data_and_set_meta_custom_data_ptr_error_msg_("the tensor has no values yet");
 }
 

@@ -29,6 +29,7 @@ def test_the_example_builds_against_the_installed_headers(serve, tmp_path):
         f"-DCMAKE_CXX_COMPILER={toolchain.compiler()}",
         f"-DCMAKE_C_COMPILER={toolchain.compiler('C')}",
         f"-DCMAKE_PREFIX_PATH={prefix};{toolchain.setting('CMAKE_PREFIX_PATH')}",
+        f"-DTorch_DIR={toolchain.setting('Torch_DIR')}",
     )
     toolchain.cmake("--build", source / "build")
     daemon = serve(

@@ -26,6 +26,7 @@ def configure(prefix, built, *flags):
         f"-DCMAKE_CXX_COMPILER={toolchain.compiler()}",
         f"-DCMAKE_C_COMPILER={toolchain.compiler('C')}",
         f"-DCMAKE_PREFIX_PATH={prefix};{toolchain.setting('CMAKE_PREFIX_PATH')}",
+        f"-DTorch_DIR={toolchain.setting('Torch_DIR')}",
     )
 
 

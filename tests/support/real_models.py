@@ -16,7 +16,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 # timm and transformers' models import torchvision, whose PyPI build loads its operators only beside
 # a CUDA PyTorch and fails to import without these two. Nothing here uses either.
-for operator in ("nms", "qnms"):
+for operator in () if torch.version.cuda else ("nms", "qnms"):
     torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 library = importlib.import_module  # for what must be imported after that

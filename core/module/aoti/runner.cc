@@ -1,6 +1,7 @@
 #include "core/module/aoti/runner.h"
 
 #include "ATen/ops/from_blob.h"
+#include "torch/version.h"
 
 namespace torchd {
 
@@ -31,8 +32,18 @@ PackageRunner::PackageRunner(const Package& package, c10::Device device)
 
 PackageRunner::PackageRunner(const Package& package, c10::Device device, const Constants& constants)
     : LentConstants(constants),
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
       AOTIModelContainerRunner(package.library(), 1, device.str(), package.library().parent_path(),
                                views()) {
+#else
+      AOTIModelContainerRunner(package.library(), 1, device.str(), package.library().parent_path(),
+                               /*run_single_threaded=*/false) {
+  // An older runner always loads the package's own constants, so replace and free them.
+  update_constant_buffer(views(), /*use_inactive=*/true, /*validate_full_updates=*/false,
+                         /*user_managed=*/true);
+  swap_constant_buffer();
+  free_inactive_constant_buffer();
+#endif
   std::unordered_map<std::string, AtenTensorHandle> handles;
   extract_constants_map_func_(container_handle_,
                               reinterpret_cast<AOTInductorConstantMapHandle>(&handles),

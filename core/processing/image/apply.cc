@@ -24,7 +24,11 @@ at::Tensor Resampled(const at::Tensor& image, at::IntArrayRef size, ImageRecipe:
     case ImageRecipe::Filter::kNearest:
       return at::_upsample_nearest_exact2d(image, size);
     case ImageRecipe::Filter::kLanczos:
+#if __has_include(<ATen/ops/_upsample_lanczos2d_aa.h>)
       return at::_upsample_lanczos2d_aa(image, size, /*align_corners=*/false);
+#else
+      Reject("this LibTorch has no Lanczos filter; build torchd against a later PyTorch");
+#endif
     case ImageRecipe::Filter::kBilinear:
       return at::_upsample_bilinear2d_aa(image, size, /*align_corners=*/false);
     default:
