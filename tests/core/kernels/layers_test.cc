@@ -297,7 +297,7 @@ TEST_F(KernelTest, OneDnnMultipliesInBf16) {
   const auto weights = PackForOneDnn(layer.weight.permute({0, 2, 3, 1}).flatten(1, 2));
   for (const int64_t side : {1, 5, 17}) {
     const at::Tensor x = at::randn({2, 33, side, side}).contiguous(kNhwc);
-    const at::Tensor y = at::empty({2, 40, side, side}, {}, kNhwc);
+    const at::Tensor y = at::empty({2, 40, side, side}, at::kFloat, kNhwc);
     simd::Windows windows = WindowsBetween(x, y);
     windows.down.size = windows.across.size = 3;
     windows.down.padding = windows.across.padding = 1;
