@@ -112,6 +112,14 @@ void CheckCommonFactors(const Arguments& arguments) {
   }
 }
 
+// The CPU's kernel checks this itself. CUDA's asserts it, after which every call to the GPU fails.
+void CheckEmbedding(const Arguments& arguments) {
+  const at::Tensor weight = arguments.Tensor("weight");
+  if (weight.is_cpu()) return;
+  RequireWithin("the embedding's indices", IntegersOf(arguments.Tensor("indices")),
+                weight.size(0) - 1);
+}
+
 void CheckEmbeddingBag(const Arguments& arguments) {
   if (const at::Tensor offsets = arguments.Tensor("offsets"); offsets.defined())
     CheckBags(arguments.Tensor("indices"), offsets, arguments.IsTrue("include_last_offset"));
@@ -231,6 +239,7 @@ std::vector<Rule> Rules() {
   return {
       {{"aten::div", "aten::div_"}, "rounding_mode", CheckTruncatingDivision},
       {{"aten::gcd", "aten::gcd_", "aten::lcm", "aten::lcm_"}, "other", CheckCommonFactors},
+      {{"aten::embedding"}, "indices", CheckEmbedding},
       {{"aten::_embedding_bag", "aten::_embedding_bag_forward_only",
         "quantized::embedding_bag_byte", "quantized::embedding_bag_4bit",
         "quantized::embedding_bag_byte_rowwise_offsets",
@@ -274,6 +283,8 @@ class CheckingKernel final : public c10::OperatorKernel {
 
 std::vector<torch::Library> RegisterChecks() {
   at::globalContext().setCheckSparseTensorInvariants(true);
+  // By default cuDNN rounds F32 operands to 10 bits, and not in the same way for every batch size.
+  at::globalContext().setAllowTF32CuDNN(false);
   const std::vector<Rule> rules = Rules();
   std::vector<torch::Library> libraries;
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {

@@ -8,7 +8,8 @@
 
 namespace torchd {
 
-// Registers the checks in LibTorch's dispatcher, for the whole process. Thread-safe and idempotent.
+// Registers the checks in LibTorch's dispatcher, and turns TF32 off, for the whole process.
+// Thread-safe and idempotent.
 void InstallOperatorChecks();
 
 // The same checks, for code that bypasses the dispatcher. They throw on failure.

@@ -136,6 +136,8 @@ class RowCheck {
     for (const double scale : {kExtreme, -kExtreme, std::nan("")})
       ABSL_RETURN_IF_ERROR(CheckBeside(own_, alone_, Extreme(own_, scale)));
     for (const int64_t factor : {2, 8}) {
+      // An index out of range would leave a GPU unusable until the daemon restarts.
+      if (!version_.config->device.starts_with("cpu")) break;
       const Values larger = Enlarged(own_, factor);
       ABSL_ASSIGN_OR_RETURN(const PlainValues larger_inputs, ToPlain(larger));
       if (larger_inputs == probe_.inputs) break;

@@ -40,12 +40,9 @@ at::Tensor Unpadded(const at::Tensor& ids, RowLengths lengths) {
 }
 
 // The length of each row up to its last token that the mask lets through. Empty if none is shorter.
+// REQUIRES: `mask` is on the CPU.
 std::vector<int64_t> LengthsOfMask(const at::Tensor& mask) {
-  const at::Tensor lengths =
-      (mask * at::arange(1, mask.size(1) + 1, mask.options().dtype(at::kLong)))
-          .amax(1)
-          .clamp_min(1)
-          .cpu();
+  const at::Tensor lengths = (mask * at::arange(1, mask.size(1) + 1)).amax(1).clamp_min(1);
   const std::span values(lengths.const_data_ptr<int64_t>(), lengths.size(0));
   if (std::ranges::min(values) == mask.size(1)) return {};
   return {values.begin(), values.end()};
@@ -251,9 +248,14 @@ class Transformer final : public torch::nn::Module, public BuiltIn, public Takes
         (positions.expand_as(given).diff().ne(1) & encoded.is_real.slice(1, 1)).any().item<bool>())
       throw BadInputError("input 'position_ids' restarts or jumps, so 'attention_mask' is needed");
     std::vector<int64_t> own_lengths;
-    if (embedded.mask.defined() && shortcuts.skips_masked_tokens)
-      own_lengths = LengthsOfMask(embedded.mask);
-    embedded.lengths = own_lengths.empty() ? lengths : own_lengths;
+    if (given.is_cpu()) {
+      if (embedded.mask.defined() && shortcuts.skips_masked_tokens)
+        own_lengths = LengthsOfMask(embedded.mask);
+      embedded.lengths = own_lengths.empty() ? lengths : own_lengths;
+    } else if (!lengths.empty()) {
+      // Skipping the padding would cost an accelerator a kernel launch for each row and layer.
+      embedded.mask = encoded.is_real;
+    }
     encoded.hidden = tower.stack.Run(embedded);
     return encoded;
   }

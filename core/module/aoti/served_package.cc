@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "ATen/Context.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -287,6 +288,8 @@ std::vector<Hazard> HazardsOf(const Program& program) {
 }
 
 absl::StatusOr<LoadedModule> Load(const ByteSource& file, c10::Device device) {
+  // A package allocates its own memory, so nothing else may have started LibTorch's allocator.
+  if (device.is_cuda()) at::globalContext().lazyInitDevice(device.type());
   Program program{.device = device};
   ABSL_ASSIGN_OR_RETURN(program.package, Package::Unpack(file, device));
   ABSL_ASSIGN_OR_RETURN(const std::string source, program.package->ReadWrapperSource());
