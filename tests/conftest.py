@@ -8,7 +8,6 @@ import torch
 from tests.support.daemon import Daemon, until
 from tests.support.modules import Gate, Gated, Mlp, save_model
 from tests.support.paths import ROOT
-from tests.support.s3 import S3
 from tests.support.sanitizers import SANITIZED
 from tests.support.sharing import SharedDaemon
 from tests.support.wire import protoc
@@ -20,17 +19,23 @@ NUMBERS = itertools.count(1)
 def pytest_addoption(parser):
     marks = ", ".join(sorted(ONLY_WITH_ALL))
     parser.addoption("--all", action="store_true", help=f"also run the tests marked {marks}")
+    parser.addoption("--device", help="run only the tests that take a device, on this one")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--all"):
-        return
-    left_out = [item for item in items if any(map(item.get_closest_marker, ONLY_WITH_ALL))]
+    def is_left_out(item):
+        if config.getoption("--device") and "device" not in item.fixturenames:
+            return True
+        return not config.getoption("--all") and any(map(item.get_closest_marker, ONLY_WITH_ALL))
+
+    left_out = list(filter(is_left_out, items))
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
+    if (config.getoption("--device") or "").startswith("cuda") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device: PyTorch {torch.__version__} sees no GPU")
     # The cores are shared, so no OpenMP thread may spin while it waits, here or in a daemon.
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -77,8 +82,16 @@ def _no_report(reports):
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
+    from tests.support.s3 import S3  # here, so that the other tests run without botocore
+
     with S3(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """What a model's config gives as its `device`."""
+    return pytestconfig.getoption("--device") or "cpu"
 
 
 @pytest.fixture

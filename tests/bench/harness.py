@@ -90,6 +90,7 @@ class Bench(contextlib.ExitStack):
     charts: dict = field(default_factory=dict)  # each contender's results, by the chart's title
     scale: int = 1  # of the models that are swapped, in units of 512 MiB
     only: str = ""  # a pattern for the models' names
+    device: str = "cpu"
 
     def __post_init__(self):
         super().__init__()

@@ -13,6 +13,7 @@ import transformers
 from tests.bench import (
     adapters,
     changes,
+    devices,
     fleet,
     interfaces,
     library,
@@ -39,6 +40,7 @@ BENCHMARKS = {
         runtimes.runtimes,
         interfaces.interfaces,
         models.models,
+        devices.device,
         tasks.embed,
         tasks.rerank,
         tasks.classify,
@@ -75,9 +77,16 @@ def main():
         "512 MiB; 10 needs 20 GiB of memory (50 for the fleet) and 50 GiB of disk",
     )
     parser.add_argument("--only", default="", metavar="PATTERN", help="of the models' names")
+    parser.add_argument("--device", help="runs the benchmark `device` alone, on this one")
     parser.add_argument("--no-peers", action="store_true", help="nor ONNX Runtime")
     parser.add_argument("--plot", type=Path, default=BIN.parent / "bench.png", metavar="FILE")
     arguments = parser.parse_args()
+    if arguments.device:
+        if set(arguments.names) - {"device"}:
+            parser.error("only the benchmark `device` takes --device")
+        if arguments.device.startswith("cuda") and not torch.cuda.is_available():
+            parser.error(f"--device: PyTorch {torch.__version__} sees no GPU")
+        arguments.names = ["device"]
 
     write_schema()
     warnings.simplefilter("ignore")
@@ -96,6 +105,7 @@ def main():
             charts,
             arguments.scale,
             arguments.only,
+            arguments.device or "cpu",
         )
         try:
             with bench:

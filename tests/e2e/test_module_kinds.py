@@ -1,4 +1,4 @@
-"""One suite, run over each kind of module."""
+"""One suite, run over each kind of module, on the device that --device names."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from tests.support.checks import refused
 from tests.support.daemon import until
+from tests.support.devices import SIMULATED, flags_for
 from tests.support.exporting import EAGER_LIBRARY, MODULE_KINDS, save_as
 from tests.support.load import assert_each_from_its_version
 from tests.support.modules import Accumulator, Mlp
@@ -17,29 +18,36 @@ from tests.support.wire import kinds_of, of_kind, outputs_of
 
 
 @pytest.fixture(params=MODULE_KINDS)
-def kind(request):
+def kind(request, device):
+    if (request.param, device) == ("aotinductor", SIMULATED):
+        pytest.skip("nothing compiles for the simulated device")
     return request.param
 
 
 @pytest.fixture
-def start(serve, share, models, m, kind):
+def libraries(device):
+    return "--library", EAGER_LIBRARY, *flags_for(device)
+
+
+@pytest.fixture
+def start(serve, share, models, m, kind, device, libraries):
     """`alone` is for a test that restarts the daemon, or reads figures of the whole daemon."""
 
     def start(cls, config="", alone=False):
-        save_as(kind, models / m, cls, config)
-        return (serve if alone else share)("--library", EAGER_LIBRARY, "--workers", 2)
+        save_as(kind, models / m, cls, config, device)
+        return (serve if alone else share)(*libraries, "--workers", 2)
 
     return start
 
 
-def test_answers_as_torch_does(start, m, kind):
+def test_answers_as_torch_does(start, m, kind, device):
     daemon = start(Mlp)
     for rows in (1, 2, 1000):
         x = torch.randn(rows, 4)
         assert_close(daemon.predict(m, x=x), {"output": Mlp()(x)})
     described = daemon.ctl("describe", m)
     assert described["version"]["module_kind"] == kind
-    assert (described["device"], described["warnings"]) == ("cpu", [])
+    assert (described["device"], described["warnings"]) == (device, [])
 
 
 def test_bad_inputs_are_named(start, m, x):
@@ -76,14 +84,14 @@ def test_swaps_under_load_mix_no_versions(start, m):
     assert daemon.ctl("describe", m)["max_batch_size"] == 8
 
 
-def test_downloads_rollback_and_restart(start, m, serve, x):
+def test_downloads_rollback_and_restart(start, m, serve, libraries, x):
     daemon = start(Mlp, "keep_warm: 0", alone=True)
     assert_close(safetensors.torch.load(daemon.pull(m)), Mlp().state_dict())
     pushed = safetensors.torch.save(Mlp(1).state_dict(), {"step": "7"})
     daemon.push(m, pushed)
     assert daemon.pull(m) == pushed
     daemon.stop()
-    daemon = serve("--library", EAGER_LIBRARY)
+    daemon = serve(*libraries)
     assert_close(daemon.predict(m, x=x)["output"], Mlp(1)(x))
     daemon.ctl("rollback", m)
     assert_close(daemon.predict(m, x=x)["output"], Mlp()(x))
@@ -106,14 +114,15 @@ def test_a_checkpoint_that_does_not_fit_is_refused(start, m, x):
     assert_close(daemon.predict(m, x=x)["output"], Mlp()(x))
 
 
-def test_scopes_and_metrics(start, m, x):
+def test_scopes_and_metrics(start, m, device, x):
     daemon = start(Accumulator, "keep_warm: 0", alone=True)
 
     def live():
         return daemon.metric("torchd_scope_live_buffers")
 
     daemon.predict(m, x=torch.ones(4000, 4))
-    assert daemon.metric("torchd_scope_peak_bytes_sum", model=m) >= 4000 * 8 * 4
+    if device == "cpu":  # scopes own no other memory
+        assert daemon.metric("torchd_scope_peak_bytes_sum", model=m) >= 4000 * 8 * 4
     daemon.push(m, Accumulator().state_dict())
     baseline = live()  # at most: the first version may still be on its way out
     for seed in range(4):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import textwrap
 
 import safetensors.torch
 import torch
@@ -19,7 +20,7 @@ _packages = {}
 def inductor_settings(**settings):
     """Compiles quickly: the kernels are optimised as usual, but not the code that calls them."""
     return {
-        "cpp.cxx": (compiler(),),
+        "cpp.cxx": (compiler(), "g++"),  # the second, if the programs were built on another machine
         "cpp.threads": os.cpu_count(),  # or else the tests' one thread would make kernels serial
         "cpp.vec_isa_ok": True,
         "aot_inductor.compile_wrapper_opt_level": "O0",
@@ -66,8 +67,10 @@ def save_folder(folder, files):
     return folder
 
 
-def save_as(kind, folder, cls, config=""):
+def save_as(kind, folder, cls, config="", device="cpu"):
     """`cls` takes rows of four, and has a twin in tests/support/plugins/modules.cc."""
+    if device != "cpu":
+        config = f"device: {device}\n{textwrap.dedent(config)}"
     if kind == "torchscript":
         return save_model(folder, cls(), config)
     if kind == "program":
@@ -79,12 +82,12 @@ def save_as(kind, folder, cls, config=""):
             "model.safetensors": cls().state_dict(),
         }
     else:
-        if cls not in _packages:
-            _packages[cls] = compile_package(
-                cls(),
-                keywords={"x": torch.ones(2, 4)},
+        if (cls, device) not in _packages:
+            _packages[cls, device] = compile_package(
+                cls().to(device),
+                keywords={"x": torch.ones(2, 4, device=device)},
                 dynamic_shapes={"x": {0: torch.export.Dim("rows")}},
                 always_keep_tensor_constants=True,
             )
-        files = {"model.pt2": _packages[cls]}
+        files = {"model.pt2": _packages[cls, device]}
     return save_folder(folder, {**files, "torchd.yaml": config})

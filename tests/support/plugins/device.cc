@@ -8,7 +8,9 @@
 #include "ATen/native/CPUFallback.h"
 #include "ATen/ops/_reshape_alias_native.h"
 #include "ATen/ops/as_strided_native.h"
+#include "ATen/ops/convolution.h"
 #include "ATen/ops/from_blob.h"
+#include "ATen/ops/unfold_native.h"
 #include "ATen/ops/view_native.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
@@ -93,12 +95,25 @@ void OnCpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+// LibTorch has a default for this operator, which throws, so the fallback would not be reached.
+at::Tensor Convolve(const at::Tensor& input, const at::Tensor& weight,
+                    const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
+                    at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
+                    at::IntArrayRef output_padding, int64_t groups) {
+  TORCH_CHECK(input.device() == weight.device(), "the operands are on different devices");
+  return at::convolution(input.cpu(), weight.cpu(), bias && bias->defined() ? bias->cpu() : bias,
+                         stride, padding, dilation, transposed, output_padding, groups)
+      .to(input.device());
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("convolution_overrideable", Convolve);
   library.impl("empty.memory_format", Empty);
   library.impl("empty_strided", EmptyStrided);
   library.impl("_copy_from", Copy);
   library.impl("_copy_from_and_resize", CopyAndResize);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("unfold", at::native::unfold);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
 }
