@@ -22,7 +22,10 @@ file(CONFIGURE OUTPUT ${Torch_DIR}/TorchConfig.cmake @ONLY CONTENT [[
 if(NOT TARGET torch)
   add_library(torch INTERFACE IMPORTED)
   target_include_directories(torch INTERFACE "@Torch_DIR@/include" "@Torch_DIR@/include/torch/csrc/api/include")
-  target_link_libraries(torch INTERFACE "@wheel_folder@/lib/libtorch_cpu.so" "@wheel_folder@/lib/libc10.so")
+  # The C++ library comes first, because the wheel exports parts of an older std::filesystem.
+  target_link_libraries(torch INTERFACE
+    "-Wl,--push-state,--no-as-needed,-lstdc++,--pop-state"
+    "@wheel_folder@/lib/libtorch_cpu.so" "@wheel_folder@/lib/libc10.so")
   # Nothing calls libtorch.so, but it loads the CUDA back end, which registers itself.
   target_link_libraries(torch INTERFACE
     "-Wl,--push-state,--no-as-needed,@wheel_folder@/lib/libtorch.so,--pop-state")
