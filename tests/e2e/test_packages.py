@@ -21,6 +21,8 @@ from tests.support.sanitizers import measures_memory
 from tests.support.wire import outputs_of
 
 VOUCHED = "allow_unchecked_inputs: true\n"
+IS_RECENT = torch.__version__ >= "2.14"
+NO_LAYOUTS = "this PyTorch's packages do not say how their inputs' sizes are related"
 
 
 class Tricky(nn.Module):
@@ -72,6 +74,8 @@ def assert_answers_as(daemon, module, inputs):
 
 @pytest.fixture(scope="module")
 def package():
+    if not IS_RECENT:
+        pytest.skip(NO_LAYOUTS)
     rows, length = Dim("rows", max=64), Dim("length", min=4, max=4096)
     both = {0: rows, 1: length}
     shapes = {
@@ -132,6 +136,24 @@ def test_an_index_out_of_range_in_a_parallel_kernel_fails_only_its_request(daemo
         inputs["input.0"][places] = 500
         with refused("INVALID_ARGUMENT", "index out of bounds", "500"):
             daemon.predict("m", **inputs)
+
+
+class Masked(nn.Embedding):
+    def forward(self, ids, mask=None):
+        return super().forward(ids).sin() * (1 if mask is None else mask.unsqueeze(2))
+
+
+@pytest.mark.skipif(IS_RECENT, reason="the tests above cover this PyTorch")
+def test_an_older_package_is_guarded_and_refused_if_its_inputs_share_a_size(serve, models):
+    module, ids, rows = Masked(500, 256), torch.randint(500, (8, 128)), {0: Dim("rows")}
+    for name, inputs in {"m": {"ids": ids}, "shared": {"ids": ids, "mask": ids % 2}}.items():
+        package = compile_package(module, (), inputs, dict.fromkeys(inputs, rows))
+        save_folder(models / name, {"model.pt2": package})
+    daemon = serve("--ready-when", "any")
+    assert "cannot tell which inputs are safe" in until(lambda: daemon.info("shared").problem)
+    with refused("INVALID_ARGUMENT", "index out of bounds"):
+        daemon.predict("m", ids=ids + 100)
+    assert_close(daemon.predict("m", ids=ids)["output"], module(ids))
 
 
 def test_weights_swap_once_the_config_says_what_the_package_dropped(daemon, models):
@@ -234,6 +256,7 @@ class Sampler(nn.Module):
         return x[index] + torch.randn_like(x) * 100
 
 
+@pytest.mark.skipif(not IS_RECENT, reason=NO_LAYOUTS)
 def test_a_random_package_that_indexes_its_batch_takes_one_row(serve, models, x):
     inputs, rows = {"x": x, "index": torch.tensor([1, 0])}, {0: Dim("rows")}
     package = compile_package(Sampler(), (), inputs, dict.fromkeys(inputs, rows))
@@ -265,7 +288,7 @@ def test_deferred_asserts_hold_and_folded_constants_follow_a_swap(serve, models)
     )
     daemon, other = serve(), Positions()
     daemon.push("m", other.state_dict())
-    with refused("INVALID_ARGUMENT", "<= 16"):
+    with refused("INVALID_ARGUMENT", "<= 16" if IS_RECENT else "API call failed"):
         daemon.predict("m", a=torch.ones(14, 16), b=torch.ones(14, 16))
     assert_close(daemon.predict("m", **inputs)["output"], other(**inputs), rtol=1e-4, atol=1e-4)
 

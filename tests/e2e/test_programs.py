@@ -69,6 +69,7 @@ def test_names_types_and_the_example_come_from_the_file(start, m):
         daemon.predict(m, **inputs, scale=3)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this PyTorch cannot export the check")
 def test_the_example_is_the_warm_up_where_zeros_would_fail(start, m):
     def forward(self, x):
         torch._check(x.abs().sum().item() > 0)

@@ -19,12 +19,13 @@ _packages = {}
 
 def inductor_settings(**settings):
     """Compiles quickly: the kernels are optimised as usual, but not the code that calls them."""
+    if torch.__version__ >= "2.14":
+        settings = {"aot_inductor.enable_line_tables": False, **settings}
     return {
         "cpp.cxx": (compiler(), "g++"),  # the second, if the programs were built on another machine
         "cpp.threads": os.cpu_count(),  # or else the tests' one thread would make kernels serial
         "cpp.vec_isa_ok": True,
         "aot_inductor.compile_wrapper_opt_level": "O0",
-        "aot_inductor.enable_line_tables": False,
         **settings,
     }
 

@@ -90,7 +90,8 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
   return InvalidArgument(
       "torchd cannot tell which inputs are safe for this package, which uses ", name,
       " without stating its layout; if the model returns a view of an input, clone() it, and "
-      "compile with size_asserts on, as is the default");
+      "compile with size_asserts on, as is the default; PyTorch 2.11 states no layouts, so there "
+      "inputs must be contiguous and share no dynamic size");
 }
 
 // Before a kernel first reads an input, the code asserts its sizes and strides in symbols.
