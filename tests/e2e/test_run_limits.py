@@ -208,7 +208,8 @@ def test_a_compressed_module_counts_at_its_full_size(serve, models, tmp_path):
 @measures_memory
 def test_exports_take_turns_within_the_limit(serve, models):
     save_holder(models / "m", {"table": torch.zeros(10 * MIB)})
-    daemon = serve("--max-memory", "500MiB")
+    limit = (630 if torch.version.cuda else 500) * MIB  # CUDA's libraries hold the difference
+    daemon = serve("--max-memory", limit)
     daemon.push("m", {"table": torch.ones(10 * MIB)})
     daemon.reset_peak_memory()
 
@@ -218,7 +219,7 @@ def test_exports_take_turns_within_the_limit(serve, models):
             list(call)
         return call.code().name
 
-    with peak_below(daemon, 500 * MIB), ThreadPoolExecutor(8) as pool:
+    with peak_below(daemon, limit), ThreadPoolExecutor(8) as pool:
         assert set(pool.map(export, range(8))) - {"RESOURCE_EXHAUSTED"} == {"OK"}
 
 

@@ -22,8 +22,8 @@ def perf_analyzer(tmp_path_factory):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--target", folder, *wheel], check=True
     )
-    glibc = Path(sys.prefix, "x86_64-conda-linux-gnu/sysroot/lib64")
-    loader = [glibc / "ld-linux-x86-64.so.2", "--library-path", f"{glibc}:{sys.prefix}/lib"]
+    glibc = Path(sys.base_prefix, "x86_64-conda-linux-gnu/sysroot/lib64")
+    loader = [glibc / "ld-linux-x86-64.so.2", "--library-path", f"{glibc}:{sys.base_prefix}/lib"]
     return [*loader, folder / "perf_analyzer/bin/perf_analyzer"]
 
 

@@ -149,6 +149,8 @@ IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.2
     ],
 )
 def test_pixels_are_those_of_transformers_image_processor(folder, ask, model_type, settings):
+    if settings.get("resample") == 1 and not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+        pytest.skip("this PyTorch has no Lanczos filter")
     edit_json(folder / "config.json", model_type=model_type)
     edit_json(folder / "preprocessor_config.json", do_resize=True, **settings)
     processor = transformers.AutoImageProcessor.from_pretrained(folder)

@@ -25,6 +25,8 @@ def export(module, inputs, folder, format, **options):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_distilbert(share, models, m, connect, format):
+    if format == "aotinductor" and torch.__version__ < "2.14":
+        pytest.skip("this PyTorch's packages do not say how their inputs' sizes are related")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SENTIMENT)
 
