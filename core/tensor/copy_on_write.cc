@@ -52,7 +52,7 @@ void RedirectCopyOnWrite(c10::StorageImpl& storage) {
   if (!c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks())) return;
   static absl::NoDestructor<absl::Mutex> mutex;
   static absl::NoDestructor<
-      absl::node_hash_map<c10::Device, UnscopedAllocator, std::hash<c10::Device>>>
+      absl::node_hash_map<c10::Device, UnscopedAllocator, std::hash<c10::Device> > >
       allocators;
   const absl::MutexLock lock(*mutex);
   storage.set_allocator(&allocators->try_emplace(storage.device(), storage.device()).first->second);
