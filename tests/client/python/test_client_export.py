@@ -23,10 +23,14 @@ def export(module, inputs, folder, format, **options):
     return torchd.export(module, inputs, folder, format=format, **options)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_distilbert(share, models, m, connect, format):
+def need_related_sizes(format):
     if format == "aotinductor" and torch.__version__ < "2.14":
         pytest.skip("this PyTorch's packages do not say how their inputs' sizes are related")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_distilbert(share, models, m, connect, format):
+    need_related_sizes(format)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SENTIMENT)
 
@@ -89,6 +93,8 @@ class Awkward(nn.Module):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_folder_takes_and_gives_the_modules_own_state_dict(share, models, m, connect, format):
+    need_related_sizes(format)
+
     def arguments(rows, length):
         features = {"age": torch.randn(rows, 4), "pair": (torch.randn(rows, 4),)}
         return torch.randint(12, (rows, length)), 2.0, features
