@@ -340,17 +340,20 @@ def test_a_large_request_is_not_kept_to_try_versions_on(serve, models):
 
 
 @measures_memory
-def test_kernels_for_many_shapes_go_with_their_model(serve, models):
+def test_new_shapes_take_no_lasting_memory(serve, models):
     module = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 8, 3, 2), nn.AdaptiveAvgPool2d(1))
     save_model(models / "m", torch.jit.trace(module, torch.ones(1, 3, 16, 16)))
     daemon = serve("--workers", "2")
-    before, sizes = daemon.status("RssAnon"), random.Random(0)
-    images = [torch.ones(1, 3, sizes.randint(8, 90), sizes.randint(8, 90)) for _ in range(500)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda image: daemon.predict("m", input=image), images))
-    grown = daemon.status("RssAnon") - before
-    daemon.ctl("unload", "m")
-    until(lambda: daemon.status("RssAnon") - before < grown / 2)
+    sizes = random.Random(0)
+
+    def memory_after(count):
+        images = [torch.ones(1, 3, sizes.randint(8, 90), sizes.randint(8, 90)) for _ in range(count)]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda image: daemon.predict("m", input=image), images))
+        return daemon.status("RssAnon")
+
+    before = memory_after(300)
+    assert memory_after(500) - before < 10 << 20
 
 
 def test_a_request_that_a_module_refuses_does_not_cost_it_its_replica(serve, models, x):

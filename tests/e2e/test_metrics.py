@@ -10,7 +10,9 @@ from tests.support.daemon import until
 from tests.support.modules import Gated, Mlp, save_model
 
 
-def test_requests_and_swaps_are_counted(daemon, x):
+def test_requests_and_swaps_are_counted(serve, models, x):
+    save_model(models / "mlp", Mlp(), "optimize: false")  # so that the weights keep their size
+    daemon = serve()
     checkpoint = safetensors.torch.save(Mlp(1).state_dict())
     for _ in range(3):
         daemon.predict("mlp", x=x)

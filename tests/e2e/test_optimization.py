@@ -322,6 +322,7 @@ def test_swaps_keep_one_copy_of_the_weights(serve, models):
     until(lambda: sum(daemon.metric("torchd_memory_bytes", part=p) for p in parts) < 1.1 * size)
 
 
+@pytest.mark.skipif(bool(torch.version.cuda), reason="GNU OpenMP gives each worker its own helpers")
 def test_a_lone_request_borrows_the_idle_cores_unless_threads_are_set(serve, models):
     if (workers := len(os.sched_getaffinity(0))) < 2:
         pytest.skip("needs two cores")

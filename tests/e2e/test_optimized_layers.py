@@ -158,9 +158,11 @@ def test_the_optimized_module_answers_as_python_does(share, models, m, kind, for
     else:
         script = torch.jit.trace(module, example) if form == "traced" else module
         save_model(models / m, script, f"samples: [{{x: {example.tolist()}}}]")
+    # A scripted block also has a slow branch, which uses some of the weights in other ways.
+    layers = 9 if (kind, form) == (Encoders, "scripted") else kind.LAYERS
     daemon = share()
     for weights in (module, kind().eval()):
-        assert daemon.ctl("describe", m)["optimization"].startswith(f"{kind.LAYERS} layers in fp32")
+        assert daemon.ctl("describe", m)["optimization"].startswith(f"{layers} layers in fp32")
         daemon.push(m, weights.state_dict())
         for shape in shapes:
             [got] = daemon.predict(m, x=(x := torch.randn(shape))).values()

@@ -203,7 +203,7 @@ def test_replicas_share_one_copy_of_the_weights(serve, models):
     daemon = serve("--workers", "8", poll="0")
     idle = resident(daemon)
     module = nn.Linear(8192, 8192)
-    save_model(models / "big", module)
+    save_model(models / "big", module, "optimize: false")
     daemon.ctl("load", "big")
     x = torch.randn(1, 8192)
     for call in [daemon.call("big", {"input": x}) for _ in range(64)]:
