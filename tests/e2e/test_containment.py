@@ -347,7 +347,9 @@ def test_new_shapes_take_no_lasting_memory(serve, models):
     sizes = random.Random(0)
 
     def memory_after(count):
-        images = [torch.ones(1, 3, sizes.randint(8, 90), sizes.randint(8, 90)) for _ in range(count)]
+        images = [
+            torch.ones(1, 3, sizes.randint(8, 90), sizes.randint(8, 90)) for _ in range(count)
+        ]
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda image: daemon.predict("m", input=image), images))
         return daemon.status("RssAnon")

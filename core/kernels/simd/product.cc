@@ -13,13 +13,8 @@ constexpr int64_t TileRowsFor(int64_t vectors) {
   return vectors == kPanelVectors ? 6 : kMostTileRows;
 }
 
-// With AVX2's short steps, the loop's own instructions would hold up the arithmetic.
-constexpr int64_t kStepsAtOnce = kLanes == 16 ? 1 : 4;
-
-// Prefetches in that many steps. Two tiles are enough to fetch as much as one of them reads.
-constexpr int64_t FetchesFor(int64_t vectors) {
-  return ((kStepsAtOnce * vectors * kLanes) + 31) / 32;
-}
+// Prefetches in each step. Two tiles are enough to fetch as much as one of them reads.
+constexpr int64_t FetchesFor(int64_t vectors) { return ((vectors * kLanes) + 31) / 32; }
 
 struct Tile {
   int64_t first_row;
@@ -30,8 +25,9 @@ struct Tile {
 };
 
 // These are in assembly so that the rest of the file needs no more than AVX2 or AVX-512.
+// The operands are copies: if one were an array's element, GCC would keep the array in memory.
 template <Arithmetic kArithmetic>
-TORCHD_INLINE void AddProducts(Floats& sum, Floats inputs, Floats weights) {
+TORCHD_INLINE Floats WithProducts(Floats sum, Floats inputs, Floats weights) {
   if constexpr (kArithmetic == Arithmetic::kFloat) {
     sum += inputs * weights;
   } else if constexpr (kArithmetic == Arithmetic::kInt8InPairs) {
@@ -47,6 +43,7 @@ TORCHD_INLINE void AddProducts(Floats& sum, Floats inputs, Floats weights) {
   } else {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
   }
+  return sum;
 }
 
 template <Arithmetic kArithmetic, int64_t kRows, int64_t kVectors>
@@ -78,26 +75,22 @@ template <Arithmetic kArithmetic, int64_t kRows, int64_t kVectors>
       const float* const cancelling = weights + ((depth + 1) * stride);
       each_sum([&](Floats& sum, int64_t, int64_t column) { sum = Load(cancelling + column); });
     }
-    const auto step = [&](int64_t k) {
+    for (int64_t k = 0; k < depth; ++k) {
+      Unrolled<FetchesFor(kVectors)>([&](auto) {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += ahead_step;
+      });
       std::array<Floats, kVectors> factors;
       Unrolled<kVectors>([&](auto i) { factors[i] = Load(weights + (i * kLanes)); });
       Unrolled<kRows>([&](auto row) {
         const Floats input = Splat(inputs[row][k]);
         Unrolled<kVectors>([&](auto i) {
-          AddProducts<kArithmetic>(sums[(row * kVectors) + i], input, factors[i]);
+          Floats& sum = sums[(row * kVectors) + i];
+          sum = WithProducts<kArithmetic>(sum, input, factors[i]);
         });
       });
       weights += stride;
-    };
-    int64_t k = 0;
-    for (; k + kStepsAtOnce <= depth; k += kStepsAtOnce) {
-      Unrolled<FetchesFor(kVectors)>([&](auto) {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += ahead_step;
-      });
-      Unrolled<kStepsAtOnce>([&](auto i) { step(k + i); });
     }
-    for (; kStepsAtOnce > 1 && k < depth; ++k) step(k);
     if constexpr (kIsInt8) {
       each_sum([&](Floats sum, int64_t row, int64_t column) {
         const Floats exact = __builtin_convertvector(std::bit_cast<Ints>(sum), Floats);
@@ -141,7 +134,7 @@ TORCHD_INLINE void ForEachTile(const Product& product, Run run) {
   const auto tiles = static_cast<int>(PartsIn(product.rows, TileRowsFor(vectors)));
   const int fewest = static_cast<int>(product.rows) / tiles;
   const int with_more = static_cast<int>(product.rows) % tiles;
-  const int64_t fetches = product.taps * PartsIn(product.depth, kStepsAtOnce) * FetchesFor(vectors);
+  const int64_t fetches = product.taps * product.depth * FetchesFor(vectors);
   Tile tile{.ahead = reinterpret_cast<const char*>(product.weights.data)};
   if (product.ahead_words > 0) {
     tile.ahead = reinterpret_cast<const char*>(product.ahead);
