@@ -44,7 +44,8 @@ def retrain(module, index):
 def test_a_change_costs_its_own_size_however_it_arrives(serve, models, state, tmp_path, config):
     module = Deep()
     if "int8" in config:
-        config += f"\naccuracy: {{min_cosine: 0.9}}\nsamples: [{{x: {torch.randn(1, module.WIDTH).tolist()}}}]"
+        sample = torch.randn(1, module.WIDTH).tolist()
+        config += f"\naccuracy: {{min_cosine: 0.9}}\nsamples: [{{x: {sample}}}]"
     module.save(models / "m", f"keep_warm: 20\n{config}")
     daemon = serve()
     client = torchd.Client(daemon.address)

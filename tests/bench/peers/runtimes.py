@@ -19,7 +19,7 @@ class Speed(NamedTuple):
 
 
 class Runtime(Helper):
-    """`work` has one output. `precision` is as in torchd's config; int8 is fitted to 64 requests."""
+    """`work` has one output. `precision` is as in torchd's config; int8 is fit to 64 requests."""
 
     def __init__(self, name, work, precision, cores, scratch):
         super().__init__(*RUNTIMES[name], cores, scratch)
