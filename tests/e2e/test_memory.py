@@ -48,7 +48,7 @@ def holders(daemon):
 
 @measures_memory
 def test_the_parts_add_up_and_explain_nearly_all_of_it(serve, models):
-    save_model(models / "big", Layers(4, 2048))
+    save_model(models / "big", Layers(4, 2048), "optimize: false")
     daemon = serve()
     daemon.push("big", Layers(4, 2048).state_dict(), labels=["new"])
     daemon.predict("big", x=torch.ones(256, 2048))
@@ -96,7 +96,7 @@ def test_a_request_in_flight_holds_its_version(serve, models, gate, x):
 
 
 def test_an_upload_holds_one_message_at_a_time(serve, models):
-    save_model(models / "m", Layers(1, 2048))
+    save_model(models / "m", Layers(1, 2048), "optimize: false")
     daemon = serve()
     data, parts = safetensors.torch.save(Layers(1, 2048).state_dict()), queue.SimpleQueue()
     part = admin_pb.UploadStateDictRequest
