@@ -2,10 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <random>
 #include <string>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
 #include "client/cpp/client.h"
@@ -15,6 +17,20 @@
 #include "torchd/v1/inference.grpc.pb.h"
 
 namespace torchd::client {
+
+inline ChangeOptions WithRequestId(ChangeOptions options) {
+  if (!options.request_id.empty()) return options;
+  std::random_device random;
+  options.request_id = absl::StrFormat("%08x%08x%08x", random(), random(), random());
+  return options;
+}
+
+// A change that has no id might be made twice.
+template <typename Request>
+bool IsSafeToRepeat(const Request& request) {
+  if constexpr (requires { request.if_current(); }) return !request.request_id().empty();
+  return true;
+}
 
 template <typename Request>
 Request RequestFor(const std::string& model, const ChangeOptions& options) {
@@ -45,20 +61,14 @@ struct Client::Connection {
 
 class Client::Call {
  public:
-  explicit Call(const Client& client) : connection_(*client.connection_) {
-    if (client.timeout_ != absl::InfiniteDuration())
-      context_.set_deadline(absl::ToChronoTime(absl::Now() + client.timeout_));
-    if (!connection_.authorization.empty())
-      context_.AddMetadata("authorization", connection_.authorization);
-  }
+  explicit Call(const Client& client) : Call(*client.connection_, absl::Now() + client.timeout_) {}
 
   grpc::ClientContext* context() { return &context_; }
 
   absl::Status Convert(const grpc::Status& grpc_status) const {
     absl::Status status(static_cast<absl::StatusCode>(grpc_status.error_code()),
                         grpc_status.error_message());
-    if (!absl::IsUnavailable(status) || connection_.channel->GetState(false) == GRPC_CHANNEL_READY)
-      return status;
+    if (!IsDisconnected(grpc_status)) return status;
     const bool may_need_tls = !connection_.has_tls && WasHungUpOn(status);
     return Annotate(status, absl::StrCat("cannot reach torchd at ", Printable(connection_.address),
                                          may_need_tls ? ", which may need TLS" : ""));
@@ -70,11 +80,29 @@ class Client::Call {
                                                               Response*),
                                  const Request& request) {
     Response response;
-    ABSL_RETURN_IF_ERROR(Convert(((*stub).*method)(&context_, request, &response)));
+    grpc::Status status = ((*stub).*method)(&context_, request, &response);
+    // After a shortage of memory, gRPC's server closes the next connection as soon as it opens.
+    if (IsDisconnected(status) && IsSafeToRepeat(request))
+      status = ((*stub).*method)(Call(connection_, deadline_).context(), request, &response);
+    ABSL_RETURN_IF_ERROR(Convert(status));
     return response;
   }
 
  private:
+  Call(const Connection& connection, absl::Time deadline)
+      : connection_(connection), deadline_(deadline) {
+    if (deadline != absl::InfiniteFuture()) context_.set_deadline(absl::ToChronoTime(deadline));
+    if (!connection_.authorization.empty())
+      context_.AddMetadata("authorization", connection_.authorization);
+  }
+
+  // A channel may change its state a moment after its calls have failed.
+  bool IsDisconnected(const grpc::Status& status) const {
+    return status.error_code() == grpc::StatusCode::UNAVAILABLE &&
+           connection_.channel->WaitForStateChange(
+               GRPC_CHANNEL_READY, absl::ToChronoTime(absl::Now() + absl::Milliseconds(20)));
+  }
+
   // A port with TLS hangs up on a client without it. gRPC reports that only as text, which chooses
   // nothing but the wording of the message.
   static bool WasHungUpOn(const absl::Status& status) {
@@ -83,6 +111,7 @@ class Client::Call {
   }
 
   const Connection& connection_;
+  const absl::Time deadline_;
   grpc::ClientContext context_;
 };
 

@@ -175,7 +175,7 @@ absl::StatusOr<v1::Change> Client::Activate(const std::string& model, int64_t ve
 
 absl::StatusOr<v1::Change> Client::Rollback(const std::string& model,
                                             const ChangeOptions& options) const {
-  const auto request = RequestFor<v1::RollbackRequest>(model, options);
+  const auto request = RequestFor<v1::RollbackRequest>(model, WithRequestId(options));
   return ChangeIn(Call(*this).Unary(connection_->admin, &v1::Admin::Stub::Rollback, request));
 }
 

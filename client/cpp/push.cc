@@ -1,8 +1,5 @@
 // The client's uploads.
-#include <random>
 #include <utility>
-
-#include "absl/strings/str_format.h"
 
 #include "client/cpp/call.h"
 #include "client/cpp/delta.h"
@@ -21,11 +18,7 @@ constexpr int kMaxRetries = 2;
 constexpr absl::Duration kRetryDelay = absl::Seconds(2);
 
 Start StartOf(const std::string& model, const PushOptions& options) {
-  auto start = RequestFor<Start>(model, options.change);
-  if (start.request_id().empty()) {
-    std::random_device random;
-    start.set_request_id(absl::StrFormat("%08x%08x%08x", random(), random(), random()));
-  }
+  auto start = RequestFor<Start>(model, WithRequestId(options.change));
   start.set_automatic(options.automatic);
   start.set_dry_run(options.dry_run);
   start.set_stage(options.stage);

@@ -3,6 +3,8 @@
 #include <numeric>
 #include <utility>
 
+#include "torch/csrc/jit/runtime/graph_executor.h"
+
 #include "core/tensor/errors.h"
 #include "core/tensor/prefault.h"
 #include "core/tensor/run_guard.h"
@@ -18,6 +20,8 @@ void Expectations::Add(const Version& version, const Probe& probe, Prober& probe
 
 absl::StatusOr<std::vector<Values>> AnswersTo(std::span<const Probe> probes, const Version& version,
                                               Prober& prober) {
+  // LibTorch's optimiser can take longer than the rest of a load, and these runs are few.
+  const torch::jit::GraphOptimizerEnabledGuard optimizes(false);
   std::vector<Values> answers;
   for (const Probe& probe : probes) {
     std::unique_ptr<Replica> replica;

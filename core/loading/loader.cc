@@ -59,6 +59,10 @@ class Loader {
       ABSL_RETURN_IF_ERROR(VetAdapterBase(draft_, adapter_.updates, weights.fitted, options_));
       if (!is_prepared) {
         ABSL_RETURN_IF_ERROR(LoadWeights(weights));
+        // Requests share a batch only if their versions share this.
+        if (version_.narrow_layers > 0 && !version_.has_adapter_in_weights &&
+            HasWeightsOfSibling() && HasPrecisionOfSibling())
+          version_.prepared = sibling_->prepared;
       }
     }
     if (is_prepared) {
@@ -110,27 +114,44 @@ class Loader {
                                                                : absl::OkStatus();
   }
 
-  // If the version differs from its sibling only in low-rank terms, it needs no weights of its own.
+  // Whether the version differs from its sibling only in low-rank terms, and perhaps in precision.
+  bool HasWeightsOfSibling() const {
+    return sibling_ != nullptr && sibling_->module == version_.module &&
+           !sibling_->has_adapter_in_weights && !draft_.has_new_weights &&
+           HaveSameBase(sibling_->record, draft_.record) && adapter_.replaced.empty() &&
+           std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared));
+  }
+
+  bool HasPrecisionOfSibling() const {
+    const PrecisionChoice& own = version_.record.precision;
+    const PrecisionChoice& other = sibling_->record.precision;
+    return own.name == other.name && own.wide_layers == other.wide_layers;
+  }
+
+  // Returns true if the version needs no weights of its own.
   bool SharePrepared() {
-    if (sibling_ == nullptr || sibling_->module != version_.module ||
-        sibling_->has_adapter_in_weights || draft_.has_new_weights ||
-        (sibling_->awaits_request && !recent_.Get().empty()) ||
-        !HaveSameBase(sibling_->record, draft_.record) || !adapter_.replaced.empty() ||
-        !std::ranges::all_of(adapter_.updates, FitsBeside(*sibling_->prepared)))
+    if (!HasWeightsOfSibling() || (sibling_->awaits_request && !recent_.Get().empty()))
       return false;
-    const PrecisionChoice& precision = sibling_->record.precision;
-    if (draft_.is_stored ? precision != draft_.record.precision
-                         : precision.name.empty() && version_.config->precision != Precision::kFp32)
-      return false;
-    version_.record.precision = precision;
-    if (precision.name.empty() && !draft_.is_stored)
-      version_.record.precision.name = Name(Precision::kFp32);
+    if (draft_.is_stored) {
+      if (!HasPrecisionOfSibling()) return false;
+    } else {
+      const PrecisionChoice& precision = sibling_->record.precision;
+      const bool needs_judging =
+          precision.name.empty() ? version_.config->precision != Precision::kFp32
+                                 : sibling_->narrow_layers > 0 &&
+                                       sibling_->record.adapter != draft_.record.adapter;
+      if (needs_judging) return false;
+      version_.record.precision = precision;
+      if (precision.name.empty()) version_.record.precision.name = Name(Precision::kFp32);
+    }
     version_.narrow_layers = sibling_->narrow_layers;
     version_.awaits_request = sibling_->awaits_request;
-    version_.optimization = sibling_->optimization;
     version_.facts = sibling_->facts;
     version_.blueprint = sibling_->blueprint;
     version_.prepared = sibling_->prepared;
+    version_.optimization = version_.record.precision.accuracy.empty()
+                                ? sibling_->optimization
+                                : DescribeNarrowForm(version_, version_.record.precision);
     return true;
   }
 
@@ -199,7 +220,7 @@ class Loader {
     if (draft_.is_stored)
       return is_optimized ? absl::OkStatus()
                           : OptimizeAsRecorded(version_, reader, recent_, prober_);
-    if (!is_optimized) return OptimizeAndRecord(version_, reader, recent_, prober_);
+    if (!is_optimized) return OptimizeAndRecord(version_, reader, adapter_.updates, recent_, prober_);
     version_.record.precision = {std::string(Name(Precision::kFp32))};
     return absl::OkStatus();
   }

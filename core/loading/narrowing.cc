@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "core/kernels/layer_log.h"
 #include "core/loading/gates.h"
 #include "core/loading/real_inputs.h"
+#include "core/loading/terms.h"
 
 namespace torchd {
 namespace {
@@ -69,16 +71,34 @@ Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader&
   }
 }
 
+void Narrowing::Use(std::shared_ptr<const PreparedModule> form) {
+  version_.terms = MovedTerms(std::move(version_.terms), *version_.prepared, *form);
+  version_.prepared = std::move(form);
+}
+
+absl::Status Narrowing::UseNewForm(std::span<const Precision> by_layer) {
+  ABSL_ASSIGN_OR_RETURN(auto form, FillWithinBudget(blueprint_, weights_, version_, by_layer));
+  Use(std::move(form));
+  return absl::OkStatus();
+}
+
+// The plain form cannot take terms, so the packed form in F32 gives the expected answers.
+absl::Status Narrowing::AddTerms(std::span<const LowRankUpdate> updates) {
+  if (updates.empty()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(UseNewForm());
+  std::vector<LowRankUpdate> beside;
+  std::ranges::copy_if(updates, std::back_inserter(beside), FitsBeside(*version_.prepared));
+  ABSL_ASSIGN_OR_RETURN(version_.terms, ReadTerms(beside, version_));
+  return absl::OkStatus();
+}
+
 // Nothing is known of a layer that no real input reaches, such as another method's.
-absl::Status Narrowing::SetAsideUnusedLayers(Precision precision,
-                                             std::shared_ptr<const PreparedModule>& form) {
-  ABSL_ASSIGN_OR_RETURN(
-      form, FillWithinBudget(blueprint_, weights_, version_, ByLayer(blueprint_, precision, {})));
-  version_.prepared = form;
+absl::Status Narrowing::SetAsideUnusedLayers(Precision precision) {
+  ABSL_RETURN_IF_ERROR(UseNewForm(ByLayer(blueprint_, precision, {})));
   const LayerLog log;
   ABSL_RETURN_IF_ERROR(AnswersTo(real_.probes, version_, prober_).status());
   std::erase_if(candidates_, [&](size_t layer) {
-    if (log.Has(*form->weights().layers[layer])) return false;
+    if (log.Has(*version_.prepared->weights().layers[layer])) return false;
     unused_.push_back(blueprint_.NameOf(layer));
     return true;
   });
@@ -90,8 +110,7 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(Precision precision,
                                                  std::vector<std::string> wide) {
   wide.insert(wide.end(), unused_.begin(), unused_.end());
   std::vector<Precision> by_layer = ByLayer(blueprint_, precision, wide);
-  ABSL_ASSIGN_OR_RETURN(version_.prepared,
-                        FillWithinBudget(blueprint_, weights_, version_, by_layer));
+  ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
                         AnswersTo(real_.probes, version_, prober_));
   Form form{std::move(by_layer), version_.prepared, AccuracyOf(real_.outputs, answers)};
@@ -121,8 +140,7 @@ absl::StatusOr<std::vector<size_t>> Narrowing::CostliestFirst(Precision precisio
         std::span(candidates_).subspan(first, std::min(group_size, candidates_.size() - first));
     std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
     for (const size_t layer : group) by_layer[layer] = precision;
-    ABSL_ASSIGN_OR_RETURN(version_.prepared,
-                          FillWithinBudget(blueprint_, weights_, version_, by_layer));
+    ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
     ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
                           AnswersTo(few.probes, version_, prober_));
     const double loss = AccuracyOf(few.outputs, answers).mean_loss;
@@ -144,7 +162,7 @@ absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
     if (Passes(as_before)) return as_before;
   }
   ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
-  version_.prepared = wide;
+  Use(wide);
 
   ABSL_ASSIGN_OR_RETURN(const std::vector<size_t> order, CostliestFirst(precision));
   std::optional<Form> best;
@@ -168,7 +186,7 @@ absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
 }
 
 absl::StatusOr<double> Narrowing::SecondsOf(const std::shared_ptr<const PreparedModule>& form) {
-  version_.prepared = form;
+  Use(form);
   std::unique_ptr<Replica> replica;
   absl::Duration least = absl::InfiniteDuration();
   const absl::Duration start = ThreadTime();
@@ -200,7 +218,7 @@ absl::StatusOr<PrecisionChoice> Narrowing::ChooseFastest() {
 }
 
 PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
-  version_.prepared = form.prepared;
+  Use(form.prepared);
   PrecisionChoice choice{.name = std::string(Name(precision)),
                          .accuracy = form.accuracy.ToString()};
   for (size_t layer = 0; layer < form.by_layer.size(); ++layer) {
@@ -211,11 +229,13 @@ PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
   return choice;
 }
 
-absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent) {
+absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent,
+ std::span<const LowRankUpdate> updates) {
   const Precision asked = OnThisCpu(version_.config->precision);
   if (!CpuSupports(asked)) return Unimplemented("this CPU has no ", Name(asked), " instructions");
   if (candidates_.empty())
     return Unimplemented("no layer is large enough to gain from a lower precision");
+  ABSL_RETURN_IF_ERROR(AddTerms(updates));
   real_ = RealInputs(version_, recent, prober_);
   if (real_.empty()) {
     return Unimplemented(
@@ -224,9 +244,16 @@ absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent) {
         RecentProbes::kHistoryLength + 1, " different requests");
   }
   judges_gates_ = CheckGates(version_, version_.config->gates, prober_).ok();
-  std::shared_ptr<const PreparedModule> packed;  // so that its layers are not packed again
-  ABSL_RETURN_IF_ERROR(
-      SetAsideUnusedLayers(asked == Precision::kAuto ? Precision::kFp32 : asked, packed));
+  ABSL_RETURN_IF_ERROR(SetAsideUnusedLayers(asked == Precision::kAuto ? Precision::kFp32 : asked));
+  const auto packed = version_.prepared;  // held so that its layers are not packed again
+  // An adapter that keeps its base's choice shares the base's layers and batches.
+  const PrecisionChoice& earlier = version_.record.precision;
+  if (const Precision of_base = PrecisionFromName(earlier.name).value_or(Precision::kFp32);
+      !updates.empty() && of_base != Precision::kFp32 && CpuSupports(of_base) &&
+      (asked == of_base || asked == Precision::kAuto)) {
+    ABSL_ASSIGN_OR_RETURN(const Form as_base, Judge(of_base, earlier.wide_layers));
+    if (Passes(as_base)) return Adopt(of_base, as_base);
+  }
   if (asked == Precision::kAuto) return ChooseFastest();
   ABSL_ASSIGN_OR_RETURN(const Form form, Narrowest(asked));
   return Adopt(asked, form);

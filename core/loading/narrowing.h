@@ -1,9 +1,11 @@
 // Chooses the layers of a version that run in a precision below F32.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "core/adapter/adapter.h"
 #include "core/base/status.h"
 #include "core/loading/forms.h"
 #include "core/version/accuracy.h"
@@ -21,7 +23,10 @@ class Narrowing {
 
   // Narrows as many layers as the config's accuracy and gates allow. UNIMPLEMENTED says why the
   // version should run in F32 instead. An error with kTooInaccurate says that it must be refused.
-  absl::StatusOr<PrecisionChoice> Choose(const RecentProbes& recent);
+  // The version is judged with those of `updates` that fit beside its layers, and is left with
+  // their terms.
+  absl::StatusOr<PrecisionChoice> Choose(const RecentProbes& recent,
+                                         std::span<const LowRankUpdate> updates);
 
   // For a version that has made its choice. It is not judged again, as the requests that it was
   // judged on may be gone.
@@ -35,8 +40,10 @@ class Narrowing {
     absl::Status gates;
   };
 
-  absl::Status SetAsideUnusedLayers(Precision precision,
-                                    std::shared_ptr<const PreparedModule>& form);
+  void Use(std::shared_ptr<const PreparedModule> form);
+  absl::Status UseNewForm(std::span<const Precision> by_layer = {});
+  absl::Status AddTerms(std::span<const LowRankUpdate> updates);
+  absl::Status SetAsideUnusedLayers(Precision precision);
   absl::StatusOr<Form> Judge(Precision precision, std::vector<std::string> wide);
   bool Passes(const Form& form) const;
   absl::StatusOr<Form> Narrowest(Precision precision);

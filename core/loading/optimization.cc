@@ -83,11 +83,11 @@ class Optimizer {
   }
 
   // As Narrowing::Choose. A failure of any other kind also leaves the version to run in F32.
-  absl::Status Narrow(PrecisionChoice& choice) {
+  absl::Status Narrow(PrecisionChoice& choice, std::span<const LowRankUpdate> updates = {}) {
     return OrPlain([&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(choice,
-                            Narrowing(version_, **blueprint_, weights_, prober_).Choose(recent_));
-      Describe(choice);
+                            Narrowing(version_, **blueprint_, weights_, prober_).Choose(recent_, updates));
+      version_.optimization = DescribeNarrowForm(version_, choice);
       return absl::OkStatus();
     });
   }
@@ -95,7 +95,7 @@ class Optimizer {
   absl::Status NarrowAs(const PrecisionChoice& choice) {
     return OrPlain([&]() -> absl::Status {
       ABSL_RETURN_IF_ERROR(Narrowing(version_, **blueprint_, weights_, prober_).Apply(choice));
-      Describe(choice);
+      version_.optimization = DescribeNarrowForm(version_, choice);
       return absl::OkStatus();
     });
   }
@@ -120,6 +120,7 @@ class Optimizer {
 
   absl::Status OrPlain(absl::FunctionRef<absl::Status()> attempt) {
     absl::Status outcome = blueprint_.ok() ? CatchErrors(attempt) : blueprint_.status();
+    version_.terms.clear();
     if (!outcome.ok()) version_.prepared = plain_;
     if (outcome.ok() && (*blueprint_)->is_reusable()) version_.blueprint = *blueprint_;
     return outcome;
@@ -146,13 +147,6 @@ class Optimizer {
     return absl::OkStatus();
   }
 
-  void Describe(const PrecisionChoice& choice) {
-    const size_t wide = version_.prepared->packed_layers() - version_.narrow_layers;
-    version_.optimization = absl::StrCat(LayersIn(version_.narrow_layers, choice.name),
-                                         wide > 0 ? absl::StrCat(" and ", wide, " in fp32") : "",
-                                         "; ", choice.accuracy);
-  }
-
   Version& version_;
   WeightReader& weights_;
   const RecentProbes& recent_;
@@ -162,6 +156,13 @@ class Optimizer {
 };
 
 }  // namespace
+
+std::string DescribeNarrowForm(const Version& version, const PrecisionChoice& choice) {
+  const size_t wide = version.prepared->packed_layers() - version.narrow_layers;
+  return absl::StrCat(LayersIn(version.narrow_layers, choice.name),
+                      wide > 0 ? absl::StrCat(" and ", wide, " in fp32") : "", "; ",
+                      choice.accuracy);
+}
 
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {
   if (version.config->precision != Precision::kFp32 || !proven->IsProvenFor(weights)) return false;
@@ -176,13 +177,13 @@ bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightRea
   return true;
 }
 
-absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, std::span<const LowRankUpdate> updates, const RecentProbes& recent,
                                Prober& prober) {
   Optimizer optimizer(version, weights, recent, prober);
   PrecisionChoice choice{std::string(Name(Precision::kFp32))};
   if (version.config->precision == Precision::kFp32) {
     optimizer.UseFp32();
-  } else if (const absl::Status narrowed = optimizer.Narrow(choice); !narrowed.ok()) {
+  } else if (const absl::Status narrowed = optimizer.Narrow(choice, updates); !narrowed.ok()) {
     if (kTooInaccurate.IsOn(narrowed)) return narrowed;
     optimizer.UseFp32(narrowed);
   }

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <span>
+#include <string>
+
+#include "core/adapter/adapter.h"
 #include "core/base/status.h"
 #include "core/version/prober.h"
 
@@ -15,12 +19,16 @@ bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightRea
 // version has a blueprint that suits the weights, its module is not analysed again.
 
 // For a new version. Stores the resulting precision in the version's record. Fails only if the
-// config names a precision that is too inaccurate.
-absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, const RecentProbes& recent,
+// config names a precision that is too inaccurate. `updates` are an adapter's, and are not yet in
+// the weights.
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, std::span<const LowRankUpdate> updates, const RecentProbes& recent,
                                Prober& prober);
 
 // For a stored version. Fails if it cannot run in the precision that its record has.
 absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,
                                 Prober& prober);
+
+// For Version::optimization. REQUIRES: the version has layers in the precision of `choice`.
+std::string DescribeNarrowForm(const Version& version, const PrecisionChoice& choice);
 
 }  // namespace torchd

@@ -1,5 +1,7 @@
 #include "core/loading/terms.h"
 
+#include <utility>
+
 #include "core/base/status.h"
 #include "core/checkpoint/checkpoint.h"
 
@@ -36,6 +38,15 @@ absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates,
     }
   }
   return terms;
+}
+
+LowRankTerms MovedTerms(LowRankTerms terms, const PreparedModule& from, const PreparedModule& to) {
+  LowRankTerms moved;
+  for (size_t i = 0; !terms.empty(); ++i) {
+    if (auto found = terms.extract(from.weights().layers.at(i).get()))
+      moved[to.weights().layers.at(i).get()] = std::move(found.mapped());
+  }
+  return moved;
 }
 
 }  // namespace torchd

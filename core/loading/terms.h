@@ -18,4 +18,7 @@ std::function<bool(const LowRankUpdate&)> FitsBeside(const PreparedModule& prepa
 absl::StatusOr<LowRankTerms> ReadTerms(std::span<const LowRankUpdate> updates,
                                        const Version& version);
 
+// The same terms, beside the layers of another form. REQUIRES: both forms have one blueprint.
+LowRankTerms MovedTerms(LowRankTerms terms, const PreparedModule& from, const PreparedModule& to);
+
 }  // namespace torchd

@@ -21,6 +21,8 @@ namespace {
 constexpr int kMaxGrpcConnections = 4096;
 constexpr int kMaxCallsPerConnection = 4096;
 constexpr int kMaxMetadataBytes = 32 << 10;
+// How far a client may send ahead of what a call has read.
+constexpr int kWindowBytes = 4 << 20;
 
 // Answers unknown methods with an error message, where gRPC would give none.
 class UnknownMethods final : public grpc::CallbackGenericService {
@@ -63,6 +65,11 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Registry& registry
   builder.SetResourceQuota(self->buffers_);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMaxGrpcConnections);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
+  // By default the window grows with the link's speed, and can outgrow the limit on buffers. gRPC
+  // then ends an upload only because the disk is slower than the link.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
   // Set the soft and hard limits alike, as gRPC refuses at random between them.
   builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxMetadataBytes);
   builder.AddChannelArgument(GRPC_ARG_ABSOLUTE_MAX_METADATA_SIZE, kMaxMetadataBytes);

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
@@ -13,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.support import real_models
+from tests.support.adapters import save_adapter, with_adapter
 from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.modules import save_model
@@ -100,6 +102,31 @@ def test_a_layer_that_costs_too_much_stays_wide_through_pushes_and_restarts(serv
     daemon = serve()
     assert optimization(daemon) == before[0]
     assert_close(daemon.predict("m", input=unseen), before[1], rtol=0, atol=0)
+
+
+def test_an_adapter_is_judged_with_its_terms(serve, models, tmp_path):
+    """The harsh adapter cancels most of the last layer, which leaves little but its rounding."""
+    base, x = mlp(64, 64, 32), torch.randn(100, 64)
+    base[2].bias.zero_()
+    save(models / "m", base, x, "precision: int8")
+    mild = save_adapter(base, tmp_path / "mild", size=0.02, target_modules=["2"])
+    harsh = save_adapter(base, tmp_path / "harsh", target_modules=["2"], r=32, lora_alpha=32)
+    down, up = (f"base_model.model.2.lora_{side}.weight" for side in "AB")
+    factors = {down: -0.95 * base[2].weight, up: torch.eye(32)}
+    safetensors.torch.save_file(factors, harsh / "adapter_model.safetensors")
+    daemon = serve()
+    of_base = optimization(daemon)
+    for folder, layers in ((mild, f"2 layers in {INT8};"), (harsh, f"1 layer in {INT8} and 1 in")):
+        daemon.ctl("push", "m", folder)
+        judged = optimization(daemon)
+        assert judged.startswith(layers) and judged != of_base
+        cosine = worst_cosine(daemon, with_adapter(base, folder), x)
+        assert cosine > 0.999
+        assert float(re.search(r"is ([\d.]+)", judged)[1]) == pytest.approx(cosine, abs=5e-5)
+        daemon.stop()
+        daemon = serve()
+        assert optimization(daemon) == judged
+        assert worst_cosine(daemon, with_adapter(base, folder), x) == cosine
 
 
 def test_a_version_that_cannot_meet_its_bound_is_refused(serve, models):

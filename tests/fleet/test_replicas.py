@@ -326,10 +326,14 @@ def test_the_python_client_waits_too(fleet, seed):
         replicas = client.wait(client.push("mlp", Mlp(1)))
         assert [(each.name, each.models[0].version) for each in replicas] == [("a", 2), ("b", 2)]
         assert [each.models[0].version for each in asyncio.run(roll_back())] == [1, 1]
-        fleet.add(poll="1h")
-        assert [each.name for each in client.fleet()] == ["a", "b", "c"]
-        with pytest.raises(torchd.FailedPreconditionError, match=r"has not reached .*'c'$"):
-            client.wait(client.push("mlp", Mlp(2)), 0.5)
+        c = fleet.add(poll="1h")  # so its heartbeat lasts while it is stopped
+        c.process.send_signal(signal.SIGSTOP)
+        try:
+            assert [each.name for each in client.fleet()] == ["a", "b", "c"]
+            with pytest.raises(torchd.FailedPreconditionError, match=r"has not reached .*'c'$"):
+                client.wait(client.push("mlp", Mlp(2)), 0.5)
+        finally:
+            c.process.send_signal(signal.SIGCONT)
 
 
 def test_an_old_connection_is_renewed_and_no_call_fails_for_it(serve, seed, x):

@@ -67,7 +67,8 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
   const std::string& name = rule.name;
   bool is_known = true;
   bool is_empty = false;
-  int64_t stride = 1;  // 0 once it is dynamic
+  int64_t stride = 1;       // 0 once it is dynamic
+  int dynamic_strides = 0;  // no check shows the order of two
   for (size_t i = rule.dimensions.size(); i-- > 0;) {
     int64_t checked = 0;
     RE2::PartialMatch(checks, absl::StrCat(R"(if \((\d+) != \w+_stride\[)", i, R"(\]\))"),
@@ -75,6 +76,7 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
     SizeExpression& size = rule.dimensions[i].size;
     const int64_t fixed = size.evaluate ? size.evaluate({}) : -1;
     is_known &= checked == stride || fixed == 1;
+    if (stride == 0 && fixed != 1) is_known &= ++dynamic_strides == 1;
     is_empty |= fixed == 0;
     is_known &= !c10::mul_overflows(stride, std::max<int64_t>(fixed, 0), &stride);
     if (size.evaluate) continue;
@@ -91,7 +93,8 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
       "torchd cannot tell which inputs are safe for this package, which uses ", name,
       " without stating its layout; if the model returns a view of an input, clone() it, and "
       "compile with size_asserts on, as is the default; PyTorch 2.11 states no layouts, so there "
-      "inputs must be contiguous and share no dynamic size");
+      "inputs must be contiguous, share no dynamic size, and be dynamic only in their first two "
+      "dimensions");
 }
 
 // Before a kernel first reads an input, the code asserts its sizes and strides in symbols.

@@ -31,20 +31,13 @@ IValue Invoke(torch::jit::Function& function, std::vector<IValue> stack) {
 
 }  // namespace
 
-// The method's code without the optimiser, whose fused kernels would hide operations from kinds.
-struct ScriptMethod::Unfused {
+struct ScriptMethod::AsWritten {
   std::once_flag compiled;
   std::optional<torch::jit::Code> code;
 };
 
 ScriptMethod::ScriptMethod(const c10::ClassType& owner, torch::jit::Function& function, Needs needs)
-    : function_(&function), needs_(needs), unfused_(std::make_shared<Unfused>()) {
-  if (needs.as_written) {
-    const std::shared_ptr<torch::jit::Graph> graph =
-        torch::jit::toGraphFunction(function).graph()->copy();
-    torch::jit::Inline(*graph);
-    own_code_ = std::make_shared<const torch::jit::Code>(graph, name());
-  }
+    : function_(&function), needs_(needs), as_written_(std::make_shared<AsWritten>()) {
   if (name() != "forward") return;
   pre_hooks_ = owner.getForwardPreHooks();
   hooks_ = owner.getForwardHooks();
@@ -111,18 +104,22 @@ absl::StatusOr<Values> ScriptMethod::CallWithHooks(const IValue& self, const Val
 }
 
 IValue ScriptMethod::RunFunction(std::vector<IValue> stack) const {
-  if (own_code_ == nullptr && !KindTracking::IsOn()) {
+  // The optimiser's fused kernels would hide operations from kinds.
+  if (own_code_ == nullptr && torch::jit::getGraphExecutorOptimize() && !KindTracking::IsOn()) {
     if (!needs_.forks) return Invoke(*function_, std::move(stack));
     const c10::intrusive_ptr<c10::ivalue::Future> result = function_->runAsync(stack, RunHere);
     result->wait();
     return result->value();
   }
   if (own_code_ == nullptr) {
-    std::call_once(unfused_->compiled, [&] {
-      unfused_->code.emplace(torch::jit::toGraphFunction(*function_).optimized_graph(), name());
+    std::call_once(as_written_->compiled, [&] {
+      const std::shared_ptr<torch::jit::Graph> graph =
+          torch::jit::toGraphFunction(*function_).graph()->copy();
+      torch::jit::Inline(*graph);
+      as_written_->code.emplace(graph, name());
     });
   }
-  torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *unfused_->code, RunHere)
+  torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *as_written_->code, RunHere)
       .run(stack);
   return std::move(stack.back());
 }

@@ -48,11 +48,11 @@ class ScriptMethod {
   // `examples` are as for SignatureOf.
   Signature Describe(const std::vector<c10::IValue>& examples) const;
 
-  // May throw.
+  // Runs the method as written if the thread has turned LibTorch's optimiser off. May throw.
   absl::StatusOr<Values> Call(const c10::IValue& self, const Values& inputs) const;
 
  private:
-  struct Unfused;
+  struct AsWritten;
 
   absl::StatusOr<Values> CallWithHooks(const c10::IValue& self, const Values& inputs) const;
   c10::IValue RunFunction(std::vector<c10::IValue> stack) const;
@@ -60,7 +60,7 @@ class ScriptMethod {
   torch::jit::Function* function_;
   Needs needs_;
   InputCheck check_;
-  std::shared_ptr<Unfused> unfused_;
+  std::shared_ptr<AsWritten> as_written_;
   std::shared_ptr<const torch::jit::Code> own_code_;
   // Only the root module's hooks: a child's hooks are compiled into its parent's code.
   std::vector<torch::jit::Function*> pre_hooks_;
