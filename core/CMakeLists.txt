@@ -40,9 +40,9 @@ torchd_folder(store
   DEPS torchd_checkpoint)
 
 torchd_folder(kernels
-  SOURCES attention.cc convolution.cc cpu.cc elements.cc epilogue.cc linear.cc loan.cc low_rank.cc
+  SOURCES attention.cc convolution.cc copies.cc cpu.cc elements.cc epilogue.cc linear.cc loan.cc low_rank.cc
           matmul.cc norms.cc onednn.cc panels.cc pooling.cc precision.cc recurrent.cc rows.cc
-          tensors.cc weights.cc winograd.cc
+          tensors.cc upsampling.cc weights.cc winograd.cc
   DEPS torchd_tensor)
 target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno)

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 namespace torchd {
 namespace {
@@ -77,22 +78,32 @@ std::optional<uint64_t> Encode(const Minifloat& format, double value) {
   return (code | sign) == format.nan ? code : code | sign;
 }
 
-// For IEEE layouts: without its sign, every code above `infinity` is a NaN.
-template <typename Bits>
-Finiteness ScanIeee(std::string_view data, Bits infinity) {
-  constexpr Bits kUnsigned = std::numeric_limits<Bits>::max();
-  std::array<Bits, 64> block{};  // a fixed trip count, so that the loop is vectorised
-  Bits largest = 0;
-  for (size_t offset = 0; offset < data.size(); offset += sizeof(block)) {
-    if (data.size() - offset >= sizeof(block)) {
-      std::memcpy(block.data(), data.data() + offset, sizeof(block));
-    } else {
-      std::memcpy(block.data(), data.data() + offset, data.size() - offset);
-    }
-    for (const Bits bits : block) largest = std::max(largest, static_cast<Bits>(bits & kUnsigned));
+// For IEEE layouts: without its sign, every code above `infinity` is a NaN. Sums that carry into
+// the sign bit stand for comparisons, as every CPU has vector instructions for them.
+template <typename Signed>
+Finiteness ScanIeee(std::string_view data, Signed infinity) {
+  using Bits = std::make_unsigned_t<Signed>;
+  constexpr Bits kUnsigned = std::numeric_limits<Signed>::max();
+  const Bits margin = kUnsigned - infinity;
+  using Vector [[gnu::vector_size(16)]] = Bits;
+  Vector nan{};
+  Vector not_finite{};
+  const auto scan = [&](size_t offset, size_t size) {
+    Vector bits{};
+    std::memcpy(&bits, &data[offset], size);
+    const Vector raised = (bits & kUnsigned) + margin;
+    nan |= raised;
+    not_finite |= raised + 1;
+  };
+  const size_t rest = data.size() % sizeof(Vector);
+  for (size_t i = 0; i < data.size() - rest; i += sizeof(Vector)) scan(i, sizeof(Vector));
+  if (rest > 0) scan(data.size() - rest, rest);
+  Finiteness worst = Finiteness::kFinite;
+  for (size_t i = 0; i < sizeof(Vector) / sizeof(Bits); ++i) {
+    if (nan[i] > kUnsigned) return Finiteness::kHasNan;
+    if (not_finite[i] > kUnsigned) worst = Finiteness::kHasInfinity;
   }
-  if (largest > infinity) return Finiteness::kHasNan;
-  return largest == infinity ? Finiteness::kHasInfinity : Finiteness::kFinite;
+  return worst;
 }
 
 }  // namespace

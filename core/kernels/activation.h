@@ -21,5 +21,6 @@ enum class Activation : uint8_t {
   kGeluTanh,
   kTanh,
 };
+inline constexpr Activation kLastActivation = Activation::kTanh;
 
 }  // namespace torchd

@@ -6,6 +6,7 @@
 #include "ATen/ops/scaled_dot_product_attention.h"
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/map_rows.h"
 #include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 
@@ -97,6 +98,17 @@ at::Tensor NewContiguousOutput(const Operands& operands) {
 
 }  // namespace
 
+at::Tensor SoftmaxWeights(const at::Tensor& scores, int64_t dimension,
+                          std::optional<at::ScalarType> dtype) {
+  if (!IsDenseFloat(scores) || scores.dim() == 0 || scores.numel() == 0 ||
+      dtype.value_or(at::kFloat) != at::kFloat ||
+      (dimension != -1 && dimension != scores.dim() - 1))
+    return scores.softmax(dimension, dtype);
+  return MapRows(scores, [&](const float* row, float* weights) {
+    Simd().softmax(row, scores.size(-1), weights);
+  });
+}
+
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& mask, double dropout, bool is_causal,
                      std::optional<double> scale, bool has_groups, Precision precision) {
@@ -131,7 +143,7 @@ at::Tensor ExplicitAttention(const at::Tensor& query, const at::Tensor& transpos
   }
   at::Tensor scores = MatMul(query, transposed_key);
   if (scale != 1) scores = scores.mul(scale);
-  return MatMul((added ? scores.add(*added) : scores).softmax(-1), value);
+  return MatMul(SoftmaxWeights(added ? scores.add(*added) : scores, -1), value);
 }
 
 }  // namespace torchd

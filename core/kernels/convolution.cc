@@ -21,8 +21,10 @@ namespace {
 // With fewer channels, as in an RGB image, a whole row of the window is read as one tap.
 constexpr int64_t kFewChannels = 16;
 
-// Outputs by inputs by height by width, whatever the kind of convolution.
+// Outputs by inputs by height by width, whatever the kind of convolution. A depth is joined to the
+// height.
 at::Tensor UsualWeight(const ConvolutionLayer& layer) {
+  if (layer.weight.dim() == 5) return layer.weight.flatten(2, 3);
   const at::Tensor weight = layer.weight.dim() == 3 ? layer.weight.unsqueeze(2) : layer.weight;
   return layer.is_transposed ? weight.transpose(0, 1) : weight;
 }
@@ -37,7 +39,8 @@ class PackedConvolution final : public PackedLayer {
     at::Tensor weight = UsualWeight(layer);
     outputs_ = weight.size(0);
     inputs_ = weight.size(1) * layer.groups;
-    size_ = {weight.size(2), weight.size(3)};
+    depth_ = layer.weight.dim() == 5 ? layer.weight.size(2) : 1;
+    size_ = {weight.size(2) / depth_, weight.size(3)};
     layer_.weight = at::zeros({}).expand(layer.weight.sizes());
     layer_.bias = layer.bias.defined() ? layer.bias.clone(at::MemoryFormat::Contiguous)
                                        : at::zeros({outputs_});
@@ -58,7 +61,7 @@ class PackedConvolution final : public PackedLayer {
 
     constexpr ConvolutionLayer::Pair kOnes = {1, 1};
     const auto* const panels = dynamic_cast<const Panels*>(phases_[0].get());
-    if (layer.may_lose_zeros && is_plain && !joins_taps_ && size_ == ConvolutionLayer::Pair{3, 3} &&
+    if (layer.may_lose_zeros && layer.weight.dim() == 4 && is_plain && !joins_taps_ && size_ == ConvolutionLayer::Pair{3, 3} &&
         layer.stride == kOnes && layer.dilation == kOnes && panels != nullptr &&
         panels->arithmetic() == simd::Arithmetic::kFloat)
       for_winograd_ = panels;
@@ -71,10 +74,11 @@ class PackedConvolution final : public PackedLayer {
         input.numel() == 0)
       return RunFallback(input, residual);
     const at::Tensor images = rank == 3 ? input.unsqueeze(2) : input;
-    const int64_t height = OutputSide(0, images.size(2));
-    const int64_t width = OutputSide(1, images.size(3));
+    const int64_t height = OutputSide(0, images.size(-2));
+    const int64_t width = OutputSide(1, images.size(-1));
     if (height < 1 || width < 1) return RunFallback(input, residual);
     LayerLog::Note(*this);
+    if (rank == 5) return RunOnVolumes(input, height, width, residual);
     const at::Tensor output = NewTensor({input.size(0), outputs_, height, width}, at::kFloat,
                                         at::MemoryFormat::ChannelsLast);
     return WithEpilogue(
@@ -88,6 +92,22 @@ class PackedConvolution final : public PackedLayer {
   }
 
  private:
+  // A volume's slices are treated as a batch of images, along which the window slides too.
+  at::Tensor RunOnVolumes(const at::Tensor& input, int64_t height, int64_t width,
+                          const at::Tensor& residual) const {
+    const auto [stride, padding, dilation] = layer_.depth;
+    const int64_t room = input.size(2) + (2 * padding) - (dilation * (depth_ - 1)) - 1;
+    if (room < 0) return RunFallback(input, residual);
+    const at::Tensor output = NewTensor({input.size(0), outputs_, (room / stride) + 1, height, width},
+                                        at::kFloat, at::MemoryFormat::ChannelsLast3d);
+    return WithEpilogue(output, layer_.bias, epilogue_, residual, [&](const simd::Output& sums) {
+      for (int64_t i = 0; i < input.size(0); ++i) {
+        Convolve(Arranged(input[i].transpose(0, 1)), output[i].transpose(0, 1),
+                 sums.From(i * output.stride(0), 0));
+      }
+    });
+  }
+
   void FoldNormInto(const at::Tensor& weight) {
     const auto [scale, shift, mean, variance, epsilon] = std::exchange(layer_.norm, {});
     at::Tensor factor = (variance + epsilon).rsqrt();
@@ -151,6 +171,10 @@ class PackedConvolution final : public PackedLayer {
     const int64_t across = PhasesPerAxis()[1];
     for (int64_t phase = 0; phase < std::ssize(phases_); ++phase) {
       simd::Windows windows = WindowsBetween(images, output);
+      windows.images.size = depth_;
+      windows.images.stride = layer_.depth.stride;
+      windows.images.padding = layer_.depth.padding;
+      windows.images.dilation = layer_.depth.dilation;
       const int64_t start =
           Slide(windows.down, 0, phase / across) + Slide(windows.across, 1, phase % across);
       if (RowCount(windows) == 0) continue;
@@ -173,13 +197,16 @@ class PackedConvolution final : public PackedLayer {
       return Run(input.unsqueeze(0), residual.defined() ? residual.unsqueeze(0) : residual)
           .squeeze(0);
     }
-    const auto used = [&](at::IntArrayRef pair) { return pair.slice(4 - rank); };
+    const auto used = [&](int64_t first, ConvolutionLayer::Pair pair) {
+      return at::IntArrayRef({first, pair[0], pair[1]}).slice(5 - rank).vec();
+    };
+    const auto [stride, padding, dilation] = layer_.depth;
     const at::Tensor output = at::convolution(
         layer_.is_transposed || input.dim() != rank
             ? input
             : at::constant_pad_nd(input, {0, layer_.extra[1], 0, layer_.extra[0]}),
-        layer_.weight, layer_.bias, used(layer_.stride), used(layer_.padding),
-        used(layer_.dilation), layer_.is_transposed, used(layer_.extra), layer_.groups);
+        layer_.weight, layer_.bias, used(stride, layer_.stride), used(padding, layer_.padding),
+        used(dilation, layer_.dilation), layer_.is_transposed, used(0, layer_.extra), layer_.groups);
     if (output.numel() == 0) return epilogue_.Apply(output, residual);
     throw std::runtime_error("a packed convolution cannot take this tensor; set optimize: false");
   }
@@ -189,6 +216,7 @@ class PackedConvolution final : public PackedLayer {
   const Epilogue epilogue_;
   int64_t outputs_;
   int64_t inputs_;
+  int64_t depth_;  // of the window
   ConvolutionLayer::Pair size_;
   bool joins_taps_;
   int64_t repeats_;  // of each input channel, where it is a group with several outputs
@@ -199,10 +227,14 @@ class PackedConvolution final : public PackedLayer {
 }  // namespace
 
 bool CanPack(const ConvolutionLayer& layer) {
-  if (!IsDenseFloat(layer.weight) || layer.weight.dim() < 3 || layer.weight.dim() > 4 ||
+  if (!IsDenseFloat(layer.weight) || layer.weight.dim() < 3 || layer.weight.dim() > 5 ||
       layer.weight.numel() == 0)
     return false;
-  const at::Tensor weight = UsualWeight(layer);
+  const bool has_depth = layer.weight.dim() == 5;
+  if (has_depth && (layer.is_transposed || layer.groups != 1 || layer.depth.stride < 1 ||
+                    layer.depth.padding < 0 || layer.depth.dilation < 1))
+    return false;
+  const at::Tensor weight = has_depth ? layer.weight : UsualWeight(layer);  // flattening may copy
   const auto is_per_channel = [&](const at::Tensor& tensor) {
     return !tensor.defined() ||
            (IsDenseFloat(tensor) && tensor.sizes() == weight.sizes().slice(0, 1));

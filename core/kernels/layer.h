@@ -49,7 +49,8 @@ struct LinearLayer {
   at::Tensor bias;    // may be undefined
 };
 
-// In one dimension or two. With one, the first of each pair keeps its default.
+// In one to three dimensions. Pairs are for the last two; with one, the first of each pair keeps
+// its default.
 struct ConvolutionLayer {
   using Pair = std::array<int64_t, 2>;
 
@@ -57,6 +58,10 @@ struct ConvolutionLayer {
   struct Norm {
     at::Tensor weight, bias, mean, variance;
     double epsilon = 0;
+  };
+
+  struct Depth {
+    int64_t stride = 1, padding = 0, dilation = 1;
   };
 
   at::Tensor weight;
@@ -70,6 +75,7 @@ struct ConvolutionLayer {
   Norm norm;            // absent if `norm.mean` is undefined
   // Allows Winograd's method, which gives about 1e-7 where the direct one gives an exact zero.
   bool may_lose_zeros = false;
+  Depth depth;  // the first of three dimensions
 };
 
 // Whether the tensors are F32, on the CPU, not empty, and of shapes that belong together.

@@ -10,6 +10,7 @@
 #include "core/kernels/layer_log.h"
 #include "core/kernels/loan.h"
 #include "core/kernels/low_rank.h"
+#include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 #include "core/kernels/weights.h"
 

@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "ATen/ops/batch_norm.h"
-#include "ATen/ops/cat.h"
 #include "ATen/ops/group_norm.h"
 #include "ATen/ops/layer_norm.h"
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/map_rows.h"
 #include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 
@@ -30,16 +30,8 @@ bool HasFloatRows(const at::Tensor& input) {
 }
 
 at::Tensor NormalizeRows(const at::Tensor& input, const simd::Normalization& norm) {
-  const at::Tensor dense = Contiguous(input);
-  at::Tensor output = NewTensor(input.sizes());
-  const simd::Rows<const float> from{FloatsOf(dense), norm.width};
-  const simd::Rows<float> to{output.mutable_data_ptr<float>(), norm.width};
   const auto normalize = Simd().normalize;
-  InParallel(input.numel() / norm.width, norm.width, kParallelGrain,
-             [&](int64_t first, int64_t end) {
-               for (int64_t row = first; row < end; ++row) normalize(norm, from[row], to[row]);
-             });
-  return output;
+  return MapRows(input, [&](const float* from, float* to) { normalize(norm, from, to); });
 }
 
 at::Tensor NewChannelsLast(at::IntArrayRef like, int64_t channels) {
@@ -119,9 +111,8 @@ at::Tensor BatchNorm(at::TensorList parts, const OptionalTensor& weight, const O
   };
   const auto has_channels = [&](const auto* tensor) { return IsAbsentOrVector(*tensor, channels); };
   if (parts.empty() || !std::ranges::all_of(parts, is_usual) || !mean || !variance ||
-
       !std::ranges::all_of(std::array{&weight, &bias, &mean, &variance}, has_channels)) {
-    return Activate(at::batch_norm(parts.size() == 1 ? parts[0] : at::cat(parts, 1), weight, bias,
+    return Activate(at::batch_norm(parts.size() == 1 ? parts[0] : Cat(parts, 1), weight, bias,
                                    mean, variance, /*training=*/false, 0, epsilon, false),
                     activation);
   }

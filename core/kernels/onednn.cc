@@ -12,6 +12,7 @@
 
 #include "core/kernels/cpu.h"
 #include "core/kernels/rows.h"
+#include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 #include "core/kernels/weights.h"
 

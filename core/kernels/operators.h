@@ -15,6 +15,16 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 at::Tensor Activate(const at::Tensor& input, Activation activation);
 
+at::Tensor Contiguous(const at::Tensor& input);
+// Copies only what has neither layout.
+at::Tensor ContiguousOrChannelsLast(const at::Tensor& input);
+at::Tensor Reshape(const at::Tensor& input, at::IntArrayRef shape);
+at::Tensor Cat(at::TensorList parts, int64_t dimension);
+
+// As at::upsample_bilinear2d, but the result may have other strides: it suits a reply.
+at::Tensor UpsampleForReply(const at::Tensor& input, at::OptionalIntArrayRef size,
+                                bool aligns_corners, std::optional<at::ArrayRef<double>> scales);
+
 at::Tensor MaxPool(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRef stride,
                    at::IntArrayRef padding, at::IntArrayRef dilation = 1, bool ceil_mode = false);
 at::Tensor AdaptiveAveragePool(const at::Tensor& input, at::IntArrayRef size);
@@ -38,6 +48,10 @@ at::Tensor GroupNorm(const at::Tensor& input, int64_t groups, const OptionalTens
 at::Tensor MatMul(const at::Tensor& left, const at::Tensor& right);
 // For a weight that is not packed.
 at::Tensor Linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
+
+// A softmax whose results below 1e-38 are zero, which suits weights for a sum.
+at::Tensor SoftmaxWeights(const at::Tensor& scores, int64_t dimension,
+                          std::optional<at::ScalarType> dtype = std::nullopt);
 
 // Replaces at::scaled_dot_product_attention. Any precision below F32 means BF16, if the CPU has it.
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 
 namespace torchd {
@@ -12,6 +13,7 @@ namespace {
 
 // A band's slice of the inputs stays in the L2 cache while the panels pass by.
 constexpr int64_t kMostBandRows = 144;
+constexpr int64_t kFewestBandRows = 24;
 constexpr int64_t kMostSliceWords = 512;
 
 bool IsInt8(simd::Arithmetic arithmetic) { return arithmetic >= simd::Arithmetic::kInt8; }
@@ -19,6 +21,16 @@ bool IsInt8(simd::Arithmetic arithmetic) { return arithmetic >= simd::Arithmetic
 // The size of equal parts of `total`, each at most `most`, rounded up to a multiple of `step`.
 int64_t EvenPart(int64_t total, int64_t most, int64_t step = 1) {
   return at::divup(at::divup(total, at::divup(total, most)), step) * step;
+}
+
+// Bands are equally tall, and numerous enough that the threads get equally many panels of them.
+int64_t BandsFor(int64_t rows, int64_t panels) {
+  const int64_t threads = at::get_num_threads();
+  int64_t bands = at::divup(rows, kMostBandRows);
+  while (bands * panels % threads != 0 && bands * panels < 16 * threads &&
+         rows / (bands + 1) >= kFewestBandRows)
+    ++bands;
+  return bands;
 }
 
 // Outputs by words: each tap's words and trailer, in order.
@@ -146,18 +158,19 @@ void Panels::Multiply(const float* input, const simd::Windows& windows,
   ran_forwards = backwards ? nullptr : this;
 
   const int64_t rows = RowCount(windows);
-  const int64_t most = EvenPart(rows, kMostBandRows, rows > kMostBandRows ? 24 : 1);
   const int64_t panels = std::ssize(panels_);
-  const int64_t bands = at::divup(rows, most);
+  const int64_t bands = BandsFor(rows, panels);
+  // Where they can, bands have whole tiles of rows.
+  const auto start = [&](int64_t band) { return band == bands ? rows : ((band * rows / bands) + 3) / 6 * 6; };
   // With few rows, the time goes on reading the weights.
-  const int64_t cost = std::max<int64_t>(most, 4) * taps_ * tap_words_ * panels_[0].outputs;
+  const int64_t cost = std::max<int64_t>(rows / bands, 4) * taps_ * tap_words_ * panels_[0].outputs;
   InParallel(bands * panels, cost, kProductGrain, [&](int64_t first, int64_t end) {
     Band band;
     while (first < end) {
-      const int64_t row = first / panels * most;
+      const int64_t row = start(first / panels);
       const int64_t panel = first % panels;
       const int64_t count = std::min(end - first, panels - panel);
-      band.Locate(input, read, padding_.data(), row, std::min(most, rows - row));
+      band.Locate(input, read, padding_.data(), row, start((first / panels) + 1) - row);
       MultiplyBand(band, panel, panel + count, backwards, output);
       first += count;
     }

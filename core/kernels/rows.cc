@@ -1,5 +1,7 @@
 #include "core/kernels/rows.h"
 
+#include <algorithm>
+
 #include "c10/util/SmallBuffer.h"
 
 #include "core/kernels/cpu.h"
@@ -10,7 +12,7 @@ namespace torchd {
 void Band::Locate(const float* input, const simd::Windows& windows, const float* padding,
                   int64_t first, int64_t rows) {
   const auto [images, down, across] = windows;
-  inputs.resize(rows * down.size * across.size);
+  inputs.resize(rows * images.size * down.size * across.size);
   places.resize(rows);
   for (int64_t row = 0; row < rows;) {
     const int64_t line = (first + row) / across.outputs;
@@ -22,15 +24,20 @@ void Band::Locate(const float* input, const simd::Windows& windows, const float*
     int64_t* const written = &places[row];
     for (int64_t i = 0; i < count; ++i) written[i] = start + ((left + i) * across.output_step);
     const float** read = &inputs[row];
-    for (int64_t tap_y = 0; tap_y < down.size; ++tap_y) {
-      const int64_t input_y = down.InputAt(y, tap_y);
-      const int64_t top = (image * images.input_step) + (input_y * down.input_step);
+    for (int64_t tap_line = 0; tap_line < images.size * down.size; ++tap_line) {
+      const int64_t input_z = images.InputAt(image, images.size > 1 ? tap_line / down.size : 0);
+      const int64_t input_y = down.InputAt(y, images.size > 1 ? tap_line % down.size : tap_line);
+      const int64_t top = (input_z * images.input_step) + (input_y * down.input_step);
       for (int64_t tap_x = 0; tap_x < across.size; ++tap_x, read += rows) {
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t x = across.InputAt(left + i, tap_x);
-          read[i] =
-              down.Has(input_y) && across.Has(x) ? input + top + (x * across.input_step) : padding;
-        }
+        int64_t begin = 0;
+        int64_t end = images.Has(input_z) && down.Has(input_y) ? count : 0;
+        while (begin < end && !across.Has(across.InputAt(left + begin, tap_x))) ++begin;
+        while (begin < end && !across.Has(across.InputAt(left + end - 1, tap_x))) --end;
+        const int64_t step = across.stride * across.input_step;
+        int64_t place = top + (across.InputAt(left + begin, tap_x) * across.input_step);
+        std::fill(read, read + begin, padding);
+        for (int64_t i = begin; i < end; ++i, place += step) read[i] = input + place;
+        std::fill(read + end, read + count, padding);
       }
     }
     row += count;

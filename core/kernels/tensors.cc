@@ -53,13 +53,6 @@ at::Tensor PaddedChannelsLast(const at::Tensor& images, int64_t margin, int64_t 
   return result;
 }
 
-at::Tensor Contiguous(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return tensor;
-  if (tensor.dim() < 2 || tensor.dim() > 3 || tensor.stride(-2) != 1) return tensor.contiguous();
-  const at::Tensor images = (tensor.dim() == 2 ? tensor.unsqueeze(0) : tensor).mT().unsqueeze(2);
-  return PaddedChannelsLast(images, 0, images.size(3)).permute({0, 2, 3, 1}).view(tensor.sizes());
-}
-
 simd::Windows WindowsBetween(const at::Tensor& input, const at::Tensor& output) {
   const auto axis = [&](int64_t dimension) {
     return simd::Axis{.inputs = input.size(dimension),

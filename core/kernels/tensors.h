@@ -61,9 +61,6 @@ void CopyMatrix(const float* from, int64_t row_step, int64_t column_step, int64_
 // on the left. They are `width` wide in all, and zeros fill the right. REQUIRES: they fit.
 at::Tensor PaddedChannelsLast(const at::Tensor& images, int64_t margin, int64_t width);
 
-// As Tensor::contiguous, but faster where that transposes the last two dimensions.
-at::Tensor Contiguous(const at::Tensor& tensor);
-
 // The `input` and `output` are images by channels by height by width.
 simd::Windows WindowsBetween(const at::Tensor& input, const at::Tensor& output);
 

@@ -24,7 +24,7 @@ void Dispose(void* data) {
   if (BufferPool* pool = BufferPool::Current()) {
     pool->Give(block);
   } else {
-    Block::Free(block);
+    BufferPool::SendHome(block);
   }
 }
 

@@ -6,6 +6,7 @@
 
 namespace torchd {
 
+class BufferPool;
 class Ledger;
 
 // The header that precedes the data. oneDNN needs a DataPtr's context to equal its data pointer, so
@@ -14,7 +15,7 @@ struct alignas(64) Block {
   size_t capacity = 0;
   size_t size = 0;
   std::atomic<Ledger*> ledger = nullptr;
-  bool poolable = false;
+  BufferPool* home = nullptr;  // the pool that made it, which may be gone
 
   // Null when the system has no memory left.
   static Block* Allocate(size_t capacity);

@@ -9,6 +9,7 @@
 #include "sanitizer/asan_interface.h"
 
 #include "core/tensor/block.h"
+#include "core/tensor/prefault.h"
 
 namespace torchd {
 namespace {
@@ -56,10 +57,13 @@ BufferPool::BufferPool(size_t max_idle_bytes) : max_idle_bytes_(max_idle_bytes) 
 
 BufferPool::~BufferPool() {
   current_pool = nullptr;
+  {
+    Pools& pools = GlobalPools();
+    const absl::MutexLock lock(pools.mutex);
+    std::erase(pools.all, this);
+  }
+  CollectSent();
   ShrinkTo(0);
-  Pools& pools = GlobalPools();
-  const absl::MutexLock lock(pools.mutex);
-  std::erase(pools.all, this);
 }
 
 BufferPool* BufferPool::Current() { return current_pool; }
@@ -74,6 +78,7 @@ size_t BufferPool::TotalIdleBytes() {
 
 Block* BufferPool::Take(size_t size) {
   if (size > max_idle_bytes_) return Block::Allocate(size);
+  CollectSent();
   const Rounded fitting = RoundUp(size);
   size_t index = fitting.index;
   if (size >= kLeastWorthWarmth) {
@@ -88,33 +93,59 @@ Block* BufferPool::Take(size_t size) {
   size_class.last_use = ++clock_;
   if (size_class.idle.empty()) {
     Block* block = Block::Allocate(fitting.capacity);
-    if (block != nullptr) block->poolable = true;
+    if (block != nullptr) block->home = this;
     return block;
   }
   Block* block = size_class.idle.back();
   size_class.idle.pop_back();
   ASAN_UNPOISON_MEMORY_REGION(block->data(), block->capacity);
-  idle_bytes_.store(idle_bytes() - block->capacity, std::memory_order_relaxed);
+  held_bytes_.store(held_bytes() - block->capacity, std::memory_order_relaxed);
   return block;
 }
 
 void BufferPool::Give(Block* block) {
-  if (!block->poolable || block->capacity > max_idle_bytes_) {
-    Block::Free(block);
-    return;
+  CollectSent();
+  block->home == nullptr || block->capacity > max_idle_bytes_ ? Block::Free(block) : Keep(block);
+}
+
+void BufferPool::SendHome(Block* block) {
+  if (BufferPool* const home = block->home; home != nullptr && block->capacity >= kMappedSize) {
+    Pools& pools = GlobalPools();
+    const absl::MutexLock lock(pools.mutex);
+    if (std::ranges::count(pools.all, home) > 0 &&
+        home->idle_bytes() + block->capacity <= home->max_idle_bytes_) {
+      home->sent_.push_back(block);
+      home->sent_bytes_ += block->capacity;
+      return;
+    }
   }
+  Block::Free(block);
+}
+
+void BufferPool::CollectSent() {
+  if (sent_bytes_.load(std::memory_order_relaxed) == 0) return;
+  std::vector<Block*> sent;
+  {
+    const absl::MutexLock lock(GlobalPools().mutex);
+    sent.swap(sent_);
+    sent_bytes_ = 0;
+  }
+  for (Block* block : sent) Keep(block);
+}
+
+void BufferPool::Keep(Block* block) {
   ShrinkTo(max_idle_bytes_ - block->capacity);
   ASAN_POISON_MEMORY_REGION(block->data(), block->capacity);
   classes_[RoundUp(block->capacity).index].idle.push_back(block);
-  idle_bytes_.store(idle_bytes() + block->capacity, std::memory_order_relaxed);
+  held_bytes_.store(held_bytes() + block->capacity, std::memory_order_relaxed);
 }
 
 void BufferPool::ShrinkTo(size_t bytes) {
-  while (idle_bytes() > bytes) {
+  while (held_bytes() > bytes) {
     std::vector<Block*>& stalest = std::ranges::min_element(classes_, {}, [](const SizeClass& c) {
                                      return c.idle.empty() ? UINT64_MAX : c.last_use;
                                    })->idle;
-    idle_bytes_.store(idle_bytes() - stalest.back()->capacity, std::memory_order_relaxed);
+    held_bytes_.store(held_bytes() - stalest.back()->capacity, std::memory_order_relaxed);
     ASAN_UNPOISON_MEMORY_REGION(stalest.back()->data(), stalest.back()->capacity);
     Block::Free(stalest.back());
     stalest.pop_back();

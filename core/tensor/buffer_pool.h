@@ -11,7 +11,7 @@ namespace torchd {
 struct Block;
 
 // While a pool exists, scopes on its thread reuse freed buffers. Only that thread uses the pool, so
-// it takes no lock. A full pool evicts buffers of the least recently used size.
+// it seldom takes a lock. A full pool evicts buffers of the least recently used size.
 class BufferPool {
  public:
   // REQUIRES: the thread has no pool.
@@ -25,7 +25,7 @@ class BufferPool {
   // The sum of idle_bytes() over all pools. Thread-safe.
   static size_t TotalIdleBytes();
 
-  size_t idle_bytes() const { return idle_bytes_.load(std::memory_order_relaxed); }
+  size_t idle_bytes() const { return held_bytes() + sent_bytes_.load(std::memory_order_relaxed); }
 
   // While this is on, the thread takes from the pool outside scopes too.
   void set_serves_all(bool on) { serves_all_ = on; }
@@ -37,16 +37,25 @@ class BufferPool {
   // Keeps or frees a block that any pool's Take returned.
   void Give(Block* block);
 
+  // For a thread that has no pool, such as one that has sent a reply. A large block goes back to its
+  // pool if that has room, as new pages are slow to fill. Any other block is freed.
+  static void SendHome(Block* block);
+
  private:
   struct SizeClass {
     std::vector<Block*> idle;
     uint64_t last_use = 0;
   };
 
+  size_t held_bytes() const { return held_bytes_.load(std::memory_order_relaxed); }
+  void Keep(Block* block);
+  void CollectSent();
   void ShrinkTo(size_t bytes);
 
   const size_t max_idle_bytes_;
-  std::atomic<size_t> idle_bytes_ = 0;
+  std::atomic<size_t> held_bytes_ = 0;  // in `classes_`
+  std::atomic<size_t> sent_bytes_ = 0;  // in `sent_`
+  std::vector<Block*> sent_;            // guarded by the lock of the list of pools
   bool serves_all_ = false;
   uint64_t clock_ = 0;
   std::array<SizeClass, 256> classes_;

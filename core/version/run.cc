@@ -6,6 +6,7 @@
 #include "c10/core/InferenceMode.h"
 
 #include "core/base/text.h"
+#include "core/kernels/operators.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/errors.h"
 #include "core/tensor/run_guard.h"
@@ -65,7 +66,7 @@ absl::Status TakeOutputs(Scope& scope, State state, Values& outputs) {
   for (NamedValue& output : outputs) {
     at::Tensor* tensor = output.tensor();
     if (tensor == nullptr) continue;
-    *tensor = Dense(*tensor);
+    *tensor = Dense(tensor->layout() == at::kStrided ? Contiguous(*tensor) : *tensor);
     if (const absl::Status typed = TypeOf(*tensor).status(); !typed.ok())
       return Unimplemented("output ", Quote(output.name), " cannot be sent: ", typed.message());
     if (state == State::kKeep || !scope.Owns(*tensor)) *tensor = tensor->clone();

@@ -113,6 +113,39 @@ class Shuffled(nn.Module):
         return self.last(torch.cat([kept, self.branch(x).relu_()], 1))
 
 
+class Segmenter(nn.Module):
+    """Goes between images and tokens, and returns an upsampled image."""
+
+    LAYERS, SHAPES = 3, ((2, 3, 6, 6), (1, 3, 9, 4), (1, 3, 2, 2))
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.mix, self.head = nn.Conv2d(3, 8, 1), nn.Linear(8, 8), nn.Conv2d(16, 5, 1)
+
+    def forward(self, x: Tensor):
+        x = self.stem(x).contiguous()
+        tokens = x.view(x.size(0), 8, -1).transpose(1, 2).contiguous()
+        scores = (tokens @ tokens.transpose(1, 2)).clamp(max=2.0)
+        y = self.mix(scores.softmax(-1) @ tokens).permute(0, 2, 1).reshape(x.shape)
+        parts = [F.interpolate(each, scale_factor=2.0, mode="bilinear") for each in [x, y]]
+        return F.interpolate(self.head(torch.cat(parts, 1)), size=[23, 17], mode="bilinear")
+
+
+class Video(nn.Module):
+    LAYERS, SHAPES = 3, ((2, 3, 4, 6, 6), (1, 3, 2, 9, 4))
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv3d(3, 16, (3, 5, 5), (1, 2, 2), (1, 2, 2))
+        self.norm = fitted(nn.BatchNorm3d(16))
+        self.body = nn.Conv3d(16, 16, (3, 2, 3), padding="same", dilation=(2, 1, 1))
+        self.down, self.up = nn.Conv3d(16, 4, 1, 2), nn.ConvTranspose3d(4, 2, 2, 2)
+
+    def forward(self, x: Tensor):
+        x = self.norm(self.stem(x)).relu()
+        return self.up(self.down(F.max_pool3d((self.body(x) + x).relu(), 3, 1, 1)))
+
+
 class Encoders(nn.Module):
     """PyTorch's own blocks, which each call a single operator."""
 
@@ -148,7 +181,11 @@ class Recurrent(nn.Module):
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
 @pytest.mark.parametrize(
-    "kind", [Audio, DenseAndExcited, Shuffled, WrittenOut, NearlyFormulas, Encoders, Recurrent]
+    "kind",
+    [
+        *(Audio, DenseAndExcited, Shuffled, Segmenter, Video),
+        *(WrittenOut, NearlyFormulas, Encoders, Recurrent),
+    ],
 )
 def test_the_optimized_module_answers_as_python_does(share, models, m, kind, form):
     module, example = kind().eval(), torch.randn(kind.SHAPES[0])

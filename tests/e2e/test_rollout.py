@@ -13,6 +13,7 @@ from tests.support.daemon import until
 from tests.support.files import write
 from tests.support.load import under_load
 from tests.support.modules import Gated, Mlp, save_model
+from tests.support.relay import Relay
 from tests.support.wire import admin_pb, model_pb, outputs_of
 
 MODULES = {version: Mlp(version - 1) for version in range(1, 6)}
@@ -101,6 +102,14 @@ def test_a_routing_key_keeps_its_side_as_the_canary_grows_and_after_a_restart(da
     daemon.ctl("canary", "mlp", 2, 60)
     assert on_canary() > few
     assert {answering(daemon, x, version=1, routing_key=key) for key in few} == {1}
+
+
+def test_torchctl_repeats_a_rollback_whose_connection_breaks_and_goes_back_once(daemon, x):
+    for version in (2, 3):
+        daemon.push("mlp", MODULES[version].state_dict())
+    with Relay(daemon.address, cut_at_reply=b"mlp") as relay:
+        assert daemon.ctl("rollback", "mlp", server=relay.address)["version"] == 2
+    assert (relay.connections, answering(daemon, x)) == (2, 2)
 
 
 def test_a_rollback_ends_a_canary(daemon, x):

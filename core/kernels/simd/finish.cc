@@ -25,7 +25,7 @@ template <Activation kActivation>
 
 constexpr auto kFinishers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
   return std::array{FinishWith<static_cast<Activation>(kIndex)>...};
-}(std::make_index_sequence<static_cast<size_t>(Activation::kTanh) + 1>());
+}(std::make_index_sequence<static_cast<size_t>(kLastActivation) + 1>());
 
 }  // namespace
 

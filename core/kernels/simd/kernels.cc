@@ -20,6 +20,7 @@ constinit const Kernels kKernels = {.lanes = kLanes,
                                     .attention_scratch = AttentionScratch,
                                     .dot = Dot,
                                     .normalize = Normalize,
+.softmax = SoftmaxOfRow,
                                     .average = Average,
                                     .step = Step};
 

@@ -173,6 +173,7 @@ struct Kernels {
               float* dots);
 
   void (*normalize)(const Normalization& norm, const float* input, float* output);
+  void (*softmax)(const float* scores, int64_t count, float* weights);
 
   // Each column's mean; or, if `centers` is not null, its mean squared distance from its center.
   void (*average)(Rows<const float> values, int64_t rows, int64_t columns, const float* centers,

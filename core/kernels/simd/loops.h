@@ -45,6 +45,7 @@ int64_t AttentionScratch(int64_t keys, int64_t width, int64_t value_width);
 // rows.cc
 void Dot(Rows<const float> matrix, int64_t rows, const float* vector, int64_t depth, float* dots);
 void Normalize(const Normalization& norm, const float* input, float* output);
+void SoftmaxOfRow(const float* scores, int64_t count, float* weights);
 void Step(const Cell& cell);
 
 }  // namespace torchd::simd::TORCHD_ISA

@@ -1,5 +1,6 @@
 // Loops over one token's features.
 #include <array>
+#include <cmath>
 
 #include "core/kernels/simd/functions.h"
 #include "core/kernels/simd/loops.h"
@@ -55,6 +56,24 @@ TORCHD_INLINE float MeanOf(const float* values, int64_t count, Term term) {
     if (weight != nullptr) value *= lanes.Load(weight + i);
     if (bias != nullptr) value += lanes.Load(bias + i);
     lanes.Store(output + i, value);
+  });
+}
+
+[[gnu::flatten]] void SoftmaxOfRow(const float* scores, int64_t count, float* weights) {
+  Floats largest = Splat(-INFINITY);
+  ForEachVector(count, [&](int64_t i, auto lanes) {
+    largest = lanes.Keep(Splat(1)) != 0 ? Max(lanes.Load(scores + i), largest) : largest;
+  });
+  const float most = Reduced(largest, Max);
+  Floats total{};
+  ForEachVector(count, [&](int64_t i, auto lanes) {
+    const Floats weight = lanes.Keep(ExpOfNegative(lanes.Load(scores + i) - most));
+    total += weight;
+    lanes.Store(weights + i, weight);
+  });
+  const float factor = 1 / Sum(total);
+  ForEachVector(count, [&](int64_t i, auto lanes) {
+    lanes.Store(weights + i, lanes.Load(weights + i) * factor);
   });
 }
 

@@ -19,7 +19,7 @@ namespace jit = torch::jit;
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
     "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat",
-    "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv1d", "conv2d",
+    "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_",
     "dstack", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float", "format",
     "full_like", "gelu", "gelu_", "gru", "hardsigmoid", "hardsigmoid_",
@@ -61,13 +61,13 @@ bool TakesCopies(const jit::Node* node) {
 }  // namespace
 
 bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
-  const std::vector<jit::Node*> nodes = NodesIn(graph->block());
-  std::vector<jit::Node*> others = nodes;
+  std::vector<jit::Node*> others = NodesIn(graph->block());
   std::erase_if(others, TakesAnyLayout);
   const Aliases aliases(*graph);
   if (!std::ranges::all_of(others, TakesCopies) || aliases.WritesAfter(Sharing::kByLayout) ||
       aliases.WritesAfter(Sharing::kUndeclared))
     return false;
+  KeepChannelsLast(*graph);
   for (jit::Node* node : others) {
     const jit::WithInsertPoint here(node);
     for (size_t i = 0; i < node->inputs().size(); ++i) {
@@ -76,7 +76,7 @@ bool MakeIndifferentToLayouts(const std::shared_ptr<jit::Graph>& graph) {
         node->replaceInput(i, graph->insert(c10::aten::contiguous, {input}));
     }
   }
-  for (jit::Node* node : nodes) {
+  for (jit::Node* node : NodesIn(graph->block())) {
     if (node->kind() != c10::aten::view && node->kind() != c10::aten::view_as) continue;
     node->replaceWithNewSymbol(node->kind() == c10::aten::view ? c10::aten::reshape
                                                                : c10::aten::reshape_as);

@@ -21,7 +21,7 @@ using patterns::AnyNumber, patterns::Call, patterns::Constant, patterns::Either,
 
 // A graph holds an activation as its number.
 Activation ActivationNumbered(int64_t number) {
-  TORCH_CHECK(number >= 0 && number <= static_cast<int64_t>(Activation::kTanh),
+  TORCH_CHECK(number >= 0 && number <= static_cast<int64_t>(kLastActivation),
               "there is no such activation");
   return static_cast<Activation>(number);
 }
@@ -56,6 +56,9 @@ c10::Symbol OwnSymbol(const char* name) {
       const bool is_valid = left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0);
       return is_valid ? MatMul(left, right) : left.bmm(right);
     });
+    own.def("cat", &Cat);
+    own.def("contiguous(Tensor(a) self) -> Tensor(a)", &Contiguous);
+    own.def("either_layout(Tensor(a) self) -> Tensor(a)", &ContiguousOrChannelsLast);
     own.def("group_norm", [](Tensor input, int64_t groups, Maybe weight, Maybe bias, double epsilon,
                              int64_t activation) {
       return GroupNorm(input, groups, weight, bias, epsilon, ActivationNumbered(activation));
@@ -65,7 +68,10 @@ c10::Symbol OwnSymbol(const char* name) {
     own.def("matmul", &MatMul);
     own.def("max_pool", &MaxPool);
     own.def("mean", &Mean);
+    own.def("reshape(Tensor(a) self, int[] shape) -> Tensor(a)", &Reshape);
     own.def("rms_norm", &RmsNorm);
+    own.def("softmax_weights", &SoftmaxWeights);
+    own.def("upsample_for_reply", &UpsampleForReply);
     own.def("explicit_attention",
             [](Tensor query, Tensor key, Tensor value, Maybe added, double scale, int64_t layer) {
               return ExplicitAttention(query, key, value, added, scale, PrecisionOfLayer(layer));
@@ -87,17 +93,51 @@ struct Twin {
   size_t taken;  // how many of them ours takes, from the first
   const char* name;
 };
-constexpr std::array<Twin, 8> kTwins = {
+constexpr std::array<Twin, 10> kTwins = {
     {{c10::aten::adaptive_avg_pool2d, 2, 2, "adaptive_avg_pool2d"},
      {c10::aten::bmm, 2, 2, "bmm"},
+     {c10::aten::cat, 2, 2, "cat"},
      {c10::aten::layer_norm, 6, 5, "layer_norm"},
      {c10::aten::linear, 3, 3, "linear"},
      {c10::aten::matmul, 2, 2, "matmul"},
      {c10::aten::max_pool2d, 6, 6, "max_pool"},
      {c10::aten::mean, 4, 4, "mean"},
+     {c10::aten::reshape, 2, 2, "reshape"},
      {c10::aten::scaled_dot_product_attention, 8, 8, "attention"}}};
 
+bool MakesContiguous(const jit::Node* node) {
+  return node->kind() == c10::aten::contiguous && node->inputs().size() == 2 &&
+         ConstantOrNone(node->inputs()[1]) == c10::IValue(at::MemoryFormat::Contiguous);
+}
+
+bool GivesWeights(jit::Node* node) {
+  if (node->kind() != c10::aten::softmax || node->inputs().size() != 3 ||
+      node->input(1)->type() != c10::IntType::get())
+    return false;
+  const jit::Node* const user = OnlyUser(node);
+  return user != nullptr && (user->kind() == c10::aten::matmul || user->kind() == c10::aten::bmm);
+}
+
+// Whether the value is used only as the method's result, or as a part of that.
+bool IsOnlyReturned(const jit::Value* value) {
+  return std::ranges::all_of(value->uses(), [](const jit::Use& use) {
+    const c10::Symbol kind = use.user->kind();
+    if (kind == c10::prim::TupleConstruct || kind == c10::prim::DictConstruct)
+      return IsOnlyReturned(use.user->output());
+    return use.user == use.user->owningGraph()->return_node();
+  });
+}
+
 void UseTwin(jit::Node* node) {
+  if (node->kind() == c10::aten::upsample_bilinear2d && IsOnlyReturned(node->output())) {
+    // The other overload ends with two scales, and can stand for this one if both are None.
+    const at::ArrayRef<jit::Value*> in = node->inputs();
+    if (in.size() == 4 || (in.size() == 5 && in[3]->mustBeNone() && in[4]->mustBeNone()))
+      return Replace(node, "upsample_for_reply", {in[0], in[1], in[2], in[3]});
+  }
+  if (MakesContiguous(node)) return Replace(node, "contiguous", {node->input(0)});
+  if (GivesWeights(node))
+    return Replace(node, "softmax_weights", {node->input(0), node->input(1), node->input(2)});
   for (const auto& [kind, given, taken, name] : kTwins) {
     if (node->kind() != kind || node->inputs().size() != given) continue;
     const std::vector<jit::NamedValue> arguments(node->inputs().begin(),
@@ -113,7 +153,7 @@ void UseTwin(jit::Node* node) {
 void UseOwnBatchNorm(jit::Node* node) {
   if (jit::constant_as<bool>(node->input(5)) != false) return;
   jit::Node* joined = node->input(0)->node();
-  if (joined->kind() != c10::aten::cat || joined->inputs().size() != 2 ||
+  if (joined->kind() != OwnSymbol("cat") || joined->inputs().size() != 2 ||
       !IsConstantOne(joined->input(1)) || OnlyUser(joined) != node || MayWriteBetween(joined, node))
     joined = nullptr;
   jit::Value* const parts = joined != nullptr
@@ -217,6 +257,17 @@ bool IsGroupNorm(const jit::Node* node) {
          (node->kind() == c10::aten::instance_norm &&
           IsTrue(ConstantArgument(node, "use_input_stats")) &&
           node->namedInput("running_mean")->mustBeNone());
+}
+
+bool OnlyChangesLayout(const jit::Node* node) { return node->kind() == OwnSymbol("either_layout"); }
+
+void KeepChannelsLast(jit::Graph& graph) {
+  ForEachNode(graph.block(), [](jit::Node* node) {
+    if (MakesContiguous(node)) return Replace(node, "either_layout", {node->input(0)});
+    const std::string_view name = node->kind().toQualString();
+    if (name.starts_with("aten::upsample_") || name == "aten::__interpolate")
+      node->replaceInput(0, InsertCall(node, OwnSymbol("either_layout"), {node->input(0)}));
+  });
 }
 
 void UseOwnGroupNorms(jit::Graph& graph) {

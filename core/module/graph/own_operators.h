@@ -11,7 +11,12 @@ void UseOwnOperators(torch::jit::Graph& graph);
 // An instance norm is one too, unless it uses running statistics.
 bool IsGroupNorm(const torch::jit::Node* node);
 
-// REQUIRES: the graph's operators take any layout.
+// REQUIRES of these two: the graph's operators take any layout.
 void UseOwnGroupNorms(torch::jit::Graph& graph);
+// Stops `contiguous` and upsampling from taking images out of the layout that convolutions want.
+void KeepChannelsLast(torch::jit::Graph& graph);
+
+// Whether KeepChannelsLast made the node.
+bool OnlyChangesLayout(const torch::jit::Node* node);
 
 }  // namespace torchd

@@ -58,11 +58,14 @@ std::optional<FoundLayer> AsLinear(jit::Node* node) {
 }
 
 // A list has one number for every dimension, or one for them all.
-bool ReadConstant(const c10::IValue& value, int64_t dimensions, ConvolutionLayer::Pair& pair) {
+bool ReadConstant(const c10::IValue& value, int64_t dimensions, int64_t& of_depth,
+                  ConvolutionLayer::Pair& pair) {
   if (!value.isIntList()) return false;
-  const std::vector<int64_t> list = value.toIntVector();
-  if (list.empty() || std::ssize(list) > dimensions) return false;
-  if (dimensions == 2) pair[0] = list.front();
+  std::vector<int64_t> list = value.toIntVector();
+  if (list.size() == 1) list.resize(dimensions, list[0]);
+  if (std::ssize(list) != dimensions) return false;
+  if (dimensions == 3) of_depth = list[0];
+  if (dimensions >= 2) pair[0] = list[dimensions - 2];
   pair[1] = list.back();
   return true;
 }
@@ -70,7 +73,12 @@ bool ReadConstant(const c10::IValue& value, int64_t dimensions, ConvolutionLayer
 // `padding` is "same" or "valid".
 bool PadAsNamed(const c10::IValue& padding, ConvolutionLayer& layer) {
   if (padding != c10::IValue("same")) return padding == c10::IValue("valid");
-  for (int64_t axis = 4 - layer.weight.dim(); axis < 2; ++axis) {
+  if (layer.weight.dim() == 5) {
+    const int64_t total = layer.depth.dilation * (layer.weight.size(2) - 1);
+    layer.depth.padding = total / 2;
+    if (total % 2 != 0 || layer.depth.stride != 1) return false;
+  }
+  for (int64_t axis = layer.weight.dim() == 3 ? 1 : 0; axis < 2; ++axis) {
     const int64_t total = layer.dilation[axis] * (layer.weight.size(axis - 2) - 1);
     layer.padding[axis] = total / 2;
     layer.extra[axis] = total % 2;
@@ -82,7 +90,7 @@ bool PadAsNamed(const c10::IValue& padding, ConvolutionLayer& layer) {
 std::optional<FoundLayer> AsConvolution(jit::Node* node) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"_convolution", "_convolution_mode", "convolution", "conv1d",
-                                       "conv2d", "conv_transpose1d", "conv_transpose2d"});
+                                       "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"});
   ConvolutionLayer layer;
   if (!IsOneOf(node, kNames) || node->maybeSchema() == nullptr || WritesToAnArgument(node) ||
       !ReadConstant(node->input(1), layer.weight) || !ReadConstant(node->input(2), layer.bias) ||
@@ -91,19 +99,20 @@ std::optional<FoundLayer> AsConvolution(jit::Node* node) {
   const std::string_view name = node->kind().toUnqualString();
   const int64_t dimensions = layer.weight.dim() - 2;
   const auto argument = [&](std::string_view key) { return ConstantArgument(node, key); };
-  if (dimensions < 1 || dimensions > 2 ||
-      (name.ends_with('d') && !name.ends_with(dimensions == 1 ? "1d" : "2d")) ||
+  if (dimensions < 1 || dimensions > 3 ||
+      (name.ends_with('d') && !name.ends_with(absl::StrCat(dimensions, "d"))) ||
       !argument("groups").isInt() ||
       (name.ends_with("convolution") && !argument("transposed").isBool()))
     return std::nullopt;
   layer.groups = argument("groups").toInt();
   layer.is_transposed = name.starts_with("conv_transpose") || IsTrue(argument("transposed"));
+  int64_t unused = 0;
   const bool is_known =
-      ReadConstant(argument("stride"), dimensions, layer.stride) &&
-      ReadConstant(argument("dilation"), dimensions, layer.dilation) &&
-      (ReadConstant(argument("padding"), dimensions, layer.padding) ||
+      ReadConstant(argument("stride"), dimensions, layer.depth.stride, layer.stride) &&
+      ReadConstant(argument("dilation"), dimensions, layer.depth.dilation, layer.dilation) &&
+      (ReadConstant(argument("padding"), dimensions, layer.depth.padding, layer.padding) ||
        PadAsNamed(argument("padding"), layer)) &&
-      (!layer.is_transposed || ReadConstant(argument("output_padding"), dimensions, layer.extra));
+      (!layer.is_transposed || ReadConstant(argument("output_padding"), dimensions, unused, layer.extra));
   return is_known && CanPack(layer) ? std::optional(FoundLayer{node, 0, layer}) : std::nullopt;
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/module/graph/aliases.h"
 #include "core/module/graph/nodes.h"
+#include "core/module/graph/own_operators.h"
 
 namespace torchd {
 namespace {
@@ -65,7 +66,7 @@ absl::flat_hash_set<const jit::Node*> NodesThatMayRound(jit::Graph& graph) {
     if (node->kind() == c10::aten::div)
       return node->inputs().size() == 2 && is_exact(node->input(1));
     if (node->kind().is_prim()) return node->kind() != c10::prim::tolist && written.empty();
-    return IsOneOf(node, kKeepErrorsSmall) ||
+    return IsOneOf(node, kKeepErrorsSmall) || OnlyChangesLayout(node) ||
            (SharingOf(node) == Sharing::kAlways && written.empty() && !node->outputs().empty() &&
             std::ranges::all_of(node->outputs(), HoldsTensors));
   };

@@ -46,7 +46,8 @@ bool LayerRecipe::GainsFromLowPrecision() const {
 bool LayerRecipe::IsExact() const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
   return convolution == nullptr ||
-         (!convolution->may_lose_zeros && !convolution->norm.mean.defined());
+         (!convolution->norm.mean.defined() &&
+          (!convolution->may_lose_zeros || convolution->weight.size(-1) != 3));
 }
 
 std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Storage&)> name) const {
@@ -58,9 +59,11 @@ std::string LayerRecipe::Identity(absl::FunctionRef<std::string(const c10::Stora
   }
   if (const auto* convolution = std::get_if<ConvolutionLayer>(&layer)) {
     const auto& [weight, bias, stride, padding, dilation, groups, is_transposed, extra, norm,
-                 may_lose_zeros] = *convolution;
+                 may_lose_zeros, depth] = *convolution;
     for (const ConvolutionLayer::Pair& pair : {stride, padding, dilation, extra})
       absl::StrAppend(&identity, " ", pair[0], " ", pair[1]);
+    for (const int64_t each : {depth.stride, depth.padding, depth.dilation})
+      absl::StrAppend(&identity, " ", each);
     absl::StrAppend(&identity, " ", groups, " ", std::bit_cast<uint64_t>(norm.epsilon), " ",
                     is_transposed, may_lose_zeros, bias.defined(), norm.weight.defined(),
                     norm.bias.defined());

@@ -136,6 +136,37 @@ TEST_F(KernelTest, ConvolutionsOfOddSizesAndSettings) {
   }
 }
 
+TEST_F(KernelTest, ConvolutionsInThreeDimensions) {
+  for (const ConvolutionLayer& layer : std::vector<ConvolutionLayer>{
+           {.weight = at::randn({33, 40, 3, 3, 3}),
+            .padding = {1, 1},
+            .may_lose_zeros = true,
+            .depth = {.padding = 1}},
+           {.weight = at::randn({32, 32, 1, 1, 1}), .stride = {2, 2}, .depth = {.stride = 2}},
+           {.weight = at::randn({9, 3, 2, 3, 5}),
+            .bias = at::randn({9}),
+            .stride = {1, 2},
+            .padding = {0, 2},
+            .depth = {.stride = 2, .padding = 3, .dilation = 3}}}) {
+    const auto exact = [&](const at::Tensor& x) {
+      const auto [stride, padding, dilation] = layer.depth;
+      return at::conv3d(x, layer.weight, layer.bias, {stride, layer.stride[0], layer.stride[1]},
+                        {padding, layer.padding[0], layer.padding[1]}, {dilation, 1, 1});
+    };
+    const auto packed = Pack(layer, {Activation::kRelu}, Precision::kFp32);
+    const at::Tensor x = at::randn({2, layer.weight.size(1), 5, 9, 7});
+    for (const at::Tensor& each : {x, x.contiguous(at::MemoryFormat::ChannelsLast3d), x[0],
+                                   x.slice(2, 0, 1), x.slice(0, 0, 0)}) {
+      const at::Tensor residual = packed->Run(each, {});
+      EXPECT_TRUE(Agrees(residual, exact(each).relu())) << layer.weight.sizes() << each.sizes();
+      EXPECT_TRUE(Agrees(packed->Run(each, residual), (exact(each) + residual).relu()));
+    }
+    EXPECT_TRUE(Agrees(ByKernel(layer, x, Int8()), exact(x), 0.03));
+  }
+  const ConvolutionLayer deep{.weight = at::randn({2, 2, 3, 1, 1})};
+  EXPECT_ANY_THROW(ByKernel(deep, at::randn({1, 2, 2, 4, 4})));
+}
+
 TEST_F(KernelTest, AConvolutionAbsorbsItsBatchNorm) {
   ConvolutionLayer layer = RandomConvolution(3, 5, 3);
   const at::Tensor x = at::randn({2, 3, 7, 5});

@@ -46,6 +46,77 @@ TEST_F(KernelTest, ActivationsTakeAnyLayoutAndDtype) {
   }
 }
 
+// With its dimensions in a random order in memory, and some of them stepped or broadcast.
+at::Tensor InRandomLayout(at::IntArrayRef sizes) {
+  const at::Tensor order = at::randperm(std::ssize(sizes));
+  std::vector<int64_t> strides(sizes.size());
+  int64_t span = 1;
+  for (int64_t i = 0; i < order.size(0); ++i) {
+    const auto dimension = order[i].item<int64_t>();
+    const auto kind = at::randint(8, {}).item<int64_t>();
+    span *= kind == 0 ? 2 : 1;
+    strides[dimension] = kind == 1 ? 0 : span;
+    span *= sizes[dimension];
+  }
+  return at::randn({span}).as_strided(sizes, strides);
+}
+
+TEST_F(KernelTest, CopiesOfRandomLayouts) {
+  const std::vector<std::vector<int64_t>> shapes = {
+      {1}, {7}, {70, 1100}, {2, 1, 33}, {1, 21, 40, 31}, {3, 4, 1, 1}, {2, 3, 4, 5, 6}};
+  for (int i = 0; i < 280; ++i) {
+    const at::Tensor x = InRandomLayout(shapes[i % shapes.size()]);
+    const at::Tensor y = i % 3 == 0 ? x : InRandomLayout(x.sizes());
+    SCOPED_TRACE(c10::str(x.sizes(), x.strides(), y.strides()));
+    ASSERT_TRUE(Matches(Contiguous(x), x.contiguous()));
+    ASSERT_TRUE(ContiguousOrChannelsLast(x).equal(x));
+    ASSERT_TRUE(Matches(Reshape(x, {x.size(0), -1}), x.reshape({x.size(0), -1})));
+    ASSERT_EQ(Reshape(x, -1).is_alias_of(x), x.reshape(-1).is_alias_of(x));
+    for (int64_t dimension = -1; dimension < x.dim(); ++dimension) {
+      const at::Tensor part = y.narrow(dimension, 0, (y.size(dimension) + 1) / 2);
+      ASSERT_TRUE(Matches(Cat({x, part, y}, dimension), at::cat({x, part, y}, dimension)));
+    }
+  }
+}
+
+TEST_F(KernelTest, CopiesLeaveUnusualInputsToAten) {
+  const at::Tensor x = at::randn({3, 4}).t();
+  for (const at::Tensor& other : {x.to(at::kDouble), at::empty({0}), x.slice(0, 0, 0)})
+    EXPECT_TRUE(Matches(Cat({x, other}, 0), at::cat({x, other}, 0)));
+  EXPECT_ANY_THROW(Cat({x, x.t()}, 0));
+  EXPECT_ANY_THROW(Cat({x, x[0]}, 0));
+  EXPECT_ANY_THROW(Cat({x, x}, 2));
+  EXPECT_ANY_THROW(Cat({x[0][0]}, 0));
+  EXPECT_ANY_THROW(Reshape(x, {5, -1}));
+}
+
+TEST_F(KernelTest, UpsamplingForAReply) {
+  const at::Tensor x = at::randn({2, 5, 7, 9});
+  const std::array scales = {2.5, 1.3};
+  for (const at::Tensor& each : {x, x.contiguous(kNhwc), x.slice(2, 0, 1), StartingWith(NAN, x)}) {
+    for (const bool aligns : {false, true}) {
+      for (const std::vector<int64_t>& size : {std::vector<int64_t>{56, 31}, {8, 10}, {3, 20}}) {
+        EXPECT_TRUE(Agrees(UpsampleForReply(each, size, aligns, {}),
+                           at::upsample_bilinear2d(each, size, aligns, std::nullopt, std::nullopt)));
+      }
+      EXPECT_TRUE(Agrees(UpsampleForReply(each, {}, aligns, scales),
+                         at::upsample_bilinear2d(each, std::nullopt, aligns, scales)));
+    }
+  }
+}
+
+TEST_F(KernelTest, SoftmaxOfAnyWidthAndRange) {
+  for (const int64_t width : {1, 7, 16, 49}) {
+    const at::Tensor x = at::randn({2, 3, width});
+    for (const at::Tensor& each :
+         {x, x - 500, x * 100, x.transpose(0, 1), x.mT(), StartingWith(NAN, x),
+          StartingWith(INFINITY, x), StartingWith(-INFINITY, x), at::full_like(x, -INFINITY)}) {
+      for (const int64_t dimension : {-1, 1})
+        EXPECT_TRUE(Matches(SoftmaxWeights(each, dimension), each.softmax(dimension))) << width;
+    }
+  }
+}
+
 TEST_F(KernelTest, NormsOfRows) {
   for (const int64_t width : {1, 7, 96, 2500}) {
     const at::Tensor weight = at::randn({width});

@@ -193,6 +193,21 @@ TEST(BufferPoolTest, PrefersALargerBufferThatWasUsedLastUnlessItIsFarTooLarge) {
   EXPECT_EQ(address(40'000), small);
 }
 
+TEST(BufferPoolTest, GetsBackTheLargeBuffersThatOtherThreadsFreeWhileItHasRoom) {
+  constexpr size_t kSize = size_t{4} << 20U;
+  const BufferPool pool(kSize + 1024);
+  const Scope scope;
+  std::vector<at::Tensor> replies = {Buffer(kSize), Buffer(kSize), Buffer(1024)};
+  const void* const first = replies[0].data_ptr();
+  std::thread([&] {
+    for (at::Tensor& reply : replies) reply.reset();
+  }).join();
+  EXPECT_EQ(pool.idle_bytes(), kSize);
+  const at::Tensor next = Buffer(kSize);
+  EXPECT_EQ(next.data_ptr(), first);
+  EXPECT_EQ(pool.idle_bytes(), 0U);
+}
+
 TEST(BufferPoolTest, StaysWithinItsBoundByDroppingTheSizeUnusedForLongest) {
   const BufferPool pool(4096);
   const Scope scope;
