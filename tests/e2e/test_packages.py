@@ -144,13 +144,17 @@ class Masked(nn.Embedding):
 
 
 @pytest.mark.skipif(IS_RECENT, reason="the tests above cover this PyTorch")
-def test_an_older_package_is_guarded_and_refused_if_its_inputs_share_a_size(serve, models):
+def test_an_older_package_is_guarded_and_refused_if_its_layout_is_unclear(serve, models):
     module, ids, rows = Masked(500, 256), torch.randint(500, (8, 128)), {0: Dim("rows")}
     for name, inputs in {"m": {"ids": ids}, "shared": {"ids": ids, "mask": ids % 2}}.items():
         package = compile_package(module, (), inputs, dict.fromkeys(inputs, rows))
         save_folder(models / name, {"model.pt2": package})
+    swapped = {"ids": torch.randint(500, (3, 2, 16)).transpose(0, 1)}
+    package = compile_package(module, (), swapped, {"ids": {2: Dim("length")}})
+    save_folder(models / "swapped", {"model.pt2": package})
     daemon = serve("--ready-when", "any")
-    assert "cannot tell which inputs are safe" in until(lambda: daemon.info("shared").problem)
+    for name in ("shared", "swapped"):
+        assert "cannot tell which inputs" in until(lambda name=name: daemon.info(name).problem)
     with refused("INVALID_ARGUMENT", "index out of bounds"):
         daemon.predict("m", ids=ids + 100)
     assert_close(daemon.predict("m", ids=ids)["output"], module(ids))
