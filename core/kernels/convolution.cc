@@ -61,9 +61,9 @@ class PackedConvolution final : public PackedLayer {
 
     constexpr ConvolutionLayer::Pair kOnes = {1, 1};
     const auto* const panels = dynamic_cast<const Panels*>(phases_[0].get());
-    if (layer.may_lose_zeros && layer.weight.dim() == 4 && is_plain && !joins_taps_ && size_ == ConvolutionLayer::Pair{3, 3} &&
-        layer.stride == kOnes && layer.dilation == kOnes && panels != nullptr &&
-        panels->arithmetic() == simd::Arithmetic::kFloat)
+    if (layer.may_lose_zeros && layer.weight.dim() == 4 && is_plain && !joins_taps_ &&
+        size_ == ConvolutionLayer::Pair{3, 3} && layer.stride == kOnes && layer.dilation == kOnes &&
+        panels != nullptr && panels->arithmetic() == simd::Arithmetic::kFloat)
       for_winograd_ = panels;
   }
 
@@ -98,8 +98,9 @@ class PackedConvolution final : public PackedLayer {
     const auto [stride, padding, dilation] = layer_.depth;
     const int64_t room = input.size(2) + (2 * padding) - (dilation * (depth_ - 1)) - 1;
     if (room < 0) return RunFallback(input, residual);
-    const at::Tensor output = NewTensor({input.size(0), outputs_, (room / stride) + 1, height, width},
-                                        at::kFloat, at::MemoryFormat::ChannelsLast3d);
+    const at::Tensor output =
+        NewTensor({input.size(0), outputs_, (room / stride) + 1, height, width}, at::kFloat,
+                  at::MemoryFormat::ChannelsLast3d);
     return WithEpilogue(output, layer_.bias, epilogue_, residual, [&](const simd::Output& sums) {
       for (int64_t i = 0; i < input.size(0); ++i) {
         Convolve(Arranged(input[i].transpose(0, 1)), output[i].transpose(0, 1),
@@ -201,12 +202,13 @@ class PackedConvolution final : public PackedLayer {
       return at::IntArrayRef({first, pair[0], pair[1]}).slice(5 - rank).vec();
     };
     const auto [stride, padding, dilation] = layer_.depth;
-    const at::Tensor output = at::convolution(
-        layer_.is_transposed || input.dim() != rank
-            ? input
-            : at::constant_pad_nd(input, {0, layer_.extra[1], 0, layer_.extra[0]}),
-        layer_.weight, layer_.bias, used(stride, layer_.stride), used(padding, layer_.padding),
-        used(dilation, layer_.dilation), layer_.is_transposed, used(0, layer_.extra), layer_.groups);
+    const at::Tensor output =
+        at::convolution(layer_.is_transposed || input.dim() != rank
+                            ? input
+                            : at::constant_pad_nd(input, {0, layer_.extra[1], 0, layer_.extra[0]}),
+                        layer_.weight, layer_.bias, used(stride, layer_.stride),
+                        used(padding, layer_.padding), used(dilation, layer_.dilation),
+                        layer_.is_transposed, used(0, layer_.extra), layer_.groups);
     if (output.numel() == 0) return epilogue_.Apply(output, residual);
     throw std::runtime_error("a packed convolution cannot take this tensor; set optimize: false");
   }

@@ -42,6 +42,7 @@ Dimensions JoinedDimensions(const at::Tensor& from, const at::Tensor& to) {
 
 // REQUIRES: both are F32, have the same sizes, and are not empty.
 void Copy(const at::Tensor& from, const at::Tensor& to) {
+  constexpr int64_t kSmallestMatrix = 64;
   constexpr int64_t kBlockRows = 64;
   constexpr int64_t kBlockColumns = 1024;
   Dimensions all = JoinedDimensions(from, to);
@@ -52,6 +53,10 @@ void Copy(const at::Tensor& from, const at::Tensor& to) {
     std::swap(all[1], *dense);
   const Dimension across = all[0];
   const Dimension down = all[1];
+  if (across.size * down.size < kSmallestMatrix) {
+    to.copy_(from);
+    return;
+  }
   const int64_t wide = at::divup(across.size, kBlockColumns);
   const int64_t high = at::divup(down.size, kBlockRows);
   const int64_t blocks = to.numel() / across.size / down.size * wide * high;
@@ -103,8 +108,9 @@ at::Tensor Reshape(const at::Tensor& input, at::IntArrayRef shape) {
 }
 
 at::Tensor Cat(at::TensorList parts, int64_t dimension) {
-  if (parts.empty() || !std::ranges::all_of(parts, CanCopy) || dimension < -parts[0].dim() ||
-      dimension >= parts[0].dim())
+  const auto is_contiguous = [](const at::Tensor& part) { return part.is_contiguous(); };
+  if (!std::ranges::all_of(parts, CanCopy) || std::ranges::all_of(parts, is_contiguous) ||
+      dimension < -parts[0].dim() || dimension >= parts[0].dim())
     return at::cat(parts, dimension);
   dimension = at::maybe_wrap_dim(dimension, parts[0].dim());
   at::DimVector sizes(parts[0].sizes());

@@ -112,8 +112,8 @@ at::Tensor BatchNorm(at::TensorList parts, const OptionalTensor& weight, const O
   const auto has_channels = [&](const auto* tensor) { return IsAbsentOrVector(*tensor, channels); };
   if (parts.empty() || !std::ranges::all_of(parts, is_usual) || !mean || !variance ||
       !std::ranges::all_of(std::array{&weight, &bias, &mean, &variance}, has_channels)) {
-    return Activate(at::batch_norm(parts.size() == 1 ? parts[0] : Cat(parts, 1), weight, bias,
-                                   mean, variance, /*training=*/false, 0, epsilon, false),
+    return Activate(at::batch_norm(parts.size() == 1 ? parts[0] : Cat(parts, 1), weight, bias, mean,
+                                   variance, /*training=*/false, 0, epsilon, false),
                     activation);
   }
   const Affine affine(channels, FloatsIfAny(weight), FloatsIfAny(bias), FloatsOf(*mean),

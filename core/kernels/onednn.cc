@@ -11,8 +11,8 @@
 #include "oneapi/dnnl/dnnl.hpp"
 
 #include "core/kernels/cpu.h"
-#include "core/kernels/rows.h"
 #include "core/kernels/operators.h"
+#include "core/kernels/rows.h"
 #include "core/kernels/tensors.h"
 #include "core/kernels/weights.h"
 

@@ -23,7 +23,7 @@ at::Tensor Cat(at::TensorList parts, int64_t dimension);
 
 // As at::upsample_bilinear2d, but the result may have other strides: it suits a reply.
 at::Tensor UpsampleForReply(const at::Tensor& input, at::OptionalIntArrayRef size,
-                                bool aligns_corners, std::optional<at::ArrayRef<double>> scales);
+                            bool aligns_corners, std::optional<at::ArrayRef<double>> scales);
 
 at::Tensor MaxPool(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRef stride,
                    at::IntArrayRef padding, at::IntArrayRef dilation = 1, bool ceil_mode = false);

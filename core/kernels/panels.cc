@@ -161,7 +161,9 @@ void Panels::Multiply(const float* input, const simd::Windows& windows,
   const int64_t panels = std::ssize(panels_);
   const int64_t bands = BandsFor(rows, panels);
   // Where they can, bands have whole tiles of rows.
-  const auto start = [&](int64_t band) { return band == bands ? rows : ((band * rows / bands) + 3) / 6 * 6; };
+  const auto start = [&](int64_t band) {
+    return band == bands ? rows : ((band * rows / bands) + 3) / 6 * 6;
+  };
   // With few rows, the time goes on reading the weights.
   const int64_t cost = std::max<int64_t>(rows / bands, 4) * taps_ * tap_words_ * panels_[0].outputs;
   InParallel(bands * panels, cost, kProductGrain, [&](int64_t first, int64_t end) {

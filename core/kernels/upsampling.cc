@@ -32,7 +32,7 @@ std::vector<Between> Sources(int64_t inputs, int64_t outputs, bool aligns_corner
 }  // namespace
 
 at::Tensor UpsampleForReply(const at::Tensor& input, at::OptionalIntArrayRef size,
-                                bool aligns_corners, std::optional<at::ArrayRef<double>> scales) {
+                            bool aligns_corners, std::optional<at::ArrayRef<double>> scales) {
   const auto plain = [&] { return at::upsample_bilinear2d(input, size, aligns_corners, scales); };
   if (!IsDenseFloat(input) || input.dim() != 4 || input.numel() == 0) return plain();
   const auto sides = at::native::upsample::compute_output_size(input.sizes(), size, scales);

@@ -133,6 +133,7 @@ absl::Status Drafter::ApplyCheckpoint(std::span<const ModelFile> files,
   if (record.base != 0) {
     ABSL_ASSIGN_OR_RETURN(const VersionRecord base, files_.ReadRecord(record.base));
     record.assets = base.assets;
+    record.precision = base.precision;  // the choice that is tried first
   }
   const bool has_adapter = std::ranges::count(files, kAdapterConfig, &ModelFile::name) > 0;
   const auto is_adapter = [&](const ModelFile& file) {

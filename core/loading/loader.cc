@@ -60,8 +60,8 @@ class Loader {
       if (!is_prepared) {
         ABSL_RETURN_IF_ERROR(LoadWeights(weights));
         // Requests share a batch only if their versions share this.
-        if (version_.narrow_layers > 0 && !version_.has_adapter_in_weights &&
-            HasWeightsOfSibling() && HasPrecisionOfSibling())
+        if (!version_.has_adapter_in_weights && HasWeightsOfSibling() && HasPrecisionOfSibling() &&
+            version_.prepared->packed_layers() == sibling_->prepared->packed_layers())
           version_.prepared = sibling_->prepared;
       }
     }
@@ -136,11 +136,9 @@ class Loader {
       if (!HasPrecisionOfSibling()) return false;
     } else {
       const PrecisionChoice& precision = sibling_->record.precision;
-      const bool needs_judging =
-          precision.name.empty() ? version_.config->precision != Precision::kFp32
-                                 : sibling_->narrow_layers > 0 &&
-                                       sibling_->record.adapter != draft_.record.adapter;
-      if (needs_judging) return false;
+      const bool is_judged =
+          !precision.name.empty() && sibling_->record.adapter == draft_.record.adapter;
+      if (version_.config->precision != Precision::kFp32 && !is_judged) return false;
       version_.record.precision = precision;
       if (precision.name.empty()) version_.record.precision.name = Name(Precision::kFp32);
     }
@@ -148,6 +146,7 @@ class Loader {
     version_.awaits_request = sibling_->awaits_request;
     version_.facts = sibling_->facts;
     version_.blueprint = sibling_->blueprint;
+    version_.why_no_blueprint = sibling_->why_no_blueprint;
     version_.prepared = sibling_->prepared;
     version_.optimization = version_.record.precision.accuracy.empty()
                                 ? sibling_->optimization
@@ -161,6 +160,7 @@ class Loader {
     version_.has_adapter_in_weights = !adapter_.replaced.empty();
     const bool shares_form = sibling_ != nullptr && sibling_->memo == version_.memo &&
                              sibling_->config == version_.config;
+    if (shares_form) version_.why_no_blueprint = sibling_->why_no_blueprint;
     ABSL_RETURN_IF_ERROR(
         Prepare(weights, shares_form ? sibling_->blueprint : nullptr, draft_.has_new_weights));
 
@@ -220,7 +220,8 @@ class Loader {
     if (draft_.is_stored)
       return is_optimized ? absl::OkStatus()
                           : OptimizeAsRecorded(version_, reader, recent_, prober_);
-    if (!is_optimized) return OptimizeAndRecord(version_, reader, adapter_.updates, recent_, prober_);
+    if (!is_optimized)
+      return OptimizeAndRecord(version_, reader, adapter_.updates, recent_, prober_);
     version_.record.precision = {std::string(Name(Precision::kFp32))};
     return absl::OkStatus();
   }

@@ -82,10 +82,7 @@ absl::Status Narrowing::UseNewForm(std::span<const Precision> by_layer) {
   return absl::OkStatus();
 }
 
-// The plain form cannot take terms, so the packed form in F32 gives the expected answers.
 absl::Status Narrowing::AddTerms(std::span<const LowRankUpdate> updates) {
-  if (updates.empty()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(UseNewForm());
   std::vector<LowRankUpdate> beside;
   std::ranges::copy_if(updates, std::back_inserter(beside), FitsBeside(*version_.prepared));
   ABSL_ASSIGN_OR_RETURN(version_.terms, ReadTerms(beside, version_));
@@ -230,7 +227,7 @@ PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
 }
 
 absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent,
- std::span<const LowRankUpdate> updates) {
+                                                  std::span<const LowRankUpdate> updates) {
   const Precision asked = OnThisCpu(version_.config->precision);
   if (!CpuSupports(asked)) return Unimplemented("this CPU has no ", Name(asked), " instructions");
   if (candidates_.empty())

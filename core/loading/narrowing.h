@@ -18,7 +18,7 @@ inline constexpr StatusTag kTooInaccurate("torchd/too-inaccurate");
 // asked for, and after a failure it has some other form.
 class Narrowing {
  public:
-  // REQUIRES: the version has its plain form.
+  // REQUIRES: the version has its plain form, or a form in F32 that has passed its check.
   Narrowing(Version& version, const Blueprint& blueprint, WeightReader& weights, Prober& prober);
 
   // Narrows as many layers as the config's accuracy and gates allow. UNIMPLEMENTED says why the

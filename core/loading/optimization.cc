@@ -85,8 +85,12 @@ class Optimizer {
   // As Narrowing::Choose. A failure of any other kind also leaves the version to run in F32.
   absl::Status Narrow(PrecisionChoice& choice, std::span<const LowRankUpdate> updates = {}) {
     return OrPlain([&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(choice,
-                            Narrowing(version_, **blueprint_, weights_, prober_).Choose(recent_, updates));
+      // The plain form cannot take terms, so the form in F32 has to give the expected answers.
+      if (!updates.empty()) {
+        ABSL_RETURN_IF_ERROR(TryFp32());
+      }
+      ABSL_ASSIGN_OR_RETURN(
+          choice, Narrowing(version_, **blueprint_, weights_, prober_).Choose(recent_, updates));
       version_.optimization = DescribeNarrowForm(version_, choice);
       return absl::OkStatus();
     });
@@ -109,7 +113,10 @@ class Optimizer {
     if (!config.device.starts_with("cpu")) return Unimplemented("it is not on the CPU");
     if (!config.kinds.empty()) return Unimplemented("tracking kinds needs unfused operators");
     if (!CpuSupports(Precision::kFp32)) return Unimplemented("this CPU lacks AVX2");
-    return version_.module->Optimize(weights_);
+    ABSL_RETURN_IF_ERROR(version_.why_no_blueprint);
+    absl::StatusOr<std::shared_ptr<const Blueprint>> made = version_.module->Optimize(weights_);
+    if (absl::IsUnimplemented(made.status())) version_.why_no_blueprint = made.status();
+    return made;
   }
 
   void Warn(std::string_view how, const absl::Status& why) const {
@@ -177,7 +184,8 @@ bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightRea
   return true;
 }
 
-absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, std::span<const LowRankUpdate> updates, const RecentProbes& recent,
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights,
+                               std::span<const LowRankUpdate> updates, const RecentProbes& recent,
                                Prober& prober) {
   Optimizer optimizer(version, weights, recent, prober);
   PrecisionChoice choice{std::string(Name(Precision::kFp32))};

@@ -21,7 +21,8 @@ bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightRea
 // For a new version. Stores the resulting precision in the version's record. Fails only if the
 // config names a precision that is too inaccurate. `updates` are an adapter's, and are not yet in
 // the weights.
-absl::Status OptimizeAndRecord(Version& version, WeightReader& weights, std::span<const LowRankUpdate> updates, const RecentProbes& recent,
+absl::Status OptimizeAndRecord(Version& version, WeightReader& weights,
+                               std::span<const LowRankUpdate> updates, const RecentProbes& recent,
                                Prober& prober);
 
 // For a stored version. Fails if it cannot run in the precision that its record has.

@@ -37,8 +37,8 @@ class BufferPool {
   // Keeps or frees a block that any pool's Take returned.
   void Give(Block* block);
 
-  // For a thread that has no pool, such as one that has sent a reply. A large block goes back to its
-  // pool if that has room, as new pages are slow to fill. Any other block is freed.
+  // For a thread that has no pool, such as one that has sent a reply. A large block goes back to
+  // its pool if that has room, as new pages are slow to fill. Any other block is freed.
   static void SendHome(Block* block);
 
  private:

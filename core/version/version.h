@@ -54,7 +54,8 @@ struct Version {
   std::shared_ptr<Memo> memo;
   std::shared_ptr<const std::vector<std::shared_ptr<const PartFacts>>> facts;  // kept for `memo`
   std::shared_ptr<const Blueprint>
-      blueprint;  // null unless `prepared` came from it, and it is reusable
+      blueprint;                  // null unless `prepared` came from it, and it is reusable
+  absl::Status why_no_blueprint;  // OK unless the module is known to have no optimised form
   std::shared_ptr<const PreparedModule> prepared;
 
   // An adapter is added beside the packed layers where it can be, and is otherwise worked into

@@ -101,7 +101,7 @@ class Shuffled(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.branch, self.last = (
-            nn.Conv2d(3, 8, 1),
+            nn.Conv2d(3, 8, 3, padding=1),
             nn.Conv2d(4, 4, 1),
             nn.Conv2d(8, 2, 1),
         )
@@ -120,7 +120,7 @@ class Segmenter(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.mix, self.head = nn.Conv2d(3, 8, 1), nn.Linear(8, 8), nn.Conv2d(16, 5, 1)
+        self.stem, self.mix, self.head = nn.Conv2d(3, 8, 1), nn.Linear(8, 8), nn.Conv2d(16, 7, 1)
 
     def forward(self, x: Tensor):
         x = self.stem(x).contiguous()
@@ -204,6 +204,34 @@ def test_the_optimized_module_answers_as_python_does(share, models, m, kind, for
         for shape in shapes:
             [got] = daemon.predict(m, x=(x := torch.randn(shape))).values()
             assert_close(got, weights(x), rtol=1e-4, atol=1e-4)
+
+
+class NearlyDoubled(nn.Conv2d):
+    def forward(self, x: Tensor):
+        return F.interpolate(F.conv2d(x, self.weight).contiguous(), scale_factor=2.05)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_resizing_by_a_fraction_picks_the_same_pixels(share, models, m, traced):
+    module, example = NearlyDoubled(16, 16, 1).eval(), torch.randn(1, 16, 20, 20)
+    script = torch.jit.trace(module, example) if traced else module
+    save_model(models / m, script, f"samples: [{{x: {example.tolist()}}}]")
+    daemon, x = share(), torch.randn(1, 16, 9, 70)
+    assert daemon.ctl("describe", m)["optimization"].startswith("1 layer")
+    assert_close(daemon.predict(m, x=x)["output"], module(x))
+
+
+class Autocast(nn.Linear):
+    def forward(self, x: Tensor):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return torch.mm(x, self.weight.t())
+
+
+@pytest.mark.parametrize("config", ["", "kinds: {mel: }"])
+def test_a_scripted_module_keeps_its_autocast(share, models, m, config):
+    save_model(models / m, module := Autocast(4, 4), config)
+    x = torch.randn(2, 4)
+    assert_close(share().predict(m, x=x)["output"], module(x))
 
 
 class Ragged(nn.Module):

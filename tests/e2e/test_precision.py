@@ -116,7 +116,8 @@ def test_an_adapter_is_judged_with_its_terms(serve, models, tmp_path):
     safetensors.torch.save_file(factors, harsh / "adapter_model.safetensors")
     daemon = serve()
     of_base = optimization(daemon)
-    for folder, layers in ((mild, f"2 layers in {INT8};"), (harsh, f"1 layer in {INT8} and 1 in")):
+    for folder in (mild, harsh, mild):
+        layers = f"2 layers in {INT8};" if folder == mild else f"1 layer in {INT8} and 1 in fp32"
         daemon.ctl("push", "m", folder)
         judged = optimization(daemon)
         assert judged.startswith(layers) and judged != of_base
@@ -127,6 +128,18 @@ def test_an_adapter_is_judged_with_its_terms(serve, models, tmp_path):
         daemon = serve()
         assert optimization(daemon) == judged
         assert worst_cosine(daemon, with_adapter(base, folder), x) == cosine
+
+
+def test_an_adapter_runs_in_fp32_until_there_is_traffic_to_judge_it_on(serve, models, tmp_path):
+    save(models / "m", base := mlp(64, 64, 32), torch.zeros(1, 64), "precision: int8")
+    daemon = serve()
+    for seed, layers in enumerate(("2 layers in fp32", f"2 layers in {INT8}")):
+        folder = save_adapter(base, tmp_path / str(seed), seed, 0.02, target_modules=["2"])
+        daemon.ctl("push", "m", folder)
+        assert optimization(daemon).startswith(layers)
+        adapted = with_adapter(base, folder)
+        for _ in range(300):
+            assert worst_cosine(daemon, adapted, torch.randn(2, 64)) > 0.999
 
 
 def test_a_version_that_cannot_meet_its_bound_is_refused(serve, models):

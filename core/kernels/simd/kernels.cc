@@ -20,7 +20,7 @@ constinit const Kernels kKernels = {.lanes = kLanes,
                                     .attention_scratch = AttentionScratch,
                                     .dot = Dot,
                                     .normalize = Normalize,
-.softmax = SoftmaxOfRow,
+                                    .softmax = SoftmaxOfRow,
                                     .average = Average,
                                     .step = Step};
 

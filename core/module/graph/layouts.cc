@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "absl/strings/match.h"
 
@@ -18,7 +19,7 @@ namespace jit = torch::jit;
 // clang-format off
 constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "__interpolate", "__is__", "__isnot__", "_convolution", "_convolution_mode",
-    "adaptive_avg_pool2d", "add", "add_", "addmm", "amax", "avg_pool2d", "bmm", "Bool", "cat",
+    "adaptive_avg_pool2d", "add", "add_", "addmm", "avg_pool2d", "bmm", "Bool", "cat",
     "clone", "concat", "concatenate", "constant_pad_nd", "contiguous", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "convolution", "copy_", "dim", "dropout", "dropout_",
     "dstack", "einsum", "empty_like", "feature_dropout", "fill_", "flatten", "Float", "format",
@@ -33,6 +34,21 @@ constexpr auto kTakeAnyLayout = std::to_array<std::string_view>({
     "zeros_like"});
 // clang-format on
 
+// Such as 2.05. If that exactly doubles a side, each layout's kernel picks other pixels.
+bool MayResizeByFraction(const jit::Node* node) {
+  const std::string_view name = node->kind().toUnqualString();
+  const auto may_be_fraction = [](const jit::Value* input) {
+    const std::optional<c10::IValue> value = jit::toIValue(input);
+    if (!value) return absl::StrContains(input->type()->repr_str(), "float");
+    if (value->isDouble()) return std::fmod(value->toDouble(), 1) != 0;
+    return value->isDoubleList() && std::ranges::any_of(value->toDoubleVector(), [](double scale) {
+             return std::fmod(scale, 1) != 0;
+           });
+  };
+  return (name == "__interpolate" || name == "upsample_nearest2d") &&
+         std::ranges::any_of(node->inputs(), may_be_fraction);
+}
+
 bool TakesAnyLayout(const jit::Node* node) {
   if (node->kind().is_prim() || std::ranges::none_of(node->inputs(), HoldsTensors)) return true;
   // Another library's operator may assume a layout.
@@ -41,6 +57,7 @@ bool TakesAnyLayout(const jit::Node* node) {
   // In train mode, batch norm's channels-last kernel loses the variance of a nearly flat image.
   if (node->kind() == c10::aten::batch_norm) return jit::constant_as<bool>(node->input(5)) == false;
   if (IsGroupNorm(node)) return true;
+  if (MayResizeByFraction(node)) return false;
   const bool only_shares = SharingOf(node) == Sharing::kAlways && TensorsWrittenBy(node).empty();
   return only_shares || IsOneOf(node, kTakeAnyLayout) || IsPointwise(node);
 }

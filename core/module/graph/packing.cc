@@ -112,7 +112,8 @@ std::optional<FoundLayer> AsConvolution(jit::Node* node) {
       ReadConstant(argument("dilation"), dimensions, layer.depth.dilation, layer.dilation) &&
       (ReadConstant(argument("padding"), dimensions, layer.depth.padding, layer.padding) ||
        PadAsNamed(argument("padding"), layer)) &&
-      (!layer.is_transposed || ReadConstant(argument("output_padding"), dimensions, unused, layer.extra));
+      (!layer.is_transposed ||
+       ReadConstant(argument("output_padding"), dimensions, unused, layer.extra));
   return is_known && CanPack(layer) ? std::optional(FoundLayer{node, 0, layer}) : std::nullopt;
 }
 
@@ -177,9 +178,15 @@ LayerRecipe RecipeOf(const FoundLayer& found, const Epilogue& epilogue) {
   return {std::get<ConvolutionLayer>(found.layer), epilogue};
 }
 
-bool HasConvolution(jit::Graph& graph) {
-  return std::ranges::any_of(NodesIn(graph.block()),
-                             [](jit::Node* node) { return AsConvolution(node).has_value(); });
+// With only a few weights, changing the images' layout would cost more than packing saves.
+bool HasConvolutionsToPack(jit::Graph& graph) {
+  constexpr int64_t kFewestWeights = 128;
+  int64_t weights = 0;
+  return std::ranges::any_of(NodesIn(graph.block()), [&](jit::Node* node) {
+    if (const std::optional<FoundLayer> found = AsConvolution(node))
+      weights += found->weight().numel();
+    return weights >= kFewestWeights;
+  });
 }
 
 struct Findings {
@@ -189,7 +196,7 @@ struct Findings {
 };
 
 void FindLayers(const std::shared_ptr<jit::Graph>& graph, Findings& findings) {
-  const bool packs_convolutions = HasConvolution(*graph) && MakeIndifferentToLayouts(graph);
+  const bool packs_convolutions = HasConvolutionsToPack(*graph) && MakeIndifferentToLayouts(graph);
   absl::flat_hash_set<const jit::Node*> may_round;
   if (packs_convolutions) may_round = NodesThatMayRound(*graph);
   for (jit::Node* node : NodesIn(graph->block())) {
@@ -211,7 +218,7 @@ void FindLayers(const std::shared_ptr<jit::Graph>& graph, Findings& findings) {
 }  // namespace
 
 StorageSet ConstantsThatMatter(jit::Graph& graph) {
-  const bool may_round = HasConvolution(graph);
+  const bool may_round = HasConvolutionsToPack(graph);
   absl::flat_hash_set<const jit::Value*> known;  // if the constants' values are
   const auto is_known = [&](const jit::Value* value) { return known.contains(value); };
   StorageSet storages;

@@ -1,15 +1,19 @@
 #include "core/module/script/method.h"
 
+#include <algorithm>
 #include <mutex>
 #include <optional>
 #include <utility>
 
 #include "c10/core/InferenceMode.h"
 #include "torch/csrc/jit/api/function_impl.h"
+#include "torch/csrc/jit/passes/autocast.h"
+#include "torch/csrc/jit/passes/constant_propagation.h"
 #include "torch/csrc/jit/passes/inliner.h"
 #include "torch/csrc/jit/python/update_graph_executor_opt.h"
 #include "torch/csrc/jit/runtime/interpreter.h"
 
+#include "core/module/graph/nodes.h"
 #include "core/module/script/binding.h"
 #include "core/tensor/kind.h"
 
@@ -27,6 +31,17 @@ void RunHere(const std::function<void()>& task) { task(); }
 IValue Invoke(torch::jit::Function& function, std::vector<IValue> stack) {
   function.run(stack);
   return std::move(stack.back());
+}
+
+std::shared_ptr<torch::jit::Graph> GraphAsWritten(torch::jit::Function& function) {
+  std::shared_ptr<torch::jit::Graph> graph = torch::jit::toGraphFunction(function).graph()->copy();
+  torch::jit::Inline(*graph);
+  // `with torch.autocast` does nothing until a pass has turned it into casts.
+  if (std::ranges::count(NodesIn(graph->block()), c10::prim::Enter, &torch::jit::Node::kind) > 0) {
+    torch::jit::ConstantPropagationImmutableTypes(graph);
+    torch::jit::Autocast(graph);
+  }
+  return graph;
 }
 
 }  // namespace
@@ -112,12 +127,8 @@ IValue ScriptMethod::RunFunction(std::vector<IValue> stack) const {
     return result->value();
   }
   if (own_code_ == nullptr) {
-    std::call_once(as_written_->compiled, [&] {
-      const std::shared_ptr<torch::jit::Graph> graph =
-          torch::jit::toGraphFunction(*function_).graph()->copy();
-      torch::jit::Inline(*graph);
-      as_written_->code.emplace(graph, name());
-    });
+    std::call_once(as_written_->compiled,
+                   [&] { as_written_->code.emplace(GraphAsWritten(*function_), name()); });
   }
   torch::jit::InterpreterState(own_code_ != nullptr ? *own_code_ : *as_written_->code, RunHere)
       .run(stack);

@@ -96,8 +96,9 @@ TEST_F(KernelTest, UpsamplingForAReply) {
   for (const at::Tensor& each : {x, x.contiguous(kNhwc), x.slice(2, 0, 1), StartingWith(NAN, x)}) {
     for (const bool aligns : {false, true}) {
       for (const std::vector<int64_t>& size : {std::vector<int64_t>{56, 31}, {8, 10}, {3, 20}}) {
-        EXPECT_TRUE(Agrees(UpsampleForReply(each, size, aligns, {}),
-                           at::upsample_bilinear2d(each, size, aligns, std::nullopt, std::nullopt)));
+        EXPECT_TRUE(
+            Agrees(UpsampleForReply(each, size, aligns, {}),
+                   at::upsample_bilinear2d(each, size, aligns, std::nullopt, std::nullopt)));
       }
       EXPECT_TRUE(Agrees(UpsampleForReply(each, {}, aligns, scales),
                          at::upsample_bilinear2d(each, std::nullopt, aligns, scales)));
