@@ -120,7 +120,8 @@ def test_an_adapter_is_judged_with_its_terms(serve, models, tmp_path):
         layers = f"2 layers in {INT8};" if folder == mild else f"1 layer in {INT8} and 1 in fp32"
         daemon.ctl("push", "m", folder)
         judged = optimization(daemon)
-        assert judged.startswith(layers) and judged != of_base
+        assert judged.startswith(layers)
+        assert judged != of_base
         cosine = worst_cosine(daemon, with_adapter(base, folder), x)
         assert cosine > 0.999
         assert float(re.search(r"is ([\d.]+)", judged)[1]) == pytest.approx(cosine, abs=5e-5)
