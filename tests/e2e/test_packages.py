@@ -160,6 +160,26 @@ def test_an_older_package_is_guarded_and_refused_if_its_layout_is_unclear(serve,
     assert_close(daemon.predict("m", ids=ids)["output"], module(ids))
 
 
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x[:, 0]
+
+
+def test_a_package_that_only_views_its_input_is_refused_unless_it_is_stored(serve, models):
+    package = compile_package(Viewing(), (torch.ones(2, 3, 4),), None, {"x": {2: Dim("n")}})
+    save_folder(models / "m", {"model.pt2": package})
+    daemon = serve(ready=False)
+    assert "example inputs were contiguous" in until(lambda: daemon.info("m").problem)
+    (models / "m/torchd.yaml").write_text(VOUCHED)
+    until(lambda: daemon.info("m").current_version)
+    # Releases that did not refuse the package stored it with no such key.
+    (models / "m/torchd.yaml").write_text("allow_unchecked_inputs: false")
+    until(lambda: daemon.info("m").current_version == 2)
+    daemon.stop()
+    x = torch.randn(2, 3, 7)
+    assert_close(serve().predict("m", input=x)["output"], x[:, 0])
+
+
 def test_weights_swap_once_the_config_says_what_the_package_dropped(daemon, models):
     weights = Tricky(1).state_dict()
     small = {"small": weights.pop("small")}

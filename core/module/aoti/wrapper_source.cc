@@ -63,12 +63,13 @@ absl::StatusOr<InputRule> ReadOwnChecks(std::string_view checks) {
 
 // For an input with no size assertion: one that is empty, unused, or only viewed. Assumes that it
 // is row-major, with the sizes that the code reads from it.
-absl::Status InferLayout(std::string_view checks, std::string_view code, InputRule& rule) {
+absl::Status InferLayout(std::string_view checks, std::string_view code, InputRule& rule,
+                         WrapperFacts& facts) {
   const std::string& name = rule.name;
   bool is_known = true;
   bool is_empty = false;
-  int64_t stride = 1;       // 0 once it is dynamic
-  int dynamic_strides = 0;  // no check shows the order of two
+  int64_t stride = 1;  // 0 once it is dynamic
+  int dynamic_strides = 0;
   for (size_t i = rule.dimensions.size(); i-- > 0;) {
     int64_t checked = 0;
     RE2::PartialMatch(checks, absl::StrCat(R"(if \((\d+) != \w+_stride\[)", i, R"(\]\))"),
@@ -76,7 +77,7 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
     SizeExpression& size = rule.dimensions[i].size;
     const int64_t fixed = size.evaluate ? size.evaluate({}) : -1;
     is_known &= checked == stride || fixed == 1;
-    if (stride == 0 && fixed != 1) is_known &= ++dynamic_strides == 1;
+    if (stride == 0 && fixed != 1) ++dynamic_strides;
     is_empty |= fixed == 0;
     is_known &= !c10::mul_overflows(stride, std::max<int64_t>(fixed, 0), &stride);
     if (size.evaluate) continue;
@@ -88,17 +89,19 @@ absl::Status InferLayout(std::string_view checks, std::string_view code, InputRu
   // The code names a size "NAME_size_0" to derive a symbol from it.
   const bool is_read =
       RE2::PartialMatch(code, absl::StrCat(R"(\b)", name, R"((\.data_ptr|[,)]|_size_\d))"));
-  if (is_known || is_empty || !is_read) return absl::OkStatus();
+  if (is_empty || !is_read) return absl::OkStatus();
+  facts.has_unordered_strides |= dynamic_strides > 1;
+  if (is_known) return absl::OkStatus();
   return InvalidArgument(
       "torchd cannot tell which inputs are safe for this package, which uses ", name,
       " without stating its layout; if the model returns a view of an input, clone() it, and "
       "compile with size_asserts on, as is the default; PyTorch 2.11 states no layouts, so there "
-      "inputs must be contiguous, share no dynamic size, and be dynamic only in their first two "
-      "dimensions");
+      "inputs must be contiguous and share no dynamic size");
 }
 
 // Before a kernel first reads an input, the code asserts its sizes and strides in symbols.
-absl::Status ReadLayout(std::string_view checks, std::string_view code, InputRule& rule) {
+absl::Status ReadLayout(std::string_view checks, std::string_view code, InputRule& rule,
+                        WrapperFacts& facts) {
   const std::string& name = rule.name;
   std::string sizes;
   std::string strides;
@@ -112,7 +115,7 @@ absl::Status ReadLayout(std::string_view checks, std::string_view code, InputRul
       rule.dimensions[i].size = std::move(expressions[i]);
     return absl::OkStatus();
   }
-  return InferLayout(checks, code, rule);
+  return InferLayout(checks, code, rule, facts);
 }
 
 std::vector<PackageConstant> ReadConstants(std::string_view source, std::string_view code) {
@@ -161,7 +164,7 @@ absl::StatusOr<WrapperFacts> ReadWrapperSource(std::string_view source) {
     const std::string_view checks =
         Section(source, absl::StrCat("static void check_input_", i, "("), "static ");
     ABSL_ASSIGN_OR_RETURN(facts.inputs.emplace_back(), ReadOwnChecks(checks));
-    ABSL_RETURN_IF_ERROR(ReadLayout(checks, code, facts.inputs.back()));
+    ABSL_RETURN_IF_ERROR(ReadLayout(checks, code, facts.inputs.back(), facts));
   }
   facts.constants = ReadConstants(source, code);
   facts.folds = absl::StrContains(source, ".from_folded = true;");

@@ -26,7 +26,9 @@ struct WrapperFacts {
   bool folds = false;                      // whether constant folding computes any
   size_t output_count = 0;
   bool has_nonlinear_sizes = false;  // it multiplies two dynamic sizes, or divides one
-  std::string training_operator;     // dropout or batch norm, if the code has it in train mode
+  // An input's layout is not stated, and it has two dynamic strides, whose order no check shows.
+  bool has_unordered_strides = false;
+  std::string training_operator;  // dropout or batch norm, if the code has it in train mode
 };
 
 // Fails rather than guess: a wrong rule would let a request read outside its tensors.
