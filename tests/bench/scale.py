@@ -51,13 +51,16 @@ def checkpoint(bench, size):
 
 def tensors(bench, size):
     work = workloads.linear_stack(500 * size, 16)
-    daemon, start = started(bench, work.save(bench.new_folder() / "m"))
+    folder = work.save(bench.new_folder() / "m")
+    daemon, start = started(bench, folder)
     held = memory(daemon)
     retrain(work)
     push = timed(daemon.ctl, "push", "m", save_weights(work, bench.folder / "weights.safetensors"))
     work.check(work.ask(daemon))
     daemon.stop()
-    return {"start, s": start, "push, s": push, "memory, MiB": held / MIB}
+    own = timed(torch.jit.load, folder / "model.pt")
+    starts = {"start, s": start, "torch.jit.load, s": own, "the rest of the start, s": start - own}
+    return starts | {"push, s": push, "memory, MiB": held / MIB}
 
 
 def models(bench, size):
@@ -92,12 +95,13 @@ def connections(bench, size):
 
 def scale(bench):
     rows = []
-    for name, measure in {
+    growths = {
         "0.55 to 5.5 GB of weights": checkpoint,
         "1,000 to 10,000 tensors": tensors,
         "20 to 200 models": models,
         "100 to 1,000 connections": connections,
-    }.items():
+    }
+    for name, measure in bench.chosen(growths):
         small, large = measure(bench, 1), measure(bench, 10)
         for key, value in small.items():
             ratio = f"{large[key] / value:.1f}"
