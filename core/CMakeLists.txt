@@ -40,14 +40,15 @@ torchd_folder(store
   DEPS torchd_checkpoint)
 
 torchd_folder(kernels
-  SOURCES attention.cc convolution.cc copies.cc cpu.cc elements.cc epilogue.cc linear.cc loan.cc low_rank.cc
+  SOURCES attention.cc convolution.cc copies.cc cpu.cc crossing.cc elements.cc epilogue.cc linear.cc loan.cc low_rank.cc
           matmul.cc norms.cc onednn.cc panels.cc pooling.cc precision.cc recurrent.cc rows.cc
           tensors.cc upsampling.cc weights.cc winograd.cc
   DEPS torchd_tensor)
 target_link_libraries(torchd_kernels PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 target_compile_options(torchd_kernels PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno)
 # These are optimised in every build, since nothing in them may be left out of line.
-set(simd attention.cc channels.cc finish.cc kernels.cc operands.cc product.cc rows.cc winograd.cc)
+set(simd attention.cc channels.cc crossing.cc finish.cc kernels.cc operands.cc product.cc rows.cc
+         winograd.cc)
 list(TRANSFORM simd PREPEND kernels/simd/)
 foreach(level v4 v3)
   add_library(torchd_simd_${level} OBJECT)

@@ -41,4 +41,6 @@ simd::Arithmetic ArithmeticFor(Precision precision) {
 
 bool HasAmx() { return CpuHas(dnnl::cpu_isa::avx512_core_amx); }
 
+bool HasSpareAdders() { return CpuHas(dnnl::cpu_isa::avx512_core) && __builtin_cpu_is("amd"); }
+
 }  // namespace torchd

@@ -15,4 +15,7 @@ simd::Arithmetic ArithmeticFor(Precision precision);
 
 bool HasAmx();
 
+// Whether the CPU has AVX-512, and adds vectors at full speed while it multiplies others.
+bool HasSpareAdders();
+
 }  // namespace torchd

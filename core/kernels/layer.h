@@ -82,8 +82,9 @@ struct ConvolutionLayer {
 bool CanPack(const LinearLayer& layer);
 bool CanPack(const ConvolutionLayer& layer);
 
-// Whether a layer gains from a precision below F32. Rounding its inputs must be little of its work.
-bool GainsFromLowPrecision(int64_t outputs, int64_t inputs, int64_t groups);
+// Whether a layer gains from a precision below F32. REQUIRES: CanPack(layer).
+bool GainsFromLowPrecision(const LinearLayer& layer);
+bool GainsFromLowPrecision(const ConvolutionLayer& layer);
 
 // A convolution's output is channels-last. A layer that would not gain stays in F32. These may
 // throw, as when the CPU lacks the precision. REQUIRES: CanPack(layer).

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 
 #include "core/kernels/layer.h"
 
 namespace torchd {
 
-// While this object lives, it notes the layers that its thread gives any values to multiply.
+// While this object lives, it counts about how many multiplications each layer does on its thread.
 // REQUIRES: the thread has no other.
 class LayerLog {
  public:
@@ -15,11 +15,14 @@ class LayerLog {
   LayerLog& operator=(const LayerLog&) = delete;
   ~LayerLog() { Current() = nullptr; }
 
-  bool Has(const PackedLayer& layer) const { return layers_.contains(&layer); }
+  int64_t WorkOf(const PackedLayer& layer) const {
+    const auto found = work_.find(&layer);
+    return found != work_.end() ? found->second : 0;
+  }
 
   // For layers.
-  static void Note(const PackedLayer& layer) {
-    if (Current() != nullptr) Current()->layers_.insert(&layer);
+  static void Note(const PackedLayer& layer, int64_t multiplications) {
+    if (Current() != nullptr) Current()->work_[&layer] += multiplications;
   }
 
  private:
@@ -28,7 +31,7 @@ class LayerLog {
     return current;
   }
 
-  absl::flat_hash_set<const PackedLayer*> layers_;
+  absl::flat_hash_map<const PackedLayer*, int64_t> work_;
 };
 
 }  // namespace torchd

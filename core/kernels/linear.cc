@@ -1,5 +1,6 @@
 #include "ATen/ops/linear.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "ATen/ops/zeros.h"
@@ -31,7 +32,7 @@ class PackedLinear final : public PackedLayer {
     CoreLoan::ReturnIfRecalled();
     if (!IsDenseFloat(input) || input.dim() == 0 || input.size(-1) != inputs_ || input.numel() == 0)
       return RunFallback(input, residual);
-    LayerLog::Note(*this);
+    LayerLog::Note(*this, input.numel() * outputs_);
     c10::DimVector sizes(input.sizes());
     sizes.back() = outputs_;
     const at::Tensor dense = Contiguous(input);
@@ -77,9 +78,14 @@ bool CanPack(const LinearLayer& layer) {
          (!bias.defined() || (IsDenseFloat(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
 }
 
+bool GainsFromLowPrecision(const LinearLayer& layer) {
+  return std::ranges::min(layer.weight.sizes()) >= kFewestToNarrow;
+}
+
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision) {
-  return std::make_unique<PackedLinear>(layer, epilogue, precision);
+  return std::make_unique<PackedLinear>(
+      layer, epilogue, GainsFromLowPrecision(layer) ? precision : Precision::kFp32);
 }
 
 }  // namespace torchd

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <optional>
 #include <utility>
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/crossing.h"
 #include "core/kernels/operators.h"
 #include "core/kernels/tensors.h"
 
@@ -15,6 +18,8 @@ namespace {
 constexpr int64_t kMostBandRows = 144;
 constexpr int64_t kFewestBandRows = 24;
 constexpr int64_t kMostSliceWords = 512;
+// With fewer rows, reading the weights takes longer than multiplying them.
+constexpr int64_t kFewestCrossedRows = 32;
 
 bool IsInt8(simd::Arithmetic arithmetic) { return arithmetic >= simd::Arithmetic::kInt8; }
 
@@ -78,6 +83,9 @@ Panels::Panels(const at::Tensor& weight, int64_t groups, simd::Arithmetic arithm
                  words.size(1), outputs, {packed + (first * words.size(1)), outputs});
     }
   });
+  if (arithmetic == simd::Arithmetic::kFloat && groups == 1 &&
+      GainsFromCrossing(outputs_, taps_, inputs_))
+    PlanCrossing();
 }
 
 // Panels are equally wide, as a narrow one is slow.
@@ -106,17 +114,35 @@ void Panels::PlanSlices() {
   }
 }
 
+void Panels::PlanCrossing() {
+  const float typical =
+      TypicalSize({WeightsOf(panels_[0]), static_cast<size_t>(outputs_ * taps_ * inputs_)});
+  if (typical == 0) return;
+  for (Slice& slice : slices_) {
+    slice.corrections.resize(outputs_ + simd::kMostLanes);
+    for (const Panel& panel : panels_) {
+      float* const corrections = &slice.corrections[panel.first_output];
+      if (Simd().cross_weights({WeightsOf(panel, slice), panel.outputs}, slice.taps * slice.words,
+                               panel.outputs, typical, corrections))
+        typical_weight_ = typical;
+      else
+        corrections[0] = NAN;
+    }
+  }
+}
+
 const float* Panels::WeightsOf(const Panel& panel, const Slice& slice) const {
   return static_cast<const float*>(packed_->data()) + (panel.first_output * taps_ * tap_words_) +
          (((slice.first_tap * tap_words_) + slice.first_word) * panel.outputs);
 }
 
 void Panels::MultiplyBand(const Band& band, int64_t first, int64_t end, bool backwards,
-                          const simd::Output& output) const {
+                          float* scratch, const simd::Output& output) const {
   const int64_t rows = std::ssize(band.places);
   const int64_t panels = end - first;
   const auto panel_at = [&](int64_t i) { return panels_[backwards ? end - 1 - i : first + i]; };
   for (const Slice& slice : slices_) {
+    std::optional<CrossedRows> crossed;
     for (int64_t i = 0; i < panels; ++i) {
       const Panel panel = panel_at(i);
       simd::Product product{.arithmetic = arithmetic_,
@@ -138,7 +164,14 @@ void Panels::MultiplyBand(const Band& band, int64_t first, int64_t end, bool bac
       if (&slice != &slices_.front())
         part = {part.data, part.data, nullptr, nullptr, part.activation};
       if (&slice != &slices_.back()) part.activation = Activation::kNone;
-      Simd().multiply(product, part, band.places.data());
+      const float* const corrections =
+          scratch != nullptr ? &slice.corrections[panel.first_output] : nullptr;
+      if (corrections == nullptr || std::isnan(*corrections)) {
+        Simd().multiply(product, part, band.places.data());
+        continue;
+      }
+      if (!crossed) crossed.emplace(product, band.places.data(), typical_weight_, scratch);
+      crossed->Multiply(product, corrections, part);
     }
   }
 }
@@ -164,6 +197,14 @@ void Panels::Multiply(const float* input, const simd::Windows& windows,
   const auto start = [&](int64_t band) {
     return band == bands ? rows : ((band * rows / bands) + 3) / 6 * 6;
   };
+  at::Tensor memory;
+  simd::Rows<float> scratch;
+  if (typical_weight_ > 0 && rows >= kFewestCrossedRows) {
+    memory = NewTensor(
+        {at::get_num_threads(),
+         ((rows / bands) + 12) * CrossedRows::RowSize(slices_[0].taps * slices_[0].words)});
+    scratch = {memory.mutable_data_ptr<float>(), memory.size(1)};
+  }
   // With few rows, the time goes on reading the weights.
   const int64_t cost = std::max<int64_t>(rows / bands, 4) * taps_ * tap_words_ * panels_[0].outputs;
   InParallel(bands * panels, cost, kProductGrain, [&](int64_t first, int64_t end) {
@@ -173,7 +214,7 @@ void Panels::Multiply(const float* input, const simd::Windows& windows,
       const int64_t panel = first % panels;
       const int64_t count = std::min(end - first, panels - panel);
       band.Locate(input, read, padding_.data(), row, start((first / panels) + 1) - row);
-      MultiplyBand(band, panel, panel + count, backwards, output);
+      MultiplyBand(band, panel, panel + count, backwards, scratch[at::get_thread_num()], output);
       first += count;
     }
   });

@@ -34,12 +34,16 @@ class Panels final : public Weights {
   // A part of each row that stays in the caches: some whole taps, or some words of one tap.
   struct Slice {
     int64_t first_tap, taps, first_word, words;
+    // For crossing, by output. A panel that is not fit for it starts with NaN.
+    std::vector<float> corrections;
   };
 
   void PlanPanels(int64_t groups);
   void PlanSlices();
+  void PlanCrossing();
   const float* WeightsOf(const Panel& panel, const Slice& slice = {}) const;
-  void MultiplyBand(const Band& band, int64_t first, int64_t end, bool backwards,
+  // `scratch` is for crossing, and null if the band is multiplied directly.
+  void MultiplyBand(const Band& band, int64_t first, int64_t end, bool backwards, float* scratch,
                     const simd::Output& output) const;
 
   const simd::Arithmetic arithmetic_;
@@ -50,6 +54,7 @@ class Panels final : public Weights {
   const std::vector<float> padding_;
   std::vector<Panel> panels_;
   std::vector<Slice> slices_;
+  float typical_weight_ = 0;  // 0 unless some panel is fit for crossing
 };
 
 }  // namespace torchd

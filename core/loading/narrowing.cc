@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <ctime>
 #include <iterator>
+#include <map>
 #include <optional>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 
@@ -24,6 +24,8 @@ constexpr size_t kMostGroups = 128;
 // This share of the loss that the config allows is kept for inputs that are worse than those at
 // hand.
 constexpr double kReserve = 0.25;
+// A layer's loss in BF16 is about this share of its loss in int8.
+constexpr double kLossInBf16 = 1.0 / 16;
 // `auto` takes a lower precision only if it needs less than this share of the time.
 constexpr double kWorthwhile = 0.9;
 
@@ -49,16 +51,30 @@ Probe Shortened(Probe probe) {
   return probe;
 }
 
-// Every layer that would gain has `precision`, but for those named in `wide`.
+// Every layer that would gain has `precision`, but for those named in `wide`. Those are in F32 if
+// this CPU lacks their precision, which is only more accurate.
 std::vector<Precision> ByLayer(const Blueprint& blueprint, Precision precision,
-                               const std::vector<std::string>& wide) {
-  const absl::flat_hash_set<std::string_view> names(wide.begin(), wide.end());
+                               const std::map<std::string, std::string>& wide = {}) {
   std::vector<Precision> by_layer(blueprint.layer_count(), Precision::kFp32);
   for (size_t i = 0; i < by_layer.size(); ++i) {
-    if (blueprint.GainsFromLowPrecision(i) && !names.contains(blueprint.NameOf(i)))
-      by_layer[i] = precision;
+    if (!blueprint.GainsFromLowPrecision(i)) continue;
+    const auto named = wide.find(blueprint.NameOf(i));
+    const Precision own = named == wide.end()
+                              ? precision
+                              : PrecisionFromName(named->second).value_or(Precision::kFp32);
+    if (CpuSupports(own)) by_layer[i] = own;
   }
   return by_layer;
+}
+
+size_t NarrowLayersIn(std::span<const Precision> by_layer) {
+  return by_layer.size() - std::ranges::count(by_layer, Precision::kFp32);
+}
+
+bool NamesItsClasses(const Version& version) {
+  const auto has_labels = [](const auto& holder) { return !holder.labels.empty(); };
+  return std::ranges::any_of(version.interface.processing()->tasks, has_labels) ||
+         std::ranges::any_of(version.config->declared.outputs, has_labels);
 }
 
 }  // namespace
@@ -91,22 +107,19 @@ absl::Status Narrowing::AddTerms(std::span<const LowRankUpdate> updates) {
 
 // Nothing is known of a layer that no real input reaches, such as another method's.
 absl::Status Narrowing::SetAsideUnusedLayers(Precision precision) {
-  ABSL_RETURN_IF_ERROR(UseNewForm(ByLayer(blueprint_, precision, {})));
+  ABSL_RETURN_IF_ERROR(UseNewForm(ByLayer(blueprint_, precision)));
   const LayerLog log;
   ABSL_RETURN_IF_ERROR(AnswersTo(real_.probes, version_, prober_).status());
-  std::erase_if(candidates_, [&](size_t layer) {
-    if (log.Has(*version_.prepared->weights().layers[layer])) return false;
-    unused_.push_back(blueprint_.NameOf(layer));
-    return true;
-  });
+  for (const auto& layer : version_.prepared->weights().layers) work_.push_back(log.WorkOf(*layer));
+  std::erase_if(candidates_, [&](size_t layer) { return work_[layer] == 0; });
   return candidates_.empty() ? Unimplemented("the real inputs reach no layer that would gain")
                              : absl::OkStatus();
 }
 
-absl::StatusOr<Narrowing::Form> Narrowing::Judge(Precision precision,
-                                                 std::vector<std::string> wide) {
-  wide.insert(wide.end(), unused_.begin(), unused_.end());
-  std::vector<Precision> by_layer = ByLayer(blueprint_, precision, wide);
+absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer) {
+  for (size_t layer = 0; layer < by_layer.size(); ++layer) {
+    if (work_[layer] == 0) by_layer[layer] = Precision::kFp32;
+  }
   ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
                         AnswersTo(real_.probes, version_, prober_));
@@ -119,60 +132,71 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(Precision precision,
 bool Narrowing::Passes(const Form& form) const {
   AccuracyConfig bound = version_.config->accuracy;
   bound.min_cosine += kReserve * (1 - bound.min_cosine);
+  if (!bound.min_top_classes && NamesItsClasses(version_))
+    bound.min_top_classes = kDefaultClassesKept;
   return form.gates.ok() && form.accuracy.Meets(bound);
 }
 
-// By how much each layer changes the answers when it alone is narrow.
-absl::StatusOr<std::vector<size_t>> Narrowing::CostliestFirst(Precision precision) {
+// The steps from all layers in `precision` to all in F32, the most worthwhile first. A layer's loss
+// is how much it changes the answers when it alone is narrow.
+absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision precision) {
   Expectations few;
   for (const Probe& probe : real_.probes) {
     few.Add(version_, Shortened(probe), prober_);
     if (AccuracyOf(few.outputs, few.outputs).rows >= kRowsForRanking) break;
   }
   if (few.empty()) few.Add(version_, real_.probes[0], prober_);
-  std::vector<double> losses(blueprint_.layer_count());
+  const bool passes_bf16 = precision != Precision::kBf16 && CpuSupports(Precision::kBf16);
+  std::vector<Step> steps;
   const size_t group_size = (candidates_.size() + kMostGroups - 1) / kMostGroups;
   for (size_t first = 0; first < candidates_.size(); first += group_size) {
     const auto group =
         std::span(candidates_).subspan(first, std::min(group_size, candidates_.size() - first));
     std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
-    for (const size_t layer : group) by_layer[layer] = precision;
+    double work = 0;
+    for (const size_t layer : group) {
+      by_layer[layer] = precision;
+      work += static_cast<double>(work_[layer]);
+    }
     ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
     ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
                           AnswersTo(few.probes, version_, prober_));
-    const double loss = AccuracyOf(few.outputs, answers).mean_loss;
-    for (const size_t layer : group) losses[layer] = loss;
+    const double worth = std::max(AccuracyOf(few.outputs, answers).mean_loss, 0.0) / work;
+    for (const size_t layer : group) {
+      // The step from BF16 to F32 adds twice the time of the step before it.
+      if (passes_bf16) steps.push_back({layer, Precision::kBf16, worth});
+      steps.push_back({layer, Precision::kFp32, passes_bf16 ? worth * kLossInBf16 / 2 : worth});
+    }
   }
-  std::vector<size_t> order = candidates_;
-  std::ranges::stable_sort(order, std::greater(), [&](size_t layer) { return losses[layer]; });
-  return order;
+  std::ranges::stable_sort(steps, std::greater(), &Step::worth);
+  return steps;
 }
 
 absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
   // While these two forms are held, any mixture of them needs no packing.
-  ABSL_ASSIGN_OR_RETURN(Form narrow, Judge(precision, {}));
+  ABSL_ASSIGN_OR_RETURN(Form narrow, Judge(ByLayer(blueprint_, precision)));
   if (Passes(narrow)) return narrow;
   // A new version starts with the record of the one that it is made from.
   if (const PrecisionChoice& earlier = version_.record.precision;
       earlier.name == Name(precision) && !earlier.wide_layers.empty()) {
-    ABSL_ASSIGN_OR_RETURN(Form as_before, Judge(precision, earlier.wide_layers));
+    ABSL_ASSIGN_OR_RETURN(Form as_before,
+                          Judge(ByLayer(blueprint_, precision, earlier.wide_layers)));
     if (Passes(as_before)) return as_before;
   }
   ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
   Use(wide);
 
-  ABSL_ASSIGN_OR_RETURN(const std::vector<size_t> order, CostliestFirst(precision));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Step> steps, StepsToFp32(precision));
   std::optional<Form> best;
-  // A binary search for the fewest of the costliest layers that must be wide.
-  for (size_t too_few = 0, enough = order.size(); enough - too_few > 1;) {
+  // A binary search for the fewest steps that will do.
+  for (size_t too_few = 0, enough = steps.size(); enough - too_few > 1;) {
     const size_t count = (too_few + enough) / 2;
-    std::vector<std::string> names;
-    for (const size_t layer : std::span(order).first(count))
-      names.push_back(blueprint_.NameOf(layer));
-    ABSL_ASSIGN_OR_RETURN(Form form, Judge(precision, names));
+    std::vector<Precision> by_layer = narrow.by_layer;
+    for (const Step& step : std::span(steps).first(count)) by_layer[step.layer] = step.to;
+    ABSL_ASSIGN_OR_RETURN(Form form, Judge(std::move(by_layer)));
     const bool has_passed = Passes(form);
     (has_passed ? enough : too_few) = count;
-    if (has_passed && std::ranges::count(form.by_layer, precision) > 0) best = std::move(form);
+    if (has_passed) best = std::move(form);
   }
   if (best) return *std::move(best);
   return kTooInaccurate.AddTo(
@@ -220,9 +244,9 @@ PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
                          .accuracy = form.accuracy.ToString()};
   for (size_t layer = 0; layer < form.by_layer.size(); ++layer) {
     if (blueprint_.GainsFromLowPrecision(layer) && form.by_layer[layer] != precision)
-      choice.wide_layers.push_back(blueprint_.NameOf(layer));
+      choice.wide_layers[blueprint_.NameOf(layer)] = Name(form.by_layer[layer]);
   }
-  version_.narrow_layers = std::ranges::count(form.by_layer, precision);
+  version_.narrow_layers = NarrowLayersIn(form.by_layer);
   return choice;
 }
 
@@ -248,7 +272,8 @@ absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent,
   if (const Precision of_base = PrecisionFromName(earlier.name).value_or(Precision::kFp32);
       !updates.empty() && of_base != Precision::kFp32 && CpuSupports(of_base) &&
       (asked == of_base || asked == Precision::kAuto)) {
-    ABSL_ASSIGN_OR_RETURN(const Form as_base, Judge(of_base, earlier.wide_layers));
+    ABSL_ASSIGN_OR_RETURN(const Form as_base,
+                          Judge(ByLayer(blueprint_, of_base, earlier.wide_layers)));
     if (Passes(as_base)) return Adopt(of_base, as_base);
   }
   if (asked == Precision::kAuto) return ChooseFastest();

@@ -40,14 +40,21 @@ class Narrowing {
     absl::Status gates;
   };
 
+  // Makes one layer wider.
+  struct Step {
+    size_t layer;
+    Precision to;
+    double worth;  // the loss that it removes, for the time that it adds
+  };
+
   void Use(std::shared_ptr<const PreparedModule> form);
   absl::Status UseNewForm(std::span<const Precision> by_layer = {});
   absl::Status AddTerms(std::span<const LowRankUpdate> updates);
   absl::Status SetAsideUnusedLayers(Precision precision);
-  absl::StatusOr<Form> Judge(Precision precision, std::vector<std::string> wide);
+  absl::StatusOr<Form> Judge(std::vector<Precision> by_layer);
   bool Passes(const Form& form) const;
   absl::StatusOr<Form> Narrowest(Precision precision);
-  absl::StatusOr<std::vector<size_t>> CostliestFirst(Precision precision);
+  absl::StatusOr<std::vector<Step>> StepsToFp32(Precision precision);
   absl::StatusOr<PrecisionChoice> ChooseFastest();
   absl::StatusOr<double> SecondsOf(const std::shared_ptr<const PreparedModule>& form);
   PrecisionChoice Adopt(Precision precision, const Form& form);
@@ -57,7 +64,7 @@ class Narrowing {
   WeightReader& weights_;
   Prober& prober_;
   std::vector<size_t> candidates_;  // the layers that would gain
-  std::vector<std::string> unused_;
+  std::vector<int64_t> work_;       // by layer: its multiplications on the real inputs
   Expectations real_;
   bool judges_gates_ = false;  // false if they fail anyway, which is reported later
 };

@@ -1,6 +1,7 @@
 #include "core/loading/optimization.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -165,10 +166,17 @@ class Optimizer {
 }  // namespace
 
 std::string DescribeNarrowForm(const Version& version, const PrecisionChoice& choice) {
-  const size_t wide = version.prepared->packed_layers() - version.narrow_layers;
-  return absl::StrCat(LayersIn(version.narrow_layers, choice.name),
-                      wide > 0 ? absl::StrCat(" and ", wide, " in fp32") : "", "; ",
-                      choice.accuracy);
+  std::map<Precision, size_t, std::greater<>> counts;  // the narrowest first
+  for (const auto& layer : version.prepared->weights().layers) ++counts[layer->precision()];
+  std::string text;
+  size_t left = counts.size();
+  for (const auto& [precision, count] : counts) {
+    --left;
+    absl::StrAppend(&text, text.empty() ? LayersIn(count, Name(precision))
+                                        : absl::StrCat(left > 0 ? ", " : " and ", count, " in ",
+                                                       Name(precision)));
+  }
+  return absl::StrCat(text, "; ", choice.accuracy);
 }
 
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {

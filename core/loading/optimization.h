@@ -29,7 +29,7 @@ absl::Status OptimizeAndRecord(Version& version, WeightReader& weights,
 absl::Status OptimizeAsRecorded(Version& version, WeightReader& weights, const RecentProbes& recent,
                                 Prober& prober);
 
-// For Version::optimization. REQUIRES: the version has layers in the precision of `choice`.
+// For Version::optimization. REQUIRES: the version has the form that `choice` records.
 std::string DescribeNarrowForm(const Version& version, const PrecisionChoice& choice);
 
 }  // namespace torchd

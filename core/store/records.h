@@ -61,8 +61,8 @@ absl::Time TimeIn(const std::string& text);
 // Stored as the bare name if that is all there is.
 struct PrecisionChoice {
   std::string name;  // empty in format 1
-  // The layers that stay in F32 for the sake of accuracy, each by the name of its weight.
-  std::vector<std::string> wide_layers;
+  // The precisions of the layers that stay wider for the sake of accuracy, by their weights' names.
+  std::map<std::string, std::string> wide_layers;
   std::string accuracy;  // as it was measured, in words
 
   bool operator==(const PrecisionChoice&) const = default;

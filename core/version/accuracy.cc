@@ -20,7 +20,6 @@ namespace {
 constexpr int64_t kShortRow = 16;
 // A value that is at least this large is a mask, which would hide any error beside it.
 constexpr double kMask = 1e9;
-constexpr double kDefaultLabelsKept = 0.99;
 
 struct RowPairs {
   std::vector<at::Tensor> references, answers;
@@ -64,8 +63,10 @@ bool IsAtLeast(const Accuracy::Share& share, double least) {
 }  // namespace
 
 bool Accuracy::Meets(const AccuracyConfig& bound) const {
-  return cosine >= bound.min_cosine && IsAtLeast(top_classes, bound.min_top_classes.value_or(0)) &&
-         IsAtLeast(labels, bound.min_top_classes.value_or(kDefaultLabelsKept));
+  const double least = bound.min_top_classes.value_or(0);
+  return cosine >= bound.min_cosine && IsAtLeast(top_classes, least) &&
+         IsAtLeast(if_reversed, least) &&
+         IsAtLeast(labels, bound.min_top_classes.value_or(kDefaultClassesKept));
 }
 
 std::string Accuracy::ToString() const {
@@ -103,8 +104,12 @@ Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> 
         Count(reference == answer, accuracy.labels);
         continue;
       }
-      if (reference.dim() == 2 && reference.size(1) > 1 && !reference.is_complex())
-        Count(reference.argmax(1) == answer.argmax(1), accuracy.top_classes);
+      if (reference.dim() == 2 && reference.size(1) > 1 && !reference.is_complex()) {
+        const at::Tensor top = reference.argmax(1);
+        const at::Tensor error = (answer - reference).nan_to_num(0);  // a mask may be infinite
+        Count(top == answer.argmax(1), accuracy.top_classes);
+        Count(top == (reference - error).argmax(1), accuracy.if_reversed);
+      }
       const at::Tensor rows = AsRows(reference);
       RowPairs& pairs = by_name_and_width[{output.name, rows.size(1)}];
       pairs.references.push_back(rows);

@@ -10,6 +10,9 @@
 
 namespace torchd {
 
+// The share of labels, and of a known classifier's top classes, that is kept by default.
+inline constexpr double kDefaultClassesKept = 0.99;
+
 // A row is what an output has at one index of its first dimension.
 struct Accuracy {
   struct Share {
@@ -26,6 +29,7 @@ struct Accuracy {
   double mean_loss = 0;  // of the cosine, over the rows
   int64_t rows = 0;      // of the output that has the most
   Share top_classes;     // of rows of scores
+  Share if_reversed;     // the same, had every error had the other sign
   Share labels;          // of integers, bools and strings
 };
 

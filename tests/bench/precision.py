@@ -18,6 +18,7 @@ from tests.bench.peers import Unavailable
 from tests.support import real_models
 
 FITTED = 64  # requests that each contender may fit itself to; it is judged on the rest
+PRECISIONS = "fp32", "bf16", "int8"
 # Debian's package of Tux Paint's stamps has some hundreds of photographs of objects.
 STAMPS = "tuxpaint-stamps-default"
 SUBJECTS = "animals", "clothes", "food", "hobbies", "household", "plants", "sports", "vehicles"
@@ -94,15 +95,18 @@ def compare(bench, title, work):
         return runtime.measure(seconds, len(CORES), 1).rate
 
     expected = joined({"output": work.module(**request)} for request in work.requests)
+    settings = {f"torchd, {each}": f"precision: {each}" for each in PRECISIONS}
+    if "ResNet" in title:  # the default for a model that names its classes
+        settings["torchd, int8, 99%"] = "precision: int8\naccuracy: {min_top_classes: 99%}"
     contenders, answers = {}, {}
     with contextlib.ExitStack() as stack:
-        for precision in ("fp32", "bf16", "int8"):
-            daemon = runtimes.serve(bench, work, f"precision: {precision}", samples=FITTED)
+        for name, config in settings.items():
+            daemon = runtimes.serve(bench, work, config, samples=FITTED)
             stack.callback(daemon.stop)
             print(f"{title}: {daemon.ctl('describe', 'm')['optimization']}")
-            name = f"torchd, {precision}"
             answers[name] = [daemon.predict("m", **request) for request in work.requests]
             contenders[name] = partial(rate, bench.target_of(daemon, work.requests[:8]))
+        for precision in PRECISIONS:
             names = ["OpenVINO"] + ["ONNX Runtime"] * (precision != "bf16")
             for peer, runtime in runtimes.start_runtimes(
                 bench, stack, work, precision, names

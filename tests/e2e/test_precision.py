@@ -19,10 +19,12 @@ from tests.support.checks import refused
 from tests.support.daemon import until
 from tests.support.modules import save_model
 from tests.support.sanitizers import measures_memory
+from tests.support.triton import save_triton
 from tests.support.wire import outputs_of
 
 FLAGS = Path("/proc/cpuinfo").read_text()
 INT8 = "int8" if re.search(r"avx(512)?_vnni", FLAGS) else "int7"
+WIDER = "bf16" if "avx512_bf16" in FLAGS else "fp32"
 AVX2 = {"env": os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}}
 
 
@@ -93,7 +95,7 @@ def test_a_layer_that_costs_too_much_stays_wide_through_pushes_and_restarts(serv
     save(models / "m", module, rows(200), "precision: int8")
     daemon, unseen = serve(), rows(200)
     for _ in range(2):
-        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in fp32")
+        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in {WIDER}")
         assert 0.999 < worst_cosine(daemon, module, unseen) < 0.999999
         module[2].weight.mul_(1.5)
         daemon.push("m", module.state_dict())
@@ -145,7 +147,10 @@ def test_an_adapter_runs_in_fp32_until_there_is_traffic_to_judge_it_on(serve, mo
 
 def test_a_version_that_cannot_meet_its_bound_is_refused(serve, models):
     good, (bad, rows) = mlp(64, 32), tabular(64, 32)
-    save(models / "m", good, x := rows(50), "precision: int8")
+    x = rows(50)
+    x[:, 1] = x[:, 0] + 1
+    bad[0].weight[:, 0], bad[0].weight[:, 1] = -10, 10  # even BF16 loses their difference
+    save(models / "m", good, x, "precision: int8")
     daemon = serve()
     with refused("FAILED_PRECONDITION", "no layer can run in int8", "worst cosine to F32 is 0."):
         daemon.push("m", bad.state_dict())
@@ -165,6 +170,28 @@ def test_the_config_states_the_bound(serve, models, accuracy, serves):
     assert ("as accurately as the config asks" not in checked.info("m").problem) == serves
 
 
+def test_a_classifier_that_names_its_classes_keeps_them_by_default(serve, models):
+    module, x, unseen = mlp(64, 256, 256, 100), torch.randn(2000, 64), torch.randn(5000, 64)
+    module[-1].bias.zero_()
+    declared = """
+        backend: "pytorch"
+        input {name: "input" data_type: TYPE_FP32 dims: [-1, 64]}
+        output {name: "output" data_type: TYPE_FP32 dims: [-1, 100] %s}
+    """
+    for name, labels in {"named": 'label_filename: "labels.txt"', "nameless": ""}.items():
+        folder = save_triton(models / name, declared % labels, {1: torch.jit.trace(module, x)})
+        (folder / "labels.txt").write_text("\n".join(map(str, range(100))))
+        (folder / "torchd.yaml").write_text("precision: int8\nsamples: [{input: x.npy}]")
+        numpy.save(folder / "x.npy", x.numpy())
+    daemon = serve()
+
+    def kept(name):
+        got = daemon.predict(name, input=unseen)["output"]
+        return (got.argmax(1) == module(unseen).argmax(1)).double().mean()
+
+    assert kept("nameless") < 0.985 < kept("named") < 1
+
+
 def test_a_score_is_judged_against_its_spread_and_not_its_size(share, models, m):
     module, rows = tabular(64, 128, 128, 1)
     module[-1].bias += 1000
@@ -179,7 +206,7 @@ def test_layers_stay_wide_until_the_gates_pass(share, models, m):
     config = f"precision: int8\naccuracy: {{min_cosine: 0}}\n{gate}"
     save(models / m, module, x := rows(50), config, samples=False)
     numpy.save(models / m / "y.npy", module(x).numpy())
-    assert re.match(rf"\d layers? in {INT8} and \d in fp32", optimization(share(), m))
+    assert re.match(rf"\d layers? in {INT8} and \d in (bf16|fp32)", optimization(share(), m))
 
 
 def test_without_samples_a_version_is_judged_on_recent_requests(serve, models):
@@ -192,7 +219,7 @@ def test_without_samples_a_version_is_judged_on_recent_requests(serve, models):
             assert worst_cosine(daemon, module, rows(2)) > 0.9999999
         daemon.push("m", module.state_dict())
     for _ in ("pushed", "restarted"):
-        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in fp32; on 64 rows")
+        assert optimization(daemon).startswith(f"2 layers in {INT8} and 1 in {WIDER}; on 64 rows")
         assert 0.999 < worst_cosine(daemon, module, rows(100)) < 0.999999
         daemon.stop()
         daemon = serve()

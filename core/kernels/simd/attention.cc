@@ -14,7 +14,8 @@ constexpr int64_t kValuesAtOnce = 128;  // so that a panel of them stays in the 
 // The odd vector keeps the rows out of each other's cache sets.
 int64_t ScoresStride(int64_t keys) { return InWholeVectors(keys) + kLanes; }
 
-// Turns one query's scores into weights, and returns the factor that makes their sum 1.
+// Turns one query's scores into weights in the head's arithmetic, and returns the factor that makes
+// their sum 1.
 [[gnu::flatten]] float Softmax(const AttentionHead& head, int64_t query, int64_t keys,
                                float* scores) {
   const int64_t seen = head.is_causal ? Lesser(query + 1, keys) : keys;
@@ -37,13 +38,18 @@ int64_t ScoresStride(int64_t keys) { return InWholeVectors(keys) + kLanes; }
   });
   const float most = Reduced(largest, Max);
   const float shift = most == -INFINITY ? 0 : most;
+  const bool rounds = kLanes == 16 && head.arithmetic == Arithmetic::kBf16;
+  const auto store = [&](int64_t key, Floats weights) {
+    rounds ? Part(kLanes / 2).Store(scores + (key / 2), InBf16(weights, weights))
+           : Store(scores + key, weights);
+  };
   Floats total{};
   for (int64_t key = 0; key < seen; key += kLanes) {
     const Floats weight = ExpOfNegative(Load(scores + key) - shift);
     total += weight;
-    Store(scores + key, weight);
+    store(key, weight);
   }
-  for (int64_t key = InWholeVectors(seen); key < keys; key += kLanes) Store(scores + key, Floats{});
+  for (int64_t key = InWholeVectors(seen); key < keys; key += kLanes) store(key, Floats{});
   const float sum = Sum(total);
   return sum == 0 ? head.if_all_masked : 1 / sum;
 }
@@ -110,7 +116,6 @@ class PackedHead {
     std::array<float, kQueriesAtOnce> factors;
     for (int64_t i = 0; i < rows; ++i) {
       factors[i] = Softmax(head_, query + i, seen, scores_[i]);
-      if (per_word_ == 2) RoundToBf16(scores_[i], seen, scores_[i]);
       inputs[i] = scores_[i];
     }
 

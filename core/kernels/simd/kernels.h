@@ -44,6 +44,7 @@ enum class Arithmetic : uint8_t {
   kBf16,         // two values in a word
   kInt8,         // four; needs VNNI
   kInt8InPairs,  // sums pairs of products in 16 bits, so the weights may have only 7 bits
+  kCrossed,      // F32, as core/kernels/crossing.h describes; needs AVX-512, and has one tap
 };
 
 // In int8, each tap's words are followed by this many more: the F32 scale, and then, for weights,
@@ -65,6 +66,7 @@ struct Product {
   // Memory to fetch meanwhile, as a large model's weights are in no cache.
   const float* ahead = nullptr;
   int64_t ahead_words = 0;
+  const float* corrections = nullptr;  // for kCrossed: from Kernels::cross_weights
 };
 
 // A sliding window along one dimension of channels-last images. Steps are distances in memory.
@@ -150,6 +152,14 @@ struct Kernels {
   // value is not finite. `scratch` has `padded` floats: `count` rounded up to a multiple of 32.
   void (*quantize)(const float* values, int64_t count, int64_t padded, float limit, float* scratch,
                    float* words);
+
+  // These prepare operands for Arithmetic::kCrossed, and return whether they are fit for it.
+  // `typical` is the size of a typical weight. REQUIRES: `depth` is a multiple of kMostLanes.
+  bool (*cross_weights)(Rows<const float> weights, int64_t depth, int64_t columns, float typical,
+                        float* corrections);
+  // Joins `count` taps, whose addresses are `step` apart, into `row`. It ends with two more floats.
+  bool (*cross_inputs)(const float* const* taps, int64_t step, int64_t count, int64_t offset,
+                       int64_t depth, float typical, float* row);
 
   // Each makes one row of one image. `weights` has a row of channels for each tap.
   void (*convolve_channels)(const float* image, const Windows& windows, int64_t row,

@@ -22,6 +22,12 @@ void RoundToBf16(const float* values, int64_t count, float* words);
 void Quantize(const float* values, int64_t count, int64_t padded, float limit, float* scratch,
               float* words);
 
+// crossing.cc
+bool CrossWeights(Rows<const float> weights, int64_t depth, int64_t columns, float typical,
+                  float* corrections);
+bool CrossInputs(const float* const* taps, int64_t step, int64_t count, int64_t offset,
+                 int64_t depth, float typical, float* row);
+
 // channels.cc
 void ConvolveChannels(const float* image, const Windows& windows, int64_t row, int64_t channels,
                       const float* weights, const Output& output);

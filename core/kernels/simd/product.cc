@@ -9,7 +9,8 @@ namespace {
 // A tile's sums fill three quarters of the vector registers, and its rows' addresses must fit the
 // others.
 constexpr int64_t kMostTileRows = 8;
-constexpr int64_t TileRowsFor(int64_t vectors) {
+constexpr int64_t TileRowsFor(Arithmetic arithmetic, int64_t vectors) {
+  if (arithmetic == Arithmetic::kCrossed) return vectors == kPanelVectors ? 5 : 6;
   return vectors == kPanelVectors ? 6 : kMostTileRows;
 }
 
@@ -106,6 +107,65 @@ template <Arithmetic kArithmetic, int64_t kRows, int64_t kVectors>
   }
 }
 
+// These are in assembly since GCC would reorder the steps, and run out of registers.
+TORCHD_INLINE Floats WithCrossed(Floats sum, Floats x0, Floats x1, Floats w0, Floats w1) {
+  Floats left;
+  Floats right;
+  asm volatile("vaddps %6, %3, %1; vaddps %5, %4, %2; vfmadd231ps %1, %2, %0"
+               : "+v"(sum), "=&v"(left), "=&v"(right)
+               : "v"(x0), "v"(x1), "v"(w0), "v"(w1));
+  return sum;
+}
+
+TORCHD_INLINE Floats WithDirect(Floats sum, Floats x, Floats w) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
+}
+
+template <int64_t kRows, int64_t kVectors>
+[[gnu::flatten]] void MultiplyCrossedTile(const Product& product, const Tile& tile) {
+  const int64_t depth = product.depth;
+  const int64_t stride = product.weights.stride;
+  const int64_t ahead_step = tile.ahead_step;
+  const char* ahead = tile.ahead;
+  const float* weights = product.weights.data;
+  std::array<const float*, kRows> inputs;
+  Unrolled<kRows>([&](auto row) { inputs[row] = product.inputs[tile.first_row + row]; });
+  std::array<Floats, kRows * kVectors> sums;
+  const auto each_sum = [&](auto body) {
+    Unrolled<kRows * kVectors>([&](auto i) { body(sums[i], i / kVectors, i % kVectors); });
+  };
+  const auto next_factors = [&] {
+    Unrolled<FetchesFor(kVectors)>([&](auto) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
+    });
+    std::array<Floats, kVectors> factors;
+    Unrolled<kVectors>([&](auto i) { factors[i] = Load(weights + (i * kLanes)); });
+    weights += stride;
+    return factors;
+  };
+  each_sum([&](Floats& sum, int64_t row, int64_t i) {
+    sum = Load(product.corrections + (i * kLanes)) + inputs[row][depth];
+  });
+  for (int64_t k = 0; k < depth; k += 4) {
+    const auto even = next_factors();
+    const auto odd = next_factors();
+    each_sum([&](Floats& sum, int64_t row, int64_t i) {
+      sum = WithCrossed(sum, Splat(inputs[row][k]), Splat(inputs[row][k + 1]), even[i], odd[i]);
+    });
+    Unrolled<2>([&](auto step) {
+      const auto factors = next_factors();
+      each_sum([&](Floats& sum, int64_t row, int64_t i) {
+        sum = WithDirect(sum, Splat(inputs[row][k + 2 + step]), factors[i]);
+      });
+    });
+  }
+  const Rows<float> totals = tile.sums;
+  each_sum([&](Floats& sum, int64_t row, int64_t) { sum *= inputs[row][depth + 1]; });
+  each_sum([&](Floats sum, int64_t row, int64_t i) { Store(totals[row] + (i * kLanes), sum); });
+}
+
 using TileFunction = void (*)(const Product&, const Tile&);
 constexpr int64_t kTileShapes = kPanelVectors * kMostTileRows;
 
@@ -115,14 +175,17 @@ constexpr auto kTileFunctions = []<int64_t... kIndex>(std::integer_sequence<int6
     constexpr auto kArithmetic = static_cast<Arithmetic>(kAt / kTileShapes);
     constexpr int64_t kVectors = (kAt % kTileShapes / kMostTileRows) + 1;
     constexpr int64_t kRows = (kAt % kMostTileRows) + 1;
-    if constexpr (kRows > TileRowsFor(kVectors) ||
-                  (kArithmetic == Arithmetic::kBf16 && kLanes < 16))
+    if constexpr (kRows > TileRowsFor(kArithmetic, kVectors) ||
+                  ((kArithmetic == Arithmetic::kBf16 || kArithmetic == Arithmetic::kCrossed) &&
+                   kLanes < 16))
       return nullptr;
+    else if constexpr (kArithmetic == Arithmetic::kCrossed)
+      return MultiplyCrossedTile<kRows, kVectors>;
     else
       return MultiplyTile<kArithmetic, kRows, kVectors>;
   };
   return std::array{kPick.template operator()<kIndex>()...};
-}(std::make_integer_sequence<int64_t, 4 * kTileShapes>());
+}(std::make_integer_sequence<int64_t, 5 * kTileShapes>());
 
 // Divides the rows evenly, as a tile of few rows is slow. Calls run(function, tile, rows) for each.
 template <typename Run>
@@ -131,7 +194,8 @@ TORCHD_INLINE void ForEachTile(const Product& product, Run run) {
   const TileFunction* const by_rows =
       &kTileFunctions[(static_cast<int64_t>(product.arithmetic) * kTileShapes) +
                       ((vectors - 1) * kMostTileRows)];
-  const auto tiles = static_cast<int>(PartsIn(product.rows, TileRowsFor(vectors)));
+  const auto tiles =
+      static_cast<int>(PartsIn(product.rows, TileRowsFor(product.arithmetic, vectors)));
   const int fewest = static_cast<int>(product.rows) / tiles;
   const int with_more = static_cast<int>(product.rows) % tiles;
   const int64_t fetches = product.taps * product.depth * FetchesFor(vectors);

@@ -33,9 +33,11 @@ Blueprint::Blueprint(const StateLayout& layout, Slots slots, std::vector<LayerRe
       ShareStorage(constants_.emplace_back(tensor.storage()));  // makes it safe to share
     }
   }
+  std::set<size_t> named;
   for (const LayerRecipe& recipe : layers_) {
     const std::optional<size_t> group = slots_.GroupOf(recipe.tensors()[0].storage());
-    names_.push_back(group ? layout.groups()[*group].entries[0].name : absl::StrCat(names_.size()));
+    names_.push_back(group && named.insert(*group).second ? layout.groups()[*group].entries[0].name
+                                                          : absl::StrCat(names_.size()));
     for (const at::Tensor& tensor : recipe.tensors())
       is_reusable_ &= tensor.dim() < 2 || slots_.GroupOf(tensor.storage()).has_value();
   }

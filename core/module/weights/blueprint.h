@@ -55,7 +55,8 @@ class Blueprint {
 
   size_t layer_count() const { return layers_.size(); }
   bool GainsFromLowPrecision(size_t layer) const { return layers_[layer].GainsFromLowPrecision(); }
-  // The name of the layer's weight, or the layer's number if the module has no name for that.
+  // The name of the layer's weight, or the layer's number if that has no name or is an earlier
+  // layer's.
   const std::string& NameOf(size_t layer) const { return names_[layer]; }
 
   // The rest lets a caller do the work of Fill in advance, in any order.

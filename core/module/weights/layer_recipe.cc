@@ -38,9 +38,8 @@ bool LayerRecipe::CanPack() const {
 
 bool LayerRecipe::GainsFromLowPrecision() const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
-  const at::Tensor weight = tensors()[0];
-  return torchd::GainsFromLowPrecision(weight.size(0), weight.size(1),
-                                       convolution != nullptr ? convolution->groups : 1);
+  return convolution != nullptr ? torchd::GainsFromLowPrecision(*convolution)
+                                : torchd::GainsFromLowPrecision(std::get<Linear>(layer)[0]);
 }
 
 bool LayerRecipe::IsExact() const {

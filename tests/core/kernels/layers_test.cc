@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/kernels/cpu.h"
 #include "core/kernels/layer.h"
 #include "core/kernels/recurrent.h"
 #include "core/kernels/tensors.h"
@@ -64,11 +65,14 @@ void ForEachPath(Check check) {
   run("small linear", RandomLinear(7, 5), at::randn({3, 7}));
   run("linear", RandomLinear(131, 67), at::randn({3, 131}));
   run("linear in slices", RandomLinear(1100, 80), at::randn({7, 1100}));
+  run("crossed linear", RandomLinear(1040, 208), at::randn({37, 1040}));
   ConvolutionLayer pointwise = RandomConvolution(40, 32, 1);
   pointwise.stride = {2, 4};
   run("pointwise convolution", pointwise, at::randn({2, 40, 6, 9}));
   run("convolution of few channels", RandomConvolution(5, 7, 3), at::randn({2, 5, 6, 9}));
   run("convolution", RandomConvolution(65, 33, 3), at::randn({2, 65, 6, 9}));
+  run("crossed convolution", RandomConvolution(80, 192, 3), at::randn({2, 80, 6, 9}));
+  run("convolution of an image", RandomConvolution(3, 32, 7), at::randn({2, 3, 6, 9}));
   run("Winograd", RandomWinograd(32, 48), at::randn({2, 32, 12, 15}));
   run("depthwise",
       ConvolutionLayer{at::randn({19, 1, 3, 3}), at::randn({19}), {1, 1}, {1, 1}, {1, 1}, 19},
@@ -251,6 +255,64 @@ TEST_F(KernelTest, AHugeValueDoesNotSpreadThroughAWinogradTile) {
   const ConvolutionLayer layer = RandomWinograd(32, 32);
   const at::Tensor x = StartingWith(1e30, at::randn({1, 32, 16, 16}));
   EXPECT_TRUE(Agrees(ByKernel(layer, x).slice(2, 2), ByAten(layer, x).slice(2, 2)));
+}
+
+// The largest error of any output, relative to the root of the sum of its terms' squares.
+double WorstErrorOf(const at::Tensor& weight, const at::Tensor& x) {
+  const at::Tensor wide_weight = weight.to(at::kDouble);
+  const at::Tensor wide_x = x.to(at::kDouble);
+  const at::Tensor errors =
+      (ByKernel(LinearLayer{weight}, x) - at::linear(wide_x, wide_weight)).abs();
+  const at::Tensor sizes = at::linear(wide_x.square(), wide_weight.square()).sqrt();
+  return (errors / (sizes + 1e-300)).max().item<double>();
+}
+
+TEST_F(KernelTest, CrossingCoversPartialTilesSlicesAndBands) {
+  if (!HasSpareAdders()) GTEST_SKIP() << "this CPU would not gain";
+  for (const auto& [inputs, outputs] : {std::pair(96, 192), {528, 201}, {1552, 320}}) {
+    const LinearLayer layer = RandomLinear(inputs, outputs);
+    const auto packed = Pack(layer, {}, Precision::kFp32);
+    for (const int64_t rows : {32, 33, 34, 35, 36, 145, 301}) {
+      const at::Tensor x = at::randn({rows, inputs});
+      x.slice(0, 1, rows, 3).slice(1, 8).zero_();  // these rows are multiplied directly
+      const at::Tensor y = packed->Run(x, {});
+      EXPECT_TRUE(Agrees(y, ByAten(layer, x))) << rows << " rows of " << inputs;
+      EXPECT_FALSE(y[0].equal(packed->Run(x[0], {}))) << "the row was not crossed";
+    }
+  }
+}
+
+TEST_F(KernelTest, EachOutputIsAccurateHoweverTheOperandsAreScaled) {
+  const auto scaled = [](at::Tensor matrix, double factor, int64_t rows, int64_t columns) {
+    matrix = matrix.clone();
+    matrix.slice(0, 0, rows).slice(1, 0, columns).mul_(factor);
+    return matrix;
+  };
+  const at::Tensor weight = at::randn({192, 512});
+  const at::Tensor x = at::randn({32, 512});
+  for (const int64_t columns : {1, 2, 50, 128, 400, 512}) {
+    for (const double large : {1.0, 20.0, 300.0, 1e9, 1e25}) {
+      for (const double small : {0.0, 1e-9, 0.04, 1.0, 6.0, 300.0}) {
+        SCOPED_TRACE(c10::str(columns, " inputs times ", large, ", with weights times ", small));
+        for (const int64_t outputs : {1, 192}) {
+          EXPECT_LT(
+              WorstErrorOf(scaled(weight, small, outputs, columns), scaled(x, large, 16, columns)),
+              1e-4);
+        }
+      }
+    }
+  }
+  for (const at::Tensor& other :
+       {x * 1e-30, x.relu(), x + 1000, x * 0, at::eye(512), x.exp().pow(3)})
+    EXPECT_LT(WorstErrorOf(weight, other), 1e-4);
+}
+
+TEST_F(KernelTest, SumsOfIntegersAreExact) {
+  for (const auto& [most_weight, most_input] : {std::pair(1, 4000), {1000, 4}}) {
+    const LinearLayer layer{at::randint(1, most_weight + 1, {192, 512}, at::kFloat)};
+    const at::Tensor x = at::randint(-most_input, most_input, {32, 512}, at::kFloat);
+    EXPECT_TRUE(Agrees(ByKernel(layer, x), ByAten(layer, x), 0));
+  }
 }
 
 TEST_F(KernelTest, EveryActivationWithAndWithoutAResidual) {
