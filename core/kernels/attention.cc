@@ -61,7 +61,8 @@ at::Tensor AttendAll(const Operands& operands, simd::AttentionHead options, Prec
   options.keys = key.size(-2);
   options.width = key.size(-1);
   options.value_width = value.size(-1);
-  if (precision != Precision::kFp32 && CpuSupports(Precision::kBf16))
+  if ((precision == Precision::kBf16 || precision == Precision::kInt8) &&
+      CpuSupports(Precision::kBf16))
     options.arithmetic = simd::Arithmetic::kBf16;
   const int64_t heads = query.numel() / queries / options.width;
   const int64_t group = query.size(-3) / key.size(-3);

@@ -257,20 +257,20 @@ bool CanPack(const ConvolutionLayer& layer) {
          std::ranges::all_of(std::array{layer.bias, scale, shift, mean, variance}, is_per_channel);
 }
 
-bool GainsFromLowPrecision(const ConvolutionLayer& layer) {
+Precision PrecisionFor(const ConvolutionLayer& layer, Precision asked) {
   const at::Tensor& weight = layer.weight;
-  if (layer.groups != 1 || weight.size(0) < kFewestToNarrow) return false;
-  return JoinsTaps(layer) ? weight.size(1) * weight.size(-1) >= kFewestToNarrow / 2
-                          : weight.size(1) >= kFewestToNarrow;
+  if (layer.groups != 1 || weight.size(0) < kFewestToNarrow) return Precision::kFp32;
+  if (weight.size(1) >= kFewestToNarrow) return asked;
+  // Joined taps are too short for int8, which has to scale each of them.
+  const bool suits_bf16 =
+      JoinsTaps(layer) && weight.size(1) * weight.size(-1) >= kFewestToNarrow / 2;
+  return suits_bf16 && (asked == Precision::kBf16 || asked == Precision::kInt8) ? Precision::kBf16
+                                                                                : Precision::kFp32;
 }
 
 std::unique_ptr<const PackedLayer> Pack(const ConvolutionLayer& layer, Epilogue epilogue,
                                         Precision precision) {
-  // Joined taps are too short for int8, which has to scale each of them.
-  if (JoinsTaps(layer) && precision != Precision::kFp32)
-    precision = CpuSupports(Precision::kBf16) ? Precision::kBf16 : Precision::kFp32;
-  return std::make_unique<PackedConvolution>(
-      layer, epilogue, GainsFromLowPrecision(layer) ? precision : Precision::kFp32);
+  return std::make_unique<PackedConvolution>(layer, epilogue, PrecisionFor(layer, precision));
 }
 
 }  // namespace torchd

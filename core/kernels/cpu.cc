@@ -26,7 +26,7 @@ const simd::Kernels& Simd() {
 bool CpuSupports(Precision precision) {
   using enum dnnl::cpu_isa;
   if (precision == Precision::kBf16) return CpuHas(avx512_core_bf16);
-  if (precision == Precision::kInt8)
+  if (precision == Precision::kInt8 || precision == Precision::kInt8WithoutBf16)
     return CpuHas(CpuHas(avx512_core) ? avx512_core_vnni : avx2_vnni);
   return CpuHas(avx2);
 }
@@ -34,6 +34,7 @@ bool CpuSupports(Precision precision) {
 simd::Arithmetic ArithmeticFor(Precision precision) {
   if (precision == Precision::kAuto || !CpuSupports(precision))
     throw std::runtime_error("this CPU has no " + std::string(Name(precision)) + " instructions");
+  if (precision == Precision::kInt8WithoutBf16) return simd::Arithmetic::kInt8;
   static_assert(static_cast<int>(simd::Arithmetic::kInt8InPairs) ==
                 static_cast<int>(Precision::kInt7));
   return static_cast<simd::Arithmetic>(precision);

@@ -24,18 +24,28 @@ float TypicalSize(std::span<const float> weights) {
   std::ranges::nth_element(sizes, median);
   if (*median < 1e-10F || *median > 1e10F) return 0;
   // With round weights, such as integers, the direct sums may be exact, and a model may rely on it.
-  const float step = std::ldexp(1.F, std::ilogb(*median) - 11);
+  const float step = std::min(std::ldexp(1.F, std::ilogb(*median) - 11), 1.F);
   const auto is_round = [&](float size) { return std::fmod(size, step) == 0; };
   return std::ranges::all_of(sizes, is_round) ? 0 : *median;
 }
 
+std::vector<float> ReachOfInputs(simd::Rows<const float> panel, int64_t depth, float typical) {
+  std::vector<float> reach(depth);
+  for (int64_t k = 0; k < depth; ++k) {
+    float sum = 0;
+    for (int64_t i = 0; i < simd::kMostLanes; ++i) sum += std::abs(panel[k][i]);
+    reach[k] = std::min(sum / (simd::kMostLanes * typical), 1.F);
+  }
+  return reach;
+}
+
 CrossedRows::CrossedRows(const simd::Product& product, const int64_t* places, float typical,
-                         float* scratch) {
+                         const float* reach, float* scratch) {
   const simd::Kernels& kernels = Simd();
   absl::InlinedVector<int64_t, 160> unfit;
   for (int64_t row = 0; row < product.rows; ++row) {
     if (kernels.cross_inputs(product.inputs + row, product.rows, product.taps, product.offset,
-                             product.depth, typical, scratch)) {
+                             product.depth, typical, reach, scratch)) {
       fit_.inputs.push_back(scratch);
       fit_.places.push_back(places[row]);
       scratch += RowSize(product.taps * product.depth);

@@ -78,14 +78,13 @@ bool CanPack(const LinearLayer& layer) {
          (!bias.defined() || (IsDenseFloat(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
 }
 
-bool GainsFromLowPrecision(const LinearLayer& layer) {
-  return std::ranges::min(layer.weight.sizes()) >= kFewestToNarrow;
+Precision PrecisionFor(const LinearLayer& layer, Precision asked) {
+  return std::ranges::min(layer.weight.sizes()) >= kFewestToNarrow ? asked : Precision::kFp32;
 }
 
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision) {
-  return std::make_unique<PackedLinear>(
-      layer, epilogue, GainsFromLowPrecision(layer) ? precision : Precision::kFp32);
+  return std::make_unique<PackedLinear>(layer, epilogue, PrecisionFor(layer, precision));
 }
 
 }  // namespace torchd

@@ -53,7 +53,7 @@ at::Tensor Linear(const at::Tensor& input, const at::Tensor& weight, const Optio
 at::Tensor SoftmaxWeights(const at::Tensor& scores, int64_t dimension,
                           std::optional<at::ScalarType> dtype = std::nullopt);
 
-// Replaces at::scaled_dot_product_attention. Any precision below F32 means BF16, if the CPU has it.
+// Replaces at::scaled_dot_product_attention. kBf16 and kInt8 mean BF16, if the CPU has it.
 at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& mask, double dropout = 0, bool is_causal = false,
                      std::optional<double> scale = std::nullopt, bool has_groups = false,

@@ -120,6 +120,8 @@ void Panels::PlanCrossing() {
   if (typical == 0) return;
   for (Slice& slice : slices_) {
     slice.corrections.resize(outputs_ + simd::kMostLanes);
+    slice.reach = ReachOfInputs({WeightsOf(panels_[0], slice), panels_[0].outputs},
+                                slice.taps * slice.words, typical);
     for (const Panel& panel : panels_) {
       float* const corrections = &slice.corrections[panel.first_output];
       if (Simd().cross_weights({WeightsOf(panel, slice), panel.outputs}, slice.taps * slice.words,
@@ -170,7 +172,8 @@ void Panels::MultiplyBand(const Band& band, int64_t first, int64_t end, bool bac
         Simd().multiply(product, part, band.places.data());
         continue;
       }
-      if (!crossed) crossed.emplace(product, band.places.data(), typical_weight_, scratch);
+      if (!crossed)
+        crossed.emplace(product, band.places.data(), typical_weight_, slice.reach.data(), scratch);
       crossed->Multiply(product, corrections, part);
     }
   }

@@ -36,6 +36,7 @@ class Panels final : public Weights {
     int64_t first_tap, taps, first_word, words;
     // For crossing, by output. A panel that is not fit for it starts with NaN.
     std::vector<float> corrections;
+    std::vector<float> reach;  // by input; see ReachOfInputs
   };
 
   void PlanPanels(int64_t groups);

@@ -8,11 +8,12 @@ namespace torchd {
 namespace {
 
 // Indexed by Precision.
-constexpr std::array<std::array<std::string_view, 3>, 5> kPrecisionNames = {
+constexpr std::array<std::array<std::string_view, 3>, 6> kPrecisionNames = {
     {{"fp32", "f32", "float32"},
      {"bf16", "bfloat16", "bf16"},
      {"int8", "i8", "qint8"},
      {"int7", "int7", "int7"},
+     {"int8", "int8", "int8"},
      {"auto", "auto", "auto"}}};
 
 }  // namespace

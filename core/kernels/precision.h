@@ -12,7 +12,8 @@ enum class Precision : uint8_t {
   kBf16,
   kInt8,
   kInt7,  // what a config's int8 means on a CPU without VNNI: the weights have only 7 bits
-  kAuto,  // only in a config
+  kInt8WithoutBf16,  // what it means on a CPU with VNNI but no BF16: attention stays in F32
+  kAuto,             // only in a config
 };
 
 // Such as "fp32".

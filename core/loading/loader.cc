@@ -125,7 +125,8 @@ class Loader {
   bool HasPrecisionOfSibling() const {
     const PrecisionChoice& own = version_.record.precision;
     const PrecisionChoice& other = sibling_->record.precision;
-    return own.name == other.name && own.wide_layers == other.wide_layers;
+    return own.name == other.name && own.had_bf16 == other.had_bf16 &&
+           own.wide_layers == other.wide_layers;
   }
 
   // Returns true if the version needs no weights of its own.

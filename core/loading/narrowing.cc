@@ -36,7 +36,14 @@ absl::Duration ThreadTime() {
 }
 
 Precision OnThisCpu(Precision asked) {
-  return asked == Precision::kInt8 && !CpuSupports(asked) ? Precision::kInt7 : asked;
+  if (asked != Precision::kInt8) return asked;
+  if (!CpuSupports(asked)) return Precision::kInt7;
+  return CpuSupports(Precision::kBf16) ? asked : Precision::kInt8WithoutBf16;
+}
+
+std::optional<Precision> PrecisionOf(const PrecisionChoice& choice) {
+  const std::optional<Precision> named = PrecisionFromName(choice.name);
+  return named == Precision::kInt8 && !choice.had_bf16 ? Precision::kInt8WithoutBf16 : named;
 }
 
 // The probe with only the first few rows of each input, which the module may not take.
@@ -57,11 +64,10 @@ std::vector<Precision> ByLayer(const Blueprint& blueprint, Precision precision,
                                const std::map<std::string, std::string>& wide = {}) {
   std::vector<Precision> by_layer(blueprint.layer_count(), Precision::kFp32);
   for (size_t i = 0; i < by_layer.size(); ++i) {
-    if (!blueprint.GainsFromLowPrecision(i)) continue;
     const auto named = wide.find(blueprint.NameOf(i));
-    const Precision own = named == wide.end()
-                              ? precision
-                              : PrecisionFromName(named->second).value_or(Precision::kFp32);
+    const Precision own = blueprint.PrecisionFor(
+        i, named == wide.end() ? precision
+                               : PrecisionFromName(named->second).value_or(Precision::kFp32));
     if (CpuSupports(own)) by_layer[i] = own;
   }
   return by_layer;
@@ -71,10 +77,19 @@ size_t NarrowLayersIn(std::span<const Precision> by_layer) {
   return by_layer.size() - std::ranges::count(by_layer, Precision::kFp32);
 }
 
-bool NamesItsClasses(const Version& version) {
-  const auto has_labels = [](const auto& holder) { return !holder.labels.empty(); };
-  return std::ranges::any_of(version.interface.processing()->tasks, has_labels) ||
-         std::ranges::any_of(version.config->declared.outputs, has_labels);
+// How many classes each output has whose classes the version names.
+std::vector<int64_t> ClassCountsOf(const Version& version) {
+  std::vector<int64_t> counts;
+  for (const Task& task : version.interface.processing()->tasks) {
+    if (!task.labels.empty()) counts.push_back(std::ssize(task.labels));
+  }
+  for (const DeclaredValue& output : version.config->declared.outputs) {
+    if (output.labels.empty()) continue;
+    // A label file may name only the first classes.
+    const bool is_stated = !output.shape.empty() && output.shape.back() > 0;
+    counts.push_back(is_stated ? output.shape.back() : std::ssize(output.labels));
+  }
+  return counts;
 }
 
 }  // namespace
@@ -83,7 +98,8 @@ Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader&
                      Prober& prober)
     : version_(version), blueprint_(blueprint), weights_(weights), prober_(prober) {
   for (size_t i = 0; i < blueprint.layer_count(); ++i) {
-    if (blueprint.GainsFromLowPrecision(i)) candidates_.push_back(i);
+    if (blueprint.PrecisionFor(i, OnThisCpu(Precision::kInt8)) != Precision::kFp32)
+      candidates_.push_back(i);
   }
 }
 
@@ -123,7 +139,8 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer
   ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Values> answers,
                         AnswersTo(real_.probes, version_, prober_));
-  Form form{std::move(by_layer), version_.prepared, AccuracyOf(real_.outputs, answers)};
+  Form form{std::move(by_layer), version_.prepared,
+            AccuracyOf(real_.outputs, answers, ClassCountsOf(version_))};
   if (judges_gates_ && Passes(form))
     form.gates = CheckGates(version_, version_.config->gates, prober_);
   return form;
@@ -132,7 +149,7 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer
 bool Narrowing::Passes(const Form& form) const {
   AccuracyConfig bound = version_.config->accuracy;
   bound.min_cosine += kReserve * (1 - bound.min_cosine);
-  if (!bound.min_top_classes && NamesItsClasses(version_))
+  if (!bound.min_top_classes && !ClassCountsOf(version_).empty())
     bound.min_top_classes = kDefaultClassesKept;
   return form.gates.ok() && form.accuracy.Meets(bound);
 }
@@ -146,7 +163,7 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
     if (AccuracyOf(few.outputs, few.outputs).rows >= kRowsForRanking) break;
   }
   if (few.empty()) few.Add(version_, real_.probes[0], prober_);
-  const bool passes_bf16 = precision != Precision::kBf16 && CpuSupports(Precision::kBf16);
+  const bool passes_bf16 = precision == Precision::kInt8;
   std::vector<Step> steps;
   const size_t group_size = (candidates_.size() + kMostGroups - 1) / kMostGroups;
   for (size_t first = 0; first < candidates_.size(); first += group_size) {
@@ -155,7 +172,7 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
     std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
     double work = 0;
     for (const size_t layer : group) {
-      by_layer[layer] = precision;
+      by_layer[layer] = blueprint_.PrecisionFor(layer, precision);
       work += static_cast<double>(work_[layer]);
     }
     ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
@@ -163,7 +180,7 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
                           AnswersTo(few.probes, version_, prober_));
     const double worth = std::max(AccuracyOf(few.outputs, answers).mean_loss, 0.0) / work;
     for (const size_t layer : group) {
-      // The step from BF16 to F32 adds twice the time of the step before it.
+      // Going from BF16 to F32 costs about twice as much time as going from int8 to BF16.
       if (passes_bf16) steps.push_back({layer, Precision::kBf16, worth});
       steps.push_back({layer, Precision::kFp32, passes_bf16 ? worth * kLossInBf16 / 2 : worth});
     }
@@ -173,12 +190,12 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
 }
 
 absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
-  // While these two forms are held, any mixture of them needs no packing.
+  // While this form and the one in F32 are held, their layers need not be packed again.
   ABSL_ASSIGN_OR_RETURN(Form narrow, Judge(ByLayer(blueprint_, precision)));
   if (Passes(narrow)) return narrow;
   // A new version starts with the record of the one that it is made from.
   if (const PrecisionChoice& earlier = version_.record.precision;
-      earlier.name == Name(precision) && !earlier.wide_layers.empty()) {
+      PrecisionOf(earlier) == precision && !earlier.wide_layers.empty()) {
     ABSL_ASSIGN_OR_RETURN(Form as_before,
                           Judge(ByLayer(blueprint_, precision, earlier.wide_layers)));
     if (Passes(as_before)) return as_before;
@@ -196,14 +213,14 @@ absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
     ABSL_ASSIGN_OR_RETURN(Form form, Judge(std::move(by_layer)));
     const bool has_passed = Passes(form);
     (has_passed ? enough : too_few) = count;
-    if (has_passed) best = std::move(form);
+    if (has_passed && NarrowLayersIn(form.by_layer) > 0) best = std::move(form);
   }
   if (best) return *std::move(best);
   return kTooInaccurate.AddTo(
       FailedPrecondition("no layer can run in ", Name(version_.config->precision),
                          " as accurately as the config asks. With all of them in it, ",
                          narrow.gates.ok() ? narrow.accuracy.ToString() : narrow.gates.message(),
-                         ". Set `precision: auto`, or ask for less"));
+                         ". Set `precision: auto`, or lower the bounds under `accuracy`"));
 }
 
 absl::StatusOr<double> Narrowing::SecondsOf(const std::shared_ptr<const PreparedModule>& form) {
@@ -240,10 +257,12 @@ absl::StatusOr<PrecisionChoice> Narrowing::ChooseFastest() {
 
 PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
   Use(form.prepared);
-  PrecisionChoice choice{.name = std::string(Name(precision)),
-                         .accuracy = form.accuracy.ToString()};
+  PrecisionChoice choice{
+      .name = std::string(Name(precision)),
+      .accuracy = form.accuracy.ToString(),
+      .had_bf16 = precision == Precision::kBf16 || precision == Precision::kInt8};
   for (size_t layer = 0; layer < form.by_layer.size(); ++layer) {
-    if (blueprint_.GainsFromLowPrecision(layer) && form.by_layer[layer] != precision)
+    if (form.by_layer[layer] != blueprint_.PrecisionFor(layer, precision))
       choice.wide_layers[blueprint_.NameOf(layer)] = Name(form.by_layer[layer]);
   }
   version_.narrow_layers = NarrowLayersIn(form.by_layer);
@@ -269,7 +288,7 @@ absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent,
   const auto packed = version_.prepared;  // held so that its layers are not packed again
   // An adapter that keeps its base's choice shares the base's layers and batches.
   const PrecisionChoice& earlier = version_.record.precision;
-  if (const Precision of_base = PrecisionFromName(earlier.name).value_or(Precision::kFp32);
+  if (const Precision of_base = PrecisionOf(earlier).value_or(Precision::kFp32);
       !updates.empty() && of_base != Precision::kFp32 && CpuSupports(of_base) &&
       (asked == of_base || asked == Precision::kAuto)) {
     ABSL_ASSIGN_OR_RETURN(const Form as_base,
@@ -282,7 +301,7 @@ absl::StatusOr<PrecisionChoice> Narrowing::Choose(const RecentProbes& recent,
 }
 
 absl::Status Narrowing::Apply(const PrecisionChoice& choice) {
-  const std::optional<Precision> precision = PrecisionFromName(choice.name);
+  const std::optional<Precision> precision = PrecisionOf(choice);
   if (!precision || !CpuSupports(*precision))
     return Unimplemented("this CPU lacks the instructions");
   Form form{ByLayer(blueprint_, *precision, choice.wide_layers)};

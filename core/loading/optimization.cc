@@ -176,7 +176,9 @@ std::string DescribeNarrowForm(const Version& version, const PrecisionChoice& ch
                                         : absl::StrCat(left > 0 ? ", " : " and ", count, " in ",
                                                        Name(precision)));
   }
-  return absl::StrCat(text, "; ", choice.accuracy);
+  const bool is_wider = choice.had_bf16 && !CpuSupports(Precision::kBf16);
+  return absl::StrCat(text, is_wider ? "; with BF16, which this CPU lacks, " : "; ",
+                      choice.accuracy);
 }
 
 bool Refill(Version& version, std::shared_ptr<const Blueprint> proven, WeightReader& weights) {

@@ -49,8 +49,10 @@ void from_json(const nlohmann::json& json, StoredFile& file) {
 void to_json(nlohmann::json& json, const PrecisionChoice& choice) {
   json = choice.name;
   if (choice != PrecisionChoice{choice.name})
-    json = {
-        {"name", choice.name}, {"wide_layers", choice.wide_layers}, {"accuracy", choice.accuracy}};
+    json = {{"name", choice.name},
+            {"wide_layers", choice.wide_layers},
+            {"accuracy", choice.accuracy},
+            {"had_bf16", choice.had_bf16}};
 }
 
 void from_json(const nlohmann::json& json, PrecisionChoice& choice) {
@@ -61,6 +63,7 @@ void from_json(const nlohmann::json& json, PrecisionChoice& choice) {
   json.at("name").get_to(choice.name);
   json.at("wide_layers").get_to(choice.wide_layers);
   json.at("accuracy").get_to(choice.accuracy);
+  json.at("had_bf16").get_to(choice.had_bf16);
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fit, key, sources, notes)

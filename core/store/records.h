@@ -61,9 +61,10 @@ absl::Time TimeIn(const std::string& text);
 // Stored as the bare name if that is all there is.
 struct PrecisionChoice {
   std::string name;  // empty in format 1
-  // The precisions of the layers that stay wider for the sake of accuracy, by their weights' names.
+  // The precisions of the layers that stay wider for the sake of accuracy, by Blueprint::NameOf.
   std::map<std::string, std::string> wide_layers;
   std::string accuracy;  // as it was measured, in words
+  bool had_bf16 = true;  // whether the CPU that judged it had BF16, which int8 uses in places
 
   bool operator==(const PrecisionChoice&) const = default;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -55,18 +56,22 @@ void Count(const at::Tensor& is_kept, Accuracy::Share& share) {
   share.all += is_kept.numel();
 }
 
-bool IsAtLeast(const Accuracy::Share& share, double least) {
-  return share.all == 0 ||
-         static_cast<double>(share.kept) / static_cast<double>(share.all) >= least;
+double Fraction(const Accuracy::Share& share) {
+  return share.all == 0 ? 1 : static_cast<double>(share.kept) / static_cast<double>(share.all);
+}
+
+Accuracy::Share Worst(const std::map<std::string, Accuracy::Share>& by_output) {
+  return by_output.empty() ? Accuracy::Share()
+                           : std::ranges::min(std::views::values(by_output), {}, Fraction);
 }
 
 }  // namespace
 
 bool Accuracy::Meets(const AccuracyConfig& bound) const {
-  const double least = bound.min_top_classes.value_or(0);
-  return cosine >= bound.min_cosine && IsAtLeast(top_classes, least) &&
-         IsAtLeast(if_reversed, least) &&
-         IsAtLeast(labels, bound.min_top_classes.value_or(kDefaultClassesKept));
+  return cosine >= bound.min_cosine &&
+         std::min(Fraction(top_classes), Fraction(if_reversed)) >=
+             bound.min_top_classes.value_or(0) &&
+         Fraction(labels) >= bound.min_top_classes.value_or(kDefaultClassesKept);
 }
 
 std::string Accuracy::ToString() const {
@@ -75,13 +80,18 @@ std::string Accuracy::ToString() const {
   if (top_classes.all > 0)
     absl::StrAppend(&text, ", and ", top_classes.kept, " of ", top_classes.all,
                     " top classes are kept");
+  if (Fraction(if_reversed) < Fraction(top_classes))
+    absl::StrAppend(&text, " (", if_reversed.kept, " if each error had the other sign)");
   if (labels.all > 0)
     absl::StrAppend(&text, ", and ", labels.kept, " of ", labels.all, " labels are kept");
   return text;
 }
 
-Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> answers) {
+Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> answers,
+                    std::span<const int64_t> class_counts) {
   Accuracy accuracy;
+  std::map<std::string, Accuracy::Share> top_classes;
+  std::map<std::string, Accuracy::Share> if_reversed;
   std::map<std::pair<std::string, int64_t>, RowPairs> by_name_and_width;
   std::map<std::string, int64_t> rows_by_name;
   for (size_t i = 0; i < references.size(); ++i) {
@@ -104,11 +114,12 @@ Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> 
         Count(reference == answer, accuracy.labels);
         continue;
       }
-      if (reference.dim() == 2 && reference.size(1) > 1 && !reference.is_complex()) {
+      if (reference.dim() == 2 && reference.size(1) > 1 && !reference.is_complex() &&
+          (class_counts.empty() || std::ranges::count(class_counts, reference.size(1)) > 0)) {
         const at::Tensor top = reference.argmax(1);
         const at::Tensor error = (answer - reference).nan_to_num(0);  // a mask may be infinite
-        Count(top == answer.argmax(1), accuracy.top_classes);
-        Count(top == (reference - error).argmax(1), accuracy.if_reversed);
+        Count(top == answer.argmax(1), top_classes[output.name]);
+        Count(top == (reference - error).argmax(1), if_reversed[output.name]);
       }
       const at::Tensor rows = AsRows(reference);
       RowPairs& pairs = by_name_and_width[{output.name, rows.size(1)}];
@@ -116,6 +127,8 @@ Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> 
       pairs.answers.push_back(AsRows(answer));
     }
   }
+  accuracy.top_classes = Worst(top_classes);
+  accuracy.if_reversed = Worst(if_reversed);
   std::vector<at::Tensor> cosines;
   cosines.reserve(by_name_and_width.size());
   for (const auto& [key, pairs] : by_name_and_width)

@@ -28,13 +28,15 @@ struct Accuracy {
   double cosine = 1;
   double mean_loss = 0;  // of the cosine, over the rows
   int64_t rows = 0;      // of the output that has the most
-  Share top_classes;     // of rows of scores
+  Share top_classes;     // of rows of scores, in the output that keeps the fewest
   Share if_reversed;     // the same, had every error had the other sign
   Share labels;          // of integers, bools and strings
 };
 
-// Each of `answers` is for the same request as that of `references`. May throw.
+// Each of `answers` is for the same request as that of `references`. Scores are the two-dimensional
+// outputs that are as wide as one of `class_counts`, or all of them if that is empty. May throw.
 // REQUIRES: the tensors are dense and on the CPU.
-Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> answers);
+Accuracy AccuracyOf(std::span<const Values> references, std::span<const Values> answers,
+                    std::span<const int64_t> class_counts = {});
 
 }  // namespace torchd

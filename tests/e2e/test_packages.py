@@ -169,7 +169,7 @@ def test_a_package_that_only_views_its_input_is_refused_unless_it_is_stored(serv
     package = compile_package(Viewing(), (torch.ones(2, 3, 4),), None, {"x": {2: Dim("n")}})
     save_folder(models / "m", {"model.pt2": package})
     daemon = serve(ready=False)
-    assert "example inputs were contiguous" in until(lambda: daemon.info("m").problem)
+    assert "does not state an input's layout" in until(lambda: daemon.info("m").problem)
     (models / "m/torchd.yaml").write_text(VOUCHED)
     until(lambda: daemon.info("m").current_version)
     # Releases that did not refuse the package stored it with no such key.

@@ -170,26 +170,50 @@ def test_the_config_states_the_bound(serve, models, accuracy, serves):
     assert ("as accurately as the config asks" not in checked.info("m").problem) == serves
 
 
+class WithSigns(nn.Sequential):
+    def forward(self, input):
+        return super().forward(input), input[:, :4].sign(), input[:, 4:8].sign()
+
+
 def test_a_classifier_that_names_its_classes_keeps_them_by_default(serve, models):
     module, x, unseen = mlp(64, 256, 256, 100), torch.randn(2000, 64), torch.randn(5000, 64)
     module[-1].bias.zero_()
     declared = """
         backend: "pytorch"
         input {name: "input" data_type: TYPE_FP32 dims: [-1, 64]}
-        output {name: "output" data_type: TYPE_FP32 dims: [-1, 100] %s}
+        output {name: "scores__0" data_type: TYPE_FP32 dims: [-1, 100] %s}
+        output {name: "exact__1" data_type: TYPE_FP32 dims: [-1, 4]}
+        output {name: "exact__2" data_type: TYPE_FP32 dims: [-1, 4]}
     """
     for name, labels in {"named": 'label_filename: "labels.txt"', "nameless": ""}.items():
-        folder = save_triton(models / name, declared % labels, {1: torch.jit.trace(module, x)})
+        traced = torch.jit.trace(WithSigns(*module), x)
+        folder = save_triton(models / name, declared % labels, {1: traced})
         (folder / "labels.txt").write_text("\n".join(map(str, range(100))))
         (folder / "torchd.yaml").write_text("precision: int8\nsamples: [{input: x.npy}]")
         numpy.save(folder / "x.npy", x.numpy())
     daemon = serve()
 
     def kept(name):
-        got = daemon.predict(name, input=unseen)["output"]
+        got = daemon.predict(name, input=unseen)["scores__0"]
         return (got.argmax(1) == module(unseen).argmax(1)).double().mean()
 
     assert kept("nameless") < 0.985 < kept("named") < 1
+
+
+def test_a_near_tie_does_not_keep_its_class_by_luck(serve, models):
+    """The lead is less than the rounding error, which favours one of the two classes."""
+    module, x = mlp(64, 32), torch.randn(1, 64)
+    for name, leader in {"first": 0, "second": 1}.items():
+        module[0].bias[:2] += 5 - module(x)[0, :2]
+        module[0].bias[leader] += 1e-5
+        save(models / name, module, x, "precision: int8\naccuracy: {min_top_classes: 100%}")
+    daemon = serve(ready=False)
+    problems = [
+        until(lambda name=name: (info := daemon.info(name)) and info.problem)
+        for name in ("first", "second")
+    ]
+    lucky = "1 of 1 top classes are kept (0 if each error had the other sign)"
+    assert sorted(lucky in problem for problem in problems) == [False, True]
 
 
 def test_a_score_is_judged_against_its_spread_and_not_its_size(share, models, m):
@@ -206,7 +230,7 @@ def test_layers_stay_wide_until_the_gates_pass(share, models, m):
     config = f"precision: int8\naccuracy: {{min_cosine: 0}}\n{gate}"
     save(models / m, module, x := rows(50), config, samples=False)
     numpy.save(models / m / "y.npy", module(x).numpy())
-    assert re.match(rf"\d layers? in {INT8} and \d in (bf16|fp32)", optimization(share(), m))
+    assert re.match(rf"\d layers? in {INT8} and \d in {WIDER}", optimization(share(), m))
 
 
 def test_without_samples_a_version_is_judged_on_recent_requests(serve, models):
@@ -293,6 +317,45 @@ def test_a_version_does_not_load_with_fewer_bits_than_it_was_judged_with(serve, 
     serve().stop()
     daemon = serve(ready=False, **AVX2)
     assert "in int8, and cannot run in that here" in until(lambda: daemon.info("m").problem)
+
+
+class Sensor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.first, self.last = nn.Conv1d(4, 64, 5), mlp(64, 64), mlp(64, 64)
+
+    def forward(self, input):
+        x = self.first(self.conv(input).mT)[:, None]
+        return self.last(F.scaled_dot_product_attention(x, x, x))
+
+
+NO_BF16 = {"env": os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"}}
+
+
+@pytest.mark.skipif(WIDER != "bf16", reason="needs BF16")
+@pytest.mark.parametrize("options", [NO_BF16, AVX2], ids=["VNNI", "AVX2"])
+def test_a_version_that_was_judged_without_bf16_never_uses_it(serve, models, options):
+    save(models / "m", Sensor(), x := torch.randn(20, 4, 30), "precision: int8")
+    daemon = serve(**options)
+    before = optimization(daemon), daemon.predict("m", input=x)["output"]
+    assert re.match("2 layers in int. and 1 in fp32", before[0])
+    daemon.stop()
+    daemon = serve()
+    assert optimization(daemon) == before[0]
+    # Another instruction set may round a rare value the other way.
+    assert (daemon.predict("m", input=x)["output"] - before[1]).abs().median() < 1e-6
+
+
+@pytest.mark.skipif(WIDER != "bf16", reason="needs BF16")
+def test_the_bf16_layers_of_an_int8_version_widen_on_a_cpu_without_it(serve, models):
+    module, rows = tabular(64, 128, 128, 8)
+    save(models / "m", module, x := rows(200), "precision: int8\naccuracy: {min_cosine: 0.99}")
+    daemon = serve()
+    assert optimization(daemon).startswith("1 layer in int8, 1 in bf16 and 1 in fp32; on 200 rows")
+    daemon.stop()
+    daemon = serve(**NO_BF16)
+    assert optimization(daemon).startswith("1 layer in int8 and 2 in fp32; with BF16, which this")
+    assert worst_cosine(daemon, module, x) > 0.999
 
 
 @measures_memory

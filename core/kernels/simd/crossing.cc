@@ -16,7 +16,7 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
 [[gnu::flatten]] bool CrossWeights(Rows<const float> weights, int64_t depth, int64_t columns,
                                    float typical, float* corrections) {
   const auto length = static_cast<float>(depth);
-  const float unit = 1 / (kSlight * typical * typical);
+  const float unit = 1 / (16 * typical * typical);
   float unfit = 0;
   ForEachVector(columns, [&](int64_t column, auto lanes) {
     Floats sum{};
@@ -31,6 +31,7 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
           [&](auto i) { slight += Abs(weight(i)) < typical / kSlight ? Splat(1) : Floats{}; });
     }
     lanes.Store(corrections + column, -sum);
+    // Pairs' products may add up to 16 times the size of a sum of typical terms.
     const auto is_fit = squares < length && slight < length / 8;
     unfit += Sum(lanes.Keep(is_fit ? Floats{} : Splat(1)));
   });
@@ -38,7 +39,8 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
 }
 
 [[gnu::flatten]] bool CrossInputs(const float* const* taps, int64_t step, int64_t count,
-                                  int64_t offset, int64_t depth, float typical, float* row) {
+                                  int64_t offset, int64_t depth, float typical, const float* reach,
+                                  float* row) {
   const auto each_vector = [&](auto body) {
     for (int64_t tap = 0; tap < count; ++tap) {
       const float* const values = taps[tap * step] + offset;
@@ -49,20 +51,31 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
   Floats total{};
   each_vector([&](Floats x, int64_t) { total += x * x; });
   const float size = __builtin_sqrtf(Sum(total) / length);
-  if (!(size > 1e-15F && size < 1e15F)) return false;
+  const bool is_moderate = size > 1e-15F && size < 1e15F;  // and so not NaN
+  if (!is_moderate) return false;
 
   const float factor = PowerOfTwoNear(typical / size);
+  const float unit = 1 / (size * factor);
   Floats sum{};
+  Floats squares{};
+  Floats reached{};
   Floats solid{};
   each_vector([&](Floats x, int64_t place) {
-    solid += Abs(x) > size / kSlight ? Splat(1) : Floats{};
     x *= factor;
-    sum += x * Swapped<1>(x);
     Store(row + place, x);
+    const Floats relative = x * unit;
+    const Floats product = relative * Swapped<1>(relative);
+    const Floats term = relative * Load(reach + place);
+    sum += x * Swapped<1>(x);
+    squares += product * product;
+    reached += term * term;
+    solid += Abs(relative) > 1 / kSlight ? Splat(1) : Floats{};
   });
-  row[count * depth] = -Sum((LaneNumbers() & 3) == 0 ? sum : Floats{});
+  const auto of_pairs = [](Floats all) { return Sum((LaneNumbers() & 3) == 0 ? all : Floats{}); };
+  row[count * depth] = -of_pairs(sum);
   row[(count * depth) + 1] = 1 / factor;
-  return Sum(solid) >= length / 4;
+  const float terms = Sum(reached);
+  return terms >= length / 8 && of_pairs(squares) <= 8 * terms && Sum(solid) >= length / 4;
 }
 
 }  // namespace torchd::simd::TORCHD_ISA

@@ -159,7 +159,7 @@ struct Kernels {
                         float* corrections);
   // Joins `count` taps, whose addresses are `step` apart, into `row`. It ends with two more floats.
   bool (*cross_inputs)(const float* const* taps, int64_t step, int64_t count, int64_t offset,
-                       int64_t depth, float typical, float* row);
+                       int64_t depth, float typical, const float* reach, float* row);
 
   // Each makes one row of one image. `weights` has a row of channels for each tap.
   void (*convolve_channels)(const float* image, const Windows& windows, int64_t row,

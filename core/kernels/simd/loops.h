@@ -26,7 +26,7 @@ void Quantize(const float* values, int64_t count, int64_t padded, float limit, f
 bool CrossWeights(Rows<const float> weights, int64_t depth, int64_t columns, float typical,
                   float* corrections);
 bool CrossInputs(const float* const* taps, int64_t step, int64_t count, int64_t offset,
-                 int64_t depth, float typical, float* row);
+                 int64_t depth, float typical, const float* reach, float* row);
 
 // channels.cc
 void ConvolveChannels(const float* image, const Windows& windows, int64_t row, int64_t channels,

@@ -275,11 +275,10 @@ std::vector<Hazard> HazardsOf(const Program& program) {
                        "with GCC, or with inductor_configs={\"cpp.threads\": 1}"});
   }
   if (facts.has_unordered_strides) {
-    hazards.push_back(
-        {kUncheckedInputs,
-         "torchd cannot tell which inputs are safe for this package, which is right only if its "
-         "example inputs were contiguous; if the model returns a view of an input, clone() it, and "
-         "compile with PyTorch 2.14 or later"});
+    hazards.push_back({kUncheckedInputs,
+                       "torchd cannot tell which inputs are safe for this package, as it does not "
+                       "state an input's layout; if the model returns a view of an input, clone() "
+                       "it, and compile with PyTorch 2.14 or later"});
   }
   // Export turns a bound on a multiple of one size into that size's range, which is checked.
   const size_t sizes = SmallestSizes(facts.inputs).size();

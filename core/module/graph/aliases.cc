@@ -30,9 +30,10 @@ constexpr auto kComposedAndFresh = std::to_array<std::string_view>({
     "var", "vstack", "where"});
 
 constexpr auto kAlwaysViews = std::to_array<std::string_view>({
-    "alias", "chunk", "detach", "diagonal", "expand", "expand_as", "movedim", "narrow", "permute",
-    "select", "slice", "split", "split_with_sizes", "squeeze", "swapaxes", "t", "transpose",
-    "unbind", "unflatten", "unfold", "unsqueeze"});
+    "alias", "broadcast_to", "chunk", "detach", "diagonal", "dsplit", "expand", "expand_as",
+    "hsplit", "moveaxis", "movedim", "mT", "narrow", "numpy_T", "permute", "select", "slice",
+    "split", "split_with_sizes", "squeeze", "swapaxes", "swapdims", "t", "tensor_split",
+    "transpose", "unbind", "unflatten", "unfold", "unsqueeze", "vsplit"});
 // clang-format on
 
 bool IsAnnotated(const c10::Argument& argument) { return argument.alias_info() != nullptr; }

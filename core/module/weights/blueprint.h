@@ -54,7 +54,9 @@ class Blueprint {
       WeightReader& reader, std::span<const Precision> by_layer = {}) const;
 
   size_t layer_count() const { return layers_.size(); }
-  bool GainsFromLowPrecision(size_t layer) const { return layers_[layer].GainsFromLowPrecision(); }
+  Precision PrecisionFor(size_t layer, Precision asked) const {
+    return layers_[layer].PrecisionFor(asked);
+  }
   // The name of the layer's weight, or the layer's number if that has no name or is an earlier
   // layer's.
   const std::string& NameOf(size_t layer) const { return names_[layer]; }

@@ -36,10 +36,10 @@ bool LayerRecipe::CanPack() const {
                              [](const LinearLayer& part) { return torchd::CanPack(part); });
 }
 
-bool LayerRecipe::GainsFromLowPrecision() const {
+Precision LayerRecipe::PrecisionFor(Precision asked) const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
-  return convolution != nullptr ? torchd::GainsFromLowPrecision(*convolution)
-                                : torchd::GainsFromLowPrecision(std::get<Linear>(layer)[0]);
+  return convolution != nullptr ? torchd::PrecisionFor(*convolution, asked)
+                                : torchd::PrecisionFor(std::get<Linear>(layer)[0], asked);
 }
 
 bool LayerRecipe::IsExact() const {

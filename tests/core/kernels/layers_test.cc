@@ -14,7 +14,10 @@
 namespace torchd::test {
 namespace {
 
-Precision Int8() { return CpuSupports(Precision::kInt8) ? Precision::kInt8 : Precision::kInt7; }
+Precision Int8() {
+  if (!CpuSupports(Precision::kInt8)) return Precision::kInt7;
+  return CpuSupports(Precision::kBf16) ? Precision::kInt8 : Precision::kInt8WithoutBf16;
+}
 
 LinearLayer RandomLinear(int64_t inputs, int64_t outputs) {
   return {at::randn({outputs, inputs}) / std::sqrt(inputs), at::randn({outputs})};
@@ -307,8 +310,22 @@ TEST_F(KernelTest, EachOutputIsAccurateHoweverTheOperandsAreScaled) {
     EXPECT_LT(WorstErrorOf(weight, other), 1e-4);
 }
 
+TEST_F(KernelTest, LargeFeaturesWithSmallWeightsCostLittleAccuracy) {
+  for (const int64_t features : {1, 2, 8, 50}) {
+    for (const double size : {3.0, 10.0, 30.0, 100.0, 400.0}) {
+      const at::Tensor weight = at::randn({256, 512});
+      const at::Tensor x = at::randn({64, 512});
+      x.slice(1, 0, features).mul_(0.3).add_(1).mul_(size);
+      weight.slice(1, 0, features).div_(size);
+      // Eight rows are too few to be crossed.
+      EXPECT_LT(WorstErrorOf(weight, x), 8 * WorstErrorOf(weight, x.slice(0, 0, 8)))
+          << features << " features of " << size;
+    }
+  }
+}
+
 TEST_F(KernelTest, SumsOfIntegersAreExact) {
-  for (const auto& [most_weight, most_input] : {std::pair(1, 4000), {1000, 4}}) {
+  for (const auto& [most_weight, most_input] : {std::pair(1, 4000), {1000, 4}, {30000, 2}}) {
     const LinearLayer layer{at::randint(1, most_weight + 1, {192, 512}, at::kFloat)};
     const at::Tensor x = at::randint(-most_input, most_input, {32, 512}, at::kFloat);
     EXPECT_TRUE(Agrees(ByKernel(layer, x), ByAten(layer, x), 0));
