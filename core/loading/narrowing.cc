@@ -4,6 +4,7 @@
 #include <ctime>
 #include <iterator>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -141,6 +142,8 @@ absl::StatusOr<Narrowing::Form> Narrowing::Judge(std::vector<Precision> by_layer
                         AnswersTo(real_.probes, version_, prober_));
   Form form{std::move(by_layer), version_.prepared,
             AccuracyOf(real_.outputs, answers, ClassCountsOf(version_))};
+  for (size_t i = 0; i < answers.size(); ++i)
+    form.losses.push_back(1 - AccuracyOf({&real_.outputs[i], 1}, {&answers[i], 1}).cosine);
   if (judges_gates_ && Passes(form))
     form.gates = CheckGates(version_, version_.config->gates, prober_);
   return form;
@@ -154,16 +157,18 @@ bool Narrowing::Passes(const Form& form) const {
   return form.gates.ok() && form.accuracy.Meets(bound);
 }
 
-// The steps from all layers in `precision` to all in F32, the most worthwhile first. A layer's loss
-// is how much it changes the answers when it alone is narrow.
-absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision precision) {
+// The steps from `narrow` to F32, the most worthwhile first. A layer's loss is how much it alone
+// changes the answers to the inputs that `narrow` is worst on.
+absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(const Form& narrow) {
   Expectations few;
-  for (const Probe& probe : real_.probes) {
-    few.Add(version_, Shortened(probe), prober_);
+  std::vector<size_t> worst_first(real_.probes.size());
+  std::iota(worst_first.begin(), worst_first.end(), 0);
+  std::ranges::stable_sort(worst_first, std::greater(), [&](size_t i) { return narrow.losses[i]; });
+  for (const size_t i : worst_first) {
+    few.Add(version_, Shortened(real_.probes[i]), prober_);
     if (AccuracyOf(few.outputs, few.outputs).rows >= kRowsForRanking) break;
   }
-  if (few.empty()) few.Add(version_, real_.probes[0], prober_);
-  const bool passes_bf16 = precision == Precision::kInt8;
+  if (few.empty()) few.Add(version_, real_.probes[worst_first[0]], prober_);
   std::vector<Step> steps;
   const size_t group_size = (candidates_.size() + kMostGroups - 1) / kMostGroups;
   for (size_t first = 0; first < candidates_.size(); first += group_size) {
@@ -172,7 +177,7 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
     std::vector<Precision> by_layer(blueprint_.layer_count(), Precision::kFp32);
     double work = 0;
     for (const size_t layer : group) {
-      by_layer[layer] = blueprint_.PrecisionFor(layer, precision);
+      by_layer[layer] = narrow.by_layer[layer];
       work += static_cast<double>(work_[layer]);
     }
     ABSL_RETURN_IF_ERROR(UseNewForm(by_layer));
@@ -180,6 +185,7 @@ absl::StatusOr<std::vector<Narrowing::Step>> Narrowing::StepsToFp32(Precision pr
                           AnswersTo(few.probes, version_, prober_));
     const double worth = std::max(AccuracyOf(few.outputs, answers).mean_loss, 0.0) / work;
     for (const size_t layer : group) {
+      const bool passes_bf16 = narrow.by_layer[layer] == Precision::kInt8;
       // Going from BF16 to F32 costs about twice as much time as going from int8 to BF16.
       if (passes_bf16) steps.push_back({layer, Precision::kBf16, worth});
       steps.push_back({layer, Precision::kFp32, passes_bf16 ? worth * kLossInBf16 / 2 : worth});
@@ -203,7 +209,7 @@ absl::StatusOr<Narrowing::Form> Narrowing::Narrowest(Precision precision) {
   ABSL_ASSIGN_OR_RETURN(const auto wide, FillWithinBudget(blueprint_, weights_, version_));
   Use(wide);
 
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Step> steps, StepsToFp32(precision));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Step> steps, StepsToFp32(narrow));
   std::optional<Form> best;
   // A binary search for the fewest steps that will do.
   for (size_t too_few = 0, enough = steps.size(); enough - too_few > 1;) {

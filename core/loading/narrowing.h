@@ -37,6 +37,7 @@ class Narrowing {
     std::vector<Precision> by_layer;
     std::shared_ptr<const PreparedModule> prepared;
     Accuracy accuracy;
+    std::vector<double> losses;  // for each real input
     absl::Status gates;
   };
 
@@ -54,7 +55,7 @@ class Narrowing {
   absl::StatusOr<Form> Judge(std::vector<Precision> by_layer);
   bool Passes(const Form& form) const;
   absl::StatusOr<Form> Narrowest(Precision precision);
-  absl::StatusOr<std::vector<Step>> StepsToFp32(Precision precision);
+  absl::StatusOr<std::vector<Step>> StepsToFp32(const Form& narrow);
   absl::StatusOr<PrecisionChoice> ChooseFastest();
   absl::StatusOr<double> SecondsOf(const std::shared_ptr<const PreparedModule>& form);
   PrecisionChoice Adopt(Precision precision, const Form& form);

@@ -5,6 +5,7 @@ import pydoc_data.topics
 import random
 import statistics
 import subprocess
+import time
 from functools import partial
 
 import torch
@@ -101,9 +102,14 @@ def compare(bench, title, work):
     contenders, answers = {}, {}
     with contextlib.ExitStack() as stack:
         for name, config in settings.items():
+            start = time.perf_counter()
             daemon = runtimes.serve(bench, work, config, samples=FITTED)
             stack.callback(daemon.stop)
-            print(f"{title}: {daemon.ctl('describe', 'm')['optimization']}")
+            start = time.perf_counter() - start
+            if problem := daemon.info("m").problem:
+                print(f"{title}: {name} is refused: {problem}")
+                continue
+            print(f"{title}, ready in {start:.0f} s: {daemon.ctl('describe', 'm')['optimization']}")
             answers[name] = [daemon.predict("m", **request) for request in work.requests]
             contenders[name] = partial(rate, bench.target_of(daemon, work.requests[:8]))
         for precision in PRECISIONS:

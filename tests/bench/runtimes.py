@@ -10,6 +10,7 @@ import numpy
 
 from tests.bench import peers, zoo
 from tests.bench.harness import CORES, cpu_seconds, figure, print_table
+from tests.support.daemon import until
 
 MEASURES = "CPU per request", "Throughput", "Lone latency"
 
@@ -22,7 +23,10 @@ def serve(bench, work, config="", samples=1):
         for name, value in request.items():
             numpy.save(folder / files[-1][name], value.numpy())
     (folder / "torchd.yaml").write_text(f"samples: {json.dumps(files)}\n{config}")
-    return bench.start(folder)
+    daemon = bench.start(folder, ready=False)
+    # Choosing the layers for a lower precision can take over a minute.
+    until(lambda: (info := daemon.info("m")) and (info.current_version or info.problem), 600)
+    return daemon
 
 
 def served_under_load(target, seconds):

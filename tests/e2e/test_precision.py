@@ -106,6 +106,17 @@ def test_a_layer_that_costs_too_much_stays_wide_through_pushes_and_restarts(serv
     assert_close(daemon.predict("m", input=unseen), before[1], rtol=0, atol=0)
 
 
+def test_layers_are_ranked_on_the_inputs_that_go_worst(share, models, m):
+    """On the first sample, the first layer saves the most time for its loss."""
+    module, rows = tabular(1024, 64, 64, 64, 32)
+    for layer in module[::2]:
+        layer.bias.zero_()
+    config = "precision: int8\nsamples: [{input: x.npy}, {input: hard.npy}]"
+    save(models / m, module, torch.randn(20, 1024), config, samples=False)
+    numpy.save(models / m / "hard.npy", rows(20).numpy())
+    assert optimization(share(), m).startswith(f"3 layers in {INT8} and 1 in {WIDER}")
+
+
 def test_an_adapter_is_judged_with_its_terms(serve, models, tmp_path):
     """The harsh adapter cancels most of the last layer, which leaves little but its rounding."""
     base, x = mlp(64, 64, 32), torch.randn(100, 64)
