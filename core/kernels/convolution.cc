@@ -18,11 +18,8 @@
 namespace torchd {
 namespace {
 
-// With few channels, as in an RGB image, a whole row of the window is read as one tap.
-bool JoinsTaps(const ConvolutionLayer& layer) {
-  return layer.groups == 1 && !layer.is_transposed && layer.weight.size(1) < 16 &&
-         layer.weight.size(-1) > 1 && layer.dilation[1] == 1;
-}
+// With fewer channels, as in an RGB image, a whole row of the window is read as one tap.
+constexpr int64_t kFewChannels = 16;
 
 // Outputs by inputs by height by width, whatever the kind of convolution. A depth is joined to the
 // height.
@@ -38,7 +35,6 @@ class PackedConvolution final : public PackedLayer {
       : PackedLayer(precision),
         layer_(layer),
         has_norm_(layer.norm.mean.defined()),
-        joins_taps_(JoinsTaps(layer)),
         epilogue_(epilogue) {
     at::Tensor weight = UsualWeight(layer);
     outputs_ = weight.size(0);
@@ -52,13 +48,15 @@ class PackedConvolution final : public PackedLayer {
     if (has_norm_) FoldNormInto(weight);
 
     const bool is_plain = layer.groups == 1 && !layer.is_transposed;
+    joins_taps_ = is_plain && inputs_ < kFewChannels && size_[1] > 1 && layer.dilation[1] == 1;
     if (joins_taps_) weight = weight.flatten(2).unsqueeze(2);
     repeats_ = layer.groups > 1 && layer.groups == inputs_ ? outputs_ / inputs_ : 1;
     const ConvolutionLayer::Pair steps = PhasesPerAxis();
     for (int64_t phase = 0; phase < steps[0] * steps[1]; ++phase) {
       const at::Tensor taps =
           weight.slice(1, phase / steps[1], {}, steps[0]).slice(2, phase % steps[1], {}, steps[1]);
-      phases_.push_back(PackWeights(taps.flatten(1, 2), layer.groups * repeats_, precision));
+      phases_.push_back(PackWeights(taps.flatten(1, 2), layer.groups * repeats_,
+                                    joins_taps_ ? Precision::kFp32 : precision));
     }
 
     constexpr ConvolutionLayer::Pair kOnes = {1, 1};
@@ -163,7 +161,7 @@ class PackedConvolution final : public PackedLayer {
     }
     window.stride = stride;
     if (window.size == 1 && window.padding == 0) {  // so that the skipped inputs are not rounded
-      window.inputs = std::min(at::divup(window.inputs, stride), window.outputs);
+      window.inputs = at::divup(window.inputs, stride);
       window.input_step *= std::exchange(window.stride, 1);
     }
     return 0;
@@ -217,12 +215,12 @@ class PackedConvolution final : public PackedLayer {
 
   ConvolutionLayer layer_;  // `layer_.weight` keeps only its shape
   const bool has_norm_;
-  const bool joins_taps_;
   const Epilogue epilogue_;
   int64_t outputs_;
   int64_t inputs_;
   int64_t depth_;  // of the window
   ConvolutionLayer::Pair size_;
+  bool joins_taps_;
   int64_t repeats_;  // of each input channel, where it is a group with several outputs
   std::vector<std::unique_ptr<const Weights>> phases_;
   const Panels* for_winograd_ = nullptr;
@@ -257,20 +255,9 @@ bool CanPack(const ConvolutionLayer& layer) {
          std::ranges::all_of(std::array{layer.bias, scale, shift, mean, variance}, is_per_channel);
 }
 
-Precision PrecisionFor(const ConvolutionLayer& layer, Precision asked) {
-  const at::Tensor& weight = layer.weight;
-  if (layer.groups != 1 || weight.size(0) < kFewestToNarrow) return Precision::kFp32;
-  if (weight.size(1) >= kFewestToNarrow) return asked;
-  // Joined taps are too short for int8, which has to scale each of them.
-  const bool suits_bf16 =
-      JoinsTaps(layer) && weight.size(1) * weight.size(-1) >= kFewestToNarrow / 2;
-  return suits_bf16 && (asked == Precision::kBf16 || asked == Precision::kInt8) ? Precision::kBf16
-                                                                                : Precision::kFp32;
-}
-
 std::unique_ptr<const PackedLayer> Pack(const ConvolutionLayer& layer, Epilogue epilogue,
                                         Precision precision) {
-  return std::make_unique<PackedConvolution>(layer, epilogue, PrecisionFor(layer, precision));
+  return std::make_unique<PackedConvolution>(layer, epilogue, precision);
 }
 
 }  // namespace torchd

@@ -82,12 +82,10 @@ struct ConvolutionLayer {
 bool CanPack(const LinearLayer& layer);
 bool CanPack(const ConvolutionLayer& layer);
 
-// The precision that the layer has in a module that runs in `asked`. It is F32 if the layer would
-// not gain, and does not depend on the CPU. REQUIRES: CanPack(layer).
-Precision PrecisionFor(const LinearLayer& layer, Precision asked);
-Precision PrecisionFor(const ConvolutionLayer& layer, Precision asked);
+// Whether a layer gains from a precision below F32. Rounding its inputs must be little of its work.
+bool GainsFromLowPrecision(int64_t outputs, int64_t inputs, int64_t groups);
 
-// A convolution's output is channels-last. Each layer gets PrecisionFor it. These may
+// A convolution's output is channels-last. A layer that would not gain stays in F32. These may
 // throw, as when the CPU lacks the precision. REQUIRES: CanPack(layer).
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision);

@@ -1,6 +1,5 @@
 #include "ATen/ops/linear.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "ATen/ops/zeros.h"
@@ -78,13 +77,9 @@ bool CanPack(const LinearLayer& layer) {
          (!bias.defined() || (IsDenseFloat(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
 }
 
-Precision PrecisionFor(const LinearLayer& layer, Precision asked) {
-  return std::ranges::min(layer.weight.sizes()) >= kFewestToNarrow ? asked : Precision::kFp32;
-}
-
 std::unique_ptr<const PackedLayer> Pack(const LinearLayer& layer, Epilogue epilogue,
                                         Precision precision) {
-  return std::make_unique<PackedLinear>(layer, epilogue, PrecisionFor(layer, precision));
+  return std::make_unique<PackedLinear>(layer, epilogue, precision);
 }
 
 }  // namespace torchd

@@ -34,7 +34,7 @@ class Panels final : public Weights {
   // A part of each row that stays in the caches: some whole taps, or some words of one tap.
   struct Slice {
     int64_t first_tap, taps, first_word, words;
-    // For crossing, by output. A panel that is not fit for it starts with NaN.
+    // See crossing.h. One for each output; NaN for the first output of an unfit panel.
     std::vector<float> corrections;
     std::vector<float> reach;  // by input; see ReachOfInputs
   };

@@ -12,7 +12,7 @@ enum class Precision : uint8_t {
   kBf16,
   kInt8,
   kInt7,  // what a config's int8 means on a CPU without VNNI: the weights have only 7 bits
-  kInt8WithoutBf16,  // what it means on a CPU with VNNI but no BF16: attention stays in F32
+  kInt8WithoutBf16,  // a config's int8 with VNNI but no BF16: attention stays in F32
   kAuto,             // only in a config
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/kernels/cpu.h"
+#include "core/kernels/layer.h"
 #include "core/kernels/panels.h"
 #include "core/kernels/tensors.h"
 #include "core/tensor/scope.h"
@@ -50,9 +51,15 @@ SharedBuffer NewPackedBuffer(int64_t words, absl::FunctionRef<void(float*)> fill
   return Deduplicated(buffer.storage());
 }
 
+bool GainsFromLowPrecision(int64_t outputs, int64_t inputs, int64_t groups) {
+  return groups == 1 && inputs >= 32 && outputs >= 32;
+}
+
 std::unique_ptr<const Weights> PackWeights(const at::Tensor& weight, int64_t groups,
                                            Precision precision) {
-  const simd::Arithmetic arithmetic = ArithmeticFor(precision);
+  simd::Arithmetic arithmetic = ArithmeticFor(precision);
+  if (!GainsFromLowPrecision(weight.size(0), weight.size(2), groups))
+    arithmetic = simd::Arithmetic::kFloat;
   if (groups > 1 && groups == weight.size(0) && weight.size(2) == 1)
     return std::make_unique<ChannelWeights>(weight);
   if (arithmetic == simd::Arithmetic::kBf16 && HasAmx()) return PackForOneDnn(weight);

@@ -29,11 +29,7 @@ class Weights {
   SharedBuffer packed_;
 };
 
-// With fewer inputs or outputs, rounding to a lower precision would be too much of the work.
-inline constexpr int64_t kFewestToNarrow = 32;
-
 // `weight` is F32, and is outputs by taps by the inputs of a group.
-// REQUIRES: there is one group unless the precision is F32.
 std::unique_ptr<const Weights> PackWeights(const at::Tensor& weight, int64_t groups,
                                            Precision precision);
 

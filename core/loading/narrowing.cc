@@ -23,8 +23,8 @@ namespace {
 constexpr int64_t kRowsForRanking = 4;
 constexpr size_t kMostGroups = 128;
 // This share of the loss that the config allows is kept for inputs that are worse than those at
-// hand.
-constexpr double kReserve = 0.25;
+// hand. With 64 images at hand, the worst of some hundreds more has nearly twice their worst loss.
+constexpr double kReserve = 0.5;
 // A layer's loss in BF16 is about this share of its loss in int8.
 constexpr double kLossInBf16 = 1.0 / 16;
 // `auto` takes a lower precision only if it needs less than this share of the time.
@@ -65,10 +65,11 @@ std::vector<Precision> ByLayer(const Blueprint& blueprint, Precision precision,
                                const std::map<std::string, std::string>& wide = {}) {
   std::vector<Precision> by_layer(blueprint.layer_count(), Precision::kFp32);
   for (size_t i = 0; i < by_layer.size(); ++i) {
+    if (!blueprint.GainsFromLowPrecision(i)) continue;
     const auto named = wide.find(blueprint.NameOf(i));
-    const Precision own = blueprint.PrecisionFor(
-        i, named == wide.end() ? precision
-                               : PrecisionFromName(named->second).value_or(Precision::kFp32));
+    const Precision own = named == wide.end()
+                              ? precision
+                              : PrecisionFromName(named->second).value_or(Precision::kFp32);
     if (CpuSupports(own)) by_layer[i] = own;
   }
   return by_layer;
@@ -78,7 +79,7 @@ size_t NarrowLayersIn(std::span<const Precision> by_layer) {
   return by_layer.size() - std::ranges::count(by_layer, Precision::kFp32);
 }
 
-// How many classes each output has whose classes the version names.
+// The number of classes in each output that has labels.
 std::vector<int64_t> ClassCountsOf(const Version& version) {
   std::vector<int64_t> counts;
   for (const Task& task : version.interface.processing()->tasks) {
@@ -99,8 +100,7 @@ Narrowing::Narrowing(Version& version, const Blueprint& blueprint, WeightReader&
                      Prober& prober)
     : version_(version), blueprint_(blueprint), weights_(weights), prober_(prober) {
   for (size_t i = 0; i < blueprint.layer_count(); ++i) {
-    if (blueprint.PrecisionFor(i, OnThisCpu(Precision::kInt8)) != Precision::kFp32)
-      candidates_.push_back(i);
+    if (blueprint.GainsFromLowPrecision(i)) candidates_.push_back(i);
   }
 }
 
@@ -268,7 +268,7 @@ PrecisionChoice Narrowing::Adopt(Precision precision, const Form& form) {
       .accuracy = form.accuracy.ToString(),
       .had_bf16 = precision == Precision::kBf16 || precision == Precision::kInt8};
   for (size_t layer = 0; layer < form.by_layer.size(); ++layer) {
-    if (form.by_layer[layer] != blueprint_.PrecisionFor(layer, precision))
+    if (blueprint_.GainsFromLowPrecision(layer) && form.by_layer[layer] != precision)
       choice.wide_layers[blueprint_.NameOf(layer)] = Name(form.by_layer[layer]);
   }
   version_.narrow_layers = NarrowLayersIn(form.by_layer);

@@ -64,7 +64,7 @@ struct PrecisionChoice {
   // The precisions of the layers that stay wider for the sake of accuracy, by Blueprint::NameOf.
   std::map<std::string, std::string> wide_layers;
   std::string accuracy;  // as it was measured, in words
-  bool had_bf16 = true;  // whether the CPU that judged it had BF16, which int8 uses in places
+  bool had_bf16 = true;  // whether the CPU that judged it had BF16, which int8 uses for attention
 
   bool operator==(const PrecisionChoice&) const = default;
 };

@@ -31,7 +31,7 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
           [&](auto i) { slight += Abs(weight(i)) < typical / kSlight ? Splat(1) : Floats{}; });
     }
     lanes.Store(corrections + column, -sum);
-    // Pairs' products may add up to 16 times the size of a sum of typical terms.
+    // The pairs' products must stay under 16 times the size of a sum of typical terms.
     const auto is_fit = squares < length && slight < length / 8;
     unfit += Sum(lanes.Keep(is_fit ? Floats{} : Splat(1)));
   });
@@ -75,6 +75,7 @@ TORCHD_INLINE float PowerOfTwoNear(float x) {
   row[count * depth] = -of_pairs(sum);
   row[(count * depth) + 1] = 1 / factor;
   const float terms = Sum(reached);
+  // The three conditions that core/kernels/crossing.h lists.
   return terms >= length / 8 && of_pairs(squares) <= 8 * terms && Sum(solid) >= length / 4;
 }
 

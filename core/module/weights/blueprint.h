@@ -54,9 +54,7 @@ class Blueprint {
       WeightReader& reader, std::span<const Precision> by_layer = {}) const;
 
   size_t layer_count() const { return layers_.size(); }
-  Precision PrecisionFor(size_t layer, Precision asked) const {
-    return layers_[layer].PrecisionFor(asked);
-  }
+  bool GainsFromLowPrecision(size_t layer) const { return layers_[layer].GainsFromLowPrecision(); }
   // The name of the layer's weight, or the layer's number if that has no name or is an earlier
   // layer's.
   const std::string& NameOf(size_t layer) const { return names_[layer]; }

@@ -36,10 +36,11 @@ bool LayerRecipe::CanPack() const {
                              [](const LinearLayer& part) { return torchd::CanPack(part); });
 }
 
-Precision LayerRecipe::PrecisionFor(Precision asked) const {
+bool LayerRecipe::GainsFromLowPrecision() const {
   const auto* convolution = std::get_if<ConvolutionLayer>(&layer);
-  return convolution != nullptr ? torchd::PrecisionFor(*convolution, asked)
-                                : torchd::PrecisionFor(std::get<Linear>(layer)[0], asked);
+  const at::Tensor weight = tensors()[0];
+  return torchd::GainsFromLowPrecision(weight.size(0), weight.size(1),
+                                       convolution != nullptr ? convolution->groups : 1);
 }
 
 bool LayerRecipe::IsExact() const {

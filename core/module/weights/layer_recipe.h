@@ -22,7 +22,7 @@ struct LayerRecipe {
 
   bool CanPack() const;
 
-  Precision PrecisionFor(Precision asked) const;
+  bool GainsFromLowPrecision() const;
 
   // Whether in F32 the packed layer does the same sums as the plain one, only in another order. If
   // not, its error depends on the weights' values.

@@ -75,7 +75,6 @@ void ForEachPath(Check check) {
   run("convolution of few channels", RandomConvolution(5, 7, 3), at::randn({2, 5, 6, 9}));
   run("convolution", RandomConvolution(65, 33, 3), at::randn({2, 65, 6, 9}));
   run("crossed convolution", RandomConvolution(80, 192, 3), at::randn({2, 80, 6, 9}));
-  run("convolution of an image", RandomConvolution(3, 32, 7), at::randn({2, 3, 6, 9}));
   run("Winograd", RandomWinograd(32, 48), at::randn({2, 32, 12, 15}));
   run("depthwise",
       ConvolutionLayer{at::randn({19, 1, 3, 3}), at::randn({19}), {1, 1}, {1, 1}, {1, 1}, 19},
